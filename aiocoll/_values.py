@@ -1,0 +1,70 @@
+"""Reads the small values that users pass: durations, ranks and names."""
+
+import enum
+import math
+import numbers
+import operator
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any, TypeAlias
+
+MAX_RANKS = 4096
+
+Duration: TypeAlias = float | timedelta | None
+
+
+class Default(enum.Enum):
+    """Stands for an argument left out, where None has a meaning of its own."""
+
+    DEFAULT = enum.auto()
+
+    def __repr__(self) -> str:
+        return "<default>"
+
+
+DEFAULT = Default.DEFAULT
+
+
+def seconds(value: Duration, name: str) -> float:
+    """A duration in seconds; None, which waits for ever, is infinity."""
+    if value is None:
+        return math.inf
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be seconds, a timedelta or None, not {type(value).__name__}")
+    if not value >= 0:
+        raise ValueError(f"{name} must not be negative or NaN, got {value}")
+    return float(value)
+
+
+def integer(value: Any, name: str, low: int, high: int) -> int:
+    """An integer of any library, between `low` and `high` inclusive."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    number = operator.index(value)
+    if not low <= number <= high:
+        raise ValueError(f"{name} must be from {low} to {high}, got {number}")
+    return number
+
+
+def choice(value: Any, name: str, options: Iterable[str]) -> str:
+    """One of `options`, whatever its letter case and surrounding spaces."""
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, not {type(value).__name__}")
+    cleaned = value.strip().lower()
+    if cleaned not in options:
+        raise ValueError(f"{name} must be one of {', '.join(options)}; got {value!r}")
+    return cleaned
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """ "rank 2" or "ranks 1, 2, 5", cut short after sixteen."""
+    ordered = sorted(ranks)
+    rest = f" and {len(ordered) - 16} more" if len(ordered) > 16 else ""
+    return f"rank{'s' * (len(ordered) != 1)} {', '.join(map(str, ordered[:16]))}{rest}"
+
+
+def printable(text: str) -> str:
+    """Text from another process, with control characters escaped so that a terminal shows them."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -1,0 +1,108 @@
+"""The exceptions that aiocoll raises. Each carries its facts as attributes, and survives pickling."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+__all__ = [
+    "AbortedError",
+    "AuthError",
+    "DeviceError",
+    "Error",
+    "GroupError",
+    "InitTimeoutError",
+    "MismatchError",
+    "OpTimeoutError",
+    "PeerLostError",
+    "StoreError",
+]
+
+
+def _restore(kind: type["Error"], args: tuple[Any, ...]) -> "Error":
+    error = kind.__new__(kind)
+    error.args = args
+    return error
+
+
+class Error(Exception):
+    """The base of every aiocoll exception."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Process pools and Ray carry exceptions between processes; the default would call __init__ with args alone.
+        return _restore, (type(self), self.args), vars(self)
+
+
+class InitTimeoutError(Error, TimeoutError):
+    """Ranks did not meet in time. `missing` lists those that never came."""
+
+    def __init__(self, message: str, missing: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.missing = sorted(missing)
+
+
+class AuthError(Error):
+    """The other end holds another token, or speaks another version of the protocol."""
+
+
+class StoreError(Error):
+    """The store cannot be hosted or reached, or refused a request."""
+
+
+class DeviceError(Error):
+    """A GPU, or the software that drives it, is missing or failed."""
+
+
+class GroupError(Error):
+    """The group is broken: call `recover()` or `close()`."""
+
+
+class OpTimeoutError(GroupError, TimeoutError):
+    """A call on this rank passed its deadline. Times are in seconds; `seq` is None outside the collective sequence."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        rank: int,
+        seq: int | None,
+        op: str,
+        numel_in: int,
+        numel_out: int,
+        timeout: float,
+        elapsed: float,
+        missing: Iterable[int],
+    ) -> None:
+        super().__init__(message)
+        self.rank = rank
+        self.seq = seq
+        self.op = op
+        self.numel_in = numel_in
+        self.numel_out = numel_out
+        self.timeout = timeout
+        self.elapsed = elapsed
+        self.missing = sorted(missing)
+
+
+class MismatchError(GroupError):
+    """Ranks made different calls. `calls` maps each rank to what it called; `seq` is None for `send` and `recv`."""
+
+    def __init__(self, message: str, *, seq: int | None, calls: Mapping[int, str]) -> None:
+        super().__init__(message)
+        self.seq = seq
+        self.calls = dict(calls)
+
+
+class PeerLostError(GroupError):
+    """`ranks` died, fell silent, or left while they were still needed."""
+
+    def __init__(self, message: str, ranks: Iterable[int]) -> None:
+        super().__init__(message)
+        self.ranks = sorted(ranks)
+
+
+class AbortedError(GroupError):
+    """`rank` gave up, and `reason` repeats what it saw."""
+
+    def __init__(self, rank: int, reason: str) -> None:
+        super().__init__(f"rank {rank} gave up: {reason}")
+        self.rank = rank
+        self.reason = reason
