@@ -1,0 +1,156 @@
+"""Which algorithm runs a call, and in what segments: the one place for thresholds. All sizes here are in bytes.
+
+Every rank must choose alike, so a choice may rest only on what all of them know. Calls that reduce count in elements of
+`itemsize` bytes, and the others in bytes.
+"""
+
+from typing import NamedTuple
+
+from . import algorithms
+from .algorithms import Hosts, Tree, hosts_of
+from .plan import Layout, Plan, Schedule, schedule
+
+KIB = 1024
+
+TCP_SEGMENT = 256 * KIB
+SHARED_SEGMENT = 128 * KIB
+SMALLEST_SEGMENT = 32 * KIB
+SHARED_PER_TICK = 512 * KIB  # a rank sends each neighbour a segment a tick, and two ticks should fit in its outbox
+LAG = 1  # ticks between rounds, so that a segment travels while the next is reduced
+
+DIRECT_READS = 128 * KIB  # on one host, one rank reduces whole arrays until they come to this much between them
+DOUBLING_ARRAY = 64 * KIB  # recursive doubling up to this size,
+RING_BLOCK = 8 * KIB  # and beyond it until a ring would have blocks this large
+CHAIN_PER_HOST = 128 * KIB  # a chain takes a segment's time for each host to fill, which a smaller array cannot repay
+LANES_HOST = 3  # with fewer ranks on a host, passing a lane on to the root costs what sharing the work saves
+
+PACKED_ARRAY = SMALLEST_SEGMENT  # the logarithmic algorithms for blocks pack them, and must fit in one segment
+PACKED_HOSTS = 4  # with fewer hosts they save no messages
+BRUCK_HOSTS = 8  # Bruck's all-to-all also sends each block several times, so it wants more hosts
+BRUCK_BLOCK = 512  # and small blocks
+
+
+class Choice(NamedTuple):
+    name: str
+    schedule: Schedule
+
+
+def all_reduce(rank: int, layout: Layout, count: int, itemsize: int) -> Choice:
+    hosts, size = hosts_of(layout), count * itemsize
+    if hosts.size == 1:
+        return _choice("copy", algorithms.copy(count), hosts, count, itemsize)
+    if len(hosts) == 1:
+        if hosts.size == 2 or size * hosts.size <= DIRECT_READS:
+            return _choice("direct", algorithms.direct_all_reduce(rank, hosts, count), hosts, count, itemsize)
+        block = -(-count // hosts.size)
+        return _choice("split", algorithms.split_all_reduce(rank, hosts, count), hosts, block, itemsize)
+    if size <= max(DOUBLING_ARRAY, RING_BLOCK * len(hosts)):
+        return _choice("doubling", algorithms.doubling_all_reduce(rank, hosts, count), hosts, count, itemsize)
+    block = -(-count // (hosts.smallest * len(hosts)))
+    return _choice("ring", algorithms.ring_all_reduce(rank, hosts, count), hosts, block, itemsize)
+
+
+def reduce(rank: int, layout: Layout, count: int, itemsize: int, root: int) -> Choice:
+    hosts, size = hosts_of(layout), count * itemsize
+    if hosts.size == 1:
+        return _choice("copy", algorithms.copy(count), hosts, count, itemsize)
+    lanes = hosts.smallest if hosts.smallest >= LANES_HOST and size * hosts.largest > DIRECT_READS else 1
+    name, tree = _tree(hosts, size)
+    if len(hosts) == 1 and lanes > 1:
+        name = "split"
+    plan = algorithms.tree_reduce(rank, hosts, count, root, tree, lanes)
+    return _choice(name, plan, hosts, -(-count // lanes), itemsize)
+
+
+def reduce_scatter(rank: int, layout: Layout, counts: tuple[int, ...], itemsize: int) -> Choice:
+    hosts, count = hosts_of(layout), sum(counts)
+    if hosts.size == 1:
+        return _choice("copy", algorithms.copy(count), hosts, count, itemsize)
+    if _packs(hosts, count * itemsize):
+        return _choice("halving", algorithms.halving_reduce_scatter(rank, hosts, counts), hosts, count, itemsize)
+    return _choice("direct", algorithms.direct_reduce_scatter(rank, hosts, counts), hosts, max(counts), itemsize)
+
+
+def broadcast(rank: int, layout: Layout, count: int, root: int) -> Choice:
+    hosts = hosts_of(layout)
+    name, tree = _tree(hosts, count)
+    return _choice(name, algorithms.tree_broadcast(rank, hosts, count, root, tree), hosts, count)
+
+
+def all_gather(rank: int, layout: Layout, counts: tuple[int, ...]) -> Choice:
+    hosts = hosts_of(layout)
+    if _packs(hosts, sum(counts)):
+        return _choice("bruck", algorithms.bruck_all_gather(rank, hosts, counts), hosts, sum(counts))
+    return _choice("direct", algorithms.direct_all_gather(rank, hosts, counts), hosts, max(counts))
+
+
+def gather(rank: int, layout: Layout, counts: tuple[int, ...], root: int) -> Choice:
+    hosts = hosts_of(layout)
+    if _packs(hosts, sum(counts)):
+        return _choice("binomial", algorithms.binomial_gather(rank, hosts, counts, root), hosts, sum(counts))
+    return _choice("direct", algorithms.direct_gather(rank, hosts, counts, root), hosts, max(counts))
+
+
+def scatter(rank: int, layout: Layout, counts: tuple[int, ...], root: int) -> Choice:
+    hosts = hosts_of(layout)
+    if _packs(hosts, sum(counts)):
+        return _choice("binomial", algorithms.binomial_scatter(rank, hosts, counts, root), hosts, sum(counts))
+    return _choice("direct", algorithms.direct_scatter(rank, hosts, counts, root), hosts, max(counts))
+
+
+def all_to_all(
+    rank: int, layout: Layout, send_counts: tuple[int, ...], recv_counts: tuple[int, ...], even: bool
+) -> Choice:
+    """Unless the blocks are `even`, a rank knows only its own counts, and they must not sway the choice."""
+    hosts, block = hosts_of(layout), send_counts[0]
+    if even and len(hosts) >= BRUCK_HOSTS and block <= BRUCK_BLOCK and _packs(hosts, block * hosts.size):
+        return _choice("bruck", algorithms.bruck_all_to_all(rank, hosts.size, block), hosts, block * hosts.size)
+    plan = algorithms.direct_all_to_all(rank, send_counts, recv_counts)
+    return _choice("direct", plan, hosts, block if even else None)
+
+
+def barrier(rank: int, layout: Layout) -> Choice:
+    hosts = hosts_of(layout)
+    name = "direct" if len(hosts) == 1 else "dissemination"
+    return _choice(name, algorithms.dissemination_barrier(rank, hosts), hosts, 0)
+
+
+def broadcast_object(rank: int, layout: Layout, root: int) -> Choice:
+    hosts = hosts_of(layout)
+    name, tree = _tree(hosts, 0)  # only the root knows the size, and most objects are small
+    return _choice(name, algorithms.tree_broadcast_object(rank, hosts, root, tree), hosts, None)
+
+
+def all_gather_object(rank: int, layout: Layout) -> Choice:
+    hosts = hosts_of(layout)
+    return _choice("direct", algorithms.direct_all_gather_object(rank, hosts), hosts, None)
+
+
+def gather_object(rank: int, layout: Layout, root: int) -> Choice:
+    hosts = hosts_of(layout)
+    return _choice("direct", algorithms.direct_gather_object(rank, hosts, root), hosts, None)
+
+
+def _tree(hosts: Hosts, size: int) -> tuple[str, Tree]:
+    if len(hosts) == 1:
+        return "direct", algorithms.binomial
+    if size >= CHAIN_PER_HOST * len(hosts):
+        return "chain", algorithms.chain
+    return "binomial", algorithms.binomial
+
+
+def _packs(hosts: Hosts, size: int) -> bool:
+    return len(hosts) >= PACKED_HOSTS and size <= PACKED_ARRAY
+
+
+def _choice(name: str, plan: Plan, hosts: Hosts, longest: int | None, itemsize: int = 1) -> Choice:
+    """`longest` bounds every step of every rank, in elements; it is None where not all ranks could know it."""
+    if hosts.largest == 1:
+        size = TCP_SEGMENT
+    else:
+        neighbours = 1 << (hosts.largest - 1).bit_length()  # rounded up, so that segments are whole pages
+        size = max(SMALLEST_SEGMENT, min(SHARED_SEGMENT, SHARED_PER_TICK // neighbours))
+    segment = max(1, size // itemsize)
+    if longest is not None and longest <= segment:
+        return Choice(name, schedule(plan, max(1, longest), 0))  # no larger than needed, since windows hold segments
+    return Choice(name, schedule(plan, segment, LAG))
