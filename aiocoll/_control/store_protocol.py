@@ -1,0 +1,85 @@
+"""The store's wire format and limits, with no I/O.
+
+A frame is two lengths, a head and a body. The head is a msgpack list: `[id, operation, *arguments]` in a request and
+`[id, status, detail]` in a reply. The body holds the values, which the server keeps and shares without decoding.
+"""
+
+import struct
+from typing import Any
+
+import msgpack
+
+MAX_KEY = 1024  # bytes of a key, or of a barrier's name
+MAX_VALUE = 16 << 20  # bytes of an encoded value, and of all the values of one gather
+MAX_CARD = 4096
+MAX_STORED = 1 << 30  # bytes of all keys and values
+MAX_WAITING = 1 << 16  # waiting requests, and keys waited for, on one connection
+MAX_HEAD = 1 << 20
+MAX_BODY = 2 * MAX_VALUE  # compare_set carries two values
+
+OK, REFUSED, TIMED_OUT = range(3)
+MEETING = "aiocoll/init"  # the gather in which a job forms
+
+_LENGTHS = struct.Struct("!II")
+
+
+class ProtocolError(Exception):
+    """The peer does not speak the store's protocol, and is to be dropped."""
+
+
+def encode(value: Any) -> bytes:
+    """A user's value as it is stored."""
+    try:
+        data: bytes = msgpack.packb(value)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise TypeError(f"the store holds plain msgpack values only: {error}") from None
+    if len(data) > MAX_VALUE:
+        raise ValueError(f"the value takes {len(data)} bytes, and the store's limit is {MAX_VALUE}")
+    return data
+
+
+def decode(data: bytes | bytearray) -> Any:
+    try:
+        return msgpack.unpackb(data, strict_map_key=False)
+    except (ValueError, TypeError) as error:
+        raise ProtocolError(f"a value cannot be decoded: {error!r}") from None
+
+
+def join(values: list[bytes]) -> bytes:
+    """The encoding of a list, from the encodings of its items."""
+    return b"".join([msgpack.Packer().pack_array_header(len(values)), *values])
+
+
+def frame_start(head: list[Any], body_length: int) -> bytes:
+    """All of a frame but its body."""
+    data: bytes = msgpack.packb(head)
+    if len(data) > MAX_HEAD:
+        raise ValueError(f"the keys take {len(data)} bytes, and the limit for one request is {MAX_HEAD}")
+    return _LENGTHS.pack(len(data), body_length) + data
+
+
+class FrameParser:
+    """Cuts a stream into frames. It holds only what has arrived, and judges a frame's lengths first."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> None:
+        self._buffer += data
+
+    def next_frame(self) -> tuple[list[Any], bytes] | None:
+        """The next head and body, if they are complete."""
+        if len(self._buffer) < _LENGTHS.size:
+            return None
+        head_length, body_length = _LENGTHS.unpack_from(self._buffer)
+        if head_length > MAX_HEAD or body_length > MAX_BODY:
+            raise ProtocolError("a frame is too large")
+        middle = _LENGTHS.size + head_length
+        end = middle + body_length
+        if len(self._buffer) < end:
+            return None
+        head, body = decode(self._buffer[_LENGTHS.size : middle]), bytes(self._buffer[middle:end])
+        del self._buffer[:end]
+        if not isinstance(head, list) or len(head) < 2 or not isinstance(head[0], int):
+            raise ProtocolError("a frame's head is malformed")
+        return head, body
