@@ -1,0 +1,25 @@
+"""The `aiocoll` command. Each subcommand is a module whose `add_parser` sets a `handler` that returns the status."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from ..errors import Error
+from . import run, store
+
+_COMMANDS = (run, store)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="aiocoll", description="Collective communication for asyncio.")
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for command in _COMMANDS:
+        command.add_parser(subparsers)
+    args = parser.parse_args(argv)
+    try:
+        return int(args.handler(args))
+    except Error as error:
+        print(f"aiocoll {args.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
