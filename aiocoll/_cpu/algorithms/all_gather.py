@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ..plan import WHOLE, Copy, Plan, Receive, Send, Span, Step
 from .hosts import Hosts
-from .parts import BLOB, IN, OUT, SCRATCH, Packing, blocks, collect, copies, distances, publish
+from .parts import BLOB, IN, NOTHING, OUT, Packing, blocks, collect, copies, distances, publish
 
 
 def direct_all_gather(rank: int, hosts: Hosts, counts: Sequence[int]) -> Plan:
@@ -58,12 +58,12 @@ def dissemination_barrier(rank: int, hosts: Hosts) -> Plan:
 
     ceil(log2(h)) rounds on the network. On one host, 1 round in which every rank hears from every other.
     """
-    host, local, nothing = hosts.of(rank), hosts.local(rank), Span(SCRATCH, 0, 0)
+    host, local = hosts.of(rank), hosts.local(rank)
     if len(hosts) == 1:
-        return [[step for peer in local for step in publish(rank, local, peer, nothing, nothing)]]
+        return [[step for peer in local for step in publish(rank, local, peer, NOTHING, NOTHING)]]
     leads = rank == local[0]
-    plan: list[list[Step]] = [[Receive(peer, nothing) for peer in local[1:]] if leads else [Send(local[:1], nothing)]]
+    plan: list[list[Step]] = [[Receive(peer, NOTHING) for peer in local[1:]] if leads else [Send(local[:1], NOTHING)]]
     for distance in distances(len(hosts)):
         behind, ahead = hosts[host - distance][0], hosts[host + distance][0]
-        plan.append([Send((behind,), nothing), Receive(ahead, nothing)] if leads else [])
-    return [*plan, publish(rank, local, local[0], nothing, nothing)]
+        plan.append([Send((behind,), NOTHING), Receive(ahead, NOTHING)] if leads else [])
+    return [*plan, publish(rank, local, local[0], NOTHING, NOTHING)]

@@ -7,6 +7,7 @@ from ..plan import Buffer, Copy, Plan, Receive, Reduce, Send, Span, Step
 from .hosts import Hosts
 
 IN, OUT, SCRATCH, WINDOW, BLOB = Buffer.IN, Buffer.OUT, Buffer.SCRATCH, Buffer.WINDOW, Buffer.BLOB
+NOTHING = Span(SCRATCH, 0, 0)
 
 
 def blocks(buffer: Buffer, counts: Sequence[int]) -> list[Span]:
@@ -47,6 +48,14 @@ def _adjoins(first: Span, second: Span) -> bool:
     return first.buffer is second.buffer and first.offset + first.length == second.offset
 
 
+def contribute(peer: int, block: Span) -> Send:
+    """Send one block in a round that reduces another.
+
+    Empty neighbours are equal spans, so the reduce would wait for this send as if it read its input, and deadlock.
+    """
+    return Send((peer,), block if block.length else NOTHING)
+
+
 def publish(rank: int, local: Sequence[int], owner: int, source: Span, target: Span) -> list[Step]:
     """The owner writes `source` to shared memory once, and the rest of its host read it into `target`."""
     if rank != owner:
@@ -60,7 +69,7 @@ def combine(rank: int, local: Sequence[int], owner: int, source: Span, target: S
     A rank alone on its host does nothing: its host's sum is still in `source`.
     """
     if rank != owner:
-        return [Send((owner,), source)]
+        return [contribute(owner, source)]
     return [Reduce(target, tuple(source if peer == rank else peer for peer in local), final)] if len(local) > 1 else []
 
 
@@ -85,7 +94,7 @@ class Packing:
     """
 
     def __init__(self, hosts: Hosts, first: int, counts: Sequence[int]) -> None:
-        self.blocks = [Span(SCRATCH, 0, 0)] * hosts.size
+        self.blocks = [NOTHING] * hosts.size
         self._starts = [0]
         offset = 0
         for host in range(first, first + len(hosts)):
