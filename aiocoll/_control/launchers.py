@@ -64,9 +64,11 @@ def _mpich_job() -> str | None:
     """MPICH gives a job no id, but on one host all its ranks hold a socket to the same proxy process."""
     if _env("MPI_LOCALNRANKS") != _env("PMI_SIZE"):
         return None
-    with contextlib.suppress(OSError, ValueError):
-        with socket.fromfd(int(_env("PMI_FD") or ""), socket.AF_UNIX, socket.SOCK_STREAM) as proxy:
-            return str(struct.unpack("iII", proxy.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
+    with (
+        contextlib.suppress(OSError, ValueError),
+        socket.fromfd(int(_env("PMI_FD") or ""), socket.AF_UNIX, socket.SOCK_STREAM) as proxy,
+    ):
+        return str(struct.unpack("iII", proxy.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
     return str(os.getppid())
 
 

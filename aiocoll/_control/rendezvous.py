@@ -131,7 +131,8 @@ async def _swap_cards(venue: Venue, search: _Search, make_card: MakeCard) -> lis
     except InitTimeoutError as error:
         raise InitTimeoutError(
             f"{search.who}: {name_ranks(error.missing)} of {target.size} never came to the store at "
-            f"{show(*venue.address)} (timeout {search.timeout:g} s). Check that every rank has started, with this address.",
+            f"{show(*venue.address)} (timeout {search.timeout:g} s). Check that every rank has started, and "
+            "uses this address.",
             error.missing,
         ) from None
     except TimeoutError as error:

@@ -18,7 +18,8 @@ MAX_HEAD = 1 << 20
 MAX_BODY = 2 * MAX_VALUE  # compare_set carries two values
 
 OK, REFUSED, TIMED_OUT = range(3)
-MEETING = "aiocoll/init"  # the gather in which a job forms
+OURS = "aiocoll/"  # starts the names of the library's own keys and barriers
+MEETING = OURS + "init"  # the gather in which a job forms
 
 _LENGTHS = struct.Struct("!II")
 

@@ -49,12 +49,12 @@ class Server:
     async def close(self, linger: float = 0.0) -> None:
         """Free the port, flush replies and drop the clients. Cancelling drops them at once.
 
-        If the store holds keys or requests, clients first get `linger` seconds to finish and leave.
+        If the store holds users' keys or requests, clients first get `linger` seconds to finish and leave.
         """
         self._acceptor.close()
         try:
             self._dismiss_next_job()
-            if self.state.values or self.state.watchers or self.state.barriers:
+            if self.state.has_users():
                 await self._wait_while(lambda: bool(self._channels), linger)
             await self._wait_while(lambda: any(channel.unsent for channel in self._channels.values()), _FLUSH_TIMEOUT)
         finally:

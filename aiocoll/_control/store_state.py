@@ -12,6 +12,7 @@ from .store_protocol import (
     MAX_VALUE,
     MAX_WAITING,
     OK,
+    OURS,
     REFUSED,
     TIMED_OUT,
     ProtocolError,
@@ -97,6 +98,11 @@ class StoreState:
         self.cards.pop(client, None)
         for wait in list(client.waits.values()):
             self._withdraw(wait)
+
+    def has_users(self) -> bool:
+        """Whether there are keys or waiting requests besides the library's own, which include all gathers."""
+        barriers = [name for name, barrier in self.barriers.items() if not barrier.held]
+        return any(not name.startswith(OURS) for name in (*self.values, *self.watchers, *barriers))
 
     def _dispatch(self, client: Client, id: int, request: list[Any], body: bytes) -> bytes | None:
         match request:

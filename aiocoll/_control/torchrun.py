@@ -1,5 +1,6 @@
 """Passes our store's address through the store of torchrun's agent, which holds MASTER_PORT."""
 
+import importlib
 import json
 from collections.abc import Callable
 from datetime import timedelta
@@ -34,9 +35,8 @@ class Agent:
     async def _ask(self, request: Callable[[Any], Any]) -> Any:
         def ask() -> Any:
             if self._client is None:
-                from torch.distributed import TCPStore
-
-                self._client = TCPStore(*self._address, is_master=False, timeout=timedelta(seconds=60))
+                distributed = importlib.import_module("torch.distributed")
+                self._client = distributed.TCPStore(*self._address, is_master=False, timeout=timedelta(seconds=60))
             return request(self._client)
 
         try:

@@ -1,0 +1,173 @@
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from control_support import clear_launcher_variables, until
+
+PRELUDE = """
+import asyncio, os, signal, subprocess, sys, time
+from aiocoll._control.launchers import find_target
+from aiocoll._control.rendezvous import meet, visit
+rank, joining = int(os.environ["RANK"]), "AIOCOLL_JOIN" in os.environ
+card = {"host": "here", "pid": os.getpid()}
+async def arrive():
+    target = find_target("env://", None, None, None, joining=joining)
+    return (await (visit if joining else meet)(target, 100, lambda _: card))[0]
+"""
+
+
+@pytest.fixture
+async def launch(tmp_path, monkeypatch):
+    clear_launcher_variables(monkeypatch)
+    processes = []
+
+    async def launch(source, *options, program=None):
+        name = f"job{len(processes)}"
+        processes.append(None)
+        (tmp_path / f"{name}.py").write_text(PRELUDE * ("rank" in source) + textwrap.dedent(source))
+        command = ["-m", "aiocoll", "run", *(options or ["-n", "2"]), *(program or [f"{name}.py"])]
+        pipe = asyncio.subprocess.PIPE
+        process = await asyncio.create_subprocess_exec(sys.executable, *command, cwd=tmp_path, stdout=pipe, stderr=pipe)
+        processes.append(process)
+        return process
+
+    yield launch
+    for process in filter(None, processes):
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+        await process.communicate()
+
+
+async def finish(process):
+    out, err = await process.communicate()
+    return process.returncode, out.decode(), err.decode()
+
+
+def alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+async def test_ranks_get_their_variables_and_arguments(launch, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "7")
+    source = """
+        import os, sys
+        names = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE OMP_NUM_THREADS"
+        print(*map(os.environ.get, names.split()), len(os.environ["AIOCOLL_TOKEN"]), *sys.argv[1:])
+    """
+    status, out, _ = await finish(await launch(source, program=["-m", "job0", "-n", "5", "--help"]))
+    assert status == 0
+    assert sorted(out.splitlines()) == [f"[{n}] {n} 2 {n} 2 7 32 -n 5 --help" for n in range(2)]
+
+
+@pytest.mark.parametrize(("size", "program", "complaint"), [("0", "job0.py", "from 1"), ("1", "no.py", "no such")])
+async def test_bad_usage_is_named(launch, size, program, complaint):
+    status, _, err = await finish(await launch("", "-n", size, program=[program]))
+    assert status == 2
+    assert complaint in err
+
+
+async def test_eight_jobs_start_together(launch):
+    source = "async def main():\n    await (await arrive()).close()\nasyncio.run(main()); print(rank)"
+    for status, out, err in await asyncio.gather(*map(finish, [await launch(source) for _ in range(8)])):
+        assert (status, sorted(out.splitlines()), err) == (0, ["[0] 0", "[1] 1"], "")
+
+
+async def test_a_progress_bar_shows_before_its_line_ends(launch):
+    process = await launch("import time; print('\\r1%\\r2%', end=''); time.sleep(1000)", "-n", "1")
+    assert await process.stdout.readuntil(b"2%") == b"\r[0] 1%\r[0] 2%"
+
+
+async def test_heavy_output_arrives_whole_and_marked(launch):
+    source = "import os\nr = os.environ['RANK']\nfor _ in range(5000): print(r * 99)\nprint(r * 1_000_000, end='')"
+    _, out, _ = await finish(await launch(source))
+    counts = {"[0]": 0, "[1]": 0}
+    for line in out.splitlines():
+        prefix, _, text = line.partition(" ")
+        if text:
+            assert set(text) == {prefix[1]}
+            counts[prefix] += len(text)
+    assert set(counts.values()) == {5000 * 99 + 1_000_000}
+
+
+@pytest.mark.parametrize(("ending", "expected"), [("os._exit(3)", 3), ("os.kill(os.getpid(), 9)", 137)])
+async def test_the_first_failure_sets_the_status_and_the_rest_may_speak_before_they_are_ended(launch, ending, expected):
+    source = f"""
+        async def main():
+            store = (await arrive()).store
+            await store.barrier("enlisted", rank, 3)
+            if rank == 1:
+                {ending}
+            if rank == 0:
+                while len(await store._roster()) == 3:
+                    await asyncio.sleep(0.01)
+                await asyncio.sleep(0.2)
+                sys.exit("I saw it die")
+            time.sleep(1000)
+        asyncio.run(main())
+    """
+    status, _, err = await finish(await launch(source, "-n", "3"))
+    assert status == expected
+    assert "[0] I saw it die" in err
+    assert err.splitlines()[-1].startswith("aiocoll run: rank 1 ")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+async def test_no_rank_or_child_of_one_outlives_a_signal_to_the_launcher(launch, number):
+    source = """
+        import os, subprocess, time
+        try:
+            print(os.getpid(), subprocess.Popen(["sleep", "1000"]).pid)
+            time.sleep(1000)
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    process = await launch(source)
+    pids = [int(pid) for _ in range(2) for pid in (await process.stdout.readline()).split()[1:]]
+    os.kill(process.pid, number)
+    status, out, _ = await finish(process)
+    assert status == (-number if number == signal.SIGKILL else 128 + number)
+    assert out.count("interrupted") == 2 * (number == signal.SIGINT)
+    await until(lambda: not any(map(alive, pids)))
+
+
+RESTARTING = """
+    async def main():
+        venue = await arrive()
+        if joining:
+            await venue.store._enlist({**card, "waiting": WAITING})
+            print("replacement", os.environ["AIOCOLL_RESTART"])
+            await venue.store.set("joined", True)
+            await venue.close()
+            time.sleep(1000 if WAITING else 1)
+            print("finished")
+        elif rank == 1:
+            os._exit(5)
+        else:
+            await venue.store.get("joined")
+            await venue.close()
+    asyncio.run(main())
+"""
+
+
+@pytest.mark.parametrize("waiting", [True, False])
+async def test_a_replacement_outlives_the_other_members_only_if_admitted(launch, waiting):
+    source = RESTARTING.replace("WAITING", str(waiting))
+    status, out, err = await finish(await launch(source, "-n", "2", "--max-restarts", "1"))
+    assert status == 0
+    assert out.splitlines() == ["[1] replacement 1", *["[1] finished"] * (not waiting)]
+    assert "exited with status 5; starting a replacement (1 of 1)" in err
+
+
+async def test_the_job_fails_when_restarts_run_out(launch):
+    source = "import os, time\nif os.environ['RANK'] == '1': os._exit(4)\ntime.sleep(1000)"
+    status, _, err = await finish(await launch(source, "-n", "2", "--max-restarts", "2"))
+    assert status == 4
+    assert err.count("starting a replacement") == 2

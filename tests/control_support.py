@@ -1,0 +1,32 @@
+"""What the tests of the control plane and of the command line share."""
+
+import asyncio
+import os
+import socket
+
+LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_", "AIOCOLL_", "OMPI_", "PMI", "MPI_", "SLURM_", "TORCHELASTIC_")
+
+
+def clear_launcher_variables(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(LAUNCHER_VARIABLES):
+            monkeypatch.delenv(name)
+
+
+async def until(condition):
+    """Wait for a state that announces itself by no event."""
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+def descriptors():
+    return len(os.listdir("/proc/self/fd"))
+
+
+def reserve_port():
+    """A socket that keeps a port from other programs, while a store can still bind it and dialling it is refused."""
+    sock = socket.socket(socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    sock.bind(("", 0))
+    return sock
