@@ -104,7 +104,8 @@ def schedule(plan: Plan, segment: int, lag: int) -> Schedule:
         sent: dict[Span, int] = {}
         for step in steps:
             if isinstance(step, Send):
-                sent[step.span] = len(outgoing)
+                if step.span.length:  # empty neighbours are equal spans, but share no memory
+                    sent[step.span] = len(outgoing)
                 outgoing.append(Task(step, number, last_in))
         for step in steps:
             spans = spans_of(step)

@@ -29,6 +29,9 @@ PACKED_HOSTS = 4  # with fewer hosts they save no messages
 BRUCK_HOSTS = 8  # Bruck's all-to-all also sends each block several times, so it wants more hosts
 BRUCK_BLOCK = 512  # and small blocks
 
+SPIN = 200e-6  # seconds; longer than a sleeping peer takes to answer, or two ranks would keep waking each other
+CROWDED_SPIN = 200e-6
+
 
 class Choice(NamedTuple):
     name: str
@@ -154,3 +157,10 @@ def _choice(name: str, plan: Plan, hosts: Hosts, longest: int | None, itemsize: 
     if longest is not None and longest <= segment:
         return Choice(name, schedule(plan, max(1, longest), 0))  # no larger than needed, since windows hold segments
     return Choice(name, schedule(plan, segment, LAG))
+
+
+def spin_time(ranks: int, cores: int, in_process: int) -> float:
+    """How long to look for a peer's answer before sleeping, given the ranks on this machine and in this process."""
+    if in_process > 1:
+        return 0.0  # the peer cannot call while this rank holds the GIL
+    return SPIN if ranks <= cores else CROWDED_SPIN

@@ -48,14 +48,6 @@ def _adjoins(first: Span, second: Span) -> bool:
     return first.buffer is second.buffer and first.offset + first.length == second.offset
 
 
-def contribute(peer: int, block: Span) -> Send:
-    """Send one block in a round that reduces another.
-
-    Empty neighbours are equal spans, so the reduce would wait for this send as if it read its input, and deadlock.
-    """
-    return Send((peer,), block if block.length else NOTHING)
-
-
 def publish(rank: int, local: Sequence[int], owner: int, source: Span, target: Span) -> list[Step]:
     """The owner writes `source` to shared memory once, and the rest of its host read it into `target`."""
     if rank != owner:
@@ -69,7 +61,7 @@ def combine(rank: int, local: Sequence[int], owner: int, source: Span, target: S
     A rank alone on its host does nothing: its host's sum is still in `source`.
     """
     if rank != owner:
-        return [contribute(owner, source)]
+        return [Send((owner,), source)]
     return [Reduce(target, tuple(source if peer == rank else peer for peer in local), final)] if len(local) > 1 else []
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ..plan import Plan, Reduce, Send, Span, Step
 from .hosts import Hosts
-from .parts import IN, OUT, SCRATCH, WINDOW, Packing, blocks, combine, contribute, copies, distances, distribute
+from .parts import IN, OUT, SCRATCH, WINDOW, Packing, blocks, combine, copies, distances, distribute
 
 
 def direct_reduce_scatter(rank: int, hosts: Hosts, counts: Sequence[int]) -> Plan:
@@ -25,7 +25,7 @@ def direct_reduce_scatter(rank: int, hosts: Hosts, counts: Sequence[int]) -> Pla
             proxy, window = hosts.proxy(host, peer), Span(WINDOW, windows, counts[peer])
             within += combine(rank, local, proxy, sources[peer], window, final=False)
             if proxy == rank:
-                between.append(contribute(peer, sources[peer] if alone else window))
+                between.append(Send((peer,), sources[peer] if alone else window))
                 windows += 1
         between.append(Reduce(target, (partial, hosts.proxy(host - shift, rank)), shift == len(hosts) - 1))
         partial = target

@@ -1,0 +1,27 @@
+cmake_minimum_required(VERSION 3.18)
+project(aiocoll LANGUAGES CXX)
+
+option(AIOCOLL_WERROR "Treat warnings as errors" OFF)
+set(AIOCOLL_SANITIZE "" CACHE STRING "Value for -fsanitize, such as address,undefined or thread")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+if(AIOCOLL_SANITIZE)
+  add_compile_options(-fsanitize=${AIOCOLL_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g -O1)
+  add_link_options(-fsanitize=${AIOCOLL_SANITIZE})
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS aiocoll/_cpu/engine/*.cpp)
+nanobind_add_module(_engine NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${sources})
+target_link_libraries(_engine PRIVATE Threads::Threads)
+# Fused multiply-add would give different bits on different processors.
+target_compile_options(_engine PRIVATE -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off
+                                       $<$<BOOL:${AIOCOLL_WERROR}>:-Werror>)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set_source_files_properties(aiocoll/_cpu/engine/kernels_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
+endif()
+install(TARGETS _engine LIBRARY DESTINATION aiocoll/_cpu)

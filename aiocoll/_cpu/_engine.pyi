@@ -1,0 +1,93 @@
+"""The compiled engine. The numbers that it takes and gives are named in codes.py."""
+
+from typing import Any, final
+
+def shared_file_size(slots: int, /) -> int: ...
+def can_reduce(dtype: str, op: str, /) -> bool: ...
+def is_plain(arrays: list[Any], /) -> bool:
+    """Whether all are writable and contiguous, and no two overlap."""
+
+def reduce_portably(dtype: str, op: str, inputs: list[Any], out: Any, divisor: int, /) -> None:
+    """Run the kernel that a processor without vector extensions would, so that any machine can test it."""
+
+def skip_frames_under(prefix: str, /) -> None:
+    """Files with this prefix are a library's: a call's site is further out."""
+
+@final
+class Call:
+    def __init__(
+        self, kind: int, signature: int, facts: bytes, peer: int, tag: int, into_blob: bool, held: bool, /
+    ) -> None: ...
+    def add_stage(
+        self,
+        outgoing: list[Any],
+        incoming: list[Any],
+        segment: int,
+        scratch: int,
+        windows: int,
+        depth: int,
+        dtype: str,
+        op: str,
+        /,
+    ) -> None: ...
+
+@final
+class Port:
+    """Where events arrive. It keeps each entry alive until its last event has been taken."""
+
+    def fileno(self) -> int: ...
+    def take(self, wait: float, /) -> list[tuple[Any, int, int, int, Any]]:
+        """Events as (entry, id, kind, peer, detail). The detail is blobs by number, or else an integer."""
+
+    def close(self) -> None:
+        """Free the descriptor."""
+
+    def interrupt(self) -> None: ...
+    def mark_turn(self) -> None:
+        """Note that the loop has run other tasks."""
+
+@final
+class Engine:
+    def open_group(
+        self,
+        port: Port,
+        entry: Any,
+        rank: int,
+        file: int,
+        slot: int,
+        slots: int,
+        peers: list[tuple[int, int, int, int, int, int]],
+        peer_timeout: float,
+        heartbeat: float,
+        spin: float,
+        /,
+    ) -> Group:
+        """Takes over the descriptors, -1 for none. Each peer is (rank, control, collectives, mail, file, slot)."""
+
+    def stop(self) -> None: ...
+
+@final
+class Group:
+    def start(self, call: Call, source: Any, target: Any, flags: int, timeout: float, port: Port, entry: Any, /) -> int:
+        """The op's id, if events follow. The engine holds no array: `entry` must."""
+
+    def cancel(self, id: int, /) -> None: ...
+    def reject(self, id: int, /) -> None:
+        """Break the group because a held op does not match the peers'."""
+
+    def release(self, id: int, /) -> None:
+        """End a held op well."""
+
+    def restore(self, receive: Call, message: Any, /) -> None: ...
+    def abort(self, reason: bytes, /) -> None: ...
+    def post_note(self, peer: int, note: bytes, /) -> None: ...
+    def exclude(self, peer: int, /) -> None: ...
+    def close(self, patience: float, /) -> None: ...
+    def fault(self) -> tuple[Any, ...] | None: ...
+    def survey(self) -> list[tuple[Any, ...]]:
+        """Each rank's status, as of its last heartbeat."""
+
+    def history(self) -> list[tuple[int, int, bytes, bytes, int, float, float, bool]]:
+        """Recent and pending calls as (seq, peer, facts, file, line, started, ended, failed), in monotonic time."""
+
+    def counters(self) -> dict[str, float]: ...

@@ -1,0 +1,102 @@
+// Time, descriptors, raw bytes and the lock that the rest of the engine shares.
+#pragma once
+
+#include <sched.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <chrono>
+#include <cstdint>
+#include <limits>
+#include <memory>
+#include <mutex>
+#include <stdexcept>
+#include <system_error>
+#include <utility>
+
+namespace aiocoll {
+
+using Seconds = double;
+constexpr Seconds kNever = std::numeric_limits<Seconds>::infinity();
+
+inline Seconds now() {
+  return std::chrono::duration<Seconds>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+// One step of a spin. After the first moments it offers the core to others: the peer may need this very core.
+inline void relax(Seconds waited) {
+  if (waited > 5e-6) {
+    sched_yield();
+    return;
+  }
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#endif
+}
+
+inline int checked(int result, const char* what) {
+  if (result < 0) throw std::system_error(errno, std::generic_category(), what);
+  return result;
+}
+
+// A peer sent something that no build of this protocol sends.
+struct ProtocolError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+class Fd {
+ public:
+  explicit Fd(int fd = -1) : fd_(fd) {}
+  Fd(Fd&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  Fd& operator=(Fd other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~Fd() {
+    if (fd_ >= 0) ::close(fd_);
+  }
+  int get() const { return fd_; }
+  explicit operator bool() const { return fd_ >= 0; }
+
+ private:
+  int fd_;
+};
+
+// Heap memory that is not zeroed, so that its pages cost nothing until they are written.
+class Bytes {
+ public:
+  Bytes() = default;
+  explicit Bytes(size_t size) : data_(new char[size]), size_(size) {}
+  Bytes(Bytes&& other) noexcept : data_(std::move(other.data_)), size_(std::exchange(other.size_, 0)) {}
+  Bytes& operator=(Bytes&& other) noexcept {
+    data_ = std::move(other.data_);
+    size_ = std::exchange(other.size_, 0);
+    return *this;
+  }
+  char* data() const { return data_.get(); }
+  size_t size() const { return size_; }
+  // Growing loses the contents.
+  char* at_least(size_t size) {
+    if (!data_ || size > size_) *this = Bytes(size);
+    return data();
+  }
+
+ private:
+  std::unique_ptr<char[]> data_;
+  size_t size_ = 0;
+};
+
+// A mutex that a thread in a tight loop cannot keep for itself: whoever waits holds the gate, and so goes next.
+class FairLock {
+ public:
+  void lock() {
+    std::lock_guard gate(gate_);
+    held_.lock();
+  }
+  void unlock() { held_.unlock(); }
+
+ private:
+  std::mutex gate_, held_;
+};
+
+}  // namespace aiocoll

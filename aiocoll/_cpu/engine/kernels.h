@@ -1,0 +1,17 @@
+// Reductions, chosen by name and by what the processor offers.
+#pragma once
+
+#include <cstddef>
+
+namespace aiocoll {
+
+// Combines `count` inputs of `bytes` each, left to right, and divides by `divisor`. `out` may be one of the inputs,
+// and nothing need be aligned.
+using Kernel = void (*)(char* out, const char* const* inputs, size_t count, size_t bytes, size_t divisor);
+
+// These give null for a pair that makes no sense.
+Kernel find_kernel(const char* dtype, const char* op);
+Kernel find_portable_kernel(const char* dtype, const char* op);
+Kernel find_avx2_kernel(const char* dtype, const char* op);
+
+}  // namespace aiocoll

@@ -1,0 +1,114 @@
+#include "memory.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace aiocoll {
+
+void Memory::append(char* data, size_t size) { append(data, size, {}); }
+
+void Memory::append(char* data, size_t itemsize, std::vector<Axis> axes) {
+  size_t size = itemsize, run = itemsize;
+  for (const Axis& axis : axes) size *= axis.count;
+  if (size == 0) return;
+  std::erase_if(axes, [](const Axis& axis) { return axis.count == 1; });
+  for (; !axes.empty() && axes.back().stride == static_cast<ptrdiff_t>(run); axes.pop_back()) run *= axes.back().count;
+  pieces_.push_back({data, size_, size, run, std::move(axes)});
+  size_ += size;
+}
+
+bool Memory::plain() const {
+  if (std::ranges::any_of(pieces_, [](const Piece& piece) { return !piece.axes.empty(); })) return false;
+  if (pieces_.size() < 2) return true;
+  std::vector<std::pair<char*, char*>> extents;
+  extents.reserve(pieces_.size());
+  for (const Piece& piece : pieces_) extents.emplace_back(piece.data, piece.data + piece.size);
+  std::ranges::sort(extents);
+  return std::ranges::adjacent_find(extents, [](auto& a, auto& b) { return a.second > b.first; }) == extents.end();
+}
+
+const Memory::Piece* Memory::find(size_t offset) const {
+  return &*std::prev(std::ranges::upper_bound(pieces_, offset, {}, &Piece::start));
+}
+
+char* Memory::direct(size_t offset, size_t size) const {
+  if (size == 0) return nullptr;
+  const Piece& piece = *find(offset);
+  return piece.axes.empty() && offset + size <= piece.start + piece.size ? piece.data + (offset - piece.start)
+                                                                         : nullptr;
+}
+
+// Calls move(address, bytes) for each run, in order.
+template <class Move>
+void Memory::walk(size_t offset, size_t size, Move move) const {
+  if (size == 0) return;
+  for (const Piece* piece = find(offset); size; ++piece) {
+    size_t at = offset - piece->start, left = std::min(size, piece->size - at);
+    offset += left;
+    size -= left;
+    if (piece->axes.empty()) {
+      move(piece->data + at, left);
+      continue;
+    }
+    const size_t run = piece->run;
+    const Axis inner = piece->axes.back();
+    while (left) {
+      size_t index = at / run, within = at % run;
+      const size_t runs = within ? 0 : std::min(left / run, inner.count - index % inner.count);
+      char* address = piece->data;
+      for (auto axis = piece->axes.rbegin(); axis != piece->axes.rend(); index /= axis->count, ++axis) {
+        address += static_cast<ptrdiff_t>(index % axis->count) * axis->stride;
+      }
+      auto row = [&](size_t bytes) {
+        for (size_t i = 0; i < runs; ++i) move(address + static_cast<ptrdiff_t>(i) * inner.stride, bytes);
+      };
+      const size_t moved = runs ? runs * run : std::min(left, run - within);
+      // A constant size turns the copy into one instruction.
+      if (!runs) {
+        move(address + within, moved);
+      } else if (run == 4) {
+        row(4);
+      } else if (run == 8) {
+        row(8);
+      } else {
+        row(run);
+      }
+      at += moved;
+      left -= moved;
+    }
+  }
+}
+
+void Memory::read(size_t offset, size_t size, char* to) const {
+  walk(offset, size, [&](const char* from, size_t bytes) { std::memcpy(std::exchange(to, to + bytes), from, bytes); });
+}
+
+void Memory::write(size_t offset, size_t size, const char* from) const {
+  walk(offset, size, [&](char* to, size_t bytes) { std::memcpy(to, std::exchange(from, from + bytes), bytes); });
+}
+
+void Region::read(char* to) const {
+  if (size == 0 || data == to) return;
+  if (data) {
+    std::memcpy(to, data, size);
+  } else {
+    memory->read(offset, size, to);
+  }
+}
+
+void Region::write(const char* from) const {
+  if (size == 0 || data == from) return;
+  if (data) {
+    std::memcpy(data, from, size);
+  } else {
+    memory->write(offset, size, from);
+  }
+}
+
+const char* Region::gathered(Bytes& staging) const {
+  if (data) return data;
+  read(staging.at_least(size));
+  return staging.data();
+}
+
+}  // namespace aiocoll

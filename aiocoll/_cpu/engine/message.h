@@ -1,0 +1,20 @@
+// What every link carries: a header, then one segment.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace aiocoll {
+
+constexpr size_t kMaxSegment = 1 << 20;
+constexpr size_t kMaxObject = 256 << 20;
+
+struct Header {
+  uint64_t id;         // a collective's sequence number, or a tag
+  uint64_t signature;  // hash of all that the ranks must agree on
+  uint64_t total;      // bytes in the whole block
+  uint32_t size;       // bytes that follow
+  uint32_t kind;       // for the mailbox
+};
+
+}  // namespace aiocoll

@@ -1,0 +1,35 @@
+#include <sys/eventfd.h>
+
+#include "op.h"
+
+namespace aiocoll {
+
+int Port::fd() {
+  std::lock_guard lock(mutex_);
+  if (!bell_) bell_ = Fd(checked(eventfd(!events_.empty(), EFD_CLOEXEC | EFD_NONBLOCK), "eventfd"));
+  return bell_.get();
+}
+
+void Port::close() {
+  std::lock_guard lock(mutex_);
+  bell_ = Fd();
+}
+
+void Port::push(Event event) {
+  std::unique_lock lock(mutex_);
+  events_.push_back(std::move(event));
+  if (events_.size() > 1) return;  // one wake-up serves all that pile up
+  const int bell = bell_.get();
+  lock.unlock();
+  if (bell >= 0) eventfd_write(bell, 1);
+  arrived_.notify_one();
+}
+
+std::vector<Event> Port::take(Seconds wait) {
+  std::unique_lock lock(mutex_);
+  if (wait > 0) arrived_.wait_for(lock, std::chrono::duration<Seconds>(wait), [&] { return !events_.empty(); });
+  if (eventfd_t count; bell_) eventfd_read(bell_.get(), &count);
+  return std::exchange(events_, {});
+}
+
+}  // namespace aiocoll

@@ -1,0 +1,140 @@
+#include "py_call.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "message.h"
+
+namespace nb = nanobind;
+
+namespace aiocoll {
+namespace {
+
+// The tuples that program.py builds. Sizes are in bytes, and a negative one stands for a whole buffer.
+using SpanTuple = std::tuple<int, size_t, int64_t>;
+using TaskTuple =
+    std::tuple<int, size_t, int, SpanTuple, std::vector<int>, std::vector<std::tuple<int, SpanTuple>>, size_t>;
+
+Span read_span(Call& call, const SpanTuple& tuple) {
+  const auto [buffer, offset, size] = tuple;
+  const Span span{static_cast<Buffer>(buffer), offset, size < 0 ? 0 : static_cast<size_t>(size), size < 0};
+  if (span.buffer == Buffer::kIn) call.in_bytes = std::max(call.in_bytes, offset + span.size);
+  if (span.buffer == Buffer::kOut) call.out_bytes = std::max(call.out_bytes, offset + span.size);
+  return span;
+}
+
+std::vector<Task> read_tasks(Call& call, const std::vector<TaskTuple>& tuples) {
+  std::vector<Task> tasks;
+  for (const auto& [kind, delay, needs, span, peers, inputs, divisor] : tuples) {
+    Task& task = tasks.emplace_back(
+        Task{static_cast<Task::Kind>(kind), delay, needs, read_span(call, span), peers, {}, divisor});
+    for (const auto& [peer, source] : inputs) task.inputs.push_back({peer, read_span(call, source)});
+  }
+  return tasks;
+}
+
+bool append_array(Memory& memory, PyObject* array, bool writable) {
+  Py_buffer view;
+  if (PyObject_GetBuffer(array, &view, PyBUF_STRIDES) < 0) throw nb::python_error();
+  char* data = static_cast<char*>(view.buf);
+  if (PyBuffer_IsContiguous(&view, 'C')) {
+    memory.append(data, view.len);
+  } else {
+    std::vector<Axis> axes;
+    for (int i = 0; i < view.ndim; ++i) axes.push_back({static_cast<size_t>(view.shape[i]), view.strides[i]});
+    memory.append(data, view.itemsize, std::move(axes));
+  }
+  const bool allowed = !(writable && view.readonly);
+  PyBuffer_Release(&view);
+  return allowed;
+}
+
+// File names by code object, or null for a library's. Each entry holds its key alive. Never freed: by the time static
+// objects are destroyed, Python has gone.
+struct Sources {
+  static constexpr size_t kMostKept = 4096, kLongestName = 200;
+  std::vector<std::string> libraries;
+  std::unordered_map<PyObject*, std::pair<nb::object, std::shared_ptr<const std::string>>> files;
+
+  std::shared_ptr<const std::string> file_of(nb::object code) {
+    if (const auto found = files.find(code.ptr()); found != files.end()) return found->second.second;
+    const nb::bytes encoded = nb::cast<nb::bytes>(code.attr("co_filename").attr("encode")("utf-8", "replace"));
+    const std::string_view name(encoded.c_str(), encoded.size());
+    std::shared_ptr<const std::string> file;
+    if (std::ranges::none_of(libraries, [&](auto& prefix) { return name.starts_with(prefix); })) {
+      file = std::make_shared<std::string>(name.substr(name.size() - std::min(name.size(), kLongestName)));
+    }
+    if (files.size() >= kMostKept) std::exchange(files, {});
+    files.emplace(code.ptr(), std::pair(code, file));
+    return file;
+  }
+}& sources = *new Sources;
+
+}  // namespace
+
+bool append_arrays(Memory& memory, nb::handle arrays, bool writable) {
+  if (arrays.is_none()) return true;
+  if (!PyList_Check(arrays.ptr())) return append_array(memory, arrays.ptr(), writable);
+  for (nb::handle array : nb::borrow<nb::list>(arrays)) {
+    if (!append_array(memory, array.ptr(), writable)) return false;
+  }
+  return true;
+}
+
+Site call_site() {
+  nb::object held = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  while (auto* frame = reinterpret_cast<PyFrameObject*>(held.ptr())) {
+    if (auto file = sources.file_of(nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame))))) {
+      return {std::move(file), PyFrame_GetLineNumber(frame)};
+    }
+    held = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
+  }
+  return {};
+}
+
+void bind_call(nb::module_& module) {
+  nb::class_<CallHandle>(module, "Call")
+      .def("__init__",
+           [](CallHandle* self, int kind, uint64_t signature, nb::bytes facts, int peer, uint64_t tag, bool into_blob,
+              bool held) {
+             auto label = std::make_shared<Label>(Label{signature, {facts.c_str(), facts.size()}});
+             new (self) CallHandle{std::make_shared<Call>(
+                 Call{static_cast<Call::Kind>(kind), std::move(label), {}, 0, 0, peer, tag, into_blob, held})};
+           })
+      .def("add_stage",
+           [](CallHandle& self, const std::vector<TaskTuple>& outgoing, const std::vector<TaskTuple>& incoming,
+              size_t segment, size_t scratch, size_t windows, size_t depth, const char* dtype, const char* op) {
+             if (!segment || segment > kMaxSegment) throw std::length_error("a segment's size is out of range");
+             Call& call = *self.call;
+             call.stages.push_back({read_tasks(call, outgoing), read_tasks(call, incoming), segment, scratch, windows,
+                                    depth, find_kernel(dtype, op)});
+           });
+
+  module.def("is_plain", [](nb::list arrays) {
+    Memory memory;
+    return append_arrays(memory, arrays, true) && memory.plain();
+  });
+  module.def("can_reduce", [](const char* dtype, const char* op) { return find_kernel(dtype, op) != nullptr; });
+  module.def("reduce_portably", [](const char* dtype, const char* op, nb::list inputs, nb::handle out, size_t divisor) {
+    const Kernel kernel = find_portable_kernel(dtype, op);
+    Memory from, to;
+    append_arrays(from, inputs, false);
+    if (!kernel || !append_arrays(to, out, true) || !to.size() || inputs.size() < 2 || !to.plain() || !from.plain() ||
+        from.size() != to.size() * inputs.size()) {
+      throw std::invalid_argument("cannot reduce these");
+    }
+    std::vector<const char*> pointers;
+    for (size_t at = 0; at < from.size(); at += to.size()) pointers.push_back(from.direct(at, to.size()));
+    kernel(to.direct(0, to.size()), pointers.data(), pointers.size(), to.size(), divisor);
+  });
+  module.def("skip_frames_under", [](std::string prefix) {
+    sources.libraries.push_back(std::move(prefix));
+    std::exchange(sources.files, {});
+  });
+}
+
+}  // namespace aiocoll
