@@ -1,0 +1,50 @@
+"""Collective communication for asyncio: every collective is a future."""
+
+import os as _os
+
+from . import backend
+from ._control.diagnosis import Member
+from ._control.store_client import Store, connect_store
+from ._control.store_server import serve_store
+from ._cpu import _engine
+from ._group import Group
+from ._init import init, join, run
+from ._work import Work
+from .errors import (
+    AbortedError,
+    AuthError,
+    DeviceError,
+    Error,
+    GroupError,
+    InitTimeoutError,
+    MismatchError,
+    OpTimeoutError,
+    PeerLostError,
+    StoreError,
+)
+
+__version__ = "0.1.0"
+__all__ = [
+    "AbortedError",
+    "AuthError",
+    "DeviceError",
+    "Error",
+    "Group",
+    "GroupError",
+    "InitTimeoutError",
+    "Member",
+    "MismatchError",
+    "OpTimeoutError",
+    "PeerLostError",
+    "Store",
+    "StoreError",
+    "Work",
+    "backend",
+    "connect_store",
+    "init",
+    "join",
+    "run",
+    "serve_store",
+]
+
+_engine.skip_frames_under(_os.path.dirname(__file__) + _os.sep)

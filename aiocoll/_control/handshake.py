@@ -116,7 +116,7 @@ async def _connect(family: socket.AddressFamily, name: Any) -> socket.socket:
     try:
         status = sock.connect_ex(name)
         if status == errno.EINPROGRESS:
-            await _ready(sock, write=True)
+            await ready(sock, write=True)
             status = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         if status:
             raise OSError(status, os.strerror(status))
@@ -210,7 +210,7 @@ async def _recv_exactly(sock: socket.socket, count: int) -> bytearray:
         try:
             chunk = sock.recv(min(count - len(data), 1 << 18))
         except BlockingIOError:
-            await _ready(sock, write=False)
+            await ready(sock, write=False)
             continue
         if not chunk:
             raise ConnectionResetError(errno.ECONNRESET, "the peer closed the connection")
@@ -224,10 +224,10 @@ async def _send_all(sock: socket.socket, data: bytes) -> None:
         try:
             rest = rest[sock.send(rest, socket.MSG_NOSIGNAL) :]
         except BlockingIOError:
-            await _ready(sock, write=True)
+            await ready(sock, write=True)
 
 
-async def _ready(sock: socket.socket, *, write: bool) -> None:
+async def ready(sock: socket.socket, *, write: bool) -> None:
     # Unlike loop.sock_recv and its kin, this has let go of the descriptor by the time it ends, on every loop.
     loop = asyncio.get_running_loop()
     watch, unwatch = (loop.add_writer, loop.remove_writer) if write else (loop.add_reader, loop.remove_reader)

@@ -17,6 +17,15 @@ LINGER = 5.0
 PROBE_TIMEOUT = 3.0  # for whatever holds the port to prove itself a store, or to let go
 
 
+async def _listen_again(bind_host: str | None, port: int) -> socket.socket:
+    for _ in range(10):  # a killed process lets go of its port a moment after its peers hear of it
+        try:
+            return listen(bind_host, port)
+        except OSError:
+            await asyncio.sleep(0.005)
+    return listen(bind_host, 0)
+
+
 class Venue:
     """`store` stays the same object when the job moves to another server. Used on one loop."""
 
@@ -39,10 +48,7 @@ class Venue:
     async def host_next(self, bind_host: str | None) -> int:
         """Start a new store here, on the old port if it is free, and move to it. Cancelling stops it again."""
         try:
-            try:
-                sock = listen(bind_host, self.address[1])
-            except OSError:
-                sock = listen(bind_host, 0)
+            sock = await _listen_again(bind_host, self.address[1])
         except OSError as error:
             raise StoreError(f"cannot host the next store on {bind_host or 'all interfaces'}: {error}") from error
         server = Server(sock, self._token)

@@ -1,0 +1,193 @@
+"""The one place that knows array libraries: any array becomes a view of its memory, never a copy."""
+
+import functools
+import sys
+from typing import Any
+
+import numpy as np
+
+from ._spec import Form, Shape
+from .errors import DeviceError
+
+_DLPACK_CUDA = (2, 13)  # device memory and managed memory
+
+
+class Array:
+    """An array as backends see it.
+
+    `data` is a NumPy array, or a CuPy array when `device` is a CUDA ordinal, over the caller's own memory. It may be
+    strided. `dtype` names the element type; for one that NumPy lacks, such as a tensor's bfloat16, `data` holds its
+    bits as unsigned integers.
+    """
+
+    __slots__ = ("_source", "data", "device", "dtype")
+
+    def __init__(self, source: Any, data: Any, dtype: str, device: int | None = None) -> None:
+        self._source = source
+        self.data = data
+        self.dtype = dtype
+        self.device = device
+
+
+class _Borrowed:
+    """Memory that another library owns, in the form that NumPy and CuPy adopt."""
+
+    def __init__(self, owner: Any, protocol: str, address: int, typestr: str, shape: Shape, strides: Any) -> None:
+        self.owner = owner
+        interface = {"version": 3, "data": (address, False), "typestr": typestr, "shape": shape, "strides": strides}
+        setattr(self, protocol, interface)
+
+
+def as_array(x: Any, name: str) -> Array:
+    """`name` is the argument, for errors."""
+    if type(x) is np.ndarray:
+        return Array(x, x, _dtype_name(x.dtype))
+    if _is_tensor(x):
+        return _from_tensor(x, name)
+    if hasattr(x, "__cuda_array_interface__") or (
+        hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] in _DLPACK_CUDA
+    ):
+        cupy = import_cupy()
+        data = (
+            x if isinstance(x, cupy.ndarray) else cupy.from_dlpack(x) if hasattr(x, "__dlpack__") else cupy.asarray(x)
+        )
+        return Array(x, data, _dtype_name(data.dtype), data.device.id)
+    if "numpy.ma" in sys.modules and isinstance(x, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array, and its mask would be ignored: pass {name}.filled() or {name}.data")
+    data = _from_host_memory(x, name)
+    return Array(x, data, _dtype_name(data.dtype))
+
+
+def import_cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        raise DeviceError(
+            f"arrays on a GPU need CuPy and NCCL ({error}). Install the extra that fits your CUDA version: "
+            "aiocoll[cuda12] or aiocoll[cuda13]."
+        ) from error
+    return cupy
+
+
+def _is_tensor(x: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(x, torch.Tensor)
+
+
+def _is_jax(x: Any) -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(x, jax.Array)
+
+
+def _from_host_memory(x: Any, name: str) -> Any:
+    if isinstance(x, np.ndarray):
+        return np.asarray(x)
+    if isinstance(x, np.generic) or _is_jax(x):
+        data = np.asarray(x).view()
+        data.flags.writeable = False
+        return data
+    try:
+        return np.asarray(memoryview(x))
+    except TypeError:
+        if hasattr(x, "__dlpack__"):
+            return np.from_dlpack(x)
+    raise TypeError(
+        f"{name} must be an array (NumPy, torch, CuPy, DLPack or a buffer), not {type(x).__name__}. For other values "
+        "use the object calls, such as all_gather_object."
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _dtype_name(dtype: np.dtype[Any]) -> str:
+    if dtype.hasobject:
+        raise TypeError(
+            f"arrays of dtype {dtype} hold Python objects, which have no bytes to send: use the object calls"
+        )
+    return str(dtype) if dtype.names else dtype.name
+
+
+@functools.cache
+def _tensor_type(dtype: Any) -> tuple[str, str]:
+    name = str(dtype).removeprefix("torch.")
+    if name.startswith("q"):
+        raise TypeError(f"quantized tensors ({dtype}) are not supported: pass tensor.int_repr()")
+    return name, np.dtype(name if hasattr(np, name) else f"u{dtype.itemsize}").str
+
+
+def _from_tensor(x: Any, name: str) -> Array:
+    # Not tensor.numpy(): that forbids resizing the storage for ever after, which FSDP needs to do.
+    torch = sys.modules["torch"]
+    if hasattr(x, "wait"):  # the result of a functional collective, perhaps still in flight
+        return Array(x, (inner := _from_tensor(x.wait(), name)).data, inner.dtype, inner.device)
+    if x.layout is not torch.strided or x.is_nested or not (x.is_cpu or x.is_cuda):
+        raise TypeError(f"{name} must be a dense tensor on the CPU or a CUDA device, not {x.layout} on {x.device}")
+    if x.is_conj() or x.is_neg():
+        raise ValueError(f"{name} is a lazy conjugate or negation: pass {name}.resolve_conj().resolve_neg()")
+    dtype, typestr = _tensor_type(x.dtype)
+    shape, address = tuple(x.shape), x.data_ptr()
+    strides = None if x.is_contiguous() else tuple(stride * x.element_size() for stride in x.stride())
+    storage = x.untyped_storage()  # held in place of the tensor, whose .data may be replaced meanwhile
+    if 0 not in shape and not (address and storage.nbytes()):
+        raise ValueError(f"{name} has no memory of its own: pass the local tensor of a sharded or wrapped one")
+    if x.is_cuda:
+        cupy, borrowed = import_cupy(), _Borrowed(storage, "__cuda_array_interface__", address, typestr, shape, strides)
+        with cupy.cuda.Device(x.device.index):
+            return Array(x, cupy.asarray(borrowed), dtype, x.device.index)
+    if 0 in shape:
+        return Array(x, np.empty(shape, typestr), dtype)
+    return Array(x, np.asarray(_Borrowed(storage, "__array_interface__", address, typestr, shape, strides)), dtype)
+
+
+def form_of(array: Array) -> Form:
+    return Form(array.dtype, array.data.itemsize, array.data.shape)
+
+
+def is_writable(array: Array) -> bool:
+    if array.device is None:
+        return bool(array.data.flags.writeable)
+    interface = None if _is_tensor(array._source) else getattr(array._source, "__cuda_array_interface__", None)
+    return not _is_jax(array._source) and not (interface and interface["data"][1])
+
+
+def geometry(array: Array) -> Any:
+    """A NumPy array at the same addresses. For a GPU's memory it must never be read."""
+    data = array.data
+    if array.device is None:
+        return data
+    if not data.size:
+        return np.empty(data.shape, f"V{data.itemsize}")
+    return np.asarray(
+        _Borrowed(data, "__array_interface__", data.data.ptr, f"|V{data.itemsize}", data.shape, data.strides)
+    )
+
+
+def wire_view(array: Array) -> Any:
+    """A view whose bytes, read in index order, are the elements in this machine's byte order."""
+    data = array.data
+    if data.dtype.isnative or data.dtype.names:
+        return data
+    unit = {"c": data.itemsize // 2, "U": 4}.get(data.dtype.kind, data.itemsize)
+    return data[..., None].view(np.uint8).reshape(*data.shape, data.itemsize // unit, unit)[..., ::-1]
+
+
+def empty_like(array: Array, shape: Shape) -> Array:
+    source = array._source
+    if _is_tensor(source):
+        return _from_tensor(sys.modules["torch"].empty(shape, dtype=source.dtype, device=source.device), "out")
+    if array.device is None:
+        data = np.empty(shape, array.data.dtype)
+    else:
+        with array.data.device:
+            data = import_cupy().empty(shape, array.data.dtype)
+    return Array(data, data, array.dtype, array.device)
+
+
+def needs_conversion(array: Array) -> bool:
+    """Whether arrays of its kind cannot be written, and so are made from the result afterwards."""
+    return _is_jax(array._source)
+
+
+def convert(result: Array) -> Any:
+    """The result as a JAX array."""
+    jnp = sys.modules["jax.numpy"]
+    return jnp.asarray(result.data) if result.device is None else jnp.from_dlpack(result.data)

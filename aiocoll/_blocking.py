@@ -1,0 +1,65 @@
+"""The same calls for code that cannot await."""
+
+import contextlib
+import math
+import queue
+import time
+from typing import Any
+
+from ._calls import NEEDS_CHECKS, Calls, Timeout
+from ._cpu import _engine
+from ._cpu.codes import COMPUTED, NOT_PLAIN
+from ._cpu.program import Program
+from ._offload import Job
+from ._values import DEFAULT, seconds
+from ._work import abandon, outcome
+
+_SIGNAL_CHECK = 0.05  # Python handles Ctrl-C only between waits
+_PATIENCE = 6.0  # longer than a cancelled call can take to end
+
+
+class Blocking(Calls[Any]):
+    """Each call returns its result, and shares the group's order. Safe from any thread; Ctrl-C cancels the call."""
+
+    def _start(
+        self, program: Program, source: Any, target: Any, flags: int, timeout: Timeout, result: Any, job: Job | None
+    ) -> Any:
+        limit = self._op_timeout if timeout is DEFAULT else seconds(timeout, "timeout")
+        flight = self, program, source, target, flags, result
+        ends: _engine.Port | queue.SimpleQueue[tuple[int, Any]]
+        if job is None:
+            ends = _engine.Port()
+            op = self._core.start(program.call, source, target, flags, limit, ends, flight)
+        else:
+            ends = relay = queue.SimpleQueue[tuple[int, Any]]()
+            job.deliver = lambda *end: relay.put(end)
+            op = self._core.start(program.call, source, target, flags, limit, job.port, job)
+        if op <= 0:
+            return NEEDS_CHECKS if op == NOT_PLAIN else result(None) if flags & COMPUTED else result
+        taken: list[Any] = []
+        try:
+            _wait(ends, taken)
+        except BaseException:
+            self._core.cancel(op)
+            _wait(ends, taken, _PATIENCE)
+            if taken:
+                abandon(flight, *taken[0])
+            raise
+        value, error = outcome(flight, *taken[0])
+        if error is None:
+            return value
+        try:
+            raise error
+        finally:
+            del error  # or it and this frame would keep each other, and the arrays, alive
+
+
+def _wait(ends: Any, taken: list[Any], patience: float = math.inf) -> None:
+    """Put the call's end in `taken`. An interrupt can lose one that was just taken, hence the patience."""
+    deadline = time.monotonic() + patience
+    while not taken and time.monotonic() < deadline:
+        if isinstance(ends, _engine.Port):
+            taken += [(kind, detail) for _, _, kind, _, detail in ends.take(_SIGNAL_CHECK)]
+        else:
+            with contextlib.suppress(queue.Empty):
+                taken.append(ends.get(timeout=_SIGNAL_CHECK))

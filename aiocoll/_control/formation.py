@@ -1,0 +1,51 @@
+"""Forms a group from its members' cards. No rank returns before all have connected."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from .._values import name_ranks
+from ..errors import InitTimeoutError
+from .mesh import Mesh, bounded
+from .node import Node
+from .rendezvous import Card
+from .wiring import Wiring
+
+# Awaits a phase of forming, and may cut it short. It is told whether the connections are already up.
+Watch: TypeAlias = Callable[[Awaitable[Any], bool], Awaitable[Any]]
+
+
+class Roll(NamedTuple):
+    """A group to be formed. Its id is new, so nothing meant for another group can reach it."""
+
+    id: str
+    name: str
+    cards: Sequence[Card]
+
+
+async def form(node: Node, roll: Roll, rank: int, timeout: float, watch: Watch = lambda phase, _: phase) -> Mesh:
+    """If this fails or is cancelled, the peers see this rank's connections end, and fail too."""
+    mesh = None
+    try:
+        with Wiring(node.endpoint, node.token, roll.id, rank, roll.cards) as wiring:
+            async with asyncio.timeout(bounded(timeout)):
+                await watch(wiring.connect(), False)
+                hosted = node.venue.store_id if node.venue.hosting else None
+                greeting = [wiring.first_neighbour, hosted]
+                mesh = node.open_mesh(roll.id, roll.name, rank, roll.cards, wiring)
+                greetings = await watch(mesh.exchange("greeting", greeting), True)
+    except BaseException as error:
+        if mesh is not None:
+            mesh.begin_close(0)
+        if type(error) is not TimeoutError:
+            raise
+        missing = mesh.unheard("greeting") if mesh else wiring.missing
+        where = f" (the first at {wiring.address(missing[0])})" if missing else ""
+        raise InitTimeoutError(
+            f'rank {rank}: {name_ranks(missing)} of group "{roll.name}" did not connect within {timeout:g} s{where}. '
+            "Check that the ranks can reach each other, and set AIOCOLL_INTERFACE if hosts have several addresses.",
+            missing,
+        ) from None
+    mesh.layout = tuple(neighbour for neighbour, _ in greetings)
+    mesh.stores_hosted = {store: host for host, (_, store) in enumerate(greetings) if store}
+    return mesh

@@ -1,0 +1,87 @@
+"""Makes the first group of a job, and groups from some of a group's ranks."""
+
+import asyncio
+import contextlib
+import hashlib
+from collections.abc import Awaitable
+from typing import Any
+
+from .._cpu.codes import Presence
+from .._values import name_ranks
+from ..errors import GroupError, InitTimeoutError, MismatchError, StoreError
+from .formation import Roll, form
+from .launchers import Target
+from .mesh import Mesh, bounded
+from .node import Node
+from .recovery import WORLD
+from .rendezvous import meet
+
+_LAST_WORD = 0.5  # for the store's answer, once a rank that may have had its own is gone
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.blake2b(repr(parts).encode(errors="replace"), digest_size=16).hexdigest()
+
+
+async def found(node: Node, target: Target) -> Mesh:
+    loop, timeout = asyncio.get_running_loop(), node.options.timeout
+    deadline = loop.time() + timeout
+    node.venue, cards = await meet(target, timeout, node.make_card)
+    node.next_id = len(cards)
+    roll = Roll(_digest(cards[0]["local_name"]), WORLD, [{**card, "id": card["rank"]} for card in cards])
+    # All have come, so ranks that met at the last moment still get time to connect.
+    remaining = max(deadline - loop.time(), min(timeout, 5.0))
+    mesh = await form(node, roll, target.rank, remaining)
+    barrier = mesh.spawn(node.venue.store.barrier(f"aiocoll/{roll.id}", mesh.rank, mesh.size, timeout=remaining))
+    try:
+        await mesh.unless_broken(asyncio.shield(barrier))
+    except (GroupError, StoreError):
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_WORD):
+                await asyncio.gather(mesh.wait_broken(), asyncio.wait([barrier]))
+        if not barrier.done() or barrier.exception():
+            if mesh.broken:
+                raise mesh.error() from None
+            raise
+    node.entering = False
+    return mesh
+
+
+async def derive(parent: Mesh, ranks: list[int], label: str) -> Mesh:
+    """The group of `ranks`, all of whom are about to call this with the same label."""
+
+    def watch(phase: Awaitable[Any], connected: bool) -> Awaitable[Any]:
+        # Once connected, a peer may already be done, and be free to break or close the parent.
+        def problem() -> Exception | None:
+            for rank, presence in parent.gone.items():
+                if rank in ranks and not (connected and presence is Presence.LEFT):
+                    return parent.loss(rank)
+            return parent.error() if parent.broken and not connected else None
+
+        return parent.unless(phase, problem)
+
+    roll = Roll(_digest(parent.id, label), f"{parent.name}/{label}"[-200:], [parent.cards[rank] for rank in ranks])
+    mesh = await form(parent.node, roll, ranks.index(parent.rank), parent.node.options.timeout, watch)
+    mesh.parent = parent
+    parent.children.add(mesh)
+    return mesh
+
+
+async def convene(parent: Mesh, ranks: list[int]) -> Mesh:
+    """The group of `ranks`, once they have all asked for it."""
+    if parent.closing and not parent.broken:
+        raise RuntimeError("the group is closed")
+    label, timeout = parent.next_label(f"ranks-{_digest(sorted(ranks))[:8]}."), parent.node.options.timeout
+    try:
+        async with asyncio.timeout(bounded(timeout)):
+            orders = await parent.unless_broken(parent.exchange(label, ranks, ranks))
+    except TimeoutError:
+        missing = parent.unheard(label, ranks)
+        message = f"rank {parent.rank}: {name_ranks(missing)} did not call new_group({ranks}) within {timeout:g} s"
+        parent.abort(message)
+        raise InitTimeoutError(message, missing) from None
+    if any(order != ranks for order in orders):
+        calls = {rank: f"new_group({order})" for rank, order in zip(ranks, orders, strict=True)}
+        shown = "; ".join(f"rank {rank} called {call}" for rank, call in list(calls.items())[:8])
+        raise MismatchError(f"rank {parent.rank}: calls differ: {shown}.", seq=None, calls=calls)
+    return await derive(parent, ranks, label)

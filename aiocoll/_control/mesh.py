@@ -1,0 +1,216 @@
+"""One rank's connections in one group, and what the control plane knows of its peers. Lives on the control loop."""
+
+import asyncio
+import collections
+import contextlib
+import math
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+import msgpack
+
+from .._cpu import _engine
+from .._cpu.codes import BROKEN, GONE, NOTE, Presence
+from .._cpu.plan import Layout
+from ..errors import GroupError, PeerLostError
+from .diagnosis import Fault, Member, Status, Witness
+from .rendezvous import Card
+from .thread import in_daemon_thread
+
+if TYPE_CHECKING:
+    from .node import Node
+    from .recovery import Recovery
+
+T = TypeVar("T")
+
+CLOSE_PATIENCE = 10.0
+_LONGEST_REASON = 4000
+
+
+class Attachment(Protocol):
+    """What runs beside the engine for a group. Both methods may block."""
+
+    def abort(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class Mesh:
+    """`core` is the engine's side, and safe from any thread, as are `error`, `explain`, `abort` and `attach`."""
+
+    core: _engine.Group
+    layout: Layout
+
+    def __init__(self, node: "Node", id: str, name: str, rank: int, cards: Sequence[Card]) -> None:
+        self.node, self.id, self.name, self.rank, self.cards, self.size = node, id, name, rank, cards, len(cards)
+        self.members = tuple(Member(card["id"], card["host"], card["pid"]) for card in cards)
+        places = [(card["machine"], card["host"]) for card in cards]
+        self.local_rank = places[:rank].count(places[rank])
+        self.witness = Witness(rank, name, self.members)
+        self.gone: dict[int, Presence] = {}  # with this rank itself, if it was left out
+        self.stores_hosted: dict[str, int] = {}
+        self.broken = self.closing = self.closed = self.is_successor = False
+        self.parent: Mesh | None = None
+        self.children: set[Mesh] = set()
+        self.successor: Mesh | None = None
+        self.recovery: Recovery | None = None
+        self._labels: collections.Counter[str] = collections.Counter()
+        self._notes: dict[str, dict[int, Any]] = {}
+        self._changed = asyncio.Event()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._attachment: Attachment | None = None
+        self._aborting: asyncio.Task[None] | None = None
+
+    def next_label(self, kind: str) -> str:
+        """Ranks that ask in the same order get the same label."""
+        self._labels[kind] += 1
+        return f"{kind}{self._labels[kind]}"
+
+    def error(self, at_fault: bool = False) -> GroupError:
+        return self.witness.error(self._fault(), at_fault)
+
+    def explain(self) -> str:
+        return self.witness.explain(self._fault())
+
+    def _fault(self) -> Fault:
+        raw = self.core.fault()
+        assert raw is not None
+        return Fault.read(raw)
+
+    def loss(self, rank: int) -> PeerLostError:
+        return PeerLostError(self.witness.loss(Status.read(self.core.survey()[rank])), [rank])
+
+    def abort(self, reason: str) -> None:
+        self.core.abort(reason[:_LONGEST_REASON].encode(errors="replace"))
+
+    def family(self) -> list["Mesh"]:
+        """This mesh and all that were made from it."""
+        found = {self: None}
+        waiting = [self]
+        while waiting:
+            new = [child for child in waiting.pop().children.copy() if child not in found]
+            found |= dict.fromkeys(new)
+            waiting += new
+        return list(found)
+
+    def abort_family(self, reason: str) -> None:
+        for mesh in self.family():
+            mesh.abort(reason)
+
+    def attach(self, attachment: Attachment) -> None:
+        if self.closing and not self.broken:
+            raise RuntimeError("the group is closed")
+        self._attachment = attachment
+        self.node.thread.loop.call_soon_threadsafe(self._abort_attachment)
+
+    def _abort_attachment(self) -> None:
+        if self.broken and self._attachment and not self._aborting:
+            self._aborting = self.spawn(in_daemon_thread(self._attachment.abort))
+
+    def on_event(self, kind: int, peer: int, detail: Any) -> None:
+        if kind == NOTE:
+            topic, value = msgpack.unpackb(detail[0])
+            self._notes.setdefault(topic, {})[peer] = value
+        elif kind == GONE:
+            self.gone[peer] = Presence(detail)
+        elif kind == BROKEN:
+            self.broken = True
+            self._abort_attachment()
+        else:
+            self.closed = True
+        changed, self._changed = self._changed, asyncio.Event()
+        changed.set()
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        """Raises `RuntimeError` if the group closes first."""
+        while not condition():
+            if self.closed:
+                raise RuntimeError("the group is closed")
+            await self._changed.wait()
+
+    async def wait_broken(self) -> None:
+        await self.until(lambda: self.broken)
+
+    async def unless(self, work: Awaitable[T], problem: Callable[[], Exception | None]) -> T:
+        """Await `work`, but cancel it and raise as soon as news of this group makes `problem` return an error."""
+        task, watch = asyncio.ensure_future(work), asyncio.ensure_future(self.until(problem))
+        try:
+            await asyncio.wait([task, watch], return_when=asyncio.FIRST_COMPLETED)
+            if task.done():
+                return task.result()
+            raise problem() or RuntimeError("the group is closed")
+        finally:
+            task.cancel()
+            watch.cancel()
+            await asyncio.gather(task, watch, return_exceptions=True)
+
+    async def unless_broken(self, work: Awaitable[T]) -> T:
+        return await self.unless(work, lambda: self.error() if self.broken else None)
+
+    def tell(self, topic: str, value: Any, ranks: Iterable[int] | None = None) -> None:
+        """Send a note to `ranks`, or to all; to this rank too. Notes pass on a broken group."""
+        note = msgpack.packb([topic, value])
+        for rank in range(self.size) if ranks is None else ranks:
+            if rank == self.rank:
+                self._notes.setdefault(topic, {})[rank] = value
+            else:
+                self.core.post_note(rank, note)
+
+    def unheard(self, topic: str, ranks: Iterable[int] | None = None) -> list[int]:
+        """The living ranks whose note has not come."""
+        notes, ranks = self._notes.get(topic, {}), range(self.size) if ranks is None else ranks
+        return [rank for rank in ranks if rank not in notes and rank not in self.gone]
+
+    async def collect(self, topic: str, ranks: Iterable[int] | None = None) -> dict[int, Any]:
+        """The notes of `ranks`, or of all, once each has sent one or is gone."""
+        waiting = self.unheard(topic, ranks)
+
+        def all_heard() -> bool:
+            while waiting and not self.unheard(topic, waiting[-1:]):
+                waiting.pop()
+            return not waiting
+
+        await self.until(all_heard)
+        notes = self._notes.pop(topic, {})
+        if self.rank in self.gone:
+            raise self.loss(self.rank)
+        return notes
+
+    async def exchange(self, topic: str, value: Any, ranks: Sequence[int] | None = None) -> list[Any]:
+        """A barrier with values, in the order of `ranks`. Raises `PeerLostError` if one of them is gone."""
+        ranks = range(self.size) if ranks is None else ranks
+        self.tell(topic, value, ranks)
+        notes = await self.collect(topic, ranks)
+        for rank in ranks:
+            if rank not in notes:
+                raise self.loss(rank)
+        return [notes[rank] for rank in ranks]
+
+    def spawn(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """A task that outlives whoever waits for it."""
+        task = asyncio.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        return task
+
+    def begin_close(self, patience: float) -> None:
+        self.closing = True
+        self.core.close(patience)
+
+    async def finish_close(self) -> None:
+        """Once the engine has closed it."""
+        if self._aborting:
+            await self._aborting
+        if self._attachment:
+            with contextlib.suppress(RuntimeError):  # no thread can start while the interpreter exits
+                await in_daemon_thread(self._attachment.close)
+        if self.parent is not None:
+            self.parent.children.discard(self)
+            self.parent.children |= self.children
+            for child in self.children:
+                child.parent = self.parent
+
+
+def bounded(limit: float) -> float | None:
+    """A timeout as asyncio takes it."""
+    return limit if limit < math.inf else None

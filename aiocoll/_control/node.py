@@ -1,0 +1,169 @@
+"""What the groups made from one `init` share: two threads, the listeners and the store. It ends with its last group."""
+
+import asyncio
+import atexit
+import contextlib
+import functools
+import logging
+import operator
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from .._cpu import _engine
+from .._cpu.codes import CLOSED
+from .._cpu.tuning import spin_time
+from ..backend import Backend
+from .endpoint import Endpoint
+from .mesh import CLOSE_PATIENCE, Mesh
+from .rendezvous import Card, Venue
+from .thread import ControlThread, LoopStoppedError
+from .wiring import Wiring
+
+log = logging.getLogger("aiocoll")
+
+EXIT_PATIENCE = 2.0
+BEATS_PER_TIMEOUT = 10
+
+_open_nodes: set["Node"] = set()  # only so that exit can close them
+
+
+class Options(NamedTuple):
+    timeout: float
+    op_timeout: float
+    peer_timeout: float
+    shared_memory: bool
+    backend: Backend | None
+    device: int | None
+
+
+class Node:
+    """Methods run on the control loop, unless they say otherwise."""
+
+    venue: Venue
+
+    def __init__(self, options: Options, token: str | None) -> None:
+        self.options, self.token = options, token
+        self.endpoint = Endpoint(token, options.shared_memory, options.timeout)
+        self.meshes: set[Mesh] = set()
+        self.entering = True  # keeps the node open while it has no group yet
+        self.next_id = 0  # for the next newcomer
+        self._pid = os.getpid()
+        self._engine, self._port = _engine.Engine(), _engine.Port()
+        self._per_loop: dict[asyncio.AbstractEventLoop, Any] = {}
+        self._per_loop_lock = threading.Lock()
+        self._warned = self._ending = False
+        self._cleanups: set[asyncio.Task[None]] = set()
+        self.thread = ControlThread()
+        self.thread.loop.call_soon_threadsafe(self.thread.loop.add_reader, self._port.fileno(), self._dispatch)
+        _open_nodes.add(self)
+
+    def make_card(self, bind_host: str | None) -> Card:
+        return {**self.endpoint.open(bind_host), "peer_timeout": self.options.peer_timeout}
+
+    def for_loop(self, loop: asyncio.AbstractEventLoop, make: Callable[[asyncio.AbstractEventLoop], Any]) -> Any:
+        """From `loop`'s thread: the one object made for it, which is closed with the node."""
+        if os.getpid() != self._pid:
+            raise RuntimeError("this group belongs to the parent process: a forked child cannot use it")
+        with self._per_loop_lock:
+            if loop not in self._per_loop:
+                if self._ending:
+                    raise RuntimeError("the group is closed")
+                self._per_loop[loop] = make(loop)
+            return self._per_loop[loop]
+
+    def open_mesh(self, id: str, name: str, rank: int, cards: Sequence[Card], wiring: Wiring) -> Mesh:
+        """Hand a new group's connections to the engine."""
+        if self._ending:
+            raise RuntimeError("the group is closed")
+        if wiring.fallback and not self._warned:
+            self._warned = True
+            log.warning("rank %d uses TCP within its host, which is slower: %s", rank, wiring.fallback)
+        here = [card for card in cards if card["machine"] == cards[rank]["machine"]]
+        cores = functools.reduce(operator.or_, (int(card["cores"], 16) for card in here)).bit_count()
+        spin = spin_time(len(here), cores, sum(card["pid"] == self._pid for card in here))
+        heartbeat = min(1.0, *(card["peer_timeout"] / BEATS_PER_TIMEOUT for card in cards))
+        mesh = Mesh(self, id, name, rank, cards)
+        file, peers = wiring.hand_over()
+        slot, slots, silence = wiring.slots.get(rank, 0), len(wiring.slots), self.options.peer_timeout
+        mesh.core = self._engine.open_group(self._port, mesh, rank, file, slot, slots, peers, silence, heartbeat, spin)
+        self.meshes.add(mesh)
+        return mesh
+
+    def _dispatch(self) -> None:
+        for mesh, _, kind, peer, detail in self._port.take(0):
+            mesh.on_event(kind, peer, detail)
+            if kind == CLOSED:
+                cleanup = asyncio.create_task(self._forget(mesh))
+                self._cleanups.add(cleanup)
+                cleanup.add_done_callback(self._cleanups.discard)
+
+    async def _forget(self, mesh: Mesh) -> None:
+        try:
+            await mesh.finish_close()
+        except Exception:
+            log.exception("the backend of group %r failed to close", mesh.name)
+        self.meshes.discard(mesh)
+        await self._end_if_unused()
+
+    async def _end_if_unused(self) -> None:
+        if self.meshes or self.entering or self._ending:
+            return
+        self._ending = True
+        try:
+            self.endpoint.close()
+            self._engine.stop()
+            asyncio.get_running_loop().remove_reader(self._port.fileno())
+            self._port.close()
+            with self._per_loop_lock:
+                for each in self._per_loop.values():
+                    each.close()
+            if hasattr(self, "venue"):
+                await self.venue.close()
+        finally:
+            _open_nodes.discard(self)
+            self.thread.stop()
+
+    async def _close(self, mesh: Mesh | None, patience: float) -> None:
+        meshes = mesh.family() if mesh else list(self.meshes)
+        if mesh is None:
+            self.entering = False
+        for each in meshes:
+            each.begin_close(patience)
+        for each in meshes:
+            await each.until(lambda: each.closed)  # noqa: B023
+        if self._cleanups:
+            await asyncio.wait(self._cleanups)
+        await self._end_if_unused()
+
+    async def close_from_outside(self, mesh: Mesh | None, patience: float) -> None:
+        """From any loop: close a mesh and its family, or for None everything. Cancelling ends only the wait."""
+        with contextlib.suppress(LoopStoppedError):
+            await asyncio.wait([asyncio.wrap_future(self.thread.submit(self._close(mesh, patience)))])
+        if self._ending:
+            await self.thread.aclose()
+
+    def close_soon(self, mesh: Mesh) -> bool:
+        """From a finalizer, in any thread. Returns whether there was anything to close."""
+        if mesh.closing or os.getpid() != self._pid or self._ending:
+            return False
+        mesh.begin_close(CLOSE_PATIENCE)
+        return True
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    """Tell the peers how this process ended, and stop the engine before the arrays are freed."""
+    nodes = [node for node in _open_nodes.copy() if node._pid == os.getpid()]
+    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    for node in nodes:
+        for mesh in node.meshes.copy() if error else ():
+            mesh.abort(f"it raised {''.join(traceback.format_exception_only(error)).strip()}")
+        with contextlib.suppress(LoopStoppedError):
+            node.thread.submit(node._close(None, 0))
+    for node in nodes:
+        node.thread.join(EXIT_PATIENCE)
+        node._engine.stop()

@@ -1,0 +1,222 @@
+"""A group of ranks, as one of them sees it."""
+
+import asyncio
+import contextlib
+import functools
+import traceback
+import warnings
+import weakref
+from asyncio import get_running_loop
+from collections.abc import Coroutine, Iterable
+from types import TracebackType
+from typing import Any, Self
+
+from ._blocking import Blocking
+from ._calls import NEEDS_CHECKS, Calls, Timeout
+from ._control import founding, recovery
+from ._control.diagnosis import Member
+from ._control.mesh import CLOSE_PATIENCE, Mesh
+from ._control.store_client import Store
+from ._control.thread import LoopStoppedError, in_daemon_thread
+from ._cpu.codes import COMPUTED, FINISHED_LATE, NOT_PLAIN
+from ._cpu.program import Program
+from ._offload import Job
+from ._router import Router
+from ._values import DEFAULT, MAX_RANKS, Duration, integer, seconds
+from ._work import Inbox, Work
+from .errors import GroupError, InitTimeoutError
+
+
+class Group(Calls[Work[Any]]):
+    """Ranks that call collectives together. Get one from `init`, `join` or another group, and close it when done."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        super().__init__(Router(mesh))
+        self._mesh = mesh
+        self._inbox = self._inbox_for(get_running_loop())
+        self._successor: weakref.ref[Group] | None = None
+        self._replacing = asyncio.Lock()
+        self.members: tuple[Member, ...] = mesh.members
+        self.local_rank: int = mesh.local_rank
+        self.store: Store = mesh.node.venue.store
+        self.blocking = Blocking(self._router)
+        # A recovered group stays open until the one it came from closes. The router outlives work in flight.
+        if not mesh.is_successor:
+            weakref.finalize(self._router, _dropped, mesh).atexit = False
+
+    def __repr__(self) -> str:
+        return f"<aiocoll.Group {self._mesh.name!r}: rank {self.rank} of {self.size}>"
+
+    def _inbox_for(self, loop: asyncio.AbstractEventLoop) -> Inbox:
+        inbox: Inbox = self._mesh.node.for_loop(loop, Inbox)
+        return inbox
+
+    def _start(
+        self, program: Program, source: Any, target: Any, flags: int, timeout: Timeout, result: Any, job: Job | None
+    ) -> Work[Any]:
+        limit = self._op_timeout if timeout is DEFAULT else seconds(timeout, "timeout")
+        try:
+            loop = get_running_loop()
+        except RuntimeError:
+            raise RuntimeError("no event loop runs in this thread: use group.blocking here") from None
+        inbox = self._inbox
+        if inbox.loop is not loop:
+            inbox = self._inbox = self._inbox_for(loop)
+        work: Work[Any] = Work(loop=loop)
+        flight = self, program, source, target, flags, result
+        if job is None:
+            op = self._core.start(program[0], source, target, flags, limit, inbox.port, (work, flight))
+        else:
+            job.deliver = functools.partial(inbox.settle_from_thread, work, [flight])
+            op = self._core.start(program[0], source, target, flags, limit, job.port, job)
+        if op > 0:
+            work._op = self._core, op
+        elif op == NOT_PLAIN:
+            return NEEDS_CHECKS  # type: ignore[no-any-return]
+        elif op == FINISHED_LATE or flags & COMPUTED:
+            loop.call_soon(inbox.finish_next_turn, work, flight)
+        else:
+            work.set_result(result)
+        return work
+
+    async def split(self, color: int | str | None, key: int | None = None) -> "Group | None":
+        """A new group of the ranks that give the same colour, ordered by key and then by rank; None for no colour.
+
+        Every rank calls it. Cancelling breaks this group.
+        """
+        if color is not None and not isinstance(color, str):
+            color = int(color) if isinstance(color, bool) else integer(color, "color", -(2**63), 2**63 - 1)
+        key = self.rank if key is None else integer(key, "key", -(2**63), 2**63 - 1)
+        label = self._mesh.next_label("split")
+        choices = await self._collect("split", [color, key], None, DEFAULT)
+        if color is None:
+            return None
+        ranks = sorted((rank for rank in range(self.size) if choices[rank][0] == color), key=lambda r: choices[r][1])
+        return await self._make(founding.derive(self._mesh, ranks, f"{label}[{color!r}]"))
+
+    async def dup(self) -> "Group":
+        """A new group of the same ranks, with its own order. Every rank calls it. Cancelling breaks this group."""
+        label = self._mesh.next_label("dup")
+        await self._collect("dup", None, None, DEFAULT)
+        return await self._make(founding.derive(self._mesh, list(range(self.size)), label))
+
+    async def new_group(self, ranks: Iterable[int]) -> "Group":
+        """A new group of `ranks`, in that order. Only they call it. Cancelling breaks this group."""
+        chosen = [self._rank(rank, "each of ranks") for rank in ranks]
+        if len(set(chosen)) != len(chosen):
+            raise ValueError(f"ranks names a rank twice: {chosen}")
+        if self.rank not in chosen:
+            raise ValueError(f"rank {self.rank} is not in {chosen}: only the members call new_group")
+        return await self._make(founding.convene(self._mesh, chosen))
+
+    async def agree(self, ok: object, *, timeout: Timeout = DEFAULT) -> bool:
+        """Whether every living rank passed true: the same answer on every survivor, on a broken group too.
+
+        A timeout or cancelling breaks the group, but this rank's vote still counts.
+        """
+        limit = self._op_timeout if timeout is DEFAULT else seconds(timeout, "timeout")
+        agreed: bool = await self._control(recovery.agree(self._mesh, bool(ok), limit))
+        return agreed
+
+    async def recover(self, min_size: int | None = None, timeout: Timeout = DEFAULT) -> "Group":
+        """A new group of the living ranks in their old order, then any newcomers. This group is spent.
+
+        More than half of the ranks must take part, unless `min_size` says fewer; if it says more, this waits for
+        newcomers. Ranks that have not called it after `timeout`, by default that of `init`, are left out. Cancelling
+        ends only the wait: every call of `recover` on this group gives the same new one.
+        """
+        least = None if min_size is None else integer(min_size, "min_size", 1, MAX_RANKS)
+        limit = self._mesh.node.options.timeout if timeout is DEFAULT else seconds(timeout, "timeout")
+        mesh = self._mesh.successor or await self._control(recovery.recover(self._mesh, least, limit))
+        async with self._replacing:
+            successor = self._successor() if self._successor else None
+            if successor is None:
+                successor = await open_group(mesh)
+                self._successor = weakref.ref(successor)
+            return successor
+
+    async def admit(self) -> "Group":
+        """A larger group if newcomers wait in `join`, which then replaces this one; else this group.
+
+        Every rank calls it. Cancelling breaks this group.
+        """
+        mesh = self._mesh
+        try:
+            plan = await self._control(recovery.recruit(mesh)) if self.rank == 0 else None
+            plan = await self._share("admit", plan, 0, DEFAULT)
+            larger = plan and await self._control(recovery.admit(mesh, plan))
+        except asyncio.CancelledError:
+            self.abort("admit() was cancelled")
+            raise
+        return await open_group(larger) if larger else self
+
+    async def wait_broken(self) -> GroupError:
+        """The error, once the group is broken. Raises `RuntimeError` if it closes first. Cancelling is harmless."""
+        if self._core.fault() is None:
+            await self._control(self._mesh.wait_broken())
+        return self._mesh.error(at_fault=True)
+
+    def abort(self, reason: str = "abort() was called") -> None:
+        """Break the group on every rank. Does nothing if it is already broken."""
+        self._mesh.abort(str(reason))
+
+    def stats(self) -> dict[str, float]:
+        """This rank's counters. All but `calls_pending` only grow."""
+        return self._core.counters()
+
+    async def close(self, *, timeout: Duration = CLOSE_PATIENCE) -> None:
+        """Wait up to `timeout` for this rank's work, then leave. Closes the groups made from this one too.
+
+        It does not raise because the group is broken. If it is cancelled, closing goes on in the background.
+        """
+        await self._mesh.node.close_from_outside(self._mesh, seconds(timeout, "timeout"))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if error is not None and not (isinstance(error, SystemExit) and not error.code):
+            with contextlib.suppress(RuntimeError):  # in a forked child, where the group is not ours to break
+                self._mesh.abort_family(f"it raised {''.join(traceback.format_exception_only(error)).strip()}")
+        await self.close()
+
+    async def _control(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        try:
+            return await self._mesh.node.thread.call(coroutine)
+        except LoopStoppedError:
+            raise RuntimeError("the group is closed, or belongs to the parent of this forked process") from None
+
+    async def _make(self, forming: Coroutine[Any, Any, Mesh]) -> "Group":
+        try:
+            return await open_group(await self._control(forming))
+        except asyncio.CancelledError:
+            self.abort("it was cancelled while making a new group")
+            raise
+
+
+async def open_group(mesh: Mesh) -> Group:
+    """Wrap a connected mesh. A backend that was asked for is ready on every rank when this returns."""
+    group, options = Group(mesh), mesh.node.options
+    if options.backend is None and options.device is None:
+        return group
+    try:
+        offload = group._router.offload()
+        try:
+            async with asyncio.timeout(options.timeout if options.timeout < float("inf") else None):
+                await group._control(mesh.unless_broken(in_daemon_thread(offload.connect)))
+                await group._control(mesh.unless_broken(mesh.exchange("backend ready", None)))
+        except TimeoutError:
+            raise InitTimeoutError(
+                f"rank {mesh.rank}: the backend {offload.backend.name!r} did not connect in {options.timeout:g} s"
+            ) from None
+    except BaseException as error:
+        await group.__aexit__(type(error), error, None)
+        raise
+    return group
+
+
+def _dropped(mesh: Mesh) -> None:
+    if mesh.node.close_soon(mesh):
+        warnings.warn(f"the aiocoll group {mesh.name!r} was dropped without close()", ResourceWarning, stacklevel=1)

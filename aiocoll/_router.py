@@ -1,0 +1,49 @@
+"""For one group: which backend takes a call, and the programs that its calls have needed."""
+
+import functools
+import threading
+from typing import Any
+
+from ._arrays import Array
+from ._control.mesh import Mesh
+from ._cpu.program import Program, compile_call
+from ._offload import Offload, find_backend
+from ._spec import Key
+
+PROGRAMS_KEPT = 512
+
+
+class Router:
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh = mesh
+        self.program = functools.lru_cache(PROGRAMS_KEPT)(
+            functools.partial(compile_call, rank=mesh.rank, layout=mesh.layout)
+        )
+        self.shortcuts: dict[Any, tuple[Program, tuple[Key, ...] | None]] = {}
+        self._lock = threading.Lock()
+        self._offload: Offload | None = None
+        self._chosen = mesh.node.options.backend
+
+    def remember(self, key: Any, program: Program) -> None:
+        if len(self.shortcuts) >= PROGRAMS_KEPT:
+            self.shortcuts.clear()
+        self.shortcuts[key] = program, program.spec.keys
+
+    def offload_for(self, arrays: list[Array]) -> Offload | None:
+        """None if the engine moves these arrays itself."""
+        devices = {array.device for array in arrays}
+        if len(devices) > 1:
+            places = sorted("the CPU" if device is None else f"CUDA device {device}" for device in devices)
+            raise ValueError(f"the arrays of one call must be in one place, but these are on {' and '.join(places)}")
+        if devices <= {None} and (self._chosen is None or self._chosen.name == "nccl"):
+            return None
+        return self.offload()
+
+    def offload(self) -> Offload:
+        with self._lock:
+            if self._offload is None:
+                backend = self._chosen or find_backend("nccl")
+                assert backend is not None
+                self._offload = Offload(backend, self.mesh)
+                self.mesh.attach(self._offload)
+            return self._offload

@@ -1,0 +1,86 @@
+"""A kind of call, without its data: what ranks must agree on, and how messages show it."""
+
+import hashlib
+from typing import NamedTuple, TypeAlias
+
+import msgpack
+
+Shape: TypeAlias = tuple[int, ...]
+Key: TypeAlias = str | int
+
+VARIES = -1  # in a shape: the ranks' blocks differ along this axis
+_LONGEST_TEXT = 400
+
+
+class Form(NamedTuple):
+    dtype: str
+    itemsize: int
+    shape: Shape
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join('*' if length == VARIES else str(length) for length in self.shape)}]"
+
+
+class Facts(NamedTuple):
+    """What travels with a call for the sake of messages."""
+
+    name: str
+    text: str
+    dtype: str
+    numel_in: int
+    numel_out: int
+
+    @classmethod
+    def unpack(cls, data: bytes) -> "Facts":
+        return cls(*msgpack.unpackb(data))
+
+
+class Spec(NamedTuple):
+    name: str
+    forms: tuple[Form, ...] = ()
+    numel_in: int = 0
+    numel_out: int = 0
+    op: str | None = None
+    root: int | None = None
+    keys: tuple[Key, ...] | None = None  # one for each form, if the call took a list or a dict
+    ties: tuple[tuple[Key, Key], ...] = ()  # keys left out, each with the key that names the same array
+    counts: Shape | None = None  # each rank's block, in rows; in all_to_all, those sent
+    recv_counts: Shape | None = None
+    row: int = 0  # elements in a row
+    peer: int = -1
+    tag: int = 0
+    backend: str | None = None  # None for the engine
+
+    def signature(self) -> int:
+        """Equal on ranks whose calls belong together."""
+        name = self.name.replace("recv", "send")
+        counts = None if self.name == "all_to_all" else self.counts  # the engine checks each block's length
+        return _digest((name, self.forms, self.op, self.root, self.keys, self.ties, counts, self.backend))
+
+    def facts(self) -> Facts:
+        dtypes = ", ".join(dict.fromkeys(form.dtype for form in self.forms))[:_LONGEST_TEXT]
+        return Facts(self.name, self._text(), dtypes, self.numel_in, self.numel_out)
+
+    def _text(self) -> str:
+        parts = [str(form) for form in self.forms]
+        if self.keys is not None:
+            named = [f"{key!r}: {part}" for key, part in zip(self.keys, parts, strict=True)]
+            parts = ["{" + _cut(", ".join(named + [f"{key!r}: same as {twin!r}" for key, twin in self.ties])) + "}"]
+        options: dict[str, object] = {"op": self.op, "root": self.root}
+        if self.forms and (VARIES in self.forms[0].shape or self.name == "reduce_scatter"):
+            options["send_counts" if self.name == "all_to_all" else "counts"] = self.counts
+            options["recv_counts"] = self.recv_counts
+        if self.peer >= 0:
+            options |= {"dst" if self.name.startswith("send") else "src": self.peer, "tag": self.tag}
+        options["backend"] = self.backend
+        parts += [f"{name}={_cut(str(value))}" for name, value in options.items() if value is not None]
+        return f"{self.name}({', '.join(parts)})"
+
+
+def _digest(value: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(value).encode(errors="replace"), digest_size=8).digest())
+
+
+def _cut(text: str) -> str:
+    """Long texts end in a hash, so that calls which differ never read alike."""
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}... #{_digest(text) >> 32:08x}"

@@ -1,0 +1,122 @@
+"""The future that a call returns, and how the engine's news reaches it."""
+
+import asyncio
+import contextlib
+import logging
+from typing import Any, TypeAlias, TypeVar
+
+from ._control.mesh import Mesh
+from ._cpu import _engine
+from ._cpu.codes import COMPUTED, DONE, EXPIRED, FAILED
+from ._cpu.program import Program
+from .errors import AbortedError
+
+log = logging.getLogger("aiocoll")
+
+T = TypeVar("T")
+
+# A call in flight: its group, which it keeps open, then its program, source, target, flags and result.
+Flight: TypeAlias = tuple[Any, Program, Any, Any, int, Any]
+
+
+class Work(asyncio.Future[T]):
+    """A call in flight. It runs whether or not it is awaited. Once it has ended, nothing touches its arrays.
+
+    Cancelling gives the call up, which breaks the group unless the call has in fact finished, or is a receive that has
+    not begun. The future ends, cancelled, a moment later: once the arrays are free and the late rank is known.
+    """
+
+    _op: tuple[_engine.Group, int] | None = None
+    _cancelling = False
+    _message: Any = None
+
+    def cancel(self, msg: Any = None) -> bool:
+        if self.done():
+            return False
+        self._cancelling, self._message = True, msg
+        if self._op is not None:
+            self._op[0].cancel(self._op[1])
+        return True
+
+    def _settle(self, flight: Flight, kind: int, detail: Any) -> None:
+        self._op = None
+        if self._cancelling:
+            super().cancel(abandon(flight, kind, detail) or self._message)
+            return
+        value, error = outcome(flight, kind, detail)
+        if error is None:
+            self.set_result(value)
+        else:
+            self.set_exception(error)
+
+
+def outcome(flight: Flight, kind: int, detail: Any) -> tuple[Any, Exception | None]:
+    """The result or the error. Errors are returned, not raised, so that no traceback leads back to the arrays."""
+    owner, program, _, _, flags, result = flight
+    mesh: Mesh = owner._router.mesh
+    if kind == DONE:
+        try:
+            return result(detail) if flags & COMPUTED else result, None
+        except (ValueError, ImportError) as error:
+            return None, error.with_traceback(None)
+    if kind == FAILED:
+        if isinstance(detail, Exception):
+            return None, detail
+        failure = mesh.error(at_fault=bool(detail))
+        if isinstance(failure, TimeoutError):
+            log.error("%s", failure)
+        return None, failure
+    call = program.spec.facts().text
+    if kind == EXPIRED:
+        return None, TimeoutError(f"rank {mesh.rank}: {call} timed out before rank {program.spec.peer} sent anything")
+    return None, AbortedError(mesh.rank, f"it closed the group while {call} still waited")
+
+
+def abandon(flight: Flight, kind: int, detail: Any) -> str | None:
+    """Clear up after a call that was given up. Returns the timeout line, if giving up broke the group."""
+    owner, program, _, target, _, _ = flight
+    mesh: Mesh = owner._router.mesh
+    if kind == DONE and program.spec.name.startswith("recv"):
+        if program.spec.backend is None:
+            mesh.core.restore(program.call, detail[0] if target is None else target)
+        else:
+            mesh.abort(f"{program.spec.facts().text} was cancelled after its message had come, which is now lost")
+    if kind == FAILED and detail == 1:
+        line = mesh.explain()
+        log.error("%s", line)
+        return line
+    return None
+
+
+class Inbox:
+    """Settles the futures of one loop, which the engine wakes through one descriptor."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop, self.port = loop, _engine.Port()
+        loop.add_reader(self.port.fileno(), self._deliver)
+
+    def _deliver(self) -> None:
+        for (work, flight), _, kind, _, detail in self.port.take(0):
+            work._settle(flight, kind, detail)
+
+    def finish_next_turn(self, work: Work[Any], flight: Flight) -> None:
+        """Awaiting a finished future does not yield, so now and then one must finish late, to let other tasks in."""
+        self.port.mark_turn()
+        work._settle(flight, DONE, None)
+
+    def settle_from_thread(self, work: Work[Any], flights: list[Flight], kind: int, detail: Any) -> None:
+        """The flight comes in a list, to be taken out, so that the sender holds no array once the work has ended."""
+        with contextlib.suppress(RuntimeError):  # the loop is closed
+            self.loop.call_soon_threadsafe(lambda: work._settle(flights.pop(), kind, detail))
+
+    def close(self) -> None:
+        """From any thread, once the engine has ended every call."""
+        try:
+            self.loop.call_soon_threadsafe(self._close)
+        except RuntimeError:  # the loop is closed, and nobody is left to tell
+            self.port.take(0)
+
+    def _close(self) -> None:
+        self.loop.remove_reader(self.port.fileno())
+        self._deliver()
+        self.port.close()
