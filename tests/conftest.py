@@ -1,0 +1,29 @@
+import pytest
+from control_support import clear_launcher_variables
+
+from aiocoll._control import founding
+
+
+@pytest.fixture(autouse=True)
+def no_launcher(monkeypatch):
+    clear_launcher_variables(monkeypatch)
+
+
+@pytest.fixture(params=["auto", "tcp"], ids=["shm", "tcp"])
+def transport(request):
+    return request.param
+
+
+@pytest.fixture
+def place(monkeypatch):
+    """`place("aabbb")` has the ranks of later groups share memory only with those of the same letter."""
+
+    def place(hosts):
+        async def meet(*args):
+            venue, cards = await real(*args)
+            return venue, [{**card, "neighbourhood": host} for card, host in zip(cards, hosts, strict=True)]
+
+        monkeypatch.setattr(founding, "meet", meet)
+
+    real = founding.meet
+    return place
