@@ -2,6 +2,8 @@
 
 import functools
 import sys
+from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -47,10 +49,7 @@ def as_array(x: Any, name: str) -> Array:
     if hasattr(x, "__cuda_array_interface__") or (
         hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] in _DLPACK_CUDA
     ):
-        cupy = import_cupy()
-        data = (
-            x if isinstance(x, cupy.ndarray) else cupy.from_dlpack(x) if hasattr(x, "__dlpack__") else cupy.asarray(x)
-        )
+        data = _from_device_memory(x)
         return Array(x, data, _dtype_name(data.dtype), data.device.id)
     if "numpy.ma" in sys.modules and isinstance(x, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array, and its mask would be ignored: pass {name}.filled() or {name}.data")
@@ -67,6 +66,40 @@ def import_cupy() -> Any:
             "aiocoll[cuda12] or aiocoll[cuda13]."
         ) from error
     return cupy
+
+
+def _from_device_memory(x: Any) -> Any:
+    cupy = import_cupy()
+    if isinstance(x, cupy.ndarray):
+        return x
+    if hasattr(x, "__dlpack__"):
+        with cupy.cuda.Device(x.__dlpack_device__()[1]):
+            return cupy.from_dlpack(x)
+    facts = x.__cuda_array_interface__
+    if facts.get("mask") is not None:
+        raise TypeError("a masked array's mask would be ignored: pass its data")
+    address, shape = facts["data"][0], tuple(facts["shape"])
+    device = cupy.cuda.runtime.pointerGetAttributes(address).device if address else cupy.cuda.runtime.getDevice()
+    return _on_device(x, device, address, facts["typestr"], shape, facts.get("strides"))
+
+
+def _on_device(owner: Any, device: int, address: int, typestr: str, shape: Shape, strides: Any) -> Any:
+    """Not `cupy.asarray(owner)`, which blocks on the owner's stream and copies to the current device."""
+    try:
+        cupy = import_cupy()
+    except DeviceError:  # enough to check the call, which the group then refuses in a way that tells the other ranks
+        view = np.asarray(_Borrowed(owner, "__array_interface__", address or 1, typestr, shape, strides))
+        facts = {name: getattr(view, name) for name in ("dtype", "itemsize", "ndim", "shape", "size", "strides")}
+        flags = SimpleNamespace(c_contiguous=view.flags.c_contiguous)
+        return SimpleNamespace(**facts, flags=flags, data=SimpleNamespace(ptr=address))
+    with cupy.cuda.Device(device):
+        return cupy.asarray(_Borrowed(owner, "__cuda_array_interface__", address, typestr, shape, strides))
+
+
+def producer_streams(arrays: Iterable[Array]) -> set[int]:
+    """The streams that foreign arrays ask their users to wait for. DLPack has already made the current one wait."""
+    foreign = (array._source for array in arrays if not hasattr(array._source, "__dlpack__"))
+    return {stream for x in foreign if (stream := x.__cuda_array_interface__.get("stream")) is not None}
 
 
 def _is_tensor(x: Any) -> bool:
@@ -130,9 +163,7 @@ def _from_tensor(x: Any, name: str) -> Array:
     if 0 not in shape and not (address and storage.nbytes()):
         raise ValueError(f"{name} has no memory of its own: pass the local tensor of a sharded or wrapped one")
     if x.is_cuda:
-        cupy, borrowed = import_cupy(), _Borrowed(storage, "__cuda_array_interface__", address, typestr, shape, strides)
-        with cupy.cuda.Device(x.device.index):
-            return Array(x, cupy.asarray(borrowed), dtype, x.device.index)
+        return Array(x, _on_device(storage, x.device.index, address, typestr, shape, strides), dtype, x.device.index)
     if 0 in shape:
         return Array(x, np.empty(shape, typestr), dtype)
     return Array(x, np.asarray(_Borrowed(storage, "__array_interface__", address, typestr, shape, strides)), dtype)
@@ -145,7 +176,9 @@ def form_of(array: Array) -> Form:
 def is_writable(array: Array) -> bool:
     if array.device is None:
         return bool(array.data.flags.writeable)
-    interface = None if _is_tensor(array._source) else getattr(array._source, "__cuda_array_interface__", None)
+    if array._source is array.data or _is_tensor(array._source):
+        return True
+    interface = getattr(array._source, "__cuda_array_interface__", None)
     return not _is_jax(array._source) and not (interface and interface["data"][1])
 
 

@@ -44,6 +44,7 @@ class Router:
             if self._offload is None:
                 backend = self._chosen or find_backend("nccl")
                 assert backend is not None
-                self._offload = Offload(backend, self.mesh)
-                self.mesh.attach(self._offload)
+                offload = Offload(backend, self.mesh)
+                self.mesh.attach(offload)
+                self._offload = offload
             return self._offload

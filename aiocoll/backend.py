@@ -43,10 +43,13 @@ class Backend:
         """Set up this group's state. It runs in the caller's thread, so it must not wait for other ranks."""
 
     def connect(self) -> None:
-        """Meet the other ranks. Runs once, before the first collective; in `init` if the backend was asked for."""
+        """Meet the other ranks. Runs once for each group, off the loop, before the group is handed to the user."""
 
     def prepare(self, call: str, arrays: Sequence[Array], op: str | None) -> contextlib.AbstractContextManager[Any]:
-        """Runs in the caller's thread, at the call, and may refuse it by raising. The call runs inside the result."""
+        """Runs in the caller's thread, at the call, and may refuse it by raising. The call runs inside the result.
+
+        A `DeviceError` also breaks the group, so that the other ranks do not wait.
+        """
         return contextlib.nullcontext()
 
     def abort(self) -> None:
@@ -86,7 +89,10 @@ class Backend:
         raise NotImplementedError
 
     def send(self, x: Array, dst: int) -> None:
-        """Tags are already matched. Each peer and direction has its own thread, where both ends see one order."""
+        """Tags are already matched. Each peer and direction has its own thread, where both ends see one order.
+
+        `dst` is never this rank: aiocoll copies such a message itself.
+        """
         raise NotImplementedError
 
     def recv(self, x: Array, src: int) -> None:

@@ -1,0 +1,64 @@
+"""How each reduction of each dtype is put in terms that NCCL has. Arrays here are flat and contiguous."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+# The bits of infinity: any larger magnitude is a NaN.
+_INFINITY = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F80_0000, "float64": 0x7FF0_0000_0000_0000}
+_FOLDS = {"band": "bitwise_and", "bor": "bitwise_or", "bxor": "bitwise_xor", "prod": "multiply"}
+_ON_BOOL = {"sum": "max", "max": "max", "bor": "max", "prod": "min", "min": "min", "band": "min"}
+
+
+class Recipe(NamedTuple):
+    """Reduce `encode(x)` as NCCL's `dtype` with NCCL's `op`; `decode` of that has the bits of the result.
+
+    Without them the array is reduced as it is. With `fold`, a ufunc's name, NCCL only gathers and CuPy reduces.
+    """
+
+    dtype: str = ""
+    op: str = ""
+    encode: Callable[[Any], Any] | None = None
+    decode: Callable[[Any], Any] | None = None
+    fold: str = ""
+
+    @property
+    def itemsize(self) -> int:
+        return 2 if self.dtype == "bfloat16" else np.dtype(self.dtype).itemsize
+
+
+@functools.cache
+def recipe_for(dtype: str, op: str) -> Recipe:
+    if dtype == "bool":
+        if op == "bxor":  # a sum keeps its parity when it wraps
+            return Recipe("uint8", "sum", lambda x: x.astype("uint8"), lambda x: x & 1)
+        return Recipe("uint8", _ON_BOOL[op])
+    if op in ("band", "bor", "bxor") or (op == "prod" and dtype.startswith("complex")):
+        return Recipe(fold=_FOLDS[op])
+    if dtype.startswith("complex"):
+        return Recipe("float32" if dtype == "complex64" else "float64", op)
+    if dtype in ("int16", "uint16"):
+        return Recipe("int32", op, lambda x: x.astype("int32"), lambda x: x.astype(dtype))
+    if dtype in _INFINITY and op in ("min", "max"):
+        return _by_order(dtype, op)
+    return Recipe(dtype, op)
+
+
+def _by_order(dtype: str, op: str) -> Recipe:
+    """NCCL's float min and max drop NaN. So compare integers that sort as the floats do, with NaN as the winner."""
+    width = 16 if dtype == "bfloat16" else np.dtype(dtype).itemsize * 8
+    bits, wire, magnitude = f"int{width}", f"int{max(width, 32)}", 2 ** (width - 1) - 1
+    winner = magnitude if op == "max" else ~magnitude  # both decode to a NaN
+
+    def flip(x: Any) -> Any:
+        """Negative floats sort backwards. Its own inverse."""
+        return x ^ ((x >> (width - 1)) & magnitude)
+
+    def encode(x: Any) -> Any:
+        x = x.view(bits)
+        nan = (_INFINITY[dtype] - (x & magnitude)) >> (width - 1)  # all ones for a NaN, else zero
+        return ((flip(x) & ~nan) | (nan & winner)).astype(wire, copy=False)
+
+    return Recipe(wire, op, encode, lambda x: flip(x.astype(bits, copy=False)))

@@ -1,0 +1,104 @@
+"""A stand-in for the part of CuPy that aiocoll uses, on host memory. Only the tests' rank processes import it.
+
+As on a GPU, every kernel runs later, in the order of its stream, and fresh memory holds rubbish: so code that forgets
+to wait for a stream gets wrong answers here too.
+"""
+
+import operator
+from types import SimpleNamespace
+
+import numpy as np
+
+from . import cuda
+
+STAND_IN = True
+
+
+class ndarray:
+    def __init__(self, host, device=None):
+        self._host, self.device = host, device or cuda.Device()
+        self.data = SimpleNamespace(ptr=host.ctypes.data if host.size else 0)
+        for name in "shape", "strides", "size", "ndim", "itemsize", "nbytes", "dtype", "flags":
+            setattr(self, name, getattr(host, name))
+
+    @property
+    def __cuda_array_interface__(self):
+        return {**self._host.__array_interface__, "stream": cuda.get_current_stream().ptr or 1}
+
+    def __dlpack__(self, **options):
+        return self
+
+    def __dlpack_device__(self):
+        return 2, self.device.id
+
+    def __getitem__(self, index):
+        index = index if isinstance(index, tuple) else (index,)
+        return ndarray(self._host[index if ... in index else (*index, ...)], self.device)  # never a scalar
+
+    def __setitem__(self, index, value):
+        copyto(self[index], value)
+
+    @property
+    def T(self):
+        return ndarray(self._host.T, self.device)
+
+    def reshape(self, shape):
+        view = self._host.view()
+        assert view.flags.c_contiguous, "CuPy would copy"
+        return ndarray(view.reshape(shape), self.device)
+
+    def view(self, dtype):
+        return ndarray(self._host.view(dtype), self.device)
+
+    def copy(self, order="C"):
+        return _kernel(np.copy, self)
+
+    def astype(self, dtype, copy=True):
+        return self if not copy and self.dtype == dtype else _kernel(lambda x: x.astype(dtype), self)
+
+    def get(self):
+        cuda.get_current_stream().synchronize()
+        return self._host.copy()
+
+
+def _kernel(function, *operands):
+    arrays = [x for x in operands if isinstance(x, ndarray)]
+    assert {x.device.id for x in arrays} == {cuda.Device().id}, "a kernel on another device's memory"
+    dtype = function(*(np.empty(0, x.dtype) if isinstance(x, ndarray) else x for x in operands)).dtype
+    out = empty(arrays[0].shape, dtype)
+    cuda.launch(lambda: np.copyto(out._host, function(*(getattr(x, "_host", x) for x in operands))))
+    return out
+
+
+def _ufunc(function):
+    return lambda *operands: _kernel(function, *operands)
+
+
+for _name in "and", "or", "xor", "rshift", "invert", "mul":
+    setattr(ndarray, f"__{_name}__", _ufunc(getattr(operator, f"__{_name}__")))
+ndarray.__rsub__ = _ufunc(lambda x, y: y - x)
+bitwise_and, bitwise_or, bitwise_xor = map(_ufunc, (np.bitwise_and, np.bitwise_or, np.bitwise_xor))
+multiply = _ufunc(np.multiply)
+
+
+def empty(shape, dtype):
+    host = np.empty(shape, dtype)
+    host.reshape(-1).view(np.uint8)[:] = 0xA5
+    # The real pool hands freed memory out again only on the same stream, so what is queued there may still use it.
+    cuda.get_current_stream().pool.append(host)
+    return ndarray(host)
+
+
+def copyto(dst, src):
+    assert (dst.shape, dst.dtype) == (src.shape, src.dtype)
+    cuda.launch(np.copyto, dst._host, src._host)
+
+
+def asarray(x):
+    if isinstance(x, np.ndarray):
+        return ndarray(x.copy())
+    return ndarray(np.asarray(SimpleNamespace(owner=x, __array_interface__=x.__cuda_array_interface__)))
+
+
+def from_dlpack(x):
+    return x.__dlpack__()[...]

@@ -1,0 +1,260 @@
+"""Each way to fail gives its error, leaves nothing stuck, and is followed by `recover()` and a right result."""
+
+import asyncio
+import os
+import signal
+import sys
+import threading
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from nccl.rig import another_job, check_sum, held, still_pending, values
+
+import aiocoll
+from aiocoll import AbortedError, DeviceError, MismatchError, OpTimeoutError, PeerLostError
+from aiocoll._offload import ABORT_PATIENCE
+from aiocoll.testing import run_in_processes
+
+
+async def recovered(group, cupy):
+    group = await group.recover()
+    await check_sum(group, cupy)
+    return group
+
+
+async def fail_in_turn(group, cupy):
+    await check_sum(group, cupy)
+    x = cupy.asarray(values(group.rank))
+
+    if group.rank == 0:
+        line = r"all_reduce seq=2 timed out after \d+ ms \(timeout 100 ms; numel_in=1000.*Rank 1 .*has not called it"
+        with pytest.raises(OpTimeoutError, match=line):
+            await group.all_reduce(x, timeout=0.1)
+    await group.wait_broken()
+    group = await recovered(group, cupy)
+
+    # Both have called, and rank 0's kernel waits on the GPU for that of rank 1.
+    for give_up in "timeout", "cancel":
+        if group.rank == 0:
+            await group.barrier()
+            started = time.monotonic()
+            with pytest.raises(TimeoutError) as caught:
+                await (
+                    group.all_reduce(x, timeout=0.3)
+                    if give_up == "timeout"
+                    else asyncio.wait_for(group.all_reduce(x), 0.3)
+                )
+            assert isinstance(caught.value, OpTimeoutError) == (give_up == "timeout")
+            assert time.monotonic() - started < ABORT_PATIENCE
+        else:
+            with held(cupy, cupy.cuda.get_current_stream()):
+                await group.barrier()
+                work = group.all_reduce(x)
+                await group.wait_broken()
+                assert not work.done()  # its kernel is still to run
+            with pytest.raises(AbortedError, match="rank 0 gave up"):
+                await work
+        group = await recovered(group, cupy)
+
+    for mine in x[: 10 + group.rank], x if group.rank else values(0):
+        with pytest.raises(MismatchError):
+            await group.all_reduce(mine)
+        group = await recovered(group, cupy)
+
+    with pytest.raises(MismatchError):
+        await group.all_to_all(x[:4], send_counts=[2, 2], recv_counts=[2, 3] if group.rank == 0 else [2, 2])
+    group = await recovered(group, cupy)
+
+    with pytest.raises(TimeoutError, match=r"before rank . sent anything"):
+        await group.recv(x, 1 - group.rank, timeout=0.01)
+    await check_sum(group, cupy)
+
+
+async def test_timeout_cancel_and_mismatch_are_each_survived(on):
+    await on(fail_in_turn, 2)
+
+
+async def lose_a_rank(group, cupy):
+    await check_sum(group, cupy)
+    arrays = [cupy.asarray(values(group.rank)) for _ in range(3)]
+    if group.rank == 2:
+        with held(cupy, cupy.cuda.get_current_stream()):
+            assert await still_pending(*map(group.all_reduce, arrays))
+            os.kill(os.getpid(), signal.SIGKILL)
+    errors = await asyncio.gather(*map(group.all_reduce, arrays), return_exceptions=True)
+    assert [(type(error), error.ranks) for error in errors] == [(PeerLostError, [2])] * 3
+    return (await recovered(group, cupy)).size
+
+
+async def test_a_rank_killed_in_mid_kernel_is_survived(on):
+    *survivors, killed = await on(lose_a_rank, 3, return_exceptions=True)
+    assert survivors == [2, 2]
+    assert isinstance(killed, ChildProcessError)
+
+
+async def stall_inside_nccl(group, cupy):
+    import cupy.cuda.nccl as nccl
+
+    x, loop = cupy.asarray(values(group.rank)), asyncio.get_running_loop()
+    for step in "NcclCommunicator", "groupEnd":  # rank 0 blocks in the same step, for rank 1 never gets through it
+        real, entered, gate = getattr(nccl, step), asyncio.Event(), threading.Event()
+
+        def late(*args, real=real, entered=entered, gate=gate, rank=group.rank):
+            loop.call_soon_threadsafe(entered.set)
+            if rank:
+                gate.wait()
+            return real(*args)
+
+        setattr(nccl, step, late)
+        work = group.all_reduce(x)
+        await entered.wait()
+        await group.store.barrier(f"entered {step}", group.rank, 2)
+        setattr(nccl, step, real)
+        if group.rank == 0:
+            started = time.monotonic()
+            group.abort("enough")
+            with pytest.raises(AbortedError, match="enough"):
+                await work
+            assert time.monotonic() - started < ABORT_PATIENCE
+        await group.store.barrier(f"freed {step}", group.rank, 2)
+        gate.set()
+        with pytest.raises(AbortedError, match="enough"):
+            await work
+        group = await group.recover()
+    await check_sum(group, cupy)
+    for thread in threading.enumerate():
+        if thread.name == "aiocoll-nccl":
+            await asyncio.to_thread(thread.join)
+    assert len(nccl.alive) == 1  # those that came too late were aborted too
+
+
+async def test_abort_frees_a_call_blocked_in_creation_or_in_an_enqueue(on_standin):
+    await on_standin(stall_inside_nccl, 2)
+
+
+async def run_out_of_memory(group, cupy):
+    def refuse(*args):
+        raise MemoryError("Out of memory allocating 2,000 bytes")
+
+    await check_sum(group, cupy)
+    x, real = cupy.asarray(values(group.rank))[::2], cupy.empty
+    cupy.empty = refuse if group.rank else real
+    with pytest.raises(DeviceError if group.rank else AbortedError, match="Out of memory"):
+        await group.all_reduce(x)
+    cupy.empty = real
+    await recovered(group, cupy)
+
+
+async def test_a_device_error_in_mid_call_frees_the_others(on):
+    await on(run_out_of_memory, 2)
+
+
+async def ask_for_wrong_devices(group, cupy):
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")  # NCCL reads them once
+    count, own = cupy.cuda.runtime.getDeviceCount(), cupy.cuda.Device().id
+    async with another_job(group) as job:
+        with pytest.raises(DeviceError if group.rank else AbortedError, match=f"device {count}, but .* sees {count} "):
+            await aiocoll.init(**job, device=count if group.rank else own)
+    os.environ.pop("NCCL_HOSTID", None)
+    async with another_job(group) as job:
+        with pytest.raises((DeviceError, AbortedError), match="ranks 0, 1 use the same GPU"):
+            await aiocoll.init(**job, device=0)
+    os.environ["NCCL_HOSTID"] = f"rank{group.rank}"
+    cupy.cuda.Device(0).use()
+    await check_sum(group, cupy)
+
+
+async def test_a_device_past_the_count_or_shared_is_named_on_every_rank(on):
+    await on(ask_for_wrong_devices, 2)
+
+
+async def pass_another_devices_array(group, cupy):
+    await check_sum(group, cupy)
+    await group.barrier()
+    with cupy.cuda.Device(0):
+        x = cupy.asarray(values(group.rank))
+    if group.rank:
+        with pytest.raises(DeviceError, match="on CUDA device 0, but uses device 1"):
+            group.all_reduce(x)
+    else:
+        assert "on CUDA device 0, but uses device 1" in str(await group.wait_broken())
+    await recovered(group, cupy)
+
+
+async def test_an_array_on_another_device_is_refused_and_the_others_hear(on):
+    await on(pass_another_devices_array, 2, gpus=2)
+
+
+async def lack_software(group, cupy):
+    import cupy.cuda.nccl as nccl
+
+    def no_driver():
+        raise RuntimeError("cudaErrorInsufficientDriver: CUDA driver version is insufficient")
+
+    async def refused(text):
+        async with another_job(group) as job:
+            with pytest.raises(DeviceError, match=text):
+                await aiocoll.init(**job, device=0)
+
+    nccl.available = False
+    await refused(r"cannot load NCCL.*aiocoll\[cuda13\]")
+    cupy.cuda.runtime.getDeviceCount = no_driver
+    await refused("cudaErrorInsufficientDriver.*nvidia-smi")
+    sys.modules["cupy"] = None
+    await refused(r"need CuPy.*aiocoll\[cuda13\]")
+
+
+async def test_missing_software_is_named(on_standin):
+    await on_standin(lack_software, 1)
+
+
+class Tensor:
+    """What `as_array` asks of a CUDA tensor, so that one can be passed where torch has no CUDA."""
+
+    layout, dtype, shape, device = "strided", np.dtype("float32"), (4,), SimpleNamespace(index=0)
+    is_cuda, is_cpu, is_nested = True, False, False
+    is_conj = is_neg = lambda self: False
+    is_contiguous = data_ptr = untyped_storage = lambda self: Memory(4096)
+
+
+class Memory(int):
+    nbytes = int.__int__
+
+
+async def pass_a_tensor_without_cupy(group):
+    if group.rank:
+        cuda = SimpleNamespace(is_initialized=lambda: False)
+        sys.modules.update(cupy=None, torch=SimpleNamespace(Tensor=Tensor, strided=Tensor.layout, cuda=cuda))
+        with pytest.raises(DeviceError, match="need CuPy"):
+            group.all_reduce(Tensor())
+    return str(await group.wait_broken())
+
+
+async def test_a_tensor_without_cupy_is_refused_and_the_others_hear():
+    assert all("aiocoll[cuda13]" in seen for seen in await run_in_processes(pass_a_tensor_without_cupy, 2))
+
+
+async def keep_time(group, cupy):
+    async def tick():
+        while True:
+            before = time.monotonic()
+            await asyncio.sleep(0.001)
+            gaps.append(time.monotonic() - before)
+
+    import cupy.cuda.nccl  # loading the library holds the GIL
+
+    gaps, x, y = [], cupy.asarray(values(0)), cupy.asarray(values(1))
+    ticker = asyncio.create_task(tick())
+    await group.all_reduce(x)
+    await asyncio.gather(group.send(x, 1 - group.rank), group.recv(y, 1 - group.rank))
+    await group.barrier()
+    await (await group.recover()).all_reduce(x)
+    await group.close()
+    ticker.cancel()
+    return max(gaps)
+
+
+async def test_cuda_loop_stays_free_through_creation_first_message_and_abort(on_cuda):
+    assert max(await on_cuda(keep_time, 2)) < 0.2  # each of those takes about half a second
