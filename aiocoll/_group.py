@@ -20,6 +20,7 @@ from ._control.store_client import Store
 from ._control.thread import LoopStoppedError, in_daemon_thread
 from ._cpu.codes import COMPUTED, FINISHED_LATE, NOT_PLAIN
 from ._cpu.program import Program
+from ._dynamo import hide_calls
 from ._offload import Job
 from ._router import Router
 from ._values import DEFAULT, MAX_RANKS, Duration, integer, seconds
@@ -32,6 +33,7 @@ class Group(Calls[Work[Any]]):
 
     def __init__(self, mesh: Mesh) -> None:
         super().__init__(Router(mesh))
+        hide_calls()
         self._mesh = mesh
         self._inbox = self._inbox_for(get_running_loop())
         self._successor: weakref.ref[Group] | None = None

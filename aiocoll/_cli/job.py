@@ -180,5 +180,6 @@ def _environment(size: int, port: int, token: str) -> dict[str, str]:
         "LOCAL_WORLD_SIZE": str(size),
         "MASTER_ADDR": LOOPBACK,
         "MASTER_PORT": str(port),
+        "AIOCOLL_RUN_PORT": str(port),  # tells aiocoll.torch that torch cannot bind it
         "AIOCOLL_TOKEN": token,
     }

@@ -1,0 +1,53 @@
+"""Under `aiocoll run` our store holds MASTER_PORT, so torch's goes on a free port, which ours passes on."""
+
+import importlib
+import os
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+from urllib.parse import parse_qsl, urlparse
+
+import torch.distributed as dist
+
+from .._control.addresses import LOOPBACK
+from .._control.handshake import listen
+from .._control.store_client import connect_store
+from .._control.thread import ControlThread
+from .joining import run_in
+
+
+def share_port() -> None:
+    """Take over torch's `env://` in a rank of `aiocoll run`. Elsewhere this changes nothing."""
+    if not (ours := os.environ.get("AIOCOLL_RUN_PORT")):
+        return
+    handlers = importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
+    usual = handlers["env"]
+
+    def meet(url: str, timeout: timedelta = dist.constants.default_pg_timeout, **options: Any) -> Iterator[Any]:
+        if os.environ.get("MASTER_PORT") != ours:  # the program, or an inner launcher, has chosen another
+            yield from usual(url, timeout=timeout, **options)
+            return
+        given = dict(parse_qsl(urlparse(url).query))
+        rank, size = (int(given.get(name) or os.environ[name.upper()]) for name in ("rank", "world_size"))
+        yield _open_store(int(ours), rank, size, timeout), rank, size
+
+    handlers["env"] = meet
+
+
+def _open_store(our_port: int, rank: int, size: int, timeout: timedelta) -> dist.Store:
+    async def swap(port: int | None) -> int:
+        async with connect_store(LOOPBACK, our_port) as ours:
+            return int((await ours._gather("aiocoll/torch", rank, size, port, timeout))[0])
+
+    store = None
+    if rank == 0:
+        sock = listen(LOOPBACK, 0)  # left to itself, torch listens on every interface
+        port = sock.getsockname()[1]
+        store = dist.TCPStore(LOOPBACK, port, size, True, timeout, False, master_listen_fd=sock.detach())
+    thread = ControlThread()
+    try:
+        port = run_in(thread, swap(None if store is None else store.port))
+    finally:
+        thread.stop()
+        thread.join()
+    return dist.TCPStore(LOOPBACK, port, size, False, timeout) if store is None else store

@@ -1,0 +1,104 @@
+"""What `async_op=True` returns."""
+
+import math
+import threading
+from datetime import timedelta
+from typing import Any, TypeAlias
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from .._values import seconds
+from .ops import Op
+from .watcher import Watcher
+
+_c10d: Any = torch._C._distributed_c10d
+
+# Outputs that the calls could not write directly, each with the flat tensor that they wrote instead.
+Copies: TypeAlias = list[tuple[Tensor, Tensor]]
+
+
+class Work(dist.Work):
+    """One or more calls. `outputs` is the value of its future."""
+
+    def __init__(self, watcher: Watcher, ops: list[Op], outputs: list[Tensor], copies: Copies, peer: int = -1) -> None:
+        super().__init__()
+        self._watcher, self._ops, self._outputs, self._copies, self._peer = watcher, ops, outputs, copies, peer
+        self._lock = threading.RLock()
+        self._future: Future[list[Tensor]] | None = None
+        self._ticket: _Ticket | None = None
+        if _c10d._allow_inflight_collective_as_graph_input():  # wait_tensor() must then find it, by its outputs
+            self._ticket = _Ticket(self)
+            for output in outputs:
+                _c10d._register_work(output, self._ticket)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """A timeout gives the call up, as it does everywhere in aiocoll. For torch, zero means that none was given."""
+        limit = seconds(timeout, "timeout") if timeout else math.inf
+        for op in self._ops:
+            op.wait(limit)
+        self._finish()
+        return True
+
+    def is_completed(self) -> bool:
+        ended = all(op.poll() for op in self._ops)
+        if ended and self.exception() is None:
+            self._finish()
+        return ended
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> Exception | None:
+        return next((op.error for op in self._ops if op.poll() and op.error), None)
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._outputs
+
+    def _source_rank(self) -> int:
+        return self._peer
+
+    def get_future(self) -> Future[list[Tensor]]:
+        with self._lock:
+            if self._future is not None:
+                return self._future
+            # Only an error raised in a callback reaches torch's C++ side, such as DDP's reducer, as an error.
+            ended: Future[Any] = Future()
+            self._future = future = ended.then(lambda _: self._finish())
+        self._after(0, ended)
+        return future
+
+    def _after(self, index: int, ended: Future[Any]) -> None:
+        while index < len(self._ops) and self._ops[index].poll():
+            index += 1
+        if index == len(self._ops):
+            ended.set_result(None)
+        else:
+            self._ops[index].when_ended(lambda: self._after(index + 1, ended))
+            self._watcher.watch(self._ops[index])
+
+    def _finish(self) -> list[Tensor]:
+        if (error := self.exception()) is not None:
+            raise error
+        if self._copies:
+            with self._lock, torch.inference_mode():  # in which any tensor may be written
+                for output, flat in self._copies:
+                    output.copy_(flat.view(output.shape))
+                self._copies = []
+        if self._ticket is not None:
+            self._ticket.work = None
+        return self._outputs
+
+
+class _Ticket(dist.Work):
+    """Stands for a work in torch's registry, from which only `wait_tensor` removes it, so it must let go by itself."""
+
+    def __init__(self, work: Work) -> None:
+        super().__init__()
+        self.work: Work | None = work
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return (work := self.work) is None or work.wait(timeout)

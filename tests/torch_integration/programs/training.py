@@ -1,0 +1,181 @@
+"""Training, compiling and the ways to start, on two ranks of torchrun."""
+
+import asyncio
+import json
+import os
+import socket
+import sys
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from checks import run_checks
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, TensorDataset
+
+import aiocoll
+import aiocoll.torch
+
+TIMEOUT = timedelta(seconds=60)
+rank = int(os.environ["RANK"])
+same = torch.testing.assert_close
+
+
+def mine():
+    return torch.arange(4.0) + 10 * rank
+
+
+TOTAL = 2 * torch.arange(4.0) + 10
+
+
+def own_sum(*args):
+    async def main():
+        async with aiocoll.init(*args, timeout=60) as group:
+            return await group.all_reduce(mine())
+
+    return asyncio.run(main())
+
+
+def torch_sum(group=None):
+    dist.all_reduce(x := mine(), group=group)
+    return x
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 301), nn.BatchNorm1d(301), nn.Tanh(), nn.Linear(301, 1))
+
+
+def losses(model, workers=0):
+    x = torch.randn(64, 8, generator=torch.Generator().manual_seed(rank))
+    loader = DataLoader(TensorDataset(x, x.sum(1, keepdim=True)), 16, num_workers=workers)
+    optimizer, found = torch.optim.SGD(model.parameters(), lr=0.005), []
+    for _ in range(3):
+        for inputs, targets in loader:
+            optimizer.zero_grad()
+            (loss := nn.functional.mse_loss(model(inputs), targets)).backward()
+            optimizer.step()
+            found.append(loss.detach())
+    assert found[-4] < found[0]
+    return torch.stack(found)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        dist.broadcast_object_list(port := [probe.getsockname()[1]])
+    return port[0]
+
+
+def check_init_alone():
+    same(own_sum(), TOTAL)
+
+
+def check_init_beside_torch_distributed():
+    dist.init_process_group("gloo", timeout=TIMEOUT)
+    same([own_sum(), torch_sum(), torch_sum(dist.new_group(backend="aiocoll"))], [TOTAL] * 3)
+    same(own_sum(f"tcp://127.0.0.1:{free_port()}"), TOTAL)
+    dist.destroy_process_group()
+
+
+def check_env_again_and_again():
+    for _ in range(3):
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        dist.init_process_group("aiocoll", timeout=TIMEOUT)
+        same(torch_sum(), TOTAL)
+    assert {card["address"] for card in dist.group.WORLD._mesh.cards} == {"127.0.0.1"}
+
+
+def check_ddp_matches_gloo():
+    gloo = dist.new_group(backend="gloo")
+    for options in ({}, {"find_unused_parameters": True, "bucket_cap_mb": 0.001}, {"static_graph": True}):
+        ours, theirs = (losses(DistributedDataParallel(network(), process_group=g, **options)) for g in (None, gloo))
+        same(ours, theirs)
+    assert not torch.allclose(ours, losses(network()))
+    hooked = DistributedDataParallel(network())
+    hooked.register_comm_hook(None, fp16_compress_hook)
+    same(losses(hooked), theirs, rtol=0.01, atol=0.01)
+
+
+def check_ddp_goes_on_with_forked_loader_workers():
+    same(losses(DistributedDataParallel(network()), workers=2), losses(DistributedDataParallel(network())))
+
+
+def check_ddp_raises_the_diagnosis():
+    model = DistributedDataParallel(nn.Linear(2, 2), process_group=(group := dist.new_group()))
+    dist.barrier()
+    if rank == 0:
+        group.set_timeout(timedelta(seconds=0.2))
+        with pytest.raises(RuntimeError, match=r"Rank 1 .* has not called it"):
+            model(torch.ones(2)).sum().backward()
+    dist.barrier()
+
+
+def check_fsdp2_matches_gloo():
+    def sharded(mesh):
+        model = network()
+        for part in (model[0], model[3], model):
+            fully_shard(part, mesh=mesh)
+        return losses(model)
+
+    theirs = sharded(DeviceMesh.from_group(dist.new_group(backend="gloo"), "cpu"))
+    for shape, names in (((2,), None), ((2, 1), ("replicate", "shard"))):
+        mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
+        assert dist.get_backend(mesh.get_group(0)) == "aiocoll"
+        same(sharded(mesh), theirs)
+
+
+def check_functional_collectives():
+    world, both = dist.group.WORLD, torch.cat([torch.arange(4.0), torch.arange(4.0) + 10])
+    same(functional.all_reduce(mine(), "avg", world) + 0, TOTAL / 2)
+    same(functional.broadcast(mine(), 1, world) + 0, both[4:])
+    same(functional.all_gather_tensor(mine(), 0, world) + 0, both)
+    same(functional.reduce_scatter_tensor(mine(), "sum", 0, world) + 0, TOTAL.chunk(2)[rank])
+    same(functional.all_to_all_single(mine(), None, None, world) + 0, both.view(2, 2, 2)[:, rank].flatten())
+    same([x + 0 for x in functional.all_reduce_coalesced([mine(), mine()], "sum", world)], [TOTAL] * 2)
+
+
+def check_functional_collectives_under_compile():
+    inside = torch.compile(lambda x: functional.all_reduce(x * 2, "sum", dist.group.WORLD) + 1, backend="aot_eager")
+    waiting = torch.compile(lambda x: functional.wait_tensor(x) + 1, backend="aot_eager", fullgraph=True)
+    for _ in range(3):
+        same(inside(mine()), TOTAL * 2 + 1)
+        same(waiting(functional.all_reduce(mine(), "sum", dist.group.WORLD)), TOTAL + 1)
+        with functional.allow_inflight_collective_as_graph_input_ctx():
+            if rank == 1:
+                dist.recv(torch.empty(1), 0)  # so that rank 0's call is still in flight
+            dist.all_reduce(x := mine().repeat(500_000), async_op=True)
+            if rank == 0:
+                dist.send(torch.empty(1), 1)
+            same(waiting(x), TOTAL.repeat(500_000) + 1)
+
+
+def check_tcp_file_and_store():
+    port, directory = free_port(), sys.argv[1]
+    del os.environ["TORCHELASTIC_USE_AGENT_STORE"]  # or torch would expect the agent at the new port
+    store, notice = dist.FileStore(f"{directory}/store", 2), "0//cpu//aiocoll/store"
+    if rank == 0:  # as a job that was killed while it met leaves it
+        store.set(notice, json.dumps(["old", "127.0.0.1", port]))
+    dist.barrier()
+    for way in ({"store": store}, {"init_method": f"tcp://127.0.0.1:{port}"}, {"init_method": f"file://{directory}/f"}):
+        dist.destroy_process_group()
+        dist.init_process_group("aiocoll", rank=rank, world_size=2, timeout=TIMEOUT, **way)
+        same(torch_sum(), TOTAL)
+        assert not store.check([notice])
+    dist.destroy_process_group()
+
+
+def check_a_rank_that_never_comes_is_named():
+    with pytest.raises(aiocoll.InitTimeoutError) as caught:
+        dist.init_process_group("aiocoll", store=dist.HashStore(), rank=rank, world_size=2, timeout=timedelta(0, 0.1))
+    assert caught.value.missing == [1 - rank]
+
+
+run_checks(globals())
