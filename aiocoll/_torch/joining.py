@@ -12,7 +12,7 @@ from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from .._control import founding
 from .._control.addresses import (
@@ -53,7 +53,7 @@ def run_in(thread: ControlThread, coroutine: Coroutine[Any, Any, T]) -> T:
         future.cancel()
 
 
-def found(store: dist.Store, rank: int, size: int, timeout: float) -> Mesh:
+def found(store: Store, rank: int, size: int, timeout: float) -> Mesh:
     """torch's store outlives groups and restarts, so rank 0 removes our keys from it before any rank returns."""
     options, keys = _options(timeout, timeout, PEER_TIMEOUT, "auto", None, None), _place_keys(size)
     store.set(keys[rank], json.dumps([_machine(), _store_host(store)]))
@@ -117,13 +117,13 @@ def _machine() -> str:
         return socket.gethostname()
 
 
-def _store_host(store: dist.Store) -> str | None:
-    while isinstance(store, dist.PrefixStore):
+def _store_host(store: Store) -> str | None:
+    while isinstance(store, PrefixStore):
         store = store.underlying_store
-    return clean_host(store.host) if isinstance(store, dist.TCPStore) else None
+    return clean_host(store.host) if isinstance(store, TCPStore) else None
 
 
-def _await_keys(store: dist.Store, rank: int, keys: dict[int, str], deadline: float) -> None:
+def _await_keys(store: Store, rank: int, keys: dict[int, str], deadline: float) -> None:
     """Each key is owed by a rank. Polls, because torch's own wait names no rank and ignores Ctrl-C."""
     for pause in pauses():
         if store.check(list(keys.values())):
@@ -137,7 +137,7 @@ def _await_keys(store: dist.Store, rank: int, keys: dict[int, str], deadline: fl
         time.sleep(pause)
 
 
-def _read_notice(store: dist.Store, rank: int, deadline: float) -> tuple[str, str, int]:
+def _read_notice(store: Store, rank: int, deadline: float) -> tuple[str, str, int]:
     """A job that was killed while it met leaves the notice of a dead store, so this tries the address."""
     thread = ControlThread()
     try:

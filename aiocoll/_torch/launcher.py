@@ -7,7 +7,8 @@ from datetime import timedelta
 from typing import Any
 from urllib.parse import parse_qsl, urlparse
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import Store, TCPStore
+from torch.distributed.constants import default_pg_timeout
 
 from .._control.addresses import LOOPBACK
 from .._control.handshake import listen
@@ -23,7 +24,7 @@ def share_port() -> None:
     handlers = importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
     usual = handlers["env"]
 
-    def meet(url: str, timeout: timedelta = dist.constants.default_pg_timeout, **options: Any) -> Iterator[Any]:
+    def meet(url: str, timeout: timedelta = default_pg_timeout, **options: Any) -> Iterator[Any]:
         if os.environ.get("MASTER_PORT") != ours:  # the program, or an inner launcher, has chosen another
             yield from usual(url, timeout=timeout, **options)
             return
@@ -34,7 +35,7 @@ def share_port() -> None:
     handlers["env"] = meet
 
 
-def _open_store(our_port: int, rank: int, size: int, timeout: timedelta) -> dist.Store:
+def _open_store(our_port: int, rank: int, size: int, timeout: timedelta) -> Store:
     async def swap(port: int | None) -> int:
         async with connect_store(LOOPBACK, our_port) as ours:
             return int((await ours._gather("aiocoll/torch", rank, size, port, timeout))[0])
@@ -43,11 +44,11 @@ def _open_store(our_port: int, rank: int, size: int, timeout: timedelta) -> dist
     if rank == 0:
         sock = listen(LOOPBACK, 0)  # left to itself, torch listens on every interface
         port = sock.getsockname()[1]
-        store = dist.TCPStore(LOOPBACK, port, size, True, timeout, False, master_listen_fd=sock.detach())
+        store = TCPStore(LOOPBACK, port, size, True, timeout, False, master_listen_fd=sock.detach())
     thread = ControlThread()
     try:
         port = run_in(thread, swap(None if store is None else store.port))
     finally:
         thread.stop()
         thread.join()
-    return dist.TCPStore(LOOPBACK, port, size, False, timeout) if store is None else store
+    return TCPStore(LOOPBACK, port, size, False, timeout) if store is None else store

@@ -70,7 +70,7 @@ class Op:
         if self.poll():
             return
         loop, ready = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_reader(self.port.fileno(), lambda: self.poll() and ready.set())
+        loop.add_reader(self.port.fileno(), lambda: ready.set() if self.poll() else None)
         try:
             await ready.wait()
         finally:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import Store
 
 from .._control.mesh import Mesh
 from .._operands import REDUCTIONS
@@ -35,8 +36,8 @@ def create(options: Any, _: Any) -> "ProcessGroup":
 class ProcessGroup(dist.ProcessGroup):
     """torch finds these methods by name, and passes single tensors in lists."""
 
-    def __init__(self, mesh: Mesh, store: dist.Store, timeout: float) -> None:
-        super().__init__(mesh.rank, mesh.size)  # type: ignore[call-arg, arg-type]
+    def __init__(self, mesh: Mesh, store: Store, timeout: float) -> None:
+        super().__init__(mesh.rank, mesh.size)  # type: ignore[call-arg]
         self._mesh, self._store, self._timeout = mesh, store, timeout
         self._calls, self._watcher = Starter(Router(mesh)), Watcher()
         self._name = self._description = ""
@@ -60,7 +61,7 @@ class ProcessGroup(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    def get_group_store(self) -> dist.Store:
+    def get_group_store(self) -> Store:
         return self._store
 
     def set_timeout(self, timeout: timedelta) -> None:
@@ -80,7 +81,7 @@ class ProcessGroup(dist.ProcessGroup):
         op = self._calls.all_reduce(flats[0] if len(flats) == 1 else flats, _op(opts), timeout=self._limit(opts))
         return self._work([op], tensors, copies)
 
-    allreduce_coalesced = allreduce  # type: ignore[assignment]
+    allreduce_coalesced = allreduce
 
     def broadcast(self, tensors: Tensors, opts: Any) -> Work:  # type: ignore[override]
         tensors, copies = _listed(tensors), Copies()
@@ -141,7 +142,7 @@ class ProcessGroup(dist.ProcessGroup):
         ]
         return self._work(ops, outputs, copies)
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:  # type: ignore[override]
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         sent, received, copies = self._counts(inputs), self._counts(outputs), Copies()
         source, target = _joined_input(inputs), _joined_output(outputs, copies)
         op = self._calls.all_to_all(
@@ -175,12 +176,14 @@ class ProcessGroup(dist.ProcessGroup):
             raise NotImplementedError("the aiocoll backend cannot receive from any rank: pass src=")
         return self.recv(tensors, 1 - self._mesh.rank, tag)
 
-    def barrier(self, opts: Any = None) -> Work:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> Work:
         return self._work([self._calls.barrier(timeout=self._limit(opts))], [], [])
 
     # The names that torch used before 2.13.
-    _allgather_base, allgather_into_tensor_coalesced = all_gather_single, all_gather_single_coalesced
-    _reduce_scatter_base, reduce_scatter_tensor_coalesced = reduce_scatter_single, reduce_scatter_single_coalesced
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced  # type: ignore[assignment]
+    _reduce_scatter_base = reduce_scatter_single  # type: ignore[assignment]
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced  # type: ignore[assignment]
     alltoall_base = all_to_all_single  # type: ignore[assignment]
 
     def _start_coalescing(self, device: torch.device) -> None:

@@ -6,8 +6,8 @@ from datetime import timedelta
 from typing import Any, TypeAlias
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import Work as BaseWork
 from torch.futures import Future
 
 from .._values import seconds
@@ -20,7 +20,7 @@ _c10d: Any = torch._C._distributed_c10d
 Copies: TypeAlias = list[tuple[Tensor, Tensor]]
 
 
-class Work(dist.Work):
+class Work(BaseWork):
     """One or more calls. `outputs` is the value of its future."""
 
     def __init__(self, watcher: Watcher, ops: list[Op], outputs: list[Tensor], copies: Copies, peer: int = -1) -> None:
@@ -93,7 +93,7 @@ class Work(dist.Work):
         return self._outputs
 
 
-class _Ticket(dist.Work):
+class _Ticket(BaseWork):
     """Stands for a work in torch's registry, from which only `wait_tensor` removes it, so it must let go by itself."""
 
     def __init__(self, work: Work) -> None:
