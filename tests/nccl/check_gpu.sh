@@ -2,5 +2,5 @@
 # Everything that needs a GPU; one is enough. Without one it fails, where pytest alone would skip.
 cd "$(dirname "$0")/../.." || exit
 python=${PYTHON:-python}
-AIOCOLL_REQUIRE_GPU=1 "$python" -m pytest tests/nccl -k cuda -rs || exit
+REQUIRE_GPU=1 "$python" -m pytest tests/nccl -k cuda -rs || exit
 "$python" benchmarks/gpu.py --check

@@ -8,7 +8,7 @@ from nccl.rig import count_gpus, run_ranks
 def need(gpus):
     found, why = count_gpus()
     if found < gpus:
-        missing = pytest.fail if not found and os.environ.get("AIOCOLL_REQUIRE_GPU") else pytest.skip
+        missing = pytest.fail if not found and os.environ.get("REQUIRE_GPU") else pytest.skip
         missing(f"needs {gpus} GPU{'s' * (gpus > 1)}, and there are {found}{why}")
 
 
@@ -34,3 +34,9 @@ def on_cuda():
 def on_standin():
     """For faults that only the stand-in can be made to show."""
     return functools.partial(run_ranks, False)
+
+
+@pytest.fixture(autouse=True)
+def quick_ranks(monkeypatch):
+    """Starting rank processes is most of these tests' time: spare them the BLAS threads."""
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")

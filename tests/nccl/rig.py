@@ -12,6 +12,7 @@ import threading
 from pathlib import Path
 
 import numpy as np
+from conformance import same
 
 import aiocoll
 from aiocoll.testing import run_in_processes
@@ -89,7 +90,7 @@ def values(rank, length=1000):
 
 async def check_sum(group, cupy):
     x = await group.all_reduce(cupy.asarray(values(group.rank)))
-    np.testing.assert_array_equal(x.get(), sum(map(values, range(group.size))))
+    same(x.get(), sum(map(values, range(group.size))))
 
 
 async def still_pending(*works):

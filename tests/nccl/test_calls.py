@@ -44,7 +44,7 @@ async def reduce_every_way(group, cupy):
         inputs = np.array(rows).astype(dtype)
         for op in "min", "max":
             result = get(await group.all_reduce(cupy.asarray(inputs[group.rank]), op)).astype(float)
-            np.testing.assert_array_equal(result, UFUNCS[op].reduce(np.array(rows)))
+            assert np.array_equal(result, UFUNCS[op].reduce(np.array(rows)), equal_nan=True)
 
     for dtype in "int16", "uint16":
         inputs = np.array([[32767, -32768, -1], [32767, -5, 2]]).astype(dtype)

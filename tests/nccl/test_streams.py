@@ -3,8 +3,8 @@
 import gc
 import weakref
 
-import numpy as np
 import pytest
+from conformance import same
 from nccl.rig import check_sum, held, still_pending, values
 
 
@@ -29,11 +29,11 @@ async def race(group, cupy):
             assert await still_pending(work)
         await work
         with cupy.cuda.Stream(non_blocking=True):
-            np.testing.assert_array_equal(x.get(), total)
+            same(x.get(), total)
 
     with held(cupy, cupy.cuda.Stream.null), side:
         await group.all_reduce(own)
-    np.testing.assert_array_equal(own.get(), total)
+    same(own.get(), total)
 
     with held(cupy, side), side:
         x = Foreign(own)
@@ -41,7 +41,7 @@ async def race(group, cupy):
         del x
         gc.collect()
         assert reference() is not None
-    np.testing.assert_array_equal((await work).get(), 2 * total)
+    same((await work).get(), 2 * total)
     assert reference() is None
 
 
@@ -60,7 +60,7 @@ async def race_with_torch(group, cupy):
         x.copy_(own)
         work = group.all_reduce(x)
         assert await still_pending(work)
-    np.testing.assert_array_equal((await work).cpu().numpy(), values(0) + values(1))
+    same((await work).cpu().numpy(), values(0) + values(1))
 
 
 async def test_cuda_call_follows_torchs_current_stream(on_cuda):
