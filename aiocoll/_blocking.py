@@ -1,7 +1,7 @@
 """The same calls for code that cannot await."""
 
+import asyncio
 import contextlib
-import math
 import queue
 import time
 from typing import Any
@@ -38,10 +38,13 @@ class Blocking(Calls[Any]):
             return NEEDS_CHECKS if op == NOT_PLAIN else result(None) if flags & COMPUTED else result
         taken: list[Any] = []
         try:
-            _wait(ends, taken)
+            while not _wait(ends, taken):
+                raise_if_cancelled()
         except BaseException:
             self._core.cancel(op)
-            _wait(ends, taken, _PATIENCE)
+            deadline = time.monotonic() + _PATIENCE  # the interrupt may have lost an end that was just taken
+            while not _wait(ends, taken) and time.monotonic() < deadline:
+                pass
             if taken:
                 abandon(flight, *taken[0])
             raise
@@ -54,12 +57,21 @@ class Blocking(Calls[Any]):
             del error  # or it and this frame would keep each other, and the arrays, alive
 
 
-def _wait(ends: Any, taken: list[Any], patience: float = math.inf) -> None:
-    """Put the call's end in `taken`. An interrupt can lose one that was just taken, hence the patience."""
-    deadline = time.monotonic() + patience
-    while not taken and time.monotonic() < deadline:
-        if isinstance(ends, _engine.Port):
-            taken += [(kind, detail) for _, _, kind, _, detail in ends.take(_SIGNAL_CHECK)]
-        else:
-            with contextlib.suppress(queue.Empty):
-                taken.append(ends.get(timeout=_SIGNAL_CHECK))
+def raise_if_cancelled() -> None:
+    """Under `asyncio.run`, Ctrl-C raises nothing: it cancels the main task, which a blocking wait must notice."""
+    loop = asyncio._get_running_loop()
+    # Unlike cancelling(), this is false again once the cancellation is delivered, so clean-up code can still block.
+    if loop is not None and getattr(asyncio.current_task(loop), "_must_cancel", False):
+        raise asyncio.CancelledError
+
+
+def _wait(ends: Any, taken: list[Any]) -> bool:
+    """Wait briefly for the call's end, and put it in `taken`."""
+    if taken:
+        return True
+    if isinstance(ends, _engine.Port):
+        taken += [(kind, detail) for _, _, kind, _, detail in ends.take(_SIGNAL_CHECK)]
+    else:
+        with contextlib.suppress(queue.Empty):
+            taken.append(ends.get(timeout=_SIGNAL_CHECK))
+    return bool(taken)

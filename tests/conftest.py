@@ -1,5 +1,5 @@
 import pytest
-from control_support import clear_launcher_variables
+from control_support import clear_launcher_variables, reserve_port
 
 from aiocoll._control import founding
 
@@ -7,6 +7,12 @@ from aiocoll._control import founding
 @pytest.fixture(autouse=True)
 def no_launcher(monkeypatch):
     clear_launcher_variables(monkeypatch)
+
+
+@pytest.fixture
+def port():
+    with reserve_port() as sock:
+        yield sock.getsockname()[1]
 
 
 @pytest.fixture(params=["auto", "tcp"], ids=["shm", "tcp"])

@@ -176,8 +176,13 @@ async def _replace(mesh: Mesh, roll: Roll | None, members: list[int]) -> Mesh | 
     """Try to form the new group, and keep it only if all of `members` agree that they did."""
     node, new = mesh.node, None
 
+    def problem() -> Exception | None:
+        if mesh.broken and not mesh.recovery:  # in admit, those who heard of it sooner will not come
+            return mesh.error()
+        return next((mesh.loss(rank) for rank in members if rank in mesh.gone), None)
+
     def watch(phase: Awaitable[Any], _: bool) -> Awaitable[Any]:
-        return mesh.unless(phase, lambda: next((mesh.loss(rank) for rank in members if rank in mesh.gone), None))
+        return mesh.unless(phase, problem)
 
     if roll is not None:
         try:

@@ -74,7 +74,11 @@ void Group::read_from(int from) {
     while (peer.channel.fill()) {
       peer.heard = now();
       while (auto frame = peer.channel.next()) {
-        if (state_ != State::kLeaving) on_frame(from, frame->first, frame->second);
+        if (state_ != State::kLeaving) {
+          on_frame(from, frame->first, frame->second);
+        } else if (frame->first == Frame::kGoodbye) {
+          peer.channel.close();  // both leave at once, and neither needs more from the other
+        }
       }
     }
     if (!peer.channel.ended()) return;
@@ -200,7 +204,9 @@ void Group::check_leavers() {
 void Group::check_stalls(Seconds time) {
   const auto check = [&](Stall& stall, Links& links, std::vector<Wait> waits, Frame kind, const std::string& body) {
     for (int peer : links.blockers(waits)) {
-      if (!links.failed(peer) || time - stall.since < kLinkGrace) continue;
+      // A rank that has left sends no heartbeats, and what it still owes may have been cut off.
+      const bool overdue = peers_[peer].status.presence == Presence::kLeft && time - stall.since > peer_timeout_;
+      if (!overdue && !(links.failed(peer) && time - stall.since > kLinkGrace)) continue;
       lose(peer, Presence::kDead, rank);
       return break_for(peer, rank);
     }

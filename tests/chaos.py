@@ -1,0 +1,157 @@
+"""Injects seeded faults into a running job of five ranks on three hosts, and checks that it always becomes whole again.
+
+    python tests/chaos.py --faults 1000 --seed 1
+
+Ranks on one host share memory and the hosts use TCP. Without root there are no network namespaces, and so no
+partitions: all ranks run on this host, and some are told to use TCP. The seed fixes the faults, not the scheduling.
+"""
+
+import argparse
+import asyncio
+import collections
+import contextlib
+import json
+import os
+import random
+import signal
+import sys
+import time
+from pathlib import Path
+
+import hosts as namespaces
+
+PLACES = (0, 0, 1, 1, 2)
+PEER_TIMEOUT = 0.5
+HANG = 60
+
+
+class Job:
+    def __init__(self, hosts):
+        self.hosts, self.processes, self.readers = hosts, {}, set()
+        self.latest, self.baseline, self.applied = {}, {}, {}
+        self.failure, self.changed, self.checks = None, asyncio.Event(), 0
+        self.env = {**os.environ, "AIOCOLL_TOKEN": "chaos", "OMP_NUM_THREADS": "1"}
+
+    async def spawn(self, host, *arguments, **env):
+        command = [sys.executable, *map(str, arguments)]
+        command = self.hosts.command(host, *command) if self.hosts else command
+        return await asyncio.create_subprocess_exec(*command, env={**self.env, **env}, stdout=asyncio.subprocess.PIPE)
+
+    async def start(self):
+        address = self.hosts.address(self.hosts.HUB) if self.hosts else "127.0.0.1"
+        store = await self.spawn(namespaces.Hosts.HUB, "-m", "aiocoll", "store", "--host", address, "--port", 0)
+        self.processes["store"] = store
+        port = (await store.stdout.readline()).decode().strip().rpartition(":")[2]
+        self.env.update(MASTER_ADDR=address, MASTER_PORT=port)
+        for slot in range(len(PLACES)):
+            await self.start_rank(slot, RANK=str(slot), WORLD_SIZE=str(len(PLACES)))
+
+    async def start_rank(self, slot, **env):
+        env["AIOCOLL_TRANSPORT"] = "auto" if self.hosts or PLACES[slot] == 0 else "tcp"
+        script = Path(__file__).with_name("chaos_rank.py")
+        self.processes[slot] = process = await self.spawn(PLACES[slot], script, PEER_TIMEOUT, **env)
+        reader = asyncio.create_task(self.read(slot, process))
+        self.readers.add(reader)
+        reader.add_done_callback(self.readers.discard)
+
+    async def read(self, slot, process):
+        async for line in process.stdout:
+            event = json.loads(line)
+            if "group" in event:
+                self.latest[slot] = event
+            elif event.get("applied"):
+                group, steps = event["applied"]
+                if self.applied.setdefault(group, steps) != steps:
+                    self.failure = f"survivors applied {steps} and {self.applied[group]} steps"
+            self.changed.set()
+        if await process.wait() != -signal.SIGKILL:
+            self.failure = f"the rank in slot {slot} ended with status {process.returncode}"
+            self.changed.set()
+
+    async def together(self, slots):
+        """Wait until exactly these have since done good steps in one group, holding what they did at other such times."""
+        self.latest.clear()
+
+        def done():
+            events = [self.latest.get(slot) for slot in slots]
+            if not all(
+                event and (event["group"], event["size"]) == (events[0]["group"], len(slots)) for event in events
+            ):
+                return False
+            whole = zip(slots, events, strict=True) if len(slots) == len(PLACES) else ()
+            return all(self.baseline.setdefault(slot, event["holds"]) == event["holds"] for slot, event in whole)
+
+        try:
+            async with asyncio.timeout(HANG):
+                while not self.failure and not done():
+                    self.changed.clear()
+                    await self.changed.wait()
+        except TimeoutError:
+            raise AssertionError(f"a hang or a leak: {slots} show {self.latest}, from {self.baseline}") from None
+        assert not self.failure, self.failure
+
+    async def stop(self):
+        for process in self.processes.values():
+            with contextlib.suppress(ProcessLookupError):
+                process.kill()
+            await process.wait()
+        await asyncio.gather(*self.readers)
+
+
+async def inject(job, rng, fault):
+    everyone = list(range(len(PLACES)))
+    victim, second = rng.sample(everyone, 2)
+    process = job.processes[victim]
+    await asyncio.sleep(rng.uniform(0, 0.03))
+    if fault == "cancel":
+        process.send_signal(signal.SIGUSR1)
+    elif fault in ("kill", "two kills"):
+        victims = [victim, second][: 1 + (fault == "two kills")]
+        for slot in victims:
+            job.processes[slot].kill()
+            await job.processes[slot].wait()
+            await asyncio.sleep(rng.uniform(0, 0.03))
+        for slot in victims:
+            await job.start_rank(slot)
+    elif fault in ("stop", "pause"):
+        process.send_signal(signal.SIGSTOP)
+        if fault == "stop":
+            await job.together([slot for slot in everyone if slot != victim])
+        else:
+            await asyncio.sleep(rng.uniform(0, 1.2 * PEER_TIMEOUT))
+        process.send_signal(signal.SIGCONT)
+    else:
+        job.hosts.cut(PLACES[victim])
+        await job.together([slot for slot in everyone if PLACES[slot] != PLACES[victim]])
+        job.hosts.mend(PLACES[victim])
+    await job.together(everyone)
+
+
+async def chaos(faults, seed):
+    """Returns how many faults of each kind the job survived."""
+    rng, survived = random.Random(seed), collections.Counter()
+    with namespaces.Hosts(3) if namespaces.available() else contextlib.nullcontext() as hosts:
+        kinds = ["cancel", "kill", "stop", "cancel", "pause", "two kills"] + ["partition"] * bool(hosts)
+        job = Job(hosts)
+        try:
+            await job.start()
+            await job.together(list(range(len(PLACES))))
+            while survived.total() < faults:
+                for fault in rng.sample(kinds, len(kinds))[: faults - survived.total()]:
+                    started = time.monotonic()
+                    await inject(job, rng, fault)
+                    survived[fault] += 1
+                    print(
+                        f"{survived.total()}: {fault}, whole again after {time.monotonic() - started:.2f} s", flush=True
+                    )
+        finally:
+            await job.stop()
+    return survived
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--faults", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=1)
+    options = parser.parse_args()
+    print("survived:", dict(asyncio.run(chaos(options.faults, options.seed))))

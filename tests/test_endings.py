@@ -1,0 +1,110 @@
+"""However a process ends, it does not hang or crash, and its peers hear of it."""
+
+import asyncio
+import os
+import signal
+import socket
+
+import pytest
+from processes import finish, line, scripts
+
+import aiocoll
+
+
+async def beside(source, port, **env):
+    """Rank 1 runs `source`; the test is rank 0."""
+    opening = asyncio.ensure_future(aiocoll.init(f"tcp://127.0.0.1:{port}", rank=0, world_size=2, timeout=60))
+    return opening, scripts(source, 2, port, ranks=[1], **env)
+
+
+ENDINGS = {
+    "a group left in a global": ("group = asyncio.run(aiocoll.init())", 0, "closed the group"),
+    "an exception with no async with": ("group = asyncio.run(aiocoll.init()); 1 / 0", 1, "raised ZeroDivisionError"),
+    "os._exit": ("group = asyncio.run(aiocoll.init()); os._exit(3)", 3, "is dead"),
+    "a closed loop with work in flight": (
+        """
+        async def main():
+            (await aiocoll.init()).send(np.ones(1 << 24), 0)
+        asyncio.run(main())
+        """,
+        0,
+        "unfinished",
+    ),
+    "a daemon thread in a blocking call": (
+        """
+        import threading
+        group = asyncio.run(aiocoll.init())
+        threading.Thread(target=group.blocking.recv_object, args=[0], daemon=True).start()
+        while not group.stats()["calls_pending"]:
+            pass
+        """,
+        0,
+        "closed the group",
+    ),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+async def test_an_ending_is_prompt_and_heard(ending, port):
+    source, status, news = ENDINGS[ending]
+    opening, script = await beside(source, port)
+    async with script as (process,), await opening as group:
+        await finish(process, status)
+        with pytest.raises(aiocoll.GroupError, match=news):
+            await group.barrier()
+
+
+@pytest.mark.parametrize("call", ["await group.all_reduce(x)", "group.blocking.all_reduce(x)"])
+@pytest.mark.parametrize("run", ["asyncio.run", "aiocoll.run"])
+async def test_ctrl_c_in_a_call_ends_the_rank_and_tells_its_peer(call, run, port):
+    source = f"""
+        async def main():
+            async with aiocoll.init() as group:
+                x = np.ones(1 << 20)
+                print("calling")
+                {call}
+        {run}(main())
+    """
+    opening, script = await beside(source, port)
+    async with script as (process,), await opening as group:
+        assert await line(process) == "calling"
+        process.send_signal(signal.SIGINT)
+        assert "KeyboardInterrupt" in await finish(process, -signal.SIGINT)
+        assert isinstance(await group.wait_broken(), aiocoll.AbortedError)
+
+
+async def test_ctrl_c_in_init_frees_the_port(port):
+    async with scripts("asyncio.run(aiocoll.init())", 2, port, ranks=[0]) as (process,):
+        await (await aiocoll.connect_store("127.0.0.1", port)).close()
+        process.send_signal(signal.SIGINT)
+        await finish(process, -signal.SIGINT)
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", port))
+
+
+async def test_a_forked_child_neither_harms_its_parent_nor_hides_its_death(port, transport):
+    source = """
+        group = asyncio.run(aiocoll.init())
+        if os.fork() == 0:
+            try:
+                group.blocking.barrier()
+            except RuntimeError as error:
+                print(error)
+            asyncio.run(group.close())
+            sys.exit(0)
+        assert os.wait()[1] == 0
+        group.blocking.barrier()
+        if os.fork() == 0:
+            print(os.getpid())
+        signal.pause()
+    """
+    opening, script = await beside(source, port, AIOCOLL_TRANSPORT=transport, PYTHONWARNINGS="ignore")
+    async with script as (process,), await opening as group:
+        assert "forked child" in await line(process)
+        await group.barrier()
+        orphan = int(await line(process))
+        try:
+            process.kill()
+            assert "is dead" in str(await group.wait_broken())
+        finally:
+            os.kill(orphan, signal.SIGKILL)

@@ -1,0 +1,66 @@
+import gc
+
+import numpy as np
+from processes import holdings, resident_bytes
+
+import aiocoll
+from aiocoll.testing import run_in_processes
+
+MIB = 1 << 20
+
+
+async def growth_over_small_calls(group, calls):
+    x, sizes = np.zeros(2, "float32"), []
+    for _ in range(2):
+        for i in range(calls // 2):
+            await group.all_reduce(x)
+            if i % 100 == 0:
+                await group.all_gather_object(i)
+        sizes.append(resident_bytes())
+    return sizes[1] - sizes[0]
+
+
+async def test_memory_is_flat_over_a_million_small_calls():
+    growth = await run_in_processes(growth_over_small_calls, 2, 1_000_000)
+    print("growth in bytes over the second half:", growth)
+    assert max(growth) < MIB
+
+
+async def growth_over_cycles(outer, port, cycles):
+    sizes = []
+    for _ in range(2):
+        for _ in range(cycles // 2):
+            async with aiocoll.init(f"tcp://127.0.0.1:{port}", rank=outer.rank, world_size=2) as group:
+                await group.all_reduce(np.ones(1000))
+        del group
+        gc.collect()
+        sizes.append((resident_bytes(), holdings()))
+    assert sizes[0][1] == sizes[1][1]
+    return sizes[1][0] - sizes[0][0]
+
+
+async def test_memory_is_flat_over_a_thousand_inits(port):
+    growth = await run_in_processes(growth_over_cycles, 2, port, 1000)
+    print("growth in bytes over the second half:", growth)
+    assert max(growth) < MIB
+
+
+def peak_bytes():
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM"))
+
+
+async def extra_for_a_large_array(group):
+    x = np.ones(32 * MIB, "float32")
+    before = resident_bytes()
+    for view in x, x[::2]:
+        await group.all_reduce(view)
+        await group.reduce(view)
+        await group.broadcast(view)
+    return peak_bytes() - before
+
+
+async def test_extra_memory_does_not_grow_with_the_array(transport):
+    extra = await run_in_processes(extra_for_a_large_array, 8, transport=transport)
+    print("extra bytes:", extra)
+    assert max(extra) < 32 * MIB

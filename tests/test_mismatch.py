@@ -1,0 +1,76 @@
+import asyncio
+
+import numpy as np
+import pytest
+
+import aiocoll
+from aiocoll.testing import ranks
+
+
+def ones(shape, dtype="float32"):
+    return np.ones(shape, dtype)
+
+
+CASES = {
+    "length": (lambda g: g.all_reduce(ones(100)), lambda g: g.all_reduce(ones(200))),
+    "algorithm": (lambda g: g.all_reduce(ones(1)), lambda g: g.all_reduce(ones(10_000_000))),
+    "empty": (lambda g: g.all_reduce(ones(0)), lambda g: g.all_reduce(ones(1))),
+    "shape": (lambda g: g.all_reduce(ones((2, 3))), lambda g: g.all_reduce(ones((3, 2)))),
+    "dtype": (lambda g: g.all_reduce(ones(9)), lambda g: g.all_reduce(ones(9, "int32"))),
+    "reduction": (lambda g: g.all_reduce(ones(9)), lambda g: g.all_reduce(ones(9), "max")),
+    "operation": (lambda g: g.barrier(), lambda g: g.all_gather(ones(9))),
+    "objects": (lambda g: g.all_gather_object(1), lambda g: g.all_reduce(ones(9))),
+    "keys": (lambda g: g.all_reduce({"a": ones(2)}), lambda g: g.all_reduce({"b": ones(2)})),
+    "counts": (
+        lambda g: g.reduce_scatter(ones(g.size)),
+        lambda g: g.reduce_scatter(ones(g.size), counts=[0] * (g.size - 1) + [g.size]),
+    ),
+    "no root": (lambda g: g.broadcast(ones(9), g.size - 1), lambda g: g.broadcast(ones(9), 0)),
+    "two large roots": (lambda g: g.broadcast(ones(1 << 24), 0), lambda g: g.broadcast(ones(1 << 24), g.size - 1)),
+}
+
+
+@pytest.mark.parametrize("size", [2, 5])
+@pytest.mark.parametrize("case", CASES)
+async def test_calls_that_differ_are_a_mismatch_without_a_timeout(case, size, transport):
+    usual, odd = CASES[case]
+    async with ranks(size, transport=transport, op_timeout=None) as groups:
+        works = [(odd if group.rank == size - 1 else usual)(group) for group in groups]
+        errors = await asyncio.gather(*works, return_exceptions=True)
+    assert isinstance(errors[-1], aiocoll.MismatchError)
+    for error in errors:
+        if case != "two large roots" or isinstance(error, Exception):
+            assert isinstance(error, aiocoll.MismatchError) and error.seq == 1
+            assert len(set(error.calls.values())) == 2 and all(call in str(error) for call in error.calls.values())
+
+
+async def test_ranks_that_only_sent_learn_of_it_at_the_next_call(transport):
+    async with ranks(2, transport=transport) as groups:
+        for group in groups:
+            await group.broadcast(ones(3), group.rank)
+        for error in await asyncio.gather(*(group.barrier() for group in groups), return_exceptions=True):
+            assert isinstance(error, aiocoll.MismatchError) and error.seq == 1
+            assert error.calls == {0: "broadcast(float32[3], root=0)", 1: "broadcast(float32[3], root=1)"}
+
+
+async def test_a_rank_that_comes_late_with_another_call_is_caught(transport):
+    async with ranks(2, transport=transport, op_timeout=None) as (early, late):
+        waiting = early.broadcast(ones(3), 1)
+        await asyncio.wait([waiting], timeout=0.05)
+        for error in await asyncio.gather(waiting, late.broadcast(ones(3), 0), return_exceptions=True):
+            assert isinstance(error, aiocoll.MismatchError)
+
+
+async def test_all_to_all_counts_that_do_not_pair_are_a_mismatch(transport):
+    async with ranks(2, transport=transport) as groups:
+        first = groups[0].all_to_all(ones(3), send_counts=[1, 2], recv_counts=[1, 1])
+        with pytest.raises(aiocoll.MismatchError, match=r"send_counts=\(1, 2\)"):
+            await groups[1].all_to_all(ones(2), send_counts=[1, 1], recv_counts=[3, 1])
+        await asyncio.gather(first, return_exceptions=True)
+
+
+async def test_split_against_dup_and_disagreeing_orders_are_mismatches():
+    async with ranks(2) as (a, b):
+        errors = await asyncio.gather(a.new_group([0, 1]), b.new_group([1, 0]), return_exceptions=True)
+        errors += await asyncio.gather(a.dup(), b.split(0), return_exceptions=True)
+        assert all(isinstance(error, aiocoll.MismatchError) for error in errors)

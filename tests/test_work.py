@@ -1,0 +1,251 @@
+import asyncio
+import ctypes
+import gc
+import re
+import signal
+import threading
+import time
+import weakref
+
+import numpy as np
+import pytest
+import uvloop
+
+import aiocoll
+from aiocoll.testing import ranks, run_in_loop, run_in_processes
+
+
+def hold_the_gil(seconds):
+    ctypes.PyDLL(None).usleep(int(seconds * 1e6))
+
+
+@pytest.fixture(params=[asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+def run(request):
+    return request.param
+
+
+def test_work_is_a_future_for_all_of_asyncio(run):
+    async def rank(group):
+        def work():
+            return group.all_reduce(np.ones(1))
+
+        async def wait(future):
+            return await future
+
+        assert isinstance(first := work(), asyncio.Future) and await first == 2
+        assert await asyncio.wait_for(work(), 30) == 2
+        async with asyncio.timeout(30):
+            assert await asyncio.shield(work()) == 2
+        assert await asyncio.gather(work(), work()) == [2, 2]
+        done, _ = await asyncio.wait([work(), work()])
+        assert [future.result() for future in done] == [2, 2]
+        async with asyncio.TaskGroup() as tasks:
+            task = tasks.create_task(wait(work()))
+        assert task.result() == 2
+
+    run(run_in_loop(rank, 2))
+
+
+async def many_in_flight(group):
+    works = [group.all_reduce(np.full(1 + i * 37 % 5000, i), timeout=10) for i in range(1000)]
+    for i, work in reversed(list(enumerate(works))):
+        assert (await work == 3 * i).all()
+
+
+async def test_a_thousand_calls_may_be_awaited_later_in_any_order(transport):
+    await run_in_processes(many_in_flight, 3, transport=transport)
+
+
+async def test_a_call_that_finished_in_time_succeeds_though_awaited_late():
+    async with ranks(2) as groups:
+        works = [group.all_reduce(np.ones(1 << 20), timeout=1) for group in groups]
+        time.sleep(3)
+        assert all((x == 2).all() for x in await asyncio.gather(*works))
+
+
+async def finish_without_the_loop(group):
+    x = np.ones(64 << 20, np.float32)
+    work = group.all_reduce(x)
+    while group.stats()["calls_pending"]:  # pure Python: no await, and nothing that lets go of the GIL
+        pass
+    assert not work.done() and x[0] == x[-1] == 2
+    assert (await work == 2).all()
+
+
+async def test_a_large_call_finishes_while_python_holds_the_gil(transport):
+    await run_in_processes(finish_without_the_loop, 2, transport=transport)
+
+
+async def busy_before_barrier(group):
+    if group.rank == 1:
+        hold_the_gil(5)
+    await group.barrier()
+
+
+async def test_a_busy_rank_is_late_not_lost():
+    await run_in_processes(busy_before_barrier, 2, peer_timeout=1)
+
+
+def test_calls_that_finish_at_once_still_let_other_tasks_in(run):
+    async def rank(group):
+        other = asyncio.create_task(asyncio.sleep(0.001))
+        for _ in range(2_000_000):
+            await group.all_reduce(np.ones(1))
+            if other.done():
+                return True
+
+    assert run(run_in_loop(rank, 1)) == [True]
+
+
+LINE = (
+    r"rank 0: all_reduce seq=2 {} after \d+ ms \({}numel_in=6, numel_out=6, float64, group \"world\"\)\. "
+    r"Rank 1 \(host \S+, pid \d+\) has not called it: its last call was seq=1 at test_work.py:\d+"
+)
+
+
+def test_a_timeout_names_the_absent_rank(run, transport, caplog):
+    async def main():
+        async with ranks(2, transport=transport) as (group, absent):
+            await asyncio.gather(group.barrier(), absent.barrier())
+            x = np.ones(6)
+            alive, work = weakref.ref(x), group.all_reduce(x, timeout=0.5)
+            del x
+            with pytest.raises(aiocoll.OpTimeoutError) as caught:
+                await work
+            assert alive() is None
+            return caught.value, await absent.wait_broken()
+
+    error, news = run(main())
+    assert re.match(LINE.format("timed out", "timeout 500 ms; "), str(error))
+    assert caplog.messages == [str(error)]
+    assert isinstance(error, TimeoutError) and error.elapsed >= error.timeout == 0.5
+    assert (error.rank, error.seq, error.op, error.numel_in, error.numel_out) == (0, 2, "all_reduce", 6, 6)
+    assert error.missing == [1]
+    assert isinstance(news, aiocoll.AbortedError) and (news.rank, news.reason) == (0, str(error))
+
+
+async def by_wait_for(work):
+    await asyncio.wait_for(work, 0.5)
+
+
+async def by_timeout(work):
+    async with asyncio.timeout(0.05):
+        await work
+
+
+@pytest.mark.parametrize("give_up", [by_wait_for, by_timeout])
+def test_giving_up_is_loud(run, give_up, caplog):
+    async def main():
+        async with ranks(2) as (group, absent):
+            await asyncio.gather(group.barrier(), absent.barrier())
+            x = np.ones(6)
+            alive, work, behind = weakref.ref(x), group.all_reduce(x), group.barrier()
+            del x
+            with pytest.raises(TimeoutError) as caught:
+                await give_up(work)
+            assert work.cancelled() and alive() is None
+            await absent.wait_broken()
+            for later in behind, group.barrier(), absent.all_reduce(np.ones(6)):
+                with pytest.raises(aiocoll.AbortedError, match="rank 0 gave up"):
+                    await later
+            return caught.value
+
+    cause = run(main()).__cause__
+    assert re.match(LINE.format("was cancelled", ""), str(cause))
+    assert caplog.messages == [str(cause)]
+
+
+async def test_a_task_group_that_fails_gives_its_calls_up():
+    async with ranks(2) as (group, peer):
+
+        async def wait():
+            await group.barrier()
+
+        with pytest.raises(ExceptionGroup):
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(wait())
+                await asyncio.sleep(0)
+                raise KeyError
+        assert "barrier seq=1 was cancelled" in str(await peer.wait_broken())
+
+
+async def test_shield_and_wait_do_not_give_up():
+    async with ranks(2) as (group, peer):
+        work = group.all_reduce(np.ones(1))
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(asyncio.shield(work), 0.01)
+        await asyncio.wait([work], timeout=0.01)
+        assert await peer.all_reduce(np.ones(1)) == await work == 2
+
+
+async def test_cancelling_what_has_finished_breaks_nothing():
+    async with ranks(2) as groups:
+        works = [group.all_reduce(np.ones(1 << 20)) for group in groups]
+        while groups[0].stats()["calls_pending"]:
+            pass
+        assert works[0].cancel()
+        await asyncio.wait(works)
+        assert works[0].cancelled()
+        assert await asyncio.gather(*(group.all_reduce(np.ones(1)) for group in groups)) == [2, 2]
+
+
+async def test_only_the_result_refers_to_the_arrays():
+    async with ranks(2) as groups:
+        arrays = [np.ones(1 << 20) for _ in groups]
+        alive = list(map(weakref.ref, arrays))
+        gc.disable()
+        try:
+            works = [group.all_gather(arrays.pop()) for group in groups]
+            await asyncio.wait(works)
+            assert [ref() for ref in alive] == [None, None]
+        finally:
+            gc.enable()
+
+
+async def test_the_input_is_untouched_by_a_failure_when_out_is_given():
+    async with ranks(3) as (group, peer, _):
+        x = np.arange(300_000.0)
+        other = peer.all_reduce(x.copy())
+        with pytest.raises(aiocoll.OpTimeoutError) as caught:
+            await group.all_reduce(x, out=np.empty_like(x), timeout=0.1)
+        assert caught.value.missing == [2] and np.array_equal(x, np.arange(300_000.0))
+        with pytest.raises(aiocoll.AbortedError):
+            await other
+
+
+async def test_blocking_calls_share_the_order_from_any_thread():
+    async with ranks(2) as (group, peer):
+        first, results = group.all_reduce(np.ones(2)), []
+        thread = threading.Thread(target=lambda: results.append(group.blocking.all_gather_object("a")))
+        thread.start()
+        assert peer.blocking.all_reduce(np.ones(2)).tolist() == (await first).tolist() == [2, 2]
+        assert await peer.all_gather_object("b") == ["a", "b"]
+        thread.join()
+        assert results == [["a", "b"]]
+        with pytest.raises(RuntimeError, match=r"use group\.blocking"):
+            await asyncio.to_thread(group.barrier)
+        with pytest.raises(aiocoll.OpTimeoutError):
+            group.blocking.barrier(timeout=0.01)
+
+
+async def test_a_group_serves_a_second_loop():
+    async with ranks(2) as (group, peer):
+
+        async def elsewhere():
+            return await group.all_reduce(np.ones(1 << 20))
+
+        results = await asyncio.gather(asyncio.to_thread(asyncio.run, elsewhere()), peer.all_reduce(np.ones(1 << 20)))
+        assert all((x == 2).all() for x in results)
+
+
+async def interrupted_while_blocking(group):
+    if group.rank == 1:
+        return str(await group.wait_broken())
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.2)
+    with pytest.raises(KeyboardInterrupt):
+        group.blocking.barrier()
+
+
+async def test_ctrl_c_interrupts_a_blocking_call():
+    assert "barrier seq=1 was cancelled" in (await run_in_processes(interrupted_while_blocking, 2))[1]
