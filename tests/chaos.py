@@ -69,7 +69,7 @@ class Job:
             self.changed.set()
 
     async def together(self, slots):
-        """Wait until exactly these have since done good steps in one group, holding what they did at other such times."""
+        """Wait until exactly these have since done good steps in one group, and nothing has leaked."""
         self.latest.clear()
 
         def done():
@@ -79,7 +79,7 @@ class Job:
             ):
                 return False
             whole = zip(slots, events, strict=True) if len(slots) == len(PLACES) else ()
-            return all(self.baseline.setdefault(slot, event["holds"]) == event["holds"] for slot, event in whole)
+            return all([self.holds_no_more(slot, event["holds"]) for slot, event in whole])  # noqa: C419
 
         try:
             async with asyncio.timeout(HANG):
@@ -89,6 +89,12 @@ class Job:
         except TimeoutError:
             raise AssertionError(f"a hang or a leak: {slots} show {self.latest}, from {self.baseline}") from None
         assert not self.failure, self.failure
+
+    def holds_no_more(self, slot, holds):
+        """Than the least it ever did: for a moment a rank also holds the group that it is leaving."""
+        least = self.baseline.get(slot, holds)
+        self.baseline[slot] = {kind: min(count, least[kind]) for kind, count in holds.items()}
+        return self.baseline[slot] == holds
 
     async def stop(self):
         for process in self.processes.values():

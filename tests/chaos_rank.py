@@ -92,7 +92,7 @@ async def train(group):
 
 
 async def main():
-    logging.getLogger("aiocoll").setLevel(logging.WARNING)
+    logging.getLogger("aiocoll").setLevel(logging.CRITICAL)
     asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, cancel_when_possible)
     options = {"peer_timeout": float(sys.argv[1]), "timeout": 120, "op_timeout": None}
     way_in = aiocoll.init if "RANK" in os.environ else aiocoll.join

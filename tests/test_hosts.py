@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import hosts as namespaces
@@ -47,7 +48,7 @@ async def test_data_crosses_between_hosts_once(hosts):
                 rank.stdin.write(b"\n")
         for rank in ranks:
             await finish(rank)
-    crossed = [(after - before) / SIZE for before, after in zip(totals, totals[1:], strict=False)]
+    crossed = [(after - before) / SIZE for before, after in itertools.pairwise(totals)]
     print("arrays that crossed:", crossed)
     for arrays, least in zip(crossed, [2, 1, 1, 1, 1], strict=True):
         assert least <= arrays < 1.05 * least

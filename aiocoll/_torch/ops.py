@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from .._blocking import _PATIENCE, _SIGNAL_CHECK
+from .._blocking import _PATIENCE, _SIGNAL_CHECK, raise_if_cancelled
 from .._calls import NEEDS_CHECKS, Calls, Timeout
 from .._control.mesh import Mesh
 from .._cpu import _engine
@@ -56,7 +56,7 @@ class Op:
     def wait(self, limit: float = math.inf) -> None:
         """Block until it has ended. After `limit` seconds, or on Ctrl-C, give it up."""
         try:
-            if not self._ends_within(limit):
+            if not self._ends_within(limit, raise_if_cancelled):
                 self._patience = limit
                 self.give_up()
                 self._ends_within(math.inf)
@@ -94,11 +94,12 @@ class Op:
         self.port.interrupt()  # another thread may be waiting too
         self._call_back()
 
-    def _ends_within(self, limit: float) -> bool:
+    def _ends_within(self, limit: float, check: Callable[[], None] = lambda: None) -> bool:
         deadline = time.monotonic() + limit
         while not self.poll(min(_SIGNAL_CHECK, deadline - time.monotonic())):
             if time.monotonic() >= deadline:
                 return False
+            check()
         return True
 
     def _call_back(self) -> None:
