@@ -110,7 +110,7 @@ def plot(micros: Micros, title: str, path: str) -> None:
         panel.minorticks_off()
         panel.grid(alpha=0.3)
         if panel.lines:
-            panel.legend(frameon=False)
+            panel.legend(frameon=False, loc="upper left")
     panels[0].set_ylabel("microseconds a call")
     figure.savefig(path, dpi=120)
 
