@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 
 from ..errors import Error
-from . import run, store
+from . import bench, run, status, store, trace
 
-_COMMANDS = (run, store)
+_COMMANDS = (run, status, trace, store, bench)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

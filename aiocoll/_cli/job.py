@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._control.addresses import LOOPBACK
-from .._control.handshake import listen
+from .._control.handshake import find_token, listen
 from .._control.store_server import Server
+from ..errors import StoreError
 from .output import Output
 
 FAILURE_GRACE = 2.0  # for the other ranks to notice a failure and print their own errors
@@ -40,8 +41,8 @@ class _Rank:
 
 
 class Job:
-    def __init__(self, command: list[str], size: int, max_restarts: int) -> None:
-        self._command, self._size, self._max_restarts = command, size, max_restarts
+    def __init__(self, command: list[str], size: int, max_restarts: int, port: int = 0) -> None:
+        self._command, self._size, self._max_restarts, self._port = command, size, max_restarts, port
         self._restarts = 0
         self._dismissed = False
         self._live: list[_Rank] = []
@@ -57,8 +58,11 @@ class Job:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
                 loop.add_signal_handler(number, self._pass_on, number)
-        token = secrets.token_hex(16)
-        server = Server(listen(LOOPBACK, 0), token)
+        token = find_token(None) or secrets.token_hex(16)
+        try:
+            server = Server(listen(LOOPBACK, self._port), token)
+        except OSError as error:
+            raise StoreError(f"cannot host the store on port {self._port}: {error}. Choose another --port.") from None
         server.state.on_card = self._note_admission
         self._environment = _environment(self._size, server.port, token)
         quiet = subprocess.DEVNULL

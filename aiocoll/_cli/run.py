@@ -15,7 +15,7 @@ def add_parser(subparsers: Any) -> None:
         "run",
         help="run a script as N ranks on this machine",
         description="Run a script as N ranks on this machine. The status is that of the first rank to fail.",
-        usage="%(prog)s -n N [--max-restarts K] (script.py | -m module) [args ...]",
+        usage="%(prog)s -n N [--max-restarts K] [--port P] (script.py | -m module) [args ...]",
         allow_abbrev=False,
     )
     parser.add_argument(
@@ -27,6 +27,13 @@ def add_parser(subparsers: Any) -> None:
         default=0,
         metavar="K",
         help="keep the survivors running, and replace up to K failed ranks by processes with AIOCOLL_JOIN=1",
+    )
+    parser.add_argument(
+        "--port",
+        type=bounded(0, 65535),
+        default=0,
+        metavar="P",
+        help="host the store on this port (0: any), for `aiocoll status`; give both commands the same AIOCOLL_TOKEN",
     )
     parser.add_argument("-m", action="store_true", dest="module", help="run a module, as python -m does")
     parser.add_argument("program", nargs=argparse.REMAINDER, help="the script or module, and its arguments")
@@ -43,4 +50,4 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     from .job import Job
 
     command = [sys.executable, *(["-m"] if args.module else []), *program]
-    return asyncio.run(Job(command, args.size, args.max_restarts).run())
+    return asyncio.run(Job(command, args.size, args.max_restarts, args.port).run())

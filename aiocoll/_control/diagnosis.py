@@ -166,6 +166,13 @@ class Witness(NamedTuple):
         return f'rank {self.rank}: {which} in group "{self.group}": {calls}.'
 
 
+def blamed(fault: Fault) -> list[int]:
+    """The ranks that were lost, or that a call which gave up was waiting for."""
+    if fault.cause is Cause.LOST:
+        return [status.rank for status in fault.statuses]
+    return [status.rank for status in _missing(fault)] if fault.cause in (Cause.TIMEOUT, Cause.CANCEL) else []
+
+
 def _calls(fault: Fault) -> list[tuple[int, Call]]:
     return sorted(
         (status.rank, status.asked) for status in fault.statuses if status.asked and status.asked.seq == fault.seq

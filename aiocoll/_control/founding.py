@@ -3,18 +3,22 @@
 import asyncio
 import contextlib
 import hashlib
+import logging
 from collections.abc import Awaitable
 from typing import Any
 
 from .._cpu.codes import Presence
 from .._values import name_ranks
 from ..errors import GroupError, InitTimeoutError, MismatchError, StoreError
+from .addresses import show
 from .formation import Roll, form
 from .launchers import Target
 from .mesh import Mesh, bounded
 from .node import Node
 from .recovery import WORLD
 from .rendezvous import meet
+
+log = logging.getLogger("aiocoll")
 
 _LAST_WORD = 0.5  # for the store's answer, once a rank that may have had its own is gone
 
@@ -44,6 +48,8 @@ async def found(node: Node, target: Target) -> Mesh:
                 raise mesh.error() from None
             raise
     node.entering = False
+    if mesh.rank == 0:  # most launchers leave the port to us, so the user cannot know it
+        log.info("the job has formed; to see it, run: aiocoll status %s", show(*node.venue.address))
     return mesh
 
 

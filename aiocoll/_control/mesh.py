@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import math
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
@@ -45,6 +46,7 @@ class Mesh:
         self.members = tuple(Member(card["id"], card["host"], card["pid"]) for card in cards)
         places = [(card["machine"], card["host"]) for card in cards]
         self.local_rank = places[:rank].count(places[rank])
+        self.opened = time.monotonic()  # about the same moment on every rank
         self.witness = Witness(rank, name, self.members)
         self.gone: dict[int, Presence] = {}  # with this rank itself, if it was left out
         self.stores_hosted: dict[str, int] = {}

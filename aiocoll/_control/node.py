@@ -14,9 +14,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .._cpu import _engine
-from .._cpu.codes import CLOSED
+from .._cpu.codes import BROKEN, CLOSED
 from .._cpu.tuning import spin_time
 from ..backend import Backend
+from . import inquiry, trace_file
 from .endpoint import Endpoint
 from .mesh import CLOSE_PATIENCE, Mesh
 from .rendezvous import Card, Venue
@@ -49,6 +50,8 @@ class Node:
         self.options, self.token = options, token
         self.endpoint = Endpoint(token, options.shared_memory, options.timeout)
         self.meshes: set[Mesh] = set()
+        self.endpoint.handlers["status"] = functools.partial(inquiry.answer, self.meshes)
+        self._traces = trace_file.trace_directory()
         self.entering = True  # keeps the node open while it has no group yet
         self.next_id = 0  # for the next newcomer
         self._pid = os.getpid()
@@ -95,6 +98,8 @@ class Node:
 
     def _dispatch(self) -> None:
         for mesh, _, kind, peer, detail in self._port.take(0):
+            if kind in (BROKEN, CLOSED):
+                trace_file.write(mesh, self._traces)
             mesh.on_event(kind, peer, detail)
             if kind == CLOSED:
                 cleanup = asyncio.create_task(self._forget(mesh))
@@ -166,4 +171,6 @@ def _close_at_exit() -> None:
             node.thread.submit(node._close(None, 0))
     for node in nodes:
         node.thread.join(EXIT_PATIENCE)
+        for mesh in node.meshes.copy():  # those that did not close in time
+            trace_file.write(mesh, node._traces)
         node._engine.stop()

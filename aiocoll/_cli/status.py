@@ -1,0 +1,119 @@
+"""`aiocoll status`: shows what each rank of a live job is doing."""
+
+import argparse
+import asyncio
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from .._control.addresses import clean_host, is_loopback, show
+from .._control.diagnosis import Status
+from .._control.handshake import find_token
+from .._control.inquiry import GroupView, inquire
+from .._control.store_client import Connection, Store
+from .._cpu.codes import Presence
+from .._values import name_ranks, printable
+from ..errors import StoreError
+
+_QUIET = 2.5  # seconds without a heartbeat; they come at least once a second
+_GONE = {
+    Presence.LEFT: "closed the group",
+    Presence.DEAD: "dead",
+    Presence.SILENT: "lost: silent for too long",
+    Presence.EXCLUDED: "left out",
+}
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "status",
+        help="show what a live job's ranks are doing",
+        description="Show the call that each rank is in, and who is waited for. Set AIOCOLL_TOKEN to the job's token.",
+    )
+    parser.add_argument("address", type=address, metavar="HOST:PORT", help="the job's store")
+    parser.add_argument("--timeout", type=seconds, default=2.0, help="wait for each answer (default: %(default)s s)")
+    parser.set_defaults(handler=lambda args: asyncio.run(_status(*args.address, timeout=args.timeout)))
+
+
+def address(text: str) -> tuple[str, int]:
+    host, _, port = text.strip().removeprefix("tcp://").rpartition(":")
+    if not (clean_host(host) and port.isdecimal() and 0 < int(port) < 65536) or (":" in host and host[-1] != "]"):
+        raise argparse.ArgumentTypeError(f"must be like 127.0.0.1:29500 or [::1]:29500, got {text!r}")
+    return clean_host(host), int(port)
+
+
+def seconds(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"must be a positive number of seconds, got {text}")
+    return float(text)
+
+
+async def _status(host: str, port: int, *, timeout: float) -> int:
+    token = find_token(None)
+    try:
+        async with asyncio.timeout(timeout):
+            connection = await Connection.open(host, port, token)
+            try:
+                cards = await Store(connection)._roster()
+            finally:
+                connection.close()
+    except OSError as error:
+        why = str(error) or f"nothing came in {timeout:g} s; the process that hosts it may be frozen or hold the GIL"
+        raise StoreError(f"no store answers at {show(host, port)}: {why}") from None
+    if not is_loopback(connection.remote_host):  # then a card's loopback address means the store's machine, not ours
+        for card in cards:
+            if is_loopback(str(card.get("address"))):
+                card["address"] = connection.remote_host
+    views, strays = await inquire(cards, token, timeout)
+    lines = [line for view in views for line in describe(view)]
+    for card in strays:
+        state = "waits to be admitted" if card.get("waiting") else "does not answer, or has no group yet"
+        lines.append(f"The process on host {card.get('host')} with pid {card.get('pid')} {state}.")
+    for line in lines or [
+        f"No job has formed at {show(host, port)}: its ranks have not all called init, or have left."
+    ]:
+        print(printable(line))
+    return 0
+
+
+def describe(view: GroupView) -> Iterator[str]:
+    yield f'group "{view.name}": {view.size} rank{"s" * (view.size != 1)}'
+    table = [["RANK", "HOST", "PID", "CALL", "AT", "FOR", "WAITS FOR", "NOTE"]]
+    waits = {rank: _waits_for(view, status) for rank, (_, status) in view.rows.items()}
+    for rank, (member, status) in sorted(view.rows.items()):
+        doing = ["none yet", "-", "-"]
+        if call := status.current or status.last:
+            age = f"{call.age:.1f} s" if status.current else "-"
+            doing = [call.title if status.current else f"none; last was {call.title}", call.site, age]
+        waited = name_ranks(waits[rank]) if waits[rank] else "-"
+        row = [rank, member.host, member.pid, *doing, waited, _note(status, rank in view.answered)]
+        table.append([printable(str(cell)) for cell in row])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for cells in table:
+        yield "  " + "  ".join(map(str.ljust, cells, widths)).rstrip()
+    awaited = set().union(*waits.values())
+    if view.fault:
+        yield f"  Broken: {view.fault}"
+    elif awaited:  # those at the end of a chain of waits, unless it is a circle
+        ends = {rank for rank in awaited if not waits.get(rank)}
+        yield f"  Waiting for {name_ranks(ends)}." if ends else f"  Waiting for each other: {name_ranks(awaited)}."
+
+
+def _waits_for(view: GroupView, status: Status) -> list[int]:
+    """The ranks that have not made the call say more than the neighbour whose bytes are due."""
+    if status.current is None:
+        return []
+    seq = status.current.seq or 0
+    peers = [peer for _, peer in view.rows.values() if peer.rank != status.rank]
+    late = [peer.rank for peer in peers if (peer.finished if peer.silence > _QUIET else peer.called) < seq]
+    return late or status.waits_for
+
+
+def _note(status: Status, answered: bool) -> str:
+    if status.presence in _GONE:
+        return _GONE[status.presence]
+    if answered:
+        return ""
+    if status.silence > _QUIET:
+        return f"no answer, and no heartbeat for {status.silence:.1f} s: frozen or cut off"
+    return f"no answer; as of its heartbeat {status.silence:.1f} s ago"

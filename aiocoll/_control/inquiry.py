@@ -1,0 +1,77 @@
+"""Both ends of `aiocoll status`: what a rank says of its groups, and putting the answers together."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..errors import AuthError
+from .diagnosis import Member, Status
+from .endpoint import MAX_MESSAGE, request
+from .handshake import recv_message, send_message
+from .mesh import Mesh
+from .rendezvous import Card
+
+_PATIENCE = 30.0  # with an inquirer that stops half way
+_AT_ONCE = 256  # connections, well within the usual limit on descriptors
+
+
+async def answer(meshes: Collection[Mesh], sock: socket.socket) -> None:
+    """Describe this rank in each of its groups, and its peers too in the groups that the inquirer lists."""
+    async with asyncio.timeout(_PATIENCE):
+        surveyed = await recv_message(sock, MAX_MESSAGE)
+        if isinstance(surveyed, list):
+            await send_message(sock, [_describe(mesh, mesh.id in surveyed) for mesh in meshes if not mesh.closed])
+
+
+def _describe(mesh: Mesh, peers: bool) -> list[Any]:
+    survey = mesh.core.survey()
+    rows = [(mesh.members[rank], survey[rank]) for rank in (range(mesh.size) if peers else [mesh.rank])]
+    return [mesh.id, mesh.name, mesh.size, mesh.rank, mesh.explain() if mesh.broken else None, rows]
+
+
+@dataclass
+class GroupView:
+    """`answered` are the ranks that spoke for themselves. Other rows are from their last heartbeat to `witness`."""
+
+    name: str
+    size: int
+    witness: int  # an index into the cards
+    fault: str | None = None
+    rows: dict[int, tuple[Member, Status]] = field(default_factory=dict)
+    answered: set[int] = field(default_factory=set)
+
+
+async def inquire(cards: Sequence[Card], token: str | None, timeout: float) -> tuple[list[GroupView], list[Card]]:
+    """The groups of the processes with these cards, and the cards of those that are in none or did not answer."""
+    views: dict[str, GroupView] = {}
+    turns = asyncio.Semaphore(_AT_ONCE)
+
+    async def ask(index: int, surveyed: list[str]) -> None:
+        card = cards[index]
+        with contextlib.suppress(OSError, AuthError, KeyError, TypeError, ValueError):  # the last three: garbled
+            async with turns, asyncio.timeout(timeout):
+                with await request((card["address"], card["port"]), token, "status") as sock:
+                    await send_message(sock, surveyed)
+                    groups = await recv_message(sock, MAX_MESSAGE)
+            for id, name, size, own, fault, rows in groups:
+                view = views.setdefault(id, GroupView(name, size, index))
+                view.fault = view.fault or fault
+                for member, raw in rows:
+                    status = Status.read(raw)
+                    if status.rank == own or status.rank not in view.answered:
+                        view.rows[status.rank] = Member(*member), status
+                view.answered.add(own)
+
+    await asyncio.gather(*(ask(index, []) for index in range(len(cards))))
+    # One witness for each group with gaps: if every rank described every other, the traffic would be quadratic.
+    gaps: dict[int, list[str]] = {}
+    for id, view in views.items():
+        if len(view.rows) < view.size:
+            gaps.setdefault(view.witness, []).append(id)
+    await asyncio.gather(*(ask(index, ids) for index, ids in gaps.items()))
+    seen = {(member.host, member.pid) for view in views.values() for member, _ in view.rows.values()}
+    strays = [card for card in cards if (str(card.get("host")), card.get("pid")) not in seen]
+    return sorted(views.values(), key=lambda view: view.name), strays
