@@ -36,6 +36,7 @@ Counts: TypeAlias = Sequence[int] | ndarray[Any, Any] | None
 # What `_start` returns when a shortcut meets arrays that need the full checks.
 NEEDS_CHECKS: Any = object()
 _SHORTCUT = IN_PLACE | ONLY_IF_PLAIN
+_BARRIER = Spec("barrier")
 
 
 class Calls(Generic[R]):
@@ -65,7 +66,7 @@ class Calls(Generic[R]):
             known = self._shortcuts.get(key)
             if known and (started := self._start(known[0], None, x, _SHORTCUT, timeout, x, None)) is not NEEDS_CHECKS:
                 return started
-        elif (started := self._shortcut(key := _many_key(x, "all_reduce", op), x, timeout)) is not NEEDS_CHECKS:
+        elif (started := self._again(key := _key("all_reduce", op, x), x, timeout, x)) is not NEEDS_CHECKS:
             return started
         arrays = bundle(x, "x")
         arrays = without_twins(arrays, check_outputs(arrays, "x"))
@@ -73,6 +74,10 @@ class Calls(Generic[R]):
         return self._submit(spec, [], arrays.arrays, IN_PLACE, timeout, x, key)
 
     def _all_reduce_into(self, x: Any, op: str, out: Any, timeout: Timeout) -> R:
+        if (
+            started := self._again_into(key := _pair_key("all_reduce", op, x, out), x, out, timeout)
+        ) is not NEEDS_CHECKS:
+            return started
         inputs, outputs = bundle(x, "x"), bundle(out, "out")
         if inputs.keys != outputs.keys:
             raise ValueError("out must hold the same keys as x, with the same dtypes")
@@ -85,12 +90,12 @@ class Calls(Generic[R]):
             overlap = any_clash(inputs.arrays, outputs.arrays, twins)
         inputs, outputs = without_twins(inputs, twins), without_twins(outputs, twins)
         spec = _whole("all_reduce", outputs, op=reduction(op, inputs.arrays))
-        return self._submit(spec, inputs.arrays, outputs.arrays, SNAPSHOT * overlap, timeout, out)
+        return self._submit(spec, inputs.arrays, outputs.arrays, SNAPSHOT * overlap, timeout, out, key)
 
     def broadcast(self, x: Any, root: int = 0, *, timeout: Timeout = DEFAULT) -> R:
         """Give every rank the root's `x`, which may be a list or a dict of arrays."""
         root = self._rank(root, "root")
-        if (started := self._shortcut(key := _many_key(x, "broadcast", root), x, timeout)) is not NEEDS_CHECKS:
+        if (started := self._again(key := _key("broadcast", root, x), x, timeout, x)) is not NEEDS_CHECKS:
             return started
         arrays = bundle(x, "x")
         spec = _whole("broadcast", arrays, root=root)
@@ -117,13 +122,16 @@ class Calls(Generic[R]):
         return self._gather("gather", x, self._rank(root, "root"), out, counts, timeout)
 
     def _gather(self, name: str, x: Any, root: int | None, out: Any, counts: Counts, timeout: Timeout) -> R:
+        key = _pair_key(name, root, x, out) if counts is None else None
+        if (started := self._again_into(key, x, out, timeout)) is not NEEDS_CHECKS:
+            return started
         block = as_array(x, "x")
         spec, shapes, offset = self._blocks(name, block, "x", root, counts)
         if root not in (None, self.rank):
             return self._submit(spec._replace(numel_out=0), [block], [], 0, timeout, None)
         whole, flags, result = _output(out, block, *shapes)
         flags |= SNAPSHOT * (out is not None and clashes(block, whole, offset))
-        return self._submit(spec, [block], [whole], flags, timeout, result)
+        return self._submit(spec, [block], [whole], flags, timeout, result, key)
 
     def scatter(self, x: Any, root: int = 0, *, out: Any, counts: Counts = None, timeout: Timeout = DEFAULT) -> R:
         """The inverse of `gather`: each rank's block of the root's `x`, into `out`. Elsewhere `x` is ignored."""
@@ -158,6 +166,9 @@ class Calls(Generic[R]):
         self, x: Any, op: str = "sum", *, out: Any = None, counts: Counts = None, timeout: Timeout = DEFAULT
     ) -> R:
         """This rank's block of axis 0 of the reduced `x`, cut by `counts` or as `numpy.array_split` cuts."""
+        key = _pair_key("reduce_scatter", op, x, out) if counts is None else None
+        if (started := self._again_into(key, x, out, timeout)) is not NEEDS_CHECKS:
+            return started
         whole = as_array(x, "x")
         total, rest, op = rows_of(whole, "x"), whole.data.shape[1:], reduction(op, [whole])
         if counts is None:
@@ -168,7 +179,7 @@ class Calls(Generic[R]):
         block, flags, result = _output(out, whole, *([shape, rest] if shape[0] == 1 else [shape]))
         flags |= SNAPSHOT * (out is not None and clashes(block, whole, sum(rows[: self.rank]) * row))
         spec = Spec("reduce_scatter", (form_of(whole),), total * row, block.data.size, op, counts=rows, row=row)
-        return self._submit(spec, [whole], [block], flags, timeout, result)
+        return self._submit(spec, [whole], [block], flags, timeout, result, key)
 
     def all_to_all(
         self,
@@ -180,6 +191,9 @@ class Calls(Generic[R]):
         timeout: Timeout = DEFAULT,
     ) -> R:
         """Send block i of axis 0 to rank i, and join the blocks received. Blocks are equal unless counts are given."""
+        key = _pair_key("all_to_all", None, x, out) if send_counts is None and recv_counts is None else None
+        if (started := self._again_into(key, x, out, timeout)) is not NEEDS_CHECKS:
+            return started
         source = as_array(x, "x")
         total, rest, form = rows_of(source, "x"), source.data.shape[1:], form_of(source)
         if send_counts is None:
@@ -202,24 +216,30 @@ class Calls(Generic[R]):
         flags |= SNAPSHOT * (out is not None and clashes(source, target, None))
         numel_in, numel_out, row = source.data.size, target.data.size, math.prod(rest)
         spec = Spec("all_to_all", (form,), numel_in, numel_out, counts=sent, recv_counts=received, row=row)
-        return self._submit(spec, [source], [target], flags, timeout, result)
+        return self._submit(spec, [source], [target], flags, timeout, result, key)
 
     def send(self, x: Any, dst: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
         """Send an array, or a list or dict of them. It ends once `x` may be reused, perhaps before it is received."""
+        dst, tag = self._rank(dst, "dst"), _tag(tag)
+        if (started := self._again(key := _key("send", (dst, tag), x), x, timeout, None)) is not NEEDS_CHECKS:
+            return started
         arrays = bundle(x, "x")
-        spec = _whole("send", arrays, peer=self._rank(dst, "dst"), tag=_tag(tag))._replace(numel_out=0)
-        return self._submit(spec, arrays.arrays, [], 0, timeout, None)
+        spec = _whole("send", arrays, peer=dst, tag=tag)._replace(numel_out=0)
+        return self._submit(spec, arrays.arrays, [], 0, timeout, None, key)
 
     def recv(self, x: Any, src: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
         """Receive the next message from `src` with this tag into `x`, whose dtypes and shapes must be the sender's."""
+        src, tag = self._rank(src, "src"), _tag(tag)
+        if (started := self._again(key := _key("recv", (src, tag), x), x, timeout, x)) is not NEEDS_CHECKS:
+            return started
         arrays = bundle(x, "x")
         check_outputs(arrays, "x")
-        spec = _whole("recv", arrays, peer=self._rank(src, "src"), tag=_tag(tag))._replace(numel_in=0)
-        return self._submit(spec, [], arrays.arrays, 0, timeout, x)
+        spec = _whole("recv", arrays, peer=src, tag=tag)._replace(numel_in=0)
+        return self._submit(spec, [], arrays.arrays, 0, timeout, x, key)
 
     def barrier(self, *, timeout: Timeout = DEFAULT) -> R:
         """Ends once every rank has called it."""
-        return self._start(self._router.program(Spec("barrier")), None, None, 0, timeout, None, None)
+        return self._start(self._router.program(_BARRIER), None, None, 0, timeout, None, None)
 
     def broadcast_object(self, obj: Any, root: int = 0, *, timeout: Timeout = DEFAULT) -> R:
         """The root's `obj`, a msgpack value that may hold arrays. Elsewhere `obj` is ignored."""
@@ -283,20 +303,29 @@ class Calls(Generic[R]):
             return self._start(program, job.source, job.target, flags & COMPUTED, timeout, result, lane)
         program = router.program(spec)
         if shortcut and not spec.ties and all(array.data.dtype.isnative for array in inputs + outputs):
-            router.remember(shortcut, program)
+            router.remember(shortcut, program, outputs[0].data.shape if outputs else ())
         source, target = list(map(_arrays.wire_view, inputs)), list(map(_arrays.wire_view, outputs))
         return self._start(program, source, target, flags, timeout, result, None)
 
-    def _shortcut(self, key: Any, x: Any, timeout: Timeout) -> R:
+    def _again(self, key: Any, x: Any, timeout: Timeout, result: Any) -> R:
         """Start an in-place call on NumPy arrays like those of an earlier call, which passed the checks."""
         known = self._shortcuts.get(key)
         if not known:
             return NEEDS_CHECKS  # type: ignore[no-any-return]
-        program, keys = known
-        return self._start(program, None, x if keys is None else [x[key] for key in keys], _SHORTCUT, timeout, x, None)
+        program, keys, _ = known
+        arrays = x if keys is None else [x[key] for key in keys]
+        return self._start(program, None, arrays, _SHORTCUT, timeout, result, None)
+
+    def _again_into(self, key: Any, x: Any, out: Any, timeout: Timeout) -> R:
+        """The same for a call from one array into another."""
+        known = self._shortcuts.get(key)
+        if not known:
+            return NEEDS_CHECKS  # type: ignore[no-any-return]
+        out = ndarray(known[2], x.dtype) if out is None else out
+        return self._start(known[0], x, out, ONLY_IF_PLAIN, timeout, out, None)
 
 
-def _many_key(x: Any, name: str, option: Any) -> Any:
+def _key(name: str, option: Any, x: Any) -> Any:
     """Tells apart the kinds of call on plain NumPy arrays; None for others."""
     if type(x) is ndarray:
         return name, option, x.dtype, x.shape
@@ -304,6 +333,14 @@ def _many_key(x: Any, name: str, option: Any) -> Any:
     if not isinstance(x, list | tuple | dict) or set(map(type, arrays)) != {ndarray}:
         return None
     return name, option, keys, tuple([array.dtype for array in arrays]), tuple([array.shape for array in arrays])
+
+
+def _pair_key(name: str, option: Any, x: Any, out: Any) -> Any:
+    if type(x) is not ndarray:
+        return None
+    if out is None:
+        return name, option, x.dtype, x.shape
+    return (name, option, x.dtype, x.shape, out.dtype, out.shape) if type(out) is ndarray else None
 
 
 def _whole(name: str, arrays: Bundle, **options: Any) -> Spec:

@@ -6,8 +6,8 @@ import functools
 import traceback
 import warnings
 import weakref
-from asyncio import get_running_loop
 from collections.abc import Coroutine, Iterable
+from threading import get_ident
 from types import TracebackType
 from typing import Any, Self
 
@@ -35,7 +35,7 @@ class Group(Calls[Work[Any]]):
         super().__init__(Router(mesh))
         hide_calls()
         self._mesh = mesh
-        self._inbox = self._inbox_for(get_running_loop())
+        self._inbox = self._current_inbox()
         self._successor: weakref.ref[Group] | None = None
         self._replacing = asyncio.Lock()
         self.members: tuple[Member, ...] = mesh.members
@@ -49,21 +49,24 @@ class Group(Calls[Work[Any]]):
     def __repr__(self) -> str:
         return f"<aiocoll.Group {self._mesh.name!r}: rank {self.rank} of {self.size}>"
 
-    def _inbox_for(self, loop: asyncio.AbstractEventLoop) -> Inbox:
+    def _current_inbox(self) -> Inbox:
+        try:
+            loop = asyncio.get_running_loop()
+        except RuntimeError:
+            raise RuntimeError("no event loop runs in this thread: use group.blocking here") from None
         inbox: Inbox = self._mesh.node.for_loop(loop, Inbox)
+        inbox.thread = get_ident()
         return inbox
 
     def _start(
         self, program: Program, source: Any, target: Any, flags: int, timeout: Timeout, result: Any, job: Job | None
     ) -> Work[Any]:
         limit = self._op_timeout if timeout is DEFAULT else seconds(timeout, "timeout")
-        try:
-            loop = get_running_loop()
-        except RuntimeError:
-            raise RuntimeError("no event loop runs in this thread: use group.blocking here") from None
         inbox = self._inbox
-        if inbox.loop is not loop:
-            inbox = self._inbox = self._inbox_for(loop)
+        # Cheaper than get_running_loop(), which makes a system call on Python 3.11.
+        if inbox.thread != get_ident() or not inbox.loop.is_running():
+            inbox = self._inbox = self._current_inbox()
+        loop = inbox.loop
         work: Work[Any] = Work(loop=loop)
         flight = self, program, source, target, flags, result
         if job is None:

@@ -8,7 +8,7 @@ from ._arrays import Array
 from ._control.mesh import Mesh
 from ._cpu.program import Program, compile_call
 from ._offload import Offload, find_backend
-from ._spec import Key
+from ._spec import Key, Shape
 
 PROGRAMS_KEPT = 512
 
@@ -19,15 +19,16 @@ class Router:
         self.program = functools.lru_cache(PROGRAMS_KEPT)(
             functools.partial(compile_call, rank=mesh.rank, layout=mesh.layout)
         )
-        self.shortcuts: dict[Any, tuple[Program, tuple[Key, ...] | None]] = {}
+        self.shortcuts: dict[Any, tuple[Program, tuple[Key, ...] | None, Shape]] = {}
         self._lock = threading.Lock()
         self._offload: Offload | None = None
         self._chosen = mesh.node.options.backend
 
-    def remember(self, key: Any, program: Program) -> None:
+    def remember(self, key: Any, program: Program, shape: Shape) -> None:
+        """`shape` is that of the output, for calls that make their own."""
         if len(self.shortcuts) >= PROGRAMS_KEPT:
             self.shortcuts.clear()
-        self.shortcuts[key] = program, program.spec.keys
+        self.shortcuts[key] = program, program.spec.keys, shape
 
     def offload_for(self, arrays: list[Array]) -> Offload | None:
         """None if the engine moves these arrays itself."""

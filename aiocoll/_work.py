@@ -93,6 +93,7 @@ class Inbox:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop, self.port = loop, _engine.Port()
+        self.thread = 0  # in which the loop was last seen running
         loop.add_reader(self.port.fileno(), self._deliver)
 
     def _deliver(self) -> None:

@@ -87,6 +87,9 @@ class Job:
                     self.changed.clear()
                     await self.changed.wait()
         except TimeoutError:
+            for slot in slots:
+                self.processes[slot].send_signal(signal.SIGUSR2)
+            await asyncio.sleep(1)
             raise AssertionError(f"a hang or a leak: {slots} show {self.latest}, from {self.baseline}") from None
         assert not self.failure, self.failure
 

@@ -7,6 +7,7 @@ import os
 import random
 import signal
 import sys
+import threading
 import zlib
 
 import numpy as np
@@ -91,7 +92,19 @@ async def train(group):
             group, step, verdicts = larger, 0, []
 
 
+def show_tasks():
+    """For finding where a hang is."""
+    for loop in [asyncio.get_running_loop(), *(getattr(thread, "loop", None) for thread in threading.enumerate())]:
+        for task in asyncio.all_tasks(loop) if loop else ():
+            places, coroutine = [], task.get_coro()
+            while frame := getattr(coroutine, "cr_frame", None):
+                places.append(f"{frame.f_code.co_name}:{frame.f_lineno}")
+                coroutine = coroutine.cr_await
+            print(os.getpid(), *places, file=sys.stderr)
+
+
 async def main():
+    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR2, show_tasks)
     logging.getLogger("aiocoll").setLevel(logging.CRITICAL)
     asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, cancel_when_possible)
     options = {"peer_timeout": float(sys.argv[1]), "timeout": 120, "op_timeout": None}

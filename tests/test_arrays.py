@@ -33,7 +33,12 @@ async def test_a_shape_seen_before_is_still_checked():
         wide = np.arange(6.0)
         with pytest.raises(ValueError, match="overlap in memory"):
             group.all_reduce([wide[:4], wide[2:]])
+        for _ in range(2):
+            assert (await group.all_reduce(x, out=np.empty(4))).tolist() == (await group.all_gather(x))[0].tolist()
+        assert (await group.all_reduce(wide[:4], out=wide[2:])).tolist() == [0, 1, 2, 3]
         x.flags.writeable = False
+        with pytest.raises(ValueError, match="read-only"):
+            group.all_reduce(np.ones(4), out=x)
         with pytest.raises(ValueError, match="read-only"):
             group.all_reduce(x)
 

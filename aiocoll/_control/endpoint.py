@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import secrets
+import select
 import socket
 from collections.abc import Callable, Coroutine, Iterator
 from pathlib import Path
@@ -18,6 +19,7 @@ from .rendezvous import Card
 SERVICE = "rank"
 MAX_MESSAGE = 16 << 20
 _MAX_OPENING = 1024
+_CHECK_EVERY = 0.5
 
 Handler: TypeAlias = Callable[[socket.socket], Coroutine[Any, Any, None]]
 
@@ -44,7 +46,7 @@ class Endpoint:
     def __init__(self, token: str | None, shared_memory: bool, patience: float) -> None:
         self.handlers: dict[str, Handler] = {}
         self.bind_host: str | None = None
-        self._token, self._shared_memory, self._patience = token, shared_memory, min(patience, 86400.0)
+        self._token, self._shared_memory, self._patience = token, shared_memory, patience
         self._acceptors: list[Acceptor] = []
         self._links: dict[str, dict[Any, asyncio.Future[socket.socket]]] = {}
         self._expiries: dict[str, asyncio.TimerHandle] = {}
@@ -91,11 +93,28 @@ class Endpoint:
 
     async def link(self, group: str, peer: int, purpose: str) -> socket.socket:
         """The link that `peer` opens to this rank. Cancelling is harmless."""
+        if group in self._finished:
+            raise ConnectionResetError("a rank gave up before this one was ready")
         links = self._links[group]
         arrival = links.setdefault((peer, purpose), asyncio.get_running_loop().create_future())
         sock = await asyncio.shield(arrival)
         del links[peer, purpose]
         return sock
+
+    def _check_later(self, group: str, deadline: float) -> None:
+        """This rank may never start to form the group, so its links go once a peer has given up."""
+        loop = asyncio.get_running_loop()
+
+        def check() -> None:
+            hung_up = select.poll()
+            for arrival in self._links[group].values():
+                hung_up.register(arrival.result(), select.POLLRDHUP)
+            if hung_up.poll(0) or loop.time() > deadline:
+                self._discard(group)
+            else:
+                self._check_later(group, deadline)
+
+        self._expiries[group] = loop.call_later(_CHECK_EVERY, check)
 
     def _discard(self, group: str) -> None:
         self._finished.append(group)
@@ -127,7 +146,7 @@ class Endpoint:
             return False
         if group not in self._links:
             self._links[group] = {}
-            self._expiries[group] = loop.call_later(self._patience, self._discard, group)
+            self._check_later(group, loop.time() + self._patience)
         arrival = self._links[group].setdefault(key, loop.create_future())
         if arrival.done():
             return False

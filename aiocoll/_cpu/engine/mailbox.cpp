@@ -65,11 +65,11 @@ void Mailbox::add(Op& op) {
 }
 
 void Mailbox::add_send(Peer& peer, Op& op) {
-  const size_t size = op.in.size();
+  const size_t size = op.input().size();
   Header header{op.call->tag, op.label->signature, size, 0, kOffer};
   if (op.call->peer == rank_) {
     Bytes copy(size);
-    op.in.read(0, size, copy.data());
+    op.input().read(0, size, copy.data());
     const char* data = copy.data();
     arrive(rank_, header.id, {header.signature, size, 0, 0, std::move(copy)}, data, false);
     return complete_(op);
@@ -140,7 +140,7 @@ void Mailbox::match(int rank, Op& op, const Arrival& arrival, const char* data) 
 bool Mailbox::write(int rank, Peer& peer) {
   Outgoing next = peer.queue.front();
   if (next.header.kind == kData) next.header.size = std::min(kSegment, next.header.total - next.offset);
-  const Region from = next.op ? Region::of(next.op->in, next.offset, next.header.size) : Region{};
+  const Region from = next.op ? Region::of(next.op->input(), next.offset, next.header.size) : Region{};
   if (!links_.send({&rank, 1}, next.header, from)) return false;
   ++peer.sent;
   peer.queue.pop_front();
@@ -178,7 +178,7 @@ bool Mailbox::read(int rank, Peer& peer) {
     arrive(rank, header.id, {header.signature, header.total, ++peer.offers_seen, 0, {}}, nullptr, false);
   } else if (header.kind == kAccept && peer.offered.contains(header.id)) {
     Op* op = peer.offered.extract(header.id).mapped();
-    peer.queue.push_back({{header.id, 0, op->in.size(), 0, kData}, op, 0});
+    peer.queue.push_back({{header.id, 0, op->input().size(), 0, kData}, op, 0});
   } else if (header.kind == kCredit && header.total <= peer.spent) {
     peer.spent -= header.total;
   } else {

@@ -17,12 +17,16 @@ void Memory::append(char* data, size_t itemsize, std::vector<Axis> axes) {
   size_ += size;
 }
 
-bool Memory::plain() const {
-  if (std::ranges::any_of(pieces_, [](const Piece& piece) { return !piece.axes.empty(); })) return false;
-  if (pieces_.size() < 2) return true;
+bool Memory::plain(const Memory& other) const {
+  if (pieces_.size() == 1 && other.pieces_.empty()) return pieces_[0].axes.empty();
   std::vector<std::pair<char*, char*>> extents;
-  extents.reserve(pieces_.size());
-  for (const Piece& piece : pieces_) extents.emplace_back(piece.data, piece.data + piece.size);
+  extents.reserve(pieces_.size() + other.pieces_.size());
+  for (const Memory* memory : {this, &other}) {
+    for (const Piece& piece : memory->pieces_) {
+      if (!piece.axes.empty()) return false;
+      extents.emplace_back(piece.data, piece.data + piece.size);
+    }
+  }
   std::ranges::sort(extents);
   return std::ranges::adjacent_find(extents, [](auto& a, auto& b) { return a.second > b.first; }) == extents.end();
 }

@@ -20,8 +20,8 @@ class Memory {
   void append(char* data, size_t itemsize, std::vector<Axis> axes);
 
   size_t size() const { return size_; }
-  // Whether every array is contiguous and no two of them overlap.
-  bool plain() const;
+  // Whether every array, here and in `other`, is contiguous, and no two of them overlap.
+  bool plain(const Memory& other) const;
   // The bytes' address if they lie side by side, else null.
   char* direct(size_t offset, size_t size) const;
   void read(size_t offset, size_t size, char* to) const;

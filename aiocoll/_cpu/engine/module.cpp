@@ -122,7 +122,7 @@ int64_t start(GroupHandle& self, const CallHandle& call, nb::handle in, nb::hand
   op->started = now();
   append_arrays(op->in, in, false);
   const bool writable = append_arrays(op->out, out, true);
-  if (flags & kOnlyIfPlain && !(writable && op->out.plain())) return kNotPlain;
+  if (flags & kOnlyIfPlain && !(writable && op->out.plain(op->in))) return kNotPlain;
   op->in_place = flags & kInPlace;
   op->snapshot = flags & kSnapshot;
   op->call = call.call;

@@ -53,24 +53,35 @@ bool append_array(Memory& memory, PyObject* array, bool writable) {
   return allowed;
 }
 
-// File names by code object, or null for a library's. Each entry holds its key alive. Never freed: by the time static
-// objects are destroyed, Python has gone.
+// Where frames are, by code object and instruction, since finding a line takes longer than a small call does. A
+// library's frame has no file. Never freed: by the time static objects are destroyed, Python has gone.
 struct Sources {
   static constexpr size_t kMostKept = 4096, kLongestName = 200;
+  struct Entry {
+    nb::object code;  // keeps the key's address taken
+    Site site;
+  };
+  using Key = std::pair<PyObject*, int>;
+  struct Hash {
+    size_t operator()(const Key& key) const { return reinterpret_cast<size_t>(key.first) + key.second; }
+  };
   std::vector<std::string> libraries;
-  std::unordered_map<PyObject*, std::pair<nb::object, std::shared_ptr<const std::string>>> files;
+  std::unordered_map<Key, Entry, Hash> sites;
 
-  std::shared_ptr<const std::string> file_of(nb::object code) {
-    if (const auto found = files.find(code.ptr()); found != files.end()) return found->second.second;
+  Site site_of(PyFrameObject* frame) {
+    const nb::object code = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
+    const Key key(code.ptr(), PyFrame_GetLasti(frame));
+    if (const auto found = sites.find(key); found != sites.end()) return found->second.site;
     const nb::bytes encoded = nb::cast<nb::bytes>(code.attr("co_filename").attr("encode")("utf-8", "replace"));
     const std::string_view name(encoded.c_str(), encoded.size());
-    std::shared_ptr<const std::string> file;
+    Site site;
     if (std::ranges::none_of(libraries, [&](auto& prefix) { return name.starts_with(prefix); })) {
-      file = std::make_shared<std::string>(name.substr(name.size() - std::min(name.size(), kLongestName)));
+      site.file = std::make_shared<std::string>(name.substr(name.size() - std::min(name.size(), kLongestName)));
+      site.line = PyFrame_GetLineNumber(frame);
     }
-    if (files.size() >= kMostKept) std::exchange(files, {});
-    files.emplace(code.ptr(), std::pair(code, file));
-    return file;
+    if (sites.size() >= kMostKept) std::exchange(sites, {});
+    sites.emplace(key, Entry{code, site});
+    return site;
   }
 }& sources = *new Sources;
 
@@ -88,9 +99,7 @@ bool append_arrays(Memory& memory, nb::handle arrays, bool writable) {
 Site call_site() {
   nb::object held = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
   while (auto* frame = reinterpret_cast<PyFrameObject*>(held.ptr())) {
-    if (auto file = sources.file_of(nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame))))) {
-      return {std::move(file), PyFrame_GetLineNumber(frame)};
-    }
+    if (Site site = sources.site_of(frame); site.file) return site;
     held = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
   }
   return {};
@@ -116,14 +125,14 @@ void bind_call(nb::module_& module) {
 
   module.def("is_plain", [](nb::list arrays) {
     Memory memory;
-    return append_arrays(memory, arrays, true) && memory.plain();
+    return append_arrays(memory, arrays, true) && memory.plain({});
   });
   module.def("can_reduce", [](const char* dtype, const char* op) { return find_kernel(dtype, op) != nullptr; });
   module.def("reduce_portably", [](const char* dtype, const char* op, nb::list inputs, nb::handle out, size_t divisor) {
     const Kernel kernel = find_portable_kernel(dtype, op);
     Memory from, to;
     append_arrays(from, inputs, false);
-    if (!kernel || !append_arrays(to, out, true) || !to.size() || inputs.size() < 2 || !to.plain() || !from.plain() ||
+    if (!kernel || !append_arrays(to, out, true) || !to.size() || inputs.size() < 2 || !to.plain(from) ||
         from.size() != to.size() * inputs.size()) {
       throw std::invalid_argument("cannot reduce these");
     }
@@ -133,7 +142,7 @@ void bind_call(nb::module_& module) {
   });
   module.def("skip_frames_under", [](std::string prefix) {
     sources.libraries.push_back(std::move(prefix));
-    std::exchange(sources.files, {});
+    std::exchange(sources.sites, {});
   });
 }
 
