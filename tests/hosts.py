@@ -33,7 +33,8 @@ class Hosts(contextlib.ExitStack):
                 ip("netns add", name)
                 undo.callback(ip, "netns delete", name)
                 if host == self.HUB:
-                    ip(f"-n {hub} link add eth0 type bridge")
+                    # Left to itself a bridge borrows a port's address, and so changes it when that port is cut.
+                    ip(f"-n {hub} link add eth0 address 02:00:00:00:00:01 type bridge")
                 else:
                     ip(f"-n {hub} link add port{host} type veth peer name eth0 netns {name}")
                     ip(f"-n {hub} link set port{host} master eth0 up")

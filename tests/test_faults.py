@@ -139,6 +139,26 @@ async def test_the_store_moves_when_its_host_dies_and_newcomers_find_it(port):
                 assert await finish(process) == "[1, 2, 3] [1, 2, 9]\n"
 
 
+async def test_a_separate_store_that_is_silent_during_recovery_is_kept(port):
+    source = f"""
+        async def main():
+            async with aiocoll.serve_store("127.0.0.1", {port}):
+                print("ready")
+                sys.stdin.readline()
+        asyncio.run(main())
+    """
+    address = f"tcp://127.0.0.1:{port}"
+    async with scripts(source, 1, port) as (store,):
+        assert await line(store) == "ready"
+        async with aiocoll.init(address, rank=0, world_size=1) as first:
+            store.send_signal(signal.SIGSTOP)
+            group = await first.recover()
+            store.send_signal(signal.SIGCONT)
+            for grown in await asyncio.gather(group.recover(min_size=2), aiocoll.join(address, timeout=30)):
+                assert grown.size == 2
+                await grown.close()
+
+
 async def second_death(group, victim, moment):
     await after_all_are_ready(group, 4, die)
     await group.wait_broken()

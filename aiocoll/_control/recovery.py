@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Sequence
 from typing import Any
 
 from .._values import name_ranks
-from ..errors import GroupError, InitTimeoutError, OpTimeoutError, PeerLostError, StoreError
+from ..errors import AuthError, GroupError, InitTimeoutError, OpTimeoutError, PeerLostError, StoreError
 from . import lobby
 from .consensus import Ballot
 from .formation import Roll, form
@@ -116,10 +116,10 @@ class Recovery:
         mesh, node, leader = self._mesh, self._mesh.node, survivors[0]
         topic, venue = mesh.next_label("plan"), node.venue
         if leader == mesh.rank:
-            if mesh.stores_hosted.get(venue.store_id, leader) not in survivors or await _waiting(node) is None:
+            if mesh.stores_hosted.get(venue.store_id, leader) not in survivors or await _store_is_dead(node):
                 await venue.host_next(node.endpoint.bind_host)
             waiting: Sequence[Card] = ()
-            while mesh.name == WORLD and len(survivors) + len(waiting := await _waiting(node) or ()) < least:
+            while mesh.name == WORLD and len(survivors) + len(waiting := await _waiting(node)) < least:
                 await mesh.unless(asyncio.sleep(_LOBBY_CHECK), lambda: None)
             roll = await lobby.enrol(node, mesh.name, [mesh.cards[rank] for rank in survivors], waiting)
             host = mesh.cards[leader]["address"] if venue.hosting else venue.address[0]
@@ -146,12 +146,21 @@ async def recover(mesh: Mesh, min_size: int | None, timeout: float) -> Mesh:
     return await mesh.recovery.wait(timeout)
 
 
-async def _waiting(node: Node) -> list[Card] | None:
-    """The newcomers in the lobby; None if the store does not answer."""
+async def _store_is_dead(node: Node) -> bool:
+    """One that is only silent is kept, since newcomers know no other address. One that was restarted is used again."""
+    if node.venue.store._closed:
+        with contextlib.suppress(StoreError, AuthError, TimeoutError):
+            async with asyncio.timeout(lobby.CALL_PATIENCE):
+                await node.venue.move(*node.venue.address)
+    return node.venue.store._closed
+
+
+async def _waiting(node: Node) -> list[Card]:
+    """The newcomers in the lobby, or none if the store does not answer."""
     with contextlib.suppress(StoreError, TimeoutError):
-        async with asyncio.timeout(lobby.forming_patience(node)):
+        async with asyncio.timeout(lobby.CALL_PATIENCE):
             return await node.venue.store._roster(waiting_only=True)
-    return None
+    return []
 
 
 async def recruit(mesh: Mesh) -> Roll | None:
