@@ -115,6 +115,8 @@ def _is_jax(x: Any) -> bool:
 def _from_host_memory(x: Any, name: str) -> Any:
     if isinstance(x, np.ndarray):
         return np.asarray(x)
+    if isinstance(x, list | tuple):
+        raise TypeError(f"{name} must be one array, not a {type(x).__name__}: stack or concatenate its blocks")
     if isinstance(x, np.generic) or _is_jax(x):
         data = np.asarray(x).view()
         data.flags.writeable = False

@@ -36,14 +36,12 @@ class Group(Calls[Work[Any]]):
         hide_calls()
         self._mesh = mesh
         self._inbox = self._current_inbox()
-        self._successor: weakref.ref[Group] | None = None
-        self._replacing = asyncio.Lock()
         self.members: tuple[Member, ...] = mesh.members
         self.local_rank: int = mesh.local_rank
         self.store: Store = mesh.node.venue.store
         self.blocking = Blocking(self._router)
         # A recovered group stays open until the one it came from closes. The router outlives work in flight.
-        if not mesh.is_successor:
+        if mesh.predecessor is None:
             weakref.finalize(self._router, _dropped, mesh).atexit = False
 
     def __repr__(self) -> str:
@@ -133,27 +131,22 @@ class Group(Calls[Work[Any]]):
         least = None if min_size is None else integer(min_size, "min_size", 1, MAX_RANKS)
         limit = self._mesh.node.options.timeout if timeout is DEFAULT else seconds(timeout, "timeout")
         mesh = self._mesh.successor or await self._control(recovery.recover(self._mesh, least, limit))
-        async with self._replacing:
-            successor = self._successor() if self._successor else None
-            if successor is None:
-                successor = await open_group(mesh)
-                self._successor = weakref.ref(successor)
-            return successor
+        return await _open_successor(mesh)
 
     async def admit(self) -> "Group":
         """A larger group if newcomers wait in `join`, which then replaces this one; else this group.
 
-        Every rank calls it. Cancelling breaks this group.
+        Every rank calls it. Groups from `split` and its kin take no newcomers. Cancelling breaks this group.
         """
         mesh = self._mesh
         try:
-            plan = await self._control(recovery.recruit(mesh)) if self.rank == 0 else None
-            plan = await self._share("admit", plan, 0, DEFAULT)
-            larger = plan and await self._control(recovery.admit(mesh, plan))
+            someone_waits = self.rank == 0 and bool(await self._control(recovery.newcomers(mesh)))
+            someone_waits = await self._share("admit", someone_waits, 0, DEFAULT)
+            larger = someone_waits and await self._control(recovery.admit(mesh))
         except asyncio.CancelledError:
             self.abort("admit() was cancelled")
             raise
-        return await open_group(larger) if larger else self
+        return await _open_successor(larger) if larger else self
 
     async def wait_broken(self) -> GroupError:
         """The error, once the group is broken. Raises `RuntimeError` if it closes first. Cancelling is harmless."""
@@ -219,6 +212,12 @@ async def open_group(mesh: Mesh) -> Group:
     except BaseException as error:
         await group.__aexit__(type(error), error, None)
         raise
+    return group
+
+
+async def _open_successor(mesh: Mesh) -> Group:
+    opening = mesh.opening = mesh.opening or asyncio.create_task(open_group(mesh))
+    group: Group = opening.result() if opening.done() else await asyncio.shield(opening)
     return group
 
 

@@ -80,7 +80,7 @@ def without_twins(arrays: Bundle, twins: dict[int, int]) -> Bundle:
 def check_output(array: Array, name: str) -> None:
     if not is_writable(array):
         raise ValueError(
-            f"{name} is read-only, and this call writes to it: pass a copy, or use out= where there is one"
+            f"{name} is read-only, and this call writes to it: pass numpy.array({name}), or use out= if it has one"
         )
     data = array.data
     if data.flags.c_contiguous or not data.size:

@@ -57,7 +57,7 @@ def outcome(flight: Flight, kind: int, detail: Any) -> tuple[Any, Exception | No
     if kind == DONE:
         try:
             return result(detail) if flags & COMPUTED else result, None
-        except (ValueError, ImportError) as error:
+        except Exception as error:  # such as an object that this rank cannot decode
             return None, error.with_traceback(None)
     if kind == FAILED:
         if isinstance(detail, Exception):

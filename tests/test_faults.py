@@ -1,10 +1,13 @@
 import asyncio
 import ctypes
+import gc
 import os
 import signal
+import weakref
 
 import numpy as np
 import pytest
+from control_support import until
 from processes import finish, line, scripts
 
 import aiocoll
@@ -166,7 +169,7 @@ async def second_death(group, victim, moment):
         if moment == "before its vote":
             die()
         elif moment == "before the plan":
-            recovery.Recovery._plan = lambda *_: die()
+            recovery.Recovery._keep_store = lambda *_: die()
         elif moment == "while connecting":
             recovery.form = lambda *_: die()
         else:
@@ -270,6 +273,44 @@ async def test_admit_takes_in_newcomers_and_otherwise_changes_nothing(port, tran
     with pytest.raises(RuntimeError, match="replaced"):
         first[0].barrier()
     await asyncio.gather(*(group.close() for group in first + groups[2:]))
+
+
+async def test_recover_can_wait_for_a_newcomer_and_then_do_without():
+    async def rank(group):
+        with pytest.raises(aiocoll.InitTimeoutError, match="too few newcomers"):
+            await group.recover(min_size=3, timeout=0.2)
+        return (await group.recover(min_size=2)).size
+
+    assert await run_in_loop(rank, 2) == [2, 2]
+
+
+async def test_a_newcomer_outlasts_a_store_restart_and_a_failed_invitation(port, monkeypatch):
+    async def refuse_once(*_):
+        monkeypatch.undo()
+        raise OSError("no descriptors")
+
+    address = f"tcp://127.0.0.1:{port}"
+    async with aiocoll.serve_store("127.0.0.1", port):
+        first = await aiocoll.init(address, rank=0, world_size=1)
+    async with aiocoll.serve_store("127.0.0.1", port), aiocoll.connect_store("127.0.0.1", port) as store, first:
+        joining, part = asyncio.create_task(aiocoll.join(address, peer_timeout=None)), await first.dup()
+        while not await store._roster(waiting_only=True):
+            assert not joining.done()
+        assert await part.admit() is part
+        monkeypatch.setattr(recovery, "form", refuse_once)
+        assert await first.admit() is first
+        while (group := await first.admit()) is first:
+            assert not joining.done()
+        async with await joining as newcomer:
+            assert newcomer.members == group.members and group.size == 2
+
+
+async def test_many_recoveries_keep_no_old_group_alive():
+    async with ranks(1) as (group,):
+        earlier = weakref.ref((group := await group.recover())._mesh)
+        for _ in range(5):
+            group = await group.recover()
+        await until(lambda: gc.collect() >= 0 and earlier() is None)
 
 
 async def dies_before_first_call(world):

@@ -53,6 +53,13 @@ async def test_ranks_that_only_sent_learn_of_it_at_the_next_call(transport):
             assert error.calls == {0: "broadcast(float32[3], root=0)", 1: "broadcast(float32[3], root=1)"}
 
 
+async def test_two_roots_break_the_group_even_if_no_call_follows(transport):
+    async with ranks(2, transport=transport) as groups:
+        for group in groups:
+            await group.broadcast(ones(3), group.rank)
+        assert isinstance(await groups[0].wait_broken(), aiocoll.MismatchError)
+
+
 async def test_a_rank_that_comes_late_with_another_call_is_caught(transport):
     async with ranks(2, transport=transport, op_timeout=None) as (early, late):
         waiting = early.broadcast(ones(3), 1)

@@ -163,7 +163,8 @@ class Witness(NamedTuple):
         shown = sorted(sides.items(), key=lambda side: len(side[1]))[:_MOST_DESCRIBED]
         calls = "; ".join(f"{name_ranks(ranks)} called {text} at {site}" for (text, site), ranks in shown)
         which = f"calls differ at seq={fault.seq}" if fault.seq else "a send and its receive differ"
-        return f'rank {self.rank}: {which} in group "{self.group}": {calls}.'
+        hint = " Each rank's recv_counts[i] must be what rank i sends it." * ("recv_counts" in calls)
+        return f'rank {self.rank}: {which} in group "{self.group}": {calls}.{hint}'
 
 
 def blamed(fault: Fault) -> list[int]:

@@ -1,13 +1,16 @@
-"""How newcomers get into a running job. They wait in the store's roster until a member calls on them."""
+"""How newcomers get into a running job. They wait in the store's roster until a member calls on them.
+
+The caller keeps that connection while the group forms, and then sends the verdict or hangs up.
+"""
 
 import asyncio
 import contextlib
+import logging
 import secrets
 import socket
 from collections.abc import Sequence
-from typing import Any
 
-from .._values import MAX_RANKS
+from .._values import MAX_RANKS, printable
 from ..errors import AuthError, GroupError, InitTimeoutError, StoreError
 from .addresses import show
 from .endpoint import MAX_MESSAGE, request
@@ -18,9 +21,11 @@ from .mesh import Mesh, bounded
 from .node import Node
 from .rendezvous import Card, visit
 
-CALL_PATIENCE = 2.0  # for a newcomer to answer; one that does not stays in the lobby
-CONFIRMED = "confirmed"
-_STORE_CHECK = 0.1
+log = logging.getLogger("aiocoll")
+
+CALL_PATIENCE = 2.0  # for the store or a newcomer to answer
+CALL_AGAIN_AFTER = 10.0  # so that one which does not answer cannot slow every admit()
+_STORE, _STORE_CHECK = "store", 0.1
 
 
 def forming_patience(node: Node) -> float:
@@ -28,81 +33,125 @@ def forming_patience(node: Node) -> float:
     return min(node.options.timeout, max(node.options.peer_timeout, 5.0))
 
 
-async def enrol(node: Node, name: str, cards: Sequence[Card], waiting: Sequence[Card]) -> Roll:
-    """The roll of `cards` and of those `waiting` who answer, who have then been sent it."""
-    with contextlib.ExitStack() as stack:
+def _shun(node: Node, name: str, problem: str) -> None:
+    log.warning("%s; trying again in %g s", printable(problem), CALL_AGAIN_AFTER)
+    node.shunned.add(name)
+    asyncio.get_running_loop().call_later(CALL_AGAIN_AFTER, node.shunned.discard, name)
 
-        async def call_on(card: Card) -> socket.socket | None:
-            with contextlib.suppress(OSError, AuthError):
-                async with asyncio.timeout(CALL_PATIENCE):
-                    sock = stack.enter_context(await request((card["address"], card["port"]), node.token, "invite"))
-                    return sock if await recv_message(sock, 16) else None
-            return None
 
-        waiting = waiting[: MAX_RANKS - len(cards)]
-        answers = await asyncio.gather(*map(call_on, waiting))
-        willing = [(card, sock) for card, sock in zip(waiting, answers, strict=True) if sock]
-        newcomers = [{**card, "waiting": False, "id": node.next_id + i} for i, (card, _) in enumerate(willing)]
-        roll = Roll(secrets.token_hex(16), name, [*cards, *newcomers])
-        for rank, (_, sock) in enumerate(willing, len(cards)):
+async def reconnect(node: Node) -> bool:
+    """Whether this rank has a store, perhaps a restarted one. One that is only silent counts."""
+    if node.venue.store._closed:
+        with contextlib.suppress(StoreError, AuthError, TimeoutError):
+            async with asyncio.timeout(CALL_PATIENCE):
+                await node.venue.move(*node.venue.address)
+    return not node.venue.store._closed
+
+
+async def waiting(node: Node) -> list[Card]:
+    """The newcomers in the lobby, or none if the store does not answer."""
+    if _STORE in node.shunned:
+        return []
+    with contextlib.suppress(StoreError, TimeoutError):
+        async with asyncio.timeout(CALL_PATIENCE):
+            await reconnect(node)
+            cards = await node.venue.store._roster(waiting_only=True)
+        return [card for card in cards if card["local_name"] not in node.shunned]
+    _shun(node, _STORE, f"no newcomer can be admitted while the store at {show(*node.venue.address)} does not answer")
+    return []
+
+
+class Invitations(contextlib.ExitStack):
+    """A member's calls on newcomers. Leaving without `confirm` sends them back to the lobby."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__()
+        self._node = node
+        self._accepted: list[tuple[Card, socket.socket]] = []
+
+    async def enrol(self, name: str, cards: Sequence[Card], newcomers: Sequence[Card]) -> Roll:
+        """The roll of `cards` and of the newcomers who answer, who have then been sent it."""
+        await asyncio.gather(*map(self._call_on, newcomers[: MAX_RANKS - len(cards)]))
+        first = self._node.next_id
+        added = [{**card, "waiting": False, "id": first + i} for i, (card, _) in enumerate(self._accepted)]
+        roll = Roll(secrets.token_hex(16), name, [*cards, *added])
+        for rank, (_, sock) in enumerate(self._accepted, len(cards)):
             with contextlib.suppress(OSError):  # forming then fails, and is tried again without it
-                await send_message(sock, [roll, rank, len(cards)])
+                await send_message(sock, [roll, rank])
         return roll
+
+    async def confirm(self) -> None:
+        for _, sock in self._accepted:
+            with contextlib.suppress(OSError):
+                await send_message(sock, True)
+
+    async def _call_on(self, card: Card) -> None:
+        address = card["address"], card["port"]
+        try:
+            async with asyncio.timeout(CALL_PATIENCE):
+                sock = self.enter_context(await request(address, self._node.token, "invite"))
+                if await recv_message(sock, 64) == card["local_name"]:
+                    self._accepted.append((card, sock))
+        except (OSError, AuthError) as error:
+            _shun(self._node, card["local_name"], f"the newcomer at {show(*address)} does not answer ({error!r})")
 
 
 async def join(node: Node, target: Target) -> Mesh:
     """Wait in the lobby until a group with this process in it has formed."""
-    invitations: asyncio.Queue[Any] = asyncio.Queue()
-    free = True
+    admitted: asyncio.Future[Mesh] = asyncio.get_running_loop().create_future()
+    busy, timeout = asyncio.Lock(), node.options.timeout
+    card: Card = {}
+
+    async def enlist(card: Card) -> None:
+        with contextlib.suppress(StoreError):
+            await node.venue.store._enlist(card)
 
     async def on_invite(sock: socket.socket) -> None:
-        nonlocal free
-        if not free:
-            return await send_message(sock, False)
-        free = False
-        try:
-            await send_message(sock, True)
-            async with asyncio.timeout(forming_patience(node)):
-                invitations.put_nowait(await recv_message(sock, MAX_MESSAGE))
-        except OSError:
-            free = True
+        if busy.locked() or admitted.done():
+            return await send_message(sock, None)
+        async with busy:
+            try:
+                await send_message(sock, card["local_name"])
+                async with asyncio.timeout(bounded(3 * forming_patience(node))):
+                    fields, rank = await recv_message(sock, MAX_MESSAGE)
+                    roll = Roll(*fields)
+                    await enlist(roll.cards[rank])
+                    admitted.set_result(await _take_part(node, roll, rank, sock))
+                return
+            except (OSError, GroupError, InitTimeoutError) as error:
+                log.info("an attempt to join failed: %s", error)
+        await enlist({**card, "waiting": True})
 
     node.endpoint.handlers["invite"] = on_invite
-    timeout = node.options.timeout
     node.venue, card = await visit(target, timeout, node.make_card)
     try:
         async with asyncio.timeout(bounded(timeout)):
-            while True:
-                with contextlib.suppress(StoreError):
-                    await node.venue.store._enlist({**card, "waiting": True})
-                while invitations.empty() and not node.venue.store._closed:
-                    with contextlib.suppress(TimeoutError):
-                        async with asyncio.timeout(_STORE_CHECK):
-                            invitations.put_nowait(await invitations.get())
-                if invitations.empty():  # the store died with its host, and a survivor may host the next
+            await enlist({**card, "waiting": True})
+            while not admitted.done():
+                if node.venue.store._closed and not busy.locked():  # a survivor may host the next
                     await node.venue.close()
                     node.venue, card = await visit(target, timeout, node.make_card)
-                elif mesh := await _accept(node, *invitations.get_nowait()):
-                    return mesh
-                else:
-                    free = True
+                    await enlist({**card, "waiting": True})
+                await asyncio.wait([admitted], timeout=_STORE_CHECK)
     except TimeoutError:
         raise InitTimeoutError(
             f"nobody admitted this newcomer to the job at {show(target.host, target.port)} within {timeout:g} s. "
             "Its ranks must call admit() or recover()."
         ) from None
+    mesh = admitted.result()
+    node.next_id, node.entering = mesh.cards[-1]["id"] + 1, False
+    return mesh
 
 
-async def _accept(node: Node, fields: list[Any], rank: int, members: int) -> Mesh | None:
-    roll = Roll(*fields)
-    with contextlib.suppress(StoreError):
-        await node.venue.store._enlist(roll.cards[rank])
+async def _take_part(node: Node, roll: Roll, rank: int, caller: socket.socket) -> Mesh:
+    forming = asyncio.create_task(form(node, roll, rank, forming_patience(node)))
+    verdict = asyncio.create_task(recv_message(caller, 16))
     try:
-        mesh = await form(node, roll, rank, forming_patience(node))
-    except (GroupError, InitTimeoutError):
-        return None
-    if await mesh.collect(CONFIRMED, range(members)):
-        node.next_id, node.entering = roll.cards[-1]["id"] + 1, False
-        return mesh
-    mesh.begin_close(0)
-    return None
+        return (await asyncio.gather(forming, verdict))[0]
+    except BaseException:
+        forming.cancel()
+        verdict.cancel()
+        formed, _ = await asyncio.gather(forming, verdict, return_exceptions=True)
+        if isinstance(formed, Mesh):
+            formed.begin_close(0)
+        raise

@@ -50,10 +50,12 @@ class Mesh:
         self.witness = Witness(rank, name, self.members)
         self.gone: dict[int, Presence] = {}  # with this rank itself, if it was left out
         self.stores_hosted: dict[str, int] = {}
-        self.broken = self.closing = self.closed = self.is_successor = False
+        self.broken = self.closing = self.closed = False
         self.parent: Mesh | None = None
         self.children: set[Mesh] = set()
+        self.predecessor: Mesh | None = None
         self.successor: Mesh | None = None
+        self.opening: asyncio.Task[Any] | None = None  # of a successor's Group, which all who ask must share
         self.recovery: Recovery | None = None
         self._labels: collections.Counter[str] = collections.Counter()
         self._notes: dict[str, dict[int, Any]] = {}
@@ -195,6 +197,11 @@ class Mesh:
         task.add_done_callback(lambda _: task.cancelled() or task.exception())
         return task
 
+    def hand_over_to(self, successor: "Mesh") -> None:
+        self.successor, successor.predecessor, successor.parent = successor, self, self
+        self.children.add(successor)
+        self.begin_close(CLOSE_PATIENCE)
+
     def begin_close(self, patience: float) -> None:
         self.closing = True
         self.core.close(patience)
@@ -206,6 +213,9 @@ class Mesh:
         if self._attachment:
             with contextlib.suppress(RuntimeError):  # no thread can start while the interpreter exits
                 await in_daemon_thread(self._attachment.close)
+        if self.predecessor is not None:  # or the first group would keep every later one alive
+            self.predecessor.successor = self.predecessor.recovery = None
+            self.predecessor = self.opening = None
         if self.parent is not None:
             self.parent.children.discard(self)
             self.parent.children |= self.children

@@ -54,6 +54,7 @@ class Node:
         self._traces = trace_file.trace_directory()
         self.entering = True  # keeps the node open while it has no group yet
         self.next_id = 0  # for the next newcomer
+        self.shunned: set[str] = set()  # what the lobby leaves alone for now
         self._pid = os.getpid()
         self._engine, self._port = _engine.Engine(), _engine.Port()
         self._per_loop: dict[asyncio.AbstractEventLoop, Any] = {}

@@ -13,7 +13,7 @@ from .plan import Layout, Plan, Schedule, schedule
 KIB = 1024
 
 TCP_SEGMENT = 256 * KIB
-SHARED_SEGMENT = 128 * KIB
+SHARED_SEGMENT = 256 * KIB
 SMALLEST_SEGMENT = 32 * KIB
 SHARED_PER_TICK = 512 * KIB  # a rank sends each neighbour a segment a tick, and two ticks should fit in its outbox
 LAG = 1  # ticks between rounds, so that a segment travels while the next is reduced

@@ -31,6 +31,7 @@ struct Task {
   std::vector<int> peers;
   std::vector<Input> inputs;
   size_t divisor;
+  bool steady = false;  // a send of what nothing writes during the call, to a peer that only copies it
 };
 
 // One schedule. A list of mixed dtypes is reduced in one stage for each.

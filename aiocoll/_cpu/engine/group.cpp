@@ -1,5 +1,7 @@
 #include "group.h"
 
+#include <sys/socket.h>
+
 #include <algorithm>
 
 #include "engine.h"
@@ -9,7 +11,7 @@ namespace {
 
 constexpr size_t kHistory = 1024;
 // Handing a call to the engine's thread and hearing back costs two wake-ups, which only a larger one repays.
-constexpr size_t kAttemptBytes = 2 << 20;
+constexpr size_t kAttemptBytes = 4 << 20;
 constexpr Seconds kAttemptTime = 1e-3;
 
 }  // namespace
@@ -32,11 +34,14 @@ Group::Group(Engine& engine, uint64_t id, std::shared_ptr<Port> port, GroupOptio
   if (options.file) file_ = std::make_unique<SharedFile>(options.file, options.slots);
   for (Connection& connection : peers) {
     Peer& peer = peers_.at(connection.peer);
+    ucred owner{};
+    socklen_t length = sizeof owner;
+    if (connection.file) getsockopt(connection.control.get(), SOL_SOCKET, SO_PEERCRED, &owner, &length);
     peer.channel = Channel(std::move(connection.control), engine.epoll(), Engine::key(id, connection.peer));
     if (connection.file) peer.file = std::make_unique<SharedFile>(connection.file, options.slots);
     for (auto [purpose, links] : {std::pair(kCollectives, &collective_links_), std::pair(kMail, &mail_links_)}) {
       if (peer.file) {
-        links->add_shm(connection.peer, *file_, options.slot, *peer.file, connection.slot);
+        links->add_shm(connection.peer, *file_, options.slot, *peer.file, connection.slot, owner.pid);
       } else {
         links->add_tcp(connection.peer, std::move(connection.data[purpose]));
       }

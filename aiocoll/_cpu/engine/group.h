@@ -118,6 +118,7 @@ class Group {
   void on_frame(int peer, Frame kind, std::string_view body);
   void on_expulsion(int from, Expulsion expulsion);
   void compare(int peer, CallId call);
+  void check_against_own(CallId call);
   void lose(int peer, Presence presence, int origin);
   void check_leavers();
   void check_stalls(Seconds time);

@@ -103,6 +103,7 @@ void Group::diagnose(Fault fault, CallId call, int only) {
 
 void Group::halt(Fault fault) {
   fault_ = std::make_shared<Fault>(std::move(fault));
+  collective_links_.recall_loans();
   runner_.reset();
   mailbox_.reset();
   queue_.clear();

@@ -104,6 +104,9 @@ void Group::on_frame(int from, Frame kind, std::string_view body) {
       status.presence = peer.status.presence;
       if (kind == Frame::kHeartbeat) status.asked = peer.status.asked;
       peer.status = std::move(status);
+      // Ranks that only send wait for nothing, and would otherwise not find out until a later call.
+      if (const CallNote& last = peer.status.last; kind == Frame::kHeartbeat && last.seq && last.seq <= called_)
+        check_against_own({last.seq, last.signature});
       if (kind == Frame::kAnswer && std::exchange(peer.asked, false) && --unanswered_ == 0) conclude();
       return;
     }
@@ -155,7 +158,10 @@ void Group::compare(int from, CallId call) {
   probes_kept_ -= kept.seq != 0;
   kept = call.seq > called_ ? call : CallId{};
   probes_kept_ += kept.seq != 0;
-  if (!call.seq || kept.seq) return;
+  if (call.seq && !kept.seq) check_against_own(call);
+}
+
+void Group::check_against_own(CallId call) {
   const Record* own = find(call);
   if (own && own->label->signature != call.signature) mismatch({call.seq}, own, -1);
 }

@@ -1,4 +1,4 @@
-// Reductions, chosen by name and by what the processor offers.
+// Reductions and copies, chosen by name and by what the processor offers.
 #pragma once
 
 #include <cstddef>
@@ -13,5 +13,9 @@ using Kernel = void (*)(char* out, const char* const* inputs, size_t count, size
 Kernel find_kernel(const char* dtype, const char* op);
 Kernel find_portable_kernel(const char* dtype, const char* op);
 Kernel find_avx2_kernel(const char* dtype, const char* op);
+
+// `streaming` writes past the caches, for an array that would only flush them.
+void copy_bytes(char* to, const char* from, size_t size, bool streaming = false);
+void copy_with_avx2(char* to, const char* from, size_t size, bool streaming);
 
 }  // namespace aiocoll

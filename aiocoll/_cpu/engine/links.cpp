@@ -6,10 +6,12 @@ namespace aiocoll {
 
 void Links::add_tcp(int peer, Fd socket) { tcp_[peer] = std::make_unique<TcpLink>(std::move(socket), pool_); }
 
-void Links::add_shm(int peer, const SharedFile& own, size_t own_slot, const SharedFile& theirs, size_t their_slot) {
-  shm_[peer] = std::make_unique<ShmLink>(purpose_, own, own_slot, theirs, their_slot);
+void Links::add_shm(int peer, const SharedFile& own, size_t own_slot, const SharedFile& theirs, size_t their_slot,
+                    pid_t pid) {
+  shm_[peer] = std::make_unique<ShmLink>(purpose_, own, own_slot, theirs, their_slot, pid);
   if (!outbox_) outbox_.emplace(purpose_, own);
-  asleep_ = &own.asleep(purpose_);
+  notice_ = &own.notice(purpose_);
+  notice_->address = reinterpret_cast<uintptr_t>(&notice_->address);
 }
 
 void Links::close() {
@@ -17,7 +19,7 @@ void Links::close() {
   for (auto& link : shm_) link.reset();
   pool_.clear();
   outbox_.reset();
-  asleep_ = nullptr;
+  notice_ = nullptr;
 }
 
 template <class Call>
@@ -29,7 +31,7 @@ auto Links::over_tcp(int peer, Call call) {
   return result;
 }
 
-bool Links::send(std::span<const int> peers, const Header& header, const Region& region) {
+bool Links::send(std::span<const int> peers, const Header& header, const Region& region, bool steady) {
   if (peers.size() == 1 && tcp_[peers[0]]) {
     if (!over_tcp(peers[0], [&](TcpLink& link) { return link.send(header, region); })) return false;
     traffic_.sent_tcp += region.size;
@@ -40,13 +42,27 @@ bool Links::send(std::span<const int> peers, const Header& header, const Region&
     if (!shm_[peer]) throw std::logic_error("a plan publishes to a rank on another host");
     readers_.push_back(shm_[peer].get());
   }
-  if (!outbox_->publish(readers_, header, region)) return false;
+  // With several readers, one copy into the outbox serves them all.
+  const bool lend =
+      steady && region.data && region.size >= kSmallestLoan && peers.size() == 1 && readers_[0]->borrows();
+  if (!outbox_->publish(readers_, header, region, lend)) return false;
+  if (lend && std::ranges::find(borrowers_, peers[0]) == borrowers_.end()) borrowers_.push_back(peers[0]);
   ++progress_;
   traffic_.sent_shm += region.size;
   for (int peer : peers) {
     if (shm_[peer]->claim_wake()) wake_(peer);
   }
   return true;
+}
+
+bool Links::loans_returned(std::vector<Wait>& waits) {
+  std::erase_if(borrowers_, [&](int peer) { return !shm_[peer]->has_unread(); });
+  for (int peer : borrowers_) waits.push_back({peer, true});
+  return borrowers_.empty();
+}
+
+void Links::recall_loans() {
+  if (notice_ && !borrowers_.empty()) notice_->recalled = true;
 }
 
 const Header* Links::peek(int peer, size_t ahead) {
@@ -66,11 +82,8 @@ void Links::release(int peer) {
 }
 
 bool Links::receive(int peer, const Region& region) {
-  if (shm_[peer]) {
-    region.write(shm_[peer]->payload());
-  } else if (!over_tcp(peer, [&](TcpLink& link) { return link.receive(region); })) {
-    return false;
-  }
+  const auto take = [&](auto& link) { return link.receive(region); };
+  if (!(shm_[peer] ? take(*shm_[peer]) : over_tcp(peer, take))) return false;
   release(peer);
   return true;
 }
@@ -98,7 +111,7 @@ std::vector<int> Links::blockers(const std::vector<Wait>& waits) {
 }
 
 void Links::set_asleep(bool asleep) {
-  if (asleep_ && (asleep || marked_asleep_)) asleep_->store(asleep);
+  if (notice_ && (asleep || marked_asleep_)) notice_->asleep = asleep;
   marked_asleep_ = asleep;
 }
 

@@ -26,11 +26,16 @@ class Links {
   Links(Purpose purpose, size_t size, Traffic& traffic, std::function<void(int)> wake)
       : purpose_(purpose), tcp_(size), shm_(size), traffic_(traffic), wake_(std::move(wake)) {}
   void add_tcp(int peer, Fd socket);
-  void add_shm(int peer, const SharedFile& own, size_t own_slot, const SharedFile& theirs, size_t their_slot);
+  void add_shm(int peer, const SharedFile& own, size_t own_slot, const SharedFile& theirs, size_t their_slot,
+               pid_t pid);
   void close();
 
   // Several peers must all be on this host. Repeat with the same arguments until it returns true.
-  bool send(std::span<const int> peers, const Header& header, const Region& region);
+  // A `steady` region is one that stays as it is until loans_returned() or recall_loans(), and that the peer will
+  // receive() rather than view.
+  bool send(std::span<const int> peers, const Header& header, const Region& region, bool steady = false);
+  bool loans_returned(std::vector<Wait>& waits);
+  void recall_loans();
   // The next message's header, if it has come. Then either payload() and release(), or receive().
   const Header* peek(int peer, size_t ahead);
   const char* payload(int peer);
@@ -39,7 +44,7 @@ class Links {
 
   // Grows whenever any byte moves.
   uint64_t progress() const { return progress_; }
-  bool failed(int peer) const { return tcp_[peer] && tcp_[peer]->failed(); }
+  bool failed(int peer) const { return tcp_[peer] ? tcp_[peer]->failed() : shm_[peer] && shm_[peer]->failed(); }
   bool mid_message(int peer) const { return tcp_[peer] && tcp_[peer]->mid_message(); }
   void forget(int peer);
   // Who can end these waits: a full outbox is the doing of any reader that is behind.
@@ -57,7 +62,8 @@ class Links {
   std::vector<std::unique_ptr<ShmLink>> shm_;
   std::optional<Outbox> outbox_;
   std::vector<ShmLink*> readers_;
-  std::atomic<uint32_t>* asleep_ = nullptr;
+  std::vector<int> borrowers_;
+  Notice* notice_ = nullptr;
   bool marked_asleep_ = false;
   uint64_t progress_ = 0;
   Traffic& traffic_;

@@ -3,7 +3,19 @@
 #include <algorithm>
 #include <cstring>
 
+#include "kernels.h"
+
 namespace aiocoll {
+namespace {
+
+constexpr size_t kStreamingBytes = 16 << 20;  // an output this large does not stay in the caches anyway
+
+inline void copy_run(char* to, const char* from, size_t size) {
+  if (size > 8) return copy_bytes(to, from, size);
+  std::memcpy(to, from, size);
+}
+
+}  // namespace
 
 void Memory::append(char* data, size_t size) { append(data, size, {}); }
 
@@ -84,17 +96,17 @@ void Memory::walk(size_t offset, size_t size, Move move) const {
 }
 
 void Memory::read(size_t offset, size_t size, char* to) const {
-  walk(offset, size, [&](const char* from, size_t bytes) { std::memcpy(std::exchange(to, to + bytes), from, bytes); });
+  walk(offset, size, [&](const char* from, size_t bytes) { copy_run(std::exchange(to, to + bytes), from, bytes); });
 }
 
 void Memory::write(size_t offset, size_t size, const char* from) const {
-  walk(offset, size, [&](char* to, size_t bytes) { std::memcpy(to, std::exchange(from, from + bytes), bytes); });
+  walk(offset, size, [&](char* to, size_t bytes) { copy_run(to, std::exchange(from, from + bytes), bytes); });
 }
 
 void Region::read(char* to) const {
   if (size == 0 || data == to) return;
   if (data) {
-    std::memcpy(to, data, size);
+    copy_bytes(to, data, size);
   } else {
     memory->read(offset, size, to);
   }
@@ -103,7 +115,7 @@ void Region::read(char* to) const {
 void Region::write(const char* from) const {
   if (size == 0 || data == from) return;
   if (data) {
-    std::memcpy(data, from, size);
+    copy_bytes(data, from, size, memory && memory->size() >= kStreamingBytes);
   } else {
     memory->write(offset, size, from);
   }

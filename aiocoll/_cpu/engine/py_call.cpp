@@ -121,6 +121,11 @@ void bind_call(nb::module_& module) {
              Call& call = *self.call;
              call.stages.push_back({read_tasks(call, outgoing), read_tasks(call, incoming), segment, scratch, windows,
                                     depth, find_kernel(dtype, op)});
+             Stage& stage = call.stages.back();
+             // A rank that only sends does better to copy, while its reader copies the segment before.
+             const bool lends = !stage.kernel && !stage.incoming.empty();
+             for (Task& task : stage.outgoing)
+               task.steady = lends && task.span.buffer == Buffer::kIn && !task.span.whole;
            });
 
   module.def("is_plain", [](nb::list arrays) {

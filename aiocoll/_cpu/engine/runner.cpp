@@ -125,7 +125,7 @@ bool Runner::send() {
   const Task& task = outgoing_.task();
   const Region from = region(task.span, outgoing_.segment());
   const Header header{op_->seq, op_->label->signature, size_of(task.span), static_cast<uint32_t>(from.size), 0};
-  if (links_.send(task.peers, header, from)) return true;
+  if (links_.send(task.peers, header, from, task.steady)) return true;
   waits_.push_back({task.peers[0], true});
   return false;
 }
@@ -191,7 +191,7 @@ bool Runner::advance() {
     const Task::Kind kind = incoming_.task().kind;
     if (kind == Task::kReduce ? reduce() : kind == Task::kReceive ? receive() : copy()) step(incoming_);
   }
-  if (outgoing_.done() && incoming_.done()) {
+  if (outgoing_.done() && incoming_.done() && links_.loans_returned(waits_)) {
     enter(stage_ - op_->call->stages.data() + 1);
     return true;
   }

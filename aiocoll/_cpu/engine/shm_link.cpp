@@ -2,13 +2,19 @@
 
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/uio.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "kernels.h"
 
 namespace aiocoll {
 namespace {
 
-// A file holds the outboxes, a line for each sleep flag, then the queues of each slot.
-constexpr size_t kFlagsAt = kOutboxBytes[kCollectives] + kOutboxBytes[kMail], kFlagBytes = 128;
-constexpr size_t kQueuesAt = kFlagsAt + kPurposes * kFlagBytes;
+// A file holds the outboxes, the notices, then the queues of each slot.
+constexpr size_t kNoticesAt = kOutboxBytes[kCollectives] + kOutboxBytes[kMail];
+constexpr size_t kQueuesAt = kNoticesAt + kPurposes * sizeof(Notice);
 
 }  // namespace
 
@@ -32,15 +38,15 @@ CellQueue& SharedFile::queue(Purpose purpose, size_t slot) const {
   return reinterpret_cast<CellQueue*>(base_ + kQueuesAt)[slot * kPurposes + purpose];
 }
 
-std::atomic<uint32_t>& SharedFile::asleep(Purpose purpose) const {
-  return *reinterpret_cast<std::atomic<uint32_t>*>(base_ + kFlagsAt + purpose * kFlagBytes);
-}
+Notice& SharedFile::notice(Purpose purpose) const { return reinterpret_cast<Notice*>(base_ + kNoticesAt)[purpose]; }
 
-ShmLink::ShmLink(Purpose purpose, const SharedFile& own, size_t own_slot, const SharedFile& peer, size_t peer_slot)
+ShmLink::ShmLink(Purpose purpose, const SharedFile& own, size_t own_slot, const SharedFile& peer, size_t peer_slot,
+                 pid_t pid)
     : outgoing_(own.queue(purpose, peer_slot)),
       incoming_(peer.queue(purpose, own_slot)),
       peer_outbox_(peer.outbox(purpose), kOutboxBytes[purpose]),
-      asleep_(peer.asleep(purpose)) {}
+      notice_(peer.notice(purpose)),
+      pid_(pid) {}
 
 // Stamps, counts and sleep flags are sequentially consistent: a sleeper either sees the news or is seen to sleep.
 const Header* ShmLink::peek() {
@@ -56,6 +62,30 @@ const char* ShmLink::payload() const {
   return peer_outbox_.data() + cell.offset;
 }
 
+bool ShmLink::fetch(uintptr_t from, char* to, size_t size) const {
+  const iovec local{to, size}, remote{reinterpret_cast<void*>(from), size};
+  return process_vm_readv(pid_, &local, 1, &remote, 1, 0) == static_cast<ssize_t>(size);
+}
+
+bool ShmLink::receive(const Region& region) {
+  const Cell& cell = incoming_.cells[read_ % kCells];
+  if (cell.offset != kLent) {
+    if (region.size >= kSmallestLoan && !std::exchange(tried_fetching_, true)) {
+      uintptr_t address = notice_.address.load(), found = 0;
+      incoming_.borrows = fetch(address, reinterpret_cast<char*>(&found), sizeof found) && found == address;
+    }
+    region.write(payload());
+    return true;
+  }
+  uintptr_t address;
+  std::memcpy(&address, cell.small, sizeof address);
+  char* to = region.data ? region.data : staging_.at_least(region.size);
+  // The sender recalls before its caller may touch the array, so bytes fetched before that are the right ones.
+  failed_ = failed_ || !fetch(address, to, region.size) || notice_.recalled.load();
+  if (!failed_) region.write(to);
+  return !failed_;
+}
+
 void ShmLink::release() { incoming_.used.store(++read_); }
 
 bool ShmLink::has_used(uint32_t stamp) {
@@ -65,27 +95,43 @@ bool ShmLink::has_used(uint32_t stamp) {
   return reached();
 }
 
-bool Outbox::publish(std::span<ShmLink* const> readers, const Header& header, const Region& region) {
+// If the reader shares a cache with this core, a segment is best left there. If it does not, as across the chiplets of
+// one processor, every line must first be taken back from the reader, and writing straight to memory is twice as fast.
+// The scheduler can change which holds at any time, so both ways are timed as they are used.
+void Outbox::fill(char* slot, const Region& region) {
+  constexpr size_t kSmallestTimed = 16 << 10, kTryOtherEvery = 32;
+  constexpr double kReadingPenalty = 1.5;  // the reader then has to go to memory
+  constexpr double kFastestRise = 1.5;     // so that one interruption decides nothing
+  if (!region.data || region.size < kSmallestTimed) return region.read(slot);
+  const bool streaming = (cost_[false] > kReadingPenalty * cost_[true]) != (++filled_ % kTryOtherEvery == 0);
+  const Seconds started = now();
+  copy_bytes(slot, region.data, region.size, streaming);
+  cost_[streaming] = std::min((now() - started) / region.size, kFastestRise * cost_[streaming] + 1e-12);
+}
+
+bool Outbox::publish(std::span<ShmLink* const> readers, const Header& header, const Region& region, bool lend) {
   for (ShmLink* reader : readers) {
     if (!reader->has_used(reader->written_ + 1 - kCells)) return false;
   }
   const bool small = region.size <= sizeof Cell::small;
   uint64_t start = head_;
-  if (!small) {
+  if (!small && !lend) {
     const size_t size = (region.size + 63) & ~size_t{63};
     if (size > capacity_) throw std::length_error("a segment does not fit the outbox");
     if (start % capacity_ + size > capacity_) start += capacity_ - start % capacity_;
     for (; !leases_.empty() && start + size > leases_.front().start + capacity_; leases_.pop_front()) {
       if (!leases_.front().reader->has_used(leases_.front().stamp)) return false;
     }
-    region.read(data_ + start % capacity_);
+    fill(data_ + start % capacity_, region);
     head_ = start + size;
   }
   for (ShmLink* reader : readers) {
     Cell& cell = reader->outgoing_.cells[reader->written_++ % kCells];
-    cell.offset = start % capacity_;
+    cell.offset = lend ? kLent : start % capacity_;
     cell.header = header;
-    if (small) {
+    if (lend) {
+      std::memcpy(cell.small, &region.data, sizeof region.data);
+    } else if (small) {
       region.read(cell.small);
     } else {
       leases_.push_back({start, reader, reader->written_});

@@ -1,5 +1,8 @@
 // Messages through shared memory. Each rank owns a file in which it publishes: a segment is written once to the outbox,
 // and a cell that points to it goes to the queue of every reader. Readers write back only how many cells they used.
+//
+// A large segment that is only copied can instead be lent: the cell holds its address in the sender, and the reader
+// fetches it with one copy rather than two. That needs the kernel's permission, so each reader tries it out first.
 #pragma once
 
 #include <atomic>
@@ -16,17 +19,28 @@ enum Purpose { kCollectives, kMail, kPurposes };
 
 constexpr size_t kOutboxBytes[kPurposes] = {1 << 20, 512 << 10};
 constexpr uint32_t kCells = 128;
+constexpr uint32_t kLent = UINT32_MAX;
+constexpr size_t kSmallestLoan = 32 << 10;
 
 struct alignas(64) Cell {
   std::atomic<uint32_t> stamp;  // the message's number, counted from 1; written last
-  uint32_t offset;
+  uint32_t offset;              // in the outbox, or kLent
   Header header;
-  char small[24];  // a payload this small shares the cell's cache line
+  char small[24];  // a payload this small shares the cell's cache line, as does a loan's address
 };
 
 struct CellQueue {
   alignas(128) std::atomic<uint32_t> used;
+  alignas(128) std::atomic<bool> borrows;  // set by a reader that can fetch
   alignas(128) Cell cells[kCells];
+};
+
+// What the owner of a file says about itself.
+struct alignas(128) Notice {
+  // Set when it is about to sleep; whoever then gives it something to do clears this, and wakes it.
+  std::atomic<uint32_t> asleep;
+  std::atomic<bool> recalled;      // its group broke, so what it lent may have changed
+  std::atomic<uintptr_t> address;  // of this field in its own memory, for readers to try fetching
 };
 
 // One rank's file, mapped.
@@ -39,8 +53,7 @@ class SharedFile {
 
   char* outbox(Purpose purpose) const;
   CellQueue& queue(Purpose purpose, size_t slot) const;
-  // Set by an owner that is about to sleep; whoever then gives it something to do clears this, and wakes it.
-  std::atomic<uint32_t>& asleep(Purpose purpose) const;
+  Notice& notice(Purpose purpose) const;
 
  private:
   char* base_;
@@ -50,13 +63,16 @@ class SharedFile {
 // This rank's ends of the queues to and from one peer.
 class ShmLink {
  public:
-  ShmLink(Purpose purpose, const SharedFile& own, size_t own_slot, const SharedFile& peer, size_t peer_slot);
+  ShmLink(Purpose purpose, const SharedFile& own, size_t own_slot, const SharedFile& peer, size_t peer_slot, pid_t pid);
 
   const Header* peek();
   const char* payload() const;
+  bool receive(const Region& region);
   void release();
+  bool borrows() const { return outgoing_.borrows.load(); }
+  bool failed() const { return failed_; }
   // Whether the peer slept, and must now be woken.
-  bool claim_wake() { return asleep_.load() && asleep_.exchange(0); }
+  bool claim_wake() { return notice_.asleep.load() && notice_.asleep.exchange(0); }
   // The peer has left, so what it has not read must not hold the outbox.
   void forget() { forgotten_ = true; }
   bool has_unread() { return !has_used(written_); }
@@ -64,19 +80,22 @@ class ShmLink {
  private:
   friend class Outbox;
   bool has_used(uint32_t stamp);
+  bool fetch(uintptr_t from, char* to, size_t size) const;
 
   CellQueue &outgoing_, &incoming_;
   const std::span<const char> peer_outbox_;
-  std::atomic<uint32_t>& asleep_;
+  Notice& notice_;
+  const pid_t pid_;
+  Bytes staging_;
   uint32_t written_ = 0, known_used_ = 0, read_ = 0;
-  bool forgotten_ = false;
+  bool forgotten_ = false, tried_fetching_ = false, failed_ = false;
 };
 
 // Hands out this rank's outbox in order, and takes it back as readers finish.
 class Outbox {
  public:
   Outbox(Purpose purpose, const SharedFile& own) : data_(own.outbox(purpose)), capacity_(kOutboxBytes[purpose]) {}
-  bool publish(std::span<ShmLink* const> readers, const Header& header, const Region& region);
+  bool publish(std::span<ShmLink* const> readers, const Header& header, const Region& region, bool lend);
 
  private:
   struct Lease {
@@ -84,9 +103,13 @@ class Outbox {
     ShmLink* reader;
     uint32_t stamp;
   };
+  void fill(char* slot, const Region& region);
+
   char* const data_;
   const size_t capacity_;
   uint64_t head_ = 0;
+  uint64_t filled_ = 0;
+  Seconds cost_[2] = {1e-9, 1e-9};  // of a byte, written to the cache or streamed
   std::deque<Lease> leases_;
 };
 
