@@ -91,7 +91,7 @@ async def test_every_call_takes_tensors():
 def boundary_lengths(size):
     """Float32 lengths around each size at which the algorithm or the number of segments changes."""
     segments = [tuning.SMALLEST_SEGMENT, 2 * tuning.SMALLEST_SEGMENT, tuning.SHARED_SEGMENT, tuning.TCP_SEGMENT]
-    edges = {24, 16 << 10, 2 << 20, tuning.DIRECT_READS // size, tuning.DOUBLING_ARRAY, tuning.RING_BLOCK * size}
+    edges = {24, 2048, 16 << 10, 4 << 20, tuning.DIRECT_READS // size, tuning.DOUBLING_ARRAY, tuning.RING_BLOCK * size}
     edges |= {segment * times for segment in segments for times in (1, size)}
     return sorted({*range(size + 2), *(edge // 4 + step for edge in edges for step in (-1, 0, 1))})
 

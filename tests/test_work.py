@@ -180,7 +180,7 @@ async def test_shield_and_wait_do_not_give_up():
 
 async def test_cancelling_what_has_finished_breaks_nothing():
     async with ranks(2) as groups:
-        works = [group.all_reduce(np.ones(1 << 20)) for group in groups]
+        works = [group.all_reduce(np.ones(1 << 21)) for group in groups]
         while groups[0].stats()["calls_pending"]:
             pass
         assert works[0].cancel()

@@ -12,7 +12,7 @@ from .plan import Layout, Plan, Schedule, schedule
 
 KIB = 1024
 
-TCP_SEGMENT = 256 * KIB
+TCP_SEGMENT = 4 * 65152 - 64  # with its header, just fills four of the kernel's largest packets
 SHARED_SEGMENT = 256 * KIB
 SMALLEST_SEGMENT = 32 * KIB
 SHARED_PER_TICK = 512 * KIB  # a rank sends each neighbour a segment a tick, and two ticks should fit in its outbox
@@ -30,7 +30,7 @@ BRUCK_HOSTS = 8  # Bruck's all-to-all also sends each block several times, so it
 BRUCK_BLOCK = 512  # and small blocks
 
 SPIN = 200e-6  # seconds; longer than a sleeping peer takes to answer, or two ranks would keep waking each other
-CROWDED_SPIN = 200e-6
+CROWDED_SPIN = 100e-6  # spinning offers the core at each turn, so even here it is several times faster than sleeping
 
 
 class Choice(NamedTuple):

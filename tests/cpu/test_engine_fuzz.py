@@ -42,7 +42,7 @@ def control_frame(rng):
 def data_message(rng):
     size = rng.choice(NUMBERS)
     total = rng.choice([size, size, 100, 2**40])
-    header = struct.pack("<QQQII", rng.randrange(3), rng.choice(SPECS).signature(), total, size, rng.randrange(6))
+    header = struct.pack("<QQQII32x", rng.randrange(3), rng.choice(SPECS).signature(), total, size, rng.randrange(6))
     return header + rng.randbytes(min(size, 200))
 
 

@@ -20,7 +20,7 @@ void copy_bytes(char* to, const char* from, size_t size, [[maybe_unused]] bool s
   // At these sizes glibc copies with `rep movsb`, which on AMD's Zen 3 runs at a fifteenth of its speed when the target
   // lies a few bytes further into its page than the source: just where NumPy's arrays lie, against a segment.
   const size_t lead = (reinterpret_cast<uintptr_t>(to) - reinterpret_cast<uintptr_t>(from)) % 4096;
-  if (kHasAvx2 && size >= 2048 && (streaming || (lead > 0 && lead < 512)))
+  if (kHasAvx2 && size >= 2048 && (streaming || (lead > 0 && lead < 32)))
     return copy_with_avx2(to, from, size, streaming);
 #endif
   std::memcpy(to, from, size);

@@ -10,9 +10,9 @@ namespace {
 
 // The part of a header and its payload that comes after the first `done` bytes.
 struct Remainder {
-  Remainder(const Header& header, const char* payload, size_t size, size_t done) {
+  Remainder(const Framed& header, const char* payload, size_t size, size_t done) {
     const size_t in_header = std::min(done, sizeof header), in_payload = done - in_header;
-    parts[0] = {reinterpret_cast<char*>(const_cast<Header*>(&header)) + in_header, sizeof header - in_header};
+    parts[0] = {reinterpret_cast<char*>(const_cast<Framed*>(&header)) + in_header, sizeof header - in_header};
     parts[1] = {const_cast<char*>(payload) + in_payload, size - in_payload};
     message.msg_iov = parts;
     message.msg_iovlen = 2;
@@ -46,7 +46,8 @@ void TcpLink::give_back(Bytes& buffer) {
   if (buffer.data()) pool_.push_back(std::move(buffer));
 }
 
-bool TcpLink::send(const Header& header, const Region& region) {
+bool TcpLink::send(const Header& plain, const Region& region) {
+  const Framed header{plain, {}};
   if (!region.data && region.size && !outgoing_.data()) region.read(stage(outgoing_, region.size));
   Remainder rest(header, region.data ? region.data : outgoing_.data(), region.size, sent_);
   sent_ += account(sendmsg(fd(), &rest.message, MSG_NOSIGNAL | MSG_DONTWAIT));

@@ -8,6 +8,11 @@
 
 namespace aiocoll {
 
+// Padded, so that the kernel's copy of the payload does not meet the slow case of `rep movsb` (see kernels.cpp).
+struct Framed : Header {
+  char padding[64 - sizeof(Header)];
+};
+
 class TcpLink {
  public:
   // Staging buffers go back to `pool` between messages, so that memory does not grow with the number of peers.
@@ -38,7 +43,7 @@ class TcpLink {
   uint64_t moved_ = 0;
   size_t sent_ = 0, received_ = 0;  // of the current message, header included
   Bytes outgoing_, incoming_;
-  Header header_{};
+  Framed header_{};
 };
 
 }  // namespace aiocoll
