@@ -43,8 +43,7 @@ def all_reduce(rank: int, layout: Layout, count: int, itemsize: int) -> Choice:
     if hosts.size == 1:
         return _choice("copy", algorithms.copy(count), hosts, count, itemsize)
     if len(hosts) == 1:
-        # Two ranks move the same bytes either way, so they split only where reducing costs more than copying.
-        if (hosts.size == 2 and itemsize != 2) or size * hosts.size <= DIRECT_READS:
+        if size * hosts.size <= DIRECT_READS:
             return _choice("direct", algorithms.direct_all_reduce(rank, hosts, count), hosts, count, itemsize)
         block = -(-count // hosts.size)
         return _choice("split", algorithms.split_all_reduce(rank, hosts, count), hosts, block, itemsize)
