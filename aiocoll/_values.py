@@ -40,6 +40,8 @@ def seconds(value: Duration, name: str) -> float:
 
 def integer(value: Any, name: str, low: int, high: int) -> int:
     """An integer of any library, between `low` and `high` inclusive."""
+    if type(value) is int and low <= value <= high:
+        return value
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
     number = operator.index(value)

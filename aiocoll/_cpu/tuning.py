@@ -14,6 +14,7 @@ KIB = 1024
 
 TCP_SEGMENT = 4 * 65152 - 64  # with its header, just fills four of the kernel's largest packets
 SHARED_SEGMENT = 256 * KIB
+BROADCAST_SEGMENT = 64 * KIB  # readers idle while the root writes the first one
 SMALLEST_SEGMENT = 32 * KIB
 SHARED_PER_TICK = 512 * KIB  # a rank sends each neighbour a segment a tick, and two ticks should fit in its outbox
 LAG = 1  # ticks between rounds, so that a segment travels while the next is reduced
@@ -77,7 +78,9 @@ def reduce_scatter(rank: int, layout: Layout, counts: tuple[int, ...], itemsize:
 def broadcast(rank: int, layout: Layout, count: int, root: int) -> Choice:
     hosts = hosts_of(layout)
     name, tree = _tree(hosts, count)
-    return _choice(name, algorithms.tree_broadcast(rank, hosts, count, root, tree), hosts, count)
+    return _choice(
+        name, algorithms.tree_broadcast(rank, hosts, count, root, tree), hosts, count, most=BROADCAST_SEGMENT
+    )
 
 
 def all_gather(rank: int, layout: Layout, counts: tuple[int, ...]) -> Choice:
@@ -146,13 +149,15 @@ def _packs(hosts: Hosts, size: int) -> bool:
     return len(hosts) >= PACKED_HOSTS and size <= PACKED_ARRAY
 
 
-def _choice(name: str, plan: Plan, hosts: Hosts, longest: int | None, itemsize: int = 1) -> Choice:
+def _choice(
+    name: str, plan: Plan, hosts: Hosts, longest: int | None, itemsize: int = 1, most: int = SHARED_SEGMENT
+) -> Choice:
     """`longest` bounds every step of every rank, in elements; it is None where not all ranks could know it."""
     if hosts.largest == 1:
         size = TCP_SEGMENT
     else:
         neighbours = 1 << (hosts.largest - 1).bit_length()  # rounded up, so that segments are whole pages
-        size = max(SMALLEST_SEGMENT, min(SHARED_SEGMENT, SHARED_PER_TICK // neighbours))
+        size = max(SMALLEST_SEGMENT, min(most, SHARED_PER_TICK // neighbours))
     segment = max(1, size // itemsize)
     if longest is not None and longest <= segment:
         return Choice(name, schedule(plan, max(1, longest), 0))  # no larger than needed, since windows hold segments

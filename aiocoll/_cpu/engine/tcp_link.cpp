@@ -17,6 +17,27 @@ struct Remainder {
     message.msg_iov = parts;
     message.msg_iovlen = 2;
   }
+  size_t size() const { return parts[0].iov_len + parts[1].iov_len; }
+
+  // A few bytes go through one flat buffer, which the kernel handles faster than a list of two.
+  ssize_t send_to(int fd) const {
+    if (size() > kFlat) return sendmsg(fd, &message, MSG_NOSIGNAL | MSG_DONTWAIT);
+    char flat[kFlat], *at = flat;
+    for (const iovec& part : parts) at = std::copy_n(static_cast<char*>(part.iov_base), part.iov_len, at);
+    return send(fd, flat, size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+  }
+
+  ssize_t receive_from(int fd) {
+    if (size() > kFlat) return recvmsg(fd, &message, MSG_DONTWAIT);
+    char flat[kFlat];
+    const ssize_t got = recv(fd, flat, size(), MSG_DONTWAIT);
+    const size_t all = std::max<ssize_t>(got, 0), first = std::min(all, parts[0].iov_len);
+    std::copy_n(flat, first, static_cast<char*>(parts[0].iov_base));
+    std::copy_n(flat + first, all - first, static_cast<char*>(parts[1].iov_base));
+    return got;
+  }
+
+  static constexpr size_t kFlat = 1024;
   iovec parts[2];
   msghdr message{};
 };
@@ -50,7 +71,7 @@ bool TcpLink::send(const Header& plain, const Region& region) {
   const Framed header{plain, {}};
   if (!region.data && region.size && !outgoing_.data()) region.read(stage(outgoing_, region.size));
   Remainder rest(header, region.data ? region.data : outgoing_.data(), region.size, sent_);
-  sent_ += account(sendmsg(fd(), &rest.message, MSG_NOSIGNAL | MSG_DONTWAIT));
+  sent_ += account(rest.send_to(fd()));
   if (sent_ < sizeof header + region.size) return false;
   sent_ = 0;
   give_back(outgoing_);
@@ -60,7 +81,7 @@ bool TcpLink::send(const Header& plain, const Region& region) {
 const Header* TcpLink::peek(size_t ahead) {
   if (received_ < sizeof header_) {
     Remainder rest(header_, ahead ? stage(incoming_, ahead) : nullptr, ahead, received_);
-    received_ += account(recvmsg(fd(), &rest.message, MSG_DONTWAIT));
+    received_ += account(rest.receive_from(fd()));
     if (received_ < sizeof header_) return nullptr;
   }
   if (header_.size > kMaxSegment) throw ProtocolError("a segment is too large");
