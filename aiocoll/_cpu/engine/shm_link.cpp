@@ -99,11 +99,13 @@ bool ShmLink::has_used(uint32_t stamp) {
 // one processor, every line must first be taken back from the reader, and writing straight to memory is twice as fast.
 // The scheduler can change which holds at any time, so both ways are timed as they are used.
 void Outbox::fill(char* slot, const Region& region) {
-  constexpr size_t kSmallestTimed = 16 << 10, kTryOtherEvery = 32;
-  constexpr double kReadingPenalty = 1.5;  // the reader then has to go to memory
-  constexpr double kFastestRise = 1.5;     // so that one interruption decides nothing
+  constexpr size_t kSmallestTimed = 16 << 10;
+  constexpr size_t kTryOtherEvery[2] = {256, 32};  // a needless streamed write slows the reader too
+  constexpr double kReadingPenalty = 1.5;          // the reader then has to go to memory
+  constexpr double kFastestRise = 1.5;             // so that one interruption decides nothing
   if (!region.data || region.size < kSmallestTimed) return region.read(slot);
-  const bool streaming = (cost_[false] > kReadingPenalty * cost_[true]) != (++filled_ % kTryOtherEvery == 0);
+  const bool better = cost_[false] > kReadingPenalty * cost_[true];
+  const bool streaming = better != (++filled_ % kTryOtherEvery[better] == 0);
   const Seconds started = now();
   copy_bytes(slot, region.data, region.size, streaming);
   cost_[streaming] = std::min((now() - started) / region.size, kFastestRise * cost_[streaming] + 1e-12);
