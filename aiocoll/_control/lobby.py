@@ -147,7 +147,8 @@ async def _take_part(node: Node, roll: Roll, rank: int, caller: socket.socket) -
     forming = asyncio.create_task(form(node, roll, rank, forming_patience(node)))
     verdict = asyncio.create_task(recv_message(caller, 16))
     try:
-        return (await asyncio.gather(forming, verdict))[0]
+        await asyncio.gather(forming, verdict)
+        return forming.result()
     except BaseException:
         forming.cancel()
         verdict.cancel()
