@@ -78,6 +78,8 @@ def _options(
         )
     if (silence := seconds(peer_timeout, "peer_timeout")) < SHORTEST_PEER_TIMEOUT:
         raise ValueError(f"peer_timeout must be at least {SHORTEST_PEER_TIMEOUT} s, got {silence:g}")
+    if isinstance(device, str):
+        raise TypeError(f"device must be a CUDA ordinal, such as device=0 for 'cuda:0', not {device!r}")
     return Options(
         timeout=seconds(timeout, "timeout"),
         op_timeout=seconds(op_timeout, "op_timeout"),

@@ -20,6 +20,7 @@ import numpy as np
 
 from ._arrays import Array, import_cupy
 from ._control.mesh import Mesh
+from ._control.recovery import WORLD
 from ._cpu import _engine
 from ._cpu.codes import READY
 from ._spec import VARIES, Spec
@@ -60,12 +61,19 @@ class _Context:
         self.rank, self.size, self.device = mesh.rank, mesh.size, mesh.node.options.device
 
     def exchange(self, value: Any, *, topic: str = "", ranks: Sequence[int] | None = None) -> list[Any]:
-        mesh, ranks = self._mesh, list(range(self.size) if ranks is None else ranks)
-        if self.rank not in ranks:
+        mesh = self._mesh
+        if ranks is not None and self.rank not in ranks:
             raise ValueError(f"rank {self.rank} is not among {name_ranks(ranks)}")
-        name = f"aiocoll/{mesh.id}/{topic}/{hash(tuple(ranks))}"
-        gather = mesh.node.venue.store._gather(name, ranks.index(self.rank), len(ranks), value, None)
-        return mesh.node.thread.submit(mesh.unless_broken(gather)).result()
+
+        async def swap() -> list[Any]:
+            if ranks is None and mesh.name == WORLD:
+                store, name = mesh.node.venue.store, f"aiocoll/{mesh.id}/{topic}"
+                return await store._gather(name, self.rank, self.size, value, None)
+            # The rank that hosts the store may take no part, and so may have left.
+            label = mesh.next_label(f"backend {topic} {None if ranks is None else list(ranks)} ")
+            return await mesh.exchange(label, value, ranks)
+
+        return mesh.node.thread.submit(mesh.unless_broken(swap())).result()
 
 
 class Job:

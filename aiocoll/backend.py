@@ -22,7 +22,7 @@ class Context(Protocol):
     device: int | None  # as given to init
 
     def exchange(self, value: Any, *, topic: str = "", ranks: Sequence[int] | None = None) -> list[Any]:
-        """Swap a small msgpack value with all ranks, or with `ranks`, through the store; blocks until all have come.
+        """Swap a small msgpack value with all ranks, or with `ranks`; blocks until all have come.
 
         Exchanges that may run at the same time need different topics. Raises `GroupError` if the group breaks.
         """

@@ -38,6 +38,17 @@ async def test_all_reduce_alone_is_enough(backend):
     assert await run_in_loop(rank, 3, backend=backend) == [[3, 6, 9, 12]] * 3
 
 
+async def test_a_part_of_the_job_needs_no_store(port):
+    address = f"tcp://127.0.0.1:{port}"
+    groups = await asyncio.gather(
+        *(aiocoll.init(address, rank=r, world_size=3, backend=StoreBackend) for r in range(3))
+    )
+    await groups[0].close()
+    parts = await asyncio.gather(*(group.new_group([1, 2]) for group in groups[1:]))
+    assert await asyncio.gather(*map(add, parts)) == [[1, 3, 5, 7]] * 2
+    await asyncio.gather(*(group.close() for group in groups))
+
+
 async def test_a_backend_is_found_through_its_entry_point(tmp_path, monkeypatch):
     (package := tmp_path / "plugin-1.0.dist-info").mkdir()
     (package / "METADATA").write_text("Metadata-Version: 2.1\nName: plugin\nVersion: 1.0\n")

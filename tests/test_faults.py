@@ -80,6 +80,23 @@ async def test_no_rank_reads_an_array_that_its_owner_has_taken_back():
     assert isinstance(result, aiocoll.AbortedError) or (result == 1).all()
 
 
+async def locks_itself_midway(group):
+    for step in range(4):
+        if step == 2:  # as a service that drops its privileges: from now on no peer may fetch from this process
+            if os.geteuid() == 0:
+                os.setresuid(65534, 65534, 0)
+            ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # PR_SET_DUMPABLE
+        blocks = [np.arange(group.size * 300_000).reshape(group.size, -1) * (rank + step) for rank in range(group.size)]
+        assert np.array_equal(await group.all_to_all(blocks[group.rank]), [x[group.rank] for x in blocks])
+    await group.barrier()
+    if os.getresuid()[2] == 0:
+        os.seteuid(0)
+
+
+async def test_blocks_are_copied_once_fetching_them_is_refused():
+    await run_in_processes(locks_itself_midway, 3)
+
+
 async def late_and_frozen(group):
     await group.barrier()
     if group.rank == 1:

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from pathlib import Path
 from typing import Any
 
 from .._values import MAX_RANKS
@@ -68,6 +69,10 @@ def _bench(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     for name in args.collectives:
         if name not in (*COLLECTIVES, "all"):
             parser.error(f"no such collective: {name}; choose from {', '.join(COLLECTIVES)}")
+    if args.json in (*COLLECTIVES, "all"):
+        parser.error(f"--json would write a file named {args.json}: name the collectives first")
+    if args.json and not Path(args.json).parent.is_dir():
+        parser.error(f"cannot write {args.json}: no such directory")
     names = COLLECTIVES if "all" in args.collectives else tuple(args.collectives) or COLLECTIVES[:1]
     settings = Settings(names, args.sizes, args.dtype, args.op, args.millis / 1000, args.json)
     try:
@@ -82,7 +87,7 @@ def _bench(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         try:
             opening = init(transport=args.transport)
         except ValueError as error:
-            parser.error(f"{error} (to start ranks on this machine, give -n)")
+            parser.error(f"to start ranks on this machine, give -n; or use a launcher ({error})")
         async with opening as group:
             return await report(group, settings)
 

@@ -29,7 +29,7 @@ async def answer(meshes: Collection[Mesh], sock: socket.socket) -> None:
 def _describe(mesh: Mesh, peers: bool) -> list[Any]:
     survey = mesh.core.survey()
     rows = [(mesh.members[rank], survey[rank]) for rank in (range(mesh.size) if peers else [mesh.rank])]
-    return [mesh.id, mesh.name, mesh.size, mesh.rank, mesh.explain() if mesh.broken else None, rows]
+    return [mesh.id, mesh.name, mesh.size, mesh.rank, str(mesh.error(at_fault=True)) if mesh.broken else None, rows]
 
 
 @dataclass

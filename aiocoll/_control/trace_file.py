@@ -106,7 +106,7 @@ def _capture(mesh: "Mesh") -> Record:
         opened=mesh.opened,
         written=time.monotonic(),
         unix_time=time.time(),
-        fault=mesh.explain() if raw else None,
+        fault=str(mesh.error(at_fault=True)) if raw else None,
         blamed=blamed(Fault.read(raw)) if raw else [],
         members=[Process(_digest(card["local_name"]), card["host"], card["pid"]) for card in mesh.cards],
         calls=calls,

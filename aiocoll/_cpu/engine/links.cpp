@@ -43,8 +43,8 @@ bool Links::send(std::span<const int> peers, const Header& header, const Region&
     readers_.push_back(shm_[peer].get());
   }
   // With several readers, one copy into the outbox serves them all.
-  const bool lend =
-      steady && region.data && region.size >= kSmallestLoan && peers.size() == 1 && readers_[0]->borrows();
+  const bool lend = steady && region.data && region.size >= kSmallestLoan && region.size <= kLargestLoan &&
+                    peers.size() == 1 && readers_[0]->borrows();
   if (!outbox_->publish(readers_, header, region, lend)) return false;
   if (lend && std::ranges::find(borrowers_, peers[0]) == borrowers_.end()) borrowers_.push_back(peers[0]);
   ++progress_;
@@ -59,6 +59,14 @@ bool Links::loans_returned(std::vector<Wait>& waits) {
   std::erase_if(borrowers_, [&](int peer) { return !shm_[peer]->has_unread(); });
   for (int peer : borrowers_) waits.push_back({peer, true});
   return borrowers_.empty();
+}
+
+void Links::make_loans_good() {
+  for (int peer : borrowers_) {
+    if (!outbox_->make_good(*shm_[peer])) continue;
+    ++progress_;
+    if (shm_[peer]->claim_wake()) wake_(peer);
+  }
 }
 
 void Links::recall_loans() {
@@ -83,7 +91,10 @@ void Links::release(int peer) {
 
 bool Links::receive(int peer, const Region& region) {
   const auto take = [&](auto& link) { return link.receive(region); };
-  if (!(shm_[peer] ? take(*shm_[peer]) : over_tcp(peer, take))) return false;
+  if (!(shm_[peer] ? take(*shm_[peer]) : over_tcp(peer, take))) {
+    if (shm_[peer] && shm_[peer]->claim_wake()) wake_(peer);  // to copy what could not be fetched
+    return false;
+  }
   release(peer);
   return true;
 }

@@ -35,6 +35,7 @@ class Links {
   // receive() rather than view.
   bool send(std::span<const int> peers, const Header& header, const Region& region, bool steady = false);
   bool loans_returned(std::vector<Wait>& waits);
+  void make_loans_good();
   void recall_loans();
   // The next message's header, if it has come. Then either payload() and release(), or receive().
   const Header* peek(int peer, size_t ahead);
@@ -44,7 +45,7 @@ class Links {
 
   // Grows whenever any byte moves.
   uint64_t progress() const { return progress_; }
-  bool failed(int peer) const { return tcp_[peer] ? tcp_[peer]->failed() : shm_[peer] && shm_[peer]->failed(); }
+  bool failed(int peer) const { return tcp_[peer] && tcp_[peer]->failed(); }
   bool mid_message(int peer) const { return tcp_[peer] && tcp_[peer]->mid_message(); }
   void forget(int peer);
   // Who can end these waits: a full outbox is the doing of any reader that is behind.

@@ -12,8 +12,9 @@
 namespace aiocoll {
 namespace {
 
-// A file holds the outboxes, the notices, then the queues of each slot.
-constexpr size_t kNoticesAt = kOutboxBytes[kCollectives] + kOutboxBytes[kMail];
+// A file holds the outboxes, the spare, the notices, then the queues of each slot.
+constexpr size_t kSpareAt = kOutboxBytes[kCollectives] + kOutboxBytes[kMail];
+constexpr size_t kNoticesAt = kSpareAt + kLargestLoan;
 constexpr size_t kQueuesAt = kNoticesAt + kPurposes * sizeof(Notice);
 
 }  // namespace
@@ -34,6 +35,8 @@ SharedFile::~SharedFile() { munmap(base_, size_); }
 
 char* SharedFile::outbox(Purpose purpose) const { return base_ + (purpose == kMail ? kOutboxBytes[kCollectives] : 0); }
 
+char* SharedFile::spare() const { return base_ + kSpareAt; }
+
 CellQueue& SharedFile::queue(Purpose purpose, size_t slot) const {
   return reinterpret_cast<CellQueue*>(base_ + kQueuesAt)[slot * kPurposes + purpose];
 }
@@ -45,6 +48,7 @@ ShmLink::ShmLink(Purpose purpose, const SharedFile& own, size_t own_slot, const 
     : outgoing_(own.queue(purpose, peer_slot)),
       incoming_(peer.queue(purpose, own_slot)),
       peer_outbox_(peer.outbox(purpose), kOutboxBytes[purpose]),
+      peer_spare_(peer.spare()),
       notice_(peer.notice(purpose)),
       pid_(pid) {}
 
@@ -77,22 +81,47 @@ bool ShmLink::receive(const Region& region) {
     region.write(payload());
     return true;
   }
+  if (region.size > kLargestLoan) throw ProtocolError("a loan is too large");
+  if (!incoming_.borrows.load()) {
+    if (incoming_.spared.load() != read_ + 1) {
+      incoming_.refused = read_ + 1;
+      return false;
+    }
+    region.write(peer_spare_);
+    return true;
+  }
   uintptr_t address;
   std::memcpy(&address, cell.small, sizeof address);
   char* to = region.data ? region.data : staging_.at_least(region.size);
   // The sender recalls before its caller may touch the array, so bytes fetched before that are the right ones.
-  failed_ = failed_ || !fetch(address, to, region.size) || notice_.recalled.load();
-  if (!failed_) region.write(to);
-  return !failed_;
+  if (!fetch(address, to, region.size) || notice_.recalled.load()) {
+    incoming_.borrows = false;
+    return receive(region);
+  }
+  region.write(to);
+  return true;
 }
 
 void ShmLink::release() { incoming_.used.store(++read_); }
 
-bool ShmLink::has_used(uint32_t stamp) {
-  const auto reached = [&] { return static_cast<int32_t>(known_used_ - stamp) >= 0; };
-  if (forgotten_ || reached()) return true;
-  known_used_ = outgoing_.used.load();  // the reader's cache line, so looked at only when it matters
-  return reached();
+bool ShmLink::has_used(int64_t count) {
+  if (forgotten_ || known_used_ >= count) return true;
+  // The reader's cache line, so looked at only when it matters.
+  known_used_ += outgoing_.used.load() - static_cast<uint32_t>(known_used_);
+  return known_used_ >= count;
+}
+
+bool Outbox::make_good(ShmLink& reader) {
+  const uint32_t stamp = reader.outgoing_.refused.load();
+  if (stamp == reader.outgoing_.spared.load()) return false;
+  if (spare_lease_.reader && !spare_lease_.reader->has_used(spare_lease_.count)) return false;
+  const Cell& cell = reader.outgoing_.cells[(stamp - 1) % kCells];
+  const char* lent;
+  std::memcpy(&lent, cell.small, sizeof lent);
+  copy_bytes(spare_, lent, cell.header.size);
+  spare_lease_ = {0, &reader, reader.written_ - (static_cast<uint32_t>(reader.written_) - stamp)};
+  reader.outgoing_.spared = stamp;
+  return true;
 }
 
 // If the reader shares a cache with this core, a segment is best left there. If it does not, as across the chiplets of
@@ -122,7 +151,7 @@ bool Outbox::publish(std::span<ShmLink* const> readers, const Header& header, co
     if (size > capacity_) throw std::length_error("a segment does not fit the outbox");
     if (start % capacity_ + size > capacity_) start += capacity_ - start % capacity_;
     for (; !leases_.empty() && start + size > leases_.front().start + capacity_; leases_.pop_front()) {
-      if (!leases_.front().reader->has_used(leases_.front().stamp)) return false;
+      if (!leases_.front().reader->has_used(leases_.front().count)) return false;
     }
     fill(data_ + start % capacity_, region);
     head_ = start + size;

@@ -3,6 +3,8 @@
 //
 // A large segment that is only copied can instead be lent: the cell holds its address in the sender, and the reader
 // fetches it with one copy rather than two. That needs the kernel's permission, so each reader tries it out first.
+// If a fetch is refused all the same, the sender copies that segment to a spare place, and lends to that reader no
+// more.
 #pragma once
 
 #include <atomic>
@@ -20,7 +22,7 @@ enum Purpose { kCollectives, kMail, kPurposes };
 constexpr size_t kOutboxBytes[kPurposes] = {1 << 20, 512 << 10};
 constexpr uint32_t kCells = 128;
 constexpr uint32_t kLent = UINT32_MAX;
-constexpr size_t kSmallestLoan = 32 << 10;
+constexpr size_t kSmallestLoan = 32 << 10, kLargestLoan = 256 << 10;
 
 struct alignas(64) Cell {
   std::atomic<uint32_t> stamp;  // the message's number, counted from 1; written last
@@ -32,6 +34,7 @@ struct alignas(64) Cell {
 struct CellQueue {
   alignas(128) std::atomic<uint32_t> used;
   alignas(128) std::atomic<bool> borrows;  // set by a reader that can fetch
+  std::atomic<uint32_t> refused, spared;   // stamps: of a loan that it could not fetch, and of one copied instead
   alignas(128) Cell cells[kCells];
 };
 
@@ -52,6 +55,7 @@ class SharedFile {
   ~SharedFile();
 
   char* outbox(Purpose purpose) const;
+  char* spare() const;
   CellQueue& queue(Purpose purpose, size_t slot) const;
   Notice& notice(Purpose purpose) const;
 
@@ -70,7 +74,6 @@ class ShmLink {
   bool receive(const Region& region);
   void release();
   bool borrows() const { return outgoing_.borrows.load(); }
-  bool failed() const { return failed_; }
   // Whether the peer slept, and must now be woken.
   bool claim_wake() { return notice_.asleep.load() && notice_.asleep.exchange(0); }
   // The peer has left, so what it has not read must not hold the outbox.
@@ -79,38 +82,44 @@ class ShmLink {
 
  private:
   friend class Outbox;
-  bool has_used(uint32_t stamp);
+  bool has_used(int64_t count);
   bool fetch(uintptr_t from, char* to, size_t size) const;
 
   CellQueue &outgoing_, &incoming_;
   const std::span<const char> peer_outbox_;
+  const char* const peer_spare_;
   Notice& notice_;
   const pid_t pid_;
   Bytes staging_;
-  uint32_t written_ = 0, known_used_ = 0, read_ = 0;
-  bool forgotten_ = false, tried_fetching_ = false, failed_ = false;
+  int64_t written_ = 0, known_used_ = 0;  // wider than stamps, since a lease can outlive 2^32 small messages
+  uint32_t read_ = 0;
+  bool forgotten_ = false, tried_fetching_ = false;
 };
 
 // Hands out this rank's outbox in order, and takes it back as readers finish.
 class Outbox {
  public:
-  Outbox(Purpose purpose, const SharedFile& own) : data_(own.outbox(purpose)), capacity_(kOutboxBytes[purpose]) {}
+  Outbox(Purpose purpose, const SharedFile& own)
+      : data_(own.outbox(purpose)), spare_(own.spare()), capacity_(kOutboxBytes[purpose]) {}
   bool publish(std::span<ShmLink* const> readers, const Header& header, const Region& region, bool lend);
+  // Copies a loan that the reader could not fetch, and says whether it did.
+  bool make_good(ShmLink& reader);
 
  private:
   struct Lease {
     uint64_t start;
     ShmLink* reader;
-    uint32_t stamp;
+    int64_t count;
   };
   void fill(char* slot, const Region& region);
 
-  char* const data_;
+  char *const data_, *const spare_;
   const size_t capacity_;
   uint64_t head_ = 0;
   uint64_t filled_ = 0;
   Seconds cost_[2] = {1e-9, 1e-9};  // of a byte, written to the cache or streamed
   std::deque<Lease> leases_;
+  Lease spare_lease_{};
 };
 
 }  // namespace aiocoll
