@@ -11,11 +11,20 @@ from pathlib import Path
 PRELUDE = "import asyncio, os, signal, sys, numpy as np, aiocoll\nRANK = int(os.environ['RANK'])\n"
 
 
+def is_engine(task):
+    """A thread that has been joined can still be listed for a moment, flagged as exiting."""
+    try:
+        name, _, fields = (task / "stat").read_text().rpartition(") ")
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+    return name.endswith("aiocoll-engine") and not int(fields.split()[6]) & 4
+
+
 def holdings():
     """What a leak would pile up. Python's own view of threads would miss the engine's."""
     return {
         "descriptors": len(os.listdir("/proc/self/fd")),
-        "threads": sum(path.read_text().startswith("aiocoll") for path in Path("/proc/self/task").glob("*/comm"))
+        "threads": sum(map(is_engine, Path("/proc/self/task").iterdir()))
         + sum(thread.name.startswith("aiocoll") for thread in threading.enumerate()),
         "mappings": Path("/proc/self/maps").read_text().count("memfd:aiocoll"),
     }

@@ -263,6 +263,20 @@ async def test_all_ranks_recover_from_a_timeout(transport):
     assert await run_in_loop(rank, 3, transport=transport) == [[0, 1, 2]] * 3
 
 
+async def aborts_after_each_call(group):
+    for _ in range(100):
+        assert await group.all_reduce(np.ones(1)) == 2
+        if group.rank == 1:
+            group.abort()
+        await group.wait_broken()
+        group = await group.recover()
+        await asyncio.sleep(0.001 * group.rank)  # so that rank 0 has gone to sleep in its call
+
+
+async def test_a_fault_does_not_overtake_the_data_sent_before_it():
+    await run_in_processes(aborts_after_each_call, 2)
+
+
 async def test_half_of_the_ranks_are_too_few_unless_min_size_says_so():
     async with ranks(2) as (group, peer):
         await peer.close()

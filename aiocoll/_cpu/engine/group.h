@@ -103,6 +103,7 @@ class Group {
   Status status_of(int peer);
   void give_up(Op& op, Fault::Kind kind);
   void mismatch(CallId call, const Record* own, int peer);
+  void finish_what_has_come();
   void break_for(int peer, int origin);
   void break_with(std::string reason);
   void diagnose(Fault fault, CallId call, int peer);

@@ -8,7 +8,7 @@ namespace aiocoll {
 namespace {
 
 constexpr Seconds kDiagnosisTime = 0.07;
-constexpr size_t kMostWaitsTold = 16;
+constexpr size_t kMostWaitsTold = 16, kMostLastSteps = 32;
 
 }  // namespace
 
@@ -69,6 +69,11 @@ void Group::mismatch(CallId call, const Record* own, int peer) {
   Fault fault{Fault::kMismatch, rank, describe(own), 0, {}, {own_status(own)}};
   fault.call.seq = call.seq;
   diagnose(std::move(fault), call, peer);
+}
+
+// A peer's news can overtake the data that it sent first, and should not fail a call that lacks nothing more.
+void Group::finish_what_has_come() {
+  for (size_t steps = 0; steps < kMostLastSteps && working() && pump();) ++steps;
 }
 
 void Group::break_for(int peer, int origin) {

@@ -119,6 +119,7 @@ void Group::on_frame(int from, Frame kind, std::string_view body) {
       valid(fault.origin);
       for (const Status& status : fault.statuses) valid(status.rank);
       if (fault.kind > Fault::kAbort) throw ProtocolError("a fault is of no known kind");
+      finish_what_has_come();
       if (!working()) return;
       halt(std::move(fault));
       return settle();
@@ -187,6 +188,7 @@ void Group::lose(int lost, Presence presence, int origin) {
   }
   peer.channel.close();
   if (std::exchange(peer.asked, false) && --unanswered_ == 0) conclude();
+  finish_what_has_come();
   break_for(lost, origin);
   port_->push({Event::kGone, id, lost, {}, static_cast<int>(presence)});
 }
