@@ -62,12 +62,13 @@ def test_an_installed_copy_runs_the_main_job(source, tmp_path):
     run("venv", tmp_path / "venv")
     tools = tmp_path / "venv/bin"
     if source == "git":
-        package = f"aiocoll[examples] @ git+file://{ROOT}"
+        package = f"git+file://{ROOT}"
     else:
         run("build", f"--{source}", "--outdir", tmp_path / "dist")
-        package = f"{next((tmp_path / 'dist').iterdir())}[examples]"
+        package = next((tmp_path / "dist").iterdir())
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    subprocess.run([tools / "pip", "install", "--quiet", package], cwd=tmp_path, env=env, check=True)
+    install = [tools / "pip", "install", "--quiet", package, "scikit-learn", "tqdm"]
+    subprocess.run(install, cwd=tmp_path, env=env, check=True)
     assert next((tmp_path / "venv").rglob("aiocoll/py.typed")).exists()
     command = [tools / "aiocoll", "run", "-n", "4", ROOT / "examples/train_digits.py"]
     assert "ranks: True" in subprocess.check_output(command, cwd=tmp_path, env=env, text=True)
