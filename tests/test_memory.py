@@ -35,7 +35,8 @@ async def growth_over_cycles(outer, port, cycles):
         del group
         gc.collect()
         sizes.append((resident_bytes(), holdings()))
-    assert sizes[0][1] == sizes[1][1]
+        await outer.barrier()  # a peer that left before the count would take a descriptor with it
+    assert sizes[0][1] == sizes[1][1], sizes
     return sizes[1][0] - sizes[0][0]
 
 
