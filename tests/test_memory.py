@@ -1,7 +1,6 @@
 import gc
 
 import numpy as np
-import pytest
 from processes import holdings, resident_bytes
 
 import aiocoll
@@ -41,7 +40,6 @@ async def growth_over_cycles(outer, port, cycles):
     return sizes[1][0] - sizes[0][0]
 
 
-@pytest.mark.slow
 async def test_memory_is_flat_over_a_thousand_inits(port):
     growth = await run_in_processes(growth_over_cycles, 2, port, 1000)
     print("growth in bytes over the second half:", growth)

@@ -1,11 +1,12 @@
 """Opens connections on which both ends have proved that they hold the token, without sending it.
 
-The listener greets with a nonce; the dialler answers with its own nonce and a proof; the listener gives its verdict
-and its proof. So a stranger learns nothing to guess a token from. Every read is exact: afterwards the socket holds
-only what the peer sent next, and can be handed to the engine.
+Each end opens with a nonce; the dialler then sends its proof; the listener gives its verdict and its proof. So a
+stranger learns nothing to guess a token from. Every read is exact: afterwards the socket holds only what the peer
+sent next, and can be handed to the engine.
 """
 
 import asyncio
+import contextlib
 import errno
 import hmac
 import os
@@ -25,7 +26,8 @@ OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 
 _MAGIC = b"aiocoll\0"
 _GREETING = struct.Struct("!8sH8s?32s")  # magic, version, service, out of descriptors, nonce
-_ANSWER = struct.Struct("!8sH32s32s")  # magic, version, nonce, proof
+_OPENING = struct.Struct("!8sH32s")  # magic, version, nonce
+_PROOF_SIZE = 32
 _VERDICT = struct.Struct("!?32s")  # accepted, proof
 _LENGTH = struct.Struct("!I")
 _BACKLOG = 8192
@@ -146,6 +148,10 @@ def _same_user(sock: socket.socket) -> bool:
 async def _prove(sock: socket.socket, token: str | None, service: str, where: str) -> None:
     if not _same_user(sock):
         raise PermissionError(f"{where} belongs to another user")
+    ours = os.urandom(32)
+    # Speak first. A listener that closes during TCP's handshake may send no reset until data reaches it.
+    with contextlib.suppress(BrokenPipeError):  # one that has hung up may have said why
+        await _send_all(sock, _OPENING.pack(_MAGIC, VERSION, ours))
     magic, version, offered, full, theirs = _GREETING.unpack(await _recv_exactly(sock, _GREETING.size))
     if magic == _MAGIC and version != VERSION:
         raise AuthError(
@@ -156,8 +162,7 @@ async def _prove(sock: socket.socket, token: str | None, service: str, where: st
         raise ConnectionError(f"what answers at {where} is not an aiocoll {service}")
     if full:
         raise OSError(errno.EMFILE, f"the {service} at {where} has run out of file descriptors; raise its `ulimit -n`")
-    ours = os.urandom(32)
-    await _send_all(sock, _ANSWER.pack(_MAGIC, VERSION, ours, _proof(token, "dialler", service, theirs + ours)))
+    await _send_all(sock, _proof(token, "dialler", service, theirs + ours))
     accepted, proof = _VERDICT.unpack(await _recv_exactly(sock, _VERDICT.size))
     if not accepted or not hmac.compare_digest(proof, _proof(token, "listener", service, theirs + ours)):
         held = "holds another token, or none" if token else "wants a token, and this process has none"
@@ -170,9 +175,10 @@ async def challenge(sock: socket.socket, token: str | None, service: str) -> boo
         return False
     ours = os.urandom(32)
     await _send_all(sock, _GREETING.pack(_MAGIC, VERSION, service.encode(), False, ours))
-    magic, version, theirs, proof = _ANSWER.unpack(await _recv_exactly(sock, _ANSWER.size))
+    magic, version, theirs = _OPENING.unpack(await _recv_exactly(sock, _OPENING.size))
     if (magic, version) != (_MAGIC, VERSION):
         return False
+    proof = await _recv_exactly(sock, _PROOF_SIZE)
     accepted = hmac.compare_digest(proof, _proof(token, "dialler", service, ours + theirs))
     await _send_all(sock, _VERDICT.pack(accepted, _proof(token, "listener", service, ours + theirs) * accepted))
     return accepted

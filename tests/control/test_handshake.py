@@ -122,6 +122,38 @@ async def test_a_socket_that_connects_to_itself_is_refused_and_frees_the_port(mo
         assert await round_trip(address) == 1
 
 
+async def test_a_listener_that_closes_during_the_tcp_handshake_is_noticed(monkeypatch):
+    connect = handshake._connect
+
+    async def lose_the_race(family, name):
+        sock = await connect(family, name)
+        listener.close()
+        return sock
+
+    monkeypatch.setattr(handshake, "_connect", lose_the_race)
+    with listen("127.0.0.1", 0) as listener:
+        # The kernel then holds the connection half open, so closing sends no reset: the race, every time.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 1000)
+        with pytest.raises(ConnectionResetError):
+            await dial(listener.getsockname(), None, "rank")
+
+
+@pytest.mark.parametrize("local", [False, True])
+async def test_a_listener_that_has_hung_up_is_still_heard(monkeypatch, local):
+    connect, name = handshake._connect, f"aiocoll-test-{os.getpid()}"
+
+    async def turned_away(family, name):
+        sock = await connect(family, name)
+        with listener.accept()[0] as peer:
+            peer.send(handshake.out_of_descriptors("rank"))
+        return sock
+
+    monkeypatch.setattr(handshake, "_connect", turned_away)
+    with listen_local(name) if local else listen("127.0.0.1", 0) as listener:
+        with pytest.raises(OSError, match="run out of file descriptors"):
+            await dial(name if local else listener.getsockname(), None, "rank")
+
+
 async def test_a_silent_stranger_is_dropped(monkeypatch):
     monkeypatch.setattr(acceptor, "HANDSHAKE_TIMEOUT", 0.05)
     with echo() as (address, _):
