@@ -1,4 +1,6 @@
+import ctypes
 import gc
+import sys
 
 import numpy as np
 from processes import holdings, resident_bytes
@@ -34,10 +36,13 @@ async def growth_over_cycles(outer, port, cycles):
                 await group.all_reduce(np.ones(1000))
         del group
         gc.collect()
-        sizes.append((resident_bytes(), holdings()))
+        ctypes.CDLL(None).malloc_trim(0)  # what the allocator keeps in reserve is no leak
+        sizes.append((resident_bytes(), sys.getallocatedblocks(), holdings()))
         await outer.barrier()  # a peer that left before the count would take a descriptor with it
-    assert sizes[0][1] == sizes[1][1], sizes
-    return sizes[1][0] - sizes[0][0]
+    (resident, blocks, held), (resident_after, blocks_after, held_after) = sizes
+    assert held_after == held
+    assert blocks_after - blocks < cycles // 2, "a Python object leaks in each cycle"
+    return resident_after - resident
 
 
 async def test_memory_is_flat_over_a_thousand_inits(port):
