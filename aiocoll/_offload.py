@@ -1,7 +1,8 @@
 """Runs a backend's blocking methods for one group, under the engine's ordering, checks and deadlines.
 
 The engine matches each call across ranks and then holds it. A lane, which is a thread, runs the backend's part and
-releases it. A call's end reaches the caller through its lane too, and so never while the backend still runs it.
+releases it; it ends once the peers have released theirs. That end reaches the caller through the lane too, and so
+never while the backend still runs the call.
 """
 
 import collections

@@ -179,6 +179,30 @@ async def test_giving_up_aborts_the_backend_and_waits_for_it(how):
             await other
 
 
+class Fooled(Stuck):
+    """On rank 1 it returns at once, as a kernel may when its peer's is aborted."""
+
+    def all_reduce(self, x, out, op):
+        if self.context.rank == 0:
+            self.freed.wait()
+
+    def send(self, x, dst):
+        self.freed.wait()
+
+    def recv(self, x, src):
+        pass
+
+
+@pytest.mark.parametrize("collective", [True, False], ids=["all_reduce", "recv"])
+async def test_no_rank_keeps_what_came_from_an_aborted_method(collective, transport):
+    async with ranks(2, backend=Fooled, transport=transport) as (first, second):
+        fooled = second.all_reduce(np.ones(3)) if collective else second.recv(np.ones(3), 0)
+        with pytest.raises(OpTimeoutError):
+            await (first.all_reduce(np.ones(3), timeout=0.3) if collective else first.send(np.ones(3), 1, timeout=0.3))
+        with pytest.raises(AbortedError, match="rank 0 gave up"):
+            await fooled
+
+
 async def test_a_backend_that_ignores_abort_cannot_hang_the_caller(monkeypatch, caplog):
     class Deaf(Backend):
         def all_reduce(self, x, out, op):

@@ -11,8 +11,6 @@ from ..backend import Context
 from ..errors import DeviceError
 from .device import Device
 
-# An aborted kernel can feed its peers garbage, so the news that the group broke must reach them first.
-HEAD_START = 0.05
 ENQUEUE_PATIENCE = 1.0
 BLAME_PATIENCE = 0.5
 TEARDOWN_PATIENCE = 3.0
@@ -121,9 +119,7 @@ class Communicators:
         _check(self._aborted)
 
     def abort(self) -> None:
-        if made := self._retire():
-            time.sleep(HEAD_START)
-            _together(each.abort for each in made)
+        _together(each.abort for each in self._retire())
 
     def close(self) -> None:
         # Not abort: what this rank has sent may still be on its way out.

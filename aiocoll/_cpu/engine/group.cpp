@@ -102,22 +102,21 @@ bool Group::start(std::unique_ptr<Op> owned) {
     guarded([&] { return mailbox_.add(op), true; });
   }
   if (!leavers_.empty()) check_leavers();
-  if (working() && live_.contains(op_id) && (!op.seq || queue_.size() == 1)) attempt(op);
+  if (working() && live_.contains(op_id) && (!op.seq || queue_.size() == 1)) attempt(op, op.started);
   if (!std::exchange(attempting_, 0)) return true;
   if (working() && live_.contains(op_id)) deadlines_.emplace(deadline, op_id);
   return false;
 }
 
 // The caller runs its own op for a bounded time, which for a small one is usually enough.
-void Group::attempt(const Op& op) {
+void Group::attempt(const Op& op, Seconds started) {
   if (std::max(op.in.size(), op.out.size()) > kAttemptBytes) return;
   const bool collective = op.seq;
   const uint64_t op_id = op.id;
-  const Seconds started = op.started;
   (collective ? collective_links_ : mail_links_).set_asleep(false);
   for (Seconds moved_at = started;;) {
     const bool moved = guarded([&] { return collective ? pump_collectives() : mailbox_.advance(); });
-    if (!attempting_ || !working() || !live_.contains(op_id) || op.ready) return;
+    if (!working() || !live_.contains(op_id) || op.ready) return;
     const Seconds time = now();
     if (moved) moved_at = time;
     if (time - started > kAttemptTime || (!moved && time - moved_at >= spin)) return;
@@ -151,7 +150,10 @@ bool Group::pump() {
 }
 
 void Group::complete(Op& op) {
-  if (op.call->held && !std::exchange(op.ready, true)) return op.port->push({Event::kReady, op.id});
+  if (op.call->held && !op.released) {
+    op.ready = true;
+    return op.port->push({Event::kReady, op.id});
+  }
   if (op.seq) {
     queue_.pop_front();
     finished_ = op.seq;
@@ -202,10 +204,31 @@ void Group::give_up(uint64_t op_id, Fault::Kind kind) {
   if (working() && found != live_.end()) give_up(*found->second, kind);
 }
 
+// A backend that is aborted may feed its peers garbage, and they cannot tell. Its rank never gets past this check, so
+// a held op succeeds only once all who fed it have: a collective meets a second time, and a receive awaits kSent.
 void Group::release(uint64_t op_id) {
   Visit visit(*this);
   const auto found = live_.find(op_id);
-  if (working() && found != live_.end() && found->second->ready) complete(*found->second);
+  if (!working() || found == live_.end() || !found->second->ready) return;
+  Op& op = *found->second;
+  op.ready = false;
+  op.released = true;
+  if (op.seq) return attempt(op, now());
+  if (op.peer == rank) return complete(op);
+  if (op.call->kind == Call::kSend) {
+    post(op.peer, Frame::kSent);
+    return complete(op);
+  }
+  peers_[op.peer].unconfirmed.push_back(op_id);
+  confirm_receives(op.peer);
+}
+
+// Both ends' backends take the messages between them in one order.
+void Group::confirm_receives(int from) {
+  for (Peer& peer = peers_[from]; working() && peer.sent && !peer.unconfirmed.empty(); --peer.sent) {
+    complete(*live_.at(peer.unconfirmed.front()));
+    peer.unconfirmed.erase(peer.unconfirmed.begin());
+  }
 }
 
 void Group::restore(const Call& receive, const Memory& message) {

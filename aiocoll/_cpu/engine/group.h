@@ -69,6 +69,9 @@ class Group {
     Seconds heard = kNever;  // silence counts only once its engine has spoken
     CallId probe;            // a call of its own that this rank has yet to make
     bool asked = false;
+    // Held messages: how many its backend has sent that no receive has claimed, and the receives that wait for that.
+    uint64_t sent = 0;
+    std::vector<uint64_t> unconfirmed;
   };
   // Takes the lock for a caller, and afterwards has the engine look at what changed.
   struct Visit {
@@ -86,10 +89,11 @@ class Group {
   // group.cpp
   template <class Action>
   bool guarded(Action action);
-  void attempt(const Op& op);
+  void attempt(const Op& op, Seconds started);
   bool pump();
   bool pump_collectives();
   void complete(Op& op);
+  void confirm_receives(int peer);
   void end(Op& op, Event::Kind kind);
   const Record* find(CallId call) const;
   const Record* latest() const;

@@ -144,6 +144,9 @@ void Group::on_frame(int from, Frame kind, std::string_view body) {
       compare(from, goodbye.last);
       return check_leavers();
     }
+    case Frame::kSent:
+      ++peer.sent;
+      return confirm_receives(from);
     case Frame::kNote: {
       Event event{Event::kNote, id, from};
       Region{event.blobs[0].at_least(body.size()), body.size()}.write(body.data());

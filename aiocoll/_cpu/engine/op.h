@@ -73,7 +73,8 @@ struct Op : Record {
   Seconds timeout;
   std::shared_ptr<Port> port;
   Blobs blobs;
-  bool ready = false;  // held, and matched
+  bool ready = false;     // held, matched, and now with its backend
+  bool released = false;  // held, and its backend has finished
 
   const Memory& input() const { return in_place ? out : in; }
 };
