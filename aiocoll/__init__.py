@@ -1,5 +1,6 @@
 """Collective communication for asyncio: every collective is a future."""
 
+import asyncio as _asyncio
 import os as _os
 
 from . import backend
@@ -48,3 +49,6 @@ __all__ = [
 ]
 
 _engine.skip_frames_under(_os.path.dirname(__file__) + _os.sep)
+_engine.skip_frames_under(_asyncio.tasks.__file__)
+_engine.stop_at_frames_under(_asyncio.events.__file__)
+_engine.stop_at_frames_under(_asyncio.runners.__file__)  # uvloop has no frames of its own

@@ -1,4 +1,5 @@
 import asyncio
+import sys
 
 import numpy as np
 import pytest
@@ -81,3 +82,13 @@ async def test_split_against_dup_and_disagreeing_orders_are_mismatches():
         errors = await asyncio.gather(a.new_group([0, 1]), b.new_group([1, 0]), return_exceptions=True)
         errors += await asyncio.gather(a.dup(), b.split(0), return_exceptions=True)
         assert all(isinstance(error, aiocoll.MismatchError) for error in errors)
+
+
+async def test_a_call_site_is_never_in_asyncio():
+    async with ranks(2) as (a, b):
+        bare = asyncio.create_task(a.dup())
+        with pytest.raises(aiocoll.MismatchError) as caught:
+            await asyncio.wait_for(b.split(0), 60)
+        await asyncio.gather(bare, return_exceptions=True)
+    waited = "test_mismatch.py" if sys.version_info >= (3, 12) else "an unknown place"  # 3.11's wait_for makes a task
+    assert f"dup() at an unknown place; rank 1 called split() at {waited}" in str(caught.value)

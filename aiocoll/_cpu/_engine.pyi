@@ -10,6 +10,9 @@ def is_plain(arrays: list[Any], /) -> bool:
 def reduce_portably(dtype: str, op: str, inputs: list[Any], out: Any, divisor: int, /) -> None:
     """Run the kernel that a processor without vector extensions would, so that any machine can test it."""
 
+def stop_at_frames_under(prefix: str, /) -> None:
+    """Files with this prefix run tasks: a call whose frames lead there has no known site."""
+
 def skip_frames_under(prefix: str, /) -> None:
     """Files with this prefix are a library's: a call's site is further out."""
 

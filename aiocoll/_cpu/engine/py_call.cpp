@@ -54,7 +54,8 @@ bool append_array(Memory& memory, PyObject* array, bool writable) {
 }
 
 // Where frames are, by code object and instruction, since finding a line takes longer than a small call does. A
-// library's frame has no file. Never freed: by the time static objects are destroyed, Python has gone.
+// library's frame has no file, and an event loop's an empty one. Never freed: by the time static objects are destroyed,
+// Python has gone.
 struct Sources {
   static constexpr size_t kMostKept = 4096, kLongestName = 200;
   struct Entry {
@@ -65,7 +66,7 @@ struct Sources {
   struct Hash {
     size_t operator()(const Key& key) const { return reinterpret_cast<size_t>(key.first) + key.second; }
   };
-  std::vector<std::string> libraries;
+  std::vector<std::string> libraries, loops;
   std::unordered_map<Key, Entry, Hash> sites;
 
   Site site_of(PyFrameObject* frame) {
@@ -75,7 +76,10 @@ struct Sources {
     const nb::bytes encoded = nb::cast<nb::bytes>(code.attr("co_filename").attr("encode")("utf-8", "replace"));
     const std::string_view name(encoded.c_str(), encoded.size());
     Site site;
-    if (std::ranges::none_of(libraries, [&](auto& prefix) { return name.starts_with(prefix); })) {
+    const auto holds = [&](auto& prefix) { return name.starts_with(prefix); };
+    if (std::ranges::any_of(loops, holds)) {
+      site.file = std::make_shared<std::string>();
+    } else if (std::ranges::none_of(libraries, holds)) {
       site.file = std::make_shared<std::string>(name.substr(name.size() - std::min(name.size(), kLongestName)));
       site.line = PyFrame_GetLineNumber(frame);
     }
@@ -144,6 +148,10 @@ void bind_call(nb::module_& module) {
     std::vector<const char*> pointers;
     for (size_t at = 0; at < from.size(); at += to.size()) pointers.push_back(from.direct(at, to.size()));
     kernel(to.direct(0, to.size()), pointers.data(), pointers.size(), to.size(), divisor);
+  });
+  module.def("stop_at_frames_under", [](std::string prefix) {
+    sources.loops.push_back(std::move(prefix));
+    std::exchange(sources.sites, {});
   });
   module.def("skip_frames_under", [](std::string prefix) {
     sources.libraries.push_back(std::move(prefix));
