@@ -1,6 +1,8 @@
 """The process that `testing.run_in_processes` starts for each rank."""
 
 import asyncio
+import copyreg
+import functools
 import importlib.machinery
 import importlib.util
 import operator
@@ -13,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ._init import init
+from .testing import _pytest_outcome
 
 
 def _exit_with_parent() -> None:
@@ -39,6 +42,17 @@ async def _run(directory: Path, rank: int) -> Any:
         return await function(group, *args)
 
 
+def _let_pytest_outcomes_travel() -> None:
+    """They claim to be built-ins, where pickle does not find them."""
+
+    def reduce(name: str, error: Any) -> Any:
+        return _pytest_outcome, (name, error.msg), vars(error)
+
+    if pytest := sys.modules.get("pytest"):
+        for name in "skip", "xfail", "fail":
+            copyreg.pickle(getattr(pytest, name).Exception, functools.partial(reduce, name))
+
+
 def main(directory: Path, rank: int) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
@@ -46,9 +60,10 @@ def main(directory: Path, rank: int) -> None:
     except BaseException as error:
         report = f"on rank {rank}:\n{traceback.format_exc()}"
         error.add_note(report)
+        _let_pytest_outcomes_travel()
         try:
             pickle.loads(outcome := pickle.dumps((True, error)))
-        except Exception:  # as with pytest's own exceptions
+        except Exception:  # such as one whose constructor takes other arguments than it keeps
             outcome = pickle.dumps((True, RuntimeError(report)))
     (directory / str(rank)).write_bytes(outcome)
 
