@@ -14,8 +14,8 @@ from ._offload import Job
 from ._values import DEFAULT, seconds
 from ._work import abandon, outcome
 
-_SIGNAL_CHECK = 0.05  # Python handles Ctrl-C only between waits
-_PATIENCE = 6.0  # longer than a cancelled call can take to end
+SIGNAL_CHECK = 0.05  # Python handles Ctrl-C only between waits
+CANCEL_PATIENCE = 6.0  # longer than a cancelled call can take to end
 
 
 class Blocking(Calls[Any]):
@@ -42,7 +42,7 @@ class Blocking(Calls[Any]):
                 raise_if_cancelled()
         except BaseException:
             self._core.cancel(op)
-            deadline = time.monotonic() + _PATIENCE  # the interrupt may have lost an end that was just taken
+            deadline = time.monotonic() + CANCEL_PATIENCE  # the interrupt may have lost an end that was just taken
             while not _wait(ends, taken) and time.monotonic() < deadline:
                 pass
             if taken:
@@ -70,8 +70,8 @@ def _wait(ends: Any, taken: list[Any]) -> bool:
     if taken:
         return True
     if isinstance(ends, _engine.Port):
-        taken += [(kind, detail) for _, _, kind, _, detail in ends.take(_SIGNAL_CHECK)]
+        taken += [(kind, detail) for _, _, kind, _, detail in ends.take(SIGNAL_CHECK)]
     else:
         with contextlib.suppress(queue.Empty):
-            taken.append(ends.get(timeout=_SIGNAL_CHECK))
+            taken.append(ends.get(timeout=SIGNAL_CHECK))
     return bool(taken)

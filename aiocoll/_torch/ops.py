@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from .._blocking import _PATIENCE, _SIGNAL_CHECK, raise_if_cancelled
+from .._blocking import CANCEL_PATIENCE, SIGNAL_CHECK, raise_if_cancelled
 from .._calls import NEEDS_CHECKS, Calls, Timeout
 from .._control.mesh import Mesh
 from .._cpu import _engine
@@ -62,7 +62,7 @@ class Op:
                 self._ends_within(math.inf)
         except BaseException:
             self.give_up()
-            self._ends_within(_PATIENCE)
+            self._ends_within(CANCEL_PATIENCE)
             raise
 
     async def wait_in_loop(self) -> None:
@@ -96,7 +96,7 @@ class Op:
 
     def _ends_within(self, limit: float, check: Callable[[], None] = lambda: None) -> bool:
         deadline = time.monotonic() + limit
-        while not self.poll(min(_SIGNAL_CHECK, deadline - time.monotonic())):
+        while not self.poll(min(SIGNAL_CHECK, deadline - time.monotonic())):
             if time.monotonic() >= deadline:
                 return False
             check()

@@ -149,9 +149,9 @@ async def test_a_listener_that_has_hung_up_is_still_heard(monkeypatch, local):
         return sock
 
     monkeypatch.setattr(handshake, "_connect", turned_away)
-    with listen_local(name) if local else listen("127.0.0.1", 0) as listener:
-        with pytest.raises(OSError, match="run out of file descriptors"):
-            await dial(name if local else listener.getsockname(), None, "rank")
+    listener = listen_local(name) if local else listen("127.0.0.1", 0)
+    with listener, pytest.raises(OSError, match="run out of file descriptors"):
+        await dial(name if local else listener.getsockname(), None, "rank")
 
 
 async def test_a_silent_stranger_is_dropped(monkeypatch):
