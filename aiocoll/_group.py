@@ -14,6 +14,7 @@ from typing import Any, Self
 from ._blocking import Blocking
 from ._calls import NEEDS_CHECKS, Calls, Timeout
 from ._control import founding, recovery
+from ._control.agreement import Agreement
 from ._control.diagnosis import Member
 from ._control.mesh import CLOSE_PATIENCE, Mesh
 from ._control.store_client import Store
@@ -23,9 +24,12 @@ from ._cpu.program import Program
 from ._dynamo import hide_calls
 from ._offload import Job
 from ._router import Router
-from ._values import DEFAULT, MAX_RANKS, Duration, integer, seconds
+from ._spec import Spec
+from ._values import DEFAULT, MAX_RANKS, Duration, finite, integer, seconds
 from ._work import Inbox, Work
-from .errors import GroupError, InitTimeoutError
+from .errors import AbortedError, GroupError, InitTimeoutError, MismatchError, PeerLostError
+
+_AGREE = Spec("agree")
 
 
 class Group(Calls[Work[Any]]):
@@ -115,11 +119,24 @@ class Group(Calls[Work[Any]]):
     async def agree(self, ok: object, *, timeout: Timeout = DEFAULT) -> bool:
         """Whether every living rank passed true: the same answer on every survivor, on a broken group too.
 
-        A timeout or cancelling breaks the group, but this rank's vote still counts.
+        It takes its place in the group's order. A rank that made another call there gets `MismatchError`, and may then
+        vote. A timeout or cancelling breaks the group, but this rank's vote still counts.
         """
         limit = self._op_timeout if timeout is DEFAULT else seconds(timeout, "timeout")
-        agreed: bool = await self._control(recovery.agree(self._mesh, bool(ok), limit))
-        return agreed
+        vote = bool(ok)
+        if self._mesh.closing:
+            raise RuntimeError("the group is closed, or has been replaced")
+        # While the group is whole, this barrier brings the checks and the diagnosis that every collective has.
+        meeting = self._start(self._router.program(_AGREE), None, None, 0, timeout, None, None)
+        agreement = Agreement(self._mesh, vote, limit)
+        try:
+            with contextlib.suppress(AbortedError, MismatchError, PeerLostError):
+                await meeting
+            return bool(await self._control(agreement.verdict()))
+        except asyncio.CancelledError:
+            if not agreement.reached:
+                self.abort("agree() was cancelled")
+            raise
 
     async def recover(self, min_size: int | None = None, timeout: Timeout = DEFAULT) -> "Group":
         """A new group of the living ranks in their old order, then any newcomers. This group is spent.
@@ -202,7 +219,7 @@ async def open_group(mesh: Mesh) -> Group:
     try:
         offload = group._router.offload()
         try:
-            async with asyncio.timeout(options.timeout if options.timeout < float("inf") else None):
+            async with asyncio.timeout(finite(options.timeout)):
                 await group._control(mesh.unless_broken(in_daemon_thread(offload.connect)))
                 await group._control(mesh.unless_broken(mesh.exchange("backend ready", None)))
         except TimeoutError:

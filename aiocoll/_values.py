@@ -38,6 +38,11 @@ def seconds(value: Duration, name: str) -> float:
     return float(value)
 
 
+def finite(time: float) -> float | None:
+    """None for infinity, as asyncio and JSON want it."""
+    return time if time < math.inf else None
+
+
 def integer(value: Any, name: str, low: int, high: int) -> int:
     """An integer of any library, between `low` and `high` inclusive."""
     if type(value) is int and low <= value <= high:

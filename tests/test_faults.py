@@ -13,6 +13,7 @@ from processes import finish, line, scripts
 
 import aiocoll
 from aiocoll._control import consensus, recovery
+from aiocoll._control.diagnosis import Status
 from aiocoll.testing import ranks, run_in_loop, run_in_processes
 
 
@@ -303,12 +304,41 @@ async def test_agree_meets_recover_as_a_no():
     assert await run_in_loop(rank, 2) == [2, 2]
 
 
-async def test_agree_times_out_and_names_the_late_rank():
-    async with ranks(2) as (group, late):
-        with pytest.raises(aiocoll.OpTimeoutError, match="Not yet called by rank 1"):
-            await group.agree(True, timeout=0.05)
-        assert await late.agree(True)
+@pytest.mark.parametrize("broken", [False, True], ids=["whole", "broken"])
+async def test_agree_times_out_and_names_the_late_rank_and_its_last_call(broken):
+    async with ranks(2, peer_timeout=2) as (group, late):
+        await asyncio.gather(group.barrier(), late.barrier())
+        if broken:
+            late.abort()
+            await group.wait_broken()
+            await until(lambda: Status.read(group._core.survey()[1]).last)  # which a heartbeat brings
+        last_call = r"Rank 1 \(host .*\) has not called it: its last (known )?call was seq=1 at test_faults.py:"
+        with pytest.raises(aiocoll.OpTimeoutError, match=last_call) as caught:
+            await group.agree(False, timeout=0.05)
+        assert (caught.value.op, caught.value.missing) == ("agree", [1])
+        assert await late.agree(True) is False
         assert isinstance(await late.wait_broken(), aiocoll.AbortedError)
+
+
+@pytest.mark.parametrize("turns", [1, 2, 50])
+async def test_a_cancelled_agree_breaks_the_group_and_its_vote_counts(turns):
+    async with ranks(2) as (group, late):
+        task = asyncio.create_task(group.agree(False))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        task.cancel()
+        assert isinstance(await late.wait_broken(), aiocoll.AbortedError)
+        assert await late.agree(True) is False
+
+
+async def test_a_rank_that_skips_a_collective_to_vote_no_frees_the_others(transport):
+    async def rank(group):
+        if group.rank:
+            with pytest.raises(aiocoll.MismatchError, match=r"rank 0 called agree\(\) at test_faults.py:"):
+                await group.all_reduce(np.ones(3))
+        return await group.agree(group.rank != 0), (await group.recover()).size
+
+    assert await run_in_loop(rank, 3, op_timeout=None, transport=transport) == [(False, 3)] * 3
 
 
 async def test_admit_takes_in_newcomers_and_otherwise_changes_nothing(port, transport):

@@ -1,7 +1,7 @@
 """Puts what the engines found into words and exceptions. No I/O."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .._cpu.codes import Cause, Presence
@@ -125,6 +125,16 @@ class Witness(NamedTuple):
         who = self.name(status.rank)
         return f'rank {self.rank}: group "{self.group}" lost {who}, which {_fate(status)}{_last(status)}.'
 
+    def absences(self, statuses: Sequence[Status]) -> str:
+        """Of ranks that have not called something, from their last heartbeats."""
+        return printable(self._describe(statuses, lambda status: f"has not called it{_last(status, fresh=False)}"))
+
+    def _describe(self, missing: Sequence[Status], state: Callable[[Status], str]) -> str:
+        sentences = [f"R{self.name(status.rank)[1:]} {state(status)}." for status in missing[:_MOST_DESCRIBED]]
+        if missing[_MOST_DESCRIBED:]:
+            sentences.append(f"Also missing: {name_ranks(status.rank for status in missing[_MOST_DESCRIBED:])}.")
+        return " ".join(sentences)
+
     def name(self, rank: int) -> str:
         return f"rank {rank} (host {self.members[rank].host}, pid {self.members[rank].pid})"
 
@@ -140,15 +150,8 @@ class Witness(NamedTuple):
         return f"rank {fault.origin}: {call.title} {what}{', '.join(filter(None, details))}). {self._blame(fault)}"
 
     def _blame(self, fault: Fault) -> str:
-        missing = _missing(fault)
-        sentences = [
-            f"R{self.name(status.rank)[1:]} {_fate(status, fault.seq)}{_last(status)}."
-            for status in missing[:_MOST_DESCRIBED]
-        ]
-        if missing[_MOST_DESCRIBED:]:
-            sentences.append(f"Also missing: {name_ranks(status.rank for status in missing[_MOST_DESCRIBED:])}.")
-        if sentences:
-            return " ".join(sentences)
+        if missing := _missing(fault):
+            return self._describe(missing, lambda status: _fate(status, fault.seq) + _last(status))
         if len({call.facts.name for _, call in _calls(fault)}) > 1:
             return self._mismatch(fault)
         behind = min(fault.statuses, key=lambda status: status.finished)
@@ -201,8 +204,8 @@ def _fate(status: Status, seq: int | None = None) -> str:
     }.get(status.presence, "is dead: its connection ended without a goodbye")
 
 
-def _last(status: Status) -> str:
-    sure = status.presence in (Presence.PRESENT, Presence.LEFT)
+def _last(status: Status, fresh: bool = True) -> str:
+    sure = fresh and status.presence in (Presence.PRESENT, Presence.LEFT)
     if status.last is None:
         return ": it has made no call in this group" if sure else ""
     last = status.last

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from .._values import name_ranks
+from .._values import finite, name_ranks
 from ..errors import InitTimeoutError
-from .mesh import Mesh, bounded
+from .mesh import Mesh
 from .node import Node
 from .rendezvous import Card
 from .wiring import Wiring
@@ -28,7 +28,7 @@ async def form(node: Node, roll: Roll, rank: int, timeout: float, watch: Watch =
     mesh = None
     try:
         with Wiring(node.endpoint, node.token, roll.id, rank, roll.cards) as wiring:
-            async with asyncio.timeout(bounded(timeout)):
+            async with asyncio.timeout(finite(timeout)):
                 await watch(wiring.connect(), False)
                 hosted = node.venue.store_id if node.venue.hosting else None
                 greeting = [wiring.first_neighbour, hosted]

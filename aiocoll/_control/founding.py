@@ -8,12 +8,12 @@ from collections.abc import Awaitable
 from typing import Any
 
 from .._cpu.codes import Presence
-from .._values import name_ranks
+from .._values import finite, name_ranks
 from ..errors import GroupError, InitTimeoutError, MismatchError, StoreError
 from .addresses import show
 from .formation import Roll, form
 from .launchers import Target
-from .mesh import Mesh, bounded
+from .mesh import Mesh
 from .node import Node
 from .recovery import WORLD
 from .rendezvous import meet
@@ -79,7 +79,7 @@ async def convene(parent: Mesh, ranks: list[int]) -> Mesh:
         raise RuntimeError("the group is closed")
     label, timeout = parent.next_label(f"ranks-{_digest(sorted(ranks))[:8]}."), parent.node.options.timeout
     try:
-        async with asyncio.timeout(bounded(timeout)):
+        async with asyncio.timeout(finite(timeout)):
             orders = await parent.unless_broken(parent.exchange(label, ranks, ranks))
     except TimeoutError:
         missing = parent.unheard(label, ranks)

@@ -10,14 +10,14 @@ import secrets
 import socket
 from collections.abc import Sequence
 
-from .._values import MAX_RANKS, printable
+from .._values import MAX_RANKS, finite, printable
 from ..errors import AuthError, GroupError, InitTimeoutError, StoreError
 from .addresses import show
 from .endpoint import MAX_MESSAGE, request
 from .formation import Roll, form
 from .handshake import recv_message, send_message
 from .launchers import Target
-from .mesh import Mesh, bounded
+from .mesh import Mesh
 from .node import Node
 from .rendezvous import Card, visit
 
@@ -112,7 +112,7 @@ async def join(node: Node, target: Target) -> Mesh:
         async with busy:
             try:
                 await send_message(sock, card["local_name"])
-                async with asyncio.timeout(bounded(3 * forming_patience(node))):
+                async with asyncio.timeout(finite(3 * forming_patience(node))):
                     fields, rank = await recv_message(sock, MAX_MESSAGE)
                     roll = Roll(*fields)
                     await enlist(roll.cards[rank])
@@ -125,7 +125,7 @@ async def join(node: Node, target: Target) -> Mesh:
     node.endpoint.handlers["invite"] = on_invite
     node.venue, card = await visit(target, timeout, node.make_card)
     try:
-        async with asyncio.timeout(bounded(timeout)):
+        async with asyncio.timeout(finite(timeout)):
             await enlist({**card, "waiting": True})
             while not admitted.done():
                 if node.venue.store._closed and not busy.locked():  # a survivor may host the next

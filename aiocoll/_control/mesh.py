@@ -3,7 +3,6 @@
 import asyncio
 import collections
 import contextlib
-import math
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -221,8 +220,3 @@ class Mesh:
             self.parent.children |= self.children
             for child in self.children:
                 child.parent = self.parent
-
-
-def bounded(limit: float) -> float | None:
-    """A timeout as asyncio takes it."""
-    return limit if limit < math.inf else None

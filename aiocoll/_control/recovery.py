@@ -1,17 +1,16 @@
-"""Agreeing on a broken group, and replacing a group by one of its survivors or by a larger one."""
+"""Replaces a group by one of its survivors or by a larger one."""
 
 import asyncio
 import contextlib
 import logging
-from typing import Any
 
-from .._values import name_ranks
-from ..errors import GroupError, InitTimeoutError, OpTimeoutError, PeerLostError, StoreError
+from .._values import finite, name_ranks
+from ..errors import GroupError, InitTimeoutError, PeerLostError, StoreError
 from . import lobby
 from .addresses import show
 from .consensus import Ballot
 from .formation import Roll, form
-from .mesh import Mesh, bounded
+from .mesh import Mesh
 from .rendezvous import Card
 
 log = logging.getLogger("aiocoll")
@@ -19,43 +18,6 @@ log = logging.getLogger("aiocoll")
 WORLD = "world"
 ATTEMPTS = 5  # at forming a group while no member dies
 _LOBBY_CHECK = 0.05
-
-
-def _sum_up(votes: dict[int, Any]) -> dict[str, Any]:
-    """A vote is a bool from `agree`, or from `recover` the fewest ranks wanted: callers of either still meet."""
-    sizes = [vote for vote in votes.values() if not isinstance(vote, bool)]
-    return {
-        "voters": sorted(votes),
-        "agreed": all(vote is True for vote in votes.values()),
-        "least": max(sizes) if len(sizes) == len(votes) else None,
-    }
-
-
-async def agree(mesh: Mesh, ok: bool, timeout: float) -> bool:
-    if mesh.closing:
-        raise RuntimeError("the group is closed, or has been replaced")
-    loop = asyncio.get_running_loop()
-    ballot, started = Ballot(mesh, ok, _sum_up), loop.time()
-    try:
-        await asyncio.wait([ballot.task], timeout=bounded(timeout))
-    except asyncio.CancelledError:
-        if not ballot.task.done():
-            _give_up(mesh, ballot, f"was cancelled after {(loop.time() - started) * 1e3:.0f} ms")
-        raise
-    if ballot.task.done():
-        return bool(ballot.task.result()["agreed"])
-    elapsed = loop.time() - started
-    line = _give_up(mesh, ballot, f"timed out after {elapsed * 1e3:.0f} ms (timeout {timeout * 1e3:.0f} ms)")
-    facts: dict[str, Any] = {"seq": None, "op": "agree", "numel_in": 0, "numel_out": 0}
-    raise OpTimeoutError(line, rank=mesh.rank, timeout=timeout, elapsed=elapsed, missing=ballot.missing, **facts)
-
-
-def _give_up(mesh: Mesh, ballot: Ballot, what: str) -> str:
-    late = ", ".join(map(mesh.witness.name, ballot.missing[:8]))
-    line = f'rank {mesh.rank}: agree in group "{mesh.name}" {what}.' + f" Not yet called by {late}." * bool(late)
-    log.error("%s", line)
-    mesh.abort(line)
-    return line
 
 
 class Recovery:
@@ -69,15 +31,15 @@ class Recovery:
     async def wait(self, min_size: int | None, timeout: float) -> Mesh:
         mesh, self._least = self._mesh, min_size or self._majority
         if self._task is None or self._task.done():
-            self._ballot, self._all_came = Ballot(mesh, self._least, _sum_up), False
+            self._ballot, self._all_came = Ballot(mesh, self._least), False
             self._task = mesh.spawn(self._run())
         task = self._task
-        await asyncio.wait([task], timeout=bounded(timeout))
+        await asyncio.wait([task], timeout=finite(timeout))
         late = [] if self._all_came else self._ballot.missing
         if not task.done() and mesh.size - len(mesh.gone) - len(late) >= self._least:
             for rank in late:
                 mesh.core.exclude(rank)
-            await asyncio.wait([task], timeout=bounded(lobby.forming_patience(mesh.node)))
+            await asyncio.wait([task], timeout=finite(lobby.forming_patience(mesh.node)))
         if task.done():
             return task.result()
         why = f"{name_ranks(late)} did not call recover()" if late else "too few newcomers came"
@@ -102,7 +64,7 @@ class Recovery:
                     failures += not any(rank in mesh.gone for rank in survivors)
                 if failures == ATTEMPTS:
                     raise GroupError(f"rank {mesh.rank}: the survivors could not connect to each other; see their logs")
-            self._ballot = Ballot(mesh, self._least, _sum_up)
+            self._ballot = Ballot(mesh, self._least)
 
     def _check_quorum(self, survivors: list[int], least: int) -> None:
         mesh = self._mesh
@@ -190,7 +152,7 @@ async def _replace(mesh: Mesh, members: list[int], least: int, label: str) -> Me
         except (GroupError, InitTimeoutError, OSError) as error:
             log.warning("forming the next group failed: %s", error)
         try:
-            result = await Ballot(mesh, new is not None or too_few, _sum_up).task
+            result = await Ballot(mesh, new is not None or too_few).task
             if not result["agreed"] or result["voters"] != members:
                 raise _NotFormed
             if new is not None:

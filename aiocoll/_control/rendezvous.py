@@ -4,12 +4,11 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
-import math
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
-from .._values import name_ranks, printable
+from .._values import finite, name_ranks, printable
 from ..errors import InitTimeoutError, StoreError
 from .addresses import LOOPBACK, interface_address, is_loopback, show
 from .launchers import Target
@@ -93,7 +92,7 @@ class _Search:
         reporter = self._loop.create_task(report())
         try:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout_at(self._deadline if self._deadline < math.inf else None):
+                async with asyncio.timeout_at(finite(self._deadline)):
                     for pause in pauses():
                         try:
                             return await self._finder.attempt()

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 from .._opening import Opening
-from .._values import MAX_RANKS, Duration, integer, name_ranks, printable, seconds
+from .._values import MAX_RANKS, Duration, finite, integer, name_ranks, printable, seconds
 from ..errors import InitTimeoutError, StoreError
 from .addresses import clean_host, host_of, show
 from .handshake import DIAL_TIMEOUT, OUT_OF_DESCRIPTORS, dial, find_token
@@ -233,7 +233,7 @@ class Store:
 
     async def _ask_and_wait(self, request: list[Any], body: bytes, timeout: Duration) -> Any:
         limit = seconds(timeout, "timeout")
-        return await self._ask([*request, limit if limit < math.inf else None], body, limit + _GRACE)
+        return await self._ask([*request, finite(limit)], body, limit + _GRACE)
 
     async def _ask(self, request: list[Any], body: bytes, timeout: Duration) -> Any:
         limit = seconds(timeout, "timeout")
@@ -256,7 +256,7 @@ def connect_store(host: str, port: int, token: str | None = None, *, timeout: Du
     async def connect() -> Store:
         problem = "no answer"
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(limit if limit < math.inf else None):
+            async with asyncio.timeout(finite(limit)):
                 for pause in pauses():
                     try:
                         return Store(await Connection.open(host, port, token))

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import json
 import logging
-import math
 import os
 import secrets
 import time
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, get_type_hints
 
 from .._spec import Facts
-from .._values import printable
+from .._values import finite, printable
 from ..errors import Error
 from .diagnosis import Fault, blamed
 from .endpoint import machine_id
@@ -94,9 +93,7 @@ def _capture(mesh: "Mesh") -> Record:
     calls = []
     for seq, _, packed, file, line, started, ended, failed in mesh.core.history():
         facts, site = Facts.unpack(packed), f"{file.decode(errors='replace')}:{line}" if file else "an unknown place"
-        calls.append(
-            Span(seq or None, facts.name, facts.text, site, started, ended if ended < math.inf else None, failed)
-        )
+        calls.append(Span(seq or None, facts.name, facts.text, site, started, finite(ended), failed))
     raw = mesh.core.fault()
     return Record(
         group_id=mesh.id,
