@@ -75,9 +75,32 @@ async def test_a_failed_connection_names_both_ranks_and_the_address(port, monkey
         closed.bind(("127.0.0.1", 0))
         wrong = closed.getsockname()[1]
         monkeypatch.setattr(endpoint.Endpoint, "open", lambda *args: {**real(*args), "port": wrong})
-        errors = await open_all(f"tcp://127.0.0.1:{port}", 2, transport="tcp", timeout=1)
+        errors = await open_all(f"tcp://127.0.0.1:{port}", 2, transport="tcp", timeout=None)
     assert f"rank 0 cannot connect to rank 1 at 127.0.0.1:{wrong}" in str(errors[0])
-    assert isinstance(errors[1], aiocoll.InitTimeoutError) and errors[1].missing == [0]
+    assert f"rank 1 cannot connect to rank 0 at 127.0.0.1:{wrong}" in str(errors[1])
+
+
+async def test_a_rank_that_never_dials_is_named_at_the_timeout(port, monkeypatch):
+    monkeypatch.setattr(wiring, "request", lambda *_: asyncio.Event().wait())
+    errors = await open_all(f"tcp://127.0.0.1:{port}", 2, timeout=1)
+    assert [(type(error), error.missing) for error in errors] == [(aiocoll.InitTimeoutError, [r]) for r in (1, 0)]
+
+
+@pytest.mark.parametrize("victim", [0, 1, 3])
+async def test_a_death_between_meeting_and_connecting_is_named_without_a_timeout(port, victim):
+    source = f"""
+        if RANK == {victim}:
+            aiocoll._control.founding.form = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+
+        async def main():
+            try:
+                await aiocoll.init(timeout=None)
+            except aiocoll.PeerLostError as error:
+                print(error.ranks)
+        asyncio.run(main())
+    """
+    async with aiocoll.serve_store("127.0.0.1", port), scripts(source, 4, port) as ranks:
+        assert [await finish(rank) for rank in ranks if rank is not ranks[victim]] == [f"[{victim}]\n"] * 3
 
 
 @pytest.mark.parametrize("separate_store", [False, True])

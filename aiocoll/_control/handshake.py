@@ -101,6 +101,17 @@ async def dial(address: tuple[str, int] | str, token: str | None, service: str) 
     return sock
 
 
+async def knock(address: tuple[str, int], patience: float) -> None:
+    """Raises `ConnectionRefusedError` if nothing listens there. The kernel answers, however busy the process is."""
+    try:
+        async with asyncio.timeout(patience):
+            (await _connect_any(address)).close()
+    except ConnectionRefusedError:
+        raise
+    except OSError:
+        pass  # which says nothing of the process
+
+
 async def _connect_any(address: tuple[str, int] | str) -> socket.socket:
     if isinstance(address, str):
         return await _connect(socket.AF_UNIX, "\0" + address)

@@ -12,13 +12,16 @@ import socket
 from collections.abc import Sequence
 
 from .._cpu import _engine
+from .._values import printable
 from ..errors import PeerLostError
 from .addresses import show
 from .endpoint import Endpoint, request
-from .handshake import OUT_OF_DESCRIPTORS, ready
+from .handshake import OUT_OF_DESCRIPTORS, knock, ready
 from .rendezvous import Card
 
 DATA_LINKS = ("collectives", "mail")
+_KNOCK_EVERY, _KNOCK_EVERY_PER_RANK = 0.25, 0.01  # more slowly in a large group, whose ranks take longer to dial
+_STAY = 0.5
 
 
 def reserve(size: int) -> int:
@@ -73,6 +76,8 @@ class Wiring(contextlib.ExitStack):
             outcomes = await asyncio.gather(*map(self._connect, self.missing), return_exceptions=True)
         for outcome in outcomes:
             if outcome is not None:
+                # Hanging up at once would make this rank look dead to peers that have yet to find who really is.
+                await asyncio.sleep(_STAY)
                 raise outcome
 
     def hand_over(self) -> tuple[int, list[tuple[int, int, int, int, int, int]]]:
@@ -89,7 +94,9 @@ class Wiring(contextlib.ExitStack):
             if sockets[0].family != socket.AF_UNIX or not await self._swap_files(sockets[0], peer):
                 sockets += [await self._link(peer, purpose) for purpose in DATA_LINKS]
         except OSError as error:
-            where = f"rank {self._rank} cannot connect to rank {peer} at {self.address(peer)}"
+            card = self._cards[peer]
+            who = printable(f"host {card['host']}, pid {card['pid']}")
+            where = f"rank {self._rank} cannot connect to rank {peer} at {self.address(peer)} ({who})"
             if error.errno in OUT_OF_DESCRIPTORS:
                 raise OSError(error.errno, f"{where}: out of file descriptors; raise `ulimit -n`") from error
             raise PeerLostError(
@@ -99,7 +106,7 @@ class Wiring(contextlib.ExitStack):
 
     async def _link(self, peer: int, purpose: str) -> socket.socket:
         if peer < self._rank:
-            return self.enter_context(await self._endpoint.link(self._group, peer, purpose))
+            return self.enter_context(await self._await_link(peer, purpose))
         card, opening = self._cards[peer], ("link", self._group, self._rank, purpose)
         near = purpose == "control" and peer in self.slots
         while True:
@@ -114,6 +121,15 @@ class Wiring(contextlib.ExitStack):
                 if not near:
                     raise
                 near = False  # another machine, cloned from the same running image
+
+    async def _await_link(self, peer: int, purpose: str) -> socket.socket:
+        """Nothing else would show that a peer died before it dialled."""
+        card, interval = self._cards[peer], _KNOCK_EVERY + _KNOCK_EVERY_PER_RANK * len(self._cards)
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(interval):
+                    return await self._endpoint.link(self._group, peer, purpose)
+            await knock((card["address"], card["port"]), interval)
 
     async def _swap_files(self, sock: socket.socket, peer: int) -> bool:
         own = [self._files[self._rank]] if self._rank in self._files else []
