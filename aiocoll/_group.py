@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import traceback
 import warnings
 import weakref
 from collections.abc import Coroutine, Iterable
@@ -13,9 +12,9 @@ from typing import Any, Self
 
 from ._blocking import Blocking
 from ._calls import NEEDS_CHECKS, Calls, Timeout
-from ._control import founding, recovery
+from ._control import founding, recovery, succession
 from ._control.agreement import Agreement
-from ._control.diagnosis import Member
+from ._control.diagnosis import Member, raised
 from ._control.mesh import CLOSE_PATIENCE, Mesh
 from ._control.store_client import Store
 from ._control.thread import LoopStoppedError, in_daemon_thread
@@ -114,7 +113,7 @@ class Group(Calls[Work[Any]]):
             raise ValueError(f"ranks names a rank twice: {chosen}")
         if self.rank not in chosen:
             raise ValueError(f"rank {self.rank} is not in {chosen}: only the members call new_group")
-        return await self._make(founding.convene(self._mesh, chosen))
+        return await self._make(founding.assemble(self._mesh, chosen))
 
     async def agree(self, ok: object, *, timeout: Timeout = DEFAULT) -> bool:
         """Whether every living rank passed true: the same answer on every survivor, on a broken group too.
@@ -124,8 +123,10 @@ class Group(Calls[Work[Any]]):
         """
         limit = self._op_timeout if timeout is DEFAULT else seconds(timeout, "timeout")
         vote = bool(ok)
+        if self._mesh.successor:  # perhaps unknown to a caller who gave up waiting for it, and must now recover()
+            return False
         if self._mesh.closing:
-            raise RuntimeError("the group is closed, or has been replaced")
+            raise RuntimeError("the group is closed")
         # While the group is whole, this barrier brings the checks and the diagnosis that every collective has.
         meeting = self._start(self._router.program(_AGREE), None, None, 0, timeout, None, None)
         agreement = Agreement(self._mesh, vote, limit)
@@ -157,9 +158,9 @@ class Group(Calls[Work[Any]]):
         """
         mesh = self._mesh
         try:
-            someone_waits = self.rank == 0 and bool(await self._control(recovery.newcomers(mesh)))
+            someone_waits = self.rank == 0 and bool(await self._control(succession.newcomers(mesh)))
             someone_waits = await self._share("admit", someone_waits, 0, DEFAULT)
-            larger = someone_waits and await self._control(recovery.admit(mesh))
+            larger = someone_waits and await self._control(succession.admit(mesh))
         except asyncio.CancelledError:
             self.abort("admit() was cancelled")
             raise
@@ -194,7 +195,7 @@ class Group(Calls[Work[Any]]):
     ) -> None:
         if error is not None and not (isinstance(error, SystemExit) and not error.code):
             with contextlib.suppress(RuntimeError):  # in a forked child, where the group is not ours to break
-                self._mesh.abort_family(f"it raised {''.join(traceback.format_exception_only(error)).strip()}")
+                self._mesh.abort_family(raised(error))
         await self.close()
 
     async def _control(self, coroutine: Coroutine[Any, Any, Any]) -> Any:

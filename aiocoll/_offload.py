@@ -20,8 +20,8 @@ from typing import Any
 import numpy as np
 
 from ._arrays import Array, import_cupy
+from ._control.formation import WORLD
 from ._control.mesh import Mesh
-from ._control.recovery import WORLD
 from ._cpu import _engine
 from ._cpu.codes import READY
 from ._spec import VARIES, Spec

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import signal
 import sys
 import textwrap
 import threading
@@ -61,3 +62,26 @@ async def finish(process, status=0):
     output = (await process.stdout.read()).decode()
     assert await process.wait() == status, output
     return output
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+async def after_all_are_ready(group, rank, fault):
+    """The fault comes once every other rank has passed this point, which a barrier alone would not promise."""
+    if group.rank != rank:
+        return await group.send_object(None, rank)
+    for other in range(group.size):
+        if other != rank:
+            await group.recv_object(other)
+    fault()
+
+
+def survivors(outcomes, *dead):
+    assert all(isinstance(outcomes[rank], ChildProcessError) for rank in dead), outcomes
+    return [outcome for rank, outcome in enumerate(outcomes) if rank not in dead]

@@ -1,43 +1,17 @@
 import asyncio
 import ctypes
-import gc
 import os
 import signal
-import weakref
 from pathlib import Path
 
 import numpy as np
 import pytest
 from control_support import until
-from processes import finish, line, scripts
+from processes import after_all_are_ready, die, finish, freeze, line, scripts, survivors
 
 import aiocoll
-from aiocoll._control import consensus, recovery
-from aiocoll._control.diagnosis import Status
-from aiocoll.testing import ranks, run_in_loop, run_in_processes
-
-
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-def freeze():
-    os.kill(os.getpid(), signal.SIGSTOP)
-
-
-async def after_all_are_ready(group, rank, fault):
-    """The fault comes once every other rank has passed this point, which a barrier alone would not promise."""
-    if group.rank != rank:
-        return await group.send_object(None, rank)
-    for other in range(group.size):
-        if other != rank:
-            await group.recv_object(other)
-    fault()
-
-
-def survivors(outcomes, *dead):
-    assert all(isinstance(outcomes[rank], ChildProcessError) for rank in dead), outcomes
-    return [outcome for rank, outcome in enumerate(outcomes) if rank not in dead]
+from aiocoll._control import wiring
+from aiocoll.testing import run_in_processes
 
 
 async def killed_in_flight(group):
@@ -162,108 +136,6 @@ async def test_stopping_the_whole_job_loses_nobody(port):
         assert [await finish(process) for process in processes] == [""] * 2
 
 
-async def test_the_store_moves_when_its_host_dies_and_newcomers_find_it(port):
-    source = """
-        async def main():
-            async with aiocoll.join() if RANK == 9 else aiocoll.init() as group:
-                if RANK != 9:
-                    print("ready")
-                    await group.wait_broken()
-                    group = await group.recover(min_size=3)
-                await group.store.barrier("all", group.rank, group.size)
-                print([member.id for member in group.members], await group.all_gather_object(RANK))
-        asyncio.run(main())
-    """
-    async with scripts(source, 3, port) as processes:
-        assert [await line(process) for process in processes] == ["ready"] * 3
-        async with scripts(source, 3, port, ranks=[9]) as (newcomer,):
-            processes[0].kill()
-            for process in *processes[1:], newcomer:
-                assert await finish(process) == "[1, 2, 3] [1, 2, 9]\n"
-
-
-async def test_a_separate_store_that_is_silent_during_recovery_is_kept(port):
-    source = f"""
-        async def main():
-            async with aiocoll.serve_store("127.0.0.1", {port}):
-                print("ready")
-                sys.stdin.readline()
-        asyncio.run(main())
-    """
-    address = f"tcp://127.0.0.1:{port}"
-    async with scripts(source, 1, port) as (store,):
-        assert await line(store) == "ready"
-        async with aiocoll.init(address, rank=0, world_size=1) as first:
-            store.send_signal(signal.SIGSTOP)
-            group = await first.recover()
-            store.send_signal(signal.SIGCONT)
-            for grown in await asyncio.gather(group.recover(min_size=2), aiocoll.join(address, timeout=30)):
-                assert grown.size == 2
-                await grown.close()
-
-
-async def second_death(group, victim, moment):
-    await after_all_are_ready(group, 4, die)
-    await group.wait_broken()
-    if group.rank == victim:
-        if moment == "before its vote":
-            die()
-        elif moment == "before the plan":
-            recovery.Recovery._keep_store = lambda *_: die()
-        elif moment == "while connecting":
-            recovery.form = lambda *_: die()
-        else:
-            real = recovery.form
-
-            async def form(*args):
-                await real(*args)
-                die()
-
-            recovery.form = form
-    return await (await group.recover()).all_gather_object(group.rank)
-
-
-@pytest.mark.parametrize("victim", [0, 2])
-@pytest.mark.parametrize("moment", ["before its vote", "before the plan", "while connecting", "once connected"])
-async def test_recovery_survives_another_death(victim, moment):
-    outcomes = await run_in_processes(second_death, 5, victim, moment, return_exceptions=True)
-    assert survivors(outcomes, victim, 4) == [[rank for rank in range(4) if rank != victim]] * 3
-
-
-async def dies_while_agreeing(group, notes):
-    """Rank 0 votes no, and dies when only some of its notes are out."""
-    if group.rank == 0:
-
-        def tell(self, topic, value, ranks=None):
-            nonlocal notes
-            for rank in range(self.size):
-                notes -= rank != 0
-                if notes < 0:
-                    die()
-                real(self, topic, value, [rank])
-
-        real, consensus.Mesh.tell = consensus.Mesh.tell, tell
-    await after_all_are_ready(group, 0, lambda: None)
-    return await group.agree(group.rank != 0)
-
-
-@pytest.mark.parametrize("notes", range(6))
-async def test_survivors_agree_whenever_a_rank_dies_in_the_vote(notes):
-    answers = survivors(await run_in_processes(dies_while_agreeing, 4, notes, return_exceptions=True), 0)
-    assert answers in ([True] * 3, [False] * 3)
-
-
-async def test_all_ranks_recover_from_a_timeout(transport):
-    async def rank(group):
-        for _ in range(3):
-            with pytest.raises(aiocoll.GroupError):
-                await (group.barrier(timeout=0.01) if group.rank else group.recv_object(1))
-            group = await group.recover()
-        return await group.all_gather_object(group.rank)
-
-    assert await run_in_loop(rank, 3, transport=transport) == [[0, 1, 2]] * 3
-
-
 async def aborts_after_each_call(group):
     for _ in range(100):
         assert await group.all_reduce(np.ones(1)) == 2
@@ -276,124 +148,6 @@ async def aborts_after_each_call(group):
 
 async def test_a_fault_does_not_overtake_the_data_sent_before_it():
     await run_in_processes(aborts_after_each_call, 2)
-
-
-async def test_half_of_the_ranks_are_too_few_unless_min_size_says_so():
-    async with ranks(2) as (group, peer):
-        await peer.close()
-        with pytest.raises(aiocoll.PeerLostError, match=r"recover\(min_size=1\)"):
-            await group.recover()
-        assert (await group.recover(min_size=1)).size == 1
-
-
-async def test_a_rank_that_never_calls_recover_is_left_out_if_enough_do():
-    async with ranks(3) as (first, second, stuck):
-        with pytest.raises(aiocoll.InitTimeoutError) as caught:
-            await first.recover(timeout=0.05)
-        assert caught.value.missing == [1, 2]
-        new = await asyncio.gather(first.recover(timeout=0.5), second.recover(timeout=0.5))
-        assert [group.size for group in new] == [2, 2]
-        with pytest.raises(aiocoll.PeerLostError, match="did not call recover"):
-            await stuck.recover()
-
-
-async def test_agree_meets_recover_as_a_no():
-    async def rank(group):
-        return (group.rank == 0 or not await group.agree(True)) and (await group.recover()).size
-
-    assert await run_in_loop(rank, 2) == [2, 2]
-
-
-@pytest.mark.parametrize("broken", [False, True], ids=["whole", "broken"])
-async def test_agree_times_out_and_names_the_late_rank_and_its_last_call(broken):
-    async with ranks(2, peer_timeout=2) as (group, late):
-        await asyncio.gather(group.barrier(), late.barrier())
-        if broken:
-            late.abort()
-            await group.wait_broken()
-            await until(lambda: Status.read(group._core.survey()[1]).last)  # which a heartbeat brings
-        last_call = r"Rank 1 \(host .*\) has not called it: its last (known )?call was seq=1 at test_faults.py:"
-        with pytest.raises(aiocoll.OpTimeoutError, match=last_call) as caught:
-            await group.agree(False, timeout=0.05)
-        assert (caught.value.op, caught.value.missing) == ("agree", [1])
-        assert await late.agree(True) is False
-        assert isinstance(await late.wait_broken(), aiocoll.AbortedError)
-
-
-@pytest.mark.parametrize("turns", [1, 2, 50])
-async def test_a_cancelled_agree_breaks_the_group_and_its_vote_counts(turns):
-    async with ranks(2) as (group, late):
-        task = asyncio.create_task(group.agree(False))
-        for _ in range(turns):
-            await asyncio.sleep(0)
-        task.cancel()
-        assert isinstance(await late.wait_broken(), aiocoll.AbortedError)
-        assert await late.agree(True) is False
-
-
-async def test_a_rank_that_skips_a_collective_to_vote_no_frees_the_others(transport):
-    async def rank(group):
-        if group.rank:
-            with pytest.raises(aiocoll.MismatchError, match=r"rank 0 called agree\(\) at test_faults.py:"):
-                await group.all_reduce(np.ones(3))
-        return await group.agree(group.rank != 0), (await group.recover()).size
-
-    assert await run_in_loop(rank, 3, op_timeout=None, transport=transport) == [(False, 3)] * 3
-
-
-async def test_admit_takes_in_newcomers_and_otherwise_changes_nothing(port, transport):
-    address = f"tcp://127.0.0.1:{port}"
-    first = await asyncio.gather(*(aiocoll.init(address, rank=r, world_size=2, transport=transport) for r in range(2)))
-    assert await asyncio.gather(*(group.admit() for group in first)) == first
-    with pytest.raises(aiocoll.InitTimeoutError, match="nobody admitted"):
-        await aiocoll.join(address, timeout=0.2)
-    groups, joining = first, asyncio.gather(aiocoll.join(address), aiocoll.join(address))
-    while len(await first[0].store._roster(waiting_only=True)) < 2:
-        assert not joining.done()
-    groups = await asyncio.gather(*(group.admit() for group in groups)) + await joining
-    assert [member.id for member in groups[0].members] == [0, 1, 2, 3]
-    assert await asyncio.gather(*(group.all_reduce(np.array(group.rank)) for group in groups)) == [6] * 4
-    with pytest.raises(RuntimeError, match="replaced"):
-        first[0].barrier()
-    await asyncio.gather(*(group.close() for group in first + groups[2:]))
-
-
-async def test_recover_can_wait_for_a_newcomer_and_then_do_without():
-    async def rank(group):
-        with pytest.raises(aiocoll.InitTimeoutError, match="too few newcomers"):
-            await group.recover(min_size=3, timeout=0.2)
-        return (await group.recover(min_size=2)).size
-
-    assert await run_in_loop(rank, 2) == [2, 2]
-
-
-async def test_a_newcomer_outlasts_a_store_restart_and_a_failed_invitation(port, monkeypatch):
-    async def refuse_once(*_):
-        monkeypatch.undo()
-        raise OSError("no descriptors")
-
-    address = f"tcp://127.0.0.1:{port}"
-    async with aiocoll.serve_store("127.0.0.1", port):
-        first = await aiocoll.init(address, rank=0, world_size=1)
-    async with aiocoll.serve_store("127.0.0.1", port), aiocoll.connect_store("127.0.0.1", port) as store, first:
-        joining, part = asyncio.create_task(aiocoll.join(address, peer_timeout=None)), await first.dup()
-        while not await store._roster(waiting_only=True):
-            assert not joining.done()
-        assert await part.admit() is part
-        monkeypatch.setattr(recovery, "form", refuse_once)
-        assert await first.admit() is first
-        while (group := await first.admit()) is first:
-            assert not joining.done()
-        async with await joining as newcomer:
-            assert newcomer.members == group.members and group.size == 2
-
-
-async def test_many_recoveries_keep_no_old_group_alive():
-    async with ranks(1) as (group,):
-        earlier = weakref.ref((group := await group.recover())._mesh)
-        for _ in range(5):
-            group = await group.recover()
-        await until(lambda: gc.collect() >= 0 and earlier() is None)
 
 
 async def dies_before_first_call(world):
@@ -418,3 +172,17 @@ async def closes_while_peer_is_frozen(group):
 async def test_close_does_not_wait_for_a_frozen_peer():
     outcomes = await run_in_processes(closes_while_peer_is_frozen, 2, return_exceptions=True, peer_timeout=None)
     assert survivors(outcomes, 1) == [aiocoll.AbortedError]
+
+
+async def dies_while_a_group_forms(group, moment):
+    if group.rank == 3:
+        setattr(wiring.Wiring, moment, lambda *_: die())
+    with pytest.raises(aiocoll.PeerLostError, match=rf'"world" lost rank 3 .*pid {group.members[3].pid}') as caught:
+        await group.split(0, -group.rank)
+    return caught.value.ranks
+
+
+@pytest.mark.parametrize("moment", ["connect", "_swap_files", "hand_over"])
+async def test_a_death_while_a_group_forms_is_named_as_the_parent_numbers_it(moment):
+    outcomes = await run_in_processes(dies_while_a_group_forms, 4, moment, return_exceptions=True)
+    assert survivors(outcomes, 3) == [[3]] * 3

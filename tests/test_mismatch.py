@@ -80,6 +80,8 @@ async def test_all_to_all_counts_that_do_not_pair_are_a_mismatch(transport):
 async def test_split_against_dup_and_disagreeing_orders_are_mismatches():
     async with ranks(2) as (a, b):
         errors = await asyncio.gather(a.new_group([0, 1]), b.new_group([1, 0]), return_exceptions=True)
+        assert "calls differ" in str(await a.wait_broken())
+        a, b = await asyncio.gather(a.recover(), b.recover())
         errors += await asyncio.gather(a.dup(), b.split(0), return_exceptions=True)
         assert all(isinstance(error, aiocoll.MismatchError) for error in errors)
 

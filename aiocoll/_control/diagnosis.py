@@ -1,6 +1,8 @@
 """Puts what the engines found into words and exceptions. No I/O."""
 
+import asyncio
 import os
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -168,6 +170,13 @@ class Witness(NamedTuple):
         which = f"calls differ at seq={fault.seq}" if fault.seq else "a send and its receive differ"
         hint = " Each rank's recv_counts[i] must be what rank i sends it." * ("recv_counts" in calls)
         return f'rank {self.rank}: {which} in group "{self.group}": {calls}.{hint}'
+
+
+def raised(error: BaseException) -> str:
+    """Why a rank that ends by `error` breaks its groups."""
+    if isinstance(error, asyncio.CancelledError):
+        return "its task was cancelled, as Ctrl-C does"
+    return f"it raised {''.join(traceback.format_exception_only(error)).strip()}"
 
 
 def blamed(fault: Fault) -> list[int]:

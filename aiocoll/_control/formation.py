@@ -11,6 +11,8 @@ from .node import Node
 from .rendezvous import Card
 from .wiring import Wiring
 
+WORLD = "world"  # names the first group and its successors
+
 # Awaits a phase of forming, and may cut it short. It is told whether the connections are already up.
 Watch: TypeAlias = Callable[[Awaitable[Any], bool], Awaitable[Any]]
 
@@ -21,6 +23,11 @@ class Roll(NamedTuple):
     id: str
     name: str
     cards: Sequence[Card]
+
+
+def announce(node: Node, members: Sequence[Card], left_out: Sequence[Card] = ()) -> None:
+    """Tell a launcher that hosts the store which processes now make up the job. A silent store delays nothing."""
+    node.venue.store._connection.notify(["roll", *([card["pid"] for card in cards] for cards in (members, left_out))])
 
 
 async def form(node: Node, roll: Roll, rank: int, timeout: float, watch: Watch = lambda phase, _: phase) -> Mesh:

@@ -9,18 +9,17 @@ from typing import Any
 
 from .._cpu.codes import Presence
 from .._values import finite, name_ranks
-from ..errors import GroupError, InitTimeoutError, MismatchError, StoreError
+from ..errors import GroupError, InitTimeoutError, MismatchError, PeerLostError, StoreError
 from .addresses import show
-from .formation import Roll, form
+from .formation import WORLD, Roll, announce, form
 from .launchers import Target
 from .mesh import Mesh
 from .node import Node
-from .recovery import WORLD
 from .rendezvous import meet
 
 log = logging.getLogger("aiocoll")
 
-_LAST_WORD = 0.5  # for the store's answer, once a rank that may have had its own is gone
+_LAST_WORD = 0.5  # for the news that explains a loss: the store's answer, or what the parent group saw
 
 
 def _digest(*parts: object) -> str:
@@ -32,6 +31,8 @@ async def found(node: Node, target: Target) -> Mesh:
     deadline = loop.time() + timeout
     node.venue, cards = await meet(target, timeout, node.make_card)
     node.next_id = len(cards)
+    if target.rank == 0:
+        announce(node, cards)
     roll = Roll(_digest(cards[0]["local_name"]), WORLD, [{**card, "id": card["rank"]} for card in cards])
     # All have come, so ranks that met at the last moment still get time to connect.
     remaining = max(deadline - loop.time(), min(timeout, 5.0))
@@ -56,24 +57,35 @@ async def found(node: Node, target: Target) -> Mesh:
 async def derive(parent: Mesh, ranks: list[int], label: str) -> Mesh:
     """The group of `ranks`, all of whom are about to call this with the same label."""
 
-    def watch(phase: Awaitable[Any], connected: bool) -> Awaitable[Any]:
+    def problem(connected: bool) -> Exception | None:
         # Once connected, a peer may already be done, and be free to break or close the parent.
-        def problem() -> Exception | None:
-            for rank, presence in parent.gone.items():
-                if rank in ranks and not (connected and presence is Presence.LEFT):
-                    return parent.loss(rank)
-            return parent.error() if parent.broken and not connected else None
+        for rank, presence in parent.gone.items():
+            if rank in ranks and presence is not Presence.LEFT:
+                return parent.loss(rank)
+        if connected:
+            return None
+        if parent.broken:
+            return parent.error()
+        return next((parent.loss(rank) for rank in parent.gone if rank in ranks), None)
 
-        return parent.unless(phase, problem)
+    def watch(phase: Awaitable[Any], connected: bool) -> Awaitable[Any]:
+        return parent.unless(phase, lambda: problem(connected))
 
     roll = Roll(_digest(parent.id, label), f"{parent.name}/{label}"[-200:], [parent.cards[rank] for rank in ranks])
-    mesh = await form(parent.node, roll, ranks.index(parent.rank), parent.node.options.timeout, watch)
+    try:
+        mesh = await form(parent.node, roll, ranks.index(parent.rank), parent.node.options.timeout, watch)
+    except PeerLostError as error:
+        # To a half-made group, a rank that gave up on it looks dead. The parent knows better, and has the user's ranks.
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_WORD):
+                await parent.until(lambda: problem(False))
+        raise problem(False) or error from None
     mesh.parent = parent
     parent.children.add(mesh)
     return mesh
 
 
-async def convene(parent: Mesh, ranks: list[int]) -> Mesh:
+async def assemble(parent: Mesh, ranks: list[int]) -> Mesh:
     """The group of `ranks`, once they have all asked for it."""
     if parent.closing and not parent.broken:
         raise RuntimeError("the group is closed")
@@ -89,5 +101,7 @@ async def convene(parent: Mesh, ranks: list[int]) -> Mesh:
     if any(order != ranks for order in orders):
         calls = {rank: f"new_group({order})" for rank, order in zip(ranks, orders, strict=True)}
         shown = "; ".join(f"rank {rank} called {call}" for rank, call in list(calls.items())[:8])
-        raise MismatchError(f"rank {parent.rank}: calls differ: {shown}.", seq=None, calls=calls)
+        message = f"rank {parent.rank}: calls differ: {shown}."
+        parent.abort(message)
+        raise MismatchError(message, seq=None, calls=calls)
     return await derive(parent, ranks, label)

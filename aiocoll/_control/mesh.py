@@ -56,6 +56,8 @@ class Mesh:
         self.successor: Mesh | None = None
         self.opening: asyncio.Task[Any] | None = None  # of a successor's Group, which all who ask must share
         self.recovery: Recovery | None = None
+        self.turn = asyncio.Lock()  # to hold ballots; see consensus.py
+        self.convening: str | None = None
         self._labels: collections.Counter[str] = collections.Counter()
         self._notes: dict[str, dict[int, Any]] = {}
         self._changed = asyncio.Event()
@@ -81,6 +83,14 @@ class Mesh:
 
     def loss(self, rank: int) -> PeerLostError:
         return PeerLostError(self.witness.loss(Status.read(self.core.survey()[rank])), [rank])
+
+    def absences(self, ranks: Iterable[int]) -> str:
+        statuses = self.core.survey()
+        return self.witness.absences([Status.read(statuses[rank]) for rank in ranks])
+
+    def left_out(self, rank: int) -> bool:
+        """Whether it is gone though it may live, and not by its own choice."""
+        return self.gone.get(rank) in (Presence.SILENT, Presence.EXCLUDED)
 
     def abort(self, reason: str) -> None:
         self.core.abort(reason[:_LONGEST_REASON].encode(errors="replace"))
@@ -199,6 +209,8 @@ class Mesh:
     def hand_over_to(self, successor: "Mesh") -> None:
         self.successor, successor.predecessor, successor.parent = successor, self, self
         self.children.add(successor)
+        if self.closing:  # the user closed this one meanwhile, and with it all that are made from it
+            successor.begin_close(0)
         self.begin_close(CLOSE_PATIENCE)
 
     def begin_close(self, patience: float) -> None:

@@ -9,7 +9,6 @@ import operator
 import os
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ from .._cpu.codes import BROKEN, CLOSED
 from .._cpu.tuning import spin_time
 from ..backend import Backend
 from . import inquiry, trace_file
+from .diagnosis import raised
 from .endpoint import Endpoint
 from .mesh import CLOSE_PATIENCE, Mesh
 from .rendezvous import Card, Venue
@@ -166,8 +166,9 @@ def _close_at_exit() -> None:
     nodes = [node for node in _open_nodes.copy() if node._pid == os.getpid()]
     error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     for node in nodes:
-        for mesh in node.meshes.copy() if error else ():
-            mesh.abort(f"it raised {''.join(traceback.format_exception_only(error)).strip()}")
+        if error is not None:
+            for mesh in node.meshes.copy():
+                mesh.abort(raised(error))
         with contextlib.suppress(LoopStoppedError):
             node.thread.submit(node._close(None, 0))
     for node in nodes:

@@ -1,23 +1,34 @@
-"""Replaces a group by one of its survivors or by a larger one."""
+"""Gathers the survivors of a broken group, and sees that they have a store."""
 
 import asyncio
 import contextlib
 import logging
 
+from .._cpu.codes import Presence
 from .._values import finite, name_ranks
 from ..errors import GroupError, InitTimeoutError, PeerLostError, StoreError
 from . import lobby
 from .addresses import show
-from .consensus import Ballot
-from .formation import Roll, form
+from .consensus import RECOVER, absentees, convene, poll
+from .formation import WORLD
 from .mesh import Mesh
-from .rendezvous import Card
+from .rendezvous import report_intervals
+from .succession import NotFormedError, replace
 
 log = logging.getLogger("aiocoll")
 
-WORLD = "world"
 ATTEMPTS = 5  # at forming a group while no member dies
 _LOBBY_CHECK = 0.05
+
+
+async def recover(mesh: Mesh, min_size: int | None, timeout: float) -> Mesh:
+    if mesh.successor:
+        return mesh.successor
+    if mesh.closing:
+        raise RuntimeError("the group is closed, or has been replaced")
+    mesh.abort("it called recover()")  # so that ranks which wait in a collective come too
+    mesh.recovery = mesh.recovery or Recovery(mesh)
+    return await mesh.recovery.wait(min_size, timeout)
 
 
 class Recovery:
@@ -25,46 +36,77 @@ class Recovery:
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh, self._majority = mesh, mesh.size // 2 + 1
-        self._least, self._all_came = self._majority, False
+        self._least = self._majority
+        self._wishes: dict[int, int] = {}  # each survivor's min_size, once all have come
+        self._fell_short = asyncio.Event()
         self._task: asyncio.Task[Mesh] | None = None
 
     async def wait(self, min_size: int | None, timeout: float) -> Mesh:
         mesh, self._least = self._mesh, min_size or self._majority
         if self._task is None or self._task.done():
-            self._ballot, self._all_came = Ballot(mesh, self._least), False
-            self._task = mesh.spawn(self._run())
-        task = self._task
-        await asyncio.wait([task], timeout=finite(timeout))
-        late = [] if self._all_came else self._ballot.missing
-        if not task.done() and mesh.size - len(mesh.gone) - len(late) >= self._least:
+            self._task, self._wishes = mesh.spawn(self._run()), {}
+        task, reporter = self._task, mesh.spawn(self._report())
+        try:
+            await asyncio.wait([task], timeout=finite(timeout))
+        finally:
+            reporter.cancel()
+        late = absentees(mesh)
+        if not task.done() and (not late or mesh.size - len(mesh.gone) - len(late) >= self._least):
             for rank in late:
                 mesh.core.exclude(rank)
-            await asyncio.wait([task], timeout=finite(lobby.forming_patience(mesh.node)))
+            await self._last_attempt(task)
         if task.done():
             return task.result()
-        why = f"{name_ranks(late)} did not call recover()" if late else "too few newcomers came"
         raise InitTimeoutError(
-            f'rank {mesh.rank}: group "{mesh.name}" could not gather {self._least} ranks in {timeout:g} s: {why}.', late
+            f'rank {mesh.rank}: group "{mesh.name}" did not recover in {timeout:g} s. {self._obstacle()}',
+            absentees(mesh),
         )
+
+    async def _last_attempt(self, task: asyncio.Task[Mesh]) -> None:
+        self._fell_short.clear()
+        short, patience = self._mesh.spawn(self._fell_short.wait()), lobby.forming_patience(self._mesh.node)
+        try:
+            await asyncio.wait([task, short], timeout=finite(patience), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            short.cancel()
+
+    async def _report(self) -> None:
+        for interval in report_intervals():
+            await asyncio.sleep(interval)
+            log.warning("rank %d waits to recover group %r. %s", self._mesh.rank, self._mesh.name, self._obstacle())
+
+    def _obstacle(self) -> str:
+        mesh = self._mesh
+        if late := absentees(mesh):
+            others = any(not other.broken and not other.closing for other in mesh.node.meshes)
+            return mesh.absences(late) + " If a rank waits in another group, abort() that group first." * others
+        if (least := max(self._wishes.values(), default=0)) <= len(self._wishes):
+            return "Every living rank has called it, and they were still connecting."
+        askers = name_ranks(rank for rank, wish in self._wishes.items() if wish == least)
+        return f"There are {len(self._wishes)} ranks, {askers} asked for {least}, and too few newcomers came."
 
     async def _run(self) -> Mesh:
         mesh, failures = self._mesh, 0
-        while True:
-            result = await self._ballot.task
-            survivors, least = result["voters"], result["least"]
-            self._all_came = least is not None  # else some were in agree(), which has now told them no
-            if self._all_came:
+        async with mesh.turn:
+            if mesh.successor:  # from an admit() that had got too far to stop
+                return mesh.successor
+            while set((await convene(mesh, RECOVER)).values()) != {RECOVER}:
+                pass  # some were in agree() or admit(), which has now told them no
+            while failures < ATTEMPTS:
+                # Asked afresh each time, since a caller may have come back with another min_size.
+                self._wishes = await poll(mesh, self._least)
+                survivors, least = list(self._wishes), max(self._wishes.values())
                 self._check_quorum(survivors, least)
                 await self._keep_store(survivors)
                 try:
-                    if new := await _replace(mesh, survivors, least, mesh.next_label("recover")):
+                    if new := await replace(mesh, survivors, least):
                         return new
-                    await asyncio.sleep(_LOBBY_CHECK)
-                except _NotFormed:
+                except NotFormedError:
                     failures += not any(rank in mesh.gone for rank in survivors)
-                if failures == ATTEMPTS:
-                    raise GroupError(f"rank {mesh.rank}: the survivors could not connect to each other; see their logs")
-            self._ballot = Ballot(mesh, self._least)
+                else:
+                    self._fell_short.set()
+                    await asyncio.sleep(_LOBBY_CHECK)
+        raise GroupError(f"rank {mesh.rank}: the survivors could not connect to each other; see their logs")
 
     def _check_quorum(self, survivors: list[int], least: int) -> None:
         mesh = self._mesh
@@ -84,9 +126,9 @@ class Recovery:
         mesh, node, leader = self._mesh, self._mesh.node, survivors[0]
         topic, venue = mesh.next_label("store"), node.venue
         if leader == mesh.rank:
-            if mesh.stores_hosted.get(venue.store_id, leader) not in survivors or not await lobby.reconnect(node):
-                await venue.host_next(node.endpoint.bind_host)
-                log.info("the store is gone, and rank %d now hosts one at %s", mesh.rank, show(*venue.address))
+            async with venue.choosing:
+                if self._lost_store_host(survivors) or not await lobby.reconnect(node):
+                    await self._host_store()
             host = mesh.cards[leader]["address"] if venue.hosting else venue.address[0]
             mesh.tell(topic, [venue.store_id, host, venue.address[1]], survivors)
         for store_id, host, port in (await mesh.collect(topic, [leader])).values():
@@ -94,72 +136,22 @@ class Recovery:
                 with contextlib.suppress(StoreError, TimeoutError):  # the group can live without it
                     async with asyncio.timeout(lobby.CALL_PATIENCE):
                         await venue.move(host, port)
+        if mesh.name == WORLD:  # newcomers must find the job's store, not that of a part of it
+            venue.claim_first_port(node.endpoint.bind_host)
 
+    def _lost_store_host(self, survivors: list[int]) -> bool:
+        """A rank that only drops out of a part of the job goes on hosting."""
+        mesh = self._mesh
+        host = mesh.stores_hosted.get(mesh.node.venue.store_id)
+        if host is None or host in survivors:
+            return False
+        return mesh.name == WORLD or mesh.gone.get(host) in (Presence.DEAD, Presence.SILENT)
 
-async def recover(mesh: Mesh, min_size: int | None, timeout: float) -> Mesh:
-    if mesh.successor:
-        return mesh.successor
-    if mesh.closing:
-        raise RuntimeError("the group is closed, or has been replaced")
-    mesh.abort("it called recover()")  # so that ranks which wait in a collective come too
-    mesh.recovery = mesh.recovery or Recovery(mesh)
-    return await mesh.recovery.wait(min_size, timeout)
-
-
-async def newcomers(mesh: Mesh) -> list[Card]:
-    """They wait for the job, not for a part of it."""
-    return await lobby.waiting(mesh.node) if mesh.name == WORLD and not mesh.closing else []
-
-
-async def admit(mesh: Mesh) -> Mesh | None:
-    """None if no newcomer got in, which leaves the group as it was."""
-    # Rank 0 may get here long before the others, and must not keep newcomers waiting for them.
-    await mesh.unless_broken(mesh.exchange(label := mesh.next_label("admit"), None))
-    with contextlib.suppress(_NotFormed):
-        return await asyncio.shield(mesh.spawn(_replace(mesh, list(range(mesh.size)), mesh.size + 1, label)))
-    if mesh.broken:
-        raise mesh.error()
-    return None
-
-
-class _NotFormed(Exception):
-    """On every member alike."""
-
-
-async def _replace(mesh: Mesh, members: list[int], least: int, label: str) -> Mesh | None:
-    """Form the group of `members` and any newcomers, unless they would be fewer than `least`.
-
-    The first member draws up the roll. The group is kept only if all members then agree that they have formed it.
-    """
-    node, new, leader = mesh.node, None, members[0]
-    topic, too_few = f"{label}/roll", False
-
-    def problem() -> Exception | None:
-        if mesh.broken and not mesh.recovery:  # in admit, those who heard of it sooner will not come
-            return mesh.error()
-        return next((mesh.loss(rank) for rank in members if rank in mesh.gone), None)
-
-    with lobby.Invitations(node) as invitations:
+    async def _host_store(self) -> None:
+        rank, node = self._mesh.rank, self._mesh.node
         try:
-            if leader == mesh.rank:
-                cards, waiting = [mesh.cards[rank] for rank in members], await newcomers(mesh)
-                roll = await invitations.enrol(mesh.name, cards, waiting if len(cards) + len(waiting) >= least else [])
-                mesh.tell(topic, roll, members)
-            for fields in (await mesh.unless(mesh.collect(topic, [leader]), problem)).values():
-                if not (too_few := len((roll := Roll(*fields)).cards) < least):
-                    rank, patience = members.index(mesh.rank), lobby.forming_patience(node)
-                    new = await form(node, roll, rank, patience, lambda phase, _: mesh.unless(phase, problem))
-        except (GroupError, InitTimeoutError, OSError) as error:
-            log.warning("forming the next group failed: %s", error)
-        try:
-            result = await Ballot(mesh, new is not None or too_few).task
-            if not result["agreed"] or result["voters"] != members:
-                raise _NotFormed
-            if new is not None:
-                await invitations.confirm()
-                node.next_id = max(node.next_id, new.cards[-1]["id"] + 1)
-                mesh.hand_over_to(new)
-            return new
-        finally:
-            if new is not None and new is not mesh.successor:
-                new.begin_close(0)
+            await node.venue.host_next(node.endpoint.bind_host)
+        except StoreError as error:
+            log.warning("rank %d goes on without a store: %s", rank, error)
+        else:
+            log.info("the store is gone, and rank %d now hosts one at %s", rank, show(*node.venue.address))

@@ -59,7 +59,7 @@ async def visit(target: Target, timeout: float, make_card: MakeCard) -> tuple[Ve
         raise
 
 
-def _report_intervals() -> Iterator[float]:
+def report_intervals() -> Iterator[float]:
     interval = REPORT_AFTER
     while True:
         yield interval
@@ -83,7 +83,7 @@ class _Search:
         where, problem = show(self.target.host, self.target.port), "no answer"
 
         async def report() -> None:
-            for interval in _report_intervals():
+            for interval in report_intervals():
                 await asyncio.sleep(interval)
                 log.warning(
                     "%s is waiting for rank 0 or a launcher to host the store at %s (%s)", self.who, where, problem
@@ -159,7 +159,7 @@ async def _watch(store: Store, card: Card) -> Any:
                 f"in a job that has already formed at {show(*store._connection.address)}. Give each process a rank of "
                 "its own, and each job an address of its own."
             )
-    for interval in _report_intervals():
+    for interval in report_intervals():
         await asyncio.sleep(interval)
         if missing := await store._missing(MEETING):
             log.warning("rank %d is waiting for %s to call init", card["rank"], name_ranks(missing))

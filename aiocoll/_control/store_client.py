@@ -100,6 +100,10 @@ class Connection:
         except ProtocolError as error:
             raise StoreError(str(error)) from None
 
+    def notify(self, request: list[Any]) -> None:
+        """Make a request, and ignore what comes of it."""
+        self.channel.send([next(self._ids), *request])
+
     def _ended(self) -> StoreError:
         return StoreError(f"the connection to the store at {show(*self.address)} {self._ending}")
 

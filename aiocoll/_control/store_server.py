@@ -14,6 +14,7 @@ from .acceptor import Acceptor
 from .addresses import bind_address, clean_host, host_of, is_loopback, show
 from .handshake import find_token, listen
 from .store_channel import Channel
+from .store_client import pauses
 from .store_protocol import MEETING
 from .store_state import Client, StoreState
 from .thread import ControlThread, LoopStoppedError
@@ -30,7 +31,21 @@ class Server:
         self.state = StoreState(asyncio.get_running_loop().call_later)
         self.state.hello.update(id=self.id, exposed=not is_loopback(host_of(sock.getsockname())), reached_at=None)
         self._channels: dict[Client, Channel] = {}
-        self._acceptor = Acceptor(sock, token, "store", self._serve)
+        self._token = token
+        self._acceptors = [Acceptor(sock, token, "store", self._serve)]
+        self._claim: asyncio.Task[None] | None = None
+
+    def claim(self, host: str | None, port: int) -> None:
+        """Listen on `port` too, as soon as it is free: a host that is only frozen holds it until it wakes or dies."""
+
+        async def keep_trying() -> None:
+            for pause in pauses():
+                with contextlib.suppress(OSError):
+                    return self._acceptors.append(Acceptor(listen(host, port), self._token, "store", self._serve))
+                await asyncio.sleep(pause)
+
+        if port != self.port and self._claim is None:
+            self._claim = asyncio.create_task(keep_trying())
 
     async def _serve(self, sock: socket.socket) -> None:
         def handle(head: list[Any], body: bytes) -> None:
@@ -51,7 +66,10 @@ class Server:
 
         If the store holds users' keys or requests, clients first get `linger` seconds to finish and leave.
         """
-        self._acceptor.close()
+        if self._claim is not None:
+            self._claim.cancel()
+        for acceptor in self._acceptors:
+            acceptor.close()
         try:
             self._dismiss_next_job()
             if self.state.has_users():

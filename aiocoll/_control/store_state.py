@@ -70,8 +70,12 @@ def _is_key(key: object) -> bool:
     return isinstance(key, str) and len(key) <= MAX_KEY
 
 
+def _is_pid(pid: object) -> bool:
+    return isinstance(pid, int) and 0 < pid < 2**31
+
+
 class StoreState:
-    """`hello` is what a new client is told; `on_card` sees every card that is enlisted."""
+    """`hello` is what a new client is told; `on_roll` gets the pids of the job's members and of those left out."""
 
     def __init__(self, call_later: Callable[[float, Callable[[], None]], Timer]) -> None:
         self._call_later = call_later
@@ -81,7 +85,7 @@ class StoreState:
         self.barriers: dict[str, Barrier] = {}
         self.cards: dict[Client, tuple[bool, bytes]] = {}  # whether it waits to be admitted, and the card
         self.hello: dict[str, Any] = {}
-        self.on_card: Callable[[dict[str, Any]], None] = lambda card: None
+        self.on_roll: Callable[[list[int], list[int]], None] = lambda members, left_out: None
 
     def handle(self, client: Client, head: list[Any], body: bytes) -> None:
         """Carry out one request, and reply now or later. Raises `ProtocolError` if it is malformed."""
@@ -141,6 +145,9 @@ class StoreState:
             case ["enlist"]:
                 self._enlist(client, body)
                 return _NONE
+            case ["roll", list(members), list(left_out)] if all(map(_is_pid, members + left_out)):
+                self.on_roll(members, left_out)
+                return _NONE
             case ["roster", bool(waiting_only)]:
                 return join([card for waiting, card in self.cards.values() if waiting or not waiting_only])
         raise ProtocolError("a request is malformed")
@@ -176,7 +183,6 @@ class StoreState:
             raise _Refusal(f"a card takes at most {MAX_CARD} bytes")
         if isinstance(card := decode(body), dict):
             self.cards[client] = bool(card.get("waiting")), body
-            self.on_card(card)
         else:
             self.cards.pop(client, None)
 

@@ -17,21 +17,13 @@ LINGER = 5.0
 PROBE_TIMEOUT = 3.0  # for whatever holds the port to prove itself a store, or to let go
 
 
-async def _listen_again(bind_host: str | None, port: int) -> socket.socket:
-    for _ in range(10):  # a killed process lets go of its port a moment after its peers hear of it
-        try:
-            return listen(bind_host, port)
-        except OSError:
-            await asyncio.sleep(0.005)
-    return listen(bind_host, 0)
-
-
 class Venue:
     """`store` stays the same object when the job moves to another server. Used on one loop."""
 
     def __init__(self, connection: Connection, server: Server | None, token: str | None) -> None:
         self.store = Store(connection)
-        self._server, self._token = server, token
+        self.choosing = asyncio.Lock()  # so that groups which recover together do not each start a store
+        self._server, self._token, self._first_port = server, token, connection.address[1]
 
     @property
     def store_id(self) -> str:
@@ -46,9 +38,9 @@ class Venue:
         return self.store._connection.address
 
     async def host_next(self, bind_host: str | None) -> int:
-        """Start a new store here, on the old port if it is free, and move to it. Cancelling stops it again."""
+        """Start a new store here, and move to it. Cancelling stops it again."""
         try:
-            sock = await _listen_again(bind_host, self.address[1])
+            sock = listen(bind_host, 0)
         except OSError as error:
             raise StoreError(f"cannot host the next store on {bind_host or 'all interfaces'}: {error}") from error
         server = Server(sock, self._token)
@@ -58,6 +50,11 @@ class Venue:
             await server.close()
             raise
         return server.port
+
+    def claim_first_port(self, bind_host: str | None) -> None:
+        """Have a store that this rank hosts answer where the job's first one did, which is where newcomers look."""
+        if self._server is not None:
+            self._server.claim(bind_host, self._first_port)
 
     async def move(self, host: str, port: int) -> None:
         """Go over to another store, taking this rank's card along. Calls that wait on the old one fail.

@@ -86,7 +86,7 @@ def found(store: Store, rank: int, size: int, timeout: float) -> Mesh:
 
 def subgroup(world: Mesh, ranks: list[int]) -> Mesh:
     """It shares the world's threads and store."""
-    return run_in(world.node.thread, founding.convene(world, ranks))
+    return run_in(world.node.thread, founding.assemble(world, ranks))
 
 
 def leave(mesh: Mesh) -> None:

@@ -12,6 +12,7 @@ from aiocoll._control import rendezvous, venue
 from aiocoll._control.handshake import listen
 from aiocoll._control.launchers import Target
 from aiocoll._control.rendezvous import meet, visit
+from aiocoll._control.store_client import connect_store
 from aiocoll._control.store_server import serve_store
 from aiocoll.errors import AuthError, InitTimeoutError, StoreError
 
@@ -176,8 +177,9 @@ async def test_survivors_move_to_the_next_store_with_their_cards(arrive, port):
     store, old_id = other.store, other.store_id
     await old.close()
     await until(lambda: store._closed)
-    assert await heir.host_next(HOST) == port
-    await other.move(HOST, port)
+    await other.move(HOST, await heir.host_next(HOST))
     assert heir.hosting and other.store is store and other.store_id == heir.store_id != old_id
     assert [card["rank"] for card in await store._roster()] == [1, 2]
-    assert await other.host_next(None) != port
+    heir.claim_first_port(HOST)
+    async with connect_store(HOST, port, "secret") as visitor:
+        assert len(await visitor._roster()) == 2

@@ -47,7 +47,7 @@ def test_random_and_damaged_requests_raise_only_protocol_errors_and_leave_no_wai
         head = rng.choice(
             [
                 *(["cancel"], ["hello"], ["enlist"], ["roster", True], ["set", key], ["delete", key], ["missing", key]),
-                *(["add", key, small], ["compare_set", key, small], ["get", key, timeout]),
+                *(["add", key, small], ["compare_set", key, small], ["get", key, timeout], ["roll", [1], [small]]),
                 *(["wait", ["a", key], timeout], ["barrier", key, small, rng.choice([2, 3, 3, 3]), timeout]),
             ]
         )
