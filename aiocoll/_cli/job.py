@@ -8,7 +8,6 @@ import signal
 import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from .._control.addresses import LOOPBACK
 from .._control.handshake import find_token, listen
@@ -28,11 +27,15 @@ _REAPER = 'while read -r line; do live=$line; done; for group in $live; do kill 
 class _Rank:
     number: int
     process: subprocess.Popen[bytes]
-    member: bool  # false for a replacement, until the job admits it
+    member: bool  # false for a replacement until the job admits it, and for a rank that the job has left out
 
     def signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, number)
+
+    def status(self) -> int:
+        code: int = self.process.returncode
+        return code if code > 0 else 128 - code
 
     def ending(self) -> str:
         code = self.process.returncode
@@ -46,6 +49,8 @@ class Job:
         self._restarts = 0
         self._dismissed = False
         self._live: list[_Rank] = []
+        self._roll: dict[int, int] = {}  # the job's latest group: each process, and the rank's process above it
+        self._losses: list[_Rank] = []  # failures that count only if the job does not recover from them
         self._output = Output()
         self._changed = asyncio.Event()
         self._failure: _Rank | None = None
@@ -63,7 +68,7 @@ class Job:
             server = Server(listen(LOOPBACK, self._port), token)
         except OSError as error:
             raise StoreError(f"cannot host the store on port {self._port}: {error}. Choose another --port.") from None
-        server.state.on_card = self._note_admission
+        server.state.on_roll = self._note_roll
         self._environment = _environment(self._size, server.port, token)
         quiet = subprocess.DEVNULL
         with subprocess.Popen(
@@ -76,11 +81,19 @@ class Job:
         for number in (signal.SIGINT, signal.SIGTERM):  # the rest waits only for whoever reads our output
             loop.remove_signal_handler(number)
         self._output.drain()
+        return self._status()
+
+    def _status(self) -> int:
         if self._failure is not None:
             self._output.say(self._failure.ending())
-            code = self._failure.process.returncode
-            return code if code > 0 else 128 - code
-        return 0 if self._interrupt is None else 128 + self._interrupt
+            return self._failure.status()
+        if self._interrupt is not None:
+            return 128 + self._interrupt
+        for rank in self._losses:
+            if rank.process.pid in self._roll.values():
+                self._output.say(f"{rank.ending()}, and the job did not recover from that")
+                return rank.status()
+        return 0
 
     async def _supervise(self) -> None:
         await self._until(lambda: self._ending() or not self._has_members())
@@ -88,6 +101,7 @@ class Job:
             await self._until(lambda: self._interrupt is not None or not self._has_members(), FAILURE_GRACE)
         if self._interrupt is None:
             self._signal(signal.SIGTERM)
+        self._signal(signal.SIGCONT)  # or a stopped rank would not get it
         self._dismissed = True  # whoever ends from here on was told to
         await self._until(lambda: not self._live, SIGNAL_GRACE)
         self._signal(signal.SIGKILL)
@@ -109,7 +123,9 @@ class Job:
     def _start(self, number: int) -> None:
         environment = {**self._environment, "RANK": str(number), "LOCAL_RANK": str(number)}
         if self._restarts:
-            environment.update(AIOCOLL_JOIN="1", AIOCOLL_RESTART=str(self._restarts))
+            environment["AIOCOLL_RESTART"] = str(self._restarts)
+        if self._roll:  # until the job has formed, the others wait in init for a rank of this number
+            environment["AIOCOLL_JOIN"] = "1"
         # In a session of its own a rank gets each signal once, from us, and can still read the terminal.
         process = subprocess.Popen(
             self._command,
@@ -119,7 +135,7 @@ class Job:
             stderr=subprocess.PIPE,
             start_new_session=True,
         )
-        self._live.append(_Rank(number, process, member=not self._restarts))
+        self._live.append(_Rank(number, process, member=not self._roll))
         self._tell_reaper()
         assert process.stdout and process.stderr
         prefix = f"[{number:>{len(str(self._size - 1))}}] ".encode()
@@ -146,21 +162,38 @@ class Job:
         self._changed.set()
 
     def _replace(self, rank: _Rank) -> None:
-        if self._restarts < self._max_restarts and self._has_members():
+        spare = self._restarts < self._max_restarts
+        if spare and self._has_members():
             self._restarts += 1
-            message = f"{rank.ending()}; starting a replacement ({self._restarts} of {self._max_restarts})"
-            asyncio.get_running_loop().run_in_executor(None, self._output.say, message)
+            self._losses.append(rank)
+            self._say_soon(f"{rank.ending()}; starting a replacement ({self._restarts} of {self._max_restarts})")
             self._start(rank.number)
+        elif spare and self._roll:
+            self._losses.append(rank)
         elif rank.member or self._has_members():  # a newcomer to a job that has finished fails nothing
             self._failure = rank
 
-    def _note_admission(self, card: dict[str, Any]) -> None:
-        """Remembered, because a member that has closed its group has no card either, and must be left to finish."""
-        if not card.get("waiting") and isinstance(card.get("pid"), int):
-            with contextlib.suppress(OSError):
-                session = os.getsid(card["pid"])
-                for rank in self._live:
-                    rank.member |= rank.process.pid == session
+    def _note_roll(self, members: list[int], left_out: list[int]) -> None:
+        """A member that is in neither list has closed its group, and must be left to finish."""
+        dropped = {self._session(pid) for pid in left_out}
+        self._roll = {pid: self._session(pid) for pid in members}
+        sessions = set(self._roll.values())
+        for rank in self._live:
+            if rank.process.pid in sessions:
+                rank.member = True
+            elif rank.process.pid in dropped:
+                rank.member = False
+                self._say_soon(f"the job goes on without rank {rank.number} (pid {rank.process.pid}), and will end it")
+        self._changed.set()
+
+    def _session(self, pid: int) -> int:
+        with contextlib.suppress(OSError):
+            return self._roll.get(pid) or os.getsid(pid)
+        return pid
+
+    def _say_soon(self, message: str) -> None:
+        """Off the loop, since a reader that has stalled must not stall the store."""
+        asyncio.get_running_loop().run_in_executor(None, self._output.say, message)
 
     def _pass_on(self, number: int) -> None:
         self._signal(number if self._interrupt is None else signal.SIGKILL)

@@ -12,12 +12,11 @@ from control_support import clear_launcher_variables, until
 PRELUDE = """
 import asyncio, os, signal, subprocess, sys, time
 from aiocoll._control.launchers import find_target
-from aiocoll._control.rendezvous import meet, visit
+from aiocoll._control.rendezvous import meet
 rank, joining = int(os.environ["RANK"]), "AIOCOLL_JOIN" in os.environ
 card = {"host": "here", "pid": os.getpid()}
 async def arrive():
-    target = find_target("env://", None, None, None, joining=joining)
-    return (await (visit if joining else meet)(target, 100, lambda _: card))[0]
+    return (await meet(find_target("env://", None, None, None), 100, lambda _: card))[0]
 """
 
 
@@ -138,32 +137,82 @@ async def test_no_rank_or_child_of_one_outlives_a_signal_to_the_launcher(launch,
     await until(lambda: not any(map(alive, pids)))
 
 
-RESTARTING = """
+ELASTIC = """
+    import aiocoll
     async def main():
-        venue = await arrive()
-        if joining:
-            await venue.store._enlist({**card, "waiting": WAITING})
-            print("replacement", os.environ["AIOCOLL_RESTART"])
-            await venue.store.set("joined", True)
-            await venue.close()
-            time.sleep(1000 if WAITING else 1)
-            print("finished")
-        elif rank == 1:
-            os._exit(5)
-        else:
-            await venue.store.get("joined")
-            await venue.close()
+        async with aiocoll.join() if joining else aiocoll.init(peer_timeout=1) as group:
+            await body(group)
     asyncio.run(main())
 """
 
 
-@pytest.mark.parametrize("waiting", [True, False])
-async def test_a_replacement_outlives_the_other_members_only_if_admitted(launch, waiting):
-    source = RESTARTING.replace("WAITING", str(waiting))
-    status, out, err = await finish(await launch(source, "-n", "2", "--max-restarts", "1"))
+async def run_elastic(launch, body, size=2):
+    source = textwrap.dedent(body) + textwrap.dedent(ELASTIC)
+    return await finish(await launch(source, "-n", str(size), "--max-restarts", "1"))
+
+
+@pytest.mark.parametrize("admitted", [True, False])
+async def test_a_replacement_outlives_the_other_members_only_if_admitted(launch, admitted):
+    body = f"""
+        if joining and not {admitted}:
+            time.sleep(1000)
+
+        async def body(group):
+            if joining:
+                await group.wait_broken()
+                time.sleep(0.5)
+                print("replacement", os.environ["AIOCOLL_RESTART"])
+            elif rank == 1:
+                await asyncio.gather(group.recv_object(0), group.recv_object(2))
+                os._exit(5)
+            else:
+                group.send_object(None, 1)
+                await group.wait_broken()
+                (await group.recover(min_size={2 + admitted})).abort()
+    """
+    status, out, err = await run_elastic(launch, body, 3)
+    assert (status, out) == (0, "[1] replacement 1\n" * admitted), err
+    assert "exited with status 5; starting a replacement (1 of 1)" in err or not admitted
+
+
+async def test_a_failure_that_the_others_never_recover_from_sets_the_status(launch):
+    body = """
+        async def body(group):
+            await group.barrier()
+            if rank == 0:
+                os._exit(6)
+            while not await group.store._roster(waiting_only=True):
+                await asyncio.sleep(0.01)
+    """
+    status, _, err = await run_elastic(launch, body)
+    assert status == 6
+    assert err.endswith("exited with status 6, and the job did not recover from that\n")
+
+
+async def test_a_rank_that_dies_before_the_job_forms_is_started_again_to_call_init(launch):
+    body = """
+        if rank == 1 and "AIOCOLL_RESTART" not in os.environ:
+            os._exit(5)
+
+        async def body(group):
+            print(await group.all_gather_object(joining))
+    """
+    status, out, _ = await run_elastic(launch, body)
+    assert (status, sorted(out.splitlines())) == (0, ["[0] [False, False]", "[1] [False, False]"])
+
+
+async def test_a_frozen_rank_that_was_left_out_does_not_keep_the_launcher(launch):
+    body = """
+        async def body(group):
+            await group.barrier()
+            if rank == 2:
+                os.kill(os.getpid(), signal.SIGSTOP)
+            await group.wait_broken()
+            await (await group.recover()).barrier()
+    """
+    status, _, err = await run_elastic(launch, body, 3)
     assert status == 0
-    assert out.splitlines() == ["[1] replacement 1", *["[1] finished"] * (not waiting)]
-    assert "exited with status 5; starting a replacement (1 of 1)" in err
+    assert "the job goes on without rank 2" in err
 
 
 async def test_the_job_fails_when_restarts_run_out(launch):
