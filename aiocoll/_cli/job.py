@@ -168,9 +168,12 @@ class Job:
             self._losses.append(rank)
             self._say_soon(f"{rank.ending()}; starting a replacement ({self._restarts} of {self._max_restarts})")
             self._start(rank.number)
+        elif not rank.member:
+            self._say_soon(f"{rank.ending()}; it was no part of the job")
         elif spare and self._roll:
             self._losses.append(rank)
-        elif rank.member or self._has_members():  # a newcomer to a job that has finished fails nothing
+            self._say_soon(f"{rank.ending()}, too late to be replaced")
+        else:
             self._failure = rank
 
     def _note_roll(self, members: list[int], left_out: list[int]) -> None:

@@ -215,6 +215,33 @@ async def test_a_frozen_rank_that_was_left_out_does_not_keep_the_launcher(launch
     assert "the job goes on without rank 2" in err
 
 
+async def test_a_replacement_that_gives_up_waiting_does_not_end_the_job(launch):
+    body = """
+        async def give_up():
+            async with aiocoll.connect_store("127.0.0.1", int(os.environ["MASTER_PORT"])) as store:
+                await store.set("pid", os.getpid())
+            sys.exit(7)
+
+        async def body(group):
+            await group.agree(True)
+            if rank == 2:
+                os._exit(5)
+            await group.wait_broken()
+            group = await group.recover()
+            pid = await group.store.get("pid")
+            while os.path.exists(f"/proc/{pid}"):
+                await asyncio.sleep(0.01)
+            await group.barrier()
+
+        if joining:
+            import aiocoll
+            asyncio.run(give_up())
+    """
+    status, _, err = await run_elastic(launch, body, 3)
+    assert status == 0
+    assert "exited with status 7; it was no part of the job" in err
+
+
 async def test_the_job_fails_when_restarts_run_out(launch):
     source = "import os, time\nif os.environ['RANK'] == '1': os._exit(4)\ntime.sleep(1000)"
     status, _, err = await finish(await launch(source, "-n", "2", "--max-restarts", "2"))
