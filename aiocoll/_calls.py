@@ -243,7 +243,10 @@ class Calls(Generic[R]):
 
     def broadcast_object(self, obj: Any, root: int = 0, *, timeout: Timeout = DEFAULT) -> R:
         """The root's `obj`, a msgpack value that may hold arrays. Elsewhere `obj` is ignored."""
-        return self._share("broadcast_object", obj, self._rank(root, "root"), timeout)
+        root = self._rank(root, "root")
+        # The root decodes too, so that all ranks get equal values: a tuple comes back as a list.
+        spec, own = Spec("broadcast_object", root=root), _objects.encode(obj) if root == self.rank else None
+        return self._with_blobs(spec, own, timeout, lambda blobs: _objects.decode(own or blobs[root]))
 
     def all_gather_object(self, obj: Any, *, timeout: Timeout = DEFAULT) -> R:
         """A list of every rank's `obj`."""
@@ -262,11 +265,6 @@ class Calls(Generic[R]):
         """The next value from `src` with this tag."""
         spec = Spec("recv_object", peer=self._rank(src, "src"), tag=_tag(tag))
         return self._with_blobs(spec, None, timeout, lambda blobs: _objects.decode(blobs[0]))
-
-    def _share(self, name: str, obj: Any, root: int, timeout: Timeout) -> R:
-        # The root decodes too, so that all ranks get equal values: a tuple comes back as a list.
-        own = _objects.encode(obj) if root == self.rank else None
-        return self._with_blobs(Spec(name, root=root), own, timeout, lambda blobs: _objects.decode(own or blobs[root]))
 
     def _collect(self, name: str, obj: Any, root: int | None, timeout: Timeout) -> R:
         own, rank, size = _objects.encode(obj), self.rank, self.size

@@ -8,15 +8,16 @@ import weakref
 from collections.abc import Coroutine, Iterable
 from threading import get_ident
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from ._blocking import Blocking
 from ._calls import NEEDS_CHECKS, Calls, Timeout
-from ._control import founding, recovery, succession
+from ._control import founding, recovery
 from ._control.agreement import Agreement
 from ._control.diagnosis import Member, raised
 from ._control.mesh import CLOSE_PATIENCE, Mesh
 from ._control.store_client import Store
+from ._control.succession import admit, admitted
 from ._control.thread import LoopStoppedError, in_daemon_thread
 from ._cpu.codes import COMPUTED, FINISHED_LATE, NOT_PLAIN
 from ._cpu.program import Program
@@ -26,9 +27,9 @@ from ._router import Router
 from ._spec import Spec
 from ._values import DEFAULT, MAX_RANKS, Duration, finite, integer, seconds
 from ._work import Inbox, Work
-from .errors import AbortedError, GroupError, InitTimeoutError, MismatchError, PeerLostError
+from .errors import GroupError, InitTimeoutError, OpTimeoutError
 
-_AGREE = Spec("agree")
+T = TypeVar("T")
 
 
 class Group(Calls[Work[Any]]):
@@ -44,7 +45,7 @@ class Group(Calls[Work[Any]]):
         self.store: Store = mesh.node.venue.store
         self.blocking = Blocking(self._router)
         # A recovered group stays open until the one it came from closes. The router outlives work in flight.
-        if mesh.predecessor is None:
+        if not mesh.is_successor:
             weakref.finalize(self._router, _dropped, mesh).atexit = False
 
     def __repr__(self) -> str:
@@ -119,7 +120,7 @@ class Group(Calls[Work[Any]]):
         """Whether every living rank passed true: the same answer on every survivor, on a broken group too.
 
         It takes its place in the group's order. A rank that made another call there gets `MismatchError`, and may then
-        vote. A timeout or cancelling breaks the group, but this rank's vote still counts.
+        vote. A timeout or cancelling breaks the group, and counts as a no unless every rank had already come.
         """
         limit = self._op_timeout if timeout is DEFAULT else seconds(timeout, "timeout")
         vote = bool(ok)
@@ -127,15 +128,18 @@ class Group(Calls[Work[Any]]):
             return False
         if self._mesh.closing:
             raise RuntimeError("the group is closed")
-        # While the group is whole, this barrier brings the checks and the diagnosis that every collective has.
-        meeting = self._start(self._router.program(_AGREE), None, None, 0, timeout, None, None)
+        meeting = self._meet("agree", timeout)
         agreement = Agreement(self._mesh, vote, limit)
         try:
-            with contextlib.suppress(AbortedError, MismatchError, PeerLostError):
+            try:
                 await meeting
-            return bool(await self._control(agreement.verdict()))
+            except GroupError as error:
+                if isinstance(error, OpTimeoutError) and agreement.withdraw():
+                    raise
+            return agreement.answer.result() if agreement.answer.done() else await self._control(agreement.verdict())
         except asyncio.CancelledError:
-            if not agreement.reached:
+            if not agreement.answer.done():
+                agreement.withdraw()
                 self.abort("agree() was cancelled")
             raise
 
@@ -144,7 +148,7 @@ class Group(Calls[Work[Any]]):
 
         More than half of the ranks must take part, unless `min_size` says fewer; if it says more, this waits for
         newcomers. Ranks that have not called it after `timeout`, by default that of `init`, are left out. Cancelling
-        ends only the wait: every call of `recover` on this group gives the same new one.
+        ends only the wait: a later `recover` of this group gives the one that has replaced it.
         """
         least = None if min_size is None else integer(min_size, "min_size", 1, MAX_RANKS)
         limit = self._mesh.node.options.timeout if timeout is DEFAULT else seconds(timeout, "timeout")
@@ -156,11 +160,11 @@ class Group(Calls[Work[Any]]):
 
         Every rank calls it. Groups from `split` and its kin take no newcomers. Cancelling breaks this group.
         """
-        mesh = self._mesh
+        mesh, meeting = self._mesh, self._meet("admit", DEFAULT)
+        admission = mesh.node.thread.submit(admit(mesh))
         try:
-            someone_waits = self.rank == 0 and bool(await self._control(succession.newcomers(mesh)))
-            someone_waits = await self._share("admit", someone_waits, 0, DEFAULT)
-            larger = someone_waits and await self._control(succession.admit(mesh))
+            await meeting
+            larger = admission.result() if admission.done() else await self._control(admitted(mesh, admission))
         except asyncio.CancelledError:
             self.abort("admit() was cancelled")
             raise
@@ -198,7 +202,11 @@ class Group(Calls[Work[Any]]):
                 self._mesh.abort_family(raised(error))
         await self.close()
 
-    async def _control(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+    def _meet(self, name: str, timeout: Timeout) -> Work[Any]:
+        """A barrier that gives a call of the control plane the order, checks and diagnosis of a collective."""
+        return self._start(self._router.program(Spec(name)), None, None, 0, timeout, None, None)
+
+    async def _control(self, coroutine: Coroutine[Any, Any, T]) -> T:
         try:
             return await self._mesh.node.thread.call(coroutine)
         except LoopStoppedError:
@@ -212,8 +220,11 @@ class Group(Calls[Work[Any]]):
             raise
 
 
-async def open_group(mesh: Mesh) -> Group:
-    """Wrap a connected mesh. A backend that was asked for is ready on every rank when this returns."""
+async def open_group(mesh: Mesh, *, even_if_broken: bool = False) -> Group:
+    """Wrap a connected mesh. A backend that was asked for is ready on every rank when this returns.
+
+    A group that replaces another is wanted `even_if_broken`, since only it can be recovered.
+    """
     group, options = Group(mesh), mesh.node.options
     if options.backend is None and options.device is None:
         return group
@@ -228,13 +239,15 @@ async def open_group(mesh: Mesh) -> Group:
                 f"rank {mesh.rank}: the backend {offload.backend.name!r} did not connect in {options.timeout:g} s"
             ) from None
     except BaseException as error:
+        if even_if_broken and isinstance(error, GroupError):
+            return group
         await group.__aexit__(type(error), error, None)
         raise
     return group
 
 
 async def _open_successor(mesh: Mesh) -> Group:
-    opening = mesh.opening = mesh.opening or asyncio.create_task(open_group(mesh))
+    opening = mesh.opening = mesh.opening or asyncio.create_task(open_group(mesh, even_if_broken=True))
     group: Group = opening.result() if opening.done() else await asyncio.shield(opening)
     return group
 

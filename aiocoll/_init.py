@@ -99,4 +99,4 @@ async def _enter(
     except BaseException:
         await node.close_from_outside(None, 0)
         raise
-    return await open_group(mesh)
+    return await open_group(mesh, even_if_broken=way_in is lobby.join)

@@ -28,7 +28,7 @@ async def dies_while_agreeing(group, notes):
     return await group.agree(group.rank != 0)
 
 
-@pytest.mark.parametrize("notes", range(6))
+@pytest.mark.parametrize("notes", range(9))
 async def test_survivors_agree_whenever_a_rank_dies_in_the_vote(notes):
     answers = survivors(await run_in_processes(dies_while_agreeing, 4, notes, return_exceptions=True), 0)
     assert answers in ([True] * 3, [False] * 3)
@@ -51,16 +51,16 @@ async def test_agree_times_out_and_names_the_late_rank_and_its_last_call(broken)
             await until(lambda: Status.read(group._core.survey()[1]).last)  # which a heartbeat brings
         last_call = r"Rank 1 \(host .*\) has not called it: its last (known )?call was seq=1 at test_agree.py:"
         with pytest.raises(aiocoll.OpTimeoutError, match=last_call) as caught:
-            await group.agree(False, timeout=0.05)
+            await group.agree(True, timeout=0.05)
         assert (caught.value.op, caught.value.missing) == ("agree", [1])
         assert await late.agree(True) is False
         assert isinstance(await late.wait_broken(), aiocoll.AbortedError)
 
 
 @pytest.mark.parametrize("turns", [1, 2, 50])
-async def test_a_cancelled_agree_breaks_the_group_and_its_vote_counts(turns):
+async def test_a_cancelled_agree_breaks_the_group_and_counts_as_a_no(turns):
     async with ranks(2) as (group, late):
-        task = asyncio.create_task(group.agree(False))
+        task = asyncio.create_task(group.agree(True))
         for _ in range(turns):
             await asyncio.sleep(0)
         task.cancel()
@@ -87,11 +87,19 @@ async def test_agree_is_no_everywhere_while_a_recovery_waits_for_newcomers():
     assert await run_in_loop(rank, 3) == [([False] * votes, 3) for votes in (1, 2, 3)]
 
 
-async def test_a_vote_never_pairs_with_an_admit_that_failed():
+async def test_a_vote_never_pairs_with_an_admit_that_failed(monkeypatch):
     async with ranks(2) as (first, second):
-        admitting = first._mesh.node.thread.submit(succession.admit(first._mesh))
+        monkeypatch.setattr(succession, "_newcomers", lambda _: asyncio.sleep(0, ["someone"]))
+        admitting = asyncio.create_task(first.admit())
         await until(lambda: first._mesh.convening)
         second.abort()
-        await asyncio.gather(asyncio.wrap_future(admitting), return_exceptions=True)
+        await asyncio.gather(admitting, return_exceptions=True)
         for votes in (True, True), (True, False), (True, True):
             assert await asyncio.gather(first.agree(votes[0]), second.agree(votes[1])) == [all(votes)] * 2
+
+
+async def test_close_waits_for_this_ranks_vote():
+    async def rank(group):
+        return (await asyncio.gather(group.agree(True), group.close()))[0]
+
+    assert await run_in_loop(rank, 3) == [True] * 3

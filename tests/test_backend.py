@@ -240,6 +240,25 @@ async def test_an_exception_in_connect_fails_init():
         await run_in_loop(add, 2, backend=Unplugged)
 
 
+async def test_a_rank_that_fails_to_connect_the_next_group_takes_no_other_with_it():
+    class Failing(StoreBackend):
+        def connect(self):
+            if failing and self.context.rank == 2:
+                raise OSError("no route")
+
+    async def rank(group):
+        await group.agree(True)
+        failing.append(True)
+        group = await group.recover()
+        with pytest.raises(AbortedError, match="no route"):
+            await group.barrier()
+        return await add(await group.recover())
+
+    failing = []
+    *sums, error = await run_in_loop(rank, 3, backend=Failing, return_exceptions=True)
+    assert sums == [[1, 3, 5, 7]] * 2 and isinstance(error, OSError)
+
+
 async def test_blocking_calls_share_the_sequence():
     async def rank(group):
         early = group.all_reduce(np.full(2, 10 + group.rank))

@@ -10,6 +10,7 @@ from processes import after_all_are_ready, die, finish, line, scripts, survivors
 
 import aiocoll
 from aiocoll._control import recovery, rendezvous, succession
+from aiocoll._control.mesh import Mesh
 from aiocoll.testing import ranks, run_in_loop, run_in_processes
 
 
@@ -211,7 +212,7 @@ async def test_a_second_recover_goes_by_its_own_min_size():
 
 async def test_a_wait_for_newcomers_names_who_asked_for_them():
     async with ranks(2, timeout=None, peer_timeout=None) as (first, second):
-        errors = await asyncio.gather(first.recover(timeout=0.5), second.recover(5, 0.5), return_exceptions=True)
+        errors = await asyncio.gather(first.recover(timeout=1), second.recover(5, 1), return_exceptions=True)
     assert all("There are 2 ranks, rank 1 asked for 5, and too few newcomers came" in str(error) for error in errors)
 
 
@@ -287,3 +288,101 @@ async def test_a_host_of_the_store_that_was_frozen_can_come_back(port):
         assert [await line(process) for process in processes[1:]] == ["recovered"] * 2
         processes[0].send_signal(signal.SIGCONT)
         assert [await finish(process) for process in processes] == ["[1, 2, 0]\n"] * 3
+
+
+async def test_a_part_that_recovers_late_draws_no_rank_from_the_jobs_next_store(port, monkeypatch):
+    """Rank 2 hosts a store for its part, and rank 3 hears of that only after it has moved to the job's."""
+
+    async def collect(mesh, topic, ranks=None):
+        if topic.startswith("store") and mesh is parts[3]._mesh:
+            await until(lambda: mesh.node.venue.jobs_store_id != first_id)
+            await asyncio.sleep(0)
+        if topic.startswith("store") and mesh is groups[2]._mesh:
+            await until(lambda: not parts[3]._mesh.turn.locked())
+        return await real(mesh, topic, ranks)
+
+    groups = await asyncio.gather(*(aiocoll.init(f"tcp://127.0.0.1:{port}", rank=r, world_size=4) for r in range(4)))
+    parts = await asyncio.gather(*(group.split(group.rank // 2) for group in groups))
+    first_id, real = groups[0]._mesh.node.venue.store_id, Mesh.collect
+    await groups[0].close()
+    monkeypatch.setattr(Mesh, "collect", collect)
+    new = await asyncio.gather(*(group.recover() for group in groups[1:] + parts[2:]))
+    await asyncio.gather(*(group.store.barrier("all", group.rank, 3) for group in new[:3]))
+    assert len({group._mesh.node.venue.store_id for group in new}) == 1
+    await asyncio.gather(*(group.close() for group in groups))
+
+
+async def test_admit_times_out_and_names_a_late_member(port):
+    address = f"tcp://127.0.0.1:{port}"
+    groups = await asyncio.gather(*(aiocoll.init(address, rank=r, world_size=2, op_timeout=0.1) for r in range(2)))
+    joining = asyncio.create_task(aiocoll.join(address))
+    while not await groups[0].store._roster(waiting_only=True):
+        assert not joining.done()
+    with pytest.raises(aiocoll.OpTimeoutError) as caught:
+        await groups[0].admit()
+    assert (caught.value.op, caught.value.missing) == ("admit", [1])
+    new = await asyncio.gather(*(group.recover() for group in groups), joining)
+    assert [group.size for group in new] == [3] * 3
+    await asyncio.gather(*(group.close() for group in groups + new))
+
+
+async def test_admit_takes_its_place_in_the_order_on_every_rank_alike():
+    async def step(group):
+        return int(await group.all_reduce(np.array(1)))
+
+    async def rank(group):
+        return await asyncio.gather(group.admit(), step(group)) == [group, 3]
+
+    assert await run_in_loop(rank, 3) == [True] * 3
+
+
+async def test_newcomers_stay_when_the_rank_that_called_them_dies_after_the_last_vote(port):
+    source = """
+        if RANK == 0:
+            aiocoll._control.succession.announce = lambda *_: os._exit(0)
+
+        async def main():
+            async with aiocoll.join() if RANK == 9 else aiocoll.init() as group:
+                while group.size == 3:
+                    try:
+                        group = await group.admit()
+                    except aiocoll.PeerLostError:
+                        group = await group.recover()
+                await group.wait_broken()
+                print(await (await group.recover()).all_gather_object(RANK))
+        asyncio.run(main())
+    """
+    async with aiocoll.serve_store("127.0.0.1", port), scripts(source, 3, port, ranks=[0, 1, 2, 9]) as processes:
+        assert [await finish(process) for process in processes[1:]] == ["[1, 2, 9]\n"] * 3
+
+
+async def test_an_old_group_recovers_to_the_latest():
+    async with ranks(1) as (first,):
+        second = await first.recover()
+        latest = await (await second.recover()).recover()
+        assert await first.recover() is await second.recover() is latest
+
+
+async def test_a_minority_cut_off_in_the_last_ballot_cannot_go_on_with_the_newcomers(port):
+    source = """
+        Mesh = aiocoll._control.mesh.Mesh
+        real = Mesh.tell
+
+        def tell(mesh, topic, value, ranks=None):
+            real(mesh, topic, value, ranks)
+            if RANK in (1, 2) and topic.startswith("ballot") and value is True:
+                os.kill(os.getpid(), signal.SIGSTOP)
+
+        Mesh.tell = tell
+
+        async def main():
+            async with aiocoll.join() if RANK == 9 else aiocoll.init(peer_timeout=2) as group:
+                try:
+                    while await group.admit() is group:
+                        pass
+                except aiocoll.PeerLostError:
+                    print(*await asyncio.gather(group.recover(), return_exceptions=True))
+        asyncio.run(main())
+    """
+    async with scripts(source, 3, port, ranks=[0, 1, 2, 9]) as processes:
+        assert "1 of 3 ranks are too few" in await finish(processes[0])

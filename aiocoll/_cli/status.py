@@ -82,7 +82,9 @@ def describe(view: GroupView) -> Iterator[str]:
     waits = {rank: _waits_for(view, status) for rank, (_, status) in view.rows.items()}
     for rank, (member, status) in sorted(view.rows.items()):
         doing = ["none yet", "-", "-"]
-        if call := status.current or status.last:
+        if not status.current and (vote := view.votes.get(rank)):
+            doing = [vote.call, "-", f"{vote.age:.1f} s"]
+        elif call := status.current or status.last:
             age = f"{call.age:.1f} s" if status.current else "-"
             doing = [call.title if status.current else f"none; last was {call.title}", call.site, age]
         waited = name_ranks(waits[rank]) if waits[rank] else "-"
@@ -94,7 +96,7 @@ def describe(view: GroupView) -> Iterator[str]:
     awaited = set().union(*waits.values())
     if view.fault:
         yield f"  Broken: {view.fault}"
-    elif awaited:  # those at the end of a chain of waits, unless it is a circle
+    if awaited:  # those at the end of a chain of waits, unless it is a circle
         ends = {rank for rank in awaited if not waits.get(rank)}
         yield f"  Waiting for {name_ranks(ends)}." if ends else f"  Waiting for each other: {name_ranks(awaited)}."
 
@@ -102,7 +104,7 @@ def describe(view: GroupView) -> Iterator[str]:
 def _waits_for(view: GroupView, status: Status) -> list[int]:
     """The ranks that have not made the call say more than the neighbour whose bytes are due."""
     if status.current is None:
-        return []
+        return view.votes[status.rank].absent if status.rank in view.votes else []
     seq = status.current.seq or 0
     peers = [peer for _, peer in view.rows.values() if peer.rank != status.rank]
     late = [peer.rank for peer in peers if (peer.finished if peer.silence > _QUIET else peer.called) < seq]

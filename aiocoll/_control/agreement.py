@@ -1,54 +1,63 @@
 """A user's vote, on the control loop, where it goes on whatever becomes of the caller."""
 
 import asyncio
-import concurrent.futures
 import logging
+import threading
 import time
 
 from .._values import finite
 from ..errors import OpTimeoutError
-from .consensus import ADMIT, absentees, convene
+from .consensus import ADMIT, AGREE, absentees, convene, poll
 from .mesh import Mesh
+from .thread import outcome_of
 
 log = logging.getLogger("aiocoll")
 
-
-async def _vote(mesh: Mesh, ok: bool) -> bool:
-    if mesh.recovery:  # it answers no to the peers' votes, so no is what they all get
-        return False
-    async with mesh.turn:
-        while not mesh.successor:
-            calls = (await convene(mesh, ok)).values()
-            if ADMIT not in calls:  # else a rank was still in an admit() that has now failed, and has yet to vote
-                return all(call is True for call in calls)
-    return False
+_COUNTING = 0.5  # past the deadline, once all have voted: only a rank that freezes just then needs more
 
 
 class Agreement:
-    """Made in any thread, which casts the vote."""
+    """Made in any thread, which enters the vote. It is cast only once every rank has come."""
 
     def __init__(self, mesh: Mesh, ok: bool, timeout: float) -> None:
-        async def start() -> asyncio.Task[bool]:
-            return mesh.spawn(_vote(mesh, ok))
+        self._mesh, self._ok, self._timeout, self._started = mesh, ok, timeout, time.monotonic()
+        self._cast, self._lock = False, threading.Lock()
+        self.answer = mesh.node.thread.submit(self._vote())
 
-        self._mesh, self._timeout, self._started = mesh, timeout, time.monotonic()
-        self._voting: concurrent.futures.Future[asyncio.Task[bool]] = mesh.node.thread.submit(start())
+    def withdraw(self) -> bool:
+        """Vote no after all, so that no rank acts on an answer that this one misses. False if it is too late."""
+        with self._lock:
+            self._ok = False
+            return not self._cast
 
-    @property
-    def reached(self) -> bool:
-        return self._voting.done() and self._voting.result().done()
+    async def _vote(self) -> bool:
+        mesh = self._mesh
+        if mesh.recovery:  # it answers no to the peers' votes, so no is what they all get
+            return False
+        async with mesh.turn:
+            while not mesh.successor:
+                await convene(mesh, AGREE)
+                with self._lock:
+                    self._cast, ok = True, self._ok
+                votes = (await poll(mesh, ok)).values()
+                if ADMIT not in votes:
+                    return all(vote is True for vote in votes)
+                self._cast = False  # a rank was still in an admit() that has now failed, and has yet to vote
+        return False
 
     async def verdict(self) -> bool:
         """A timeout or cancelling breaks the group."""
-        voting = await asyncio.shield(asyncio.wrap_future(self._voting))
+        voting = self._mesh.spawn(outcome_of(self.answer))
         try:
             await asyncio.wait([voting], timeout=finite(self._timeout - self._elapsed()))
+            if not self.answer.done() and not self.withdraw():
+                await asyncio.wait([voting], timeout=_COUNTING)
         except asyncio.CancelledError:
-            if not self.reached:
+            if not self.answer.done():
                 self._give_up(f"was cancelled after {self._elapsed() * 1e3:.0f} ms (")
             raise
-        if self.reached:
-            return voting.result()
+        if self.answer.done():
+            return self.answer.result()
         elapsed = self._elapsed()
         raise OpTimeoutError(
             self._give_up(f"timed out after {elapsed * 1e3:.0f} ms (timeout {self._timeout * 1e3:.0f} ms; "),
@@ -67,6 +76,7 @@ class Agreement:
 
     def _give_up(self, what: str) -> str:
         mesh = self._mesh
+        self.withdraw()
         line = f'rank {mesh.rank}: agree {what}group "{mesh.name}"). {mesh.absences(absentees(mesh))}'.rstrip()
         log.error("%s", line)
         mesh.abort(line)

@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import socket
+import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import AuthError
+from .consensus import absentees
 from .diagnosis import Member, Status
 from .endpoint import MAX_MESSAGE, request
 from .handshake import recv_message, send_message
@@ -16,6 +18,14 @@ from .rendezvous import Card
 
 _PATIENCE = 30.0  # with an inquirer that stops half way
 _AT_ONCE = 256  # connections, well within the usual limit on descriptors
+
+
+class Vote(NamedTuple):
+    """A rank's wait in `recover` or `agree`, of which the engine of a broken group knows nothing."""
+
+    call: str
+    age: float
+    absent: list[int]
 
 
 async def answer(meshes: Collection[Mesh], sock: socket.socket) -> None:
@@ -29,7 +39,9 @@ async def answer(meshes: Collection[Mesh], sock: socket.socket) -> None:
 def _describe(mesh: Mesh, peers: bool) -> list[Any]:
     survey = mesh.core.survey()
     rows = [(mesh.members[rank], survey[rank]) for rank in (range(mesh.size) if peers else [mesh.rank])]
-    return [mesh.id, mesh.name, mesh.size, mesh.rank, str(mesh.error(at_fault=True)) if mesh.broken else None, rows]
+    fault = str(mesh.error(at_fault=True)) if mesh.broken else None
+    vote = mesh.convening and Vote(mesh.convening.call, time.monotonic() - mesh.convening.since, absentees(mesh))
+    return [mesh.id, mesh.name, mesh.size, mesh.rank, fault, vote, rows]
 
 
 @dataclass
@@ -41,6 +53,7 @@ class GroupView:
     witness: int  # an index into the cards
     fault: str | None = None
     rows: dict[int, tuple[Member, Status]] = field(default_factory=dict)
+    votes: dict[int, Vote] = field(default_factory=dict)
     answered: set[int] = field(default_factory=set)
 
 
@@ -56,13 +69,15 @@ async def inquire(cards: Sequence[Card], token: str | None, timeout: float) -> t
                 with await request((card["address"], card["port"]), token, "status") as sock:
                     await send_message(sock, surveyed)
                     groups = await recv_message(sock, MAX_MESSAGE)
-            for id, name, size, own, fault, rows in groups:
+            for id, name, size, own, fault, vote, rows in groups:
                 view = views.setdefault(id, GroupView(name, size, index))
                 view.fault = view.fault or fault
                 for member, raw in rows:
                     status = Status.read(raw)
                     if status.rank == own or status.rank not in view.answered:
                         view.rows[status.rank] = Member(*member), status
+                if vote:
+                    view.votes[own] = Vote(*vote)
                 view.answered.add(own)
 
     await asyncio.gather(*(ask(index, []) for index in range(len(cards))))

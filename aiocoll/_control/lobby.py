@@ -1,6 +1,7 @@
 """How newcomers get into a running job. They wait in the store's roster until a member calls on them.
 
-The caller keeps that connection while the group forms, and then sends the verdict or hangs up.
+The caller keeps that connection while the group forms, and hangs up early if that fails. Whether the members keep the
+group is heard from any of them, since the caller may die just then.
 """
 
 import asyncio
@@ -8,14 +9,15 @@ import contextlib
 import logging
 import secrets
 import socket
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
+from typing import Any
 
 from .._values import MAX_RANKS, finite, printable
 from ..errors import AuthError, GroupError, InitTimeoutError, StoreError
 from .addresses import show
 from .endpoint import MAX_MESSAGE, request
 from .formation import Roll, form
-from .handshake import recv_message, send_message
+from .handshake import ready, recv_message, send_message
 from .launchers import Target
 from .mesh import Mesh
 from .node import Node
@@ -26,6 +28,7 @@ log = logging.getLogger("aiocoll")
 CALL_PATIENCE = 2.0  # for the store or a newcomer to answer
 CALL_AGAIN_AFTER = 10.0  # so that one which does not answer cannot slow every admit()
 _STORE, _STORE_CHECK = "store", 0.1
+_KEPT = "kept"
 
 
 def forming_patience(node: Node) -> float:
@@ -62,7 +65,7 @@ async def waiting(node: Node) -> list[Card]:
 
 
 class Invitations(contextlib.ExitStack):
-    """A member's calls on newcomers. Leaving without `confirm` sends them back to the lobby."""
+    """A member's calls on newcomers. Leaving sends those still connecting back to the lobby."""
 
     def __init__(self, node: Node) -> None:
         super().__init__()
@@ -77,13 +80,8 @@ class Invitations(contextlib.ExitStack):
         roll = Roll(secrets.token_hex(16), name, [*cards, *added])
         for rank, (_, sock) in enumerate(self._accepted, len(cards)):
             with contextlib.suppress(OSError):  # forming then fails, and is tried again without it
-                await send_message(sock, [roll, rank])
+                await send_message(sock, [roll, rank, len(cards)])
         return roll
-
-    async def confirm(self) -> None:
-        for _, sock in self._accepted:
-            with contextlib.suppress(OSError):
-                await send_message(sock, True)
 
     async def _call_on(self, card: Card) -> None:
         address = card["address"], card["port"]
@@ -94,6 +92,11 @@ class Invitations(contextlib.ExitStack):
                     self._accepted.append((card, sock))
         except (OSError, AuthError) as error:
             _shun(self._node, card["local_name"], f"the newcomer at {show(*address)} does not answer ({error!r})")
+
+
+def welcome(mesh: Mesh, members: int) -> None:
+    """Tell the newcomers, who rank after the `members`, that the group is kept."""
+    mesh.tell(_KEPT, None, range(members, mesh.size))
 
 
 async def join(node: Node, target: Target) -> Mesh:
@@ -113,10 +116,10 @@ async def join(node: Node, target: Target) -> Mesh:
             try:
                 await send_message(sock, card["local_name"])
                 async with asyncio.timeout(finite(3 * forming_patience(node))):
-                    fields, rank = await recv_message(sock, MAX_MESSAGE)
+                    fields, rank, members = await recv_message(sock, MAX_MESSAGE)
                     roll = Roll(*fields)
                     await enlist(roll.cards[rank])
-                    admitted.set_result(await _take_part(node, roll, rank, sock))
+                    admitted.set_result(await _take_part(node, roll, rank, members, sock))
                 return
             except (OSError, GroupError, InitTimeoutError) as error:
                 log.info("an attempt to join failed: %s", error)
@@ -143,16 +146,31 @@ async def join(node: Node, target: Target) -> Mesh:
     return mesh
 
 
-async def _take_part(node: Node, roll: Roll, rank: int, caller: socket.socket) -> Mesh:
-    forming = asyncio.create_task(form(node, roll, rank, forming_patience(node)))
-    verdict = asyncio.create_task(recv_message(caller, 16))
+async def _take_part(node: Node, roll: Roll, rank: int, members: int, caller: socket.socket) -> Mesh:
+    async def watch(phase: Awaitable[Any], connected: bool) -> Any:
+        if connected:  # from here on the group's own connections show who gives up
+            return await phase
+        connecting = asyncio.ensure_future(phase)
+        try:
+            await asyncio.wait([connecting, hang_up], return_when=asyncio.FIRST_COMPLETED)
+            if not connecting.done():
+                raise ConnectionResetError("the members gave up forming the group")
+            return connecting.result()
+        finally:
+            connecting.cancel()
+            await asyncio.gather(connecting, return_exceptions=True)
+
+    hang_up = asyncio.create_task(ready(caller, write=False))
     try:
-        await asyncio.gather(forming, verdict)
-        return forming.result()
+        mesh = await form(node, roll, rank, forming_patience(node), watch)
+    finally:
+        hang_up.cancel()
+        await asyncio.wait([hang_up])
+    try:
+        await mesh.until(lambda: mesh.heard(_KEPT) or not mesh.unheard(_KEPT, range(members)))
+        if not mesh.heard(_KEPT):
+            raise ConnectionResetError("the members did not keep the group")
     except BaseException:
-        forming.cancel()
-        verdict.cancel()
-        formed, _ = await asyncio.gather(forming, verdict, return_exceptions=True)
-        if isinstance(formed, Mesh):
-            formed.begin_close(0)
+        mesh.begin_close(0)
         raise
+    return mesh

@@ -5,7 +5,7 @@ import collections
 import contextlib
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import msgpack
 
@@ -34,6 +34,12 @@ class Attachment(Protocol):
     def close(self) -> None: ...
 
 
+class Convening(NamedTuple):
+    topic: str
+    call: str
+    since: float
+
+
 class Mesh:
     """`core` is the engine's side, and safe from any thread, as are `error`, `explain`, `abort` and `attach`."""
 
@@ -52,18 +58,24 @@ class Mesh:
         self.broken = self.closing = self.closed = False
         self.parent: Mesh | None = None
         self.children: set[Mesh] = set()
-        self.predecessor: Mesh | None = None
-        self.successor: Mesh | None = None
+        self.is_successor = False
+        self._latest = [self]  # shared with the groups that it replaces or is replaced by
         self.opening: asyncio.Task[Any] | None = None  # of a successor's Group, which all who ask must share
         self.recovery: Recovery | None = None
         self.turn = asyncio.Lock()  # to hold ballots; see consensus.py
-        self.convening: str | None = None
+        self.convening: Convening | None = None
         self._labels: collections.Counter[str] = collections.Counter()
         self._notes: dict[str, dict[int, Any]] = {}
         self._changed = asyncio.Event()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._attachment: Attachment | None = None
         self._aborting: asyncio.Task[None] | None = None
+
+    @property
+    def successor(self) -> "Mesh | None":
+        """The open group that has replaced this one, directly or not."""
+        (latest,) = self._latest
+        return None if latest is self or latest.closed else latest
 
     def next_label(self, kind: str) -> str:
         """Ranks that ask in the same order get the same label."""
@@ -168,6 +180,9 @@ class Mesh:
             else:
                 self.core.post_note(rank, note)
 
+    def heard(self, topic: str) -> bool:
+        return topic in self._notes
+
     def unheard(self, topic: str, ranks: Iterable[int] | None = None) -> list[int]:
         """The living ranks whose note has not come."""
         notes, ranks = self._notes.get(topic, {}), range(self.size) if ranks is None else ranks
@@ -207,11 +222,23 @@ class Mesh:
         return task
 
     def hand_over_to(self, successor: "Mesh") -> None:
-        self.successor, successor.predecessor, successor.parent = successor, self, self
+        successor._latest, successor.is_successor, successor.parent = self._latest, True, self
+        self._latest[0] = successor
         self.children.add(successor)
         if self.closing:  # the user closed this one meanwhile, and with it all that are made from it
             successor.begin_close(0)
         self.begin_close(CLOSE_PATIENCE)
+
+    async def finish_ballots(self) -> None:
+        """Unless the group is broken, when the others may never come."""
+
+        async def take_turn() -> None:
+            async with self.turn:
+                pass
+
+        if self.turn.locked():
+            with contextlib.suppress(GroupError, RuntimeError):
+                await self.unless_broken(take_turn())
 
     def begin_close(self, patience: float) -> None:
         self.closing = True
@@ -224,9 +251,7 @@ class Mesh:
         if self._attachment:
             with contextlib.suppress(RuntimeError):  # no thread can start while the interpreter exits
                 await in_daemon_thread(self._attachment.close)
-        if self.predecessor is not None:  # or the first group would keep every later one alive
-            self.predecessor.successor = self.predecessor.recovery = None
-            self.predecessor = self.opening = None
+        self.recovery = self.opening = None  # or the first group would keep the second alive
         if self.parent is not None:
             self.parent.children.discard(self)
             self.parent.children |= self.children

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from .._cpu import _engine
 from .._cpu.codes import BROKEN, CLOSED
 from .._cpu.tuning import spin_time
+from .._values import finite
 from ..backend import Backend
 from . import inquiry, trace_file
 from .diagnosis import raised
@@ -134,11 +135,20 @@ class Node:
             self.thread.stop()
 
     async def _close(self, mesh: Mesh | None, patience: float) -> None:
-        meshes = mesh.family() if mesh else list(self.meshes)
+        def chosen() -> list[Mesh]:
+            return mesh.family() if mesh else list(self.meshes)
+
         if mesh is None:
             self.entering = False
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + patience
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout_at(finite(deadline)):
+                for each in chosen():
+                    await each.finish_ballots()
+        meshes = chosen()
         for each in meshes:
-            each.begin_close(patience)
+            each.begin_close(max(0.0, deadline - loop.time()))
         for each in meshes:
             await each.until(lambda: each.closed)  # noqa: B023
         if self._cleanups:

@@ -90,8 +90,10 @@ class Recovery:
         async with mesh.turn:
             if mesh.successor:  # from an admit() that had got too far to stop
                 return mesh.successor
-            while set((await convene(mesh, RECOVER)).values()) != {RECOVER}:
-                pass  # some were in agree() or admit(), which has now told them no
+            calls = None
+            while calls != {RECOVER}:  # those in agree() or admit() are told no, and may come next time
+                await convene(mesh, RECOVER)
+                calls = set((await poll(mesh, RECOVER)).values())
             while failures < ATTEMPTS:
                 # Asked afresh each time, since a caller may have come back with another min_size.
                 self._wishes = await poll(mesh, self._least)
@@ -132,12 +134,22 @@ class Recovery:
             host = mesh.cards[leader]["address"] if venue.hosting else venue.address[0]
             mesh.tell(topic, [venue.store_id, host, venue.address[1]], survivors)
         for store_id, host, port in (await mesh.collect(topic, [leader])).values():
-            if store_id != venue.store_id or venue.store._closed:
-                with contextlib.suppress(StoreError, TimeoutError):  # the group can live without it
-                    async with asyncio.timeout(lobby.CALL_PATIENCE):
-                        await venue.move(host, port)
-        if mesh.name == WORLD:  # newcomers must find the job's store, not that of a part of it
-            venue.claim_first_port(node.endpoint.bind_host)
+            async with venue.choosing:
+                if (store_id != venue.store_id or venue.store._closed) and await self._may_leave_store():
+                    with contextlib.suppress(StoreError, TimeoutError):  # the group can live without it
+                        async with asyncio.timeout(lobby.CALL_PATIENCE):
+                            await venue.move(host, port)
+                if mesh.name == WORLD and store_id == venue.store_id:
+                    venue.adopt_for_job(node.endpoint.bind_host)
+
+    async def _may_leave_store(self) -> bool:
+        """A part of the job must not draw a rank away from a store that the whole job uses."""
+        venue = self._mesh.node.venue
+        if self._mesh.name != WORLD and venue.store_id == venue.jobs_store_id:
+            with contextlib.suppress(StoreError, TimeoutError):
+                await venue.store._connection.request(["hello"], b"", lobby.CALL_PATIENCE)
+                return False
+        return True
 
     def _lost_store_host(self, survivors: list[int]) -> bool:
         """A rank that only drops out of a part of the job goes on hosting."""

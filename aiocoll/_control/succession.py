@@ -1,6 +1,6 @@
 """Replaces a group by one of some of its members and any newcomers."""
 
-import asyncio
+import concurrent.futures
 import contextlib
 import logging
 
@@ -10,6 +10,7 @@ from .consensus import ADMIT, convene, poll
 from .formation import WORLD, Roll, announce, form
 from .mesh import Mesh
 from .rendezvous import Card
+from .thread import outcome_of
 
 log = logging.getLogger("aiocoll")
 
@@ -18,25 +19,37 @@ class NotFormedError(Exception):
     """On every member alike."""
 
 
-async def newcomers(mesh: Mesh) -> list[Card]:
+async def _newcomers(mesh: Mesh) -> list[Card]:
     """They wait for the job, not for a part of it."""
     return await lobby.waiting(mesh.node) if mesh.name == WORLD and not mesh.closing else []
 
 
 async def admit(mesh: Mesh) -> Mesh | None:
-    """None if no newcomer got in, which leaves the group as it was.
-
-    If this raises or is cancelled the larger group may form all the same, and `recover` then gives it.
-    """
-
-    async def run() -> Mesh | None:
-        async with mesh.turn:
-            if list((await convene(mesh, ADMIT)).values()) == [ADMIT] * mesh.size:
-                with contextlib.suppress(NotFormedError):
-                    return await replace(mesh, list(range(mesh.size)), mesh.size + 1)
+    """None if no newcomer got in, which leaves the group as it was. Must not be cancelled."""
+    if mesh.name != WORLD:
         return None
+    async with mesh.turn:
+        topic = mesh.next_label("lobby")
+        if mesh.rank == 0:
+            mesh.tell(topic, bool(await _newcomers(mesh)))
+        await mesh.until(lambda: mesh.broken or not mesh.unheard(topic, [0]))
+        if mesh.broken or not (await mesh.collect(topic, [0])).get(0):
+            return None
+        await convene(mesh, ADMIT)
+        if list((await poll(mesh, ADMIT)).values()) == [ADMIT] * mesh.size:
+            with contextlib.suppress(NotFormedError):
+                return await replace(mesh, list(range(mesh.size)), mesh.size + 1)
+    return None
 
-    return await mesh.unless_broken(asyncio.shield(mesh.spawn(run())))
+
+async def admitted(mesh: Mesh, admission: concurrent.futures.Future[Mesh | None]) -> Mesh | None:
+    """The outcome of `admit`, unless a fault comes first. The larger group may still form, and `recover` gives it."""
+    try:
+        return await mesh.unless_broken(outcome_of(admission))
+    except (GroupError, RuntimeError):  # being replaced closes the group
+        if mesh.successor is None:
+            raise
+        return mesh.successor
 
 
 async def replace(mesh: Mesh, members: list[int], least: int) -> Mesh | None:
@@ -53,7 +66,7 @@ async def replace(mesh: Mesh, members: list[int], least: int) -> Mesh | None:
     with lobby.Invitations(node) as invitations:
         try:
             if leader == mesh.rank:
-                cards, waiting = [mesh.cards[rank] for rank in members], await newcomers(mesh)
+                cards, waiting = [mesh.cards[rank] for rank in members], await _newcomers(mesh)
                 roll = await invitations.enrol(mesh.name, cards, waiting if len(cards) + len(waiting) >= least else [])
                 mesh.tell(topic, roll, members)
             for fields in (await mesh.unless(mesh.collect(topic, [leader]), problem)).values():
@@ -65,13 +78,16 @@ async def replace(mesh: Mesh, members: list[int], least: int) -> Mesh | None:
         try:
             if await poll(mesh, new is not None or too_few) != dict.fromkeys(members, True):
                 raise NotFormedError
+            # Cut off during that ballot, a minority may count it differently, and newcomers could make it a majority.
+            if sum(not mesh.left_out(rank) for rank in members) < min(least, mesh.size // 2 + 1):
+                raise NotFormedError
             if new is not None:
                 if leader == mesh.rank and mesh.name == WORLD:
                     announce(node, new.cards, [mesh.cards[rank] for rank in mesh.gone if mesh.left_out(rank)])
-                await invitations.confirm()
+                lobby.welcome(new, len(members))
                 node.next_id = max(node.next_id, new.cards[-1]["id"] + 1)
                 mesh.hand_over_to(new)
             return new
         finally:
-            if new is not None and new is not mesh.successor:
+            if new is not None and not new.is_successor:
                 new.begin_close(0)

@@ -114,6 +114,11 @@ async def run_on(loop: asyncio.AbstractEventLoop, thread: threading.Thread, coro
     return outcome.result()
 
 
+async def outcome_of(future: concurrent.futures.Future[T]) -> T:
+    """Cancelling ends only the wait."""
+    return await asyncio.shield(asyncio.wrap_future(future))
+
+
 async def in_daemon_thread(function: Callable[[], T]) -> T:
     """Call a blocking function. Cancelling abandons it: unlike an executor's thread, it cannot hold up exit."""
     outcome: concurrent.futures.Future[T] = concurrent.futures.Future()

@@ -22,7 +22,8 @@ class Venue:
 
     def __init__(self, connection: Connection, server: Server | None, token: str | None) -> None:
         self.store = Store(connection)
-        self.choosing = asyncio.Lock()  # so that groups which recover together do not each start a store
+        self.choosing = asyncio.Lock()  # groups that recover together choose their stores in turn
+        self.jobs_store_id = self.store_id
         self._server, self._token, self._first_port = server, token, connection.address[1]
 
     @property
@@ -51,8 +52,9 @@ class Venue:
             raise
         return server.port
 
-    def claim_first_port(self, bind_host: str | None) -> None:
-        """Have a store that this rank hosts answer where the job's first one did, which is where newcomers look."""
+    def adopt_for_job(self, bind_host: str | None) -> None:
+        """The whole job uses this store now. If hosted here it takes the first one's port, where newcomers look."""
+        self.jobs_store_id = self.store_id
         if self._server is not None:
             self._server.claim(bind_host, self._first_port)
 

@@ -52,7 +52,7 @@ def _stages(spec: Spec, rank: int, layout: Layout) -> list[_Stage]:
     if spec.backend is not None and spec.name == "all_to_all" and not even:
         counts = (COUNT_BYTES,) * len(layout)
         return [_Stage(tuning.all_to_all(rank, layout, counts, counts, False))]
-    if spec.name in ("broadcast_object", "admit"):
+    if spec.name == "broadcast_object":
         return [_Stage(tuning.broadcast_object(rank, layout, root))]
     if spec.name in ("all_gather_object", "split", "dup"):
         return [_Stage(tuning.all_gather_object(rank, layout))]

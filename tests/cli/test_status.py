@@ -6,10 +6,12 @@ import sys
 
 import numpy as np
 import pytest
+from control_support import until
 from processes import PRELUDE
 
 import aiocoll
 from aiocoll._cli import main
+from aiocoll._control.consensus import absentees
 from aiocoll.testing import ranks
 
 
@@ -42,6 +44,19 @@ async def test_it_shows_each_call_and_who_is_waited_for(status, monkeypatch):
 
         monkeypatch.setenv("AIOCOLL_TOKEN", "wrong")
         assert "token" in await status(port, "--timeout", "30", code=1)
+
+
+async def test_it_shows_who_keeps_a_broken_group_from_recovering(status):
+    async with ranks(3, token="") as groups:
+        waits = [asyncio.create_task(call) for call in (groups[0].recover(), groups[1].agree(True))]
+        await until(lambda: all(group._mesh.convening and group._mesh.broken for group in groups[:2]))
+        await until(lambda: all(absentees(group._mesh) == [2] for group in groups[:2]))
+        output = await status(groups[0].store._connection.address[1], "--timeout", "30")
+        assert re.findall(r"(\w+) +- +[\d.]+ s +rank 2\n", output) == ["recover", "agree"]
+        assert "Waiting for rank 2." in output
+        for task in waits:
+            task.cancel()
+        await asyncio.wait(waits)
 
 
 STUCK = """

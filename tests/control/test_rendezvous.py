@@ -180,6 +180,6 @@ async def test_survivors_move_to_the_next_store_with_their_cards(arrive, port):
     await other.move(HOST, await heir.host_next(HOST))
     assert heir.hosting and other.store is store and other.store_id == heir.store_id != old_id
     assert [card["rank"] for card in await store._roster()] == [1, 2]
-    heir.claim_first_port(HOST)
+    heir.adopt_for_job(HOST)
     async with connect_store(HOST, port, "secret") as visitor:
         assert len(await visitor._roster()) == 2
