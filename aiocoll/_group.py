@@ -129,7 +129,8 @@ class Group(Calls[Work[Any]]):
         if self._mesh.closing:
             raise RuntimeError("the group is closed")
         meeting = self._meet("agree", timeout)
-        agreement = Agreement(self._mesh, vote, limit)
+        # Cancelling breaks the group, which may bring the others to the vote before this task runs again.
+        agreement = Agreement(self._mesh, lambda: vote and not meeting._cancelling, limit)
         try:
             try:
                 await meeting

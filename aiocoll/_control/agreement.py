@@ -4,6 +4,7 @@ import asyncio
 import logging
 import threading
 import time
+from collections.abc import Callable
 
 from .._values import finite
 from ..errors import OpTimeoutError
@@ -17,17 +18,18 @@ _COUNTING = 0.5  # past the deadline, once all have voted: only a rank that free
 
 
 class Agreement:
-    """Made in any thread, which enters the vote. It is cast only once every rank has come."""
+    """Made in any thread, which enters the vote. `ok` is asked, on the control loop, once every rank has come."""
 
-    def __init__(self, mesh: Mesh, ok: bool, timeout: float) -> None:
+    def __init__(self, mesh: Mesh, ok: Callable[[], bool], timeout: float) -> None:
         self._mesh, self._ok, self._timeout, self._started = mesh, ok, timeout, time.monotonic()
-        self._cast, self._lock = False, threading.Lock()
+        self._cast = self._withdrawn = False
+        self._lock = threading.Lock()
         self.answer = mesh.node.thread.submit(self._vote())
 
     def withdraw(self) -> bool:
         """Vote no after all, so that no rank acts on an answer that this one misses. False if it is too late."""
         with self._lock:
-            self._ok = False
+            self._withdrawn = True
             return not self._cast
 
     async def _vote(self) -> bool:
@@ -38,7 +40,7 @@ class Agreement:
             while not mesh.successor:
                 await convene(mesh, AGREE)
                 with self._lock:
-                    self._cast, ok = True, self._ok
+                    self._cast, ok = True, self._ok() and not self._withdrawn
                 votes = (await poll(mesh, ok)).values()
                 if ADMIT not in votes:
                     return all(vote is True for vote in votes)
