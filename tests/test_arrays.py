@@ -254,3 +254,22 @@ async def test_a_bad_argument_is_refused_at_the_call_and_harms_nothing():
             with pytest.raises(kind, match=message):
                 call(groups[0])
         assert await asyncio.gather(*(group.all_reduce(np.ones(1)) for group in groups)) == [2, 2]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "complex128"])
+async def test_a_list_of_large_small_and_strided_arrays_is_reduced_across_segments(dtype, transport):
+    lengths = np.random.default_rng(5).choice([0, 1, 7, 511, 2049, 4096, 70_001], 40)
+
+    def arrays(factor):
+        """Every fifth is strided."""
+        values = [((np.arange(length) + i) % 61 * factor).astype(dtype) for i, length in enumerate(lengths)]
+        return [x if i % 5 else np.repeat(x, 2)[::2] for i, x in enumerate(values)]
+
+    async def rank(group):
+        out = [np.empty_like(x) for x in arrays(0)]
+        await group.all_reduce(arrays(group.rank + 1), out=out)
+        return out + await group.all_reduce(arrays(group.rank + 1), "avg")
+
+    for results in await run_in_loop(rank, 3, transport=transport):
+        for result, expected in zip(results, arrays(6) + arrays(2), strict=True):
+            np.testing.assert_array_equal(result, expected)

@@ -10,8 +10,8 @@ namespace {
 
 constexpr size_t kStreamingBytes = 16 << 20;  // an output this large does not stay in the caches anyway
 
-inline void copy_run(char* to, const char* from, size_t size) {
-  if (size > 8) return copy_bytes(to, from, size);
+inline void copy_run(char* to, const char* from, size_t size, bool streaming = false) {
+  if (size > 8) return copy_bytes(to, from, size, streaming);
   std::memcpy(to, from, size);
 }
 
@@ -52,6 +52,11 @@ char* Memory::direct(size_t offset, size_t size) const {
   const Piece& piece = *find(offset);
   return piece.axes.empty() && offset + size <= piece.start + piece.size ? piece.data + (offset - piece.start)
                                                                          : nullptr;
+}
+
+size_t Memory::rest_of_array(size_t offset) const {
+  const Piece& piece = *find(offset);
+  return piece.start + piece.size - offset;
 }
 
 // Calls move(address, bytes) for each run, in order.
@@ -95,20 +100,21 @@ void Memory::walk(size_t offset, size_t size, Move move) const {
   }
 }
 
-void Memory::read(size_t offset, size_t size, char* to) const {
-  walk(offset, size, [&](const char* from, size_t bytes) { copy_run(std::exchange(to, to + bytes), from, bytes); });
+void Memory::read(size_t offset, size_t size, char* to, bool streaming) const {
+  walk(offset, size,
+       [&](const char* from, size_t bytes) { copy_run(std::exchange(to, to + bytes), from, bytes, streaming); });
 }
 
 void Memory::write(size_t offset, size_t size, const char* from) const {
   walk(offset, size, [&](char* to, size_t bytes) { copy_run(to, std::exchange(from, from + bytes), bytes); });
 }
 
-void Region::read(char* to) const {
+void Region::read(char* to, bool streaming) const {
   if (size == 0 || data == to) return;
   if (data) {
-    copy_bytes(to, data, size);
+    copy_bytes(to, data, size, streaming);
   } else {
-    memory->read(offset, size, to);
+    memory->read(offset, size, to, streaming);
   }
 }
 

@@ -24,7 +24,9 @@ class Memory {
   bool plain(const Memory& other) const;
   // The bytes' address if they lie side by side, else null.
   char* direct(size_t offset, size_t size) const;
-  void read(size_t offset, size_t size, char* to) const;
+  // How many bytes, from this one on, belong to the same array.
+  size_t rest_of_array(size_t offset) const;
+  void read(size_t offset, size_t size, char* to, bool streaming = false) const;
   void write(size_t offset, size_t size, const char* from) const;
 
  private:
@@ -52,7 +54,10 @@ struct Region {
   static Region of(const Memory& memory, size_t offset, size_t size) {
     return {memory.direct(offset, size), size, &memory, offset};
   }
-  void read(char* to) const;
+  Region part(size_t at, size_t length) const {
+    return data ? Region{data + at, length, memory, offset + at} : of(*memory, offset + at, length);
+  }
+  void read(char* to, bool streaming = false) const;
   void write(const char* from) const;
   // The bytes side by side, gathered into `staging` if need be.
   const char* gathered(Bytes& staging) const;

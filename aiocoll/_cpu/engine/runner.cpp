@@ -7,6 +7,7 @@ namespace {
 
 // Up to this size, a copy out of staging costs less than a second system call.
 constexpr size_t kReadWithHeader = 16 << 10;
+constexpr size_t kSmallestPart = 8 << 10;  // a multiple of every element's size
 constexpr size_t kSnapshotStep = 256 << 10;
 constexpr size_t kScratchKept = 4 << 20;
 
@@ -140,6 +141,26 @@ bool Runner::receive() {
   return false;
 }
 
+// An array at a time, so that those of a list are reduced where they lie. Small or strided ones go through staging.
+void Runner::combine(const Task& task, size_t segment) {
+  const size_t count = task.inputs.size();
+  const Region whole = region(task.span, segment);
+  if (staging_.size() <= count) staging_.resize(count + 1);
+  for (size_t at = 0, size; at < whole.size; at += size) {
+    size = whole.size - at;
+    if (!whole.data) size = std::min(size, std::max(kSmallestPart, whole.memory->rest_of_array(whole.offset + at)));
+    for (size_t i = 0; i < count; ++i) {
+      const Task::Input& input = task.inputs[i];
+      if (input.peer < 0) inputs_[i] = region(input.span, segment).part(at, size).gathered(staging_[i + 1]);
+    }
+    const Region into = whole.part(at, size);
+    char* result = into.data ? into.data : staging_[0].at_least(size);
+    stage_->kernel(result, inputs_.data(), count, size, task.divisor);
+    into.write(result);
+    for (const char*& input : inputs_) input += size;
+  }
+}
+
 bool Runner::reduce() {
   const Task& task = incoming_.task();
   const size_t segment = incoming_.segment(), count = task.inputs.size();
@@ -152,15 +173,7 @@ bool Runner::reduce() {
     arrived = false;
   }
   if (!arrived || !may_write()) return false;
-  if (const Region into = region(task.span, segment); into.size) {
-    if (staging_.size() <= count) staging_.resize(count + 1);
-    for (size_t i = 0; i < count; ++i) {
-      if (task.inputs[i].peer < 0) inputs_[i] = region(task.inputs[i].span, segment).gathered(staging_[i + 1]);
-    }
-    char* result = into.data ? into.data : staging_[0].at_least(into.size);
-    stage_->kernel(result, inputs_.data(), count, into.size, task.divisor);
-    into.write(result);
-  }
+  combine(task, segment);
   for (const Task::Input& input : task.inputs) {
     if (input.peer >= 0) links_.release(input.peer);
   }

@@ -44,6 +44,7 @@ class Runner {
   bool send();
   bool receive();
   bool reduce();
+  void combine(const Task& task, size_t segment);
   bool copy();
 
   Links& links_;

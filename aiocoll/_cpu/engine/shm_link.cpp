@@ -132,12 +132,13 @@ void Outbox::fill(char* slot, const Region& region) {
   constexpr size_t kTryOtherEvery[2] = {256, 32};  // a needless streamed write slows the reader too
   constexpr double kReadingPenalty = 1.5;          // the reader then has to go to memory
   constexpr double kFastestRise = 1.5;             // so that one interruption decides nothing
-  if (!region.data || region.size < kSmallestTimed) return region.read(slot);
-  const bool better = cost_[false] > kReadingPenalty * cost_[true];
-  const bool streaming = better != (++filled_ % kTryOtherEvery[better] == 0);
+  if (region.size < kSmallestTimed) return region.read(slot);
+  auto& [cost, filled] = timings_[!region.data];
+  const bool better = cost[false] > kReadingPenalty * cost[true];
+  const bool streaming = better != (++filled % kTryOtherEvery[better] == 0);
   const Seconds started = now();
-  copy_bytes(slot, region.data, region.size, streaming);
-  cost_[streaming] = std::min((now() - started) / region.size, kFastestRise * cost_[streaming] + 1e-12);
+  region.read(slot, streaming);
+  cost[streaming] = std::min((now() - started) / region.size, kFastestRise * cost[streaming] + 1e-12);
 }
 
 bool Outbox::publish(std::span<ShmLink* const> readers, const Header& header, const Region& region, bool lend) {

@@ -116,8 +116,10 @@ class Outbox {
   char *const data_, *const spare_;
   const size_t capacity_;
   uint64_t head_ = 0;
-  uint64_t filled_ = 0;
-  Seconds cost_[2] = {1e-9, 1e-9};  // of a byte, written to the cache or streamed
+  struct Timing {
+    Seconds cost[2] = {1e-9, 1e-9};  // of a byte, written to the cache or streamed
+    uint64_t filled = 0;
+  } timings_[2];  // for contiguous segments, and for scattered ones
   std::deque<Lease> leases_;
   Lease spare_lease_{};
 };
