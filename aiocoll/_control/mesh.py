@@ -48,6 +48,7 @@ class Mesh:
 
     def __init__(self, node: "Node", id: str, name: str, rank: int, cards: Sequence[Card]) -> None:
         self.node, self.id, self.name, self.rank, self.cards, self.size = node, id, name, rank, cards, len(cards)
+        self.majority = self.size // 2 + 1
         self.members = tuple(Member(card["id"], card["host"], card["pid"]) for card in cards)
         places = [(card["machine"], card["host"]) for card in cards]
         self.local_rank = places[:rank].count(places[rank])

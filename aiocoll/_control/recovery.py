@@ -35,14 +35,13 @@ class Recovery:
     """Runs in the background, so that a caller who gives up waiting cannot leave the others half way."""
 
     def __init__(self, mesh: Mesh) -> None:
-        self._mesh, self._majority = mesh, mesh.size // 2 + 1
-        self._least = self._majority
+        self._mesh, self._least = mesh, mesh.majority
         self._wishes: dict[int, int] = {}  # each survivor's min_size, once all have come
         self._fell_short = asyncio.Event()
         self._task: asyncio.Task[Mesh] | None = None
 
     async def wait(self, min_size: int | None, timeout: float) -> Mesh:
-        mesh, self._least = self._mesh, min_size or self._majority
+        mesh, self._least = self._mesh, min_size or self._mesh.majority
         if self._task is None or self._task.done():
             self._task, self._wishes = mesh.spawn(self._run()), {}
         task, reporter = self._task, mesh.spawn(self._report())
@@ -114,7 +113,7 @@ class Recovery:
         mesh = self._mesh
         if mesh.rank not in survivors:
             raise PeerLostError(f'rank {mesh.rank} was left out of group "{mesh.name}"', [mesh.rank])
-        if len(survivors) < min(least, self._majority):
+        if len(survivors) < min(least, mesh.majority):
             lost = sorted(set(range(mesh.size)) - set(survivors))
             raise PeerLostError(
                 f'rank {mesh.rank}: group "{mesh.name}" lost {name_ranks(lost)}, and {len(survivors)} of {mesh.size} '

@@ -79,7 +79,7 @@ async def replace(mesh: Mesh, members: list[int], least: int) -> Mesh | None:
             if await poll(mesh, new is not None or too_few) != dict.fromkeys(members, True):
                 raise NotFormedError
             # Cut off during that ballot, a minority may count it differently, and newcomers could make it a majority.
-            if sum(not mesh.left_out(rank) for rank in members) < min(least, mesh.size // 2 + 1):
+            if sum(not mesh.left_out(rank) for rank in members) < min(least, mesh.majority):
                 raise NotFormedError
             if new is not None:
                 if leader == mesh.rank and mesh.name == WORLD:

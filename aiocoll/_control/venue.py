@@ -38,7 +38,7 @@ class Venue:
     def address(self) -> tuple[str, int]:
         return self.store._connection.address
 
-    async def host_next(self, bind_host: str | None) -> int:
+    async def host_next(self, bind_host: str | None) -> None:
         """Start a new store here, and move to it. Cancelling stops it again."""
         try:
             sock = listen(bind_host, 0)
@@ -50,7 +50,6 @@ class Venue:
         except BaseException:
             await server.close()
             raise
-        return server.port
 
     def adopt_for_job(self, bind_host: str | None) -> None:
         """The whole job uses this store now. If hosted here it takes the first one's port, where newcomers look."""

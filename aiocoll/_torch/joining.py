@@ -9,7 +9,6 @@ import secrets
 import socket
 import time
 from collections.abc import Coroutine
-from pathlib import Path
 from typing import Any, TypeVar
 
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
@@ -26,6 +25,7 @@ from .._control.addresses import (
     show,
     socket_name,
 )
+from .._control.endpoint import machine_id
 from .._control.handshake import find_token, listen
 from .._control.launchers import Target
 from .._control.mesh import CLOSE_PATIENCE, Mesh
@@ -111,8 +111,7 @@ def _token(secret: str) -> str:
 def _machine() -> str:
     """Equal for processes that share a loopback interface."""
     try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{boot} {os.readlink('/proc/self/ns/net')}"
+        return f"{machine_id()} {os.readlink('/proc/self/ns/net')}"
     except OSError:
         return socket.gethostname()
 

@@ -177,7 +177,8 @@ async def test_survivors_move_to_the_next_store_with_their_cards(arrive, port):
     store, old_id = other.store, other.store_id
     await old.close()
     await until(lambda: store._closed)
-    await other.move(HOST, await heir.host_next(HOST))
+    await heir.host_next(HOST)
+    await other.move(*heir.address)
     assert heir.hosting and other.store is store and other.store_id == heir.store_id != old_id
     assert [card["rank"] for card in await store._roster()] == [1, 2]
     heir.adopt_for_job(HOST)
