@@ -26,7 +26,7 @@ _STAY = 0.5
 
 def reserve(size: int) -> int:
     """A file whose pages all exist, so that touching one can never raise SIGBUS."""
-    file = os.memfd_create("aiocoll")
+    file = _engine.create_shared_file()
     try:
         os.fchmod(file, 0o600)
         os.posix_fallocate(file, 0, size)

@@ -3,6 +3,9 @@
 from typing import Any, final
 
 def shared_file_size(slots: int, /) -> int: ...
+def create_shared_file() -> int:
+    """The descriptor of a new, empty file that lives in memory and has no name."""
+
 def can_reduce(dtype: str, op: str, /) -> bool: ...
 def is_plain(arrays: list[Any], /) -> bool:
     """Whether all are writable and contiguous, and no two overlap."""

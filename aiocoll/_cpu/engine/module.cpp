@@ -203,6 +203,7 @@ NB_MODULE(_engine, module) {
   });
   bind_call(module);
   module.def("shared_file_size", SharedFile::size_for);
+  module.def("create_shared_file", SharedFile::create);
 
   nb::class_<PortHandle>(module, "Port")
       .def(nb::init())

@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
 
 #include <algorithm>
@@ -20,6 +21,11 @@ constexpr size_t kQueuesAt = kNoticesAt + kPurposes * sizeof(Notice);
 }  // namespace
 
 size_t SharedFile::size_for(size_t slots) { return kQueuesAt + slots * kPurposes * sizeof(CellQueue); }
+
+int SharedFile::create() {
+  constexpr unsigned kCloseOnExec = 1;  // glibc names this flag, and wraps the call, only from 2.27
+  return checked(syscall(SYS_memfd_create, "aiocoll", kCloseOnExec), "memfd_create");
+}
 
 SharedFile::SharedFile(const Fd& file, size_t slots) : size_(size_for(slots)) {
   struct stat status;

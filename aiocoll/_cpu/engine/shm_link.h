@@ -50,6 +50,8 @@ struct alignas(128) Notice {
 class SharedFile {
  public:
   static size_t size_for(size_t slots);
+  // An empty file with no name. Not left to Python, which lacks the call if it was built against an old glibc.
+  static int create();
   SharedFile(const Fd& file, size_t slots);
   SharedFile(const SharedFile&) = delete;
   ~SharedFile();
