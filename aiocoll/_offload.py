@@ -178,6 +178,7 @@ class Offload:
             return self._lanes[key][0]
 
     def _serve(self, port: _engine.Port) -> None:
+        _engine.reset_float_mode()  # a backend that computes on the CPU must give every rank the same bits too
         ready: collections.deque[tuple[Job, int]] = collections.deque()
         while not self._stopping:
             ready += _deliver_ends(port, 0 if ready else 3600.0)

@@ -28,7 +28,8 @@ class StoreBackend(Backend):
     def all_reduce(self, x: Array, out: Array, op: str) -> None:
         # `exchange` raises when the group breaks, so this backend needs no `abort` of its own.
         blobs = self.context.exchange(x.data.astype(x.dtype).tobytes())
-        parts = [np.frombuffer(blob, x.dtype).reshape(x.data.shape) for blob in blobs]
+        wide = "float32" if x.dtype == "float16" else x.dtype  # so that no partial result overflows
+        parts = [np.frombuffer(blob, x.dtype).astype(wide).reshape(x.data.shape) for blob in blobs]
         out.data[...] = functools.reduce(UFUNCS[op], parts)
 
 

@@ -6,6 +6,9 @@ def shared_file_size(slots: int, /) -> int: ...
 def create_shared_file() -> int:
     """The descriptor of a new, empty file that lives in memory and has no name."""
 
+def reset_float_mode() -> None:
+    """Give this thread the standard floating-point mode, in place of the one that it inherited."""
+
 def can_reduce(dtype: str, op: str, /) -> bool: ...
 def is_plain(arrays: list[Any], /) -> bool:
     """Whether all are writable and contiguous, and no two overlap."""
@@ -34,6 +37,7 @@ class Call:
         depth: int,
         dtype: str,
         op: str,
+        widened: bool,
         /,
     ) -> None: ...
 

@@ -36,6 +36,7 @@ class Span(NamedTuple):
     buffer: Buffer
     offset: int
     length: int
+    wide: bool = False  # a window that holds 16-bit floats as float32, and is sent so: see widening.py
 
 
 class Send(NamedTuple):

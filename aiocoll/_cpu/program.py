@@ -10,6 +10,7 @@ from .._spec import VARIES, Spec
 from . import _engine, tuning
 from .codes import COLLECTIVE, RECEIVE, SEND
 from .plan import WHOLE, Buffer, Copy, Layout, Receive, Reduce, Send, Span, Task
+from .widening import needs_widening
 
 COUNT_BYTES = 8  # a backend's uneven all_to_all first swaps its counts
 
@@ -43,6 +44,7 @@ def compile_call(spec: Spec, rank: int, layout: Layout) -> Program:
             plan.depth,
             stage.dtype,
             spec.op or "",
+            stage.choice.widened,
         )
     return Program(call, spec, spec.backend or (stages[0].choice.name if stages else "mailbox"))
 
@@ -67,12 +69,13 @@ def _stages(spec: Spec, rank: int, layout: Layout) -> list[_Stage]:
         return [_Stage(tuning.broadcast(rank, layout, size, root))]
 
     dtype, itemsize, _ = spec.forms[0]
+    narrow = needs_widening(dtype, spec.op)
     if spec.name == "reduce":
-        return [_Stage(tuning.reduce(rank, layout, spec.numel_in, itemsize, root), dtype, itemsize)]
+        return [_Stage(tuning.reduce(rank, layout, spec.numel_in, itemsize, root, narrow), dtype, itemsize)]
     assert spec.counts is not None
     if spec.name == "reduce_scatter":
         elements = tuple(count * spec.row for count in spec.counts)
-        return [_Stage(tuning.reduce_scatter(rank, layout, elements, itemsize), dtype, itemsize)]
+        return [_Stage(tuning.reduce_scatter(rank, layout, elements, itemsize, narrow), dtype, itemsize)]
     sizes = tuple(count * spec.row * itemsize for count in spec.counts)
     if spec.name == "all_gather":
         return [_Stage(tuning.all_gather(rank, layout, sizes))]
@@ -87,7 +90,8 @@ def _all_reduce_stages(spec: Spec, rank: int, layout: Layout) -> list[_Stage]:
     stages, base = [], 0
     for (dtype, itemsize), forms in itertools.groupby(spec.forms, lambda form: (form.dtype, form.itemsize)):
         count = sum(math.prod(form.shape) for form in forms)
-        stages.append(_Stage(tuning.all_reduce(rank, layout, count, itemsize), dtype, itemsize, base))
+        choice = tuning.all_reduce(rank, layout, count, itemsize, needs_widening(dtype, spec.op))
+        stages.append(_Stage(choice, dtype, itemsize, base))
         base += count * itemsize
     return stages
 
@@ -95,10 +99,11 @@ def _all_reduce_stages(spec: Spec, rank: int, layout: Layout) -> list[_Stage]:
 def _task(task: Task, stage: _Stage, divisor: int) -> tuple[Any, ...]:
     """As py_call.cpp reads it: (kind, delay, needs, span, peers sent to, inputs, divisor)."""
 
-    def in_bytes(span: Span) -> tuple[int, int, int]:
+    def in_bytes(span: Span) -> tuple[int, int, int, bool]:
         offset = span.offset if span.buffer in (Buffer.WINDOW, Buffer.BLOB) else span.offset * stage.itemsize
         base = stage.base if span.buffer in (Buffer.IN, Buffer.OUT) else 0
-        return int(span.buffer), base + offset, WHOLE if span.length == WHOLE else span.length * stage.itemsize
+        size = WHOLE if span.length == WHOLE else span.length * stage.itemsize
+        return int(span.buffer), base + offset, size, span.wide
 
     step = task.step
     sources: tuple[Span | int, ...] = ()

@@ -1,7 +1,7 @@
 """Which algorithm runs a call, and in what segments: the one place for thresholds. All sizes here are in bytes.
 
 Every rank must choose alike, so a choice may rest only on what all of them know. Calls that reduce count in elements of
-`itemsize` bytes, and the others in bytes.
+`itemsize` bytes, and the others in bytes. They are `narrow` if partial results need more bits than the elements have.
 """
 
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from typing import NamedTuple
 from . import algorithms
 from .algorithms import Hosts, Tree, hosts_of
 from .plan import Layout, Plan, Schedule, schedule
+from .widening import WIDE_ITEMSIZE, widen
 
 KIB = 1024
 
@@ -37,9 +38,10 @@ CROWDED_SPIN = 100e-6  # spinning offers the core at each turn, so even here it 
 class Choice(NamedTuple):
     name: str
     schedule: Schedule
+    widened: bool = False
 
 
-def all_reduce(rank: int, layout: Layout, count: int, itemsize: int) -> Choice:
+def all_reduce(rank: int, layout: Layout, count: int, itemsize: int, narrow: bool = False) -> Choice:
     hosts, size = hosts_of(layout), count * itemsize
     if hosts.size == 1:
         return _choice("copy", algorithms.copy(count), hosts, count, itemsize)
@@ -49,12 +51,17 @@ def all_reduce(rank: int, layout: Layout, count: int, itemsize: int) -> Choice:
         block = -(-count // hosts.size)
         return _choice("split", algorithms.split_all_reduce(rank, hosts, count), hosts, block, itemsize)
     if size <= max(DOUBLING_ARRAY, RING_BLOCK * len(hosts)):
-        return _choice("doubling", algorithms.doubling_all_reduce(rank, hosts, count), hosts, count, itemsize)
+        plan = algorithms.doubling_all_reduce(rank, hosts, count)
+        return _reduction("doubling", plan, hosts, count, itemsize, narrow)
     block = -(-count // (hosts.smallest * len(hosts)))
+    if narrow:  # a ring's partial results would travel wide, at twice the size
+        return _reduction(
+            "pairwise", algorithms.pairwise_all_reduce(rank, hosts, count), hosts, block, itemsize, narrow
+        )
     return _choice("ring", algorithms.ring_all_reduce(rank, hosts, count), hosts, block, itemsize)
 
 
-def reduce(rank: int, layout: Layout, count: int, itemsize: int, root: int) -> Choice:
+def reduce(rank: int, layout: Layout, count: int, itemsize: int, root: int, narrow: bool = False) -> Choice:
     hosts, size = hosts_of(layout), count * itemsize
     if hosts.size == 1:
         return _choice("copy", algorithms.copy(count), hosts, count, itemsize)
@@ -63,16 +70,17 @@ def reduce(rank: int, layout: Layout, count: int, itemsize: int, root: int) -> C
     if len(hosts) == 1 and lanes > 1:
         name = "split"
     plan = algorithms.tree_reduce(rank, hosts, count, root, tree, lanes)
-    return _choice(name, plan, hosts, -(-count // lanes), itemsize)
+    return _reduction(name, plan, hosts, -(-count // lanes), itemsize, narrow)
 
 
-def reduce_scatter(rank: int, layout: Layout, counts: tuple[int, ...], itemsize: int) -> Choice:
+def reduce_scatter(rank: int, layout: Layout, counts: tuple[int, ...], itemsize: int, narrow: bool = False) -> Choice:
     hosts, count = hosts_of(layout), sum(counts)
     if hosts.size == 1:
         return _choice("copy", algorithms.copy(count), hosts, count, itemsize)
-    if _packs(hosts, count * itemsize):
+    if _packs(hosts, count * itemsize) and not narrow:  # it copies partial results, so it cannot be widened
         return _choice("halving", algorithms.halving_reduce_scatter(rank, hosts, counts), hosts, count, itemsize)
-    return _choice("direct", algorithms.direct_reduce_scatter(rank, hosts, counts), hosts, max(counts), itemsize)
+    plan = algorithms.direct_reduce_scatter(rank, hosts, counts)
+    return _reduction("direct", plan, hosts, max(counts), itemsize, narrow)
 
 
 def broadcast(rank: int, layout: Layout, count: int, root: int) -> Choice:
@@ -147,6 +155,12 @@ def _tree(hosts: Hosts, size: int) -> tuple[str, Tree]:
 
 def _packs(hosts: Hosts, size: int) -> bool:
     return len(hosts) >= PACKED_HOSTS and size <= PACKED_ARRAY
+
+
+def _reduction(name: str, plan: Plan, hosts: Hosts, longest: int, itemsize: int, narrow: bool) -> Choice:
+    if not narrow or len(hosts) == 1 or hosts.size == 2:  # one host, or two ranks, reduce in a single step
+        return _choice(name, plan, hosts, longest, itemsize)
+    return _choice(name, widen(plan), hosts, longest, WIDE_ITEMSIZE)._replace(widened=True)
 
 
 def _choice(

@@ -80,6 +80,7 @@ class Rank:
     heard: list[int] = field(
         default_factory=list
     )  # for each incoming task, the ranks whose headers are checked by then
+    narrowed: bool = False  # it kept a partial result in a span that is not wide
     outbox: Message | None = None
     socket: Message | None = None
 
@@ -173,6 +174,7 @@ class Simulation:
             task = queue.tasks[index]
             assert isinstance(task.step, Send)
             peers, span = task.step
+            assert not span.wide or span.buffer is Buffer.WINDOW, f"only a window can be wide: {task}"
             assert peers and me not in peers and len(set(peers)) == len(peers), f"bad peers in {task}"
             shared = all(self.layout[peer] == self.layout[me] for peer in peers)
             assert shared or len(peers) == 1, "only shared memory has several readers"
@@ -227,6 +229,7 @@ class Simulation:
                     yield False
             for peer in peers:
                 if peer not in taken:
+                    assert isinstance(step, Reduce) or not self.offer(peer, me).span.wide, "only a reduce reads wide"
                     taken[peer] = self.take(peer, me, label)
 
             inputs = [self.read(me, each, segment) if isinstance(each, Span) else taken[each] for each in sources]
@@ -284,6 +287,8 @@ class Simulation:
         memory, start, stop = self.locate(me, span, segment)
         assert len(data) == stop - start
         memory[start:stop] = data
+        if any(x.ranks.bit_count() > 1 and not x.final for x in data) and not span.wide:
+            self.ranks[me].narrowed = True
 
     def check_spans_do_not_straddle(self, me: int) -> None:
         rank = self.ranks[me]

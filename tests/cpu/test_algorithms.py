@@ -179,6 +179,13 @@ ALGORITHMS = {
         lambda c: 2 * once_per_host(c),
         quadratic=True,
     ),
+    "pairwise_all_reduce": Algorithm(
+        "all_reduce",
+        lambda r, c: a.pairwise_all_reduce(r, c.hosts, c.n),
+        lambda c: 2 * (c.h - 1) * -(-c.n // (c.h * c.hosts.smallest)) + c.n * (c.hosts.largest > 1),
+        lambda c: 2 * once_per_host(c),
+        quadratic=True,
+    ),
     "binomial_broadcast": Algorithm(
         "broadcast",
         lambda r, c: a.tree_broadcast(r, c.hosts, c.n, c.root, a.binomial),
@@ -320,7 +327,7 @@ def test_algorithm_runs_at_1024_ranks(name, without_gc):
     algorithm = ALGORITHMS[name]
     # 205 hosts of 4 or 5 ranks, none adjacent, so that neither the hosts nor the lanes come out even.
     layout = layout_of(0 if algorithm.one_host else rank % 205 for rank in range(1024))
-    sparse = algorithm.call in ("all_reduce", "reduce", "broadcast") and name != "ring_all_reduce"
+    sparse = algorithm.call in ("all_reduce", "reduce", "broadcast") and not name.startswith(("ring", "pairwise"))
     counts = tuple(int(rank < 9 or not sparse) for rank in range(1024))
     check(algorithm, Case(layout, counts, root=700, in_place=True), segment=2, lag=1)
 
@@ -341,20 +348,55 @@ CHOICES = {
 }
 
 
-@pytest.mark.parametrize("call", CHOICES)
-def test_every_choice_is_right_and_the_same_on_all_ranks(call, monkeypatch):
-    for name, value in list(vars(tuning).items()):  # shrink the sizes, so that short arrays cross every threshold
+@pytest.fixture
+def small_thresholds(monkeypatch):
+    """So that short arrays cross every one."""
+    for name, value in list(vars(tuning).items()):
         if name.isupper() and value >= 512:
             monkeypatch.setattr(tuning, name, max(1, value // 2048))
+
+
+@pytest.mark.parametrize("call", CHOICES)
+def test_every_choice_is_right_and_the_same_on_all_ranks(call, small_thresholds):
     choose, expected = CHOICES[call]
     seen = set()
     for seed in range(120):
         case = random_case(seed, smallest=1, longest=(0, 1, 1, 4, 20 if "reduce" in call else 150))
-        names, schedules = zip(*(choose(rank, case) for rank in range(case.p)), strict=True)
+        names, schedules, _ = zip(*(choose(rank, case) for rank in range(case.p)), strict=True)
         assert len(set(names)) == 1
         run(case, call, schedules)
         seen.add(names[0])
     assert seen == set(expected.split())
+
+
+NARROW_CHOICES = {
+    "all_reduce": (lambda r, c, narrow: tuning.all_reduce(r, c.layout, c.n, 2, narrow), "doubling pairwise"),
+    "reduce": (lambda r, c, narrow: tuning.reduce(r, c.layout, c.n, 2, c.root, narrow), "binomial chain"),
+    "reduce_scatter": (lambda r, c, narrow: tuning.reduce_scatter(r, c.layout, c.counts, 2, narrow), "direct"),
+}
+
+
+@pytest.mark.parametrize("call", NARROW_CHOICES)
+def test_narrow_floats_keep_every_partial_result_wide(call, small_thresholds):
+    choose, expected = NARROW_CHOICES[call]
+    widened, plain_plans_narrow = set(), False
+    for seed in range(150):
+        case = random_case(seed, longest=(0, 1, 1, 4, 40))
+        plain, choices = ([choose(rank, case, narrow) for rank in range(case.p)] for narrow in (False, True))
+        assert len({(choice.name, choice.widened) for choice in choices}) == 1
+        assert not any(rank.narrowed for rank in run(case, call, [choice.schedule for choice in choices])), case
+        plain_plans_narrow = plain_plans_narrow or any(r.narrowed for r in run(case, call, [c.schedule for c in plain]))
+        widened |= {choice.name for choice in choices if choice.widened}
+    assert widened == set(expected.split()) and plain_plans_narrow
+
+
+@pytest.mark.parametrize("call", NARROW_CHOICES)
+def test_wide_segments_fit_the_links_and_their_windows_stay_small(call):
+    for layout, block in itertools.product(layouts_of_eight(), (100, 60 * KIB, 2**33)):
+        for rank in range(8):
+            _, chosen, widened = NARROW_CHOICES[call][0](rank, Case(layout, (block,) * 8, root=3), True)
+            segment = chosen.segment * (4 if widened else 2)
+            assert segment <= 256 * KIB and chosen.windows * chosen.depth * segment <= 4 * MIB
 
 
 def layouts_of_eight():

@@ -8,7 +8,7 @@ avoid that by listing their messages in an order that all ranks share: the first
 """
 
 from .all_gather import bruck_all_gather, direct_all_gather, direct_all_gather_object, dissemination_barrier
-from .all_reduce import direct_all_reduce, doubling_all_reduce, ring_all_reduce, split_all_reduce
+from .all_reduce import direct_all_reduce, doubling_all_reduce, pairwise_all_reduce, ring_all_reduce, split_all_reduce
 from .all_to_all import bruck_all_to_all, direct_all_to_all
 from .gather import binomial_gather, binomial_scatter, direct_gather, direct_gather_object, direct_scatter
 from .hosts import Hosts, hosts_of
@@ -38,6 +38,7 @@ __all__ = [
     "doubling_all_reduce",
     "halving_reduce_scatter",
     "hosts_of",
+    "pairwise_all_reduce",
     "ring_all_reduce",
     "split_all_reduce",
     "tree_broadcast",

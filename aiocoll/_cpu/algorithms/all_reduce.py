@@ -34,6 +34,14 @@ def ring_all_reduce(rank: int, hosts: Hosts, count: int) -> Plan:
     return _in_lanes(rank, hosts, count, hosts.smallest, len(hosts), _ring)
 
 
+def pairwise_all_reduce(rank: int, hosts: Hosts, count: int) -> Plan:
+    """Reduce to each host's lane owners, who send each block straight to the owner that reduces it, and back; publish.
+
+    2 rounds on the network, and a ring's traffic. Unlike a ring it passes no partial result from host to host.
+    """
+    return _in_lanes(rank, hosts, count, hosts.smallest, len(hosts), _pairwise)
+
+
 def _in_lanes(
     rank: int,
     hosts: Hosts,
@@ -72,6 +80,20 @@ def _ring(me: int, ranks: Sequence[int], sources: Sequence[Span], targets: Seque
     for i in range(size - 1):
         plan.append([Send(right, targets[(me - i + 1) % size]), Receive(left, targets[me - i])])
     return plan
+
+
+def _pairwise(me: int, ranks: Sequence[int], sources: Sequence[Span], targets: Sequence[Span]) -> Plan:
+    """Reduce-scatter, then all-gather, each with the rank 1 ahead, 2 ahead and so on."""
+    size, partial = len(ranks), sources[me]
+    scatter: list[Step] = []
+    gather: list[Step] = []
+    for shift in range(1, size):
+        ahead, behind = (me + shift) % size, (me - shift) % size
+        reduce = Reduce(targets[me], (partial, ranks[behind]), shift == size - 1)
+        scatter += [Send((ranks[ahead],), sources[ahead]), reduce]
+        gather += [Send((ranks[ahead],), targets[me]), Receive(ranks[behind], targets[behind])]
+        partial = targets[me]
+    return [scatter, gather]
 
 
 def _doubling(me: int, ranks: Sequence[int], sources: Sequence[Span], targets: Sequence[Span]) -> Plan:

@@ -16,6 +16,7 @@ struct Span {
   size_t offset;  // a number, for windows and blobs
   size_t size;
   bool whole;  // the size is that of the buffer
+  bool wide;   // it holds 16-bit floats as float32, in twice `size`
 };
 
 struct Task {
@@ -39,6 +40,7 @@ struct Stage {
   std::vector<Task> outgoing, incoming;
   size_t segment, scratch, windows, depth;
   Kernel kernel;
+  const Widening* widening;  // if partial results are wide; the kernel is then that of float32
 };
 
 struct Label {

@@ -90,6 +90,15 @@ struct BFloat16 {
   }
 };
 
+// Slower than BFloat16, but its float32 values lie in order, as they must to be sent.
+struct OrderedBFloat16 {
+  static constexpr size_t width = sizeof(Halves);
+  static Floats read(const char* at) { return (Floats)(__builtin_convertvector(load<Halves>(at), Words) << 16); }
+  static void write(char* at, Floats value) {
+    store(at, __builtin_convertvector(BFloat16::round(value) >> 16, Halves));
+  }
+};
+
 template <class T>
 struct Complex {
   T real, imag;
@@ -173,6 +182,16 @@ void reduce(char* out, const char* const* inputs, size_t count, size_t bytes, si
   }
 }
 
+template <class From, class To>
+void convert(char* to, const char* from, size_t count) {
+  constexpr size_t lanes = sizeof(Floats) / sizeof(float);
+  for (; count >= lanes; count -= lanes, from += From::width, to += To::width) To::write(to, From::read(from));
+  char padded[sizeof(Floats)] = {};
+  std::memcpy(padded, from, count * From::width / lanes);
+  To::write(padded, From::read(padded));
+  std::memcpy(to, padded, count * To::width / lanes);
+}
+
 bool is(const char* a, const char* b) { return std::strcmp(a, b) == 0; }
 
 Kernel bitwise(const char* op) {
@@ -224,6 +243,13 @@ Kernel choose(const char* dtype, const char* op) {
   if (is(dtype, "complex64")) return complex<float>(op);
   if (is(dtype, "complex128")) return complex<double>(op);
   return nullptr;
+}
+
+template <class Narrow>
+constexpr Widening kWidening{convert<Narrow, Native<Floats>>, convert<Native<Floats>, Narrow>};
+
+const Widening* choose_widening(const char* dtype) {
+  return is(dtype, "float16") ? &kWidening<Float16> : &kWidening<OrderedBFloat16>;
 }
 
 }  // namespace

@@ -15,6 +15,13 @@ Kernel find_kernel(const char* dtype, const char* op) {
   return find_portable_kernel(dtype, op);
 }
 
+const Widening* find_widening(const char* dtype) {
+#if defined(__x86_64__)
+  if (kHasAvx2) return find_avx2_widening(dtype);
+#endif
+  return choose_widening(dtype);
+}
+
 void copy_bytes(char* to, const char* from, size_t size, [[maybe_unused]] bool streaming) {
 #if defined(__x86_64__)
   // At these sizes glibc copies with `rep movsb`, which on AMD's Zen 3 runs at a fifteenth of its speed when the target

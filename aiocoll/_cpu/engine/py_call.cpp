@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <cfenv>
 #include <unordered_map>
 
 #include "message.h"
@@ -15,13 +16,13 @@ namespace aiocoll {
 namespace {
 
 // The tuples that program.py builds. Sizes are in bytes, and a negative one stands for a whole buffer.
-using SpanTuple = std::tuple<int, size_t, int64_t>;
+using SpanTuple = std::tuple<int, size_t, int64_t, bool>;
 using TaskTuple =
     std::tuple<int, size_t, int, SpanTuple, std::vector<int>, std::vector<std::tuple<int, SpanTuple>>, size_t>;
 
 Span read_span(Call& call, const SpanTuple& tuple) {
-  const auto [buffer, offset, size] = tuple;
-  const Span span{static_cast<Buffer>(buffer), offset, size < 0 ? 0 : static_cast<size_t>(size), size < 0};
+  const auto [buffer, offset, size, wide] = tuple;
+  const Span span{static_cast<Buffer>(buffer), offset, size < 0 ? 0 : static_cast<size_t>(size), size < 0, wide};
   if (span.buffer == Buffer::kIn) call.in_bytes = std::max(call.in_bytes, offset + span.size);
   if (span.buffer == Buffer::kOut) call.out_bytes = std::max(call.out_bytes, offset + span.size);
   return span;
@@ -118,24 +119,24 @@ void bind_call(nb::module_& module) {
              new (self) CallHandle{std::make_shared<Call>(
                  Call{static_cast<Call::Kind>(kind), std::move(label), {}, 0, 0, peer, tag, into_blob, held})};
            })
-      .def("add_stage",
-           [](CallHandle& self, const std::vector<TaskTuple>& outgoing, const std::vector<TaskTuple>& incoming,
-              size_t segment, size_t scratch, size_t windows, size_t depth, const char* dtype, const char* op) {
-             if (!segment || segment > kMaxSegment) throw std::length_error("a segment's size is out of range");
-             Call& call = *self.call;
-             call.stages.push_back({read_tasks(call, outgoing), read_tasks(call, incoming), segment, scratch, windows,
-                                    depth, find_kernel(dtype, op)});
-             Stage& stage = call.stages.back();
-             // A rank that only sends does better to copy, while its reader copies the segment before.
-             const bool lends = !stage.kernel && !stage.incoming.empty();
-             for (Task& task : stage.outgoing)
-               task.steady = lends && task.span.buffer == Buffer::kIn && !task.span.whole;
-           });
+      .def("add_stage", [](CallHandle& self, const std::vector<TaskTuple>& outgoing,
+                           const std::vector<TaskTuple>& incoming, size_t segment, size_t scratch, size_t windows,
+                           size_t depth, const char* dtype, const char* op, bool widened) {
+        if (!segment || segment > kMaxSegment) throw std::length_error("a segment's size is out of range");
+        Call& call = *self.call;
+        call.stages.push_back({read_tasks(call, outgoing), read_tasks(call, incoming), segment, scratch, windows, depth,
+                               find_kernel(widened ? "float32" : dtype, op), widened ? find_widening(dtype) : nullptr});
+        Stage& stage = call.stages.back();
+        // A rank that only sends does better to copy, while its reader copies the segment before.
+        const bool lends = !stage.kernel && !stage.incoming.empty();
+        for (Task& task : stage.outgoing) task.steady = lends && task.span.buffer == Buffer::kIn && !task.span.whole;
+      });
 
   module.def("is_plain", [](nb::list arrays) {
     Memory memory;
     return append_arrays(memory, arrays, true) && memory.plain({});
   });
+  module.def("reset_float_mode", [] { std::fesetenv(FE_DFL_ENV); });
   module.def("can_reduce", [](const char* dtype, const char* op) { return find_kernel(dtype, op) != nullptr; });
   module.def("reduce_portably", [](const char* dtype, const char* op, nb::list inputs, nb::handle out, size_t divisor) {
     const Kernel kernel = find_portable_kernel(dtype, op);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "float_mode.h"
+
 namespace aiocoll {
 namespace {
 
@@ -36,7 +38,7 @@ void Runner::free_memory() {
 void Runner::enter(size_t stage) {
   stage_ = stage < op_->call->stages.size() ? &op_->call->stages[stage] : nullptr;
   if (!stage_) return;
-  scratch_.at_least(stage_->scratch + stage_->windows * stage_->depth * stage_->segment);
+  scratch_.at_least(stage_->scratch + stage_->windows * stage_->depth * window_slot());
   seek(outgoing_ = {&stage_->outgoing, 0, 0});
   seek(incoming_ = {&stage_->incoming, 0, 0});
 }
@@ -88,7 +90,7 @@ Region Runner::region(const Span& span, size_t segment) const {
       return {scratch_.data() + span.offset + at, size};
     case Buffer::kWindow: {
       const size_t slot = span.offset * stage_->depth + segment % stage_->depth;
-      return {scratch_.data() + stage_->scratch + slot * stage_->segment, size};
+      return {scratch_.data() + stage_->scratch + slot * window_slot(), span.wide ? 2 * size : size};
     }
     default:
       return {op_->blobs.at(span.offset).data() + at, size};
@@ -96,9 +98,9 @@ Region Runner::region(const Span& span, size_t segment) const {
 }
 
 // The peer's next header, once it has come and has been found to belong to this very segment of this very call.
-const Header* Runner::expect(int peer, const Span& span, size_t segment, bool staged) {
+const Header* Runner::expect(int peer, const Span& span, size_t segment, bool reducing) {
   const size_t at = segment * stage_->segment, size = span.whole ? 0 : std::min(stage_->segment, span.size - at);
-  const Header* header = links_.peek(peer, staged || size <= kReadWithHeader ? size : 0);
+  const Header* header = links_.peek(peer, reducing || size <= kReadWithHeader ? size : 0);
   if (!header) return nullptr;
   if (header->id != op_->seq || header->signature != op_->label->signature ||
       (!span.whole && header->total != span.size)) {
@@ -108,7 +110,9 @@ const Header* Runner::expect(int peer, const Span& span, size_t segment, bool st
     if (header->total > kMaxObject) throw ProtocolError("an object is too large");
     op_->blobs.emplace(span.offset, header->total);
   }
-  if (header->size != std::min(stage_->segment, size_of(span) - at))
+  const bool wide = header->kind;
+  if (wide && !(reducing && stage_->widening)) throw ProtocolError("a segment is wide, and should not be");
+  if (header->size != std::min(stage_->segment, size_of(span) - at) * (wide ? 2 : 1))
     throw ProtocolError("a segment has the wrong size");
   return header;
 }
@@ -125,7 +129,8 @@ bool Runner::send() {
   if (!may_run(outgoing_, incoming_)) return false;
   const Task& task = outgoing_.task();
   const Region from = region(task.span, outgoing_.segment());
-  const Header header{op_->seq, op_->label->signature, size_of(task.span), static_cast<uint32_t>(from.size), 0};
+  const Header header{op_->seq, op_->label->signature, size_of(task.span), static_cast<uint32_t>(from.size),
+                      task.span.wide};
   if (links_.send(task.peers, header, from, task.steady)) return true;
   waits_.push_back({task.peers[0], true});
   return false;
@@ -161,6 +166,36 @@ void Runner::combine(const Task& task, size_t segment) {
   }
 }
 
+// In float32, whichever of the inputs and the result are wide. Small parts keep the converted values in the cache.
+void Runner::combine_widened(const Task& task, size_t segment) {
+  constexpr size_t kNarrow = 2, kWide = 4, kPart = 2048;
+  const size_t count = task.inputs.size();
+  const Region whole = region(task.span, segment);
+  const size_t elements = whole.size / (task.span.wide ? kWide : kNarrow);
+  if (staging_.size() < count + 2) staging_.resize(count + 2);
+  Bytes &narrowed = staging_[count], &unrounded = staging_[count + 1];
+  for (size_t at = 0; at < elements; at += kPart) {
+    const size_t length = std::min(kPart, elements - at);
+    for (size_t i = 0; i < count; ++i) {
+      const auto& [peer, span] = task.inputs[i];
+      const bool wide = peer < 0 ? span.wide : links_.peek(peer, 0)->kind;
+      const size_t width = wide ? kWide : kNarrow;
+      inputs_[i] = peer < 0 ? region(span, segment).part(at * width, length * width).gathered(narrowed)
+                            : links_.payload(peer) + at * width;
+      if (wide) continue;
+      stage_->widening->widen(staging_[i].at_least(length * kWide), inputs_[i], length);
+      inputs_[i] = staging_[i].data();
+    }
+    char* result = task.span.wide ? whole.data + at * kWide : unrounded.at_least(length * kWide);
+    stage_->kernel(result, inputs_.data(), count, length * kWide, task.divisor);
+    if (task.span.wide) continue;
+    const Region into = whole.part(at * kNarrow, length * kNarrow);
+    char* rounded = into.data ? into.data : narrowed.at_least(into.size);
+    stage_->widening->narrow(rounded, result, length);
+    into.write(rounded);
+  }
+}
+
 bool Runner::reduce() {
   const Task& task = incoming_.task();
   const size_t segment = incoming_.segment(), count = task.inputs.size();
@@ -173,7 +208,8 @@ bool Runner::reduce() {
     arrived = false;
   }
   if (!arrived || !may_write()) return false;
-  combine(task, segment);
+  const StandardFloatMode mode;
+  stage_->widening ? combine_widened(task, segment) : combine(task, segment);
   for (const Task::Input& input : task.inputs) {
     if (input.peer >= 0) links_.release(input.peer);
   }
