@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ._fields import extents_between_gaps
 from ._spec import Form, Shape
 from .errors import DeviceError
 
@@ -172,7 +173,8 @@ def _from_tensor(x: Any, name: str) -> Array:
 
 
 def form_of(array: Array) -> Form:
-    return Form(array.dtype, array.data.itemsize, array.data.shape)
+    data, extents = array.data, extents_between_gaps(array.data.dtype)
+    return Form(array.dtype, data.itemsize if extents is None else sum(size for _, size in extents), data.shape)
 
 
 def is_writable(array: Array) -> bool:
@@ -197,8 +199,13 @@ def geometry(array: Array) -> Any:
 
 
 def wire_view(array: Array) -> Any:
-    """A view whose bytes, read in index order, are the elements in this machine's byte order."""
+    """A view whose bytes, read in index order, are the elements in this machine's byte order.
+
+    If the elements have gaps it comes in a tuple, with the parts of an element that lie between them.
+    """
     data = array.data
+    if (extents := extents_between_gaps(data.dtype)) is not None:
+        return data, extents
     if data.dtype.isnative or data.dtype.names:
         return data
     unit = {"c": data.itemsize // 2, "U": 4}.get(data.dtype.kind, data.itemsize)

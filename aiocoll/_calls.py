@@ -300,9 +300,10 @@ class Calls(Generic[R]):
             lane = None if offload.broken else job
             return self._start(program, job.source, job.target, flags & COMPUTED, timeout, result, lane)
         program = router.program(spec)
-        if shortcut and not spec.ties and all(array.data.dtype.isnative for array in inputs + outputs):
-            router.remember(shortcut, program, outputs[0].data.shape if outputs else ())
         source, target = list(map(_arrays.wire_view, inputs)), list(map(_arrays.wire_view, outputs))
+        views = zip(source + target, inputs + outputs, strict=True)
+        if shortcut and not spec.ties and all(view is array.data for view, array in views):
+            router.remember(shortcut, program, outputs[0].data.shape if outputs else ())
         return self._start(program, source, target, flags, timeout, result, None)
 
     def _again(self, key: Any, x: Any, timeout: Timeout, result: Any) -> R:

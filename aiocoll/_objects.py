@@ -14,6 +14,8 @@ from typing import Any
 import msgpack
 import numpy as np
 
+from ._fields import extents_between_gaps
+
 MAX_OBJECT_BYTES = 256 * 2**20
 MAX_NESTING = 100
 
@@ -129,6 +131,9 @@ def _simplify(obj: Any) -> object:
     """msgpack calls this for each value that `_measure` passed and that is not exactly of a plain type."""
     if isinstance(obj, np.ndarray | np.generic):
         array = np.asarray(obj)
+        if extents_between_gaps(array.dtype) is not None:  # the gaps may hold fields that were not meant to be sent
+            array, fields = np.zeros(array.shape, array.dtype), array
+            array[...] = fields
         code = _ARRAY if isinstance(obj, np.ndarray) else _SCALAR
         return _pack_extension(code, [_describe(array.dtype), array.shape], array.tobytes())
     for base, convert in _BASES.items():

@@ -14,7 +14,7 @@ _LONGEST_TEXT = 400
 
 class Form(NamedTuple):
     dtype: str
-    itemsize: int
+    itemsize: int  # without an element's gaps, which do not travel
     shape: Shape
 
     def __str__(self) -> str:

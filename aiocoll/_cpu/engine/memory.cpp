@@ -29,6 +29,25 @@ void Memory::append(char* data, size_t itemsize, std::vector<Axis> axes) {
   size_ += size;
 }
 
+void Memory::append(char* data, std::vector<Field> fields, std::vector<Axis> axes) {
+  size_t run = 0;
+  for (const Field& field : fields) run += field.size;
+  size_t size = run;
+  for (const Axis& axis : axes) size *= axis.count;
+  if (size == 0) return;
+  if (axes.empty()) axes.push_back({1, 0});  // a piece with no axes is taken to be contiguous
+  pieces_.push_back({data, size_, size, run, std::move(axes), std::move(fields)});
+  size_ += size;
+}
+
+char* Memory::Piece::address(size_t index) const {
+  char* found = data;
+  for (auto axis = axes.rbegin(); axis != axes.rend(); index /= axis->count, ++axis) {
+    found += static_cast<ptrdiff_t>(index % axis->count) * axis->stride;
+  }
+  return found;
+}
+
 bool Memory::plain(const Memory& other) const {
   if (pieces_.size() == 1 && other.pieces_.empty()) return pieces_[0].axes.empty();
   std::vector<std::pair<char*, char*>> extents;
@@ -72,14 +91,20 @@ void Memory::walk(size_t offset, size_t size, Move move) const {
       continue;
     }
     const size_t run = piece->run;
+    for (size_t index = at / run, skipped = at % run; left && !piece->fields.empty(); ++index) {
+      char* element = piece->address(index);
+      for (const Field& field : piece->fields) {
+        const size_t from = std::min(skipped, field.size), bytes = std::min(left, field.size - from);
+        move(element + field.offset + from, bytes);
+        skipped -= from;
+        left -= bytes;
+      }
+    }
     const Axis inner = piece->axes.back();
     while (left) {
-      size_t index = at / run, within = at % run;
+      const size_t index = at / run, within = at % run;
       const size_t runs = within ? 0 : std::min(left / run, inner.count - index % inner.count);
-      char* address = piece->data;
-      for (auto axis = piece->axes.rbegin(); axis != piece->axes.rend(); index /= axis->count, ++axis) {
-        address += static_cast<ptrdiff_t>(index % axis->count) * axis->stride;
-      }
+      char* address = piece->address(index);
       auto row = [&](size_t bytes) {
         for (size_t i = 0; i < runs; ++i) move(address + static_cast<ptrdiff_t>(i) * inner.stride, bytes);
       };

@@ -13,11 +13,17 @@ struct Axis {
   ptrdiff_t stride;
 };
 
+// Bytes of an element that belong to it. Those between its fields may be another array's.
+struct Field {
+  size_t offset, size;
+};
+
 class Memory {
  public:
   void append(char* data, size_t size);
   // Axes are outermost first, with strides in bytes.
   void append(char* data, size_t itemsize, std::vector<Axis> axes);
+  void append(char* data, std::vector<Field> fields, std::vector<Axis> axes);
 
   size_t size() const { return size_; }
   // Whether every array, here and in `other`, is contiguous, and no two of them overlap.
@@ -33,8 +39,10 @@ class Memory {
   struct Piece {
     char* data;
     size_t start, size;
-    size_t run;  // bytes that lie side by side at each index of the axes
+    size_t run;  // bytes at each index of the axes: side by side, or else in the fields
     std::vector<Axis> axes;
+    std::vector<Field> fields;
+    char* address(size_t index) const;
   };
   const Piece* find(size_t offset) const;
   template <class Move>

@@ -38,16 +38,26 @@ std::vector<Task> read_tasks(Call& call, const std::vector<TaskTuple>& tuples) {
   return tasks;
 }
 
+// An array, or one whose elements have gaps in a tuple with the offset and size of each part between them.
 bool append_array(Memory& memory, PyObject* array, bool writable) {
+  std::vector<Field> fields;
+  const bool gapped = PyTuple_Check(array);
+  if (gapped) {
+    const auto [whole, parts] =
+        nb::cast<std::tuple<nb::handle, std::vector<std::tuple<size_t, size_t>>>>(nb::handle(array));
+    for (const auto& [offset, size] : parts) fields.push_back({offset, size});
+    array = whole.ptr();
+  }
   Py_buffer view;
   if (PyObject_GetBuffer(array, &view, PyBUF_STRIDES) < 0) throw nb::python_error();
   char* data = static_cast<char*>(view.buf);
-  if (PyBuffer_IsContiguous(&view, 'C')) {
+  if (!gapped && PyBuffer_IsContiguous(&view, 'C')) {
     memory.append(data, view.len);
   } else {
     std::vector<Axis> axes;
     for (int i = 0; i < view.ndim; ++i) axes.push_back({static_cast<size_t>(view.shape[i]), view.strides[i]});
-    memory.append(data, view.itemsize, std::move(axes));
+    gapped ? memory.append(data, std::move(fields), std::move(axes))
+           : memory.append(data, view.itemsize, std::move(axes));
   }
   const bool allowed = !(writable && view.readonly);
   PyBuffer_Release(&view);
