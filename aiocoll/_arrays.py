@@ -108,6 +108,46 @@ def _is_tensor(x: Any) -> bool:
     return torch is not None and isinstance(x, torch.Tensor)
 
 
+def owner_of(x: Any) -> Any:
+    """What holds the memory of an `Array` or of its `wire_view`, unless that is NumPy itself."""
+    if type(x) is Array:
+        return x._source.untyped_storage() if x.device is not None and _is_tensor(x._source) else owner_of(x.data)
+    base: Any = getattr(x[0] if type(x) is tuple else x, "base", None)
+    while hasattr(base, "base"):
+        base = base.base
+    return base.owner if type(base) is _Borrowed else base
+
+
+def is_storage(x: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(x, torch.UntypedStorage)
+
+
+def stand_in_for(storage: Any) -> Any:
+    """A storage of fixed size over the same memory, or None if this one needs none or cannot swap with one.
+
+    torch has the swap from 2.12. On a GPU, `record_stream` would ignore a storage that does not own its memory.
+    """
+    if not (storage.resizable() and hasattr(storage, "_swap_data_ptr_")) or (device := storage.device).type != "cpu":
+        return None
+    return sys.modules["torch"]._C._construct_storage_from_data_pointer(storage.data_ptr(), device, storage.nbytes())
+
+
+def check_storage(tensor: Any, name: str) -> None:
+    """Refuse a tensor whose elements lie outside its storage, as they do after that has been freed or shrunk."""
+    if not tensor.numel():
+        return
+    last = tensor.numel() - 1
+    if not tensor.is_contiguous():
+        last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + last + 1) * tensor.element_size()
+    if not tensor.data_ptr() or needed > tensor.untyped_storage().nbytes():
+        raise ValueError(
+            f"{name} has no memory of its own, or too little: its storage was freed or shrunk, or it wraps another "
+            "tensor. Of a sharded or wrapped one, pass the local tensor."
+        )
+
+
 def _is_jax(x: Any) -> bool:
     jax = sys.modules.get("jax")
     return jax is not None and isinstance(x, jax.Array)
@@ -163,8 +203,7 @@ def _from_tensor(x: Any, name: str) -> Array:
     shape, address = tuple(x.shape), x.data_ptr()
     strides = None if x.is_contiguous() else tuple(stride * x.element_size() for stride in x.stride())
     storage = x.untyped_storage()  # held in place of the tensor, whose .data may be replaced meanwhile
-    if 0 not in shape and not (address and storage.nbytes()):
-        raise ValueError(f"{name} has no memory of its own: pass the local tensor of a sharded or wrapped one")
+    check_storage(x, name)
     if x.is_cuda:
         return Array(x, _on_device(storage, x.device.index, address, typestr, shape, strides), dtype, x.device.index)
     if 0 in shape:

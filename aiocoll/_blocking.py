@@ -11,6 +11,7 @@ from ._cpu import _engine
 from ._cpu.codes import COMPUTED, NOT_PLAIN
 from ._cpu.program import Program
 from ._offload import Job
+from ._pins import pin
 from ._values import DEFAULT, seconds
 from ._work import abandon, outcome
 
@@ -26,35 +27,45 @@ class Blocking(Calls[Any]):
     ) -> Any:
         limit = self._op_timeout if timeout is DEFAULT else seconds(timeout, "timeout")
         flight = self, program, source, target, flags, result
-        ends: _engine.Port | queue.SimpleQueue[tuple[int, Any]]
-        if job is None:
-            ends = _engine.Port()
-            op = self._core.start(program.call, source, target, flags, limit, ends, flight)
-        else:
-            ends = relay = queue.SimpleQueue[tuple[int, Any]]()
-            job.deliver = lambda *end: relay.put(end)
-            op = self._core.start(program.call, source, target, flags, limit, job.port, job)
+        port = _engine.Port()
+        ends: _engine.Port | queue.SimpleQueue[tuple[int, Any]] = port
+        try:
+            if job is None:
+                op = self._core.start(program.call, source, target, flags, limit, port, flight)
+            else:
+                ends = relay = queue.SimpleQueue[tuple[int, Any]]()
+                job.deliver = lambda *end: relay.put(end)
+                op = self._core.start(program.call, source, target, flags, limit, job.port, job)
+        except RuntimeError:
+            if not self._router.mesh.recovered:
+                raise
+            raise self._router.mesh.error() from None
         if op <= 0:
             return NEEDS_CHECKS if op == NOT_PLAIN else result(None) if flags & COMPUTED else result
         taken: list[Any] = []
+        pins = None
         try:
+            pins = pin(source, target)
             while not _wait(ends, taken):
                 raise_if_cancelled()
         except BaseException:
-            self._core.cancel(op)
+            self._core.cancel(op, port)
             deadline = time.monotonic() + CANCEL_PATIENCE  # the interrupt may have lost an end that was just taken
             while not _wait(ends, taken) and time.monotonic() < deadline:
                 pass
             if taken:
                 abandon(flight, *taken[0])
             raise
-        value, error = outcome(flight, *taken[0])
+        finally:
+            moved = pins.release() if pins else None
+        kind, detail = taken[0]
+        value, error = outcome(flight, kind, detail, moved)
         if error is None:
             return value
         try:
             raise error
         finally:
-            del error  # or it and this frame would keep each other, and the arrays, alive
+            del error, moved  # or it and this frame would keep each other, and the arrays, alive
 
 
 def raise_if_cancelled() -> None:
@@ -70,7 +81,8 @@ def _wait(ends: Any, taken: list[Any]) -> bool:
     if taken:
         return True
     if isinstance(ends, _engine.Port):
-        taken += [(kind, detail) for _, _, kind, _, detail in ends.take(SIGNAL_CHECK)]
+        if ends.wait(SIGNAL_CHECK):  # apart from taking, so that a Ctrl-C during the wait finds the end still there
+            taken += [(kind, detail) for _, _, kind, _, detail in ends.take(0)]
     else:
         with contextlib.suppress(queue.Empty):
             taken.append(ends.get(timeout=SIGNAL_CHECK))

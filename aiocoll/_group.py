@@ -23,6 +23,7 @@ from ._cpu.codes import COMPUTED, FINISHED_LATE, NOT_PLAIN
 from ._cpu.program import Program
 from ._dynamo import hide_calls
 from ._offload import Job
+from ._pins import pin
 from ._router import Router
 from ._spec import Spec
 from ._values import DEFAULT, MAX_RANKS, Duration, finite, integer, seconds
@@ -71,13 +72,19 @@ class Group(Calls[Work[Any]]):
         loop = inbox.loop
         work: Work[Any] = Work(loop=loop)
         flight = self, program, source, target, flags, result
-        if job is None:
-            op = self._core.start(program[0], source, target, flags, limit, inbox.port, (work, flight))
-        else:
-            job.deliver = functools.partial(inbox.settle_from_thread, work, [flight])
-            op = self._core.start(program[0], source, target, flags, limit, job.port, job)
+        try:
+            if job is None:
+                op = self._core.start(program[0], source, target, flags, limit, inbox.port, (work, flight))
+            else:
+                job.deliver = functools.partial(inbox.settle_from_thread, work, [flight])
+                op = self._core.start(program[0], source, target, flags, limit, job.port, job)
+        except RuntimeError:
+            if not self._mesh.recovered:
+                raise
+            work.set_exception(self._mesh.error())
+            return work
         if op > 0:
-            work._op = self._core, op
+            work._op, work._pins = (self._core, op, inbox.port), pin(source, target)
         elif op == NOT_PLAIN:
             return NEEDS_CHECKS  # type: ignore[no-any-return]
         elif op == FINISHED_LATE or flags & COMPUTED:

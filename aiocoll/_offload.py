@@ -22,8 +22,10 @@ import numpy as np
 from ._arrays import Array, import_cupy
 from ._control.formation import WORLD
 from ._control.mesh import Mesh
+from ._control.store_protocol import ProtocolError, decode, encode
 from ._cpu import _engine
-from ._cpu.codes import READY
+from ._cpu.codes import DONE, FAILED, READY
+from ._pins import pin
 from ._spec import VARIES, Spec
 from ._values import name_ranks
 from .backend import Backend
@@ -65,6 +67,10 @@ class _Context:
         mesh = self._mesh
         if ranks is not None and self.rank not in ranks:
             raise ValueError(f"rank {self.rank} is not among {name_ranks(ranks)}")
+        try:  # here, so that it fails in the sender, and so that the sender's own value comes back as the others' do
+            value = decode(encode(value))
+        except ProtocolError:
+            raise TypeError("exchange() takes plain msgpack values, and a tuple cannot be a dict's key there") from None
 
         async def swap() -> list[Any]:
             if ranks is None and mesh.name == WORLD:
@@ -95,6 +101,7 @@ class Job:
         self.inputs, self.outputs = inputs, outputs
         self.device = next((array.device for array in inputs or outputs), None)
         self.error: Exception | None = None
+        self._pins = pin(inputs, outputs)
         self.source = self.target = None
         if spec.name == "all_to_all" and VARIES in spec.forms[0].shape:
             self.source = np.array(spec.counts, np.int64)
@@ -122,6 +129,8 @@ class Job:
     def end(self, kind: int, detail: Any) -> None:
         self.inputs = self.outputs = []
         self.scope = contextlib.nullcontext()
+        if self._pins and (moved := self._pins.release()) and kind == DONE:
+            kind, detail = FAILED, moved
         self.deliver(kind, self.error or detail)
 
 

@@ -1,14 +1,16 @@
 """The future that a call returns, and how the engine's news reaches it."""
 
 import asyncio
+import collections
 import contextlib
 import logging
 from typing import Any, TypeAlias, TypeVar
 
 from ._control.mesh import Mesh
 from ._cpu import _engine
-from ._cpu.codes import COMPUTED, DONE, EXPIRED, FAILED
+from ._cpu.codes import COMPUTED, DONE, EXPIRED, FAILED, WITHDRAWN
 from ._cpu.program import Program
+from ._pins import Pins
 from .errors import AbortedError
 
 log = logging.getLogger("aiocoll")
@@ -26,7 +28,8 @@ class Work(asyncio.Future[T]):
     not begun. The future ends, cancelled, a moment later: once the arrays are free and the late rank is known.
     """
 
-    _op: tuple[_engine.Group, int] | None = None
+    _op: tuple[_engine.Group, int, _engine.Port] | None = None
+    _pins: Pins | None = None
     _cancelling = False
     _message: Any = None
 
@@ -35,26 +38,38 @@ class Work(asyncio.Future[T]):
             return False
         self._cancelling, self._message = True, msg
         if self._op is not None:
-            self._op[0].cancel(self._op[1])
+            core, op, port = self._op
+            core.cancel(op, port)
         return True
 
     def _settle(self, flight: Flight, kind: int, detail: Any) -> None:
-        self._op = None
-        if self._cancelling:
-            super().cancel(abandon(flight, kind, detail) or self._message)
+        pins, self._op, self._pins = self._pins, None, None
+        moved = pins.release() if pins else None
+        if self.done():  # by its user, or by a delivery that was interrupted
             return
-        value, error = outcome(flight, kind, detail)
+        try:
+            if self._cancelling:
+                super().cancel(abandon(flight, kind, detail) or self._message)
+                return
+            value, error = outcome(flight, kind, detail, moved)
+        except Exception as raised:  # as by a log handler: the future must end all the same
+            value, error = None, raised.with_traceback(None)
         if error is None:
             self.set_result(value)
         else:
             self.set_exception(error)
 
 
-def outcome(flight: Flight, kind: int, detail: Any) -> tuple[Any, Exception | None]:
-    """The result or the error. Errors are returned, not raised, so that no traceback leads back to the arrays."""
+def outcome(flight: Flight, kind: int, detail: Any, moved: Exception | None) -> tuple[Any, Exception | None]:
+    """The result or the error. Errors are returned, not raised, so that no traceback leads back to the arrays.
+
+    `moved` is what releasing the call's pins gave.
+    """
     owner, program, _, _, flags, result = flight
     mesh: Mesh = owner._router.mesh
     if kind == DONE:
+        if moved:
+            return None, moved
         try:
             return result(detail) if flags & COMPUTED else result, None
         except Exception as error:  # such as an object that this rank cannot decode
@@ -74,13 +89,12 @@ def outcome(flight: Flight, kind: int, detail: Any) -> tuple[Any, Exception | No
 
 def abandon(flight: Flight, kind: int, detail: Any) -> str | None:
     """Clear up after a call that was given up. Returns the timeout line, if giving up broke the group."""
-    owner, program, _, target, _, _ = flight
+    owner, program, *_ = flight
     mesh: Mesh = owner._router.mesh
-    if kind == DONE and program.spec.name.startswith("recv"):
-        if program.spec.backend is None:
-            mesh.core.restore(program.call, detail[0] if target is None else target)
-        else:
-            mesh.abort(f"{program.spec.facts().text} was cancelled after its message had come, which is now lost")
+    if kind == WITHDRAWN:
+        mesh.core.rematch(program.call)
+    if kind == DONE and program.spec.name.startswith("recv"):  # only the engine can put a message back
+        mesh.abort(f"{program.spec.facts().text} was cancelled after its message had come, which is now lost")
     if kind == FAILED and detail == 1:
         line = mesh.explain()
         log.error("%s", line)
@@ -94,11 +108,20 @@ class Inbox:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop, self.port = loop, _engine.Port()
         self.thread = 0  # in which the loop was last seen running
+        self._ends: collections.deque[tuple[Any, int, int, int, Any]] = collections.deque()
         loop.add_reader(self.port.fileno(), self._deliver)
 
     def _deliver(self) -> None:
-        for (work, flight), _, kind, _, detail in self.port.take(0):
-            work._settle(flight, kind, detail)
+        ends = self._ends
+        try:
+            ends += self.port.take(0)
+            while ends:
+                (work, flight), _, kind, _, detail = ends[0]
+                work._settle(flight, kind, detail)
+                ends.popleft()
+        finally:
+            if ends:  # Ctrl-C came between them, and the loop may run on
+                self.loop.call_soon(self._deliver)
 
     def finish_next_turn(self, work: Work[Any], flight: Flight) -> None:
         """Awaiting a finished future does not yield, so now and then one must finish late, to let other tasks in."""

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+import time
 
 LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_", "AIOCOLL_", "OMPI_", "PMI", "MPI_", "SLURM_", "TORCHELASTIC_")
 
@@ -30,3 +31,13 @@ def reserve_port():
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     sock.bind(("", 0))
     return sock
+
+
+def spin_until(condition):
+    """Without a turn of the loop."""
+    while not condition():
+        time.sleep(0)
+
+
+def idle(*groups):
+    return lambda: not any(group.stats()["calls_pending"] for group in groups)

@@ -2,22 +2,18 @@
 
 import asyncio
 import gc
-import runpy
 import threading
 import weakref
-from pathlib import Path
 
 import numpy as np
 import pytest
 from conformance import check_every_call
+from example_backend import EXAMPLES, StoreBackend
 
 import aiocoll
 from aiocoll import AbortedError, MismatchError, OpTimeoutError, _offload
 from aiocoll.backend import Backend
 from aiocoll.testing import ranks, run_in_loop
-
-EXAMPLES = Path(__file__).parents[1] / "examples"
-StoreBackend = runpy.run_path(str(EXAMPLES / "store_backend.py"))["StoreBackend"]
 
 
 async def add(group):

@@ -3,17 +3,15 @@
 import asyncio
 import ctypes
 import platform
-import runpy
-from pathlib import Path
 
 import ml_dtypes  # noqa: F401
 import numpy as np
 import pytest
+from example_backend import StoreBackend
 
 import aiocoll
 from aiocoll.testing import ranks, run_in_loop, run_in_processes
 
-StoreBackend = runpy.run_path(str(Path(__file__).parents[1] / "examples/store_backend.py"))["StoreBackend"]
 HOSTS = ["abc", "aab", "aabb", "abcde", "aaabbbccc"]
 
 

@@ -87,7 +87,7 @@ async def derive(parent: Mesh, ranks: list[int], label: str) -> Mesh:
 
 async def assemble(parent: Mesh, ranks: list[int]) -> Mesh:
     """The group of `ranks`, once they have all asked for it."""
-    if parent.closing and not parent.broken:
+    if parent.closing and not parent.recovered:
         raise RuntimeError("the group is closed")
     label, timeout = parent.next_label(f"ranks-{_digest(sorted(ranks))[:8]}."), parent.node.options.timeout
     try:

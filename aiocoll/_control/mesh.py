@@ -78,6 +78,14 @@ class Mesh:
         (latest,) = self._latest
         return None if latest is self or latest.closed else latest
 
+    @property
+    def recovered(self) -> bool:
+        """Whether it is closed only because it broke and was replaced.
+
+        Its calls then fail with its error: tasks that have yet to hear of the fault must learn to `recover()`.
+        """
+        return self.successor is not None and self.core.fault() is not None
+
     def next_label(self, kind: str) -> str:
         """Ranks that ask in the same order get the same label."""
         self._labels[kind] += 1
@@ -123,7 +131,7 @@ class Mesh:
             mesh.abort(reason)
 
     def attach(self, attachment: Attachment) -> None:
-        if self.closing and not self.broken:
+        if self.closing and not self.recovered:
             raise RuntimeError("the group is closed")
         self._attachment = attachment
         self.node.thread.loop.call_soon_threadsafe(self._abort_attachment)
@@ -134,7 +142,7 @@ class Mesh:
 
     def on_event(self, kind: int, peer: int, detail: Any) -> None:
         if kind == NOTE:
-            topic, value = msgpack.unpackb(detail[0])
+            topic, value = msgpack.unpackb(detail[0], strict_map_key=False)
             self._notes.setdefault(topic, {})[peer] = value
         elif kind == GONE:
             self.gone[peer] = Presence(detail)

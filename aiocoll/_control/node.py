@@ -100,9 +100,12 @@ class Node:
 
     def _dispatch(self) -> None:
         for mesh, _, kind, peer, detail in self._port.take(0):
-            if kind in (BROKEN, CLOSED):
-                trace_file.write(mesh, self._traces)
-            mesh.on_event(kind, peer, detail)
+            try:
+                if kind in (BROKEN, CLOSED):
+                    trace_file.write(mesh, self._traces)
+                mesh.on_event(kind, peer, detail)
+            except Exception as error:  # whoever waits for this event must hear, and other groups must not suffer
+                mesh.abort(f"it could not take in news of rank {peer}: {error!r}")
             if kind == CLOSED:
                 cleanup = asyncio.create_task(self._forget(mesh))
                 self._cleanups.add(cleanup)

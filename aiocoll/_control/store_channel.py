@@ -83,6 +83,9 @@ class Channel:
                 self._on_frame(*frame)
         except ProtocolError:
             self.close()
+        except Exception:  # the frames behind this one would wait for ever, so have them all fail
+            self.close()
+            raise
 
     def _flush(self) -> bool:
         try:

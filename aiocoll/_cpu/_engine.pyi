@@ -46,8 +46,11 @@ class Port:
     """Where events arrive. It keeps each entry alive until its last event has been taken."""
 
     def fileno(self) -> int: ...
+    def wait(self, seconds: float, /) -> bool:
+        """Whether there are events to take."""
+
     def take(self, wait: float, /) -> list[tuple[Any, int, int, int, Any]]:
-        """Events as (entry, id, kind, peer, detail). The detail is blobs by number, or else an integer."""
+        """Events as (entry, id, kind, peer, detail). The detail is blobs by number, an integer or an exception."""
 
     def close(self) -> None:
         """Free the descriptor."""
@@ -81,14 +84,18 @@ class Group:
     def start(self, call: Call, source: Any, target: Any, flags: int, timeout: float, port: Port, entry: Any, /) -> int:
         """The op's id, if events follow. The engine holds no array: `entry` must."""
 
-    def cancel(self, id: int, /) -> None: ...
+    def cancel(self, id: int, port: Port, /) -> None:
+        """A receive whose success still waits in `port` puts its message back, and ends withdrawn instead."""
+
     def reject(self, id: int, /) -> None:
         """Break the group because a held op does not match the peers'."""
 
     def release(self, id: int, /) -> None:
         """End a held op well."""
 
-    def restore(self, receive: Call, message: Any, /) -> None: ...
+    def rematch(self, receive: Call, /) -> None:
+        """Once a receive has ended withdrawn: let those that still wait have any message that it put back."""
+
     def abort(self, reason: bytes, /) -> None: ...
     def post_note(self, peer: int, note: bytes, /) -> None: ...
     def exclude(self, peer: int, /) -> None: ...

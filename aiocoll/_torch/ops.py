@@ -15,6 +15,7 @@ from .._cpu import _engine
 from .._cpu.codes import DONE, EXPIRED, FAILED, NOT_PLAIN, WITHDRAWN, Cause
 from .._cpu.program import Program
 from .._offload import Job
+from .._pins import Pins, pin
 from .._router import Router
 from .._values import DEFAULT, seconds
 from .._work import Flight, outcome
@@ -27,6 +28,7 @@ class Op:
 
     def __init__(self, mesh: Mesh, flight: Flight) -> None:
         self.port, self.id = _engine.Port(), 0
+        self.pins: Pins | None = None
         self.ended = False
         self.error: Exception | None = None
         self._mesh, self._flight = mesh, [flight]
@@ -78,10 +80,12 @@ class Op:
 
     def give_up(self) -> None:
         if not self.ended:
-            self._mesh.core.cancel(self.id)
+            self._mesh.core.cancel(self.id, self.port)
 
     def end(self, kind: int, detail: Any) -> None:
-        flight = self._flight.pop()
+        flight, moved = self._flight.pop(), self.pins.release() if self.pins else None
+        if kind == WITHDRAWN:
+            self._mesh.core.rematch(flight[1].call)
         if kind == FAILED and detail == 1 and (fault := self._mesh._fault()).cause is Cause.CANCEL:
             if self._patience is not None:
                 fault = fault._replace(cause=Cause.TIMEOUT, timeout=self._patience)
@@ -89,7 +93,7 @@ class Op:
             self.error = self._mesh.witness.error(fault, at_fault=True)
         else:
             expired = kind == WITHDRAWN and self._patience is not None
-            _, self.error = outcome(flight, EXPIRED if expired else kind, detail)
+            _, self.error = outcome(flight, EXPIRED if expired else kind, detail, moved)
         self.ended = True
         self.port.interrupt()  # another thread may be waiting too
         self._call_back()
@@ -104,7 +108,10 @@ class Op:
 
     def _call_back(self) -> None:
         for callback in _drain(self._callbacks):
-            callback()
+            try:
+                callback()
+            except Exception:
+                log.exception("completing a future failed")
 
 
 def _drain(items: list[Any]) -> list[Any]:
@@ -139,6 +146,7 @@ class Starter(Calls[Op]):
         if op.id <= 0:
             op.end(DONE, None)
             return op
+        op.pins = pin(source, target)
         if len(self._pending) >= self._sweep_at:
             self.sweep()
         self._pending[op] = None

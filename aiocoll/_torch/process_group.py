@@ -177,7 +177,9 @@ class ProcessGroup(dist.ProcessGroup):
         return self.recv(tensors, 1 - self._mesh.rank, tag)
 
     def barrier(self, opts: Any = None) -> Work:
-        return self._work([self._calls.barrier(timeout=self._limit(opts))], [], [])
+        op = self._calls.barrier(timeout=self._limit(opts))
+        op.when_ended(self._calls.sweep)  # earlier calls have ended too, so their tensors may be resized again
+        return self._work([op], [], [])
 
     # The names that torch used before 2.13.
     _allgather_base = all_gather_single

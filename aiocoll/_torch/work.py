@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import Work as BaseWork
 from torch.futures import Future
 
+from .._arrays import check_storage
 from .._values import seconds
 from .ops import Op
 from .watcher import Watcher
@@ -86,6 +87,7 @@ class Work(BaseWork):
         if self._copies:
             with self._lock, torch.inference_mode():  # in which any tensor may be written
                 for output, flat in self._copies:
+                    check_storage(output, "an output")  # the call did not hold it
                     output.copy_(flat.view(output.shape))
                 self._copies = []
         if self._ticket is not None:

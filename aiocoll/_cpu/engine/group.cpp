@@ -79,7 +79,7 @@ bool Group::guarded(Action action) {
 bool Group::start(std::unique_ptr<Op> owned) {
   const Call& call = *owned->call;
   Visit visit(*this);
-  if (state_ != State::kOpen && !fault_) throw std::runtime_error("the group is closed, or admit() has replaced it");
+  if (state_ != State::kOpen) throw std::runtime_error("the group is closed, or admit() has replaced it");
   if (call.kind == Call::kSend && mailbox_.full(call.peer)) {
     throw std::length_error(std::to_string(kMaxOffers) + " sends to that rank already wait to be received");
   }
@@ -113,13 +113,18 @@ void Group::attempt(const Op& op, Seconds started) {
   if (std::max(op.in.size(), op.out.size()) > kAttemptBytes) return;
   const bool collective = op.seq;
   const uint64_t op_id = op.id;
+  const Seconds patience = collective || !mail_is_slow_ ? spin : 0;
   (collective ? collective_links_ : mail_links_).set_asleep(false);
   for (Seconds moved_at = started;;) {
     const bool moved = guarded([&] { return collective ? pump_collectives() : mailbox_.advance(); });
     if (!working() || !live_.contains(op_id) || op.ready) return;
     const Seconds time = now();
     if (moved) moved_at = time;
-    if (time - started > kAttemptTime || (!moved && time - moved_at >= spin)) return;
+    if (time - started > kAttemptTime) return;
+    if (!moved && time - moved_at >= patience) {
+      mail_is_slow_ |= !collective;
+      return;
+    }
     if (!moved) relax(time - moved_at);
   }
 }
@@ -158,24 +163,33 @@ void Group::complete(Op& op) {
     queue_.pop_front();
     finished_ = op.seq;
   }
-  end(op, Event::kDone);
+  end(op, op.returning ? Event::kWithdrawn : Event::kDone);
 }
 
-// The last use of an op: nothing else points to it or to its arrays by now.
-void Group::end(Op& op, Event::Kind kind) {
+void Group::record(Op& op, Event::Kind kind) {
   op.ended = now();
   op.failed = kind != Event::kDone;
   ++(op.failed ? counters_.failed : counters_.completed);
   counters_.busy += op.ended - op.started;
   if (history_.size() < kHistory) history_.emplace_back();
   history_[recorded_++ % kHistory] = op;
-  if (op.id == attempting_ && !op.failed && op.blobs.empty()) {
+}
+
+// Nothing else in the group points to the op or to its arrays by now.
+void Group::end(Op& op, Event::Kind kind) {
+  std::unique_ptr<Op> owned = std::move(live_.extract(op.id).mapped());
+  if (op.ended == kNever) record(op, kind);  // one that puts its message back may have ended before
+  const bool succeeded = kind == Event::kDone;
+  if (op.id == attempting_ && succeeded && op.blobs.empty() && !op.announced) {
     attempting_ = 0;
-  } else {
-    deadlines_.erase({op.started + op.timeout, op.id});
-    op.port->push({kind, op.id, -1, std::move(op.blobs), op.id == op_at_fault_});
+    return;
   }
-  live_.erase(uint64_t{op.id});
+  if (!op.seq && succeeded && op.id != attempting_) mail_is_slow_ = false;
+  deadlines_.erase({op.started + op.timeout, op.id});
+  const std::shared_ptr<Port> port = std::move(op.port);
+  Event event{kind, op.id, -1, succeeded ? std::move(op.blobs) : Blobs{}, op.id == op_at_fault_};
+  if (succeeded && op.call->kind == Call::kReceive && !op.call->held) event.receive = std::move(owned);
+  port->push(std::move(event));
 }
 
 const Record* Group::find(CallId call) const {
@@ -198,10 +212,22 @@ const Record* Group::latest() const {
   return live && (!ended || live->started > ended->started) ? live : ended;
 }
 
-void Group::give_up(uint64_t op_id, Fault::Kind kind) {
+void Group::cancel(uint64_t op_id, const std::shared_ptr<Port>& port) {
+  Visit visit(*this);
+  if (!working()) return;
+  if (const auto found = live_.find(op_id); found != live_.end()) return give_up(*found->second, Fault::kCancel);
+  std::optional<Event> event = port->recall(op_id);
+  if (!event) return;
+  Op& op = *live_.emplace(op_id, std::move(event->receive)).first->second;
+  op.port = port;
+  op.blobs = std::move(event->blobs);
+  guarded([&] { return mailbox_.put_back(op), true; });
+}
+
+void Group::reject(uint64_t op_id) {
   Visit visit(*this);
   const auto found = live_.find(op_id);
-  if (working() && found != live_.end()) give_up(*found->second, kind);
+  if (working() && found != live_.end()) give_up(*found->second, Fault::kMismatch);
 }
 
 // A backend that is aborted may feed its peers garbage, and they cannot tell. Its rank never gets past this check, so
@@ -227,19 +253,21 @@ void Group::release(uint64_t op_id) {
 void Group::confirm_receives(int from) {
   for (Peer& peer = peers_[from]; working() && peer.sent && !peer.unconfirmed.empty(); --peer.sent) {
     complete(*live_.at(peer.unconfirmed.front()));
-    peer.unconfirmed.erase(peer.unconfirmed.begin());
+    peer.unconfirmed.pop_front();
   }
 }
 
-void Group::restore(const Call& receive, const Memory& message) {
+void Group::rematch(const Call& receive) {
   Visit visit(*this);
-  if (working()) guarded([&] { return mailbox_.restore(receive, message), true; });
+  if (working()) guarded([&] { return mailbox_.rematch(receive.peer, receive.tag), true; });
 }
 
 std::vector<Record> Group::history() {
   std::lock_guard lock(lock_);
   std::vector<Record> records = history_;
-  for (const auto& [op_id, op] : live_) records.push_back(*op);
+  for (const auto& [op_id, op] : live_) {
+    if (op->ended == kNever) records.push_back(*op);
+  }
   std::ranges::sort(records, {}, &Record::started);
   return records;
 }

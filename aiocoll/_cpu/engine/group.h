@@ -2,6 +2,8 @@
 // its peers (group_peers.cpp). Every public method takes the lock, which guards every field but the two atomics.
 #pragma once
 
+#include <list>
+
 #include "channel.h"
 #include "mailbox.h"
 #include "runner.h"
@@ -36,9 +38,11 @@ class Group {
 
   // From any thread. start() says whether the op succeeded on the spot, in which case no event follows.
   bool start(std::unique_ptr<Op> op);
-  void give_up(uint64_t id, Fault::Kind kind);
+  // `port` is the op's, where it may have left an event.
+  void cancel(uint64_t id, const std::shared_ptr<Port>& port);
+  void reject(uint64_t id);
   void release(uint64_t id);
-  void restore(const Call& receive, const Memory& message);
+  void rematch(const Call& receive);
   void abort(std::string reason);
   void post_note(int peer, std::string_view note);
   void exclude(int peer);
@@ -71,7 +75,7 @@ class Group {
     bool asked = false;
     // Held messages: how many its backend has sent that no receive has claimed, and the receives that wait for that.
     uint64_t sent = 0;
-    std::vector<uint64_t> unconfirmed;
+    std::list<uint64_t> unconfirmed;
   };
   // Takes the lock for a caller, and afterwards has the engine look at what changed.
   struct Visit {
@@ -94,6 +98,7 @@ class Group {
   bool pump_collectives();
   void complete(Op& op);
   void confirm_receives(int peer);
+  void record(Op& op, Event::Kind kind);
   void end(Op& op, Event::Kind kind);
   const Record* find(CallId call) const;
   const Record* latest() const;
@@ -151,6 +156,8 @@ class Group {
   size_t recorded_ = 0;
   uint64_t called_ = 0, finished_ = 0;
   uint64_t attempting_ = 0;  // the op that its caller is running, until that succeeds
+  // A caller waited in vain for mail, and none that was waited for has moved since: the next would fare no better.
+  bool mail_is_slow_ = false;
   size_t probes_kept_ = 0;
   std::vector<int> leavers_;
   Stall collective_stall_, mail_stall_;

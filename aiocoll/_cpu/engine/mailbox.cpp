@@ -11,14 +11,10 @@ constexpr size_t kCreditBytes = 1 << 20;  // what one peer may leave in this ran
 constexpr size_t kBookkeeping = 128;      // charged for each message, so that empty ones count too
 constexpr size_t kSegment = 128 << 10;
 
-Region target(Op& op, size_t offset, size_t size) {
-  return op.call->into_blob ? Region{op.blobs.at(0).data() + offset, size} : Region::of(op.out, offset, size);
-}
-
 template <class Map>
 auto oldest(Map& map, uint64_t tag) {
-  const auto found = map.lower_bound(tag);
-  return found != map.end() && found->first == tag ? found : map.end();
+  const auto found = map.lower_bound({tag, 0});
+  return found != map.end() && found->first.first == tag ? found : map.end();
 }
 
 }  // namespace
@@ -49,6 +45,7 @@ void Mailbox::reset() {
   peers_.clear();
   active_.clear();
   waits_.clear();
+  copier_.reset();
 }
 
 void Mailbox::add(Op& op) {
@@ -56,23 +53,30 @@ void Mailbox::add(Op& op) {
   Peer& peer = peers_[call.peer];
   if (call.peer != rank_) check(call.peer);
   if (call.kind == Call::kSend) return add_send(peer, op);
-  if (const auto found = oldest(peer.arrived, call.tag); found != peer.arrived.end()) {
-    const auto node = peer.arrived.extract(found);
-    peer.kept -= node.mapped().credit;
-    return match(call.peer, op, node.mapped(), node.mapped().data.data());
+  peer.posted.emplace(Place(call.tag, op.id), &op);
+  rematch(call.peer, call.tag);
+}
+
+void Mailbox::rematch(int rank, uint64_t tag) {
+  for (Peer& peer = peers_[rank];;) {
+    const auto message = oldest(peer.arrived, tag);
+    const auto receive = oldest(peer.posted, tag);
+    if (message == peer.arrived.end() || receive == peer.posted.end()) return;
+    const auto node = peer.arrived.extract(message);
+    const Arrival& arrival = node.mapped();
+    peer.kept -= arrival.credit;
+    peer.offers_kept -= arrival.offer != 0;
+    match(rank, *peer.posted.extract(receive).mapped(), node.key().second, arrival, arrival.data.data());
   }
-  peer.posted.emplace(call.tag, &op);
 }
 
 void Mailbox::add_send(Peer& peer, Op& op) {
   const size_t size = op.input().size();
   Header header{op.call->tag, op.label->signature, size, 0, kOffer};
   if (op.call->peer == rank_) {
-    Bytes copy(size);
-    op.input().read(0, size, copy.data());
-    const char* data = copy.data();
-    arrive(rank_, header.id, {header.signature, size, 0, 0, std::move(copy)}, data, false);
-    return complete_(op);
+    arrive(rank_, header.id, {header.signature, size, 0, 0, {}, copier_.pack(op)}, nullptr);
+    if (!copying(op)) complete_(op);
+    return;
   }
   ++peer.sends;
   if (!op.call->held && size <= kEagerBytes && peer.spent + size + kBookkeeping <= kCreditBytes) {
@@ -86,51 +90,54 @@ void Mailbox::add_send(Peer& peer, Op& op) {
   }
 }
 
-void Mailbox::restore(const Call& receive, const Memory& message) {
-  Bytes copy(message.size());
-  message.read(0, message.size(), copy.data());
-  const char* data = copy.data();
-  arrive(receive.peer, receive.tag, {receive.label->signature, message.size(), 0, 0, std::move(copy)}, data, true);
+void Mailbox::put_back(Op& op) {
+  op.returning = true;
+  Arrival message{
+      op.label->signature, op.message_size(), 0, 0, {}, copying(op) ? copier_.repack(op) : copier_.pack(op)};
+  peers_[op.peer].arrived.emplace(Place(op.call->tag, op.message), std::move(message));
+  if (!copying(op)) complete_(op);
 }
 
 bool Mailbox::withdraw(const Op& op) {
-  if (op.call->kind != Call::kReceive) return false;
-  auto& posted = peers_[op.call->peer].posted;
-  const auto [first, last] = posted.equal_range(op.call->tag);
-  const auto found = std::find_if(first, last, [&](auto& entry) { return entry.second == &op; });
-  if (found == last) return false;
-  posted.erase(found);
-  return true;
+  if (op.returning) copier_.drop(op);
+  return op.returning || (op.call->kind == Call::kReceive && peers_[op.peer].posted.erase({op.call->tag, op.id}));
 }
 
-void Mailbox::arrive(int rank, uint64_t tag, Arrival arrival, const char* data, bool first) {
+void Mailbox::arrive(int rank, uint64_t tag, Arrival arrival, const char* data) {
   Peer& peer = peers_[rank];
-  if (const auto found = oldest(peer.posted, tag); found != peer.posted.end()) {
-    return match(rank, *peer.posted.extract(found).mapped(), arrival, data);
+  const uint64_t number = ++peer.arrivals;
+  const auto receive = oldest(peer.posted, tag);
+  if (receive != peer.posted.end() && oldest(peer.arrived, tag) == peer.arrived.end()) {
+    return match(rank, *peer.posted.extract(receive).mapped(), number, arrival, data);
   }
   peer.kept += arrival.credit;
-  const size_t most_waiting = kMaxOffers + kCreditBytes / kBookkeeping;
-  if (peer.kept > kCreditBytes || (arrival.offer && peer.arrived.size() > 2 * most_waiting)) {
+  peer.offers_kept += arrival.offer != 0;
+  if (peer.kept > kCreditBytes || peer.offers_kept > kMaxOffers) {
     throw ProtocolError("a peer sent more than its credit allows");
   }
-  if (data && !arrival.data.data()) std::memcpy(arrival.data.at_least(arrival.total), data, arrival.total);
-  peer.arrived.emplace_hint(first ? peer.arrived.lower_bound(tag) : peer.arrived.upper_bound(tag), tag,
-                            std::move(arrival));
+  if (data) std::memcpy(arrival.data.at_least(arrival.total), data, arrival.total);
+  peer.arrived.emplace(Place(tag, number), std::move(arrival));
 }
 
-void Mailbox::match(int rank, Op& op, const Arrival& arrival, const char* data) {
+void Mailbox::match(int rank, Op& op, uint64_t number, const Arrival& arrival, const char* data) {
   if (arrival.signature != op.label->signature) throw MailMismatch{&op, arrival.signature};
   if (op.call->into_blob ? arrival.total > kMaxObject : arrival.total != op.out.size()) {
     throw ProtocolError("a message has the wrong size");
   }
   if (op.call->into_blob) op.blobs.emplace(0, arrival.total);
+  op.message = number;
+  if (arrival.parcel) {
+    copier_.unpack(op, arrival.parcel);
+    if (!copying(op)) complete_(op);
+    return;
+  }
   Peer& peer = peers_[rank];
   if (arrival.offer) {
     peer.accepted.emplace(arrival.offer, Incoming{&op, 0});
     peer.queue.push_back({{arrival.offer, 0, arrival.total, 0, kAccept}, nullptr, 0});
     return;
   }
-  target(op, 0, arrival.total).write(data);
+  op.message_part(0, arrival.total).write(data);
   if ((peer.owed += arrival.credit) >= kCreditBytes / 4) {
     peer.queue.push_back({{0, 0, std::exchange(peer.owed, 0), 0, kCredit}, nullptr, 0});
   }
@@ -140,7 +147,7 @@ void Mailbox::match(int rank, Op& op, const Arrival& arrival, const char* data) 
 bool Mailbox::write(int rank, Peer& peer) {
   Outgoing next = peer.queue.front();
   if (next.header.kind == kData) next.header.size = std::min(kSegment, next.header.total - next.offset);
-  const Region from = next.op ? Region::of(next.op->input(), next.offset, next.header.size) : Region{};
+  const Region from = next.op ? next.op->message_part(next.offset, next.header.size) : Region{};
   if (!links_.send({&rank, 1}, next.header, from)) return false;
   ++peer.sent;
   peer.queue.pop_front();
@@ -162,9 +169,9 @@ bool Mailbox::read(int rank, Peer& peer) {
     const auto found = peer.accepted.find(header.id);
     if (found == peer.accepted.end()) throw ProtocolError("data came that was not accepted");
     auto& [op, offset] = found->second;
-    const size_t total = op->call->into_blob ? op->blobs.at(0).size() : op->out.size();
+    const size_t total = op->message_size();
     if (header.size > total - offset) throw ProtocolError("a message runs past its end");
-    if (!links_.receive(rank, target(*op, offset, header.size))) return false;
+    if (!links_.receive(rank, op->message_part(offset, header.size))) return false;
     ++peer.read;
     if ((offset += header.size) == total) complete_(*peer.accepted.extract(found).mapped().op);
     return true;
@@ -173,9 +180,9 @@ bool Mailbox::read(int rank, Peer& peer) {
   const char* data = links_.payload(rank);
   if (!data) return false;
   if (header.kind == kEager) {
-    arrive(rank, header.id, {header.signature, header.total, 0, header.total + kBookkeeping, {}}, data, false);
+    arrive(rank, header.id, {header.signature, header.total, 0, header.total + kBookkeeping, {}}, data);
   } else if (header.kind == kOffer) {
-    arrive(rank, header.id, {header.signature, header.total, ++peer.offers_seen, 0, {}}, nullptr, false);
+    arrive(rank, header.id, {header.signature, header.total, ++peer.offers_seen, 0, {}}, nullptr);
   } else if (header.kind == kAccept && peer.offered.contains(header.id)) {
     Op* op = peer.offered.extract(header.id).mapped();
     peer.queue.push_back({{header.id, 0, op->input().size(), 0, kData}, op, 0});
@@ -203,7 +210,9 @@ bool Mailbox::advance() {
     const bool owes = !peer.queue.empty() && !links_.failed(rank);
     at = was_read || expects || owes ? std::next(at) : active_.erase(at);
   }
-  return links_.progress() != before;
+  if (!copier_.busy()) return links_.progress() != before;
+  if (Op* finished = copier_.advance()) complete_(*finished);
+  return true;
 }
 
 }  // namespace aiocoll

@@ -8,8 +8,8 @@
 #include <set>
 #include <unordered_map>
 
+#include "copier.h"
 #include "links.h"
-#include "op.h"
 
 namespace aiocoll {
 
@@ -26,12 +26,14 @@ class Mailbox {
   Mailbox(int rank, Links& links, std::function<void(Op&)> complete)
       : rank_(rank), links_(links), complete_(std::move(complete)) {}
 
-  // These two and advance() may complete ops, and throw MailMismatch.
+  // These four may complete ops, and throw MailMismatch.
   void add(Op& op);
-  // Puts back a message whose receive was cancelled too late.
-  void restore(const Call& receive, const Memory& message);
   bool advance();
-  // Takes out a receive that has not been matched.
+  // Returns a receive's message, or as much as it has unpacked, to its place among those that wait. Receives that are
+  // already posted do not get it until rematch(), or until another is added: they may be about to be cancelled too.
+  void put_back(Op& receive);
+  void rematch(int peer, uint64_t tag);
+  // Takes out a receive that has not been matched, or that is putting its message back.
   bool withdraw(const Op& op);
   // Has the next advance() read from this peer, though nothing may be waiting for it.
   void check(int peer) { active_.insert(peer); }
@@ -39,7 +41,8 @@ class Mailbox {
   void drain(int peer, uint64_t messages);
   void reset();
 
-  bool busy() const { return !active_.empty(); }
+  bool busy() const { return !active_.empty() || copier_.busy(); }
+  bool copying(const Op& op) const { return copier_.busy(op); }
   bool full(int peer) const;
   bool drained(int peer) const;
   bool needs(int peer) const;
@@ -58,7 +61,9 @@ class Mailbox {
     uint64_t offer;  // 0 if the data is here
     size_t credit;
     Bytes data;
+    std::shared_ptr<Parcel> parcel;  // in place of `data`, if it did not come over a link
   };
+  using Place = std::pair<uint64_t, uint64_t>;  // a tag, then a number that grows with time
   struct Incoming {
     Op* op;
     size_t offset;
@@ -67,15 +72,16 @@ class Mailbox {
     std::deque<Outgoing> queue;
     std::unordered_map<uint64_t, Op*> offered;
     std::unordered_map<uint64_t, Incoming> accepted;
-    std::multimap<uint64_t, Op*> posted;       // by tag, oldest first
-    std::multimap<uint64_t, Arrival> arrived;  // likewise
-    size_t sends = 0, spent = 0, owed = 0, kept = 0;
+    std::map<Place, Op*> posted;
+    std::map<Place, Arrival> arrived;
+    size_t sends = 0, spent = 0, owed = 0, kept = 0, offers_kept = 0;
+    uint64_t arrivals = 0;
     uint64_t offers_made = 0, offers_seen = 0, sent = 0, read = 0, to_read = 0;
   };
   const Peer* find(int peer) const;
   void add_send(Peer& peer, Op& op);
-  void arrive(int rank, uint64_t tag, Arrival arrival, const char* data, bool first);
-  void match(int rank, Op& op, const Arrival& arrival, const char* data);
+  void arrive(int rank, uint64_t tag, Arrival arrival, const char* data);
+  void match(int rank, Op& op, uint64_t number, const Arrival& arrival, const char* data);
   bool write(int rank, Peer& peer);
   bool read(int rank, Peer& peer);
 
@@ -84,6 +90,7 @@ class Mailbox {
   const std::function<void(Op&)> complete_;
   std::unordered_map<int, Peer> peers_;
   std::set<int> active_;
+  Copier copier_;
   std::vector<Wait> waits_;
 };
 

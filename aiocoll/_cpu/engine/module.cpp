@@ -81,32 +81,38 @@ nb::object to_python(const Fault* fault) {
                         to_python(fault->reason), to_python(fault->statuses));
 }
 
-nb::list take(PortHandle& self, Seconds wait) {
+bool wait_for_events(PortHandle& self, Seconds time) {
   Port& port = *self.port.get();
-  std::vector<Event> events;
-  if (wait > 0) {
-    // Not the scoped release: a thread that the exiting interpreter ends here must not unwind through a destructor.
-    PyThreadState* state = PyEval_SaveThread();
-    events = port.take(wait);
-    PyEval_RestoreThread(state);
-  } else {
-    events = port.take(0);
+  // Not the scoped release: a thread that the exiting interpreter ends here must not unwind through a destructor.
+  PyThreadState* state = PyEval_SaveThread();
+  const bool arrived = port.wait(time);
+  PyEval_RestoreThread(state);
+  return arrived;
+}
+
+// The event's kind and detail. If its blobs are too large to copy, that fails their call and no other.
+std::pair<Event::Kind, nb::object> outcome_of(const Event& event) {
+  if (event.blobs.empty()) return {event.kind, nb::int_(event.detail)};
+  nb::dict blobs;
+  for (const auto& [index, blob] : event.blobs) {
+    const nb::object copy = nb::steal(PyBytes_FromStringAndSize(blob.data(), blob.size()));
+    if (!copy.is_valid()) return {Event::kFailed, nb::borrow(nb::python_error().value())};
+    blobs[nb::int_(index)] = copy;
   }
+  return {event.kind, blobs};
+}
+
+nb::list take(PortHandle& self, Seconds time) {
+  if (time > 0) wait_for_events(self, time);
   self.turned = now();
   nb::list list;
-  for (const Event& event : events) {
+  for (const Event& event : self.port->take()) {
     const auto found = self.entries.find(event.id);
     if (found == self.entries.end()) continue;
     const nb::object entry =
         event.kind <= Event::kClosed ? nb::steal(self.entries.extract(found).mapped()) : nb::borrow(found->second);
-    nb::object detail;
-    if (event.kind == Event::kFailed || event.blobs.empty()) {
-      detail = nb::int_(event.detail);
-    } else {
-      detail = nb::dict();
-      for (const auto& [index, blob] : event.blobs) detail[nb::int_(index)] = nb::bytes(blob.data(), blob.size());
-    }
-    list.append(nb::make_tuple(entry, event.id, static_cast<int>(event.kind), event.peer, detail));
+    const auto [kind, detail] = outcome_of(event);
+    list.append(nb::make_tuple(entry, event.id, static_cast<int>(kind), event.peer, detail));
   }
   return list;
 }
@@ -135,7 +141,10 @@ int64_t start(GroupHandle& self, const CallHandle& call, nb::handle in, nb::hand
   op->site = call_site();
   op->timeout = timeout;
   op->port = port.port.get();
-  if (group.start(std::move(op))) return now() - port.turned > kLongestTurn ? kFinishedLate : kFinished;
+  // A receive that is to finish late does so through the port, where cancelling can still undo it.
+  const bool receive = op->call->kind == Call::kReceive;
+  op->announced = receive && op->started - port.turned > kLongestTurn;
+  if (group.start(std::move(op))) return !receive && now() - port.turned > kLongestTurn ? kFinishedLate : kFinished;
   port.entries.emplace(id, entry.inc_ref().ptr());
   return id;
 }
@@ -208,9 +217,10 @@ NB_MODULE(_engine, module) {
   nb::class_<PortHandle>(module, "Port")
       .def(nb::init())
       .def("fileno", [](PortHandle& self) { return self.port->fd(); })
+      .def("wait", wait_for_events)
       .def("take", take)
       .def("close", [](PortHandle& self) { self.port->close(); })
-      .def("interrupt", [](PortHandle& self) { self.port->push({Event::kNote, 0}); })
+      .def("interrupt", [](PortHandle& self) { self.port->push(Event::blank()); })
       .def("mark_turn", [](PortHandle& self) { self.turned = now(); });
 
   nb::class_<EngineHandle>(module, "Engine")
@@ -220,15 +230,10 @@ NB_MODULE(_engine, module) {
 
   nb::class_<GroupHandle>(module, "Group")
       .def("start", start, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
-      .def("cancel", [](GroupHandle& self, uint64_t id) { self.group->give_up(id, Fault::kCancel); })
-      .def("reject", [](GroupHandle& self, uint64_t id) { self.group->give_up(id, Fault::kMismatch); })
+      .def("cancel", [](GroupHandle& self, uint64_t id, PortHandle& port) { self.group->cancel(id, port.port.get()); })
+      .def("reject", [](GroupHandle& self, uint64_t id) { self.group->reject(id); })
       .def("release", [](GroupHandle& self, uint64_t id) { self.group->release(id); })
-      .def("restore",
-           [](GroupHandle& self, const CallHandle& receive, nb::handle arrays) {
-             Memory message;
-             append_arrays(message, arrays, false);
-             self.group->restore(*receive.call, message);
-           })
+      .def("rematch", [](GroupHandle& self, const CallHandle& receive) { self.group->rematch(*receive.call); })
       .def("abort", [](GroupHandle& self, nb::bytes reason) { self.group->abort({reason.c_str(), reason.size()}); })
       .def("post_note",
            [](GroupHandle& self, int peer, nb::bytes note) {

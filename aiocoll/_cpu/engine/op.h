@@ -3,6 +3,7 @@
 
 #include <condition_variable>
 #include <map>
+#include <optional>
 
 #include "call.h"
 #include "memory.h"
@@ -11,42 +12,7 @@ namespace aiocoll {
 
 using Blobs = std::map<size_t, Bytes>;
 
-struct Event {
-  enum Kind {
-    // These end an op, or for kClosed a group.
-    kDone,
-    kFailed,
-    kWithdrawn,
-    kExpired,
-    kClosed,
-    // These do not.
-    kReady,
-    kBroken,
-    kNote,
-    kGone,
-  };
-  Kind kind;
-  uint64_t id;
-  int peer = -1;
-  Blobs blobs;
-  // For kFailed, whether this op is what broke the group; for kGone, the peer's Presence.
-  int detail = 0;
-};
-
-// Any thread may push. One reader takes events, woken through a descriptor or by waiting.
-class Port {
- public:
-  int fd();
-  void close();
-  void push(Event event);
-  std::vector<Event> take(Seconds wait);
-
- private:
-  std::mutex mutex_;
-  std::condition_variable arrived_;
-  std::vector<Event> events_;
-  Fd bell_;
-};
+class Port;
 
 struct Site {
   std::shared_ptr<const std::string> file;
@@ -73,10 +39,65 @@ struct Op : Record {
   Seconds timeout;
   std::shared_ptr<Port> port;
   Blobs blobs;
-  bool ready = false;     // held, matched, and now with its backend
-  bool released = false;  // held, and its backend has finished
+  bool ready = false;      // held, matched, and now with its backend
+  bool released = false;   // held, and its backend has finished
+  bool announced = false;  // an event tells of its end even if that comes on the spot
+  uint64_t message = 0;    // for a receive that has been matched: its message's place among those from that peer
+  bool returning = false;  // a receive that was cancelled too late, and now puts its message back
 
   const Memory& input() const { return in_place ? out : in; }
+  // Of a send, or of a receive that has been matched.
+  size_t message_size() const { return call->into_blob ? blobs.at(0).size() : payload().size(); }
+  Region message_part(size_t offset, size_t size) const {
+    return call->into_blob ? Region{blobs.at(0).data() + offset, size} : Region::of(payload(), offset, size);
+  }
+
+ private:
+  const Memory& payload() const { return call->kind == Call::kSend ? input() : out; }
+};
+
+struct Event {
+  enum Kind {
+    // These end an op, or for kClosed a group.
+    kDone,
+    kFailed,
+    kWithdrawn,
+    kExpired,
+    kClosed,
+    // These do not.
+    kReady,
+    kBroken,
+    kNote,
+    kGone,
+  };
+  Kind kind;
+  uint64_t id;
+  int peer = -1;
+  Blobs blobs;
+  // For kFailed, whether this op is what broke the group; for kGone, the peer's Presence.
+  int detail = 0;
+  std::unique_ptr<Op> receive;  // one that has succeeded, which can be undone until this event is taken
+
+  static Event blank() { return {kNote, 0}; }  // for nobody: it only wakes the reader
+};
+
+// Any thread may push. One reader takes events, woken through a descriptor or by waiting.
+class Port {
+ public:
+  int fd();
+  void close();
+  void push(Event event);
+  bool wait(Seconds time);
+  std::vector<Event> take();
+  // Takes back the event of a receive that has succeeded, if it is still here.
+  std::optional<Event> recall(uint64_t id);
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable arrived_;
+  std::vector<Event> events_;
+  std::map<uint64_t, size_t> receives_;  // where their events are
+  Fd bell_;
 };
 
 }  // namespace aiocoll

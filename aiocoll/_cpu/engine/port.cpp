@@ -17,6 +17,7 @@ void Port::close() {
 
 void Port::push(Event event) {
   std::unique_lock lock(mutex_);
+  if (event.receive) receives_.emplace_hint(receives_.end(), event.id, events_.size());
   events_.push_back(std::move(event));
   if (events_.size() > 1) return;  // one wake-up serves all that pile up
   const int bell = bell_.get();
@@ -25,9 +26,21 @@ void Port::push(Event event) {
   arrived_.notify_one();
 }
 
-std::vector<Event> Port::take(Seconds wait) {
+bool Port::wait(Seconds time) {
   std::unique_lock lock(mutex_);
-  if (wait > 0) arrived_.wait_for(lock, std::chrono::duration<Seconds>(wait), [&] { return !events_.empty(); });
+  return arrived_.wait_for(lock, std::chrono::duration<Seconds>(time), [&] { return !events_.empty(); });
+}
+
+std::optional<Event> Port::recall(uint64_t id) {
+  std::lock_guard lock(mutex_);
+  const auto found = receives_.extract(id);
+  if (!found) return {};
+  return std::exchange(events_[found.mapped()], Event::blank());
+}
+
+std::vector<Event> Port::take() {
+  std::lock_guard lock(mutex_);
+  receives_.clear();
   if (eventfd_t count; bell_) eventfd_read(bell_.get(), &count);
   return std::exchange(events_, {});
 }
