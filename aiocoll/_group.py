@@ -233,7 +233,12 @@ async def open_group(mesh: Mesh, *, even_if_broken: bool = False) -> Group:
 
     A group that replaces another is wanted `even_if_broken`, since only it can be recovered.
     """
-    group, options = Group(mesh), mesh.node.options
+    try:
+        group, options = Group(mesh), mesh.node.options
+    except Exception as error:  # as for want of a descriptor. The peers must not be left with a rank that never calls.
+        mesh.abort(raised(error))
+        await mesh.node.close_from_outside(mesh, 0)
+        raise
     if options.backend is None and options.device is None:
         return group
     try:

@@ -108,3 +108,59 @@ async def test_a_forked_child_neither_harms_its_parent_nor_hides_its_death(port,
             assert "is dead" in str(await group.wait_broken())
         finally:
             os.kill(orphan, signal.SIGKILL)
+
+
+LATE = {
+    "blocking": "print(group.blocking.all_reduce(np.ones(1 << 21))[0])",
+    "a new loop": "async def total(): return await group.all_reduce(np.ones(1 << 21))\n print(asyncio.run(total())[0])",
+    "a new group": "print(asyncio.run(group.dup()).blocking.all_reduce(np.ones(1))[0])",
+}
+
+
+@pytest.mark.parametrize("register", ["atexit.register(late)", "weakref.finalize(atexit, late)"])
+@pytest.mark.parametrize("call", LATE)
+async def test_clean_up_registered_before_the_import_can_still_communicate(call, register, port):
+    before = f"import atexit, weakref\ndef late():\n {LATE[call]}\n{register}\n"
+
+    def wrap(_, *command):
+        return *command[:-1], before + command[-1]
+
+    async with scripts("group = asyncio.run(aiocoll.init())", 2, port, wrap=wrap, PYTHONWARNINGS="ignore") as ranks:
+        assert [await finish(rank) for rank in ranks] == ["2.0\n"] * 2
+
+
+async def test_a_torch_future_completes_in_late_clean_up(port):
+    pytest.importorskip("torch")
+    source = """
+        import atexit, torch, torch.distributed as dist, aiocoll.torch
+
+        def total():
+            if RANK:
+                dist.recv(torch.ones(1), 0)
+            future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+            if not RANK:
+                dist.send(torch.ones(1), 1)
+            print(future.wait()[0].item())
+
+        atexit.register(total)
+        dist.init_process_group("aiocoll")
+        total()
+    """
+    async with scripts(source, 2, port) as ranks:
+        assert [await finish(rank) for rank in ranks] == ["2.0\n2.0\n"] * 2
+
+
+async def test_a_finalizer_that_runs_after_the_goodbye_is_told_so(port):
+    source = """
+        class Last:
+            def __del__(self, write=os.write):
+                try:
+                    self.group.blocking.barrier()
+                except RuntimeError as error:
+                    write(1, str(error).encode())
+
+        last = Last()
+        last.group = asyncio.run(aiocoll.init())
+    """
+    async with scripts(source, 1, port) as (rank,):
+        assert "closed" in await finish(rank)

@@ -11,7 +11,7 @@ from typing import Any
 
 from .._values import MAX_RANKS
 from .addresses import host_of, is_loopback, show
-from .handshake import OUT_OF_DESCRIPTORS, challenge, out_of_descriptors, prepare
+from .handshake import OUT_OF_DESCRIPTORS, challenge, is_shortage, out_of_descriptors, prepare
 
 log = logging.getLogger("aiocoll")
 
@@ -21,7 +21,10 @@ _BATCH = 128
 
 
 class Acceptor:
-    """Owns a listening socket, and runs `serve` as a task for each proven connection, which `serve` then owns."""
+    """Owns a listening socket, and runs `serve` as a task for each proven connection, which `serve` then owns.
+
+    `on_shortage` is told whenever a connection waits that this process lacks the means to accept.
+    """
 
     def __init__(
         self,
@@ -29,7 +32,9 @@ class Acceptor:
         token: str | None,
         service: str,
         serve: Callable[[socket.socket], Coroutine[Any, Any, object]],
+        on_shortage: Callable[[OSError], object] = lambda _: None,
     ) -> None:
+        self._on_shortage = on_shortage
         self._sock, self._token, self._service, self._serve = sock, token, service, serve
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -78,7 +83,7 @@ class Acceptor:
                 self._spare = os.open(os.devnull, os.O_RDONLY)
 
     def _accept(self) -> None:
-        for _ in range(_BATCH):
+        for accepted in range(_BATCH):
             if len(self._unproven) >= self._room:
                 self._evict()
                 return self._pause()
@@ -87,8 +92,12 @@ class Acceptor:
             except BlockingIOError:
                 return None
             except OSError as error:
-                if error.errno in OUT_OF_DESCRIPTORS and not self._evict():
-                    self._turn_away()
+                if accepted:  # Linux looks for a descriptor before it looks for a connection, so there may be none
+                    return None
+                if is_shortage(error) and not self._evict():
+                    self._on_shortage(error)
+                    if error.errno in OUT_OF_DESCRIPTORS:
+                        self._turn_away()
                 return self._pause()
             task = self._loop.create_task(self._admit(sock))
             self._tasks.add(task)

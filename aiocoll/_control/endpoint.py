@@ -57,10 +57,10 @@ class Endpoint:
         self.close()
         self.bind_host = bind_host
         tcp, name = listen(bind_host, 0), f"aiocoll-{secrets.token_hex(12)}"
-        self._acceptors.append(Acceptor(tcp, self._token, SERVICE, self._serve))
+        self._acceptors.append(Acceptor(tcp, self._token, SERVICE, self._serve, self._fail_links))
         neighbourhood = None
         if self._shared_memory:
-            self._acceptors.append(Acceptor(listen_local(name), self._token, SERVICE, self._serve))
+            self._acceptors.append(Acceptor(listen_local(name), self._token, SERVICE, self._serve, self._fail_links))
             # Only a hint of who can share memory: reaching the abstract name is the proof.
             neighbourhood = f"{machine_id()}/{os.stat('/proc/thread-self/ns/net').st_ino}/{os.geteuid()}"
         return {
@@ -100,6 +100,14 @@ class Endpoint:
         sock = await asyncio.shield(arrival)
         del links[peer, purpose]
         return sock
+
+    def _fail_links(self, shortage: OSError) -> None:
+        """Those that are awaited cannot come."""
+        for links in self._links.values():
+            for key in [key for key, arrival in links.items() if not arrival.done()]:
+                arrival = links.pop(key)
+                arrival.set_exception(OSError(*shortage.args))
+                arrival.exception()  # nobody may be waiting just now
 
     def _check_later(self, group: str, deadline: float) -> None:
         """This rank may never start to form the group, so its links go once a peer has given up."""

@@ -5,7 +5,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from .._values import finite, name_ranks
-from ..errors import InitTimeoutError
+from ..errors import GroupError, InitTimeoutError
+from .handshake import OUT_OF_DESCRIPTORS
 from .mesh import Mesh
 from .node import Node
 from .rendezvous import Card
@@ -30,8 +31,16 @@ def announce(node: Node, members: Sequence[Card], left_out: Sequence[Card] = ())
     node.venue.store._connection.notify(["roll", *([card["pid"] for card in cards] for cards in (members, left_out))])
 
 
+def is_own_failure(error: Exception) -> bool:
+    """Whether forming failed in this process, and not for something that a peer did or failed to do."""
+    return not isinstance(error, GroupError | TimeoutError | ConnectionError)
+
+
 async def form(node: Node, roll: Roll, rank: int, timeout: float, watch: Watch = lambda phase, _: phase) -> Mesh:
-    """If this fails or is cancelled, the peers see this rank's connections end, and fail too."""
+    """If this fails or is cancelled, the peers see this rank's connections end, and fail too.
+
+    Those that it had yet to connect to see nothing, so the caller must pass on any failure that `is_own_failure`.
+    """
     mesh = None
     try:
         with Wiring(node.endpoint, node.token, roll.id, rank, roll.cards) as wiring:
@@ -44,6 +53,13 @@ async def form(node: Node, roll: Roll, rank: int, timeout: float, watch: Watch =
     except BaseException as error:
         if mesh is not None:
             mesh.begin_close(0)
+        if isinstance(error, OSError) and error.errno in OUT_OF_DESCRIPTORS:
+            card = roll.cards[rank]
+            raise OSError(
+                error.errno,
+                f'pid {card["pid"]} on {card["host"]} ran out of file descriptors while forming group "{roll.name}"; '
+                "raise its `ulimit -n`, or close some groups",
+            ) from error
         if type(error) is not TimeoutError:
             raise
         missing = mesh.unheard("greeting") if mesh else wiring.missing

@@ -8,14 +8,17 @@ from collections.abc import Awaitable
 from typing import Any
 
 from .._cpu.codes import Presence
-from .._values import finite, name_ranks
-from ..errors import GroupError, InitTimeoutError, MismatchError, PeerLostError, StoreError
+from .._values import finite, name_ranks, printable
+from ..errors import AbortedError, GroupError, InitTimeoutError, MismatchError, PeerLostError, StoreError
 from .addresses import show
-from .formation import WORLD, Roll, announce, form
+from .diagnosis import raised
+from .formation import WORLD, Roll, announce, form, is_own_failure
 from .launchers import Target
 from .mesh import Mesh
 from .node import Node
 from .rendezvous import meet
+from .store_protocol import FAILURE
+from .thread import unless
 
 log = logging.getLogger("aiocoll")
 
@@ -36,7 +39,7 @@ async def found(node: Node, target: Target) -> Mesh:
     roll = Roll(_digest(cards[0]["local_name"]), WORLD, [{**card, "id": card["rank"]} for card in cards])
     # All have come, so ranks that met at the last moment still get time to connect.
     remaining = max(deadline - loop.time(), min(timeout, 5.0))
-    mesh = await form(node, roll, target.rank, remaining)
+    mesh = await _form_first(node, roll, target.rank, remaining)
     barrier = mesh.spawn(node.venue.store.barrier(f"aiocoll/{roll.id}", mesh.rank, mesh.size, timeout=remaining))
     try:
         await mesh.unless_broken(asyncio.shield(barrier))
@@ -52,6 +55,32 @@ async def found(node: Node, target: Target) -> Mesh:
     if mesh.rank == 0:  # most launchers leave the port to us, so the user cannot know it
         log.info("the job has formed; to see it, run: aiocoll status %s", show(*node.venue.address))
     return mesh
+
+
+async def _form_first(node: Node, roll: Roll, rank: int, timeout: float) -> Mesh:
+    """With no group yet, only the store can tell the others of a rank that fails."""
+    store, key = node.venue.store, FAILURE + roll.id
+
+    async def listen() -> AbortedError:
+        try:
+            culprit, reason = await store.get(key, timeout=None)
+        except StoreError:  # the connections may succeed without it, and else say why not
+            return await asyncio.Future()
+        return AbortedError(culprit, printable(reason))
+
+    news = asyncio.create_task(listen())
+    try:
+        return await form(node, roll, rank, timeout, lambda phase, _: unless(phase, news, news.result))
+    except PeerLostError as error:
+        await asyncio.wait([news], timeout=_LAST_WORD)
+        raise news.result() if news.done() else error from error.__cause__
+    except Exception as error:
+        if is_own_failure(error):
+            with contextlib.suppress(StoreError, TimeoutError):
+                await store.compare_set(key, None, [rank, raised(error)], timeout=_LAST_WORD)
+        raise
+    finally:
+        news.cancel()
 
 
 async def derive(parent: Mesh, ranks: list[int], label: str) -> Mesh:
@@ -79,7 +108,13 @@ async def derive(parent: Mesh, ranks: list[int], label: str) -> Mesh:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_LAST_WORD):
                 await parent.until(lambda: problem(False))
-        raise problem(False) or error from None
+        if (explained := problem(False)) is None:  # a peer that lives could not be reached, and may wait for ever
+            parent.abort(raised(error))
+        raise explained or error from None
+    except Exception as error:
+        if is_own_failure(error):
+            parent.abort(raised(error))
+        raise
     mesh.parent = parent
     parent.children.add(mesh)
     return mesh

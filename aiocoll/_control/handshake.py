@@ -23,6 +23,8 @@ from .addresses import family_of, resolve, show, socket_name
 VERSION = 2
 DIAL_TIMEOUT = 30.0
 OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
+# Errors that say what this machine lacks, and nothing of the peer. The last means that no port is free to dial from.
+_SHORTAGES = (*OUT_OF_DESCRIPTORS, errno.ENOMEM, errno.ENOBUFS, errno.EADDRNOTAVAIL)
 
 _MAGIC = b"aiocoll\0"
 _GREETING = struct.Struct("!8sH8s?32s")  # magic, version, service, out of descriptors, nonce
@@ -31,6 +33,15 @@ _PROOF_SIZE = 32
 _VERDICT = struct.Struct("!?32s")  # accepted, proof
 _LENGTH = struct.Struct("!I")
 _BACKLOG = 8192
+
+
+class TurnedAwayError(OSError):
+    """The listener has run out of descriptors, not the process that dialled."""
+
+
+def is_shortage(error: BaseException) -> bool:
+    """Whether this process is what lacks something."""
+    return isinstance(error, OSError) and error.errno in _SHORTAGES and not isinstance(error, TurnedAwayError)
 
 
 def find_token(token: str | None) -> str | None:
@@ -172,7 +183,8 @@ async def _prove(sock: socket.socket, token: str | None, service: str, where: st
     if magic != _MAGIC or offered.rstrip(b"\0") != service.encode():
         raise ConnectionError(f"what answers at {where} is not an aiocoll {service}")
     if full:
-        raise OSError(errno.EMFILE, f"the {service} at {where} has run out of file descriptors; raise its `ulimit -n`")
+        problem = f"the {service} at {where} has run out of file descriptors; raise its `ulimit -n`"
+        raise TurnedAwayError(errno.EMFILE, problem)
     await _send_all(sock, _proof(token, "dialler", service, theirs + ours))
     accepted, proof = _VERDICT.unpack(await _recv_exactly(sock, _VERDICT.size))
     if not accepted or not hmac.compare_digest(proof, _proof(token, "listener", service, theirs + ours)):

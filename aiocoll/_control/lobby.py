@@ -13,15 +13,16 @@ from collections.abc import Awaitable, Sequence
 from typing import Any
 
 from .._values import MAX_RANKS, finite, printable
-from ..errors import AuthError, GroupError, InitTimeoutError, StoreError
+from ..errors import AuthError, InitTimeoutError, StoreError
 from .addresses import show
 from .endpoint import MAX_MESSAGE, request
-from .formation import Roll, form
+from .formation import Roll, form, is_own_failure
 from .handshake import ready, recv_message, send_message
 from .launchers import Target
 from .mesh import Mesh
 from .node import Node
 from .rendezvous import Card, visit
+from .thread import unless
 
 log = logging.getLogger("aiocoll")
 
@@ -121,7 +122,9 @@ async def join(node: Node, target: Target) -> Mesh:
                     await enlist(roll.cards[rank])
                     admitted.set_result(await _take_part(node, roll, rank, members, sock))
                 return
-            except (OSError, GroupError, InitTimeoutError) as error:
+            except Exception as error:
+                if is_own_failure(error):  # it would fail at every admit()
+                    return admitted.set_exception(error)
                 log.info("an attempt to join failed: %s", error)
         await enlist({**card, "waiting": True})
 
@@ -150,15 +153,7 @@ async def _take_part(node: Node, roll: Roll, rank: int, members: int, caller: so
     async def watch(phase: Awaitable[Any], connected: bool) -> Any:
         if connected:  # from here on the group's own connections show who gives up
             return await phase
-        connecting = asyncio.ensure_future(phase)
-        try:
-            await asyncio.wait([connecting, hang_up], return_when=asyncio.FIRST_COMPLETED)
-            if not connecting.done():
-                raise ConnectionResetError("the members gave up forming the group")
-            return connecting.result()
-        finally:
-            connecting.cancel()
-            await asyncio.gather(connecting, return_exceptions=True)
+        return await unless(phase, hang_up, lambda: ConnectionResetError("the members gave up forming the group"))
 
     hang_up = asyncio.create_task(ready(caller, write=False))
     try:

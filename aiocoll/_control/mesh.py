@@ -15,7 +15,7 @@ from .._cpu.plan import Layout
 from ..errors import GroupError, PeerLostError
 from .diagnosis import Fault, Member, Status, Witness
 from .rendezvous import Card
-from .thread import in_daemon_thread
+from .thread import in_daemon_thread, unless
 
 if TYPE_CHECKING:
     from .node import Node
@@ -166,16 +166,11 @@ class Mesh:
 
     async def unless(self, work: Awaitable[T], problem: Callable[[], Exception | None]) -> T:
         """Await `work`, but cancel it and raise as soon as news of this group makes `problem` return an error."""
-        task, watch = asyncio.ensure_future(work), asyncio.ensure_future(self.until(problem))
+        watch = self.spawn(self.until(problem))
         try:
-            await asyncio.wait([task, watch], return_when=asyncio.FIRST_COMPLETED)
-            if task.done():
-                return task.result()
-            raise problem() or RuntimeError("the group is closed")
+            return await unless(work, watch, lambda: problem() or RuntimeError("the group is closed"))
         finally:
-            task.cancel()
             watch.cancel()
-            await asyncio.gather(task, watch, return_exceptions=True)
 
     async def unless_broken(self, work: Awaitable[T]) -> T:
         return await self.unless(work, lambda: self.error() if self.broken else None)

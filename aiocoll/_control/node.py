@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from .. import _exit
 from .._cpu import _engine
 from .._cpu.codes import BROKEN, CLOSED
 from .._cpu.tuning import spin_time
@@ -173,15 +174,25 @@ class Node:
         return True
 
 
+def _own_nodes() -> list[Node]:
+    return [node for node in _open_nodes.copy() if node._pid == os.getpid()]
+
+
 @atexit.register
-def _close_at_exit() -> None:
-    """Tell the peers how this process ended, and stop the engine before the arrays are freed."""
-    nodes = [node for node in _open_nodes.copy() if node._pid == os.getpid()]
+def _abort_if_raising() -> None:
+    """Tell the peers of an exception that ends this process."""
     error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    if error is None:
+        return
+    for node in _own_nodes():
+        for mesh in node.meshes.copy():
+            mesh.abort(raised(error))
+
+
+def _close_at_exit() -> None:
+    """Say goodbye, and stop the engine before the arrays are freed."""
+    nodes = _own_nodes()
     for node in nodes:
-        if error is not None:
-            for mesh in node.meshes.copy():
-                mesh.abort(raised(error))
         with contextlib.suppress(LoopStoppedError):
             node.thread.submit(node._close(None, 0))
     for node in nodes:
@@ -189,3 +200,6 @@ def _close_at_exit() -> None:
         for mesh in node.meshes.copy():  # those that did not close in time
             trace_file.write(mesh, node._traces)
         node._engine.stop()
+
+
+_exit.after_handlers(_close_at_exit)

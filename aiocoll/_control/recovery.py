@@ -85,7 +85,7 @@ class Recovery:
         return f"There are {len(self._wishes)} ranks, {askers} asked for {least}, and too few newcomers came."
 
     async def _run(self) -> Mesh:
-        mesh, failures = self._mesh, 0
+        mesh, failures, cause = self._mesh, 0, None
         async with mesh.turn:
             if mesh.successor:  # from an admit() that had got too far to stop
                 return mesh.successor
@@ -102,12 +102,13 @@ class Recovery:
                 try:
                     if new := await replace(mesh, survivors, least):
                         return new
-                except NotFormedError:
+                except NotFormedError as error:
+                    cause = error.failure or cause
                     failures += not any(rank in mesh.gone for rank in survivors)
                 else:
                     self._fell_short.set()
                     await asyncio.sleep(_LOBBY_CHECK)
-        raise GroupError(f"rank {mesh.rank}: the survivors could not connect to each other; see their logs")
+        raise cause or GroupError(f"rank {mesh.rank}: the survivors could not connect to each other; see their logs")
 
     def _check_quorum(self, survivors: list[int], least: int) -> None:
         mesh = self._mesh

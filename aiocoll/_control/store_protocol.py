@@ -20,6 +20,7 @@ MAX_BODY = 2 * MAX_VALUE  # compare_set carries two values
 OK, REFUSED, TIMED_OUT = range(3)
 OURS = "aiocoll/"  # starts the names of the library's own keys and barriers
 MEETING = OURS + "init"  # the gather in which a job forms
+FAILURE = OURS + "failure/"  # starts the key under which a rank says why it could not connect to the others
 
 _LENGTHS = struct.Struct("!II")
 

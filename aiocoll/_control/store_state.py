@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from .._values import MAX_RANKS, name_ranks
 from .store_protocol import (
+    FAILURE,
     MAX_CARD,
     MAX_KEY,
     MAX_STORED,
@@ -104,7 +105,12 @@ class StoreState:
             self._withdraw(wait)
 
     def has_users(self) -> bool:
-        """Whether there are keys or waiting requests besides the library's own, which include all gathers."""
+        """Whether there are keys or waiting requests besides the library's own, which include all gathers.
+
+        The news of a failure counts too, since some ranks may have yet to read it.
+        """
+        if any(key.startswith(FAILURE) for key in self.values):
+            return True
         barriers = [name for name, barrier in self.barriers.items() if not barrier.held]
         return any(not name.startswith(OURS) for name in (*self.values, *self.watchers, *barriers))
 

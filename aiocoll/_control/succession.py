@@ -4,10 +4,12 @@ import concurrent.futures
 import contextlib
 import logging
 
-from ..errors import GroupError, InitTimeoutError
+from .._values import printable
+from ..errors import AbortedError, GroupError
 from . import lobby
 from .consensus import ADMIT, convene, poll
-from .formation import WORLD, Roll, announce, form
+from .diagnosis import raised
+from .formation import WORLD, Roll, announce, form, is_own_failure
 from .mesh import Mesh
 from .rendezvous import Card
 from .thread import outcome_of
@@ -16,7 +18,10 @@ log = logging.getLogger("aiocoll")
 
 
 class NotFormedError(Exception):
-    """On every member alike."""
+    """On every member alike. `failure` tells of a member that failed by itself, if one did."""
+
+    def __init__(self, failure: AbortedError | None = None) -> None:
+        self.failure = failure
 
 
 async def _newcomers(mesh: Mesh) -> list[Card]:
@@ -52,6 +57,14 @@ async def admitted(mesh: Mesh, admission: concurrent.futures.Future[Mesh | None]
         return mesh.successor
 
 
+def _first_failure(reasons: dict[int, str]) -> AbortedError | None:
+    if not reasons:
+        return None
+    failure = AbortedError(min(reasons), printable(reasons[min(reasons)]))
+    log.warning("forming the next group failed: %s", failure)
+    return failure
+
+
 async def replace(mesh: Mesh, members: list[int], least: int) -> Mesh | None:
     """Form the group of `members` and any newcomers, unless they would be fewer than `least`.
 
@@ -60,7 +73,11 @@ async def replace(mesh: Mesh, members: list[int], least: int) -> Mesh | None:
     node, new, leader = mesh.node, None, members[0]
     topic, too_few = mesh.next_label("roll"), False
 
+    failed = f"{topic}/failed"
+
     def problem() -> Exception | None:
+        if mesh.heard(failed):
+            return NotFormedError()
         return next((mesh.loss(rank) for rank in members if rank in mesh.gone), None)
 
     with lobby.Invitations(node) as invitations:
@@ -73,11 +90,16 @@ async def replace(mesh: Mesh, members: list[int], least: int) -> Mesh | None:
                 if not (too_few := len((roll := Roll(*fields)).cards) < least):
                     rank, patience = members.index(mesh.rank), lobby.forming_patience(node)
                     new = await form(node, roll, rank, patience, lambda phase, _: mesh.unless(phase, problem))
-        except (GroupError, InitTimeoutError, OSError) as error:
-            log.warning("forming the next group failed: %s", error)
+        except NotFormedError:
+            pass  # the reason is logged below
+        except Exception as error:
+            if is_own_failure(error):
+                mesh.tell(failed, raised(error), members)
+            else:
+                log.warning("forming the next group failed: %s", error)
         try:
             if await poll(mesh, new is not None or too_few) != dict.fromkeys(members, True):
-                raise NotFormedError
+                raise NotFormedError(_first_failure(await mesh.collect(failed, [])))
             # Cut off during that ballot, a minority may count it differently, and newcomers could make it a majority.
             if sum(not mesh.left_out(rank) for rank in members) < min(least, mesh.majority):
                 raise NotFormedError

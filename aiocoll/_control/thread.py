@@ -4,7 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 import uvloop
@@ -112,6 +112,19 @@ async def run_on(loop: asyncio.AbstractEventLoop, thread: threading.Thread, coro
     if outcome.cancelled():  # the caller was not, so a CancelledError would mislead it
         raise LoopStoppedError("the event loop stopped before the call ended")
     return outcome.result()
+
+
+async def unless(work: Awaitable[T], alarm: asyncio.Future[Any], error: Callable[[], Exception]) -> T:
+    """Await `work`, but cancel it and raise `error()` if `alarm` ends first."""
+    task = asyncio.ensure_future(work)
+    try:
+        await asyncio.wait([task, alarm], return_when=asyncio.FIRST_COMPLETED)
+        if task.done():
+            return task.result()
+        raise error()
+    finally:
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
 
 
 async def outcome_of(future: concurrent.futures.Future[T]) -> T:

@@ -16,7 +16,7 @@ from .._values import printable
 from ..errors import PeerLostError
 from .addresses import show
 from .endpoint import Endpoint, request
-from .handshake import OUT_OF_DESCRIPTORS, knock, ready
+from .handshake import TurnedAwayError, is_shortage, knock, ready
 from .rendezvous import Card
 
 DATA_LINKS = ("collectives", "mail")
@@ -66,19 +66,26 @@ class Wiring(contextlib.ExitStack):
         return show(self._cards[peer]["address"], self._cards[peer]["port"])
 
     async def connect(self) -> None:
-        """One failure does not stop the other connections, for which their peers wait."""
+        """A peer that cannot be reached does not stop the other connections, for which their peers wait.
+
+        A failure of this rank's own is raised at once, and is for the caller to tell the others.
+        """
         if len(self.slots) > 1:
             try:
                 self._files[self._rank] = reserve(_engine.shared_file_size(len(self.slots)))
             except OSError as error:
                 self.fallback = f"rank {self._rank} cannot reserve shared memory ({error})"
         with self._endpoint.forming(self._group):
-            outcomes = await asyncio.gather(*map(self._connect, self.missing), return_exceptions=True)
-        for outcome in outcomes:
-            if outcome is not None:
+            try:
+                async with asyncio.TaskGroup() as tasks:
+                    attempts = [tasks.create_task(self._connect(peer)) for peer in self.missing]
+            except ExceptionGroup as failures:
+                raise failures.exceptions[0] from None
+        for attempt in attempts:
+            if loss := attempt.result():
                 # Hanging up at once would make this rank look dead to peers that have yet to find who really is.
                 await asyncio.sleep(_STAY)
-                raise outcome
+                raise loss
 
     def hand_over(self) -> tuple[int, list[tuple[int, int, int, int, int, int]]]:
         """This rank's file and its peers, as `Engine.open_group` takes them."""
@@ -88,27 +95,30 @@ class Wiring(contextlib.ExitStack):
             peers.append((peer, control, collectives, mail, self._files.pop(peer, -1), self.slots.get(peer, 0)))
         return self._files.pop(self._rank, -1), peers
 
-    async def _connect(self, peer: int) -> None:
+    async def _connect(self, peer: int) -> PeerLostError | None:
         try:
             sockets = [await self._link(peer, "control")]
             if sockets[0].family != socket.AF_UNIX or not await self._swap_files(sockets[0], peer):
                 sockets += [await self._link(peer, purpose) for purpose in DATA_LINKS]
         except OSError as error:
+            if is_shortage(error):
+                raise
             card = self._cards[peer]
             who = printable(f"host {card['host']}, pid {card['pid']}")
             where = f"rank {self._rank} cannot connect to rank {peer} at {self.address(peer)} ({who})"
-            if error.errno in OUT_OF_DESCRIPTORS:
-                raise OSError(error.errno, f"{where}: out of file descriptors; raise `ulimit -n`") from error
-            raise PeerLostError(
-                f"{where}: {error}. If that rank is alive, check the firewall, or set AIOCOLL_INTERFACE there.", [peer]
-            ) from error
+            advice = " If that rank is alive, check the firewall, or set AIOCOLL_INTERFACE there."
+            loss = PeerLostError(f"{where}: {error}.{advice * (not isinstance(error, TurnedAwayError))}", [peer])
+            loss.__cause__ = error
+            return loss
         self._sockets[peer] = sockets
+        return None
 
     async def _link(self, peer: int, purpose: str) -> socket.socket:
         if peer < self._rank:
             return self.enter_context(await self._await_link(peer, purpose))
         card, opening = self._cards[peer], ("link", self._group, self._rank, purpose)
         near = purpose == "control" and peer in self.slots
+        turned_away = None
         while True:
             try:
                 address = card["local_name"] if near else (card["address"], card["port"])
@@ -117,10 +127,15 @@ class Wiring(contextlib.ExitStack):
                 pass  # a peer that holds its GIL is only late, and the caller has a deadline
             except BlockingIOError:
                 await asyncio.sleep(0.01)  # its backlog is full
-            except ConnectionRefusedError:
-                if not near:
+            except TurnedAwayError as error:
+                turned_away = error
+                await asyncio.sleep(0.01)  # once it waits for this link it notices too, and tells everyone
+            except (ConnectionError, PermissionError) as error:
+                if turned_away:
+                    raise turned_away from None
+                if not near or not isinstance(error, ConnectionRefusedError | PermissionError):
                     raise
-                near = False  # another machine, cloned from the same running image
+                near = False  # another user's container, or another machine cloned from the same running image
 
     async def _await_link(self, peer: int, purpose: str) -> socket.socket:
         """Nothing else would show that a peer died before it dialled."""

@@ -1,0 +1,31 @@
+"""Runs aiocoll's clean-up after every `atexit` handler, so that those of any order of import can still communicate."""
+
+import atexit
+import contextlib
+from collections.abc import Callable
+
+_callbacks: dict[Callable[[], object], None] = {}
+
+
+def after_handlers(callback: Callable[[], object]) -> None:
+    """The last one given runs first. Other threads still run then."""
+    _callbacks[callback] = None
+
+
+def withdraw(callback: Callable[[], object]) -> None:
+    _callbacks.pop(callback, None)
+
+
+class _LastOut:
+    """`atexit` lets go of its handlers only once it has called them all, and nothing else refers to this one."""
+
+    def __call__(self) -> None:
+        pass
+
+    def __del__(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for callback in list(_callbacks):
+                stack.callback(callback)
+
+
+atexit.register(_LastOut())
