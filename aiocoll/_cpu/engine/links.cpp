@@ -70,7 +70,10 @@ void Links::make_loans_good() {
 }
 
 void Links::recall_loans() {
-  if (notice_ && !borrowers_.empty()) notice_->recalled = true;
+  if (!notice_ || borrowers_.empty()) return;
+  notice_->recalled = true;
+  // Pairs with the fence in ShmLink::receive: whoever sees a later write to a lent array also sees the recall.
+  std::atomic_thread_fence(std::memory_order_release);
 }
 
 const Header* Links::peek(int peer, size_t ahead) {

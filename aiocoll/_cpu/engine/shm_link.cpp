@@ -99,8 +99,11 @@ bool ShmLink::receive(const Region& region) {
   uintptr_t address;
   std::memcpy(&address, cell.small, sizeof address);
   char* to = region.data ? region.data : staging_.at_least(region.size);
-  // The sender recalls before its caller may touch the array, so bytes fetched before that are the right ones.
-  if (!fetch(address, to, region.size) || notice_.recalled.load()) {
+  // The sender recalls before its caller may touch the array, so bytes fetched before that are the right ones. The
+  // fence keeps the fetch before the check: outside x86, even a sequentially consistent load may overtake plain ones.
+  const bool fetched = fetch(address, to, region.size);
+  std::atomic_thread_fence(std::memory_order_acquire);
+  if (!fetched || notice_.recalled.load()) {
     incoming_.borrows = false;
     return receive(region);
   }
