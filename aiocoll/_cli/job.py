@@ -11,16 +11,22 @@ from dataclasses import dataclass
 
 from .._control.addresses import LOOPBACK
 from .._control.handshake import find_token, listen
+from .._control.machine import usable_cores
 from .._control.store_server import Server
+from .._values import finite, name_ranks
 from ..errors import StoreError
+from . import signals
 from .output import Output
 
 FAILURE_GRACE = 2.0  # for the other ranks to notice a failure and print their own errors
-SIGNAL_GRACE = 5.0  # between a signal that a rank can handle and SIGKILL
+QUIET_GRACE = 2.0  # of the grace period passes before the launcher says whom it waits for
 
 # Reads lists of process groups, and kills those of the last list when the launcher's end of the pipe closes.
-# Unlike a parent-death signal, this also reaches the ranks' own children.
-_REAPER = 'while read -r line; do live=$line; done; for group in $live; do kill -KILL "-$group"; done'
+# Unlike a parent-death signal, this also reaches the ranks' own children. A scheduler may signal every process.
+_REAPER = (
+    f"trap '' {' '.join(str(int(number)) for number in (*signals.ENDING, *signals.WARNINGS))}; "
+    'while read -r line; do live=$line; done; for group in $live; do kill -KILL "-$group"; done'
+)
 
 
 @dataclass(eq=False)
@@ -30,8 +36,9 @@ class _Rank:
     member: bool  # false for a replacement until the job admits it, and for a rank that the job has left out
 
     def signal(self, number: int) -> None:
+        """A warning spares the rank's children, such as a data loader's, which have no handler and would die of it."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, number)
+            (os.kill if number in signals.WARNINGS else os.killpg)(self.process.pid, number)
 
     def status(self) -> int:
         code: int = self.process.returncode
@@ -44,8 +51,9 @@ class _Rank:
 
 
 class Job:
-    def __init__(self, command: list[str], size: int, max_restarts: int, port: int = 0) -> None:
+    def __init__(self, command: list[str], size: int, max_restarts: int, port: int, grace: float) -> None:
         self._command, self._size, self._max_restarts, self._port = command, size, max_restarts, port
+        self._grace = grace  # between a signal that a rank can handle and SIGKILL
         self._restarts = 0
         self._dismissed = False
         self._live: list[_Rank] = []
@@ -58,11 +66,13 @@ class Job:
 
     async def run(self) -> int:
         """Run the job to its end, and return the launcher's exit status. Cancelling kills the ranks."""
-        loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGCHLD, self._reap)
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
-                loop.add_signal_handler(number, self._pass_on, number)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
+        with signals.handling(self._pass_on):
+            await self._serve()
+        self._output.drain()  # which waits only for whoever reads our output
+        return self._status()
+
+    async def _serve(self) -> None:
         token = find_token(None) or secrets.token_hex(16)
         try:
             server = Server(listen(LOOPBACK, self._port), token)
@@ -78,10 +88,6 @@ class Job:
                 self._start(rank)
             await self._supervise()
         await server.close()
-        for number in (signal.SIGINT, signal.SIGTERM):  # the rest waits only for whoever reads our output
-            loop.remove_signal_handler(number)
-        self._output.drain()
-        return self._status()
 
     def _status(self) -> int:
         if self._failure is not None:
@@ -103,9 +109,17 @@ class Job:
             self._signal(signal.SIGTERM)
         self._signal(signal.SIGCONT)  # or a stopped rank would not get it
         self._dismissed = True  # whoever ends from here on was told to
-        await self._until(lambda: not self._live, SIGNAL_GRACE)
+        await self._until(lambda: not self._live, min(self._grace, QUIET_GRACE))
+        if self._live and self._grace > QUIET_GRACE:
+            self._say_soon(f"waiting up to {self._grace:g} s for {self._name_live()} to end")
+            await self._until(lambda: not self._live, finite(self._grace - QUIET_GRACE))
+        if self._live:
+            self._say_soon(f"the grace period of {self._grace:g} s ran out: killing {self._name_live()}. See --grace")
         self._signal(signal.SIGKILL)
         await self._until(lambda: not self._live)
+
+    def _name_live(self) -> str:
+        return name_ranks({rank.number for rank in self._live})
 
     async def _until(self, condition: Callable[[], bool], timeout: float | None = None) -> None:
         with contextlib.suppress(TimeoutError):
@@ -167,7 +181,11 @@ class Job:
             self._restarts += 1
             self._losses.append(rank)
             self._say_soon(f"{rank.ending()}; starting a replacement ({self._restarts} of {self._max_restarts})")
-            self._start(rank.number)
+            try:
+                self._start(rank.number)
+            except OSError as error:
+                self._say_soon(f"cannot start the replacement: {error}")
+                self._failure = rank
         elif not rank.member:
             self._say_soon(f"{rank.ending()}; it was no part of the job")
         elif spare and self._roll:
@@ -199,9 +217,18 @@ class Job:
         asyncio.get_running_loop().run_in_executor(None, self._output.say, message)
 
     def _pass_on(self, number: int) -> None:
-        self._signal(number if self._interrupt is None else signal.SIGKILL)
-        self._interrupt = self._interrupt or number
-        self._changed.set()
+        if number == signal.SIGTSTP:
+            self._signal(signal.SIGSTOP)  # in a session of their own, the ranks would ignore SIGTSTP
+            os.kill(os.getpid(), signal.SIGSTOP)
+        elif number == signal.SIGINT and self._interrupt is not None:
+            self._signal(
+                signal.SIGKILL
+            )  # a person is out of patience. Schedulers repeat SIGTERM, and do not mean that.
+        else:
+            self._signal(number)
+        if number in signals.ENDING:
+            self._interrupt = self._interrupt or number
+            self._changed.set()
 
     def _signal(self, number: int) -> None:
         for rank in self._live:
@@ -213,7 +240,7 @@ def _environment(size: int, port: int, token: str) -> dict[str, str]:
     for name in ("AIOCOLL_JOIN", "AIOCOLL_RESTART", "TORCHELASTIC_USE_AGENT_STORE"):  # an outer launcher's
         inherited.pop(name, None)
     return {
-        "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // size)),
+        "OMP_NUM_THREADS": str(max(1, int(usable_cores() / size))),
         **inherited,
         "PYTHONUNBUFFERED": "1",
         "WORLD_SIZE": str(size),

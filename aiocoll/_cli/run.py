@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import contextlib
 import os
 import sys
 from typing import Any
@@ -15,7 +16,7 @@ def add_parser(subparsers: Any) -> None:
         "run",
         help="run a script as N ranks on this machine",
         description="Run a script as N ranks on this machine. The status is that of the first rank to fail.",
-        usage="%(prog)s -n N [--max-restarts K] [--port P] (script.py | -m module) [args ...]",
+        usage="%(prog)s -n N [--max-restarts K] [--grace S] [--port P] (script.py | -m module) [args ...]",
         allow_abbrev=False,
     )
     parser.add_argument(
@@ -29,6 +30,13 @@ def add_parser(subparsers: Any) -> None:
         help="keep the survivors running, and replace up to K failed ranks by processes with AIOCOLL_JOIN=1",
     )
     parser.add_argument(
+        "--grace",
+        type=_seconds,
+        default=30.0,
+        metavar="S",
+        help="seconds for which ranks that are told to end may save, before they are killed (default: %(default)g)",
+    )
+    parser.add_argument(
         "--port",
         type=bounded(0, 65535),
         default=0,
@@ -38,6 +46,13 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument("-m", action="store_true", dest="module", help="run a module, as python -m does")
     parser.add_argument("program", nargs=argparse.REMAINDER, help="the script or module, and its arguments")
     parser.set_defaults(handler=lambda args: _run(parser, args))
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if (seconds := float(text.strip().lower().removesuffix("s"))) >= 0:
+            return seconds
+    raise argparse.ArgumentTypeError(f"must be a number of seconds, such as 30 or 0.5, or inf; got {text!r}")
 
 
 def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
@@ -50,4 +65,4 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     from .job import Job
 
     command = [sys.executable, *(["-m"] if args.module else []), *program]
-    return asyncio.run(Job(command, args.size, args.max_restarts, args.port).run())
+    return asyncio.run(Job(command, args.size, args.max_restarts, args.port, args.grace).run())

@@ -1,57 +1,11 @@
 import asyncio
-import contextlib
 import os
 import signal
-import sys
 import textwrap
-from pathlib import Path
 
 import pytest
-from control_support import clear_launcher_variables, until
-
-PRELUDE = """
-import asyncio, os, signal, subprocess, sys, time
-from aiocoll._control.launchers import find_target
-from aiocoll._control.rendezvous import meet
-rank, joining = int(os.environ["RANK"]), "AIOCOLL_JOIN" in os.environ
-card = {"host": "here", "pid": os.getpid()}
-async def arrive():
-    return (await meet(find_target("env://", None, None, None), 100, lambda _: card))[0]
-"""
-
-
-@pytest.fixture
-async def launch(tmp_path, monkeypatch):
-    clear_launcher_variables(monkeypatch)
-    processes = []
-
-    async def launch(source, *options, program=None):
-        name = f"job{len(processes)}"
-        processes.append(None)
-        (tmp_path / f"{name}.py").write_text(PRELUDE * ("rank" in source) + textwrap.dedent(source))
-        command = ["-m", "aiocoll", "run", *(options or ["-n", "2"]), *(program or [f"{name}.py"])]
-        pipe = asyncio.subprocess.PIPE
-        process = await asyncio.create_subprocess_exec(sys.executable, *command, cwd=tmp_path, stdout=pipe, stderr=pipe)
-        processes.append(process)
-        return process
-
-    yield launch
-    for process in filter(None, processes):
-        with contextlib.suppress(ProcessLookupError):
-            process.kill()
-        await process.communicate()
-
-
-async def finish(process):
-    out, err = await process.communicate()
-    return process.returncode, out.decode(), err.decode()
-
-
-def alive(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
+from cli.launched import alive, finish
+from control_support import until
 
 
 async def test_ranks_get_their_variables_and_arguments(launch, monkeypatch):

@@ -1,0 +1,71 @@
+"""Tells apart processes and machines, and finds how much processor time a process may use, inside containers too."""
+
+import contextlib
+import functools
+import os
+import re
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+
+@functools.cache
+def machine_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+@functools.cache
+def process_id() -> str:
+    """Unlike a pid and a host's name, which containers share, this is no other process's."""
+    return secrets.token_hex(8)
+
+
+os.register_at_fork(after_in_child=process_id.cache_clear)
+
+
+class Quota(NamedTuple):
+    """A cap on the processor time of all the processes in a cgroup, as Docker's --cpus and a pod's limit set."""
+
+    cores: float
+    cgroup: str  # the same for all of them, wherever each has it mounted
+
+
+def cpu_quota(proc: Path = Path("/proc/self")) -> Quota | None:
+    """The tightest that this process can see."""
+    quotas = []
+    for directory in _cgroups(proc):
+        with contextlib.suppress(OSError, ValueError):  # there is no such file, or it says "max"
+            if (unified := directory / "cpu.max").exists():
+                time, period = map(int, unified.read_text().split())
+            else:
+                time, period = (int((directory / f"cpu.cfs_{name}_us").read_text()) for name in ("quota", "period"))
+            if time > 0:
+                quotas.append(Quota(time / period, f"{(status := directory.stat()).st_dev}/{status.st_ino}"))
+    return min(quotas, default=None)
+
+
+def _cgroups(proc: Path) -> Iterator[Path]:
+    """This process's own and those above it, in version 2's hierarchy and in that of version 1's cpu controller."""
+    try:
+        memberships, mounts = (os.fsdecode((proc / name).read_bytes()).splitlines() for name in ("cgroup", "mountinfo"))
+    except OSError:
+        return
+    paths = {}
+    for _, controllers, path in (line.split(":", 2) for line in memberships):
+        if not controllers or "cpu" in controllers.split(","):
+            paths["cgroup" if controllers else "cgroup2"] = Path(path)
+    for line in mounts:
+        _, _, _, root, point, *_, kind, _, options = map(_unescape, line.split(" "))
+        if kind in paths and (kind == "cgroup2" or "cpu" in options.split(",")) and paths[kind].is_relative_to(root):
+            below = paths[kind].relative_to(root)
+            yield from (Path(point, each) for each in (below, *below.parents))
+
+
+def _unescape(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
+
+
+def usable_cores() -> float:
+    cores, quota = len(os.sched_getaffinity(0)), cpu_quota()
+    return min(cores, quota.cores) if quota else cores

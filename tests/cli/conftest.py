@@ -1,0 +1,39 @@
+import asyncio
+import contextlib
+import sys
+import textwrap
+
+import pytest
+from control_support import clear_launcher_variables
+
+PRELUDE = """
+import asyncio, os, signal, subprocess, sys, time
+from aiocoll._control.launchers import find_target
+from aiocoll._control.rendezvous import meet
+rank, joining = int(os.environ["RANK"]), "AIOCOLL_JOIN" in os.environ
+card = {"host": "here", "pid": os.getpid()}
+async def arrive():
+    return (await meet(find_target("env://", None, None, None), 100, lambda _: card))[0]
+"""
+
+
+@pytest.fixture
+async def launch(tmp_path, monkeypatch):
+    clear_launcher_variables(monkeypatch)
+    processes = []
+
+    async def launch(source, *options, program=None):
+        name = f"job{len(processes)}"
+        processes.append(None)
+        (tmp_path / f"{name}.py").write_text(PRELUDE * ("rank" in source) + textwrap.dedent(source))
+        command = ["-m", "aiocoll", "run", *(options or ["-n", "2"]), *(program or [f"{name}.py"])]
+        pipe = asyncio.subprocess.PIPE
+        process = await asyncio.create_subprocess_exec(sys.executable, *command, cwd=tmp_path, stdout=pipe, stderr=pipe)
+        processes.append(process)
+        return process
+
+    yield launch
+    for process in filter(None, processes):
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+        await process.communicate()
