@@ -5,7 +5,18 @@ import os
 import socket
 import time
 
-LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_", "AIOCOLL_", "OMPI_", "PMI", "MPI_", "SLURM_", "TORCHELASTIC_")
+LAUNCHER_VARIABLES = (
+    "RANK",
+    "WORLD_SIZE",
+    "LOCAL_",
+    "MASTER_",
+    "AIOCOLL_",
+    "OMPI_",
+    "PMI",
+    "MPI_",
+    "SLURM_",
+    "TORCHELASTIC_",
+)
 
 
 def clear_launcher_variables(monkeypatch):

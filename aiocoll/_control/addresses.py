@@ -73,14 +73,16 @@ async def resolve(host: str) -> list[str]:
     return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
 
-async def bind_address(host: str) -> str | None:
-    """Where to listen so as to be reached as `host`; None for all interfaces.
+async def bind_address(host: str, *, one_host: bool = False) -> str | None:
+    """Where to listen so as to be reached as `host`; None for all interfaces. With `one_host`, only this machine will.
 
     Raises `OSError` if `host` is not this machine. Cancelling abandons the look-up.
     """
     addresses = await resolve(host)
     if host != "localhost" and not _parse(host) and any(map(is_loopback, addresses)):
-        return None  # other machines know this name by an address that we cannot tell
+        if not one_host:
+            return None  # other machines know this name by an address that we cannot tell
+        addresses = list(filter(is_loopback, addresses))
     for address in addresses:
         with contextlib.suppress(OSError), socket.socket(family_of(address)) as probe:
             probe.bind(socket_name(address, 0))

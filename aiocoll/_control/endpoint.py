@@ -3,17 +3,16 @@
 import asyncio
 import collections
 import contextlib
-import functools
 import os
 import secrets
 import select
 import socket
 from collections.abc import Callable, Coroutine, Iterator
-from pathlib import Path
 from typing import Any, TypeAlias
 
 from .acceptor import HANDSHAKE_TIMEOUT, Acceptor
 from .handshake import dial, listen, listen_local, recv_message, send_message
+from .machine import cpu_quota, machine_id, process_id
 from .rendezvous import Card
 
 SERVICE = "rank"
@@ -33,11 +32,6 @@ async def request(address: tuple[str, int] | str, token: str | None, *opening: A
         sock.close()
         raise
     return sock
-
-
-@functools.cache
-def machine_id() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 class Endpoint:
@@ -66,11 +60,13 @@ class Endpoint:
         return {
             "host": socket.gethostname(),
             "pid": os.getpid(),
+            "process": process_id(),
             "port": tcp.getsockname()[1],
             "local_name": name,
             "neighbourhood": neighbourhood,
             "machine": machine_id(),
             "cores": f"{sum(1 << core for core in os.sched_getaffinity(0)):x}",
+            "quota": cpu_quota(),
         }
 
     def close(self) -> None:

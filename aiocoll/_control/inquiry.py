@@ -38,7 +38,8 @@ async def answer(meshes: Collection[Mesh], sock: socket.socket) -> None:
 
 def _describe(mesh: Mesh, peers: bool) -> list[Any]:
     survey = mesh.core.survey()
-    rows = [(mesh.members[rank], survey[rank]) for rank in (range(mesh.size) if peers else [mesh.rank])]
+    ranks = range(mesh.size) if peers else [mesh.rank]
+    rows = [(mesh.members[rank], mesh.cards[rank]["local_name"], survey[rank]) for rank in ranks]
     fault = str(mesh.error(at_fault=True)) if mesh.broken else None
     vote = mesh.convening and Vote(mesh.convening.call, time.monotonic() - mesh.convening.since, absentees(mesh))
     return [mesh.id, mesh.name, mesh.size, mesh.rank, fault, vote, rows]
@@ -60,6 +61,7 @@ class GroupView:
 async def inquire(cards: Sequence[Card], token: str | None, timeout: float) -> tuple[list[GroupView], list[Card]]:
     """The groups of the processes with these cards, and the cards of those that are in none or did not answer."""
     views: dict[str, GroupView] = {}
+    seen: set[str] = set()  # not by host and pid, which containers share
     turns = asyncio.Semaphore(_AT_ONCE)
 
     async def ask(index: int, surveyed: list[str]) -> None:
@@ -72,7 +74,8 @@ async def inquire(cards: Sequence[Card], token: str | None, timeout: float) -> t
             for id, name, size, own, fault, vote, rows in groups:
                 view = views.setdefault(id, GroupView(name, size, index))
                 view.fault = view.fault or fault
-                for member, raw in rows:
+                for member, local_name, raw in rows:
+                    seen.add(local_name)
                     status = Status.read(raw)
                     if status.rank == own or status.rank not in view.answered:
                         view.rows[status.rank] = Member(*member), status
@@ -87,6 +90,5 @@ async def inquire(cards: Sequence[Card], token: str | None, timeout: float) -> t
         if len(view.rows) < view.size:
             gaps.setdefault(view.witness, []).append(id)
     await asyncio.gather(*(ask(index, ids) for index, ids in gaps.items()))
-    seen = {(member.host, member.pid) for view in views.values() for member, _ in view.rows.values()}
-    strays = [card for card in cards if (str(card.get("host")), card.get("pid")) not in seen]
+    strays = [card for card in cards if str(card.get("local_name")) not in seen]
     return sorted(views.values(), key=lambda view: view.name), strays

@@ -26,6 +26,8 @@ class Target:
     size: int
     token: str | None = field(default=None, repr=False)
     behind_agent: bool = False  # torchrun's own store holds the port, and passes our store's address on
+    first_on_node: bool = False  # it hosts the store, as rank 0 does, if the address leads to its machine
+    one_host: bool = False  # the launcher says that no rank is anywhere else
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ def _mpich_job() -> str | None:
 
 
 def _slurm_host() -> str | None:
-    """The first host of a list such as `gpu[03-05,09],cpu1`."""
+    """The first host of a list such as `gpu[03-05,09],cpu1`. The list is sorted, so rank 0 may be on another."""
     nodes = _env("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
     return nodes and re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).partition(",")[0]
 
@@ -101,6 +103,14 @@ def _launcher() -> _Launcher:
     return _Launcher("RANK", "WORLD_SIZE")
 
 
+def _all_on_this_host(size: int) -> bool:
+    """By the innermost launcher that says. Not if AIOCOLL_INTERFACE asks that other machines can reach the job."""
+    count = _env("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+    if count is None and _env("SLURM_STEP_NUM_NODES") == "1":
+        count = _env("SLURM_STEP_NUM_TASKS")
+    return count == str(size) and not _env("AIOCOLL_INTERFACE")
+
+
 def _given(value: int | None, argument: str, variable: str, low: int, high: int) -> int:
     if value is not None:
         return integer(value, argument, low, high)
@@ -109,10 +119,12 @@ def _given(value: int | None, argument: str, variable: str, low: int, high: int)
     return _number(text, variable, low, high)
 
 
-def _address_from_environment(launcher: _Launcher) -> tuple[str, int]:
+def _address_from_environment(launcher: _Launcher, one_host: bool) -> tuple[str, int]:
     advice = f'{_ADVICE}, or pass an address such as "tcp://host:29500".'
     if (host := _env("MASTER_ADDR") or launcher.host()) is None:
         raise ValueError(f"MASTER_ADDR is not set. {advice}")
+    if one_host and not _env("MASTER_ADDR"):
+        host = LOOPBACK
     if (host := clean_host(host)).count(":") == 1 or "/" in host or "]" in host or not host:
         raise ValueError(f"MASTER_ADDR must be a host alone, with the port in MASTER_PORT; got {_env('MASTER_ADDR')!r}")
     if port := _env("MASTER_PORT"):
@@ -142,6 +154,7 @@ def find_target(
         raise ValueError(f'init_method must be "env://" or "tcp://host:port", got {init_method!r}')
     launcher = _launcher()
     address = _address_from_url(rest) if scheme.lower() == "tcp" else None
+    launched = rank is None and world_size is None and not joining  # else the job need not be the launcher's
     if joining:
         rank = size = -1
     else:
@@ -149,6 +162,8 @@ def find_target(
         size = _given(world_size, "world_size", launcher.size, 1, MAX_RANKS)
         if rank >= size:
             raise ValueError(f"rank {rank} is out of range: a world size of {size} has ranks 0 to {size - 1}")
-    host, port = address or _address_from_environment(launcher)
+    one_host = launched and _all_on_this_host(size)
+    host, port = address or _address_from_environment(launcher, one_host)
     behind_agent = _env("TORCHELASTIC_USE_AGENT_STORE") == "True" and str(port) == _env("MASTER_PORT")
-    return Target(host, port, rank, size, find_token(token), behind_agent)
+    first_on_node = _env("SLURM_LOCALID") == "0" and _env("SLURM_PROCID") == str(rank)
+    return Target(host, port, rank, size, find_token(token), behind_agent, first_on_node, one_host)

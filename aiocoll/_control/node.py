@@ -5,6 +5,7 @@ import atexit
 import contextlib
 import functools
 import logging
+import math
 import operator
 import os
 import sys
@@ -88,9 +89,7 @@ class Node:
         if wiring.fallback and not self._warned:
             self._warned = True
             log.warning("rank %d uses TCP within its host, which is slower: %s", rank, wiring.fallback)
-        here = [card for card in cards if card["machine"] == cards[rank]["machine"]]
-        cores = functools.reduce(operator.or_, (int(card["cores"], 16) for card in here)).bit_count()
-        spin = spin_time(len(here), cores, sum(card["pid"] == self._pid for card in here))
+        spin = _spin_time(cards[rank], cards)
         heartbeat = min(1.0, *(card["peer_timeout"] / BEATS_PER_TIMEOUT for card in cards))
         mesh = Mesh(self, id, name, rank, cards)
         file, peers = wiring.hand_over()
@@ -172,6 +171,14 @@ class Node:
             return False
         mesh.begin_close(CLOSE_PATIENCE)
         return True
+
+
+def _spin_time(own: Card, cards: Sequence[Card]) -> float:
+    here = [card for card in cards if card["machine"] == own["machine"]]
+    cores = functools.reduce(operator.or_, (int(card["cores"], 16) for card in here)).bit_count()
+    in_process = sum(card["process"] == own["process"] for card in here)
+    share = own["quota"][0] / sum(card["quota"] == own["quota"] for card in here) if own["quota"] else math.inf
+    return spin_time(len(here), cores, in_process, share)
 
 
 def _own_nodes() -> list[Node]:

@@ -148,14 +148,18 @@ async def _swap_cards(venue: Venue, search: _Search, make_card: MakeCard) -> lis
     return [{**card, "address": card["address"] or store_host} for card, _ in entries]
 
 
+def _process(card: Card) -> list[Any]:
+    return [card.get(key) for key in ("host", "pid", "process")]
+
+
 async def _watch(store: Store, card: Card) -> Any:
     """Runs while this rank waits for the others: raises if its rank is taken, and otherwise logs who is late."""
     await asyncio.sleep(RIVAL_GRACE)
     for other in await store._roster():
-        process = other.get("host"), other.get("pid")
-        if other.get("rank") == card["rank"] and not other.get("waiting") and process != (card["host"], card["pid"]):
+        if other.get("rank") == card["rank"] and not other.get("waiting") and _process(other) != _process(card):
+            rival = printable(f"pid {other.get('pid')} on {other.get('host')}")
             raise StoreError(
-                f"two processes claim rank {card['rank']}: pid {process[1]} on {printable(str(process[0]))} holds it "
+                f"two processes claim rank {card['rank']}: {rival} holds it "
                 f"in a job that has already formed at {show(*store._connection.address)}. Give each process a rank of "
                 "its own, and each job an address of its own."
             )

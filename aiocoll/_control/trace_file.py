@@ -14,7 +14,7 @@ from .._spec import Facts
 from .._values import finite, printable
 from ..errors import Error
 from .diagnosis import Fault, blamed
-from .endpoint import machine_id
+from .machine import machine_id
 
 if TYPE_CHECKING:
     from .mesh import Mesh

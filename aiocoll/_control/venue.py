@@ -6,7 +6,7 @@ import errno
 import socket
 
 from ..errors import AuthError, StoreError
-from .addresses import LOOPBACK, bind_address, show
+from .addresses import LOOPBACK, bind_address, is_loopback, show
 from .handshake import listen
 from .launchers import Target
 from .store_client import Connection, Store, pauses
@@ -24,7 +24,8 @@ class Venue:
         self.store = Store(connection)
         self.choosing = asyncio.Lock()  # groups that recover together choose their stores in turn
         self.jobs_store_id = self.store_id
-        self._server, self._token, self._first_port = server, token, connection.address[1]
+        self._server, self._token = server, token
+        self._first_host, self._first_port = connection.remote_host, connection.address[1]
 
     @property
     def store_id(self) -> str:
@@ -54,6 +55,8 @@ class Venue:
     def adopt_for_job(self, bind_host: str | None) -> None:
         """The whole job uses this store now. If hosted here it takes the first one's port, where newcomers look."""
         self.jobs_store_id = self.store_id
+        if bind_host and is_loopback(bind_host) and is_loopback(self._first_host):
+            bind_host = self._first_host  # such as 127.0.1.1, which ranks dial from 127.0.0.1
         if self._server is not None:
             self._server.claim(bind_host, self._first_port)
 
@@ -87,7 +90,7 @@ class Venue:
 
 
 class Finder:
-    """Makes attempts to reach a target's store, or as rank 0 to host it."""
+    """Makes attempts to reach a target's store, or to host it if that falls to this rank."""
 
     def __init__(self, target: Target) -> None:
         self._target = target
@@ -98,15 +101,18 @@ class Finder:
         target = self._target
         if self._agent is not None:
             return await self._through(self._agent)
-        if target.rank != 0:
+        if target.rank != 0 and not target.first_on_node:
             return await self._connect(target.host, target.port)
         try:
-            bind_host = await bind_address(target.host)
+            bind_host = await bind_address(target.host, one_host=target.one_host)
         except OSError as foreign:
             try:
                 return await self._connect(target.host, target.port)
             except OSError as error:
-                raise OSError(f"{error}; and rank 0 cannot host it, because {foreign}") from error
+                if target.rank != 0:
+                    raise
+                advice = f"if nothing hosts one there, set MASTER_ADDR to rank 0's host, {socket.gethostname()}"
+                raise OSError(f"{error}; and rank 0 cannot host it, because {foreign}: {advice}") from error
         return await self._host_or_share(bind_host)
 
     async def _connect(self, host: str, port: int, server: Server | None = None) -> Venue:
@@ -122,13 +128,14 @@ class Finder:
 
     async def _host_or_share(self, bind_host: str | None) -> Venue:
         host, port = self._target.host, self._target.port
+        cannot = f"rank {self._target.rank} cannot host the store at {show(host, port)}"
         deadline = asyncio.get_running_loop().time() + PROBE_TIMEOUT
         for pause in pauses():
             try:
                 sock = listen(bind_host, port)
             except OSError as error:
                 if error.errno != errno.EADDRINUSE:
-                    raise StoreError(f"rank 0 cannot host the store at {show(host, port)}: {error}") from error
+                    raise StoreError(f"{cannot}: {error}") from error
             else:
                 return await self._host(host, sock)
             if asyncio.get_running_loop().time() > deadline:
@@ -138,8 +145,8 @@ class Finder:
                     return await self._connect(host, port)
             await asyncio.sleep(pause)
         raise StoreError(
-            f"rank 0 cannot host the store at {show(host, port)}: the port is in use by something that is not an "
-            "aiocoll store. Stop that program, or choose another port (MASTER_PORT)."
+            f"{cannot}: the port is in use by something that is not an aiocoll store. Stop that program, or choose "
+            "another port (MASTER_PORT)."
         )
 
     async def _through(self, agent: Agent) -> Venue:
@@ -153,7 +160,8 @@ class Finder:
         if self._target.rank != 0:
             raise ConnectionRefusedError("rank 0 has not told torchrun's agent where it hosts the store")
         try:
-            host, bind_host = self._target.host, await bind_address(self._target.host)
+            host = LOOPBACK if self._target.one_host else self._target.host
+            bind_host = await bind_address(host)
         except OSError:  # the agent's store is on another machine
             host, bind_host = socket.gethostname(), None
         venue = await self._host(host, listen(bind_host, 0))

@@ -33,6 +33,7 @@ BRUCK_BLOCK = 512  # and small blocks
 
 SPIN = 200e-6  # seconds; longer than a sleeping peer takes to answer, or two ranks would keep waking each other
 CROWDED_SPIN = 100e-6  # spinning offers the core at each turn, so even here it is several times faster than sleeping
+THROTTLED_SPIN = 50e-6  # under a quota of less than a core a rank, spinning spends time that the program then lacks
 
 
 class Choice(NamedTuple):
@@ -178,8 +179,13 @@ def _choice(
     return Choice(name, schedule(plan, segment, LAG))
 
 
-def spin_time(ranks: int, cores: int, in_process: int) -> float:
-    """How long to look for a peer's answer before sleeping, given the ranks on this machine and in this process."""
+def spin_time(ranks: int, cores: int, in_process: int, quota: float) -> float:
+    """How long to look for a peer's answer before sleeping.
+
+    It depends on the ranks on this machine and in this process, and on the cores that a CPU quota leaves each.
+    """
     if in_process > 1:
         return 0.0  # the peer cannot call while this rank holds the GIL
+    if quota < 1:
+        return THROTTLED_SPIN
     return SPIN if ranks <= cores else CROWDED_SPIN

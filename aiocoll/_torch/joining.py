@@ -25,9 +25,9 @@ from .._control.addresses import (
     show,
     socket_name,
 )
-from .._control.endpoint import machine_id
 from .._control.handshake import find_token, listen
 from .._control.launchers import Target
+from .._control.machine import machine_id
 from .._control.mesh import CLOSE_PATIENCE, Mesh
 from .._control.node import Node
 from .._control.store_client import Connection, pauses

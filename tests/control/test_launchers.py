@@ -119,3 +119,13 @@ def test_ranks_meet_again_and_again_under_a_real_launcher(launcher, tmp_path):
     done = subprocess.run([program, *options, script], env=environment, capture_output=True, text=True, timeout=150)
     assert done.returncode == 0, done.stderr
     assert sorted(done.stdout.splitlines()) == ["met as 0", "met as 1"]
+
+
+def test_a_job_is_on_one_host_only_if_its_launcher_says_so(find, monkeypatch):
+    one_node = {**SLURM, "SLURM_STEP_NODELIST": "a", "SLURM_STEP_NUM_NODES": "1"}
+    assert find(one_node).host == "127.0.0.1"
+    assert find({**one_node, "AIOCOLL_INTERFACE": "eth0"}).host == "a"
+    assert not find({**one_node, **PLAIN, "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2"}).one_host
+    for name, value in one_node.items():
+        monkeypatch.setenv(name, value)
+    assert not find_target("tcp://a:1", 0, 4, None).one_host
