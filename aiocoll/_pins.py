@@ -82,6 +82,9 @@ class Pins:
 
 def pin(*operands: Any) -> Pins | None:
     """Each operand is an array, a list of them, or None. None if none of them needs it."""
-    arrays = (array for operand in operands for array in (operand if type(operand) is list else [operand]))
-    owners = [owner for array in arrays if (owner := owner_of(array)) is not None]
+    owners = []
+    for operand in operands:
+        for array in operand if type(operand) is list else () if operand is None else (operand,):
+            if (owner := owner_of(array)) is not None:
+                owners.append(owner)
     return Pins(owners) if owners else None

@@ -55,6 +55,12 @@ def lists(args: argparse.Namespace) -> Rows:
             yield name, label(size), f"{many:.0f}", f"{one:.0f}", f"{2 * one + 200:.0f}"
 
 
+def pending(args: argparse.Namespace) -> Rows:
+    yield "us a call, 2 ranks", "calls pending", "starting an all_reduce", "starting a recv", "cancelling a recv"
+    for name, count in itertools.product(among(args, "aiocoll"), (1000, 32_000)):
+        yield name, f"{count:,}", *(f"{each * 1e6:.1f}" for each in launch(ranks.pending, name, 2, count)[0])
+
+
 def lag(args: argparse.Namespace) -> Rows:
     yield "p99 lateness of a 1 ms ticker, ms", "idle", "all-reduces of 8 B", "of 256 MiB"
     for name in among(args, "aiocoll", "aiocoll-tcp", "mpi", "mpi-await", "mpich", "gloo"):
@@ -123,7 +129,7 @@ def timeout(args: argparse.Namespace) -> Rows:
         yield name, peer, ms(median(delays)), ms(max(delays))
 
 
-SECTIONS = {f.__name__: f for f in (bfloat16, lists, lag, cpu, overlap, memory, startup, store, kill, timeout)}
+SECTIONS = {f.__name__: f for f in (bfloat16, lists, pending, lag, cpu, overlap, memory, startup, store, kill, timeout)}
 
 
 def main() -> int:

@@ -33,6 +33,28 @@ async def lists(name: str, count: int, sizes: list[int]) -> list[list[float]]:
         return [await _in_turns(we, arrays, np.concatenate(arrays)) for arrays in cases]
 
 
+async def pending(name: str, count: int) -> list[float]:
+    """For a call that waits among `count` like it: starting an all-reduce, starting a receive, and cancelling one."""
+    import aiocoll
+
+    async with aiocoll.init(transport="tcp" if name.endswith("tcp") else "auto") as group:
+        x, found = np.zeros(2, np.float32), []
+        if group.rank == 0:
+            works = []
+            for call in lambda: group.all_reduce(x), lambda: group.recv(x, 1):
+                start = time.perf_counter()
+                works.append([call() for _ in range(count)])
+                found.append((time.perf_counter() - start) / count)
+            start = time.perf_counter()
+            for work in reversed(works[1]):
+                work.cancel()
+            found.append((time.perf_counter() - start) / count)
+            group.abort()
+            await asyncio.gather(*works[0], *works[1], return_exceptions=True)
+        await group.wait_broken()
+    return found
+
+
 async def lag(name: str, sizes: list[int], seconds: float) -> list[float]:
     """The 99th percentile of a 1 ms ticker's lateness: on an idle loop, then under each size."""
     lateness: list[float] = []
