@@ -1,13 +1,13 @@
 """Starts, watches, replaces and ends the processes of `aiocoll run`."""
 
 import asyncio
+import collections
 import contextlib
 import os
 import secrets
 import signal
 import subprocess
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from .._control.addresses import LOOPBACK
 from .._control.handshake import find_token, listen
@@ -17,8 +17,10 @@ from .._values import finite, name_ranks
 from ..errors import StoreError
 from . import signals
 from .output import Output
+from .rank_process import RankProcess
 
 FAILURE_GRACE = 2.0  # for the other ranks to notice a failure and print their own errors
+OUTSIDERS_GRACE = 5.0  # for processes that are no part of the job, and so have nothing to save
 QUIET_GRACE = 2.0  # of the grace period passes before the launcher says whom it waits for
 
 # Reads lists of process groups, and kills those of the last list when the launcher's end of the pipe closes.
@@ -29,39 +31,18 @@ _REAPER = (
 )
 
 
-@dataclass(eq=False)
-class _Rank:
-    number: int
-    process: subprocess.Popen[bytes]
-    member: bool  # false for a replacement until the job admits it, and for a rank that the job has left out
-
-    def signal(self, number: int) -> None:
-        """A warning spares the rank's children, such as a data loader's, which have no handler and would die of it."""
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            (os.kill if number in signals.WARNINGS else os.killpg)(self.process.pid, number)
-
-    def status(self) -> int:
-        code: int = self.process.returncode
-        return code if code > 0 else 128 - code
-
-    def ending(self) -> str:
-        code = self.process.returncode
-        how = f"exited with status {code}" if code >= 0 else f"was killed by signal {-code} ({signal.strsignal(-code)})"
-        return f"rank {self.number} (pid {self.process.pid}) {how}"
-
-
 class Job:
     def __init__(self, command: list[str], size: int, max_restarts: int, port: int, grace: float) -> None:
         self._command, self._size, self._max_restarts, self._port = command, size, max_restarts, port
         self._grace = grace  # between a signal that a rank can handle and SIGKILL
         self._restarts = 0
-        self._dismissed = False
-        self._live: list[_Rank] = []
+        self._dismissed = self._killed = False
+        self._live: list[RankProcess] = []
         self._roll: dict[int, int] = {}  # the job's latest group: each process, and the rank's process above it
-        self._losses: list[_Rank] = []  # failures that count only if the job does not recover from them
+        self._losses: list[RankProcess] = []  # failures that count only if the job does not recover from them
         self._output = Output()
         self._changed = asyncio.Event()
-        self._failure: _Rank | None = None
+        self._failure: RankProcess | None = None
         self._interrupt: int | None = None
 
     async def run(self) -> int:
@@ -105,21 +86,28 @@ class Job:
         await self._until(lambda: self._ending() or not self._has_members())
         if self._failure is not None:
             await self._until(lambda: self._interrupt is not None or not self._has_members(), FAILURE_GRACE)
+        self._output.outlive_reader()
         if self._interrupt is None:
             self._signal(signal.SIGTERM)
         self._signal(signal.SIGCONT)  # or a stopped rank would not get it
         self._dismissed = True  # whoever ends from here on was told to
-        await self._until(lambda: not self._live, min(self._grace, QUIET_GRACE))
-        if self._live and self._grace > QUIET_GRACE:
-            self._say_soon(f"waiting up to {self._grace:g} s for {self._name_live()} to end")
-            await self._until(lambda: not self._live, finite(self._grace - QUIET_GRACE))
-        if self._live:
-            self._say_soon(f"the grace period of {self._grace:g} s ran out: killing {self._name_live()}. See --grace")
-        self._signal(signal.SIGKILL)
+        if await self._members_end_in_time():
+            await self._until(lambda: not self._live, min(self._grace, OUTSIDERS_GRACE))
+        self._kill()
         await self._until(lambda: not self._live)
 
-    def _name_live(self) -> str:
-        return name_ranks({rank.number for rank in self._live})
+    async def _members_end_in_time(self) -> bool:
+        def members() -> str:
+            return name_ranks(rank.number for rank in self._live if rank.member)
+
+        await self._until(lambda: not self._has_members(), min(self._grace, QUIET_GRACE))
+        if self._has_members() and self._grace > QUIET_GRACE:
+            cause = f"{self._failure.ending()}; " if self._failure else ""
+            self._say_soon(f"{cause}waiting up to {self._grace:g} s for {members()} to end")
+            await self._until(lambda: not self._has_members(), finite(self._grace - QUIET_GRACE))
+        if late := self._has_members():
+            self._say_soon(f"the grace period of {self._grace:g} s ran out: killing {members()}. See --grace")
+        return not late
 
     async def _until(self, condition: Callable[[], bool], timeout: float | None = None) -> None:
         with contextlib.suppress(TimeoutError):
@@ -149,7 +137,7 @@ class Job:
             stderr=subprocess.PIPE,
             start_new_session=True,
         )
-        self._live.append(_Rank(number, process, member=not self._roll))
+        self._live.append(RankProcess(number, process, member=not self._roll))
         self._tell_reaper()
         assert process.stdout and process.stderr
         prefix = f"[{number:>{len(str(self._size - 1))}}] ".encode()
@@ -163,6 +151,7 @@ class Job:
 
     def _reap(self) -> None:
         ended = [rank for rank in self._live if rank.process.poll() is not None]
+        self._reap_orphans()
         if not ended:
             return
         for rank in ended:
@@ -173,9 +162,24 @@ class Job:
         for rank in sorted(ended, key=lambda rank: rank.process.returncode > 0):
             if rank.process.returncode and not self._ending():
                 self._replace(rank)
+            elif (
+                self._interrupt
+                and not self._killed
+                and rank.process.returncode
+                and rank.status() != 128 + self._interrupt
+            ):
+                self._say_soon(f"{rank.ending()} while the job was ending")  # so perhaps before it had saved
         self._changed.set()
 
-    def _replace(self, rank: _Rank) -> None:
+    def _reap_orphans(self) -> None:
+        """A container's first process inherits them."""
+        with contextlib.suppress(ChildProcessError):
+            while child := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                if any(child.si_pid == rank.process.pid for rank in self._live):
+                    return  # it has only just ended, and another SIGCHLD follows
+                os.waitpid(child.si_pid, 0)
+
+    def _replace(self, rank: RankProcess) -> None:
         spare = self._restarts < self._max_restarts
         if spare and self._has_members():
             self._restarts += 1
@@ -217,22 +221,31 @@ class Job:
         asyncio.get_running_loop().run_in_executor(None, self._output.say, message)
 
     def _pass_on(self, number: int) -> None:
-        if number == signal.SIGTSTP:
+        if number in signals.ENDING:
+            self._output.outlive_reader()
+        # A second Ctrl-C is a person out of patience. Schedulers repeat SIGTERM, and do not mean that.
+        if number == signal.SIGINT and self._interrupt is not None:
+            self._say_soon("interrupted again: killing the ranks")
+            self._kill()
+        elif number != signal.SIGTSTP:
+            self._signal(number)
+        elif os.getpid() != 1:  # which cannot stop itself
             self._signal(signal.SIGSTOP)  # in a session of their own, the ranks would ignore SIGTSTP
             os.kill(os.getpid(), signal.SIGSTOP)
-        elif number == signal.SIGINT and self._interrupt is not None:
-            self._signal(
-                signal.SIGKILL
-            )  # a person is out of patience. Schedulers repeat SIGTERM, and do not mean that.
-        else:
-            self._signal(number)
         if number in signals.ENDING:
             self._interrupt = self._interrupt or number
             self._changed.set()
 
+    def _kill(self) -> None:
+        self._killed = True
+        self._signal(signal.SIGKILL)
+
     def _signal(self, number: int) -> None:
+        members = collections.defaultdict(list)
+        for pid, session in self._roll.items():
+            members[session].append(pid)
         for rank in self._live:
-            rank.signal(number)
+            rank.signal(number, members[rank.process.pid])
 
 
 def _environment(size: int, port: int, token: str) -> dict[str, str]:

@@ -45,7 +45,12 @@ class Output:
     def __init__(self) -> None:
         first = Screen()
         self._screens = {1: first, 2: first if os.path.sameopenfile(1, 2) else Screen()}
+        self._dropping = False
         self._relays: list[tuple[threading.Thread, threading.Event]] = []
+
+    def outlive_reader(self) -> None:
+        """From now on, drop what cannot be written: a rank that prints as it saves must not die of a closed `tee`."""
+        self._dropping = True
 
     def relay(self, pipe: IO[bytes], fd: int, prefix: bytes) -> None:
         """Copy `pipe` to `fd` until it ends."""
@@ -84,5 +89,9 @@ class Output:
                 if ended or len(held) - cut >= _LIMIT or time.monotonic() >= due:
                     cut = len(held)
                 if cut:
-                    self._screens[fd].write(fd, prefix, held[:cut])
+                    try:
+                        self._screens[fd].write(fd, prefix, held[:cut])
+                    except OSError:
+                        if not self._dropping:
+                            raise
                     held = held[cut:]

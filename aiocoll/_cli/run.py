@@ -65,4 +65,7 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     from .job import Job
 
     command = [sys.executable, *(["-m"] if args.module else []), *program]
-    return asyncio.run(Job(command, args.size, args.max_restarts, args.port, args.grace).run())
+    try:
+        return asyncio.run(Job(command, args.size, args.max_restarts, args.port, args.grace).run())
+    except OSError as error:
+        parser.exit(1, f"aiocoll run: cannot start {args.size} ranks: {error}\n")

@@ -9,6 +9,8 @@ from signal import SIGALRM, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, 
 ENDING = (SIGINT, SIGTERM, SIGHUP, SIGQUIT)
 # The job goes on. Slurm's --signal can name any of these, LSF warns with SIGURG, and Grid Engine with SIGXCPU.
 WARNINGS = (SIGUSR1, SIGUSR2, SIGURG, SIGXCPU, SIGALRM, signal.SIGWINCH, *range(signal.SIGRTMIN, signal.SIGRTMAX + 1))
+# These spare a rank's children. A data loader's would die of them, and make their rank raise before it has saved.
+FOR_RANKS_ALONE = frozenset([SIGTERM, *WARNINGS])
 HANDLED = (*ENDING, *WARNINGS, SIGTSTP, SIGCONT)
 
 

@@ -2,8 +2,12 @@
 
 import os
 import signal
+import subprocess
+import sys
+import textwrap
 from pathlib import Path
 
+import hosts
 import pytest
 from cli.launched import alive, finish, stopped
 from control_support import until
@@ -136,3 +140,72 @@ async def test_a_replacement_that_cannot_start_ends_the_job(launch):
     """
     status, _, err = await finish(await launch(source, "-n", "2", "--max-restarts", "1"))
     assert status == 5 and "cannot start the replacement" in err
+
+
+@pytest.mark.parametrize("wrapped", [False, True], ids=["plain", "wrapped"])
+async def test_sigterm_reaches_a_rank_but_not_its_workers(launch, wrapped):
+    source = f"""
+        import asyncio, os, signal, subprocess, sys
+        if {wrapped} and len(sys.argv) == 1:
+            signal.signal(signal.SIGTERM, lambda *_: None)
+            sys.exit(subprocess.call([sys.executable, __file__, "wrapped"]))
+        worker = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        import aiocoll
+        group = asyncio.run(aiocoll.init())
+        print("training")
+        signal.sigwait([signal.SIGTERM])
+        group.blocking.barrier()
+        worker.communicate()
+        print("saved, and the worker ended with", worker.returncode)
+    """
+    process = await launch(source)
+    await lines(process)
+    process.terminate()
+    status, out, _ = await finish(process)
+    assert (status, out.count("saved, and the worker ended with 0")) == (143, 2)
+
+
+async def test_a_rank_that_dies_while_it_saves_is_named(launch, tmp_path):
+    process, pids = await start(launch)
+    await assert_passed_on(process, signal.SIGTERM)
+    os.kill(pids[0], signal.SIGKILL)
+    await until(lambda: not alive(pids[0]))
+    (tmp_path / "end").touch()
+    _, _, err = await finish(process)
+    assert (
+        f"(pid {pids[0]}) was killed by signal 9 (Killed) while the job was ending" in err and str(pids[1]) not in err
+    )
+
+
+def test_a_rank_that_prints_as_it_saves_outlives_the_reader(tmp_path):
+    source = """
+        import signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+        print("training")
+        signal.sigwait([signal.SIGHUP])
+        print("saving\\n" * 100_000)
+        open("saved", "w").close()
+    """
+    (tmp_path / "job.py").write_text(textwrap.dedent(source))
+    command = ["env", "--default-signal=HUP", sys.executable, "-m", "aiocoll", "run", "-n", "1", "job.py"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"[0] training\n"
+        process.stdout.close()
+        process.send_signal(signal.SIGHUP)
+    assert (tmp_path / "saved").exists()
+
+
+@pytest.mark.skipif(not hosts.available(), reason="namespaces need root")
+def test_as_a_containers_first_process_it_reaps_orphans(tmp_path):
+    source = """
+        import os, subprocess
+        orphan = int(subprocess.check_output("true & echo $!", shell=True))
+        while os.path.exists(f"/proc/{orphan}"):
+            pass
+    """
+    (tmp_path / "job.py").write_text(textwrap.dedent(source))
+    container = ["unshare", "--pid", "--mount-proc", "--kill-child"]
+    subprocess.run(
+        [*container, sys.executable, "-m", "aiocoll", "run", "-n", "1", tmp_path / "job.py"], check=True, timeout=60
+    )
