@@ -132,3 +132,28 @@ signal.pause()
     ):
         with pytest.raises(aiocoll.AbortedError, match="rank 1 gave up: it raised IsADirectoryError"):
             await group.barrier(timeout=20)
+
+
+async def test_every_rank_hears_of_one_that_cannot_listen(port, monkeypatch):
+    source = """
+        from aiocoll._control import rendezvous
+        rendezvous.FAILURE_STAY = 100
+        asyncio.run(aiocoll.init(timeout=None))
+    """
+    async with scripts(source, 2, port, ranks=[1], AIOCOLL_INTERFACE="nowhere0") as (other,):
+        with pytest.raises(aiocoll.AbortedError, match=r"rank 1 gave up: .*AIOCOLL_INTERFACE='nowhere0'"):
+            await aiocoll.init(f"tcp://127.0.0.1:{port}", rank=0, world_size=2, timeout=30)
+        assert "ValueError" in await finish(other, 1)
+
+
+async def test_init_raises_however_few_descriptors_are_left(port):
+    for count in range(0, 24, 2):
+        source = f"""{FAILING}
+async def main():
+    leave_descriptors({count})
+    await report(aiocoll.init(timeout=2))
+asyncio.run(main())
+"""
+        async with scripts(source, 1, port) as (rank,):
+            output = await finish(rank)
+        assert output or count > 10

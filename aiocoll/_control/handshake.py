@@ -23,8 +23,8 @@ from .addresses import family_of, resolve, show, socket_name
 VERSION = 2
 DIAL_TIMEOUT = 30.0
 OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
-# Errors that say what this machine lacks, and nothing of the peer. The last means that no port is free to dial from.
-_SHORTAGES = (*OUT_OF_DESCRIPTORS, errno.ENOMEM, errno.ENOBUFS, errno.EADDRNOTAVAIL)
+# Errors that say what this machine lacks, and nothing of the peer.
+_SHORTAGES = (*OUT_OF_DESCRIPTORS, errno.ENOMEM, errno.ENOBUFS)
 
 _MAGIC = b"aiocoll\0"
 _GREETING = struct.Struct("!8sH8s?32s")  # magic, version, service, out of descriptors, nonce

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from .._values import MAX_RANKS, integer
-from .addresses import LOOPBACK, clean_host
+from .addresses import LOOPBACK, clean_host, is_loopback
 from .handshake import find_token
 
 _ADVICE = "Start the program with `aiocoll run -n N`, torchrun, mpirun or srun"
@@ -76,6 +76,8 @@ def _mpich_job() -> str | None:
 
 def _slurm_host() -> str | None:
     """The first host of a list such as `gpu[03-05,09],cpu1`. The list is sorted, so rank 0 may be on another."""
+    if _env("SLURM_STEP_NUM_NODES") == "1" and not _env("MASTER_PORT") and not _wants_visitors():
+        return LOOPBACK  # only the step's own tasks know its port
     nodes = _env("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
     return nodes and re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).partition(",")[0]
 
@@ -103,12 +105,18 @@ def _launcher() -> _Launcher:
     return _Launcher("RANK", "WORLD_SIZE")
 
 
+def _wants_visitors() -> bool:
+    """Whether AIOCOLL_INTERFACE asks that other machines can reach the job."""
+    interface = _env("AIOCOLL_INTERFACE")
+    return interface not in (None, "lo") and not is_loopback(clean_host(interface or ""))
+
+
 def _all_on_this_host(size: int) -> bool:
-    """By the innermost launcher that says. Not if AIOCOLL_INTERFACE asks that other machines can reach the job."""
+    """By the innermost launcher that says."""
     count = _env("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
     if count is None and _env("SLURM_STEP_NUM_NODES") == "1":
         count = _env("SLURM_STEP_NUM_TASKS")
-    return count == str(size) and not _env("AIOCOLL_INTERFACE")
+    return count == str(size)
 
 
 def _given(value: int | None, argument: str, variable: str, low: int, high: int) -> int:
@@ -119,12 +127,10 @@ def _given(value: int | None, argument: str, variable: str, low: int, high: int)
     return _number(text, variable, low, high)
 
 
-def _address_from_environment(launcher: _Launcher, one_host: bool) -> tuple[str, int]:
+def _address_from_environment(launcher: _Launcher) -> tuple[str, int]:
     advice = f'{_ADVICE}, or pass an address such as "tcp://host:29500".'
     if (host := _env("MASTER_ADDR") or launcher.host()) is None:
         raise ValueError(f"MASTER_ADDR is not set. {advice}")
-    if one_host and not _env("MASTER_ADDR"):
-        host = LOOPBACK
     if (host := clean_host(host)).count(":") == 1 or "/" in host or "]" in host or not host:
         raise ValueError(f"MASTER_ADDR must be a host alone, with the port in MASTER_PORT; got {_env('MASTER_ADDR')!r}")
     if port := _env("MASTER_PORT"):
@@ -154,7 +160,7 @@ def find_target(
         raise ValueError(f'init_method must be "env://" or "tcp://host:port", got {init_method!r}')
     launcher = _launcher()
     address = _address_from_url(rest) if scheme.lower() == "tcp" else None
-    launched = rank is None and world_size is None and not joining  # else the job need not be the launcher's
+    launched = address is None or (rank is None and world_size is None)  # else the job need not be the launcher's
     if joining:
         rank = size = -1
     else:
@@ -162,8 +168,8 @@ def find_target(
         size = _given(world_size, "world_size", launcher.size, 1, MAX_RANKS)
         if rank >= size:
             raise ValueError(f"rank {rank} is out of range: a world size of {size} has ranks 0 to {size - 1}")
-    one_host = launched and _all_on_this_host(size)
-    host, port = address or _address_from_environment(launcher, one_host)
+    one_host = launched and _all_on_this_host(size) and not _wants_visitors()
+    host, port = address or _address_from_environment(launcher)
     behind_agent = _env("TORCHELASTIC_USE_AGENT_STORE") == "True" and str(port) == _env("MASTER_PORT")
     first_on_node = _env("SLURM_LOCALID") == "0" and _env("SLURM_PROCID") == str(rank)
     return Target(host, port, rank, size, find_token(token), behind_agent, first_on_node, one_host)

@@ -17,7 +17,7 @@ from ..errors import AuthError, InitTimeoutError, StoreError
 from .addresses import show
 from .endpoint import MAX_MESSAGE, request
 from .formation import Roll, form, is_own_failure
-from .handshake import ready, recv_message, send_message
+from .handshake import is_shortage, ready, recv_message, send_message
 from .launchers import Target
 from .mesh import Mesh
 from .node import Node
@@ -92,7 +92,8 @@ class Invitations(contextlib.ExitStack):
                 if await recv_message(sock, 64) == card["local_name"]:
                     self._accepted.append((card, sock))
         except (OSError, AuthError) as error:
-            _shun(self._node, card["local_name"], f"the newcomer at {show(*address)} does not answer ({error!r})")
+            problem = "cannot be called from here" if is_shortage(error) else "does not answer"
+            _shun(self._node, card["local_name"], f"the newcomer at {show(*address)} {problem} ({error!r})")
 
 
 def welcome(mesh: Mesh, members: int) -> None:

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 from .._values import finite, name_ranks, printable
-from ..errors import InitTimeoutError, StoreError
+from ..errors import AbortedError, InitTimeoutError, StoreError
 from .addresses import LOOPBACK, interface_address, is_loopback, show
+from .diagnosis import raised
 from .launchers import Target
 from .store_client import Store, pauses
 from .store_protocol import MEETING
@@ -24,6 +25,7 @@ Card: TypeAlias = dict[str, Any]
 MakeCard: TypeAlias = Callable[[str | None], Card]
 
 REPORT_AFTER = 10.0  # seconds until a waiting rank first says so; the interval then doubles, up to two minutes
+FAILURE_STAY = 2.0  # for which a rank that cannot listen waits to tell the others so
 RIVAL_GRACE = 1.0  # for the last job's holder of our rank to leave
 
 
@@ -119,8 +121,14 @@ def _bind_host(venue: Venue) -> str | None:
 async def _swap_cards(venue: Venue, search: _Search, make_card: MakeCard) -> list[Card] | None:
     """Everyone's cards; None if the store went away first, as the last job's does when it closes."""
     store, target = venue.store, search.target
-    bind_host = _bind_host(venue)
-    card = {**make_card(bind_host), "rank": target.rank, "address": bind_host}
+    try:
+        bind_host = _bind_host(venue)
+        card = {**make_card(bind_host), "rank": target.rank, "address": bind_host}
+    except Exception as error:  # the reason stands in for the card
+        with contextlib.suppress(StoreError, TimeoutError):
+            async with asyncio.timeout(min(FAILURE_STAY, search.remaining())):
+                await store._gather(MEETING, target.rank, target.size, [None, raised(error)], None)
+        raise
     entry = [card, store._connection.remote_host]
     gather = asyncio.create_task(store._gather(MEETING, target.rank, target.size, entry, search.remaining()))
     watch = asyncio.create_task(_watch(store, card))
@@ -144,6 +152,9 @@ async def _swap_cards(venue: Venue, search: _Search, make_card: MakeCard) -> lis
         gather.cancel()
         watch.cancel()
         await asyncio.gather(gather, watch, return_exceptions=True)
+    for rank, (other, reason) in enumerate(entries):
+        if other is None:
+            raise AbortedError(rank, printable(reason))
     store_host = next((host for _, host in entries if not is_loopback(host)), LOOPBACK)
     return [{**card, "address": card["address"] or store_host} for card, _ in entries]
 

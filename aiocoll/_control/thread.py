@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
@@ -10,6 +11,8 @@ from typing import Any, TypeVar
 import uvloop
 
 T = TypeVar("T")
+
+_LOOP_DESCRIPTORS = 10  # that a loop opens as it starts
 
 
 class LoopStoppedError(RuntimeError):
@@ -21,6 +24,9 @@ class ControlThread(threading.Thread):
 
     def __init__(self) -> None:
         super().__init__(name="aiocoll-control", daemon=True)
+        with contextlib.ExitStack() as probe:  # for want of descriptors, libuv would abort the process
+            for _ in range(_LOOP_DESCRIPTORS):
+                probe.callback(os.close, os.open(os.devnull, os.O_RDONLY))
         self.loop: asyncio.AbstractEventLoop = uvloop.new_event_loop()
         # Orders submissions before the stop, so that none is lost. Re-entrant, because finalizers call stop().
         self._gate = threading.RLock()

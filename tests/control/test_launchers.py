@@ -125,7 +125,11 @@ def test_a_job_is_on_one_host_only_if_its_launcher_says_so(find, monkeypatch):
     one_node = {**SLURM, "SLURM_STEP_NODELIST": "a", "SLURM_STEP_NUM_NODES": "1"}
     assert find(one_node).host == "127.0.0.1"
     assert find({**one_node, "AIOCOLL_INTERFACE": "eth0"}).host == "a"
+    assert find({**one_node, "AIOCOLL_INTERFACE": "lo"}).one_host
+    for variables in one_node, {**one_node, "MASTER_PORT": "5"}:  # a newcomer must look where the members meet
+        assert find(variables, joining=True).host == find(variables).host
     assert not find({**one_node, **PLAIN, "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2"}).one_host
     for name, value in one_node.items():
         monkeypatch.setenv(name, value)
     assert not find_target("tcp://a:1", 0, 4, None).one_host
+    assert find_target("env://", 0, 4, None).one_host
