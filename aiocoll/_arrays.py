@@ -124,11 +124,11 @@ def is_storage(x: Any) -> bool:
 
 
 def stand_in_for(storage: Any) -> Any:
-    """A storage of fixed size over the same memory, or None if this one needs none or cannot swap with one.
+    """A storage of fixed size over the same memory, or None if this one cannot swap with such a one.
 
-    torch has the swap from 2.12. On a GPU, `record_stream` would ignore a storage that does not own its memory.
+    torch has the swap from 2.12. It would forget that memory is shared between processes, or which streams use a GPU's.
     """
-    if not (storage.resizable() and hasattr(storage, "_swap_data_ptr_")) or (device := storage.device).type != "cpu":
+    if not hasattr(storage, "_swap_data_ptr_") or (device := storage.device).type != "cpu" or storage.is_shared():
         return None
     return sys.modules["torch"]._C._construct_storage_from_data_pointer(storage.data_ptr(), device, storage.nbytes())
 
@@ -256,7 +256,8 @@ def empty_like(array: Array, shape: Shape) -> Array:
     if _is_tensor(source):
         return _from_tensor(sys.modules["torch"].empty(shape, dtype=source.dtype, device=source.device), "out")
     if array.device is None:
-        data = np.empty(shape, array.data.dtype)
+        gapped = extents_between_gaps(array.data.dtype) is not None  # nothing will write its gaps
+        data = (np.zeros if gapped else np.empty)(shape, array.data.dtype)
     else:
         with array.data.device:
             data = import_cupy().empty(shape, array.data.dtype)

@@ -5,7 +5,6 @@ import math
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 Extents: TypeAlias = tuple[tuple[int, int], ...]
 
@@ -17,18 +16,22 @@ def extents_between_gaps(dtype: np.dtype[Any]) -> Extents | None:
 
 @functools.lru_cache(maxsize=256)
 def _extents(dtype: np.dtype[Any]) -> Extents | None:
-    if (covered := _covered(dtype)).all():
+    parts: list[tuple[int, int]] = []
+    if dtype.subdtype is not None and (inner := _extents(dtype.base)) is not None:
+        step = dtype.base.itemsize
+        parts = [(i * step + at, size) for i in range(math.prod(dtype.shape)) for at, size in inner]
+    elif dtype.fields is not None and dtype.kind == "V":  # a number may have fields too, and is still all its bytes
+        for field, offset, *_ in dtype.fields.values():
+            inner = _extents(field)
+            parts += [(offset, field.itemsize)] if inner is None else [(offset + at, size) for at, size in inner]
+    else:
         return None
-    edges = np.flatnonzero(np.diff(covered, prepend=False, append=False)).reshape(-1, 2).tolist()
-    return tuple((start, end - start) for start, end in edges)
-
-
-def _covered(dtype: np.dtype[Any]) -> NDArray[np.bool_]:
-    if dtype.subdtype is not None:
-        return np.tile(_covered(dtype.base), math.prod(dtype.shape))
-    if dtype.fields is None or dtype.kind != "V":  # a number may have fields too, and is still all of its bytes
-        return np.ones(dtype.itemsize, bool)
-    covered = np.zeros(dtype.itemsize, bool)
-    for field, offset, *_ in dtype.fields.values():
-        covered[offset : offset + field.itemsize] |= _covered(field)
-    return covered
+    runs: list[list[int]] = []
+    for at, size in sorted(parts):
+        if runs and at <= runs[-1][1]:
+            runs[-1][1] = max(runs[-1][1], at + size)
+        else:
+            runs.append([at, at + size])
+    if sum(end - start for start, end in runs) == dtype.itemsize:
+        return None
+    return tuple((start, end - start) for start, end in runs)

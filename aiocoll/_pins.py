@@ -9,9 +9,8 @@ from typing import Any
 
 from ._arrays import is_storage, owner_of, stand_in_for
 
-# The storages that are locked, by id. Re-entrant, because the collector can release pins at any allocation.
-_locks: dict[int, "_StorageLock"] = {}
-_guard = threading.RLock()
+_locks: dict[int, "_StorageLock"] = {}  # by the address of torch's own storage object
+_guard = threading.RLock()  # re-entrant, because the collector can release pins at any allocation
 
 
 class _StorageLock:
@@ -53,7 +52,9 @@ class Pins:
 
     def _lock(self, storage: Any) -> None:
         with _guard:
-            lock = _locks.get(key := id(storage)) or _locks.setdefault(key, _StorageLock(storage))
+            lock = _locks.get(key := storage._cdata)
+            if lock is None or not lock.in_place():
+                lock = _locks[key] = _StorageLock(storage)
             lock.users += 1
             self._storages.append((key, lock))
 

@@ -52,7 +52,7 @@ class Work(asyncio.Future[T]):
                 super().cancel(abandon(flight, kind, detail) or self._message)
                 return
             value, error = outcome(flight, kind, detail, moved)
-        except Exception as raised:  # as by a log handler: the future must end all the same
+        except Exception as raised:  # the future must end all the same
             value, error = None, raised.with_traceback(None)
         if error is None:
             self.set_result(value)
@@ -79,12 +79,17 @@ def outcome(flight: Flight, kind: int, detail: Any, moved: Exception | None) -> 
             return None, detail
         failure = mesh.error(at_fault=bool(detail))
         if isinstance(failure, TimeoutError):
-            log.error("%s", failure)
+            _log_timeout(failure)
         return None, failure
     call = program.spec.facts().text
     if kind == EXPIRED:
         return None, TimeoutError(f"rank {mesh.rank}: {call} timed out before rank {program.spec.peer} sent anything")
     return None, AbortedError(mesh.rank, f"it closed the group while {call} still waited")
+
+
+def _log_timeout(line: object) -> None:
+    with contextlib.suppress(Exception):  # a log handler that fails must not hide the call's own error
+        log.error("%s", line)
 
 
 def abandon(flight: Flight, kind: int, detail: Any) -> str | None:
@@ -97,7 +102,7 @@ def abandon(flight: Flight, kind: int, detail: Any) -> str | None:
         mesh.abort(f"{program.spec.facts().text} was cancelled after its message had come, which is now lost")
     if kind == FAILED and detail == 1:
         line = mesh.explain()
-        log.error("%s", line)
+        _log_timeout(line)
         return line
     return None
 

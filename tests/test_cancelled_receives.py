@@ -112,3 +112,24 @@ async def test_ctrl_c_in_a_blocking_receive_keeps_a_message_that_came_meanwhile(
             signal.signal(signal.SIGUSR1, previous)
         thread.join()
         assert await receiver.recv_object(0, timeout=30) == "kept"
+
+
+async def test_a_waiting_receive_does_not_time_out_on_a_message_that_was_put_back():
+    async with ranks(2) as (sender, receiver):
+        first = receiver.recv_object(0)
+        sender.blocking.send_object("kept", 1)
+        spin_until(idle(receiver))
+        second = receiver.recv_object(0, timeout=1)
+        assert first.cancel()
+        spin_until(idle(receiver))
+        assert await second == "kept"
+
+
+async def test_closing_at_once_while_a_message_is_put_back_breaks_nothing():
+    async with ranks(3) as (sender, receiver, third):
+        work, send = receiver.recv(np.empty(1 << 24), 0), sender.send(np.ones(1 << 24), 1)
+        spin_until(idle(receiver))
+        assert work.cancel()
+        await asyncio.gather(receiver.close(timeout=0), send)
+        await asyncio.gather(sender.send_object(None, 2), third.recv_object(0))
+        assert work.cancelled()

@@ -72,5 +72,7 @@ async def test_fields_that_a_view_leaves_out_are_not_sent():
     async with ranks(2, transport="tcp") as (sender, receiver):
         await asyncio.gather(sender.send(table[["y"]], 1), receiver.recv(np.zeros(1000, POINT)[["y"]], 0))
         assert sender.stats()["bytes_sent_tcp"] == 4000
+        gathered = await asyncio.gather(sender.all_gather(table[["y"]]), receiver.all_gather(table[["y"]]))
+        assert gathered[0].view(POINT).tolist() == [[(0, 7, 0)] * 1000] * 2
         await sender.send_object(table[["y"]], 1)
         assert (await receiver.recv_object(0)).view(POINT).tolist() == [(0, 7, 0)] * 1000

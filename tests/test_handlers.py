@@ -79,7 +79,7 @@ async def test_a_log_handler_that_raises_leaves_no_call_pending(monkeypatch):
     async with ranks(2) as (group, _):
         works = [group.barrier(timeout=0.01), group.barrier()]
         assert not (await asyncio.wait(works, timeout=20))[1]
-        assert [type(work.exception()) for work in works] == [OSError, aiocoll.AbortedError]
+        assert [type(work.exception()) for work in works] == [aiocoll.OpTimeoutError, aiocoll.AbortedError]
 
 
 def test_ctrl_c_between_two_ends_loses_neither(monkeypatch):

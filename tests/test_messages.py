@@ -138,3 +138,13 @@ async def test_object_calls(hosts, place):
         same((await group.broadcast_object({"w": np.arange(3.0)}))["w"], np.arange(3.0))
 
     await run_in_loop(rank, len(hosts))
+
+
+@pytest.mark.parametrize("length", [1000, 200_000, 2_000_000])
+@pytest.mark.parametrize("order", [1, -1], ids=["receive first", "send first"])
+async def test_a_message_to_oneself_may_overlap_its_receive(length, order):
+    async with ranks(1) as (group,):
+        x, shift = np.arange(length), length // 10
+        calls = [lambda: group.recv(x[shift:], 0), lambda: group.send(x[:-shift], 0)]
+        await asyncio.gather(*(call() for call in calls[::order]))
+        same(x[shift:], np.arange(length - shift))

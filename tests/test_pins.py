@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from control_support import until
 from example_backend import StoreBackend
+from processes import finish, scripts
 
 import aiocoll
 from aiocoll.testing import ranks
@@ -80,16 +81,40 @@ async def test_a_blocking_call_holds_its_tensor_against_other_threads(torch, swa
 
 
 @pytest.mark.parametrize("backend", [None, StoreBackend], ids=["engine", "backend"])
-async def test_a_tensor_that_is_moved_all_the_same_fails_its_call_and_harms_no_other(backend, torch, swapping):
+@pytest.mark.parametrize("resizable", [True, False])
+async def test_a_tensor_that_is_moved_all_the_same_fails_its_call_and_no_other(resizable, backend, torch, swapping):
     async with ranks(2, backend=backend) as (group, other):
-        work = group.all_reduce(x := torch.ones(LENGTH))
+        work = group.all_reduce(x := torch.ones(LENGTH) if resizable else torch.from_numpy(np.ones(LENGTH, "f4")))
         x.share_memory_()
+        later = group.all_reduce(x, out=torch.empty(LENGTH))
         bystanders = [torch.zeros(LENGTH) for _ in range(100)]
         assert (await other.all_reduce(torch.ones(LENGTH)) == 2).all()
         with pytest.raises(RuntimeError, match="resized or moved"):
             await work
         assert x.is_shared() and (x == 1).all() and not any(each.any() for each in bystanders)
-        await asyncio.gather(group.barrier(), other.barrier())
+        assert (torch.stack(await asyncio.gather(later, other.all_reduce(torch.ones(LENGTH)))) == 2).all()
+
+
+async def test_a_tensor_in_shared_memory_stays_shared(torch):
+    async with ranks(2) as (group, other):
+        work = group.all_reduce(x := torch.ones(LENGTH).share_memory_())
+        address = x.data_ptr()
+        assert x.is_shared() and x.share_memory_().data_ptr() == address
+        await asyncio.gather(work, other.all_reduce(torch.ones(LENGTH)))
+
+
+async def test_torchs_backend_frees_the_tensors_of_calls_that_nobody_waited_for(port, torch):
+    source = """
+        import torch, torch.distributed as dist, aiocoll.torch
+        dist.init_process_group("aiocoll")
+        for later in dist.barrier, lambda: dist.all_reduce(torch.ones(1)):
+            tensors = [torch.ones(1 << 21) for _ in range(20)]
+            works = [dist.all_reduce(x, async_op=True) for x in tensors]
+            later()
+            assert all(x.resize_(1 << 22)[0] == 2 for x in tensors)
+    """
+    async with scripts(source, 2, port) as ranks:
+        assert [await finish(rank) for rank in ranks] == ["", ""]
 
 
 async def test_where_torch_cannot_refuse_a_resize_the_call_fails(torch, monkeypatch):

@@ -1,6 +1,7 @@
 """Calls that start at once in any thread, and whose end any thread can wait for."""
 
 import asyncio
+import collections
 import contextlib
 import logging
 import math
@@ -128,8 +129,7 @@ class Starter(Calls[Op]):
 
     def __init__(self, router: Router) -> None:
         super().__init__(router)
-        self._pending: dict[Op, None] = {}
-        self._sweep_at = 1
+        self._pending: collections.deque[Op] = collections.deque()
 
     def _start(
         self, program: Program, source: Any, target: Any, flags: int, timeout: Timeout, result: Any, job: Job | None
@@ -147,14 +147,21 @@ class Starter(Calls[Op]):
             op.end(DONE, None)
             return op
         op.pins = pin(source, target)
-        if len(self._pending) >= self._sweep_at:
-            self.sweep()
-        self._pending[op] = None
+        self.sweep(2)
+        self._pending.append(op)
         return op
 
-    def sweep(self) -> None:
-        """Let go of the tensors of calls that have ended, even if nobody waited for them."""
-        for op in list(self._pending):
-            if op.ended or (not op._callbacks and op.poll()):  # callbacks may start calls, so not in the middle of one
-                self._pending.pop(op, None)
-        self._sweep_at = 2 * len(self._pending) + 1
+    def sweep(self, most_unfinished: int = 16) -> None:
+        """Let go of the tensors of calls that have ended, even if nobody waited for them.
+
+        Those that have not go to the back, and a few of them end the sweep, so that its cost does not grow with theirs.
+        """
+        for _ in range(len(self._pending)):
+            try:
+                op = self._pending.popleft()
+            except IndexError:  # another thread sweeps too
+                return
+            if not op.ended and (op._callbacks or not op.poll()):  # callbacks may start calls, so not within one
+                self._pending.append(op)
+                if not (most_unfinished := most_unfinished - 1):
+                    return

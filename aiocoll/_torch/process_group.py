@@ -177,9 +177,7 @@ class ProcessGroup(dist.ProcessGroup):
         return self.recv(tensors, 1 - self._mesh.rank, tag)
 
     def barrier(self, opts: Any = None) -> Work:
-        op = self._calls.barrier(timeout=self._limit(opts))
-        op.when_ended(self._calls.sweep)  # earlier calls have ended too, so their tensors may be resized again
-        return self._work([op], [], [])
+        return self._work([self._calls.barrier(timeout=self._limit(opts))], [], [])
 
     # The names that torch used before 2.13.
     _allgather_base = all_gather_single
@@ -197,7 +195,7 @@ class ProcessGroup(dist.ProcessGroup):
         return self._work(ops, outputs, [copy for work in works for copy in work._copies])
 
     def _work(self, ops: list[Op], outputs: Tensors, copies: Copies, peer: int = -1) -> Work:
-        work = Work(self._watcher, ops, outputs, copies, peer)
+        work = Work(self._calls, self._watcher, ops, outputs, copies, peer)
         if self._batch is not None:
             self._batch.append(work)
         return work

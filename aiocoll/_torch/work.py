@@ -12,7 +12,7 @@ from torch.futures import Future
 
 from .._arrays import check_storage
 from .._values import seconds
-from .ops import Op
+from .ops import Op, Starter
 from .watcher import Watcher
 
 _c10d: Any = torch._C._distributed_c10d
@@ -24,8 +24,11 @@ Copies: TypeAlias = list[tuple[Tensor, Tensor]]
 class Work(BaseWork):
     """One or more calls. `outputs` is the value of its future."""
 
-    def __init__(self, watcher: Watcher, ops: list[Op], outputs: list[Tensor], copies: Copies, peer: int = -1) -> None:
+    def __init__(
+        self, calls: Starter, watcher: Watcher, ops: list[Op], outputs: list[Tensor], copies: Copies, peer: int = -1
+    ) -> None:
         super().__init__()
+        self._calls = calls
         self._watcher, self._ops, self._outputs, self._copies, self._peer = watcher, ops, outputs, copies, peer
         self._lock = threading.RLock()
         self._future: Future[list[Tensor]] | None = None
@@ -40,6 +43,7 @@ class Work(BaseWork):
         limit = seconds(timeout, "timeout") if timeout else math.inf
         for op in self._ops:
             op.wait(limit)
+        self._calls.sweep()  # the caller may now know earlier calls to have ended, and resize their tensors
         self._finish()
         return True
 

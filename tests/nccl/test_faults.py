@@ -215,7 +215,8 @@ class Tensor:
 
     layout, dtype, shape, device = "strided", np.dtype("float32"), (4,), SimpleNamespace(index=0)
     is_cuda, is_cpu, is_nested = True, False, False
-    is_conj = is_neg = lambda self: False
+    is_conj = is_neg = storage_offset = lambda self: False
+    numel = element_size = lambda self: 4
     is_contiguous = data_ptr = untyped_storage = lambda self: Memory(4096)
 
 

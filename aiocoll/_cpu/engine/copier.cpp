@@ -9,23 +9,19 @@ constexpr size_t kSegment = 64 << 10;
 
 }  // namespace
 
-// Says whether the copy is complete. Unpacking may have to wait for a segment that another op is still to pack.
+// Says whether the copy is complete.
 bool Copier::Copy::step() {
   if (next == end) return true;
   Bytes& segment = (*parcel)[next];
   const Region part = op->message_part(next * kSegment, std::min(kSegment, op->message_size() - next * kSegment));
-  if (packing) {
-    part.read(segment.at_least(part.size));
-  } else if (segment.data()) {
-    part.write(std::exchange(segment, {}).data());
-  } else {
-    return false;
-  }
+  packing ? part.read(segment.at_least(part.size)) : part.write(std::exchange(segment, {}).data());
   return ++next == end;
 }
 
 void Copier::begin(Copy copy) {
-  if (copy.end > 1 || !copy.step()) copies_.emplace(copy.op->id, std::move(copy));
+  if (copy.end <= (busy() ? 0 : 1) && copy.step()) return;
+  const uint64_t id = copy.op->id;
+  places_.emplace(id, queue_.insert(queue_.end(), std::move(copy)));
 }
 
 std::shared_ptr<Parcel> Copier::pack(Op& op) {
@@ -37,16 +33,23 @@ std::shared_ptr<Parcel> Copier::pack(Op& op) {
 void Copier::unpack(Op& op, std::shared_ptr<Parcel> parcel) { begin({&op, parcel, false, 0, parcel->size()}); }
 
 std::shared_ptr<Parcel> Copier::repack(Op& op) {
-  const Copy unpacking = copies_.extract(op.id).mapped();
-  begin({&op, unpacking.parcel, true, 0, unpacking.next});
-  return unpacking.parcel;
+  Copy& copy = *places_.at(op.id);
+  copy.packing = true;
+  copy.end = std::exchange(copy.next, 0);
+  return copy.parcel;
 }
 
 Op* Copier::advance() {
-  auto turn = copies_.upper_bound(last_served_);
-  if (turn == copies_.end()) turn = copies_.begin();
-  last_served_ = turn->first;
-  return turn->second.step() ? copies_.extract(turn).mapped().op : nullptr;
+  Op& op = *queue_.front().op;
+  if (!queue_.front().step()) return nullptr;
+  queue_.pop_front();
+  places_.erase(op.id);
+  return &op;
+}
+
+void Copier::reset() {
+  places_.clear();
+  queue_.clear();
 }
 
 }  // namespace aiocoll

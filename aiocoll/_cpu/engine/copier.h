@@ -1,29 +1,31 @@
 // Messages that wait in this rank's own memory though they may be of any size: those that it sends itself, and those
 // that a receive gives back. They are copied a segment at a time, like any others, so that no caller waits for a long
-// copy. Guarded by the group's lock.
+// copy. Copies run one after another, so a message is packed before it is unpacked, even into the array that it came
+// from. Guarded by the group's lock.
 #pragma once
+
+#include <list>
 
 #include "op.h"
 
 namespace aiocoll {
 
-// A message in segments. Each is empty until it has been packed, and again once it has been unpacked.
+// A message in segments, which are freed as they are unpacked.
 using Parcel = std::vector<Bytes>;
 
 class Copier {
  public:
-  // A small message is copied on the spot, so that its op is not busy() afterwards.
+  // A small message may be copied on the spot, so that its op is not busy() afterwards. An empty one always is.
   std::shared_ptr<Parcel> pack(Op& op);
   void unpack(Op& op, std::shared_ptr<Parcel> parcel);
   // Turns a receive that is unpacking round, to put back what it has taken so far.
   std::shared_ptr<Parcel> repack(Op& op);
-  // Copies one segment, for each op in turn. Returns an op that has thereby finished, or null.
+  // Copies one segment. Returns an op that has thereby finished, or null.
   Op* advance();
-  void drop(const Op& op) { copies_.erase(op.id); }
-  void reset() { copies_.clear(); }
+  void reset();
 
-  bool busy() const { return !copies_.empty(); }
-  bool busy(const Op& op) const { return copies_.contains(op.id); }
+  bool busy() const { return !queue_.empty(); }
+  bool busy(const Op& op) const { return places_.contains(op.id); }
 
  private:
   struct Copy {
@@ -35,8 +37,8 @@ class Copier {
   };
   void begin(Copy copy);
 
-  std::map<uint64_t, Copy> copies_;  // by op
-  uint64_t last_served_ = 0;
+  std::list<Copy> queue_;
+  std::map<uint64_t, std::list<Copy>::iterator> places_;  // by op
 };
 
 }  // namespace aiocoll

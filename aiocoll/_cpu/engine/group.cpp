@@ -221,7 +221,20 @@ void Group::cancel(uint64_t op_id, const std::shared_ptr<Port>& port) {
   Op& op = *live_.emplace(op_id, std::move(event->receive)).first->second;
   op.port = port;
   op.blobs = std::move(event->blobs);
-  guarded([&] { return mailbox_.put_back(op), true; });
+  put_back(op);
+}
+
+void Group::put_back(Op& receive) {
+  guarded([&] { return mailbox_.put_back(receive), true; });
+}
+
+// A message may have been put back while the loop, which would have passed it on, is blocked. One that is only offered
+// is left alone: its receive would then have begun, and its timeout would break the group.
+void Group::expire(uint64_t op_id) {
+  if (const Call& call = *live_.at(op_id)->call; call.kind == Call::kReceive) {
+    guarded([&, peer = call.peer, tag = call.tag] { return mailbox_.rematch(peer, tag, false), true; });
+  }
+  if (working() && live_.contains(op_id)) give_up(*live_.at(op_id), Fault::kTimeout);
 }
 
 void Group::reject(uint64_t op_id) {
@@ -280,7 +293,7 @@ Counters Group::counters() {
 
 void Group::run_timers(Seconds time) {
   while (!deadlines_.empty() && deadlines_.begin()->first <= time) {
-    give_up(*live_.at(deadlines_.begin()->second), Fault::kTimeout);
+    expire(deadlines_.begin()->second);
   }
   if (time >= diagnosis_ends_) conclude();
   if (working()) check_stalls(time);

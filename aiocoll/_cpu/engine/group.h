@@ -98,6 +98,8 @@ class Group {
   bool pump_collectives();
   void complete(Op& op);
   void confirm_receives(int peer);
+  void put_back(Op& receive);
+  void expire(uint64_t id);
   void record(Op& op, Event::Kind kind);
   void end(Op& op, Event::Kind kind);
   const Record* find(CallId call) const;

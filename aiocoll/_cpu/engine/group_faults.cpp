@@ -62,7 +62,7 @@ void Group::give_up(Op& op, Fault::Kind kind) {
   // A copy within this rank waits for nobody, so it is left to finish. A receive can still give its message back.
   if (mailbox_.copying(op)) {
     deadlines_.erase({op.started + op.timeout, op.id});
-    if (kind == Fault::kCancel && op.call->kind == Call::kReceive && !op.returning) mailbox_.put_back(op);
+    if (kind == Fault::kCancel && op.call->kind == Call::kReceive && !op.returning) put_back(op);
     return;
   }
   if (mailbox_.withdraw(op)) return end(op, kind == Fault::kTimeout ? Event::kExpired : Event::kWithdrawn);

@@ -253,7 +253,8 @@ void Group::close(Seconds patience) {
 }
 
 void Group::advance_close(Seconds time) {
-  if (state_ == State::kClosing && time >= close_by_) {
+  // Copies within this rank wait for nobody, and are no reason to break the group.
+  if (state_ == State::kClosing && time >= close_by_ && !mailbox_.copying()) {
     close_by_ = kNever;
     for (auto at = live_.begin(); working() && at != live_.end();) {
       if (Op& op = *(at++)->second; mailbox_.withdraw(op)) end(op, Event::kWithdrawn);

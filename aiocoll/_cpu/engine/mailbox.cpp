@@ -57,11 +57,12 @@ void Mailbox::add(Op& op) {
   rematch(call.peer, call.tag);
 }
 
-void Mailbox::rematch(int rank, uint64_t tag) {
+void Mailbox::rematch(int rank, uint64_t tag, bool offers_too) {
   for (Peer& peer = peers_[rank];;) {
     const auto message = oldest(peer.arrived, tag);
     const auto receive = oldest(peer.posted, tag);
     if (message == peer.arrived.end() || receive == peer.posted.end()) return;
+    if (message->second.offer && !offers_too) return;
     const auto node = peer.arrived.extract(message);
     const Arrival& arrival = node.mapped();
     peer.kept -= arrival.credit;
@@ -99,8 +100,7 @@ void Mailbox::put_back(Op& op) {
 }
 
 bool Mailbox::withdraw(const Op& op) {
-  if (op.returning) copier_.drop(op);
-  return op.returning || (op.call->kind == Call::kReceive && peers_[op.peer].posted.erase({op.call->tag, op.id}));
+  return op.call->kind == Call::kReceive && peers_[op.peer].posted.erase({op.call->tag, op.id});
 }
 
 void Mailbox::arrive(int rank, uint64_t tag, Arrival arrival, const char* data) {

@@ -32,8 +32,8 @@ class Mailbox {
   // Returns a receive's message, or as much as it has unpacked, to its place among those that wait. Receives that are
   // already posted do not get it until rematch(), or until another is added: they may be about to be cancelled too.
   void put_back(Op& receive);
-  void rematch(int peer, uint64_t tag);
-  // Takes out a receive that has not been matched, or that is putting its message back.
+  void rematch(int peer, uint64_t tag, bool offers_too = true);
+  // Takes out a receive that has not been matched.
   bool withdraw(const Op& op);
   // Has the next advance() read from this peer, though nothing may be waiting for it.
   void check(int peer) { active_.insert(peer); }
@@ -42,6 +42,7 @@ class Mailbox {
   void reset();
 
   bool busy() const { return !active_.empty() || copier_.busy(); }
+  bool copying() const { return copier_.busy(); }
   bool copying(const Op& op) const { return copier_.busy(op); }
   bool full(int peer) const;
   bool drained(int peer) const;
