@@ -120,9 +120,8 @@ void Group::attempt(const Op& op, Seconds started) {
     if (!working() || !live_.contains(op_id) || op.ready) return;
     const Seconds time = now();
     if (moved) moved_at = time;
-    if (time - started > kAttemptTime) return;
-    if (!moved && time - moved_at >= patience) {
-      mail_is_slow_ |= !collective;
+    if (time - started > kAttemptTime || (!moved && time - moved_at >= patience)) {
+      mail_is_slow_ |= !collective && !moved;
       return;
     }
     if (!moved) relax(time - moved_at);
