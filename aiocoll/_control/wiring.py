@@ -4,6 +4,7 @@ Of each pair the lower rank dials. Shared memory is an anonymous file sent over 
 it, nothing remains after a kill, and the size of /dev/shm does not matter.
 """
 
+import array  # noqa: F401  # or socket.send_fds would import it, perhaps when no descriptor is left to read it with
 import asyncio
 import contextlib
 import errno
