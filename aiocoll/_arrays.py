@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ._cuda import import_cupy, on_device
 from ._fields import extents_between_gaps
 from ._spec import Form, Shape
 from .errors import DeviceError
@@ -47,44 +48,33 @@ def as_array(x: Any, name: str) -> Array:
         return Array(x, x, _dtype_name(x.dtype))
     if _is_tensor(x):
         return _from_tensor(x, name)
+    if _is_cupy(x):
+        return Array(x, x, _dtype_name(x.dtype), x.data.device_id)
     if hasattr(x, "__cuda_array_interface__") or (
         hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] in _DLPACK_CUDA
     ):
         data = _from_device_memory(x)
-        return Array(x, data, _dtype_name(data.dtype), data.device.id)
+        return Array(x, data, _dtype_name(data.dtype), data.data.device_id)
     if "numpy.ma" in sys.modules and isinstance(x, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array, and its mask would be ignored: pass {name}.filled() or {name}.data")
     data = _from_host_memory(x, name)
     return Array(x, data, _dtype_name(data.dtype))
 
 
-def import_cupy() -> Any:
-    try:
-        import cupy
-    except ImportError as error:
-        raise DeviceError(
-            f"arrays on a GPU need CuPy and NCCL ({error}). Install the extra that fits your CUDA version: "
-            "aiocoll[cuda12] or aiocoll[cuda13]."
-        ) from error
-    return cupy
-
-
 def _from_device_memory(x: Any) -> Any:
     cupy = import_cupy()
-    if isinstance(x, cupy.ndarray):
-        return x
     if hasattr(x, "__dlpack__"):
-        with cupy.cuda.Device(x.__dlpack_device__()[1]):
+        with on_device(int(x.__dlpack_device__()[1])):
             return cupy.from_dlpack(x)
     facts = x.__cuda_array_interface__
     if facts.get("mask") is not None:
         raise TypeError("a masked array's mask would be ignored: pass its data")
     address, shape = facts["data"][0], tuple(facts["shape"])
     device = cupy.cuda.runtime.pointerGetAttributes(address).device if address else cupy.cuda.runtime.getDevice()
-    return _on_device(x, device, address, facts["typestr"], shape, facts.get("strides"))
+    return _device_view(x, device, address, facts["typestr"], shape, facts.get("strides"))
 
 
-def _on_device(owner: Any, device: int, address: int, typestr: str, shape: Shape, strides: Any) -> Any:
+def _device_view(owner: Any, device: int, address: int, typestr: str, shape: Shape, strides: Any) -> Any:
     """Not `cupy.asarray(owner)`, which blocks on the owner's stream and copies to the current device."""
     try:
         cupy = import_cupy()
@@ -93,7 +83,7 @@ def _on_device(owner: Any, device: int, address: int, typestr: str, shape: Shape
         facts = {name: getattr(view, name) for name in ("dtype", "itemsize", "ndim", "shape", "size", "strides")}
         flags = SimpleNamespace(c_contiguous=view.flags.c_contiguous)
         return SimpleNamespace(**facts, flags=flags, data=SimpleNamespace(ptr=address))
-    with cupy.cuda.Device(device):
+    with on_device(device):
         return cupy.asarray(_Borrowed(owner, "__cuda_array_interface__", address, typestr, shape, strides))
 
 
@@ -101,6 +91,10 @@ def producer_streams(arrays: Iterable[Array]) -> set[int]:
     """The streams that foreign arrays ask their users to wait for. DLPack has already made the current one wait."""
     foreign = (array._source for array in arrays if not hasattr(array._source, "__dlpack__"))
     return {stream for x in foreign if (stream := x.__cuda_array_interface__.get("stream")) is not None}
+
+
+def _is_cupy(x: Any) -> bool:
+    return isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ()))  # another thread may be importing it
 
 
 def _is_tensor(x: Any) -> bool:
@@ -205,7 +199,7 @@ def _from_tensor(x: Any, name: str) -> Array:
     storage = x.untyped_storage()  # held in place of the tensor, whose .data may be replaced meanwhile
     check_storage(x, name)
     if x.is_cuda:
-        return Array(x, _on_device(storage, x.device.index, address, typestr, shape, strides), dtype, x.device.index)
+        return Array(x, _device_view(storage, x.device.index, address, typestr, shape, strides), dtype, x.device.index)
     if 0 in shape:
         return Array(x, np.empty(shape, typestr), dtype)
     return Array(x, np.asarray(_Borrowed(storage, "__array_interface__", address, typestr, shape, strides)), dtype)
@@ -259,7 +253,7 @@ def empty_like(array: Array, shape: Shape) -> Array:
         gapped = extents_between_gaps(array.data.dtype) is not None  # nothing will write its gaps
         data = (np.zeros if gapped else np.empty)(shape, array.data.dtype)
     else:
-        with array.data.device:
+        with on_device(array.device):
             data = import_cupy().empty(shape, array.data.dtype)
     return Array(data, data, array.dtype, array.device)
 

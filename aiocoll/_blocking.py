@@ -1,8 +1,6 @@
 """The same calls for code that cannot await."""
 
 import asyncio
-import contextlib
-import queue
 import time
 from typing import Any
 
@@ -10,7 +8,6 @@ from ._calls import NEEDS_CHECKS, Calls, Timeout
 from ._cpu import _engine
 from ._cpu.codes import COMPUTED, NOT_PLAIN
 from ._cpu.program import Program
-from ._offload import Job
 from ._pins import pin
 from ._values import DEFAULT, seconds
 from ._work import abandon, outcome
@@ -22,20 +19,12 @@ CANCEL_PATIENCE = 6.0  # longer than a cancelled call can take to end
 class Blocking(Calls[Any]):
     """Each call returns its result, and shares the group's order. Safe from any thread; Ctrl-C cancels the call."""
 
-    def _start(
-        self, program: Program, source: Any, target: Any, flags: int, timeout: Timeout, result: Any, job: Job | None
-    ) -> Any:
+    def _start(self, program: Program, source: Any, target: Any, flags: int, timeout: Timeout, result: Any) -> Any:
         limit = self._op_timeout if timeout is DEFAULT else seconds(timeout, "timeout")
         flight = self, program, source, target, flags, result
         port = _engine.Port()
-        ends: _engine.Port | queue.SimpleQueue[tuple[int, Any]] = port
         try:
-            if job is None:
-                op = self._core.start(program.call, source, target, flags, limit, port, flight)
-            else:
-                ends = relay = queue.SimpleQueue[tuple[int, Any]]()
-                job.deliver = lambda *end: relay.put(end)
-                op = self._core.start(program.call, source, target, flags, limit, job.port, job)
+            op = self._core.start(program.call, source, target, flags, limit, port, flight)
         except RuntimeError:
             if not self._router.mesh.recovered:
                 raise
@@ -46,12 +35,12 @@ class Blocking(Calls[Any]):
         pins = None
         try:
             pins = pin(source, target)
-            while not _wait(ends, taken):
+            while not _wait(port, taken):
                 raise_if_cancelled()
         except BaseException:
             self._core.cancel(op, port)
             deadline = time.monotonic() + CANCEL_PATIENCE  # the interrupt may have lost an end that was just taken
-            while not _wait(ends, taken) and time.monotonic() < deadline:
+            while not _wait(port, taken) and time.monotonic() < deadline:
                 pass
             if taken:
                 abandon(flight, *taken[0])
@@ -76,14 +65,9 @@ def raise_if_cancelled() -> None:
         raise asyncio.CancelledError
 
 
-def _wait(ends: Any, taken: list[Any]) -> bool:
+def _wait(port: _engine.Port, taken: list[Any]) -> bool:
     """Wait briefly for the call's end, and put it in `taken`."""
-    if taken:
-        return True
-    if isinstance(ends, _engine.Port):
-        if ends.wait(SIGNAL_CHECK):  # apart from taking, so that a Ctrl-C during the wait finds the end still there
-            taken += [(kind, detail) for _, _, kind, _, detail in ends.take(0)]
-    else:
-        with contextlib.suppress(queue.Empty):
-            taken.append(ends.get(timeout=SIGNAL_CHECK))
+    # Apart from taking, so that a Ctrl-C during the wait finds the end still there.
+    if not taken and port.wait(SIGNAL_CHECK):
+        taken += [(kind, detail) for _, _, kind, _, detail in port.take(0)]
     return bool(taken)

@@ -10,7 +10,6 @@ from . import _arrays, _objects
 from ._arrays import Array, as_array, form_of
 from ._cpu.codes import COMPUTED, IN_PLACE, ONLY_IF_PLAIN, SNAPSHOT
 from ._cpu.program import Program
-from ._offload import Job
 from ._operands import (
     Bundle,
     any_clash,
@@ -47,14 +46,15 @@ class Calls(Generic[R]):
     it has ended.
     """
 
+    _orders_streams = False  # whether a caller's stream may go on from a GPU call's launch, before the call has ended
+
     def __init__(self, router: Router) -> None:
         self._router, self._core, self._shortcuts = router, router.mesh.core, router.shortcuts
         self._op_timeout = router.mesh.node.options.op_timeout
         self.rank, self.size = router.mesh.rank, router.mesh.size
 
-    def _start(
-        self, program: Program, source: Any, target: Any, flags: int, timeout: Timeout, result: Any, job: Job | None
-    ) -> R:
+    def _start(self, program: Program, source: Any, target: Any, flags: int, timeout: Timeout, result: Any) -> R:
+        """For a backend's call, `source` is the job and `target` holds all its arrays."""
         raise NotImplementedError
 
     def all_reduce(self, x: Any, op: str = "sum", *, out: Any = None, timeout: Timeout = DEFAULT) -> R:
@@ -64,7 +64,7 @@ class Calls(Generic[R]):
         if type(x) is ndarray:
             key: Any = (op, x.dtype, x.shape)
             known = self._shortcuts.get(key)
-            if known and (started := self._start(known[0], None, x, _SHORTCUT, timeout, x, None)) is not NEEDS_CHECKS:
+            if known and (started := self._start(known[0], None, x, _SHORTCUT, timeout, x)) is not NEEDS_CHECKS:
                 return started
         elif (started := self._again(key := _key("all_reduce", op, x), x, timeout, x)) is not NEEDS_CHECKS:
             return started
@@ -239,7 +239,7 @@ class Calls(Generic[R]):
 
     def barrier(self, *, timeout: Timeout = DEFAULT) -> R:
         """Ends once every rank has called it."""
-        return self._start(self._router.program(_BARRIER), None, None, 0, timeout, None, None)
+        return self._start(self._router.program(_BARRIER), None, None, 0, timeout, None)
 
     def broadcast_object(self, obj: Any, root: int = 0, *, timeout: Timeout = DEFAULT) -> R:
         """The root's `obj`, a msgpack value that may hold arrays. Elsewhere `obj` is ignored."""
@@ -277,7 +277,7 @@ class Calls(Generic[R]):
         return self._with_blobs(Spec(name, root=root), own, timeout, result)
 
     def _with_blobs(self, spec: Spec, own: bytes | None, timeout: Timeout, result: Callable[[Any], Any]) -> R:
-        return self._start(self._router.program(spec), own, None, COMPUTED, timeout, result, None)
+        return self._start(self._router.program(spec), own, None, COMPUTED, timeout, result)
 
     def _rank(self, value: Any, name: str) -> int:
         return integer(value, name, 0, self.size - 1)
@@ -293,18 +293,16 @@ class Calls(Generic[R]):
         shortcut: Any = None,
     ) -> R:
         router = self._router
-        if offload := router.offload_for(inputs + outputs):
-            program = router.program(spec._replace(backend=offload.backend.name))
-            job = offload.job(spec, inputs, outputs, bool(flags & SNAPSHOT))
-            # Once the group is broken a lane may be stuck, and the engine fails the call by itself.
-            lane = None if offload.broken else job
-            return self._start(program, job.source, job.target, flags & COMPUTED, timeout, result, lane)
+        if offload := router.offload_for(arrays := inputs + outputs):
+            program = router.program(spec, backend=offload.name, ordered=offload.ordered)
+            job = offload.job(spec, inputs, outputs, bool(flags & SNAPSHOT), self._orders_streams)
+            return self._start(program, job, arrays, flags & COMPUTED, timeout, result)
         program = router.program(spec)
         source, target = list(map(_arrays.wire_view, inputs)), list(map(_arrays.wire_view, outputs))
         views = zip(source + target, inputs + outputs, strict=True)
         if shortcut and not spec.ties and all(view is array.data for view, array in views):
             router.remember(shortcut, program, outputs[0].data.shape if outputs else ())
-        return self._start(program, source, target, flags, timeout, result, None)
+        return self._start(program, source, target, flags, timeout, result)
 
     def _again(self, key: Any, x: Any, timeout: Timeout, result: Any) -> R:
         """Start an in-place call on NumPy arrays like those of an earlier call, which passed the checks."""
@@ -313,7 +311,7 @@ class Calls(Generic[R]):
             return NEEDS_CHECKS  # type: ignore[no-any-return]
         program, keys, _ = known
         arrays = x if keys is None else [x[key] for key in keys]
-        return self._start(program, None, arrays, _SHORTCUT, timeout, result, None)
+        return self._start(program, None, arrays, _SHORTCUT, timeout, result)
 
     def _again_into(self, key: Any, x: Any, out: Any, timeout: Timeout) -> R:
         """The same for a call from one array into another."""
@@ -321,7 +319,7 @@ class Calls(Generic[R]):
         if not known:
             return NEEDS_CHECKS  # type: ignore[no-any-return]
         out = ndarray(known[2], x.dtype) if out is None else out
-        return self._start(known[0], x, out, ONLY_IF_PLAIN, timeout, out, None)
+        return self._start(known[0], x, out, ONLY_IF_PLAIN, timeout, out)
 
 
 def _key(name: str, option: Any, x: Any) -> Any:

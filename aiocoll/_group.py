@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import warnings
 import weakref
 from collections.abc import Coroutine, Iterable
@@ -22,7 +21,6 @@ from ._control.thread import LoopStoppedError, in_daemon_thread
 from ._cpu.codes import COMPUTED, FINISHED_LATE, NOT_PLAIN
 from ._cpu.program import Program
 from ._dynamo import hide_calls
-from ._offload import Job
 from ._pins import pin
 from ._router import Router
 from ._spec import Spec
@@ -62,7 +60,7 @@ class Group(Calls[Work[Any]]):
         return inbox
 
     def _start(
-        self, program: Program, source: Any, target: Any, flags: int, timeout: Timeout, result: Any, job: Job | None
+        self, program: Program, source: Any, target: Any, flags: int, timeout: Timeout, result: Any
     ) -> Work[Any]:
         limit = self._op_timeout if timeout is DEFAULT else seconds(timeout, "timeout")
         inbox = self._inbox
@@ -73,11 +71,7 @@ class Group(Calls[Work[Any]]):
         work: Work[Any] = Work(loop=loop)
         flight = self, program, source, target, flags, result
         try:
-            if job is None:
-                op = self._core.start(program[0], source, target, flags, limit, inbox.port, (work, flight))
-            else:
-                job.deliver = functools.partial(inbox.settle_from_thread, work, [flight])
-                op = self._core.start(program[0], source, target, flags, limit, job.port, job)
+            op = self._core.start(program[0], source, target, flags, limit, inbox.port, (work, flight))
         except RuntimeError:
             if not self._mesh.recovered:
                 raise
@@ -212,7 +206,7 @@ class Group(Calls[Work[Any]]):
 
     def _meet(self, name: str, timeout: Timeout) -> Work[Any]:
         """A barrier that gives a call of the control plane the order, checks and diagnosis of a collective."""
-        return self._start(self._router.program(Spec(name)), None, None, 0, timeout, None, None)
+        return self._start(self._router.program(Spec(name)), None, None, 0, timeout, None)
 
     async def _control(self, coroutine: Coroutine[Any, Any, T]) -> T:
         try:
@@ -249,7 +243,7 @@ async def open_group(mesh: Mesh, *, even_if_broken: bool = False) -> Group:
                 await group._control(mesh.unless_broken(mesh.exchange("backend ready", None)))
         except TimeoutError:
             raise InitTimeoutError(
-                f"rank {mesh.rank}: the backend {offload.backend.name!r} did not connect in {options.timeout:g} s"
+                f"rank {mesh.rank}: the backend {offload.name!r} did not connect in {options.timeout:g} s"
             ) from None
     except BaseException as error:
         if even_if_broken and isinstance(error, GroupError):

@@ -51,8 +51,10 @@ def check_outputs(outputs: Bundle, name: str) -> dict[int, int]:
     names = [name] if keys is None else [f"{name}[{key!r}]" for key in keys]
     for array, label in zip(arrays, names, strict=True):
         check_output(array, label)
-    views = [geometry(array) for array in arrays]
     twins: dict[int, int] = {}
+    if len(arrays) == 1:
+        return twins
+    views = [geometry(array) for array in arrays]
     reaching: list[tuple[int, int]] = []
     for (start, end), index in sorted((byte_bounds(view), index) for index, view in enumerate(views) if view.size):
         reaching = [(reach, other) for reach, other in reaching if reach > start]

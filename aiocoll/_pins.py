@@ -62,8 +62,8 @@ class Pins:
         """Returns the call's error, if memory was replaced all the same."""
         self._exports.clear()
         in_place = True
-        while self._storages:
-            with _guard:
+        with _guard:
+            while self._storages:
                 key, lock = self._storages.pop()
                 in_place &= lock.in_place()
                 lock.users -= 1

@@ -7,7 +7,9 @@ from typing import Any
 from ._arrays import Array
 from ._control.mesh import Mesh
 from ._cpu.program import Program, compile_call
-from ._offload import Offload, find_backend
+from ._lanes import LaneOffload
+from ._nccl import NcclOffload
+from ._offload import Nccl, Offload
 from ._spec import Key, Shape
 
 PROGRAMS_KEPT = 512
@@ -17,7 +19,7 @@ class Router:
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
         self.program = functools.lru_cache(PROGRAMS_KEPT)(
-            functools.partial(compile_call, rank=mesh.rank, layout=mesh.layout)
+            functools.partial(compile_call, rank=mesh.rank, layout=mesh.layout, group_id=mesh.id)
         )
         self.shortcuts: dict[Any, tuple[Program, tuple[Key, ...] | None, Shape]] = {}
         self._lock = threading.Lock()
@@ -41,11 +43,13 @@ class Router:
         return self.offload()
 
     def offload(self) -> Offload:
+        return self._offload or self._first_offload()
+
+    def _first_offload(self) -> Offload:
         with self._lock:
             if self._offload is None:
-                backend = self._chosen or find_backend("nccl")
-                assert backend is not None
-                offload = Offload(backend, self.mesh)
+                backend = self._chosen or Nccl()
+                offload = NcclOffload(self.mesh) if isinstance(backend, Nccl) else LaneOffload(backend, self.mesh)
                 self.mesh.attach(offload)
                 self._offload = offload
             return self._offload

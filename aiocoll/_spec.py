@@ -55,7 +55,13 @@ class Spec(NamedTuple):
         """Equal on ranks whose calls belong together."""
         name = self.name.replace("recv", "send")
         counts = None if self.name == "all_to_all" else self.counts  # the engine checks each block's length
-        return _digest((name, self.forms, self.op, self.root, self.keys, self.ties, counts, self.backend))
+        return digest((name, self.forms, self.op, self.root, self.keys, self.ties, counts, self.backend))
+
+    def pair(self, rank: int) -> tuple[int, int] | None:
+        """The sender and the receiver of `rank`'s message; None for a collective."""
+        if self.peer < 0:
+            return None
+        return (rank, self.peer) if self.name.startswith("send") else (self.peer, rank)
 
     def facts(self) -> Facts:
         dtypes = ", ".join(dict.fromkeys(form.dtype for form in self.forms))[:_LONGEST_TEXT]
@@ -77,10 +83,10 @@ class Spec(NamedTuple):
         return f"{self.name}({', '.join(parts)})"
 
 
-def _digest(value: object) -> int:
+def digest(value: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(value).encode(errors="replace"), digest_size=8).digest())
 
 
 def _cut(text: str) -> str:
     """Long texts end in a hash, so that calls which differ never read alike."""
-    return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}... #{_digest(text) >> 32:08x}"
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}... #{digest(text) >> 32:08x}"

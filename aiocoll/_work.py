@@ -10,6 +10,7 @@ from ._control.mesh import Mesh
 from ._cpu import _engine
 from ._cpu.codes import COMPUTED, DONE, EXPIRED, FAILED, WITHDRAWN
 from ._cpu.program import Program
+from ._offload import Job
 from ._pins import Pins
 from .errors import AbortedError
 
@@ -65,7 +66,7 @@ def outcome(flight: Flight, kind: int, detail: Any, moved: Exception | None) -> 
 
     `moved` is what releasing the call's pins gave.
     """
-    owner, program, _, _, flags, result = flight
+    owner, program, source, _, flags, result = flight
     mesh: Mesh = owner._router.mesh
     if kind == DONE:
         if moved:
@@ -77,9 +78,11 @@ def outcome(flight: Flight, kind: int, detail: Any, moved: Exception | None) -> 
     if kind == FAILED:
         if isinstance(detail, Exception):
             return None, detail
+        if isinstance(source, Job) and source.error:
+            return None, source.error
         failure = mesh.error(at_fault=bool(detail))
         if isinstance(failure, TimeoutError):
-            _log_timeout(failure)
+            log_timeout(failure)
         return None, failure
     call = program.spec.facts().text
     if kind == EXPIRED:
@@ -87,7 +90,7 @@ def outcome(flight: Flight, kind: int, detail: Any, moved: Exception | None) -> 
     return None, AbortedError(mesh.rank, f"it closed the group while {call} still waited")
 
 
-def _log_timeout(line: object) -> None:
+def log_timeout(line: object) -> None:
     with contextlib.suppress(Exception):  # a log handler that fails must not hide the call's own error
         log.error("%s", line)
 
@@ -102,7 +105,7 @@ def abandon(flight: Flight, kind: int, detail: Any) -> str | None:
         mesh.abort(f"{program.spec.facts().text} was cancelled after its message had come, which is now lost")
     if kind == FAILED and detail == 1:
         line = mesh.explain()
-        _log_timeout(line)
+        log_timeout(line)
         return line
     return None
 
@@ -132,11 +135,6 @@ class Inbox:
         """Awaiting a finished future does not yield, so now and then one must finish late, to let other tasks in."""
         self.port.mark_turn()
         work._settle(flight, DONE, None)
-
-    def settle_from_thread(self, work: Work[Any], flights: list[Flight], kind: int, detail: Any) -> None:
-        """The flight comes in a list, to be taken out, so that the sender holds no array once the work has ended."""
-        with contextlib.suppress(RuntimeError):  # the loop is closed
-            self.loop.call_soon_threadsafe(lambda: work._settle(flights.pop(), kind, detail))
 
     def close(self) -> None:
         """From any thread, once the engine has ended every call."""

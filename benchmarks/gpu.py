@@ -8,6 +8,7 @@ Ranks that outnumber the GPUs share them and take turns: such figures show overh
 import argparse
 import asyncio
 import contextlib
+import functools
 import os
 import statistics
 import sys
@@ -23,9 +24,16 @@ from aiocoll.testing import run_in_processes
 
 SIZES = [8, 1 << 10, 64 << 10, 1 << 20, 16 << 20, 256 << 20]
 ROUNDS = 5  # the contenders take turns, so that drift falls on all alike
+IN_FLIGHT, PIPELINED_BYTES = 100, 1 << 10
 OURS, BARE, TORCH, TORCH_AWAITED = "aiocoll", "bare NCCL", "torch", "torch to_thread"
 
-Call = Callable[[Any], Awaitable[Any]]
+Call = Callable[[list[Any]], Awaitable[Any]]  # starts a call on each array, and then waits for all
+Row = dict[str, float]
+
+
+async def ours(group: aiocoll.Group, arrays: list[Any]) -> None:
+    for work in [group.all_reduce(x) for x in arrays]:
+        await work
 
 
 @contextlib.asynccontextmanager
@@ -36,8 +44,9 @@ async def bare_nccl(group: aiocoll.Group) -> AsyncIterator[dict[str, Call]]:
     unique_id = await group.broadcast_object(None if group.rank else nccl.get_unique_id())
     communicator, stream = nccl.NcclCommunicator(group.size, unique_id, group.rank), cupy.cuda.Stream(non_blocking=True)
 
-    async def call(x: Any) -> None:
-        communicator.allReduce(x.data.ptr, x.data.ptr, x.size, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, stream.ptr)
+    async def call(arrays: list[Any]) -> None:
+        for x in arrays:
+            communicator.allReduce(x.data.ptr, x.data.ptr, x.size, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, stream.ptr)
         stream.synchronize()
 
     yield {BARE: call}
@@ -54,56 +63,62 @@ async def torch_nccl(group: aiocoll.Group, ordinal: int, directory: str) -> Asyn
     tensors: dict[int, torch.Tensor] = {}
     stream = torch.cuda.current_stream(ordinal)
 
-    def block(x: Any) -> None:
-        if x.size not in tensors:
-            tensors[x.size] = torch.from_dlpack(x)
-        dist.all_reduce(tensors[x.size])
+    def block(arrays: list[Any]) -> None:
+        for x in arrays:
+            if id(x) not in tensors:  # which keeps x, and so its id
+                tensors[id(x)] = torch.from_dlpack(x)
+            dist.all_reduce(tensors[id(x)])
         stream.synchronize()
 
-    async def call(x: Any) -> None:
-        block(x)
+    async def call(arrays: list[Any]) -> None:
+        block(arrays)
 
-    yield {TORCH: call, TORCH_AWAITED: lambda x: asyncio.to_thread(block, x)}
+    yield {TORCH: call, TORCH_AWAITED: lambda arrays: asyncio.to_thread(block, arrays)}
     dist.destroy_process_group()
 
 
-async def measure(
-    group: aiocoll.Group, sizes: list[int], directory: str | None
-) -> tuple[int, dict[int, dict[str, float]]]:
-    """The number of GPUs, and for each size and contender the median seconds of the slowest rank."""
+async def time_calls(group: aiocoll.Group, calls: dict[str, Call], size: int, count: int) -> Row:
+    """For each contender, the slowest rank's median seconds a call, with `count` in flight."""
+    import cupy
+
+    arrays = [cupy.empty(size // 4, "float32") for _ in range(count)]
+    for name, call in calls.items():
+        for x in arrays:
+            cupy.copyto(x, cupy.asarray(np.ones(x.size, np.float32)))
+        cupy.cuda.get_current_stream().synchronize()
+        await call(arrays)
+        if not all((x.get() == group.size).all() for x in arrays):
+            raise AssertionError(f"{name} gave a wrong sum at {size} bytes")
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    repeats = 40 if group.size == 1 else 2 if size > 1 << 20 or count > 1 else 20
+    for name, call in list(calls.items()) * ROUNDS:
+        await group.barrier()
+        for _ in range(repeats):
+            started = time.perf_counter()
+            await call(arrays)
+            times[name].append((time.perf_counter() - started) / count)
+    slowest = await group.all_reduce(np.array([statistics.median(each) for each in times.values()]), "max")
+    return dict(zip(calls, slowest.tolist(), strict=True))
+
+
+async def measure(group: aiocoll.Group, sizes: list[int], directory: str | None) -> tuple[int, dict[int, Row], Row]:
+    """The number of GPUs, a row for each size, and one for calls in flight together."""
     import cupy
 
     gpus = cupy.cuda.runtime.getDeviceCount()
     if group.size > gpus:
         os.environ.update(NCCL_HOSTID=f"rank{group.rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     cupy.cuda.Device(group.rank % gpus).use()
-    table = {}
     async with contextlib.AsyncExitStack() as stack:
-        calls: dict[str, Call] = {OURS: group.all_reduce}
+        calls: dict[str, Call] = {OURS: functools.partial(ours, group)}
         if directory is not None:  # first, so that all three use the NCCL that torch was built for
             calls |= await stack.enter_async_context(torch_nccl(group, group.rank % gpus, directory))
         calls |= await stack.enter_async_context(bare_nccl(group))
-        for size in sizes:
-            x = cupy.empty(size // 4, "float32")
-            for name, call in calls.items():
-                cupy.copyto(x, cupy.asarray(np.ones(x.size, np.float32)))
-                cupy.cuda.get_current_stream().synchronize()
-                await call(x)
-                if not (x.get() == group.size).all():
-                    raise AssertionError(f"{name} gave a wrong sum at {size} bytes")
-            times: dict[str, list[float]] = {name: [] for name in calls}
-            for name, call in list(calls.items()) * ROUNDS:
-                await group.barrier()
-                for _ in range(3 if size > 1 << 20 else 40):
-                    started = time.perf_counter()
-                    await call(x)
-                    times[name].append(time.perf_counter() - started)
-            slowest = await group.all_reduce(np.array([statistics.median(each) for each in times.values()]), "max")
-            table[size] = dict(zip(calls, slowest.tolist(), strict=True))
-    return gpus, table
+        table = {size: await time_calls(group, calls, size, 1) for size in sizes}
+        return gpus, table, await time_calls(group, calls, PIPELINED_BYTES, IN_FLIGHT)
 
 
-def report(ranks: int, gpus: int, table: dict[int, dict[str, float]]) -> bool:
+def report(ranks: int, gpus: int, table: dict[int, Row], pipelined: Row) -> bool:
     """Whether the target for this number of ranks is met."""
     note = " (sharing: not multi-GPU figures)" if ranks > gpus else ""
     largest = table[max(table)]
@@ -111,6 +126,11 @@ def report(ranks: int, gpus: int, table: dict[int, dict[str, float]]) -> bool:
     print(f"{'bytes':>10}", *(f"{name:>16}" for name in largest))
     for size, row in table.items():
         print(f"{size:10}", *(f"{seconds * 1e6:16.1f}" for seconds in row.values()))
+    print(
+        f"{PIPELINED_BYTES:10}",
+        *(f"{seconds * 1e6:16.1f}" for seconds in pipelined.values()),
+        f"each, {IN_FLIGHT} in flight",
+    )
     if ranks > 1:
         share = largest[BARE] / largest[OURS]
         print(f"{share:.1%} of bare NCCL's bandwidth at {max(table)} bytes (target: at least 95%)")

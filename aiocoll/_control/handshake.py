@@ -20,7 +20,7 @@ from .._fork import close_in_child
 from ..errors import AuthError
 from .addresses import family_of, resolve, show, socket_name
 
-VERSION = 2
+VERSION = 3
 DIAL_TIMEOUT = 30.0
 OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 # Errors that say what this machine lacks, and nothing of the peer.

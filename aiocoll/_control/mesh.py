@@ -139,6 +139,7 @@ class Mesh:
     def _abort_attachment(self) -> None:
         if self.broken and self._attachment and not self._aborting:
             self._aborting = self.spawn(in_daemon_thread(self._attachment.abort))
+            self._aborting.add_done_callback(lambda _: self.core.release_all())
 
     def on_event(self, kind: int, peer: int, detail: Any) -> None:
         if kind == NOTE:

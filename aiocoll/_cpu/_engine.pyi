@@ -25,8 +25,19 @@ def skip_frames_under(prefix: str, /) -> None:
 @final
 class Call:
     def __init__(
-        self, kind: int, signature: int, facts: bytes, peer: int, tag: int, into_blob: bool, held: bool, /
-    ) -> None: ...
+        self,
+        kind: int,
+        signature: int,
+        facts: bytes,
+        peer: int,
+        tag: int,
+        into_blob: bool,
+        held: bool,
+        stream: int | None,
+        /,
+    ) -> None:
+        """A held call is run by a backend. With a `stream` it also takes a place in a GPU's launch order."""
+
     def add_stage(
         self,
         outgoing: list[Any],
@@ -49,6 +60,9 @@ class Port:
     def wait(self, seconds: float, /) -> bool:
         """Whether there are events to take."""
 
+    def watch(self, query: int, streams: list[list[int]], seconds: float, /) -> list[tuple[int, int]]:
+        """Wait also for each stream's CUDA events, through `cuEventQuery`. Gives how many are done, and any error."""
+
     def take(self, wait: float, /) -> list[tuple[Any, int, int, int, Any]]:
         """Events as (entry, id, kind, peer, detail). The detail is blobs by number, an integer or an exception."""
 
@@ -58,6 +72,14 @@ class Port:
     def interrupt(self) -> None: ...
     def mark_turn(self) -> None:
         """Note that the loop has run other tasks."""
+
+@final
+class LaunchOrder:
+    """Each port has one. This is for the simulator."""
+
+    def propose(self, call: int, stream: int, /) -> int: ...
+    def decide(self, call: int, time: int, /) -> list[int]: ...
+    def withdraw(self, call: int, /) -> list[int]: ...
 
 @final
 class Engine:
@@ -82,7 +104,10 @@ class Engine:
 @final
 class Group:
     def start(self, call: Call, source: Any, target: Any, flags: int, timeout: float, port: Port, entry: Any, /) -> int:
-        """The op's id, if events follow. The engine holds no array: `entry` must."""
+        """The op's id, if events follow. The engine holds no array: `entry` must.
+
+        For a held call `source` is the job, and `target` is ignored. The job's port gets a weak reference to it.
+        """
 
     def cancel(self, id: int, port: Port, /) -> None:
         """A receive whose success still waits in `port` puts its message back, and ends withdrawn instead."""
@@ -90,8 +115,11 @@ class Group:
     def reject(self, id: int, /) -> None:
         """Break the group because a held op does not match the peers'."""
 
-    def release(self, id: int, /) -> None:
-        """End a held op well."""
+    def release(self, ids: list[int], /) -> None:
+        """The backend has finished with these held ops. Until then they cannot end, even on a broken group."""
+
+    def release_all(self) -> None:
+        """Once the group is broken, and its backend has stopped."""
 
     def rematch(self, receive: Call, /) -> None:
         """Once a receive has ended withdrawn: let those that still wait have any message that it put back."""
@@ -100,6 +128,9 @@ class Group:
     def post_note(self, peer: int, note: bytes, /) -> None: ...
     def exclude(self, peer: int, /) -> None: ...
     def close(self, patience: float, /) -> None: ...
+    def working(self) -> bool:
+        """False from the moment that it breaks, which is before `fault` can say why."""
+
     def fault(self) -> tuple[Any, ...] | None: ...
     def survey(self) -> list[tuple[Any, ...]]:
         """Each rank's status, as of its last heartbeat."""

@@ -28,6 +28,7 @@ class Buffer(enum.IntEnum):
     SCRATCH = 2  # held whole for the call, so only for small arrays
     WINDOW = 3  # the offset numbers a block of which only the segments in flight are held
     BLOB = 4  # the offset numbers a buffer that takes the size of what it receives
+    LAUNCH_TIME = 5  # stands for IN and OUT where ranks agree on a GPU call's place in the launch order
 
 
 class Span(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import msgpack
 
-from .._spec import VARIES, Spec
+from .._spec import VARIES, Spec, digest
 from . import _engine, tuning
 from .codes import COLLECTIVE, RECEIVE, SEND
 from .plan import WHOLE, Buffer, Copy, Layout, Receive, Reduce, Send, Span, Task
@@ -26,15 +26,24 @@ class _Stage(NamedTuple):
     dtype: str = ""
     itemsize: int = 1
     base: int = 0  # where its part of the arrays starts, in bytes
+    finds_launch_time: bool = False
 
 
-def compile_call(spec: Spec, rank: int, layout: Layout) -> Program:
+def compile_call(
+    spec: Spec, rank: int, layout: Layout, group_id: str = "", backend: str | None = None, ordered: bool = False
+) -> Program:
+    """With a `backend` the engine only matches the call and, if it is `ordered`, places it in a GPU's launch order."""
+    spec = spec._replace(backend=backend)
     kind = COLLECTIVE if spec.peer < 0 else SEND if spec.name.startswith("send") else RECEIVE
     facts, held = msgpack.packb(spec.facts()), spec.backend is not None
-    call = _engine.Call(kind, spec.signature(), facts, spec.peer, spec.tag, spec.name == "recv_object", held)
+    stream = digest((group_id, spec.pair(rank))) if ordered else None
+    call = _engine.Call(kind, spec.signature(), facts, spec.peer, spec.tag, spec.name == "recv_object", held, stream)
     stages = _stages(spec, rank, layout) if kind == COLLECTIVE else []
+    if stages and ordered:
+        stages.append(_Stage(tuning.all_reduce(rank, layout, 1, 8), "uint64", 8, finds_launch_time=True))
     for stage in stages:
-        plan, divisor = stage.choice.schedule, len(layout) if spec.op == "avg" else 1
+        op = "max" if stage.finds_launch_time else spec.op or ""
+        plan, divisor = stage.choice.schedule, len(layout) if op == "avg" else 1
         call.add_stage(
             [_task(task, stage, divisor) for task in plan.outgoing],
             [_task(task, stage, divisor) for task in plan.incoming],
@@ -43,7 +52,7 @@ def compile_call(spec: Spec, rank: int, layout: Layout) -> Program:
             plan.windows,
             plan.depth,
             stage.dtype,
-            spec.op or "",
+            op,
             stage.choice.widened,
         )
     return Program(call, spec, spec.backend or (stages[0].choice.name if stages else "mailbox"))
@@ -101,9 +110,10 @@ def _task(task: Task, stage: _Stage, divisor: int) -> tuple[Any, ...]:
 
     def in_bytes(span: Span) -> tuple[int, int, int, bool]:
         offset = span.offset if span.buffer in (Buffer.WINDOW, Buffer.BLOB) else span.offset * stage.itemsize
-        base = stage.base if span.buffer in (Buffer.IN, Buffer.OUT) else 0
+        callers = span.buffer in (Buffer.IN, Buffer.OUT)
+        buffer = Buffer.LAUNCH_TIME if callers and stage.finds_launch_time else span.buffer
         size = WHOLE if span.length == WHOLE else span.length * stage.itemsize
-        return int(span.buffer), base + offset, size, span.wide
+        return int(buffer), stage.base * callers + offset, size, span.wide
 
     step = task.step
     sources: tuple[Span | int, ...] = ()

@@ -1,5 +1,6 @@
 """Arrays on a GPU, through CuPy's NCCL bindings. Importing this package imports neither."""
 
-from .backend import NcclBackend
+from .job import GpuJob
+from .offload import NcclOffload
 
-__all__ = ["NcclBackend"]
+__all__ = ["GpuJob", "NcclOffload"]

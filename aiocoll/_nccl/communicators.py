@@ -1,10 +1,9 @@
 """The lives of a group's NCCL communicators: every step that can block for ever has a way out."""
 
-import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 from .._values import name_ranks
 from ..backend import Context
@@ -15,50 +14,51 @@ ENQUEUE_PATIENCE = 1.0
 BLAME_PATIENCE = 0.5
 TEARDOWN_PATIENCE = 3.0
 
+Pair: TypeAlias = tuple[int, int] | None  # a sender and a receiver, or None for the collectives
+Call: TypeAlias = tuple[Any, ...]  # a communicator's method, then its arguments but for the stream
+
 
 class Communicator:
     def __init__(self, device: Device, handle: Any, aborted: threading.Event) -> None:
         self._device, self._handle, self._aborted = device, handle, aborted
         self._turn = threading.Lock()  # NCCL allows one thread in a communicator at a time
 
-    @contextlib.contextmanager
-    def _entered(self) -> Iterator[Any]:
+    def enqueue(self, calls: Sequence[Call], stream: int) -> None:
+        """Launch calls as one. Blocks while NCCL connects to a new peer."""
+        self._inside(self._launch, calls, stream)
+
+    def verify(self) -> None:
+        """A kernel that lost its peer may end just as one that succeeded does."""
+        self._inside(self._handle.check_async_error)
+
+    def _inside(self, function: Callable[..., None], *arguments: Any) -> None:
         try:
             with self._turn:
                 _check(self._aborted)
-                yield self._handle
+                function(*arguments)
         except self._device.nccl.NcclError:
             # It may only echo a peer's death, which the engine is about to report under the right name.
             self._aborted.wait(BLAME_PATIENCE)
             raise
 
-    def enqueue(self, calls: Sequence[tuple[Any, ...]]) -> None:
-        """Launch calls as one, each a method's name and its arguments. Blocks while NCCL connects to a new peer."""
-        nccl, stream = self._device.nccl, self._device.stream
-        with self._entered() as handle:
+    def _launch(self, calls: Sequence[Call], stream: int) -> None:
+        nccl, grouped = self._device.nccl, len(calls) > 1
+        if grouped:
             nccl.groupStart()
-            try:
-                for name, *arguments in calls:
-                    getattr(handle, name)(*arguments, stream)
-            finally:
+        try:
+            for name, *arguments in calls:
+                getattr(self._handle, name)(*arguments, stream)
+        finally:
+            if grouped:
                 nccl.groupEnd()
-
-    def verify(self) -> None:
-        """A kernel that was aborted, or lost its peer, ends just as one that succeeded does."""
-        with self._entered() as handle:
-            handle.check_async_error()
 
     def abort(self) -> None:
         # If the turn does not come, its holder waits for a peer that will never call, and only aborting frees it.
         alone = self._turn.acquire(timeout=ENQUEUE_PATIENCE)
         if alone:
             self._turn.release()  # nobody enters from now on
-        self._device.use()
-        self._handle.abort()
-
-    def destroy(self) -> None:
-        self._device.use()
-        self._handle.destroy()
+        with self._device.current:
+            self._handle.abort()
 
 
 class Communicators:
@@ -66,29 +66,28 @@ class Communicators:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._made: dict[tuple[int, int] | None, Communicator] = {}
+        self._made: dict[Pair, Communicator] = {}
         self._aborted = threading.Event()
         self._changed = threading.Condition()
 
-    def get(self, device: Device, pair: tuple[int, int] | None) -> Communicator:
-        """Each is asked for by one thread only."""
+    def get(self, device: Device, pair: Pair) -> Communicator:
+        """With `device` current. Making one blocks until the peers do too."""
         return self._made.get(pair) or self._create(device, pair)
 
-    def _create(self, device: Device, pair: tuple[int, int] | None) -> Communicator:
+    def _create(self, device: Device, pair: Pair) -> Communicator:
         context, nccl = self._context, device.nccl
         ranks = pair or range(context.size)
         index = ranks.index(context.rank)
-        device.use()
         # Also the barrier before creation, which cannot be interrupted and so is entered only once all have come.
         card = [device.place(), None if index else nccl.get_unique_id()]
         cards = context.exchange(card, topic=f"nccl {pair or 'all'}", ranks=ranks)
-        _refuse_shared_gpu(ranks, [tuple(place) for place, _ in cards])
+        refuse_shared_gpu(ranks, [tuple(place) for place, _ in cards])
         failures: list[Exception] = []
 
         def create() -> None:
             try:
-                device.use()
-                made = Communicator(device, nccl.NcclCommunicator(len(ranks), cards[0][1], index), self._aborted)
+                with device.current:
+                    made = Communicator(device, nccl.NcclCommunicator(len(ranks), cards[0][1], index), self._aborted)
             except Exception as error:
                 self._aborted.wait(BLAME_PATIENCE)
                 with self._changed:
@@ -113,24 +112,16 @@ class Communicators:
                 )
             return self._made[pair]
 
-    def verify(self, pair: tuple[int, int] | None) -> None:
+    def verify(self, pair: Pair) -> None:
         if made := self._made.get(pair):
             made.verify()
-        _check(self._aborted)
 
     def abort(self) -> None:
-        _together(each.abort for each in self._retire())
-
-    def close(self) -> None:
-        # Not abort: what this rank has sent may still be on its way out.
-        _together(each.destroy for each in self._retire())
-
-    def _retire(self) -> list[Communicator]:
         with self._changed:
             self._aborted.set()
             made, self._made = self._made, {}
             self._changed.notify_all()
-        return list(made.values())
+        _together(each.abort for each in made.values())
 
 
 def _check(aborted: threading.Event) -> None:
@@ -138,7 +129,7 @@ def _check(aborted: threading.Event) -> None:
         raise DeviceError("the group's NCCL communicators were aborted")
 
 
-def _refuse_shared_gpu(ranks: Sequence[int], places: list[tuple[str, ...]]) -> None:
+def refuse_shared_gpu(ranks: Sequence[int], places: list[tuple[str, ...]]) -> None:
     sharing: dict[tuple[str, ...], list[int]] = {}
     for rank, place in zip(ranks, places, strict=True):
         sharing.setdefault(place, []).append(rank)

@@ -1,27 +1,16 @@
-"""A rank's GPU: whether it can be used, and the streams on which calls run."""
+"""A rank's GPU: whether it can be used, and the events that tie its streams together."""
 
 import contextlib
 import importlib
 import os
 import socket
 import sys
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from .._arrays import Array, import_cupy, producer_streams
+from .._cuda import WHICH_EXTRA, import_cupy, is_capturing, on_device, start_driver
 from ..errors import DeviceError
-
-
-def current_ordinal() -> int:
-    """This thread's device, found without starting CUDA, which takes long."""
-    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    if torch is not None and torch.cuda.is_initialized():
-        return int(torch.cuda.current_device())
-    with contextlib.suppress(RuntimeError):  # no driver, which `Device` will explain
-        return 0 if cupy is None else int(cupy.cuda.runtime.getDevice())
-    return 0
 
 
 class Device:
@@ -29,6 +18,7 @@ class Device:
 
     def __init__(self, ordinal: int, rank: int) -> None:
         self.ordinal, self.cupy = ordinal, import_cupy()
+        start_driver()
         try:
             count = self.cupy.cuda.runtime.getDeviceCount()
         except RuntimeError as error:
@@ -45,11 +35,9 @@ class Device:
             )
         self.nccl = importlib.import_module("cupy.cuda.nccl")
         if not self.nccl.available:
-            raise DeviceError(
-                f"rank {rank} has CuPy, but CuPy cannot load NCCL. Install the extra that fits your CUDA version: "
-                "aiocoll[cuda12] or aiocoll[cuda13]."
-            )
-        self._lane = threading.local()
+            raise DeviceError(f"rank {rank} has CuPy, but CuPy cannot load NCCL. {WHICH_EXTRA}")
+        self.current = on_device(ordinal)
+        self.spare_events: list[Any] = []  # making and freeing one would each give up the GIL
 
     def place(self) -> list[str]:
         """Equal for two ranks that NCCL takes to be on one GPU."""
@@ -59,40 +47,28 @@ class Device:
         host = os.environ.get("NCCL_HOSTID") or socket.gethostname() + boot
         return [host, self.cupy.cuda.Device(self.ordinal).pci_bus_id]
 
-    def use(self) -> None:
-        """Only for threads of our own: the caller's current device is never changed."""
-        self.cupy.cuda.runtime.setDevice(self.ordinal)
+    def torch_stream(self) -> int:
+        """This thread's current one. Not through `torch.cuda.current_stream`, which takes several microseconds."""
+        return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(self.ordinal))
 
-    def mark(self, arrays: Sequence[Array]) -> list[Any]:
-        """In the caller's thread: events that follow the work which may still produce or read `arrays`."""
-        cuda, torch = self.cupy.cuda, sys.modules.get("torch")
-        with cuda.Device(self.ordinal):
-            streams = {cuda.get_current_stream().ptr, *producer_streams(arrays)}
-            if torch is not None and torch.cuda.is_initialized():
-                streams.add(torch.cuda.current_stream(self.ordinal).cuda_stream)
-            events = [cuda.Event(disable_timing=True) for _ in streams]
-            for event, stream in zip(events, streams, strict=True):
-                cuda.runtime.eventRecord(event.ptr, stream)
-        return events
+    def current_streams(self) -> set[int]:
+        """This thread's, in CuPy and in torch."""
+        streams, torch = {self.cupy.cuda.get_current_stream(self.ordinal).ptr}, sys.modules.get("torch")
+        if torch is not None and torch.cuda.is_initialized():
+            streams.add(self.torch_stream())
+        return streams
 
-    @contextlib.contextmanager
-    def after(self, marks: list[Any]) -> Iterator[None]:
-        """In a lane: what is launched inside runs on the lane's stream after `marks`, and has finished on leaving."""
-        lane, cuda = self._lane, self.cupy.cuda
-        if not hasattr(lane, "stream"):
-            self.use()
-            # Neither waits for the default stream, nor spins on the processor.
-            lane.stream, lane.finished = cuda.Stream(non_blocking=True), cuda.Event(block=True, disable_timing=True)
-        with lane.stream:
-            for mark in marks:
-                lane.stream.wait_event(mark)
-            try:
-                yield
-            finally:
-                lane.finished.record(lane.stream)
-                lane.finished.synchronize()
-
-    @property
-    def stream(self) -> int:
-        """This lane's."""
-        return int(self._lane.stream.ptr)
+    def mark(self, streams: Iterable[int]) -> list[Any]:
+        """An event for each stream, which follows all that it holds now."""
+        marks = []
+        with self.current:
+            for stream in streams:
+                if is_capturing(stream):
+                    raise RuntimeError("a call cannot be part of a CUDA graph: make it before or after the capture")
+                try:
+                    event = self.spare_events.pop()
+                except IndexError:
+                    event = self.cupy.cuda.Event(disable_timing=True)
+                self.cupy.cuda.runtime.eventRecord(event.ptr, stream)
+                marks.append(event)
+        return marks

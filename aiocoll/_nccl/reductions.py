@@ -20,30 +20,32 @@ class Recipe(NamedTuple):
 
     dtype: str = ""
     op: str = ""
+    itemsize: int = 0
     encode: Callable[[Any], Any] | None = None
     decode: Callable[[Any], Any] | None = None
     fold: str = ""
 
-    @property
-    def itemsize(self) -> int:
-        return 2 if self.dtype == "bfloat16" else np.dtype(self.dtype).itemsize
+
+def _as(dtype: str, op: str, *coding: Callable[[Any], Any]) -> Recipe:
+    itemsize = 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
+    return Recipe(f"NCCL_{dtype.upper()}", f"NCCL_{op.upper()}", itemsize, *coding)  # type: ignore[arg-type]
 
 
 @functools.cache
 def recipe_for(dtype: str, op: str) -> Recipe:
     if dtype == "bool":
         if op == "bxor":  # a sum keeps its parity when it wraps
-            return Recipe("uint8", "sum", lambda x: x.astype("uint8"), lambda x: x & 1)
-        return Recipe("uint8", _ON_BOOL[op])
+            return _as("uint8", "sum", lambda x: x.astype("uint8"), lambda x: x & 1)
+        return _as("uint8", _ON_BOOL[op])
     if op in ("band", "bor", "bxor") or (op == "prod" and dtype.startswith("complex")):
         return Recipe(fold=_FOLDS[op])
     if dtype.startswith("complex"):
-        return Recipe("float32" if dtype == "complex64" else "float64", op)
+        return _as("float32" if dtype == "complex64" else "float64", op)
     if dtype in ("int16", "uint16"):
-        return Recipe("int32", op, lambda x: x.astype("int32"), lambda x: x.astype(dtype))
+        return _as("int32", op, lambda x: x.astype("int32"), lambda x: x.astype(dtype))
     if dtype in _INFINITY and op in ("min", "max"):
         return _by_order(dtype, op)
-    return Recipe(dtype, op)
+    return _as(dtype, op)
 
 
 def _by_order(dtype: str, op: str) -> Recipe:
@@ -61,4 +63,4 @@ def _by_order(dtype: str, op: str) -> Recipe:
         nan = (_INFINITY[dtype] - (x & magnitude)) >> (width - 1)  # all ones for a NaN, else zero
         return ((flip(x) & ~nan) | (nan & winner)).astype(wire, copy=False)
 
-    return Recipe(wire, op, encode, lambda x: flip(x.astype(bits, copy=False)))
+    return _as(wire, op, encode, lambda x: flip(x.astype(bits, copy=False)))

@@ -72,6 +72,8 @@ class GradientAverager:
         if errors := [each.op.error for each in started if each.op.error]:
             raise errors[0]
         for bucket, (_, gradients, used) in zip(self._buckets, started, strict=True):
+            if all(parameter.grad is not None for parameter in bucket):
+                continue  # without reading `used` back from a GPU
             for parameter, gradient, share in zip(bucket, gradients, used.tolist(), strict=True):
                 if share and parameter.grad is None:
                     parameter.grad = gradient
@@ -115,7 +117,8 @@ class GradientAverager:
     def _start_next(self) -> None:
         bucket = self._buckets[len(self._started)]
         gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in bucket]
-        used = torch.tensor([each.grad is not None for each in bucket], dtype=torch.float32, device=bucket[0].device)
+        used = torch.tensor([each.grad is not None for each in bucket], dtype=torch.float32, device="cpu")
+        used = used.to(bucket[0].device, non_blocking=True)  # or backward() would wait for the GPU at each bucket
         self._started.append(_Started(self._calls.all_reduce([*gradients, used], "avg"), gradients, used))
 
 

@@ -15,51 +15,65 @@ from .._control.mesh import Mesh
 from .._cpu import _engine
 from .._cpu.codes import DONE, EXPIRED, FAILED, NOT_PLAIN, WITHDRAWN, Cause
 from .._cpu.program import Program
-from .._offload import Job
+from .._nccl import GpuJob
 from .._pins import Pins, pin
 from .._router import Router
 from .._values import DEFAULT, seconds
-from .._work import Flight, outcome
+from .._work import Flight, log_timeout, outcome
 
 log = logging.getLogger("aiocoll")
 
 
 class Op:
-    """A call in flight. It has a port of its own, so whoever waits for it depends on no other thread."""
+    """A call in flight. It has a port of its own, so whoever waits for it depends on no other thread.
+
+    It is *usable* once it has ended or, if it orders streams, once it is launched: `follow` must then come before its
+    tensors are used.
+    """
 
     def __init__(self, mesh: Mesh, flight: Flight) -> None:
         self.port, self.id = _engine.Port(), 0
         self.pins: Pins | None = None
         self.ended = False
         self.error: Exception | None = None
-        self._mesh, self._flight = mesh, [flight]
-        self._relayed: list[tuple[int, Any]] = []
+        self._mesh = mesh
+        self._flight = flight
         self._callbacks: list[Callable[[], object]] = []
         self._patience: float | None = None  # of the wait that gave it up
+        job = flight[2]
+        self._job = job if isinstance(job, GpuJob) and job.orders_streams else None
+        if self._job is not None:
+            self._job.on_launch = self.port.interrupt
 
-    def relay(self, kind: int, detail: Any) -> None:
-        """How a backend's lane reports the end."""
-        self._relayed.append((kind, detail))
-        self.port.interrupt()
+    @property
+    def usable(self) -> bool:
+        return self.ended or ((job := self._job) is not None and job.launched and self._mesh.core.working())
 
     def poll(self, wait: float = 0.0) -> bool:
-        """Whether it has ended. The thread that finds out runs the callbacks."""
+        """Whether it has ended. The thread that finds it usable runs the callbacks."""
         if not self.ended:
             for _, _, kind, _, detail in self.port.take(wait):
                 self.end(kind, detail)
-            for kind, detail in _drain(self._relayed):
-                self.end(kind, detail)
+            if self._callbacks and self.usable:
+                self._call_back()
         return self.ended
 
-    def when_ended(self, callback: Callable[[], object]) -> None:
+    def poll_usable(self, wait: float = 0.0) -> bool:
+        self.poll(0.0 if self.usable else wait)
+        return self.usable
+
+    def when_usable(self, callback: Callable[[], object]) -> None:
         self._callbacks.append(callback)
-        if self.ended:
+        if self.usable:
             self._call_back()
 
-    def wait(self, limit: float = math.inf) -> None:
-        """Block until it has ended. After `limit` seconds, or on Ctrl-C, give it up."""
+    def wait(self, limit: float | None = None) -> None:
+        """Block until it is usable or, with a `limit`, has ended. After that, or on Ctrl-C, give it up."""
         try:
-            if not self._ends_within(limit, raise_if_cancelled):
+            if limit is None:
+                while not self.poll_usable(SIGNAL_CHECK):
+                    raise_if_cancelled()
+            elif not self._ends_within(limit, raise_if_cancelled):
                 self._patience = limit
                 self.give_up()
                 self._ends_within(math.inf)
@@ -67,6 +81,18 @@ class Op:
             self.give_up()
             self._ends_within(CANCEL_PATIENCE)
             raise
+
+    def follow(self) -> None:
+        """Make torch's current stream wait for the call, which is usable. Its tensors are then the caller's again."""
+        if (job := self._job) is None:
+            return
+        job.follow()
+        if self.pins and (moved := self.pins.release()):
+            self.error = moved
+        # torch reuses freed memory on the stream that allocated it, which is safe only if that one has waited.
+        if job.gpu.torch_stream() == job.called_on:
+            job.inputs = job.outputs = []
+            self._flight = (*self._flight[:2], job, None, 0, None)
 
     async def wait_in_loop(self) -> None:
         """Cancelling ends only the wait."""
@@ -84,13 +110,14 @@ class Op:
             self._mesh.core.cancel(self.id, self.port)
 
     def end(self, kind: int, detail: Any) -> None:
-        flight, moved = self._flight.pop(), self.pins.release() if self.pins else None
+        flight, moved = self._flight, (self.pins.release() if self.pins else None) or self.error
+        self._flight, self._job = (*flight[:2], None, None, 0, None), None
         if kind == WITHDRAWN:
             self._mesh.core.rematch(flight[1].call)
         if kind == FAILED and detail == 1 and (fault := self._mesh._fault()).cause is Cause.CANCEL:
             if self._patience is not None:
                 fault = fault._replace(cause=Cause.TIMEOUT, timeout=self._patience)
-            log.error("%s", self._mesh.witness.explain(fault))
+            log_timeout(self._mesh.witness.explain(fault))
             self.error = self._mesh.witness.error(fault, at_fault=True)
         else:
             expired = kind == WITHDRAWN and self._patience is not None
@@ -127,20 +154,15 @@ def _drain(items: list[Any]) -> list[Any]:
 class Starter(Calls[Op]):
     """Shares the order of the group whose router it is given."""
 
-    def __init__(self, router: Router) -> None:
+    def __init__(self, router: Router, *, orders_streams: bool = False) -> None:
         super().__init__(router)
+        self._orders_streams = orders_streams
         self._pending: collections.deque[Op] = collections.deque()
 
-    def _start(
-        self, program: Program, source: Any, target: Any, flags: int, timeout: Timeout, result: Any, job: Job | None
-    ) -> Op:
+    def _start(self, program: Program, source: Any, target: Any, flags: int, timeout: Timeout, result: Any) -> Op:
         limit = self._op_timeout if timeout is DEFAULT else seconds(timeout, "timeout")
         op = Op(self._router.mesh, (self, program, source, target, flags, result))
-        if job is None:
-            op.id = self._core.start(program.call, source, target, flags, limit, op.port, op)
-        else:
-            job.deliver = op.relay
-            op.id = self._core.start(program.call, source, target, flags, limit, job.port, job)
+        op.id = self._core.start(program.call, source, target, flags, limit, op.port, op)
         if op.id == NOT_PLAIN:
             return NEEDS_CHECKS  # type: ignore[no-any-return]
         if op.id <= 0:

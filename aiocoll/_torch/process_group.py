@@ -1,5 +1,6 @@
 """`torch.distributed`'s calls in terms of ours. As in torch, only dtypes and numbers of elements must agree."""
 
+import os
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -39,7 +40,7 @@ class ProcessGroup(dist.ProcessGroup):
     def __init__(self, mesh: Mesh, store: Store, timeout: float) -> None:
         super().__init__(mesh.rank, mesh.size)  # type: ignore[call-arg]
         self._mesh, self._store, self._timeout = mesh, store, timeout
-        self._calls, self._watcher = Starter(Router(mesh)), Watcher()
+        self._calls, self._watcher = Starter(Router(mesh), orders_streams=not _waits_block()), Watcher()
         self._name = self._description = ""
         self._batch: list[Work] | None = None
 
@@ -215,6 +216,11 @@ class ProcessGroup(dist.ProcessGroup):
         if not rows and len(tensor) % size:
             raise ValueError(f"{size} ranks cannot share {len(tensor)} rows equally: give split sizes")
         return [count * tensor.shape[1:].numel() for count in rows or [len(tensor) // size] * size]
+
+
+def _waits_block() -> bool:
+    """torch's own switch, with the values that torch takes for true."""
+    return os.environ.get("TORCH_NCCL_BLOCKING_WAIT", "").strip().lower() in ("1", "y", "yes", "t", "true")
 
 
 def _op(opts: Any) -> str:

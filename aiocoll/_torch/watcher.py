@@ -1,4 +1,4 @@
-"""Notices the end of calls that nobody waits for, so that their futures complete."""
+"""Notices when calls that nobody waits for become usable, so that their futures complete."""
 
 import contextlib
 import logging
@@ -26,7 +26,7 @@ class Watcher:
         self._closed = False
 
     def watch(self, op: Op) -> None:
-        if op.poll():
+        if op.poll_usable():
             return
         fd = op.port.fileno()
         with self._lock:
@@ -39,7 +39,7 @@ class Watcher:
                 self._add_thread()
             self._ops[fd] = op
             self._epoll.register(fd, _ONCE)
-        op.when_ended(lambda: self._forget(fd))
+        op.when_usable(lambda: self._forget(fd))
 
     def close(self) -> None:
         if os.getpid() != self._pid:
@@ -84,6 +84,6 @@ class Watcher:
                 self._free += 1
 
     def _poll(self, fd: int) -> None:
-        if (op := self._ops.get(fd)) and not op.poll():
+        if (op := self._ops.get(fd)) and not op.poll_usable():
             with contextlib.suppress(FileNotFoundError):  # a waiting thread took the event, and has ended the call
                 self._epoll.modify(fd, _ONCE)

@@ -35,7 +35,7 @@ def control_frame(rng):
     call = struct.pack("<QQ", rng.choice(NUMBERS), rng.getrandbits(64))
     expulsion = struct.pack("<iB", rng.choice([0, 1, 2, -1]), rng.randrange(8))
     goodbye = call + struct.pack("<QQ", rng.choice(NUMBERS), rng.choice(NUMBERS))
-    bodies = [b"", status, call, call, status, fault, expulsion, goodbye, b"note", b"", b""]
+    bodies = [b"", status, call, call, status, fault, expulsion, goodbye, b"note", call[:8], b"", b"", b""]
     kind, body = rng.choice(list(enumerate(bodies)))
     return struct.pack("<IB", len(body), kind) + body
 

@@ -40,15 +40,20 @@ async def run_ranks(real, function, size, *args, **options):
     return await run_in_processes(_rank, size, real, where, args, **options)
 
 
+def take_gpu(cupy, rank, size):
+    count = cupy.cuda.runtime.getDeviceCount()
+    if size > count:  # NCCL lets ranks share a GPU if it takes them to be on different hosts
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    cupy.cuda.Device(rank % count).use()
+    return rank % count
+
+
 async def _rank(group, real, where, args):
     if not real:
         sys.path.insert(0, STAND_IN)
     import cupy
 
-    count = cupy.cuda.runtime.getDeviceCount()
-    if group.size > count:  # NCCL lets ranks share a GPU if it takes them to be on different hosts
-        os.environ.update(NCCL_HOSTID=f"rank{group.rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-    cupy.cuda.Device(group.rank % count).use()
+    take_gpu(cupy, group.rank, group.size)
     spec = importlib.util.spec_from_file_location("rank_tests", where[0])
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     return await getattr(module, where[1])(group, cupy, *args)
@@ -64,10 +69,19 @@ async def another_job(group):
         await group.barrier()
 
 
+def is_stand_in(cupy):
+    return hasattr(cupy, "_STAND_IN")
+
+
+def allow_many_devices(cupy):
+    if is_stand_in(cupy):
+        cupy._rules.many_devices = True
+
+
 @contextlib.contextmanager
 def held(cupy, stream):
     """Keep `stream` busy, as a long kernel would, until the block ends."""
-    if hasattr(cupy, "STAND_IN"):
+    if is_stand_in(cupy):
         stream.launch_host_func(threading.Event.wait, gate := threading.Event())
         release = gate.set
     else:
@@ -78,7 +92,7 @@ def held(cupy, stream):
             cupy.RawKernel(_HOLD, "hold")((1,), (1,), (np.uint64(memory.ptr),))
         release = functools.partial(setattr, flag, "value", 1)
     try:
-        yield
+        yield True
     finally:
         release()
         stream.synchronize()
@@ -91,6 +105,13 @@ def values(rank, length=1000):
 async def check_sum(group, cupy):
     x = await group.all_reduce(cupy.asarray(values(group.rank)))
     same(x.get(), sum(map(values, range(group.size))))
+
+
+async def until(condition):
+    """For what happens inside the backend, which tells nobody."""
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.001)
 
 
 async def still_pending(*works):

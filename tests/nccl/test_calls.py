@@ -8,10 +8,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 from conformance import UFUNCS, Checks, check_every_call, same
-from nccl.rig import another_job, check_sum, values
+from nccl.rig import another_job, check_sum, is_stand_in, values
 
 import aiocoll
-from aiocoll._nccl import backend
+from aiocoll._nccl import launch
 
 get = operator.methodcaller("get")
 
@@ -30,7 +30,7 @@ async def test_every_call_conforms(on, size):
 
 
 async def reduce_every_way(group, cupy):
-    backend.FOLD_BYTES = 64  # several pieces, the last one short
+    launch.FOLD_BYTES = 64  # several pieces, the last one short
     ordered, bitwise = ["sum", "prod", "min", "max"], ["band", "bor", "bxor"]
     whole = ["bool", *(f"{sign}int{width}" for sign in ("", "u") for width in (8, 16, 32, 64))]
     table = dict.fromkeys(whole, ordered + bitwise) | dict.fromkeys(["complex64", "complex128"], ("sum", "avg", "prod"))
@@ -127,10 +127,10 @@ async def start_with_device(group, cupy):
     async with another_job(group) as job:
         for options in {"device": cupy.cuda.Device().id}, {"backend": "nccl"}:
             async with aiocoll.init(**job, **options) as ready:
-                assert list(ready._router.offload().backend._communicators._made) == [None]
+                assert list(ready._router.offload()._communicators._made) == [None]
                 await check_sum(ready, cupy)
                 assert await ready.all_reduce(np.ones(1)) == 2
-            assert not getattr(cupy.cuda.nccl, "alive", None)
+            assert not getattr(cupy.cuda.nccl, "_alive", None)
 
 
 async def test_init_with_a_device_makes_the_communicator_and_close_frees_it(on):
@@ -150,3 +150,29 @@ async def conform_with_tensors(group, cupy):
 async def test_cuda_tensors_conform(on_cuda):
     pytest.importorskip("torch")
     await on_cuda(conform_with_tensors, 2)
+
+
+async def average_alone(group, cupy):
+    x = values(1, 4097)
+    for call in group.all_reduce, group.reduce_scatter:
+        same(get(await call(cupy.asarray(x), "avg", out=cupy.asarray(0 * x))), x)
+
+
+async def test_the_average_of_one_rank_is_its_whole_array(on):
+    await on(average_alone, 1)
+
+
+async def call_from_a_new_thread(group, cupy):
+    def call():
+        results = [group.blocking.all_gather(each) for each in (x, ByDLPack(x))]
+        return results, 0 if is_stand_in(cupy) else cupy.cuda.driver.ctxGetCurrent()  # the stand-in looks by itself
+
+    x = cupy.asarray(values(group.rank))
+    results, context = await asyncio.to_thread(call)
+    assert context == 0
+    for result in results:
+        same(get(result), np.stack([values(0), values(1)]))
+
+
+async def test_a_thread_that_has_chosen_no_device_gets_no_context(on):
+    await on(call_from_a_new_thread, 2)

@@ -10,12 +10,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from nccl.rig import another_job, check_sum, held, still_pending, values
+from nccl.rig import allow_many_devices, another_job, check_sum, held, still_pending, values
 
 import aiocoll
 from aiocoll import AbortedError, DeviceError, MismatchError, OpTimeoutError, PeerLostError
 from aiocoll._offload import ABORT_PATIENCE
-from aiocoll.testing import run_in_processes
+from aiocoll.testing import run_in_loop, run_in_processes
 
 
 async def recovered(group, cupy):
@@ -108,7 +108,7 @@ async def stall_inside_nccl(group, cupy):
             return real(*args)
 
         setattr(nccl, step, late)
-        work = group.all_reduce(x)
+        work = group.all_reduce([x[:5], x[5:]])
         await entered.wait()
         await group.store.barrier(f"entered {step}", group.rank, 2)
         setattr(nccl, step, real)
@@ -127,7 +127,7 @@ async def stall_inside_nccl(group, cupy):
     for thread in threading.enumerate():
         if thread.name == "aiocoll-nccl":
             await asyncio.to_thread(thread.join)
-    assert len(nccl.alive) == 1  # those that came too late were aborted too
+    assert len(nccl._alive) == 1  # those that came too late were aborted too
 
 
 async def test_abort_frees_a_call_blocked_in_creation_or_in_an_enqueue(on_standin):
@@ -152,6 +152,7 @@ async def test_a_device_error_in_mid_call_frees_the_others(on):
 
 
 async def ask_for_wrong_devices(group, cupy):
+    allow_many_devices(cupy)
     os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")  # NCCL reads them once
     count, own = cupy.cuda.runtime.getDeviceCount(), cupy.cuda.Device().id
     async with another_job(group) as job:
@@ -170,7 +171,44 @@ async def test_a_device_past_the_count_or_shared_is_named_on_every_rank(on):
     await on(ask_for_wrong_devices, 2)
 
 
+async def share_a_gpu_in_one_process(group, cupy):
+    with pytest.raises((DeviceError, AbortedError), match="ranks 0, 1 use the same GPU"):
+        await run_in_loop(check_sum, 2, cupy)
+
+
+async def test_ranks_of_one_process_that_share_a_gpu_are_told_so(on):
+    await on(share_a_gpu_in_one_process, 1)
+
+
+async def fail_on_the_device(group, cupy):
+    import cupy.cuda.nccl as nccl
+
+    await check_sum(group, cupy)
+    for cause in "NCCL_ERROR_REMOTE_ERROR", "CUDA failed while running a call":
+        await group.barrier()
+        x = cupy.asarray(values(group.rank))
+        if group.rank == 0:
+            with held(cupy, cupy.cuda.get_current_stream()):  # so that rank 1's kernel hangs
+                work = group.all_reduce(x)
+                await group.wait_broken()
+        else:
+            if cause.startswith("NCCL"):
+                next(iter(nccl._alive))._lost = True
+            else:
+                cupy.cuda._failure = 700
+            work = group.all_reduce(x)
+        with pytest.raises(DeviceError if group.rank else AbortedError, match=cause):
+            await work
+        cupy.cuda._failure = 0
+        group = await recovered(group, cupy)
+
+
+async def test_a_failed_link_or_kernel_is_an_error_long_before_the_timeout(on_standin):
+    await on_standin(fail_on_the_device, 2)
+
+
 async def pass_another_devices_array(group, cupy):
+    allow_many_devices(cupy)
     await check_sum(group, cupy)
     await group.barrier()
     with cupy.cuda.Device(0):
@@ -237,17 +275,20 @@ async def test_a_tensor_without_cupy_is_refused_and_the_others_hear():
     assert all("aiocoll[cuda13]" in seen for seen in await run_in_processes(pass_a_tensor_without_cupy, 2))
 
 
-async def keep_time(group, cupy):
+async def keep_time(group):
     async def tick():
         while True:
             before = time.monotonic()
             await asyncio.sleep(0.001)
             gaps.append(time.monotonic() - before)
 
-    import cupy.cuda.nccl  # loading the library holds the GIL
+    import cupy.cuda.nccl  # loading libraries holds the GIL
 
-    gaps, x, y = [], cupy.asarray(values(0)), cupy.asarray(values(1))
+    os.environ.update(NCCL_HOSTID=f"rank{group.rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    gaps = []
     ticker = asyncio.create_task(tick())
+    async with another_job(group) as job, aiocoll.init(**job, device=0):  # which starts CUDA
+        x, y = await asyncio.to_thread(lambda: (cupy.asarray(values(0)), cupy.asarray(values(1))))
     await group.all_reduce(x)
     await asyncio.gather(group.send(x, 1 - group.rank), group.recv(y, 1 - group.rank))
     await group.barrier()
@@ -257,5 +298,5 @@ async def keep_time(group, cupy):
     return max(gaps)
 
 
-async def test_cuda_loop_stays_free_through_creation_first_message_and_abort(on_cuda):
-    assert max(await on_cuda(keep_time, 2)) < 0.2  # each of those takes about half a second
+async def test_cuda_loop_stays_free_through_start_up_creation_first_message_and_abort(on_cuda):
+    assert max(await run_in_processes(keep_time, 2)) < 0.2  # each of those takes about half a second

@@ -1,11 +1,13 @@
-"""The example and the benchmark run."""
+"""The example, the benchmark and the checks of the torch backend run."""
 
+import json
 import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from nccl.rig import STAND_IN
 
 ROOT = Path(__file__).parents[2]
@@ -21,7 +23,21 @@ def test_cuda_example_learns(on_cuda):
     assert float(losses[-1]) < float(losses[0]) / 4
 
 
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_cuda_torch_backend(on_cuda, size, tmp_path):
+    pytest.importorskip("torch")
+    program, path = "tests/nccl/torch_program.py", os.pathsep.join([str(ROOT / "tests"), *sys.path])
+    try:
+        output("-m", "aiocoll", "run", "-n", str(size), program, tmp_path, PYTHONPATH=path)
+    finally:
+        ranks = [json.loads(file.read_text()) for file in sorted(tmp_path.glob("*.json"))]
+        print(*(f"{name}: {problem or 'passed'}" for each in ranks for name, problem in each.items()), sep="\n")
+    assert len(ranks) == size and not any(problem for each in ranks for problem in each.values())
+
+
 def test_benchmark_reports_on_the_standin():
     path = os.pathsep.join([STAND_IN, *sys.path])
-    report = output("benchmarks/gpu.py", "--no-torch", "--ranks", "2", "--sizes", "2097152", PYTHONPATH=path)
-    assert re.search(r"2097152 +[\d.]+ +[\d.]+\n.*% of bare NCCL's bandwidth", report)
+    report = output(
+        "benchmarks/gpu.py", "--no-torch", "--ranks", "2", "--sizes", "2097152", PYTHONPATH=path, STANDIN_LENIENT="1"
+    )
+    assert re.search(r"2097152 +[\d.]+ +[\d.]+\n.*100 in flight.*\n.*% of bare NCCL's bandwidth", report)

@@ -1,11 +1,18 @@
 """A call follows the work that its caller had queued, waits for nothing else, and keeps its arrays just long enough."""
 
+import contextlib
 import gc
+import logging
 import weakref
 
+import numpy as np
 import pytest
 from conformance import same
-from nccl.rig import check_sum, held, still_pending, values
+from nccl.rig import check_sum, held, still_pending, until, values
+
+from aiocoll import AbortedError
+from aiocoll._nccl.device import Device
+from aiocoll._torch.ops import Starter
 
 
 class Foreign:
@@ -66,3 +73,77 @@ async def race_with_torch(group, cupy):
 async def test_cuda_call_follows_torchs_current_stream(on_cuda):
     pytest.importorskip("torch")
     await on_cuda(race_with_torch, 2)
+
+
+def starter(group, cupy):
+    """Starts calls as the torch backend does. CuPy's current stream stands for torch's, so that this needs no torch."""
+    Device.torch_stream = lambda self: cupy.cuda.get_current_stream().ptr
+    return Starter(group._router, orders_streams=True)
+
+
+async def follow_a_call(group, cupy):
+    calls, side, other = starter(group, cupy), *(cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+    for hold in (
+        contextlib.nullcontext(),
+        held(cupy, side),
+    ):  # first without, since loading a kernel may wait for the GPU
+        x, seen = cupy.asarray(values(group.rank)), cupy.asarray(values(9))
+        cupy.cuda.Stream.null.synchronize()
+        with hold as holding:
+            with side:
+                op = calls.all_reduce(x)
+            op.wait()
+            with other:
+                op.follow()
+                cupy.copyto(seen, x)
+            assert not (holding and (op.poll() or other.done))
+        with other:
+            same(seen.get(), values(0) + values(1))
+        op.wait(60)
+        assert op.error is None
+
+
+async def test_a_stream_can_follow_a_call_that_has_yet_to_run(on):
+    await on(follow_a_call, 2)
+
+
+async def follow_a_call_that_is_aborted(group, cupy):
+    calls, lines = starter(group, cupy), []
+    logging.getLogger("aiocoll").addFilter(lambda record: lines.append(record.getMessage()))
+    x, seen = cupy.asarray(values(group.rank))[::2], cupy.asarray(values(9))[::2]
+    calls.all_reduce(x).wait(60)
+    cupy.copyto(seen, x)
+    with held(cupy, cupy.cuda.get_current_stream()) if group.rank else contextlib.nullcontext():
+        (op := calls.all_reduce(x)).wait()
+        op.follow()
+        cupy.copyto(seen, x)
+        await group.store.barrier("followed", group.rank, 2)
+        group.abort("enough")
+        await until(lambda: lines)
+    assert np.isnan(seen.get()).all()
+    assert "whose wait() had returned" in lines[0] and "enough" in lines[0]
+    for each in op, calls.all_reduce(x):
+        each.wait(60)
+        assert isinstance(each.error, AbortedError)
+
+
+async def test_what_follows_an_aborted_call_reads_nan_and_the_next_call_fails(on):
+    await on(follow_a_call_that_is_aborted, 2)
+
+
+async def capture(group, cupy):
+    await check_sum(group, cupy)
+    x, side, recording = cupy.asarray(values(0)), *(cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+    with held(cupy, side), side:
+        work = group.all_reduce(x)
+        with recording:
+            recording.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
+            with pytest.raises(RuntimeError, match="cannot be part of a CUDA graph"):
+                group.all_reduce(x)
+            assert await still_pending(work)
+            recording.end_capture()  # which raises if the launcher has disturbed it
+    same((await work).get(), 2 * values(0))
+
+
+async def test_cuda_graph_refuses_a_call_and_is_not_disturbed_by_one_in_flight(on_cuda):
+    await on_cuda(capture, 2)

@@ -9,7 +9,7 @@
 
 namespace aiocoll {
 
-enum class Buffer { kIn, kOut, kScratch, kWindow, kBlob };
+enum class Buffer { kIn, kOut, kScratch, kWindow, kBlob, kLaunchTime };
 
 struct Span {
   Buffer buffer;
@@ -59,6 +59,9 @@ struct Call {
   bool into_blob = false;
   // A backend moves the data: the engine only matches the call, then holds it under its deadline until told.
   bool held = false;
+  // Held for a GPU, and so placed in its launch order. A collective's last stage finds the latest time proposed.
+  bool ordered = false;
+  uint64_t stream = 0;  // names the group's collectives, or one pair's messages, alike on all ranks
 };
 
 }  // namespace aiocoll

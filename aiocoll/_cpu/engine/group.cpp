@@ -30,7 +30,8 @@ Group::Group(Engine& engine, uint64_t id, std::shared_ptr<Port> port, GroupOptio
       collective_links_(kCollectives, size, counters_, [this](int peer) { post(peer, Frame::kWake); }),
       mail_links_(kMail, size, counters_, [this](int peer) { post(peer, Frame::kWake); }),
       runner_(collective_links_),
-      mailbox_(rank, mail_links_, [this](Op& op) { complete(op); }) {
+      mailbox_(rank, mail_links_, [this](Op& op) { complete(op); }),
+      confirmed_(rank, size) {
   if (options.file) file_ = std::make_unique<SharedFile>(options.file, options.slots);
   for (Connection& connection : peers) {
     Peer& peer = peers_.at(connection.peer);
@@ -102,7 +103,7 @@ bool Group::start(std::unique_ptr<Op> owned) {
     guarded([&] { return mailbox_.add(op), true; });
   }
   if (!leavers_.empty()) check_leavers();
-  if (working() && live_.contains(op_id) && (!op.seq || queue_.size() == 1)) attempt(op, op.started);
+  if (working() && live_.contains(op_id) && (!op.seq || next_collective() == &op)) attempt(op, op.started);
   if (!std::exchange(attempting_, 0)) return true;
   if (working() && live_.contains(op_id)) deadlines_.emplace(deadline, op_id);
   return false;
@@ -128,9 +129,15 @@ void Group::attempt(const Op& op, Seconds started) {
   }
 }
 
+// The one for the links to work on. Only a GPU's calls may begin before those ahead have ended: its stream orders them.
+Op* Group::next_collective() const {
+  if (held_ == queue_.size()) return nullptr;
+  return !held_ || queue_[held_]->call->ordered ? queue_[held_] : nullptr;
+}
+
 bool Group::pump_collectives() {
-  if (queue_.empty() || queue_.front()->ready) return false;
-  Op& op = *queue_.front();
+  if (!next_collective()) return false;
+  Op& op = *next_collective();
   if (!runner_.running()) {
     runner_.begin(op);
     collective_stall_ = {};
@@ -153,11 +160,10 @@ bool Group::pump() {
   return collectives || mail;
 }
 
-void Group::complete(Op& op) {
-  if (op.call->held && !op.released) {
-    op.ready = true;
-    return op.port->push({Event::kReady, op.id});
-  }
+// The links have done their part.
+void Group::complete(Op& op) { op.backend ? hand_over(op) : succeed(op); }
+
+void Group::succeed(Op& op) {
   if (op.seq) {
     queue_.pop_front();
     finished_ = op.seq;
@@ -178,6 +184,7 @@ void Group::record(Op& op, Event::Kind kind) {
 void Group::end(Op& op, Event::Kind kind) {
   std::unique_ptr<Op> owned = std::move(live_.extract(op.id).mapped());
   if (op.ended == kNever) record(op, kind);  // one that puts its message back may have ended before
+  if (op.backend && !op.ready) op.backend->withdraw(op);
   const bool succeeded = kind == Event::kDone;
   if (op.id == attempting_ && succeeded && op.blobs.empty() && !op.announced) {
     attempting_ = 0;
@@ -187,7 +194,7 @@ void Group::end(Op& op, Event::Kind kind) {
   deadlines_.erase({op.started + op.timeout, op.id});
   const std::shared_ptr<Port> port = std::move(op.port);
   Event event{kind, op.id, -1, succeeded ? std::move(op.blobs) : Blobs{}, op.id == op_at_fault_};
-  if (succeeded && op.call->kind == Call::kReceive && !op.call->held) event.receive = std::move(owned);
+  if (succeeded && op.call->kind == Call::kReceive && !op.backend) event.receive = std::move(owned);
   port->push(std::move(event));
 }
 
@@ -236,39 +243,6 @@ void Group::expire(uint64_t op_id) {
   if (working() && live_.contains(op_id)) give_up(*live_.at(op_id), Fault::kTimeout);
 }
 
-void Group::reject(uint64_t op_id) {
-  Visit visit(*this);
-  const auto found = live_.find(op_id);
-  if (working() && found != live_.end()) give_up(*found->second, Fault::kMismatch);
-}
-
-// A backend that is aborted may feed its peers garbage, and they cannot tell. Its rank never gets past this check, so
-// a held op succeeds only once all who fed it have: a collective meets a second time, and a receive awaits kSent.
-void Group::release(uint64_t op_id) {
-  Visit visit(*this);
-  const auto found = live_.find(op_id);
-  if (!working() || found == live_.end() || !found->second->ready) return;
-  Op& op = *found->second;
-  op.ready = false;
-  op.released = true;
-  if (op.seq) return attempt(op, now());
-  if (op.peer == rank) return complete(op);
-  if (op.call->kind == Call::kSend) {
-    post(op.peer, Frame::kSent);
-    return complete(op);
-  }
-  peers_[op.peer].unconfirmed.push_back(op_id);
-  confirm_receives(op.peer);
-}
-
-// Both ends' backends take the messages between them in one order.
-void Group::confirm_receives(int from) {
-  for (Peer& peer = peers_[from]; working() && peer.sent && !peer.unconfirmed.empty(); --peer.sent) {
-    complete(*live_.at(peer.unconfirmed.front()));
-    peer.unconfirmed.pop_front();
-  }
-}
-
 void Group::rematch(const Call& receive) {
   Visit visit(*this);
   if (working()) guarded([&] { return mailbox_.rematch(receive.peer, receive.tag), true; });
@@ -302,7 +276,7 @@ void Group::run_timers(Seconds time) {
 
 // Tells the engine's thread, which reads without the lock, when this group next needs it.
 void Group::publish() {
-  const bool busy = working() && (mailbox_.busy() || (!queue_.empty() && !queue_.front()->ready));
+  const bool busy = working() && (mailbox_.busy() || next_collective());
   if (!runner_.running()) collective_stall_ = {};
   if (!mailbox_.busy()) mail_stall_ = {};
   Seconds timer =

@@ -1,5 +1,6 @@
-// One rank of one group: its calls in order (group.cpp), the one abort path (group_faults.cpp), and what it hears from
-// its peers (group_peers.cpp). Every public method takes the lock, which guards every field but the two atomics.
+// One rank of one group: its calls in order (group.cpp), those that a backend runs (group_held.cpp), the one abort path
+// (group_faults.cpp), and what it hears from its peers (group_peers.cpp). Every public method takes the lock, which
+// guards every field but the two atomics.
 #pragma once
 
 #include <list>
@@ -7,6 +8,7 @@
 #include "channel.h"
 #include "mailbox.h"
 #include "runner.h"
+#include "watermark.h"
 
 namespace aiocoll {
 
@@ -41,12 +43,14 @@ class Group {
   // `port` is the op's, where it may have left an event.
   void cancel(uint64_t id, const std::shared_ptr<Port>& port);
   void reject(uint64_t id);
-  void release(uint64_t id);
+  void release(const std::vector<uint64_t>& ids);
+  void release_all();
   void rematch(const Call& receive);
   void abort(std::string reason);
   void post_note(int peer, std::string_view note);
   void exclude(int peer);
   void close(Seconds patience);
+  bool is_working();
   std::shared_ptr<const Fault> fault();
   std::vector<Status> survey();
   std::vector<Record> history();
@@ -66,6 +70,11 @@ class Group {
 
  private:
   enum class State { kOpen, kClosing, kLeaving, kClosed };
+  // Held messages in one direction: how many the peer has confirmed that have not ended, and those that wait for that.
+  struct Messages {
+    uint64_t confirmed = 0;
+    std::list<uint64_t> released;
+  };
   struct Peer {
     Channel channel;
     std::unique_ptr<SharedFile> file;
@@ -73,9 +82,7 @@ class Group {
     Seconds heard = kNever;  // silence counts only once its engine has spoken
     CallId probe;            // a call of its own that this rank has yet to make
     bool asked = false;
-    // Held messages: how many its backend has sent that no receive has claimed, and the receives that wait for that.
-    uint64_t sent = 0;
-    std::list<uint64_t> unconfirmed;
+    Messages sends, receives;
   };
   // Takes the lock for a caller, and afterwards has the engine look at what changed.
   struct Visit {
@@ -95,9 +102,10 @@ class Group {
   bool guarded(Action action);
   void attempt(const Op& op, Seconds started);
   bool pump();
+  Op* next_collective() const;
   bool pump_collectives();
   void complete(Op& op);
-  void confirm_receives(int peer);
+  void succeed(Op& op);
   void put_back(Op& receive);
   void expire(uint64_t id);
   void record(Op& op, Event::Kind kind);
@@ -106,6 +114,12 @@ class Group {
   const Record* latest() const;
   void run_timers(Seconds time);
   void publish();
+
+  // group_held.cpp
+  void hand_over(Op& op);
+  void confirm_collectives();
+  void release_message(Op& op);
+  void confirm_messages(Messages& messages);
 
   // group_faults.cpp
   bool working() const { return !fault_ && state_ < State::kLeaving; }
@@ -153,6 +167,8 @@ class Group {
 
   std::map<uint64_t, std::unique_ptr<Op>> live_;
   std::deque<Op*> queue_;  // collectives, in order
+  size_t held_ = 0;        // how many at its front are ready
+  Watermark confirmed_;    // the last collective that every rank's backend has released
   std::set<std::pair<Seconds, uint64_t>> deadlines_;
   std::vector<Record> history_;  // a ring
   size_t recorded_ = 0;

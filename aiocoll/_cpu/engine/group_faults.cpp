@@ -1,5 +1,5 @@
 // The one abort path. halt() takes every array away from the links at once; the ops end in settle(), after any
-// diagnosis, so that their errors can say who was at fault.
+// diagnosis, so that their errors can say who was at fault. Those that a backend has end when it releases them.
 #include <algorithm>
 
 #include "group.h"
@@ -23,6 +23,7 @@ Status Group::own_status(const Record* asked) {
   const Op* current = !queue_.empty() ? queue_.front() : live_.empty() ? nullptr : live_.begin()->second.get();
   std::vector<int> waits_for = collective_links_.blockers(runner_.waits());
   if (current && !current->seq) waits_for = {current->peer};
+  if (current && current->seq && current->released) waits_for = confirmed_.awaited(current->seq);
   waits_for.resize(std::min(waits_for.size(), kMostWaitsTold));
   return {rank,
           expelled_.value_or(Presence::kPresent),
@@ -51,6 +52,11 @@ std::vector<Status> Group::survey() {
   std::vector<Status> statuses;
   for (int peer = 0; peer < size; ++peer) statuses.push_back(status_of(peer));
   return statuses;
+}
+
+bool Group::is_working() {
+  std::lock_guard lock(lock_);
+  return working();
 }
 
 std::shared_ptr<const Fault> Group::fault() {
@@ -118,6 +124,7 @@ void Group::halt(Fault fault) {
   runner_.reset();
   mailbox_.reset();
   queue_.clear();
+  held_ = 0;
   deadlines_.clear();
 }
 
@@ -135,7 +142,9 @@ void Group::conclude() {
 
 void Group::settle() {
   port_->push({Event::kBroken, id});
-  while (!live_.empty()) end(*live_.begin()->second, Event::kFailed);
+  for (auto at = live_.begin(); at != live_.end();) {
+    if (Op& op = *(at++)->second; !op.ready || op.released) end(op, Event::kFailed);
+  }
 }
 
 }  // namespace aiocoll

@@ -144,9 +144,15 @@ void Group::on_frame(int from, Frame kind, std::string_view body) {
       compare(from, goodbye.last);
       return check_leavers();
     }
+    case Frame::kConfirm:
+      confirmed_.hear(from, decode<uint64_t>(body));
+      return confirm_collectives();
     case Frame::kSent:
-      ++peer.sent;
-      return confirm_receives(from);
+    case Frame::kReceived: {
+      Messages& messages = kind == Frame::kSent ? peer.receives : peer.sends;
+      ++messages.confirmed;
+      return confirm_messages(messages);
+    }
     case Frame::kNote: {
       Event event{Event::kNote, id, from};
       Region{event.blobs[0].at_least(body.size()), body.size()}.write(body.data());
@@ -225,7 +231,7 @@ void Group::check_stalls(Seconds time) {
     for (int peer : links.blockers(waits)) post(peer, kind, body);
   };
   if (runner_.running() && collective_stall_.due(time)) {
-    const CallId call{queue_.front()->seq, queue_.front()->label->signature};
+    const CallId call{next_collective()->seq, next_collective()->label->signature};
     check(collective_stall_, collective_links_, runner_.waits(), Frame::kProbe, encode(call));
   }
   if (mailbox_.busy() && mail_stall_.due(time)) check(mail_stall_, mail_links_, mailbox_.waits(), Frame::kWake, {});

@@ -75,12 +75,13 @@ void Mailbox::add_send(Peer& peer, Op& op) {
   const size_t size = op.input().size();
   Header header{op.call->tag, op.label->signature, size, 0, kOffer};
   if (op.call->peer == rank_) {
+    if (op.backend) complete_(op);  // first, so that its backend has the message before the receive asks for it
     arrive(rank_, header.id, {header.signature, size, 0, 0, {}, copier_.pack(op)}, nullptr);
-    if (!copying(op)) complete_(op);
+    if (!op.backend && !copying(op)) complete_(op);
     return;
   }
   ++peer.sends;
-  if (!op.call->held && size <= kEagerBytes && peer.spent + size + kBookkeeping <= kCreditBytes) {
+  if (!op.backend && size <= kEagerBytes && peer.spent + size + kBookkeeping <= kCreditBytes) {
     peer.spent += size + kBookkeeping;
     header.kind = kEager;
     header.size = size;
@@ -134,7 +135,8 @@ void Mailbox::match(int rank, Op& op, uint64_t number, const Arrival& arrival, c
   Peer& peer = peers_[rank];
   if (arrival.offer) {
     peer.accepted.emplace(arrival.offer, Incoming{&op, 0});
-    peer.queue.push_back({{arrival.offer, 0, arrival.total, 0, kAccept}, nullptr, 0});
+    if (op.call->ordered) op.propose();
+    peer.queue.push_back({{arrival.offer, op.launch_time, arrival.total, 0, kAccept}, nullptr, 0});
     return;
   }
   op.message_part(0, arrival.total).write(data);
@@ -173,6 +175,7 @@ bool Mailbox::read(int rank, Peer& peer) {
     if (header.size > total - offset) throw ProtocolError("a message runs past its end");
     if (!links_.receive(rank, op->message_part(offset, header.size))) return false;
     ++peer.read;
+    op->launch_time = std::max(op->launch_time, header.signature);
     if ((offset += header.size) == total) complete_(*peer.accepted.extract(found).mapped().op);
     return true;
   }
@@ -185,7 +188,9 @@ bool Mailbox::read(int rank, Peer& peer) {
     arrive(rank, header.id, {header.signature, header.total, ++peer.offers_seen, 0, {}}, nullptr);
   } else if (header.kind == kAccept && peer.offered.contains(header.id)) {
     Op* op = peer.offered.extract(header.id).mapped();
-    peer.queue.push_back({{header.id, 0, op->input().size(), 0, kData}, op, 0});
+    op->launch_time = header.signature;
+    if (op->call->ordered) op->propose();
+    peer.queue.push_back({{header.id, op->launch_time, op->input().size(), 0, kData}, op, 0});
   } else if (header.kind == kCredit && header.total <= peer.spent) {
     peer.spent -= header.total;
   } else {

@@ -2,6 +2,7 @@
 //
 // A small message goes at once if the sender has credit, and waits in the receiver's memory until it is asked for. Any
 // other is only offered, and moves once the receiver accepts it. So a link can always be read, whatever is waiting.
+// For a GPU's message, the acceptance carries the receiver's launch time, and the empty data the time decided.
 #pragma once
 
 #include <deque>

@@ -11,7 +11,7 @@ constexpr size_t kMaxObject = 256 << 20;
 
 struct Header {
   uint64_t id;         // a collective's sequence number, or a tag
-  uint64_t signature;  // hash of all that the ranks must agree on
+  uint64_t signature;  // hash of all that the ranks must agree on; once a message is accepted, its launch time
   uint64_t total;      // bytes in the whole block
   uint32_t size;       // bytes that follow
   uint32_t kind;       // the mailbox's kind of message; in a collective, whether the segment is wide

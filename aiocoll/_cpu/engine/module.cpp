@@ -7,6 +7,7 @@
 
 #include <unordered_map>
 
+#include "device_watch.h"
 #include "engine.h"
 #include "py_call.h"
 
@@ -90,6 +91,16 @@ bool wait_for_events(PortHandle& self, Seconds time) {
   return arrived;
 }
 
+nb::list watch(PortHandle& self, uintptr_t query, const std::vector<std::vector<uintptr_t>>& streams, Seconds time) {
+  Port& port = *self.port.get();
+  PyThreadState* state = PyEval_SaveThread();
+  const std::vector<StreamProgress> progress = watch_device(port, reinterpret_cast<EventQuery>(query), streams, time);
+  PyEval_RestoreThread(state);
+  nb::list list;
+  for (const auto& [finished, error] : progress) list.append(nb::make_tuple(finished, error));
+  return list;
+}
+
 // The event's kind and detail. If its blobs are too large to copy, that fails their call and no other.
 std::pair<Event::Kind, nb::object> outcome_of(const Event& event) {
   if (event.blobs.empty()) return {event.kind, nb::int_(event.detail)};
@@ -110,7 +121,7 @@ nb::list take(PortHandle& self, Seconds time) {
     const auto found = self.entries.find(event.id);
     if (found == self.entries.end()) continue;
     const nb::object entry =
-        event.kind <= Event::kClosed ? nb::steal(self.entries.extract(found).mapped()) : nb::borrow(found->second);
+        event.kind <= Event::kReady ? nb::steal(self.entries.extract(found).mapped()) : nb::borrow(found->second);
     const auto [kind, detail] = outcome_of(event);
     list.append(nb::make_tuple(entry, event.id, static_cast<int>(kind), event.peer, detail));
   }
@@ -126,8 +137,11 @@ int64_t start(GroupHandle& self, const CallHandle& call, nb::handle in, nb::hand
   Group& group = *self.group.get();
   auto op = std::make_unique<Op>();
   op->started = now();
-  append_arrays(op->in, in, false);
-  const bool writable = append_arrays(op->out, out, true);
+  // For a held call `in` is the job, which says where it is to go and what the engine swaps first.
+  PortHandle* backend = call.call->held ? nb::cast<PortHandle*>(in.attr("port")) : nullptr;
+  nb::object job = backend ? nb::weakref(in) : nb::object();
+  append_arrays(op->in, backend ? in.attr("source") : nb::borrow(in), false);
+  const bool writable = append_arrays(op->out, backend ? in.attr("target") : nb::borrow(out), true);
   if (flags & kOnlyIfPlain && !(writable && op->out.plain(op->in))) return kNotPlain;
   op->in_place = flags & kInPlace;
   op->snapshot = flags & kSnapshot;
@@ -141,11 +155,13 @@ int64_t start(GroupHandle& self, const CallHandle& call, nb::handle in, nb::hand
   op->site = call_site();
   op->timeout = timeout;
   op->port = port.port.get();
+  if (backend) op->backend = backend->port.get();
   // A receive that is to finish late does so through the port, where cancelling can still undo it.
   const bool receive = op->call->kind == Call::kReceive;
   op->announced = receive && op->started - port.turned > kLongestTurn;
   if (group.start(std::move(op))) return !receive && now() - port.turned > kLongestTurn ? kFinishedLate : kFinished;
   port.entries.emplace(id, entry.inc_ref().ptr());
+  if (backend) backend->entries.emplace(id, job.release().ptr());
   return id;
 }
 
@@ -218,10 +234,17 @@ NB_MODULE(_engine, module) {
       .def(nb::init())
       .def("fileno", [](PortHandle& self) { return self.port->fd(); })
       .def("wait", wait_for_events)
+      .def("watch", watch)
       .def("take", take)
       .def("close", [](PortHandle& self) { self.port->close(); })
       .def("interrupt", [](PortHandle& self) { self.port->push(Event::blank()); })
       .def("mark_turn", [](PortHandle& self) { self.turned = now(); });
+
+  nb::class_<LaunchOrder>(module, "LaunchOrder")
+      .def(nb::init())
+      .def("propose", &LaunchOrder::propose)
+      .def("decide", &LaunchOrder::decide)
+      .def("withdraw", &LaunchOrder::withdraw);
 
   nb::class_<EngineHandle>(module, "Engine")
       .def(nb::init())
@@ -232,7 +255,8 @@ NB_MODULE(_engine, module) {
       .def("start", start, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
       .def("cancel", [](GroupHandle& self, uint64_t id, PortHandle& port) { self.group->cancel(id, port.port.get()); })
       .def("reject", [](GroupHandle& self, uint64_t id) { self.group->reject(id); })
-      .def("release", [](GroupHandle& self, uint64_t id) { self.group->release(id); })
+      .def("release", [](GroupHandle& self, const std::vector<uint64_t>& ids) { self.group->release(ids); })
+      .def("release_all", [](GroupHandle& self) { self.group->release_all(); })
       .def("rematch", [](GroupHandle& self, const CallHandle& receive) { self.group->rematch(*receive.call); })
       .def("abort", [](GroupHandle& self, nb::bytes reason) { self.group->abort({reason.c_str(), reason.size()}); })
       .def("post_note",
@@ -241,6 +265,7 @@ NB_MODULE(_engine, module) {
            })
       .def("exclude", [](GroupHandle& self, int peer) { self.group->exclude(valid_peer(self, peer)); })
       .def("close", [](GroupHandle& self, Seconds patience) { self.group->close(patience); })
+      .def("working", [](GroupHandle& self) { return self.group->is_working(); })
       .def("fault", [](GroupHandle& self) { return to_python(self.group->fault().get()); })
       .def("survey", [](GroupHandle& self) { return to_python(self.group->survey()); })
       .def("history", history)

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "call.h"
+#include "launch_order.h"
 #include "memory.h"
 
 namespace aiocoll {
@@ -38,13 +39,16 @@ struct Op : Record {
   bool snapshot = false;  // the input overlaps the output, so it is copied aside first
   Seconds timeout;
   std::shared_ptr<Port> port;
+  std::shared_ptr<Port> backend;  // if held: where it goes once it is ready
+  uint64_t launch_time = 0;       // if ordered: the latest that this rank knows to be proposed
   Blobs blobs;
-  bool ready = false;      // held, matched, and now with its backend
-  bool released = false;   // held, and its backend has finished
+  bool ready = false;      // held, matched, and handed to its backend
+  bool released = false;   // ready, and its backend has finished
   bool announced = false;  // an event tells of its end even if that comes on the spot
   uint64_t message = 0;    // for a receive that has been matched: its message's place among those from that peer
   bool returning = false;  // a receive that was cancelled too late, and now puts its message back
 
+  void propose();
   const Memory& input() const { return in_place ? out : in; }
   // Of a send, or of a receive that has been matched.
   size_t message_size() const { return call->into_blob ? blobs.at(0).size() : payload().size(); }
@@ -64,8 +68,9 @@ struct Event {
     kWithdrawn,
     kExpired,
     kClosed,
-    // These do not.
+    // The last that a backend's port hears of an op, unless that is kWithdrawn.
     kReady,
+    // These end nothing.
     kBroken,
     kNote,
     kGone,
@@ -92,7 +97,14 @@ class Port {
   // Takes back the event of a receive that has succeeded, if it is still here.
   std::optional<Event> recall(uint64_t id);
 
+  // On a backend's port. An op that is handed over arrives at once or, if it is ordered, in its turn.
+  uint64_t propose(const Op& op);
+  void hand_over(const Op& op);
+  void withdraw(const Op& op);
+
  private:
+  std::mutex order_mutex_;  // taken before the other
+  LaunchOrder order_;
   std::mutex mutex_;
   std::condition_variable arrived_;
   std::vector<Event> events_;

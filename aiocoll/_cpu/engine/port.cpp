@@ -28,6 +28,7 @@ void Port::push(Event event) {
 
 bool Port::wait(Seconds time) {
   std::unique_lock lock(mutex_);
+  if (time <= 0) return !events_.empty();
   return arrived_.wait_for(lock, std::chrono::duration<Seconds>(time), [&] { return !events_.empty(); });
 }
 
@@ -36,6 +37,25 @@ std::optional<Event> Port::recall(uint64_t id) {
   const auto found = receives_.extract(id);
   if (!found) return {};
   return std::exchange(events_[found.mapped()], Event::blank());
+}
+
+void Op::propose() { launch_time = std::max(launch_time, backend->propose(*this)); }
+
+uint64_t Port::propose(const Op& op) {
+  std::lock_guard lock(order_mutex_);
+  return order_.propose(op.id, op.call->stream);
+}
+
+void Port::hand_over(const Op& op) {
+  if (!op.call->ordered) return push({Event::kReady, op.id});
+  std::lock_guard lock(order_mutex_);
+  for (uint64_t id : order_.decide(op.id, op.launch_time)) push({Event::kReady, id});
+}
+
+void Port::withdraw(const Op& op) {
+  std::lock_guard lock(order_mutex_);
+  push({Event::kWithdrawn, op.id});
+  for (uint64_t id : order_.withdraw(op.id)) push({Event::kReady, id});
 }
 
 std::vector<Event> Port::take() {

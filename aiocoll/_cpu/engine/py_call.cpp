@@ -1,5 +1,6 @@
 #include "py_call.h"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -122,13 +123,24 @@ Site call_site() {
 
 void bind_call(nb::module_& module) {
   nb::class_<CallHandle>(module, "Call")
-      .def("__init__",
-           [](CallHandle* self, int kind, uint64_t signature, nb::bytes facts, int peer, uint64_t tag, bool into_blob,
-              bool held) {
-             auto label = std::make_shared<Label>(Label{signature, {facts.c_str(), facts.size()}});
-             new (self) CallHandle{std::make_shared<Call>(
-                 Call{static_cast<Call::Kind>(kind), std::move(label), {}, 0, 0, peer, tag, into_blob, held})};
-           })
+      .def(
+          "__init__",
+          [](CallHandle* self, int kind, uint64_t signature, nb::bytes facts, int peer, uint64_t tag, bool into_blob,
+             bool held, std::optional<uint64_t> stream) {
+            auto label = std::make_shared<Label>(Label{signature, {facts.c_str(), facts.size()}});
+            new (self) CallHandle{std::make_shared<Call>(Call{static_cast<Call::Kind>(kind),
+                                                              std::move(label),
+                                                              {},
+                                                              0,
+                                                              0,
+                                                              peer,
+                                                              tag,
+                                                              into_blob,
+                                                              held,
+                                                              stream.has_value(),
+                                                              stream.value_or(0)})};
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("add_stage", [](CallHandle& self, const std::vector<TaskTuple>& outgoing,
                            const std::vector<TaskTuple>& incoming, size_t segment, size_t scratch, size_t windows,
                            size_t depth, const char* dtype, const char* op, bool widened) {

@@ -38,6 +38,7 @@ void Runner::free_memory() {
 void Runner::enter(size_t stage) {
   stage_ = stage < op_->call->stages.size() ? &op_->call->stages[stage] : nullptr;
   if (!stage_) return;
+  if (op_->call->ordered && stage + 1 == op_->call->stages.size()) op_->propose();
   scratch_.at_least(stage_->scratch + stage_->windows * stage_->depth * window_slot());
   seek(outgoing_ = {&stage_->outgoing, 0, 0});
   seek(incoming_ = {&stage_->incoming, 0, 0});
@@ -88,6 +89,8 @@ Region Runner::region(const Span& span, size_t segment) const {
       return Region::of(op_->out, span.offset + at, size);
     case Buffer::kScratch:
       return {scratch_.data() + span.offset + at, size};
+    case Buffer::kLaunchTime:
+      return {reinterpret_cast<char*>(&op_->launch_time) + span.offset, size};
     case Buffer::kWindow: {
       const size_t slot = span.offset * stage_->depth + segment % stage_->depth;
       return {scratch_.data() + stage_->scratch + slot * window_slot(), span.wide ? 2 * size : size};

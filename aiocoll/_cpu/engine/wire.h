@@ -13,7 +13,20 @@ namespace aiocoll {
 
 static_assert(std::endian::native == std::endian::little);
 
-enum class Frame : uint8_t { kWake, kHeartbeat, kProbe, kQuery, kAnswer, kFault, kExpel, kGoodbye, kNote, kSent };
+enum class Frame : uint8_t {
+  kWake,
+  kHeartbeat,
+  kProbe,
+  kQuery,
+  kAnswer,
+  kFault,
+  kExpel,
+  kGoodbye,
+  kNote,
+  kConfirm,
+  kSent,
+  kReceived
+};
 
 enum class Presence : uint8_t { kPresent, kUnanswered, kLeft, kDead, kSilent, kExcluded };
 

@@ -1,23 +1,24 @@
 """A stand-in for the part of CuPy that aiocoll uses, on host memory. Only the tests' rank processes import it.
 
-As on a GPU, every kernel runs later, in the order of its stream, and fresh memory holds rubbish: so code that forgets
-to wait for a stream gets wrong answers here too.
+As on a GPU, every kernel runs later, in the order of its stream, and fresh memory holds rubbish. Beyond a GPU, it ends
+the process on what `_rules.py` forbids. Every name without an underscore is one of the real CuPy's.
 """
 
+import ctypes
 import operator
 from types import SimpleNamespace
 
 import numpy as np
 
-from . import cuda
+from . import _driver, _rules, cuda  # noqa: F401
 
-STAND_IN = True
+_STAND_IN = True
 
 
 class ndarray:
     def __init__(self, host, device=None):
         self._host, self.device = host, device or cuda.Device()
-        self.data = SimpleNamespace(ptr=host.ctypes.data if host.size else 0)
+        self.data = SimpleNamespace(ptr=host.ctypes.data if host.size else 0, device_id=self.device.id)
         for name in "shape", "strides", "size", "ndim", "itemsize", "nbytes", "dtype", "flags":
             setattr(self, name, getattr(host, name))
 
@@ -57,8 +58,13 @@ class ndarray:
         return self if not copy and self.dtype == dtype else _kernel(lambda x: x.astype(dtype), self)
 
     def get(self):
+        _run(lambda: None, [self], [])
         cuda.get_current_stream().synchronize()
         return self._host.copy()
+
+
+def _run(kernel, reads, writes):
+    cuda._launch(kernel, *([_rules.extent(x._host) for x in arrays] for arrays in (reads, writes)))
 
 
 def _kernel(function, *operands):
@@ -66,7 +72,7 @@ def _kernel(function, *operands):
     assert {x.device.id for x in arrays} == {cuda.Device().id}, "a kernel on another device's memory"
     dtype = function(*(np.empty(0, x.dtype) if isinstance(x, ndarray) else x for x in operands)).dtype
     out = empty(arrays[0].shape, dtype)
-    cuda.launch(lambda: np.copyto(out._host, function(*(getattr(x, "_host", x) for x in operands))))
+    _run(lambda: np.copyto(out._host, function(*(getattr(x, "_host", x) for x in operands))), arrays, [out])
     return out
 
 
@@ -85,18 +91,47 @@ def empty(shape, dtype):
     host = np.empty(shape, dtype)
     host.reshape(-1).view(np.uint8)[:] = 0xA5
     # The real pool hands freed memory out again only on the same stream, so what is queued there may still use it.
-    cuda.get_current_stream().pool.append(host)
+    cuda.get_current_stream()._pool.append(host)
+    return _allocated(host)
+
+
+def _allocated(host):
+    cuda._in_context()
+    _rules.allocate(host)
     return ndarray(host)
+
+
+def get_default_memory_pool():
+    return SimpleNamespace(free_all_blocks=lambda stream: stream._pool.clear())
+
+
+class RawKernel:
+    """Only aiocoll's own, which it does not compile but imitates."""
+
+    def __init__(self, code, name):
+        assert name == "spoil"
+
+    def compile(self):
+        pass
+
+    def __call__(self, grid, block, args):
+        raised, data, count, size, stride = map(int, args)
+
+        def spoil():
+            for i in range(count if ctypes.c_int.from_address(raised).value else 0):
+                ctypes.memset(data + i * stride, 0xFF, size)
+
+        cuda._launch(spoil, [], [(data, data + (count - 1) * stride + size)])
 
 
 def copyto(dst, src):
     assert (dst.shape, dst.dtype) == (src.shape, src.dtype)
-    cuda.launch(np.copyto, dst._host, src._host)
+    _run(lambda: np.copyto(dst._host, src._host), [src], [dst])
 
 
 def asarray(x):
     if isinstance(x, np.ndarray):
-        return ndarray(x.copy())
+        return _allocated(x.copy())
     return ndarray(np.asarray(SimpleNamespace(owner=x, __array_interface__=x.__cuda_array_interface__)))
 
 

@@ -2,7 +2,8 @@
 
 Creation blocks until all ranks come and cannot be interrupted. The first collective, and the first message with a peer,
 block the caller until the peer makes it too. A kernel whose peer is late or dead hangs. `abort` ends it, and it then
-looks like a success. Float min and max drop NaN.
+looks like a success. A device runs its NCCL kernels in the order of their launches, as a real one may. What has been
+sent stays with the sender until it is received. Float min and max drop NaN, and one rank's average an element.
 """
 
 import collections
@@ -19,15 +20,18 @@ from multiprocessing.connection import Client, Listener
 import ml_dtypes
 import numpy as np
 
-from . import Device, launch
+from .. import _rules
+from . import Device, _launch
 
 available = True
+_DESTROY_PATIENCE = 2.0
 _TYPES = ["int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64", ml_dtypes.bfloat16]
 _UFUNCS = [np.add, np.multiply, np.fmax, np.fmin, np.add]
 NCCL_SUM, NCCL_PROD, NCCL_MAX, NCCL_MIN, NCCL_AVG = range(5)
 globals().update({f"NCCL_{np.dtype(dtype).name.upper()}": code for code, dtype in enumerate(_TYPES)})
 
-alive = set()  # for tests: the communicators not yet aborted or destroyed
+_alive, _launches = set(), []  # for tests: the communicators not yet aborted or destroyed, and each launch's calls
+_last_kernel = {}  # by device
 _group = threading.local()
 
 
@@ -50,7 +54,7 @@ def groupStart():
 def groupEnd():
     calls = vars(_group).pop("calls")
     if calls:
-        calls[0][0]._launch(calls)
+        calls[0].communicator._launch(calls)
 
 
 def _at(address, count, datatype):
@@ -58,13 +62,21 @@ def _at(address, count, datatype):
     return np.frombuffer((ctypes.c_char * (count * dtype.itemsize)).from_address(address), dtype)
 
 
+def _span(address, count, datatype):
+    return address, address + count * np.dtype(_TYPES[datatype]).itemsize
+
+
+_Call = collections.namedtuple("_Call", "communicator name peer steps reads writes stream")
+
+
 def _kernel(method):
-    """The method runs on the stream: up to its `yield` with the others of its group, and then the rest."""
+    """The method yields what it reads and writes. The rest runs on the stream, a step at a time for all of a group."""
 
     def enqueue(self, *arguments):
         assert all(isinstance(argument, int) for argument in arguments)
         peer = arguments[3] if method.__name__ in ("send", "recv") else None
-        call = self, peer, method(self, *arguments[:-1]), arguments[-1]
+        steps = method(self, *arguments[:-1])
+        call = _Call(self, method.__name__, peer, steps, *next(steps), arguments[-1])
         _group.calls.append(call) if hasattr(_group, "calls") else self._launch([call])
 
     return enqueue
@@ -75,7 +87,9 @@ class NcclCommunicator:
         assert len(commId) == 128
         self._rank, self._ranks, self._device = rank, range(ndev), Device().id
         self._inbox, self._links, self._met = collections.defaultdict(queue.SimpleQueue), {}, set()
+        self._outbox = collections.defaultdict(queue.SimpleQueue)
         self._dead, self._lost, self._lock = False, False, threading.Lock()
+        self._sending = [threading.Lock() for _ in range(ndev)]
         address = f"\0standin-{commId[:12].hex()}-"
         with Listener(address + str(rank), "AF_UNIX", backlog=ndev) as listener:
             for peer in range(rank):
@@ -93,12 +107,16 @@ class NcclCommunicator:
         places = self._swap("place", (os.environ.get("NCCL_HOSTID"), self._device))
         if len(set(places)) < ndev:
             raise NcclError("NCCL_ERROR_INVALID_USAGE: invalid usage")
-        alive.add(self)
+        _alive.add(self)
 
     def _listen(self, peer):
         with contextlib.suppress(EOFError, OSError):
             while message := self._links[peer].recv():
-                self._box(peer, message[0]).put(message[1])
+                if message[0] == "fetch":  # not from this thread, which must go on reading
+                    answer = peer, "message", self._outbox[peer].get()
+                    threading.Thread(target=self._tell, args=answer, daemon=True).start()
+                else:
+                    self._box(peer, message[0]).put(message[1])
             return
         self._lost = True
 
@@ -112,7 +130,7 @@ class NcclCommunicator:
         if peer == self._rank:
             self._box(peer, topic).put(value)
         elif not self._dead:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError), self._sending[peer]:
                 self._links[peer].send((topic, value))
 
     def _hear(self, peer, topic):
@@ -129,7 +147,9 @@ class NcclCommunicator:
         if self._dead:
             raise NcclError("NCCL_ERROR_INVALID_ARGUMENT: invalid argument")
         assert Device().id == self._device
-        new = {peer for _, peer, _, _ in calls} - self._met
+        _rules.launch_nccl(self._device)
+        _launches.append([call.name for call in calls])
+        new = {call.peer for call in calls} - self._met
         self._met |= new
         try:
             if None in new:
@@ -140,12 +160,17 @@ class NcclCommunicator:
                 self._hear(peer, "meet")
         except _Aborted:
             raise NcclError("NCCL_ERROR_INTERNAL_ERROR: internal error") from None
-        launch(self._run, [steps for _, _, steps, _ in calls], stream=calls[0][3])
+        before, _last_kernel[self._device] = _last_kernel.get(self._device), (ended := threading.Event())
+        reads, writes = ([span for call in calls for span in getattr(call, kind)] for kind in ("reads", "writes"))
+        _launch(lambda: self._run([call.steps for call in calls], before, ended), reads, writes, calls[0].stream)
 
-    def _run(self, kernels):
+    def _run(self, kernels, before, ended):
+        if before is not None and _rules.strict:
+            before.wait()
         with contextlib.suppress(_Aborted), np.errstate(all="ignore"):
             for steps in kernels * 2:
                 next(steps, None)
+        ended.set()
 
     def _collect(self, address, count, datatype):
         parts = self._swap("collective", (datatype, _at(address, count, datatype).tobytes()))
@@ -158,11 +183,14 @@ class NcclCommunicator:
 
     @_kernel
     def allReduce(self, sendbuf, recvbuf, count, datatype, op):
+        yield [_span(sendbuf, count, datatype)], [_span(recvbuf, count, datatype)]
         yield
-        _at(recvbuf, count, datatype)[:] = self._reduced(sendbuf, count, datatype, op)
+        written = count - (op == NCCL_AVG and len(self._ranks) == 1)
+        _at(recvbuf, count, datatype)[:written] = self._reduced(sendbuf, count, datatype, op)[:written]
 
     @_kernel
     def reduce(self, sendbuf, recvbuf, count, datatype, op, root):
+        yield [_span(sendbuf, count, datatype)], [_span(recvbuf, count * (root == self._rank), datatype)]
         yield
         total = self._reduced(sendbuf, count, datatype, op)
         if root == self._rank:
@@ -170,28 +198,36 @@ class NcclCommunicator:
 
     @_kernel
     def reduceScatter(self, sendbuf, recvbuf, recvcount, datatype, op):
+        yield [_span(sendbuf, recvcount * len(self._ranks), datatype)], [_span(recvbuf, recvcount, datatype)]
         yield
         total = self._reduced(sendbuf, recvcount * len(self._ranks), datatype, op)
         _at(recvbuf, recvcount, datatype)[:] = total.reshape(-1, recvcount)[self._rank]
 
     @_kernel
     def broadcast(self, sendbuff, recvbuff, count, datatype, root):
+        stays = root == self._rank and sendbuff == recvbuff
+        yield [_span(sendbuff, count, datatype)], [_span(recvbuff, count * (not stays), datatype)]
         yield
         _at(recvbuff, count, datatype)[:] = self._collect(sendbuff, count, datatype)[root]
 
     @_kernel
     def allGather(self, sendbuf, recvbuf, count, datatype):
+        yield [_span(sendbuf, count, datatype)], [_span(recvbuf, count * len(self._ranks), datatype)]
         yield
         _at(recvbuf, count * len(self._ranks), datatype)[:] = np.concatenate(self._collect(sendbuf, count, datatype))
 
     @_kernel
     def send(self, sendbuf, count, datatype, peer):
-        self._tell(peer, "message", _at(sendbuf, count, datatype).tobytes())
-        yield
+        yield [_span(sendbuf, count, datatype)], []
+        self._outbox[peer].put(_at(sendbuf, count, datatype).tobytes())
+        self._tell(peer, "sent", True)
 
     @_kernel
     def recv(self, recvbuf, count, datatype, peer):
+        yield [], [_span(recvbuf, count, datatype)]
         yield
+        self._hear(peer, "sent")
+        self._tell(peer, "fetch", True)
         message = np.frombuffer(self._hear(peer, "message"), _TYPES[datatype])
         assert message.size == count, "the real one would hang"
         _at(recvbuf, count, datatype)[:] = message
@@ -205,9 +241,16 @@ class NcclCommunicator:
             self._dead = True
             for box in self._inbox.values():
                 box.put(_Aborted)
-        alive.discard(self)
+        _alive.discard(self)
 
     def destroy(self):
+        """It waits for the other ranks of the host, which are all of them."""
+        if self._dead:
+            return
+        alone = threading.Timer(_DESTROY_PATIENCE, _rules.forbid, ["a lone destroy, which waits for the other ranks"])
+        alone.start()
+        self._swap("destroy", True)
+        alone.cancel()
         for link in self._links.values():
             with contextlib.suppress(OSError):
                 link.send(None)

@@ -1,0 +1,104 @@
+"""The one thread that launches on a GPU, for all groups and messages, and notices when kernels end.
+
+NCCL deadlocks if two ranks launch on their communicators in different orders. Jobs reach this thread's port in an order
+that all ranks share (see launch_order.h), so it may block in a launch: the peers come to that one too.
+"""
+
+import collections
+import threading
+import weakref
+from typing import Protocol
+
+from .._cpu import _engine
+from .._cuda import event_query, ignore_captures, on_device
+from .._offload import ready_jobs
+from .job import GpuJob
+
+# A launch blocks once the driver's queue is full, and a communicator should not be aborted with a thread inside it.
+MOST_IN_FLIGHT = 64
+LAUNCHES_BETWEEN_LOOKS = 16
+ERROR_CHECK = 0.25  # NCCL does not end a kernel whose link has failed, so it must be asked
+
+
+class Stream(Protocol):
+    """A communicator's, as the launcher sees it. No method raises."""
+
+    events: list[int]  # behind each call in flight, in order
+
+    def launch(self, job: GpuJob, op: int) -> None: ...
+    def advance(self, finished: int, error: int) -> None: ...
+
+
+class QueuedJob(GpuJob):
+    stream: Stream
+
+
+class Launcher:
+    """Shared by the groups on its device, and ends with the last of them."""
+
+    def __init__(self, ordinal: int) -> None:
+        self.port, self._ordinal, self._query = _engine.Port(), ordinal, event_query()
+        self.ranks: set[tuple[str, int]] = set()  # that use it, each with its group's id
+        self._waiting: collections.deque[tuple[weakref.ref[QueuedJob], int]] = collections.deque()
+        self._busy: dict[Stream, None] = {}
+        self._thread = threading.Thread(target=self._serve, name="aiocoll-launcher", daemon=True)
+        self._stopping = False
+        self._thread.start()
+
+    def stop(self, wait: bool) -> None:
+        self._stopping = True
+        self.port.interrupt()
+        if wait:
+            self._thread.join()
+
+    def _serve(self) -> None:
+        with on_device(self._ordinal):
+            ignore_captures()
+            while True:
+                self._waiting += ready_jobs(self.port, 0)
+                if self._stopping:
+                    return
+                more = self._launch_some()
+                self._watch(0.0 if more else ERROR_CHECK if self._busy else 3600.0)
+
+    def _watch(self, seconds: float) -> None:
+        busy = list(self._busy)
+        progress = self.port.watch(self._query, [stream.events for stream in busy], seconds)
+        for stream, (finished, error) in zip(busy, progress, strict=True):
+            stream.advance(finished, error)
+            if not stream.events:
+                del self._busy[stream]
+
+    def _launch_some(self) -> bool:
+        """Whether more could be launched now."""
+        for _ in range(LAUNCHES_BETWEEN_LOOKS):
+            if not self._waiting:
+                return False
+            reference, op = self._waiting[0]
+            if (job := reference()) is not None:  # or its group broke, and has let it go
+                if len(job.stream.events) >= MOST_IN_FLIGHT:
+                    return False
+                job.stream.launch(job, op)
+                if job.stream.events:
+                    self._busy[job.stream] = None
+            self._waiting.popleft()
+        return True
+
+
+_launchers: dict[int, Launcher] = {}
+_lock = threading.Lock()
+
+
+def join_launcher(ordinal: int, group_id: str, rank: int) -> Launcher:
+    with _lock:
+        launcher = _launchers.get(ordinal) or _launchers.setdefault(ordinal, Launcher(ordinal))
+        launcher.ranks.add((group_id, rank))
+        return launcher
+
+
+def leave_launcher(ordinal: int, group_id: str, rank: int, stuck: bool) -> None:
+    with _lock:
+        launcher = _launchers[ordinal]
+        launcher.ranks.remove((group_id, rank))
+        if not launcher.ranks:
+            _launchers.pop(ordinal).stop(wait=not stuck)

@@ -1,0 +1,214 @@
+"""Runs one group's GPU calls: on its device's launcher, with a stream for each communicator."""
+
+import asyncio
+import collections
+import contextlib
+import logging
+import time
+import weakref
+from typing import Any, NamedTuple
+
+from .._arrays import Array, producer_streams
+from .._control.mesh import Mesh
+from .._cpu import _engine
+from .._cuda import check, current_ordinal, is_busy
+from .._offload import GroupContext, Job, Offload
+from .._spec import Spec
+from ..errors import DeviceError
+from .communicators import Communicators, Pair, refuse_shared_gpu
+from .device import Device
+from .job import GpuJob
+from .launch import Launch
+from .launcher import Launcher, QueuedJob, join_launcher, leave_launcher
+from .spoiler import Spoiler
+
+log = logging.getLogger("aiocoll")
+
+ALARM_PATIENCE = 1.0
+DRAIN_CHECK = 0.002
+
+
+class _InFlight(NamedTuple):
+    op: int
+    job: "weakref.ref[GpuJob]"
+    event: Any
+
+
+class _Stream:
+    """The calls in flight on one communicator. Only the launcher changes it."""
+
+    def __init__(self, offload: "NcclOffload", pair: Pair) -> None:
+        self.pair, self._offload = pair, offload
+        self.cuda: Any = None
+        self.calls: collections.deque[_InFlight] = collections.deque()
+        self.events: list[int] = []
+
+    def launch(self, job: GpuJob, op: int) -> None:
+        self._offload.launch(self, job, op)
+
+    def advance(self, finished: int, error: int) -> None:
+        self._offload.advance(self, finished, error)
+
+
+class NcclOffload(Offload):
+    ordered = True
+
+    _device: Device
+    _launcher: Launcher
+
+    def __init__(self, mesh: Mesh) -> None:
+        super().__init__("nccl", mesh)
+        context = GroupContext(mesh)
+        self._default = current_ordinal() if context.device is None else context.device
+        self._communicators = Communicators(context)
+        self._streams: dict[Pair, _Stream] = {}
+        self._spoiler: Spoiler | None = None
+        self._bound = False
+
+    def _bind(self, ordinal: int) -> None:
+        """The first device that the group needs is its device for good."""
+        mesh, device = self._mesh, Device(ordinal, self._mesh.rank)
+        with self._changed:
+            if self._bound or self.broken:
+                return
+            self._device, self._launcher = device, join_launcher(ordinal, mesh.id, mesh.rank)
+            self._bound = True
+        # Ranks in one process would wait for each other on the one launcher, and so never compare their GPUs.
+        sharing = [rank for group_id, rank in self._launcher.ranks.copy() if group_id == mesh.id]
+        refuse_shared_gpu(sharing, [tuple(device.place())] * len(sharing))
+
+    def _connect(self) -> None:
+        self._bind(self._default)
+        if self._bound:
+            with self._device.current:
+                self._communicators.get(self._device, None)
+
+    def _job(self, spec: Spec, inputs: list[Array], outputs: list[Array], snapshot: bool, orders_streams: bool) -> Job:
+        ordinal = (inputs or outputs)[0].device
+        assert ordinal is not None
+        if not self._bound and not self.broken:
+            self._bind(ordinal)
+        if self.broken:  # the engine will fail it
+            return Job(_engine.Port(), spec, inputs, outputs, snapshot)
+        device = self._device
+        if device.ordinal != ordinal:
+            raise DeviceError(
+                f"rank {self._mesh.rank} gave {spec.name} an array on CUDA device {ordinal}, but uses device "
+                f"{device.ordinal} in this group. Move the array there, or make a group for each device."
+            )
+        job, pair = QueuedJob(self._launcher.port, spec, inputs, outputs, snapshot), spec.pair(self._mesh.rank)
+        job.gpu = device
+        job.stream = self._streams.get(pair) or self._streams.setdefault(pair, _Stream(self, pair))
+        if orders_streams:  # not after CuPy's stream too: that is the default one, which a side stream is to overlap
+            job.orders_streams, job.called_on = True, device.torch_stream()
+            job.marks = device.mark([job.called_on])
+        else:
+            job.marks = device.mark(device.current_streams() | producer_streams(inputs + outputs))
+        return job
+
+    def launch(self, stream: _Stream, job: GpuJob, op: int) -> None:
+        if not self._admit(job, op):
+            return
+        try:
+            self._enqueue(stream, job)
+            stream.calls.append(_InFlight(op, weakref.ref(job), job.finish))
+            stream.events.append(job.finish.ptr)
+            job.launched = True
+        except BaseException as error:  # the call then ends once the group has been aborted
+            self._fail(job, error)
+        finally:
+            self._leave()
+        if job.on_launch is not None:
+            job.on_launch()
+
+    def _enqueue(self, stream: _Stream, job: GpuJob) -> None:
+        device, mesh = self._device, self._mesh
+        cupy, guarded = device.cupy, job.orders_streams and mesh.size > 1
+        if guarded and self._spoiler is None:
+            self._spoiler = Spoiler(cupy)
+        if stream.cuda is None:
+            # It does not wait for the default stream, and goes ahead of kernels that fill the GPU: peers wait for it.
+            stream.cuda = cupy.cuda.Stream(non_blocking=True, priority=-1)
+        with stream.cuda as cuda:
+            for mark in job.marks:
+                cuda.wait_event(mark)
+            launch = Launch(device, mesh.rank, mesh.size, self._communicators, stream.pair, cuda.ptr)
+            self._perform(job, launch)
+            launch.flush()
+            if guarded and self._spoiler is not None:
+                for output in job.outputs:
+                    self._spoiler.guard(output)
+            event, *spare = job.marks
+            event.record(cuda)
+        job.finish = event
+        device.spare_events += spare
+
+    def advance(self, stream: _Stream, finished: int, error: int) -> None:
+        """Confirm the calls whose kernels have run, all at once."""
+        try:
+            check(error, "running a call")
+            self._communicators.verify(stream.pair)
+        except Exception as raised:
+            if (job := stream.calls[0].job()) is not None:
+                self._fail(job, raised)
+            job, finished = None, len(stream.calls) if error else finished  # after CUDA's error, nothing runs any more
+        ops = [self._retire(stream.calls.popleft()) for _ in range(finished)]
+        del stream.events[:finished]
+        if ops:
+            self._mesh.core.release(ops)
+
+    def _retire(self, call: _InFlight) -> int:
+        if (job := call.job()) is not None:
+            job.finish = None
+        self._device.spare_events.append(call.event)
+        return call.op
+
+    def _abort(self) -> None:
+        if self._spoiler is not None:
+            self._raise_alarm(self._spoiler)
+        self._communicators.abort()
+
+    def _raise_alarm(self, spoiler: Spoiler) -> None:
+        """Before any kernel is aborted: on the peers too, which an aborted kernel would feed."""
+        mesh = self._mesh
+        calls = [call for stream in list(self._streams.values()) for call in stream.calls.copy()]
+        spoiler.raise_alarm()
+        if any(getattr(call.job(), "followed", False) for call in calls):
+            log.error(
+                "rank %d: the group broke during a GPU call whose wait() had returned. Its output is now NaN (-1 in "
+                "integers), and the group's next call raises. The cause: %s",
+                mesh.rank,
+                mesh.error(),
+            )
+
+        async def meet() -> None:
+            mesh.tell("alarm raised", None)
+            await asyncio.wait_for(mesh.collect("alarm raised"), ALARM_PATIENCE)
+
+        with contextlib.suppress(Exception):
+            mesh.node.thread.submit(meet()).result()
+
+    def _becomes_idle(self, deadline: float) -> bool:
+        if not super()._becomes_idle(deadline):
+            return False
+        if not self._bound:
+            return True
+        with self._device.current:
+            for stream in list(self._streams.values()):
+                while stream.cuda is not None and is_busy(stream.cuda.ptr):
+                    if time.monotonic() > deadline:
+                        return False
+                    time.sleep(DRAIN_CHECK)
+        return True
+
+    def _close(self, stuck: bool) -> None:
+        if not self._bound:
+            return
+        # Not destroy, which waits for the host's other ranks. The peers have confirmed every call, so nothing is lost.
+        self._communicators.abort()
+        leave_launcher(self._device.ordinal, self._mesh.id, self._mesh.rank, stuck)
+        streams, self._streams = self._streams, {}
+        with self._device.current:
+            for stream in streams.values():
+                if stream.cuda is not None:  # the pool would keep its scratch memory for a stream that is gone
+                    self._device.cupy.get_default_memory_pool().free_all_blocks(stream.cuda)

@@ -1,0 +1,58 @@
+"""The calls of libcuda that aiocoll makes through ctypes. Importing this makes ctypes find them here."""
+
+import ctypes
+from types import SimpleNamespace
+
+from . import _rules, cuda
+
+_NOT_READY = 600
+
+
+def _giving(function):
+    """The driver returns a status, and its result through the first argument."""
+
+    def call(result, *arguments):
+        result[0] = function(*(getattr(each, "value", each) for each in arguments))
+        return 0
+
+    return call
+
+
+def _retain(device):
+    _rules.open_context(device)
+    return device + 1
+
+
+def _push(context):
+    cuda._current.pushed.append(cuda._current.device)
+    cuda._current.device = context.value - 1
+    return 0
+
+
+def _pop(_):
+    cuda._current.device = cuda._current.pushed.pop()
+    return 0
+
+
+_LIBRARY = SimpleNamespace(
+    cuInit=lambda flags: 0,
+    cuGetErrorName=lambda status, name: 1,
+    cuDeviceGet=_giving(lambda ordinal: ordinal),
+    cuDevicePrimaryCtxRetain=_giving(_retain),
+    cuCtxGetDevice=_giving(lambda: cuda._current.device),
+    cuCtxPushCurrent_v2=_push,
+    cuCtxPopCurrent_v2=_pop,
+    cuStreamIsCapturing=lambda stream, capturing: 0,
+    cuStreamQuery=lambda stream: 0 if cuda._streams[stream.value].done else _NOT_READY,
+    cuThreadExchangeStreamCaptureMode=lambda mode: 0,
+    cuEventQuery=ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t)(
+        lambda event: cuda._failure or (0 if cuda._events[event].done else _NOT_READY)
+    ),
+)
+
+
+def _loader(real):
+    return lambda name, *args, **options: _LIBRARY if name == "libcuda.so.1" else real(name, *args, **options)
+
+
+ctypes.CDLL, ctypes.PyDLL = _loader(ctypes.CDLL), _loader(ctypes.PyDLL)
