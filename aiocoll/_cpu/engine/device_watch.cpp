@@ -9,6 +9,9 @@ constexpr int kNotReady = 600;  // CUDA_ERROR_NOT_READY
 // After spinning, it sleeps for a share of what it has waited: so it is late by that share at most.
 constexpr Seconds kSpin = 100e-6, kLongestPause = 1e-3;
 constexpr double kShare = 1.0 / 16;
+// It also sleeps this long for each call that is queued behind the first, so that several are confirmed together. Calls
+// pile up only if they take longer to run than to launch, which is about this long, so the GPU does not run dry.
+constexpr Seconds kPausePerCall = 25e-6;
 
 }  // namespace
 
@@ -17,6 +20,8 @@ std::vector<StreamProgress> watch_device(Port& port, EventQuery query,
   // By default, Linux lets a sleep last 50 microseconds longer.
   [[maybe_unused]] thread_local const int punctual = prctl(PR_SET_TIMERSLACK, 1000);
   std::vector<StreamProgress> progress(streams.size());
+  Seconds slack = kLongestPause;
+  for (const auto& events : streams) slack = std::min(slack, (events.size() - 1) * kPausePerCall);
   for (const Seconds started = now();;) {
     bool changed = false;
     for (size_t i = 0; i < streams.size(); ++i) {
@@ -27,8 +32,9 @@ std::vector<StreamProgress> watch_device(Port& port, EventQuery query,
     }
     const Seconds waited = now() - started;
     if (changed || waited >= time) return progress;
-    const bool spins = waited < kSpin && !streams.empty();
-    if (port.wait(spins ? 0 : streams.empty() ? time : std::min(waited * kShare, kLongestPause))) return progress;
+    const bool spins = slack == 0 && waited < kSpin;
+    const Seconds pause = std::clamp(waited * kShare, slack, kLongestPause);
+    if (port.wait(streams.empty() ? time : spins ? 0 : pause)) return progress;
     if (spins) relax(waited);
   }
 }

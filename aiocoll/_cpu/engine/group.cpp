@@ -114,7 +114,8 @@ void Group::attempt(const Op& op, Seconds started) {
   if (std::max(op.in.size(), op.out.size()) > kAttemptBytes) return;
   const bool collective = op.seq;
   const uint64_t op_id = op.id;
-  const Seconds patience = collective || !mail_is_slow_ ? spin : 0;
+  // Behind kernels that have yet to run there is no hurry.
+  const Seconds patience = (collective ? held_ : mail_is_slow_) ? 0 : spin;
   (collective ? collective_links_ : mail_links_).set_asleep(false);
   for (Seconds moved_at = started;;) {
     const bool moved = guarded([&] { return collective ? pump_collectives() : mailbox_.advance(); });
