@@ -34,7 +34,7 @@ class Op:
     def __init__(self, mesh: Mesh, flight: Flight) -> None:
         self.port, self.id = _engine.Port(), 0
         self.pins: Pins | None = None
-        self.ended = False
+        self.ended = self.followed = False
         self.error: Exception | None = None
         self._mesh = mesh
         self._flight = flight
@@ -87,6 +87,7 @@ class Op:
         if (job := self._job) is None:
             return
         job.follow()
+        self.followed = True
         if self.pins and (moved := self.pins.release()):
             self.error = moved
         # torch reuses freed memory on the stream that allocated it, which is safe only if that one has waited.
@@ -172,6 +173,12 @@ class Starter(Calls[Op]):
         self.sweep(2)
         self._pending.append(op)
         return op
+
+    def finish_followed(self) -> None:
+        """Before leaving: the caller takes the calls that it has waited for to be done, and the peers need them."""
+        for op in self._pending.copy():
+            if op.followed:
+                op.wait(math.inf)
 
     def sweep(self, most_unfinished: int = 16) -> None:
         """Let go of the tensors of calls that have ended, even if nobody waited for them.

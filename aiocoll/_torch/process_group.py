@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import Store
 
+from .. import _exit
 from .._control.mesh import Mesh
 from .._operands import REDUCTIONS
 from .._router import Router
@@ -43,6 +44,8 @@ class ProcessGroup(dist.ProcessGroup):
         self._calls, self._watcher = Starter(Router(mesh), orders_streams=not _waits_block()), Watcher()
         self._name = self._description = ""
         self._batch: list[Work] | None = None
+        self._pid = os.getpid()
+        _exit.after_handlers(self._finish_calls)
 
     def __repr__(self) -> str:
         return f"<aiocoll process group {self._name!r}: rank {self._mesh.rank} of {self._mesh.size}>"
@@ -72,9 +75,15 @@ class ProcessGroup(dist.ProcessGroup):
         self._mesh.abort("its process group was aborted")
 
     def shutdown(self) -> None:
+        _exit.withdraw(self._finish_calls)
+        self._finish_calls()
         joining.leave(self._mesh)
         self._watcher.close()
         self._calls.sweep()
+
+    def _finish_calls(self) -> None:
+        if os.getpid() == self._pid:
+            self._calls.finish_followed()
 
     def allreduce(self, tensors: Tensors, opts: Any = None, *_: Any) -> Work:  # type: ignore[override]
         tensors, copies = _listed(tensors), Copies()

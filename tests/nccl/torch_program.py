@@ -191,4 +191,11 @@ def check_a_call_aborted_after_its_wait_gives_nan_and_then_an_error():
 
 
 run_checks(globals())
-dist.destroy_process_group()
+dist.destroy_process_group(theirs)
+
+# Rank 0 exits, with the group open, long before the kernel of a call that it has waited for can run.
+last = of(rank)
+torch.cuda._sleep(2_000_000_000 * (rank == 0))
+dist.all_reduce(last)
+if rank:
+    same(last, total())
