@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ._cuda import import_cupy, on_device
+from ._cuda import device_at, import_cupy, on_device
 from ._fields import extents_between_gaps
 from ._spec import Form, Shape
 from .errors import DeviceError
@@ -70,8 +70,7 @@ def _from_device_memory(x: Any) -> Any:
     if facts.get("mask") is not None:
         raise TypeError("a masked array's mask would be ignored: pass its data")
     address, shape = facts["data"][0], tuple(facts["shape"])
-    device = cupy.cuda.runtime.pointerGetAttributes(address).device if address else cupy.cuda.runtime.getDevice()
-    return _device_view(x, device, address, facts["typestr"], shape, facts.get("strides"))
+    return _device_view(x, device_at(address), address, facts["typestr"], shape, facts.get("strides"))
 
 
 def _device_view(owner: Any, device: int, address: int, typestr: str, shape: Shape, strides: Any) -> Any:

@@ -13,7 +13,7 @@ WHICH_EXTRA = (
 )
 
 _DRIVER = "libcuda.so.1"
-_CAPTURE_RELAXED, _NOT_READY = 2, 600
+_CAPTURE_RELAXED, _DEVICE_ORDINAL, _NOT_READY = 2, 9, 600
 
 
 def import_cupy() -> Any:
@@ -56,6 +56,16 @@ def current_ordinal() -> int:
         return int(torch.cuda.current_device())
     with contextlib.suppress(OSError):
         _quick().cuCtxGetDevice(ctypes.pointer(ordinal))  # which leaves it alone if the thread has none
+    return ordinal.value
+
+
+def device_at(address: int) -> int:
+    """Where that memory is. Asking CUDA's runtime would open a context on the thread's device."""
+    if not address:  # an empty array
+        return current_ordinal()
+    ordinal = ctypes.c_int()
+    status = _slow().cuPointerGetAttribute(ctypes.pointer(ordinal), _DEVICE_ORDINAL, ctypes.c_uint64(address))
+    check(status, "finding an array's device")
     return ordinal.value
 
 

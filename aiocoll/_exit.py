@@ -5,11 +5,17 @@ import contextlib
 from collections.abc import Callable
 
 _callbacks: dict[Callable[[], object], None] = {}
+_last: list[Callable[[], object]] = []
 
 
 def after_handlers(callback: Callable[[], object]) -> None:
     """The last one given runs first. Other threads still run then."""
     _callbacks[callback] = None
+
+
+def last_of_all(callback: Callable[[], object]) -> None:
+    """Runs after those of `after_handlers`."""
+    _last.append(callback)
 
 
 def withdraw(callback: Callable[[], object]) -> None:
@@ -24,7 +30,7 @@ class _LastOut:
 
     def __del__(self) -> None:
         with contextlib.ExitStack() as stack:
-            for callback in list(_callbacks):
+            for callback in [*_last, *_callbacks]:
                 stack.callback(callback)
 
 

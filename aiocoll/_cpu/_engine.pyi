@@ -128,6 +128,9 @@ class Group:
     def post_note(self, peer: int, note: bytes, /) -> None: ...
     def exclude(self, peer: int, /) -> None: ...
     def close(self, patience: float, /) -> None: ...
+    def flag_faults_at(self, address: int, /) -> None:
+        """Set the int there to 1 the moment that the group breaks. It must last until the group has closed."""
+
     def working(self) -> bool:
         """False from the moment that it breaks, which is before `fault` can say why."""
 

@@ -2,9 +2,11 @@
 
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
+from .. import _exit
 from .._values import name_ranks
 from ..backend import Context
 from ..errors import DeviceError
@@ -28,7 +30,7 @@ class Communicator:
         self._inside(self._launch, calls, stream)
 
     def verify(self) -> None:
-        """A kernel that lost its peer may end just as one that succeeded does."""
+        """Raises if one of its connections has failed, of which a kernel gives no sign."""
         self._inside(self._handle.check_async_error)
 
     def _inside(self, function: Callable[..., None], *arguments: Any) -> None:
@@ -149,6 +151,15 @@ def _start(function: Callable[[], None]) -> threading.Thread:
 
 def _together(functions: Iterable[Callable[[], None]]) -> None:
     """Freeing one communicator can wait for another's stuck kernel, or for a peer: so at once, and not for ever."""
+    _aborting.update(threads := list(map(_start, functions)))
+    _join(threads)
+
+
+def _join(threads: Iterable[threading.Thread]) -> None:
     deadline = time.monotonic() + TEARDOWN_PATIENCE
-    for thread in list(map(_start, functions)):
+    for thread in threads:
         thread.join(max(0.0, deadline - time.monotonic()))
+
+
+_aborting: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+_exit.last_of_all(lambda: _join(list(_aborting)))  # CUDA must not be unloaded under them

@@ -9,6 +9,7 @@ import threading
 import weakref
 from typing import Protocol
 
+from .. import _exit
 from .._cpu import _engine
 from .._cuda import event_query, ignore_captures, on_device
 from .._offload import ready_jobs
@@ -17,6 +18,7 @@ from .job import GpuJob
 # A launch blocks once the driver's queue is full, and a communicator should not be aborted with a thread inside it.
 MOST_IN_FLIGHT = 64
 LAUNCHES_BETWEEN_LOOKS = 16
+STOP_PATIENCE = 1.0  # it may be stuck in NCCL
 ERROR_CHECK = 0.25  # NCCL does not end a kernel whose link has failed, so it must be asked
 
 
@@ -45,11 +47,11 @@ class Launcher:
         self._stopping = False
         self._thread.start()
 
-    def stop(self, wait: bool) -> None:
+    def stop(self) -> None:
         self._stopping = True
-        self.port.interrupt()
-        if wait:
-            self._thread.join()
+        if self._thread.is_alive():  # which it is not in a forked child
+            self.port.interrupt()
+            self._thread.join(STOP_PATIENCE)
 
     def _serve(self) -> None:
         with on_device(self._ordinal):
@@ -96,9 +98,18 @@ def join_launcher(ordinal: int, group_id: str, rank: int) -> Launcher:
         return launcher
 
 
-def leave_launcher(ordinal: int, group_id: str, rank: int, stuck: bool) -> None:
+def leave_launcher(ordinal: int, group_id: str, rank: int) -> None:
     with _lock:
         launcher = _launchers[ordinal]
         launcher.ranks.remove((group_id, rank))
         if not launcher.ranks:
-            _launchers.pop(ordinal).stop(wait=not stuck)
+            _launchers.pop(ordinal).stop()
+
+
+def _stop_at_exit() -> None:
+    """Those of groups that did not close in time, which would poll CUDA while it is unloaded."""
+    for launcher in list(_launchers.values()):
+        launcher.stop()
+
+
+_exit.last_of_all(_stop_at_exit)

@@ -126,6 +126,9 @@ class NcclOffload(Offload):
         cupy, guarded = device.cupy, job.orders_streams and mesh.size > 1
         if guarded and self._spoiler is None:
             self._spoiler = Spoiler(cupy)
+            mesh.core.flag_faults_at(self._spoiler.alarm)
+        if stream.pair is None:  # even if this rank has nothing to move, since making it takes every rank
+            self._communicators.get(device, None)
         if stream.cuda is None:
             # It does not wait for the default stream, and goes ahead of kernels that fill the GPU: peers wait for it.
             stream.cuda = cupy.cuda.Stream(non_blocking=True, priority=-1)
@@ -165,14 +168,13 @@ class NcclOffload(Offload):
 
     def _abort(self) -> None:
         if self._spoiler is not None:
-            self._raise_alarm(self._spoiler)
+            self._await_alarms()
         self._communicators.abort()
 
-    def _raise_alarm(self, spoiler: Spoiler) -> None:
-        """Before any kernel is aborted: on the peers too, which an aborted kernel would feed."""
+    def _await_alarms(self) -> None:
+        """An aborted kernel feeds its peers, so their engines must first have heard of the fault, and raised theirs."""
         mesh = self._mesh
         calls = [call for stream in list(self._streams.values()) for call in stream.calls.copy()]
-        spoiler.raise_alarm()
         if any(getattr(call.job(), "followed", False) for call in calls):
             log.error(
                 "rank %d: the group broke during a GPU call whose wait() had returned. Its output is now NaN (-1 in "
@@ -206,7 +208,7 @@ class NcclOffload(Offload):
             return
         # Not destroy, which waits for the host's other ranks. The peers have confirmed every call, so nothing is lost.
         self._communicators.abort()
-        leave_launcher(self._device.ordinal, self._mesh.id, self._mesh.rank, stuck)
+        leave_launcher(self._device.ordinal, self._mesh.id, self._mesh.rank)
         streams, self._streams = self._streams, {}
         with self._device.current:
             for stream in streams.values():

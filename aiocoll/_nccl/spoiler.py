@@ -23,15 +23,12 @@ class Spoiler:
     def __init__(self, cupy: Any) -> None:
         self._kernel, self._memory = cupy.RawKernel(_SOURCE, "spoil"), cupy.cuda.alloc_pinned_memory(4)
         self._kernel.compile()
-        self._flag = ctypes.c_int.from_address(self._memory.ptr)
-        self._flag.value = 0
+        self.alarm: int = self._memory.ptr  # the address of an int that is to be set if the group breaks
+        ctypes.c_int.from_address(self.alarm).value = 0
 
     def guard(self, output: Array) -> None:
         """Launch, on the current stream, what spoils this flat array if the alarm has been raised by then."""
         data = output.data
         if data.size:
-            facts = self._memory.ptr, data.data.ptr, data.size, data.itemsize, data.strides[0]
+            facts = self.alarm, data.data.ptr, data.size, data.itemsize, data.strides[0]
             self._kernel((1,), (256,), tuple(map(np.int64, facts)))
-
-    def raise_alarm(self) -> None:
-        self._flag.value = 1

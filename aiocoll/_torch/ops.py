@@ -60,7 +60,10 @@ class Op:
 
     def poll_usable(self, wait: float = 0.0) -> bool:
         self.poll(0.0 if self.usable else wait)
-        return self.usable
+        if usable := self.usable:  # perhaps only since the poll
+            self.port.interrupt()  # another thread may be waiting too
+            self._call_back()
+        return usable
 
     def when_usable(self, callback: Callable[[], object]) -> None:
         self._callbacks.append(callback)

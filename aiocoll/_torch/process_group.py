@@ -72,6 +72,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._timeout = timeout.total_seconds()
 
     def abort(self) -> None:
+        _exit.withdraw(self._finish_calls)
         self._mesh.abort("its process group was aborted")
 
     def shutdown(self) -> None:

@@ -64,7 +64,10 @@ class ByInterface:
 
 class ByDLPack:
     def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+        self.__dlpack__, self._device = array.__dlpack__, array.__dlpack_device__()
+
+    def __dlpack_device__(self):
+        return self._device
 
 
 async def use_odd_arrays(group, cupy):
@@ -162,12 +165,22 @@ async def test_the_average_of_one_rank_is_its_whole_array(on):
     await on(average_alone, 1)
 
 
+async def start_with_nothing_to_move(group, cupy):
+    counts = [2, 2, 0]
+    whole = await group.gather(cupy.asarray(values(group.rank, counts[group.rank])), counts=counts)
+    assert group.rank or get(whole).tolist() == [0, 1, 0, 2]
+
+
+async def test_a_rank_with_nothing_to_move_still_helps_to_make_the_communicator(on):
+    await on(start_with_nothing_to_move, 3)
+
+
 async def call_from_a_new_thread(group, cupy):
     def call():
-        results = [group.blocking.all_gather(each) for each in (x, ByDLPack(x))]
+        results = [group.blocking.all_gather(each) for each in arrays]
         return results, 0 if is_stand_in(cupy) else cupy.cuda.driver.ctxGetCurrent()  # the stand-in looks by itself
 
-    x = cupy.asarray(values(group.rank))
+    arrays = (x := cupy.asarray(values(group.rank))), ByDLPack(x), ByInterface(x)
     results, context = await asyncio.to_thread(call)
     assert context == 0
     for result in results:

@@ -15,7 +15,9 @@ ROOT = Path(__file__).parents[2]
 
 def output(*arguments, **environment):
     command, environment = [sys.executable, *arguments], os.environ | environment
-    return subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+    return subprocess.run(
+        command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True, check=True, timeout=150
+    ).stdout
 
 
 def test_cuda_example_learns(on_cuda):
@@ -41,3 +43,20 @@ def test_benchmark_reports_on_the_standin():
         "benchmarks/gpu.py", "--no-torch", "--ranks", "2", "--sizes", "2097152", PYTHONPATH=path, STANDIN_LENIENT="1"
     )
     assert re.search(r"2097152 +[\d.]+ +[\d.]+\n.*100 in flight.*\n.*% of bare NCCL's bandwidth", report)
+
+
+def test_a_rank_can_exit_with_a_kernel_that_never_runs(port):
+    source = f"""
+import asyncio, threading, numpy, cupy, aiocoll
+from nccl.rig import until
+
+async def main():
+    global group
+    group = await aiocoll.init("tcp://127.0.0.1:{port}", rank=0, world_size=1)
+    cupy.cuda.Stream.null.launch_host_func(threading.Event.wait, threading.Event())
+    group.all_reduce(cupy.asarray(numpy.ones(3)))
+    await until(lambda: group._router.offload()._streams[None].events)
+
+asyncio.run(main())
+"""
+    output("-c", source, PYTHONPATH=os.pathsep.join([STAND_IN, str(ROOT / "tests"), *sys.path]))

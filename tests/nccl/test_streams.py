@@ -11,8 +11,9 @@ from conformance import same
 from nccl.rig import check_sum, held, still_pending, until, values
 
 from aiocoll import AbortedError
+from aiocoll._nccl import GpuJob
 from aiocoll._nccl.device import Device
-from aiocoll._torch.ops import Starter
+from aiocoll._torch.ops import Op, Starter
 
 
 class Foreign:
@@ -147,3 +148,21 @@ async def capture(group, cupy):
 
 async def test_cuda_graph_refuses_a_call_and_is_not_disturbed_by_one_in_flight(on_cuda):
     await on_cuda(capture, 2)
+
+
+async def launch_between_two_looks(group, cupy):
+    class Late(Op):
+        def poll(self, wait=0.0):
+            ended = super().poll(wait)
+            job.launched = True
+            return ended
+
+    job, called = GpuJob.__new__(GpuJob), []
+    job.orders_streams = True
+    op = Late(group._mesh, (group, None, job, None, 0, None))
+    op.when_usable(lambda: called.append(True))
+    assert op.poll_usable() and called
+
+
+async def test_whoever_finds_a_call_launched_completes_its_future(on_standin):
+    await on_standin(launch_between_two_looks, 1)

@@ -50,6 +50,7 @@ class Group {
   void post_note(int peer, std::string_view note);
   void exclude(int peer);
   void close(Seconds patience);
+  void flag_faults_at(volatile int* flag);
   bool is_working();
   std::shared_ptr<const Fault> fault();
   std::vector<Status> survey();
@@ -181,6 +182,7 @@ class Group {
   Stall collective_stall_, mail_stall_;
 
   std::shared_ptr<Fault> fault_;
+  volatile int* fault_flag_ = nullptr;  // in memory that a GPU reads
   uint64_t op_at_fault_ = 0;
   bool fault_told_ = false;
   std::optional<Presence> expelled_;

@@ -54,6 +54,12 @@ std::vector<Status> Group::survey() {
   return statuses;
 }
 
+void Group::flag_faults_at(volatile int* flag) {
+  std::lock_guard lock(lock_);
+  fault_flag_ = flag;
+  if (fault_) *flag = 1;
+}
+
 bool Group::is_working() {
   std::lock_guard lock(lock_);
   return working();
@@ -120,6 +126,7 @@ void Group::diagnose(Fault fault, CallId call, int only) {
 
 void Group::halt(Fault fault) {
   fault_ = std::make_shared<Fault>(std::move(fault));
+  if (fault_flag_) *fault_flag_ = 1;
   collective_links_.recall_loans();
   runner_.reset();
   mailbox_.reset();

@@ -265,6 +265,8 @@ NB_MODULE(_engine, module) {
            })
       .def("exclude", [](GroupHandle& self, int peer) { self.group->exclude(valid_peer(self, peer)); })
       .def("close", [](GroupHandle& self, Seconds patience) { self.group->close(patience); })
+      .def("flag_faults_at",
+           [](GroupHandle& self, uintptr_t at) { self.group->flag_faults_at(reinterpret_cast<int*>(at)); })
       .def("working", [](GroupHandle& self) { return self.group->is_working(); })
       .def("fault", [](GroupHandle& self) { return to_python(self.group->fault().get()); })
       .def("survey", [](GroupHandle& self) { return to_python(self.group->survey()); })

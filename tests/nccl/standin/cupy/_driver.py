@@ -40,6 +40,7 @@ _LIBRARY = SimpleNamespace(
     cuDeviceGet=_giving(lambda ordinal: ordinal),
     cuDevicePrimaryCtxRetain=_giving(_retain),
     cuCtxGetDevice=_giving(lambda: cuda._current.device),
+    cuPointerGetAttribute=_giving(lambda attribute, address: max(_rules.contexts)),
     cuCtxPushCurrent_v2=_push,
     cuCtxPopCurrent_v2=_pop,
     cuStreamIsCapturing=lambda stream, capturing: 0,

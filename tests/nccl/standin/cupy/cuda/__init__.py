@@ -159,5 +159,5 @@ runtime = SimpleNamespace(
     setDevice=lambda device: Device(device).use(),
     eventRecord=lambda event, stream: _events[event].record(_streams[stream]),
     streamWaitEvent=lambda stream, event: _streams[stream].wait_event(_events[event]),
-    pointerGetAttributes=lambda address: SimpleNamespace(device=_current.device),
+    pointerGetAttributes=lambda address: SimpleNamespace(device=_in_context()),
 )
