@@ -49,6 +49,10 @@ class _Stream:
     def advance(self, finished: int, error: int) -> None:
         self._offload.advance(self, finished, error)
 
+    def is_followed(self) -> bool:
+        """Whether a caller's stream waits for one of its calls, in place of the caller."""
+        return any(getattr(call.job(), "followed", False) for call in self.calls.copy())
+
 
 class NcclOffload(Offload):
     ordered = True
@@ -63,7 +67,7 @@ class NcclOffload(Offload):
         self._communicators = Communicators(context)
         self._streams: dict[Pair, _Stream] = {}
         self._spoiler: Spoiler | None = None
-        self._bound = False
+        self._bound = self._spoiled = False
 
     def _bind(self, ordinal: int) -> None:
         """The first device that the group needs is its device for good."""
@@ -155,6 +159,8 @@ class NcclOffload(Offload):
             if (job := stream.calls[0].job()) is not None:
                 self._fail(job, raised)
             job, finished = None, len(stream.calls) if error else finished  # after CUDA's error, nothing runs any more
+        if self._spoiler is not None and not self._mesh.core.working():
+            self._spoiled |= stream.is_followed()
         ops = [self._retire(stream.calls.popleft()) for _ in range(finished)]
         del stream.events[:finished]
         if ops:
@@ -168,20 +174,19 @@ class NcclOffload(Offload):
 
     def _abort(self) -> None:
         if self._spoiler is not None:
+            if any(stream.is_followed() for stream in list(self._streams.values())) or self._spoiled:
+                log.error(
+                    "rank %d: the group broke during a GPU call whose wait() had returned. Its output is now NaN (-1 "
+                    "in integers), and the group's next call raises. The cause: %s",
+                    self._mesh.rank,
+                    self._mesh.error(),
+                )
             self._await_alarms()
         self._communicators.abort()
 
     def _await_alarms(self) -> None:
         """An aborted kernel feeds its peers, so their engines must first have heard of the fault, and raised theirs."""
         mesh = self._mesh
-        calls = [call for stream in list(self._streams.values()) for call in stream.calls.copy()]
-        if any(getattr(call.job(), "followed", False) for call in calls):
-            log.error(
-                "rank %d: the group broke during a GPU call whose wait() had returned. Its output is now NaN (-1 in "
-                "integers), and the group's next call raises. The cause: %s",
-                mesh.rank,
-                mesh.error(),
-            )
 
         async def meet() -> None:
             mesh.tell("alarm raised", None)

@@ -59,7 +59,8 @@ class Op:
         return self.ended
 
     def poll_usable(self, wait: float = 0.0) -> bool:
-        self.poll(0.0 if self.usable else wait)
+        if self.poll(0.0 if self.usable else wait):
+            return True
         if usable := self.usable:  # perhaps only since the poll
             self.port.interrupt()  # another thread may be waiting too
             self._call_back()
