@@ -107,6 +107,10 @@ def is_busy(stream: int) -> bool:
     return bool(_slow().cuStreamQuery(ctypes.c_void_p(stream)) == _NOT_READY)
 
 
+def is_pending(event: int) -> bool:
+    return bool(_slow().cuEventQuery(ctypes.c_size_t(event)) == _NOT_READY)
+
+
 def ignore_captures() -> None:
     """Or this thread's queries and allocations would spoil a CUDA graph that another thread is recording."""
     check(

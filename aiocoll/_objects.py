@@ -103,6 +103,8 @@ def _measure(obj: Any, parents: set[int]) -> int:
         if obj.layout is not torch.strided or obj.is_quantized or obj.is_nested:
             raise TypeError("cannot send a sparse, quantized or nested Tensor: make it a plain dense one first")
         return _check_size(obj.numel() * obj.element_size() + 1)
+    if isinstance(obj, getattr(sys.modules.get("cupy"), "ndarray", ())):
+        raise TypeError("cannot send a CuPy array inside an object: call .get() on it first")
     raise TypeError(
         f"cannot send a value of type {type(obj).__name__}. An object may hold None, bool, int, float, str, bytes, "
         "lists, tuples, dicts, NumPy arrays and scalars, and CPU tensors."

@@ -167,7 +167,7 @@ class Offload:
         aborting.start()
         aborting.join(ABORT_PATIENCE)
         if not self._becomes_idle(deadline):
-            log.error("the backend %r ignores abort(), and may still write to the arrays of its call", self.name)
+            self._leave_running()
 
     def close(self) -> None:
         """Blocks. The engine has ended every call."""
@@ -194,6 +194,10 @@ class Offload:
             self._abort()
         except Exception:
             log.exception("the backend %r failed to abort", self.name)
+
+    def _leave_running(self) -> None:
+        """Its calls are about to end, although the backend has not let go of them."""
+        log.error("the backend %r ignores abort(), and may still write to the arrays of its call", self.name)
 
     def _becomes_idle(self, deadline: float) -> bool:
         with self._changed:

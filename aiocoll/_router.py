@@ -38,7 +38,7 @@ class Router:
         if len(devices) > 1:
             places = sorted("the CPU" if device is None else f"CUDA device {device}" for device in devices)
             raise ValueError(f"the arrays of one call must be in one place, but these are on {' and '.join(places)}")
-        if devices <= {None} and (self._chosen is None or self._chosen.name == "nccl"):
+        if devices <= {None} and (self._chosen is None or isinstance(self._chosen, Nccl)):
             return None
         return self.offload()
 

@@ -34,6 +34,16 @@ async def test_all_reduce_alone_is_enough(backend):
     assert await run_in_loop(rank, 3, backend=backend) == [[3, 6, 9, 12]] * 3
 
 
+async def test_a_backend_may_have_the_name_of_a_built_in_one():
+    class Zeros(Backend):
+        name = "nccl"
+
+        def all_reduce(self, x, out, op):
+            out.data[...] = 0
+
+    assert await run_in_loop(add, 2, backend=Zeros) == [[0, 0, 0, 0]] * 2
+
+
 async def test_a_part_of_the_job_needs_no_store(port):
     address = f"tcp://127.0.0.1:{port}"
     groups = await asyncio.gather(

@@ -92,12 +92,12 @@ class Mesh:
         return f"{kind}{self._labels[kind]}"
 
     def error(self, at_fault: bool = False) -> GroupError:
-        return self.witness.error(self._fault(), at_fault)
+        return self.witness.error(self.fault(), at_fault)
 
     def explain(self) -> str:
-        return self.witness.explain(self._fault())
+        return self.witness.explain(self.fault())
 
-    def _fault(self) -> Fault:
+    def fault(self) -> Fault:
         raw = self.core.fault()
         assert raw is not None
         return Fault.read(raw)

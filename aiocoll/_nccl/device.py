@@ -51,12 +51,17 @@ class Device:
         """This thread's current one. Not through `torch.cuda.current_stream`, which takes several microseconds."""
         return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(self.ordinal))
 
-    def current_streams(self) -> set[int]:
-        """This thread's, in CuPy and in torch."""
-        streams, torch = {self.cupy.cuda.get_current_stream(self.ordinal).ptr}, sys.modules.get("torch")
-        if torch is not None and torch.cuda.is_initialized():
-            streams.add(self.torch_stream())
-        return streams
+    def torch_streams(self) -> list[int]:
+        """The same, or none if torch has not started CUDA."""
+        torch = sys.modules.get("torch")
+        return [self.torch_stream()] if torch is not None and torch.cuda.is_initialized() else []
+
+    def event(self) -> Any:
+        """With the device current."""
+        try:
+            return self.spare_events.pop()
+        except IndexError:
+            return self.cupy.cuda.Event(disable_timing=True)
 
     def mark(self, streams: Iterable[int]) -> list[Any]:
         """An event for each stream, which follows all that it holds now."""
@@ -65,10 +70,6 @@ class Device:
             for stream in streams:
                 if is_capturing(stream):
                     raise RuntimeError("a call cannot be part of a CUDA graph: make it before or after the capture")
-                try:
-                    event = self.spare_events.pop()
-                except IndexError:
-                    event = self.cupy.cuda.Event(disable_timing=True)
+                marks.append(event := self.event())
                 self.cupy.cuda.runtime.eventRecord(event.ptr, stream)
-                marks.append(event)
         return marks

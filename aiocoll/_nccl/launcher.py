@@ -7,13 +7,12 @@ that all ranks share (see launch_order.h), so it may block in a launch: the peer
 import collections
 import threading
 import weakref
-from typing import Protocol
 
 from .. import _exit
 from .._cpu import _engine
 from .._cuda import event_query, ignore_captures, on_device
 from .._offload import ready_jobs
-from .job import GpuJob
+from .job import GpuJob, Lane
 
 # A launch blocks once the driver's queue is full, and a communicator should not be aborted with a thread inside it.
 MOST_IN_FLIGHT = 64
@@ -22,27 +21,14 @@ STOP_PATIENCE = 1.0  # it may be stuck in NCCL
 ERROR_CHECK = 0.25  # NCCL does not end a kernel whose link has failed, so it must be asked
 
 
-class Stream(Protocol):
-    """A communicator's, as the launcher sees it. No method raises."""
-
-    events: list[int]  # behind each call in flight, in order
-
-    def launch(self, job: GpuJob, op: int) -> None: ...
-    def advance(self, finished: int, error: int) -> None: ...
-
-
-class QueuedJob(GpuJob):
-    stream: Stream
-
-
 class Launcher:
     """Shared by the groups on its device, and ends with the last of them."""
 
     def __init__(self, ordinal: int) -> None:
         self.port, self._ordinal, self._query = _engine.Port(), ordinal, event_query()
         self.ranks: set[tuple[str, int]] = set()  # that use it, each with its group's id
-        self._waiting: collections.deque[tuple[weakref.ref[QueuedJob], int]] = collections.deque()
-        self._busy: dict[Stream, None] = {}
+        self._waiting: collections.deque[tuple[weakref.ref[GpuJob], int]] = collections.deque()
+        self._busy: dict[Lane, None] = {}
         self._thread = threading.Thread(target=self._serve, name="aiocoll-launcher", daemon=True)
         self._stopping = False
         self._thread.start()
@@ -65,11 +51,11 @@ class Launcher:
 
     def _watch(self, seconds: float) -> None:
         busy = list(self._busy)
-        progress = self.port.watch(self._query, [stream.events for stream in busy], seconds)
-        for stream, (finished, error) in zip(busy, progress, strict=True):
-            stream.advance(finished, error)
-            if not stream.events:
-                del self._busy[stream]
+        progress = self.port.watch(self._query, [lane.events for lane in busy], seconds)
+        for lane, (finished, error) in zip(busy, progress, strict=True):
+            lane.advance(finished, error)
+            if not lane.events:
+                del self._busy[lane]
 
     def _launch_some(self) -> bool:
         """Whether more could be launched now."""
@@ -78,11 +64,11 @@ class Launcher:
                 return False
             reference, op = self._waiting[0]
             if (job := reference()) is not None:  # or its group broke, and has let it go
-                if len(job.stream.events) >= MOST_IN_FLIGHT:
+                if len(job.lane.events) >= MOST_IN_FLIGHT:
                     return False
-                job.stream.launch(job, op)
-                if job.stream.events:
-                    self._busy[job.stream] = None
+                job.lane.launch(job, op)
+                if job.lane.events:
+                    self._busy[job.lane] = None
             self._waiting.popleft()
         return True
 

@@ -95,7 +95,7 @@ class Op:
         if self.pins and (moved := self.pins.release()):
             self.error = moved
         # torch reuses freed memory on the stream that allocated it, which is safe only if that one has waited.
-        if job.gpu.torch_stream() == job.called_on:
+        if job.gpu.torch_stream() in job.streams:
             job.inputs = job.outputs = []
             self._flight = (*self._flight[:2], job, None, 0, None)
 
@@ -119,7 +119,7 @@ class Op:
         self._flight, self._job = (*flight[:2], None, None, 0, None), None
         if kind == WITHDRAWN:
             self._mesh.core.rematch(flight[1].call)
-        if kind == FAILED and detail == 1 and (fault := self._mesh._fault()).cause is Cause.CANCEL:
+        if kind == FAILED and detail == 1 and (fault := self._mesh.fault()).cause is Cause.CANCEL:
             if self._patience is not None:
                 fault = fault._replace(cause=Cause.TIMEOUT, timeout=self._patience)
             log_timeout(self._mesh.witness.explain(fault))

@@ -97,6 +97,8 @@ async def use_odd_arrays(group, cupy):
         group.all_reduce(frozen)
     with pytest.raises(ValueError, match="must be in one place"):
         group.all_reduce([x, np.ones(3)])
+    with pytest.raises(TypeError, match="a CuPy array inside an object"):
+        group.all_gather_object({"x": x})
 
     await group.send(cupy.asarray(values(7)), rank)
     same(get(await group.recv(x, rank)), values(7))
@@ -104,6 +106,16 @@ async def use_odd_arrays(group, cupy):
 
 async def test_orders_overlaps_and_foreign_arrays(on):
     await on(use_odd_arrays, 2)
+
+
+async def pass_big_endian(group, cupy):
+    with pytest.raises(TypeError, match="byte order"):
+        group.all_reduce(cupy.empty(3, ">i4"))
+    await check_sum(group, cupy)
+
+
+async def test_a_big_endian_array_is_refused(on_standin):
+    await on_standin(pass_big_endian, 1)
 
 
 async def mix(group, cupy):

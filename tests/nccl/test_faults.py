@@ -1,6 +1,8 @@
 """Each way to fail gives its error, leaves nothing stuck, and is followed by `recover()` and a right result."""
 
 import asyncio
+import contextlib
+import logging
 import os
 import signal
 import sys
@@ -10,6 +12,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from conformance import same
 from nccl.rig import allow_many_devices, another_job, check_sum, held, still_pending, values
 
 import aiocoll
@@ -74,6 +77,29 @@ async def fail_in_turn(group, cupy):
 
 async def test_timeout_cancel_and_mismatch_are_each_survived(on):
     await on(fail_in_turn, 2)
+
+
+async def time_out_behind_own_kernels(group, cupy):
+    aiocoll._offload.ABORT_PATIENCE, lines = 0.3, []
+    logging.getLogger("aiocoll").addFilter(lambda record: lines.append(record.getMessage()))
+    x, saved = cupy.asarray(values(group.rank)), cupy.asarray(values(9))
+    await group.all_reduce(x, "max")  # which ends in a copy to x, even if NCCL's kernel is aborted
+    stream = cupy.cuda.get_current_stream()
+    with held(cupy, stream) if group.rank else contextlib.nullcontext():
+        await group.barrier()
+        with pytest.raises(AbortedError if group.rank else OpTimeoutError):
+            await group.all_reduce(x, "max", timeout=None if group.rank else 0.5)
+        cupy.copyto(x, saved)
+    group._router.offload()._lanes[None].stream.synchronize()
+    same(x.get(), values(9))
+    await recovered(group, cupy)
+    return "\n".join(lines)
+
+
+async def test_a_rank_whose_gpu_is_late_says_so_and_its_stream_waits_for_the_aborted_call(on):
+    waiting, late = await on(time_out_behind_own_kernels, 2)
+    assert "had not begun" not in waiting
+    assert 'rank 1: its GPU had not begun all_reduce in group "world"' in late and "has yet to run" in late
 
 
 async def lose_a_rank(group, cupy):

@@ -19,7 +19,7 @@ def our_threads():
 
 
 def in_flight(group):
-    return len(group._router.offload()._streams[None].events)
+    return len(group._router.offload()._lanes[None].events)
 
 
 async def call_in_any_order(group, cupy):

@@ -134,7 +134,7 @@ class NcclCommunicator:
                 self._links[peer].send((topic, value))
 
     def _hear(self, peer, topic):
-        if (value := self._box(peer, topic).get()) is _Aborted:
+        if (value := self._box(peer, topic).get()) is _Aborted or self._dead:
             raise _Aborted
         return value
 
