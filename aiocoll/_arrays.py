@@ -2,7 +2,6 @@
 
 import functools
 import sys
-from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
 
@@ -61,6 +60,15 @@ def as_array(x: Any, name: str) -> Array:
     return Array(x, data, _dtype_name(data.dtype))
 
 
+def plain_gpu_kind(x: Any) -> tuple[Any, ...] | None:
+    """Equal for contiguous CuPy arrays, or CUDA tensors, that pass the same checks. None for anything else."""
+    if _is_cupy(x):
+        return ("cupy", x.data.device_id, x.dtype, x.shape) if x.flags.c_contiguous else None
+    if _is_tensor(x) and x.is_cuda and _is_dense(x) and x.is_contiguous():
+        return "torch", x.device.index, x.dtype, x.shape
+    return None
+
+
 def _from_device_memory(x: Any) -> Any:
     cupy = import_cupy()
     if hasattr(x, "__dlpack__"):
@@ -86,10 +94,9 @@ def _device_view(owner: Any, device: int, address: int, typestr: str, shape: Sha
         return cupy.asarray(_Borrowed(owner, "__cuda_array_interface__", address, typestr, shape, strides))
 
 
-def producer_streams(arrays: Iterable[Array]) -> set[int]:
-    """The streams that foreign arrays ask their users to wait for. DLPack has already made the current one wait."""
-    foreign = (array._source for array in arrays if not hasattr(array._source, "__dlpack__"))
-    return {stream for x in foreign if (stream := x.__cuda_array_interface__.get("stream")) is not None}
+def producer_stream(array: Array) -> int | None:
+    """The stream that a foreign array asks its users to wait for. DLPack has already made the current one wait."""
+    return None if hasattr(x := array._source, "__dlpack__") else x.__cuda_array_interface__.get("stream")
 
 
 def _is_cupy(x: Any) -> bool:
@@ -101,10 +108,16 @@ def _is_tensor(x: Any) -> bool:
     return torch is not None and isinstance(x, torch.Tensor)
 
 
+def _is_dense(tensor: Any) -> bool:
+    return tensor.layout is sys.modules["torch"].strided and not tensor.is_nested
+
+
 def owner_of(x: Any) -> Any:
     """What holds the memory of an `Array` or of its `wire_view`, unless that is NumPy itself."""
     if type(x) is Array:
-        return x._source.untyped_storage() if x.device is not None and _is_tensor(x._source) else owner_of(x.data)
+        if x.device is None:
+            return owner_of(x.data)
+        return x._source.untyped_storage() if _is_tensor(x._source) else None
     base: Any = getattr(x[0] if type(x) is tuple else x, "base", None)
     while hasattr(base, "base"):
         base = base.base
@@ -185,10 +198,9 @@ def _tensor_type(dtype: Any) -> tuple[str, str]:
 
 def _from_tensor(x: Any, name: str) -> Array:
     # Not tensor.numpy(): that forbids resizing the storage for ever after, which FSDP needs to do.
-    torch = sys.modules["torch"]
     if hasattr(x, "wait"):  # the result of a functional collective, perhaps still in flight
         return Array(x, (inner := _from_tensor(x.wait(), name)).data, inner.dtype, inner.device)
-    if x.layout is not torch.strided or x.is_nested or not (x.is_cpu or x.is_cuda):
+    if not _is_dense(x) or not (x.is_cpu or x.is_cuda):
         raise TypeError(f"{name} must be a dense tensor on the CPU or a CUDA device, not {x.layout} on {x.device}")
     if x.is_conj() or x.is_neg():
         raise ValueError(f"{name} is a lazy conjugate or negation: pass {name}.resolve_conj().resolve_neg()")

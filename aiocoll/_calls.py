@@ -1,7 +1,7 @@
 """The table of calls. Each checks its arguments and names its kind; a subclass starts it and says what it returns."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from numpy import ndarray
@@ -296,6 +296,8 @@ class Calls(Generic[R]):
         if offload := router.offload_for(arrays := inputs + outputs):
             program = router.program(spec, backend=offload.name, ordered=offload.ordered)
             job = offload.job(spec, inputs, outputs, bool(flags & SNAPSHOT), self._orders_streams)
+            if shortcut and job.device is not None:
+                router.remember(shortcut, program, ())
             return self._start(program, job, arrays, flags & COMPUTED, timeout, result)
         program = router.program(spec)
         source, target = list(map(_arrays.wire_view, inputs)), list(map(_arrays.wire_view, outputs))
@@ -305,11 +307,16 @@ class Calls(Generic[R]):
         return self._start(program, source, target, flags, timeout, result)
 
     def _again(self, key: Any, x: Any, timeout: Timeout, result: Any) -> R:
-        """Start an in-place call on NumPy arrays like those of an earlier call, which passed the checks."""
+        """Start an in-place call on arrays like those of an earlier call, which passed the checks."""
         known = self._shortcuts.get(key)
         if not known:
             return NEEDS_CHECKS  # type: ignore[no-any-return]
         program, keys, _ = known
+        if (spec := program.spec).backend is not None:
+            one, reads = [as_array(x, "x")], spec.name == "send" or spec.root == self.rank
+            inputs, outputs = (one, []) if reads else ([], one)
+            job = self._router.offload().job(spec, inputs, outputs, False, self._orders_streams)
+            return self._start(program, job, one, 0, timeout, result)
         arrays = x if keys is None else [x[key] for key in keys]
         return self._start(program, None, arrays, _SHORTCUT, timeout, result)
 
@@ -323,11 +330,13 @@ class Calls(Generic[R]):
 
 
 def _key(name: str, option: Any, x: Any) -> Any:
-    """Tells apart the kinds of call on plain NumPy arrays; None for others."""
+    """Tells apart the kinds of call on plain NumPy arrays, or on one plain array of a GPU's; None for others."""
     if type(x) is ndarray:
         return name, option, x.dtype, x.shape
-    keys, arrays = (tuple(x), x.values()) if isinstance(x, Mapping) else (None, x)
-    if not isinstance(x, list | tuple | dict) or set(map(type, arrays)) != {ndarray}:
+    if not isinstance(x, (list, tuple, dict)):
+        return (kind := _arrays.plain_gpu_kind(x)) and (name, option, kind)
+    keys, arrays = (tuple(x), x.values()) if isinstance(x, dict) else (None, x)
+    if set(map(type, arrays)) != {ndarray}:
         return None
     return name, option, keys, tuple([array.dtype for array in arrays]), tuple([array.shape for array in arrays])
 

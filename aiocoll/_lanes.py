@@ -57,7 +57,7 @@ class LaneOffload(Offload):
             self._backend.close()
 
     def _lane(self, pair: tuple[int, int] | None) -> _engine.Port:
-        with self._changed:
+        with self._lock:
             if pair not in self._lanes:
                 port = _engine.Port()
                 if self.broken:

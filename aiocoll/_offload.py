@@ -98,7 +98,7 @@ class Job:
     ) -> None:
         self.port, self.spec, self._snapshot = port, spec, snapshot
         self.inputs, self.outputs = inputs, outputs
-        self.device = (inputs or outputs)[0].device if inputs or outputs else None
+        self.device = arrays[0].device if (arrays := inputs or outputs) else None
         if spec.name == "all_to_all" and VARIES in spec.forms[0].shape:
             self.source = np.array(spec.counts, np.int64)
             self.target = np.empty_like(self.source)
@@ -136,7 +136,8 @@ class Offload:
 
     def __init__(self, name: str, mesh: Mesh) -> None:
         self.name, self._mesh = name, mesh
-        self._changed = threading.Condition()  # guards the two below
+        self._lock = threading.RLock()  # guards the two below
+        self._changed = threading.Condition(self._lock)
         self._running = 0
         self.broken = mesh.broken  # or closed: no call reaches the backend any more
         self._to_self: dict[int, collections.deque[list[Any]]] = {}  # copies of what this rank sent itself, by tag
@@ -160,7 +161,7 @@ class Offload:
 
     def abort(self) -> None:
         """Blocks. The engine has already failed the calls, so what the backend then reports cannot pass for success."""
-        with self._changed:
+        with self._lock:
             self.broken = True
         deadline = time.monotonic() + ABORT_PATIENCE
         aborting = threading.Thread(target=self._abort_and_log, name="aiocoll-abort", daemon=True)
@@ -171,7 +172,7 @@ class Offload:
 
     def close(self) -> None:
         """Blocks. The engine has ended every call."""
-        with self._changed:
+        with self._lock:
             self.broken = True
             self._to_self.clear()
             stuck = bool(self._running)
@@ -200,7 +201,7 @@ class Offload:
         log.error("the backend %r ignores abort(), and may still write to the arrays of its call", self.name)
 
     def _becomes_idle(self, deadline: float) -> bool:
-        with self._changed:
+        with self._lock:
             return self._changed.wait_for(lambda: not self._running, deadline - time.monotonic())
 
     def _admit(self, job: Job, op: int) -> bool:
@@ -210,13 +211,13 @@ class Offload:
         return self._enter()
 
     def _enter(self) -> bool:
-        with self._changed:
+        with self._lock:
             allowed = not self.broken and self._mesh.core.working()  # the engine knows first
             self._running += allowed
             return allowed
 
     def _leave(self) -> None:
-        with self._changed:
+        with self._lock:
             self._running -= 1
             if self.broken:
                 self._changed.notify_all()

@@ -8,9 +8,21 @@ from typing import Any
 from ..backend import Array, Backend
 from .communicators import Call, Communicators, Pair
 from .device import Device
+from .job import GpuJob
 from .reductions import Recipe, recipe_for
 
 FOLD_BYTES = 64 << 20  # of scratch memory, for a reduction that NCCL lacks
+
+
+def direct_call(job: GpuJob, size: int) -> Call | None:
+    """The NCCL call for an all-reduce of one array in place, if it needs no `Launch`. Most calls are such."""
+    spec = job.spec
+    if spec.name != "all_reduce" or job.inputs or len(job.outputs) != 1 or not spec.numel_out:
+        return None
+    data, recipe = job.outputs[0].data, recipe_for(job.outputs[0].dtype, spec.op, size)
+    if recipe.encode or recipe.fold or not data.flags.c_contiguous:
+        return None
+    return "allReduce", data.data.ptr, data.data.ptr, *_terms(job.gpu.nccl, data, recipe)
 
 
 class Launch(Backend):
@@ -36,7 +48,7 @@ class Launch(Backend):
 
     def all_reduce(self, x: Array, out: Array, op: str) -> None:
         def calls(source: Any, target: Any, recipe: Recipe) -> list[Call]:
-            return [("allReduce", source.data.ptr, target.data.ptr, *self._terms(source, recipe))]
+            return [("allReduce", source.data.ptr, target.data.ptr, *_terms(self._nccl, source, recipe))]
 
         self._reduce(x, out, 0, op, calls)
 
@@ -49,7 +61,7 @@ class Launch(Backend):
     def reduce_scatter(self, x: Array, out: Array, counts: Sequence[int], op: str) -> None:
         def calls(source: Any, target: Any, recipe: Recipe) -> list[Call]:
             if len(set(counts)) == 1:
-                return [("reduceScatter", source.data.ptr, target.data.ptr, *self._terms(target, recipe))]
+                return [("reduceScatter", source.data.ptr, target.data.ptr, *_terms(self._nccl, target, recipe))]
             return [self._reduce_to(root, block, target, recipe) for root, block in _blocks(source, counts)]
 
         self._reduce(x, out, sum(counts[: self._rank]), op, calls)
@@ -93,8 +105,7 @@ class Launch(Backend):
         """`out` gets the reduced elements from `start` on."""
         if not x.data.size:
             return
-        # Before 2.29.7, NCCL's average of one rank leaves the last elements unwritten.
-        recipe, source = recipe_for(x.dtype, "sum" if op == "avg" and self._size == 1 else op), self._read(x)
+        recipe, source = recipe_for(x.dtype, op, self._size), self._read(x)
         if recipe.encode:
             self._scratch.append(source := recipe.encode(source))
         if recipe.fold:
@@ -111,7 +122,7 @@ class Launch(Backend):
 
     def _reduce_to(self, root: int, source: Any, target: Any, recipe: Recipe) -> Call:
         written = target if root == self._rank else source  # NCCL ignores it off the root
-        return "reduce", source.data.ptr, written.data.ptr, *self._terms(source, recipe), root
+        return "reduce", source.data.ptr, written.data.ptr, *_terms(self._nccl, source, recipe), root
 
     def _fold(self, source: Any, ufunc: Any) -> Any:
         """Gather a piece at a time and reduce it here, in rank order, so that all ranks get the same bits."""
@@ -142,10 +153,6 @@ class Launch(Backend):
     def _bytes(self, flat: Any) -> tuple[int, int, int]:
         return flat.data.ptr, flat.nbytes, self._nccl.NCCL_UINT8
 
-    def _terms(self, flat: Any, recipe: Recipe) -> tuple[int, int, int]:
-        """NCCL's count, datatype and reduction."""
-        return flat.nbytes // recipe.itemsize, getattr(self._nccl, recipe.dtype), getattr(self._nccl, recipe.op)
-
     def _read(self, array: Array) -> Any:
         """The elements in a row; a copy only if they are strided."""
         data = array.data
@@ -163,6 +170,11 @@ class Launch(Backend):
     def _write(self, array: Array, flat: Any) -> None:
         if flat.size:
             self._cupy.copyto(array.data, flat.view(array.data.dtype).reshape(array.data.shape))
+
+
+def _terms(nccl: Any, flat: Any, recipe: Recipe) -> tuple[int, int, int]:
+    """NCCL's count, datatype and reduction."""
+    return flat.nbytes // recipe.itemsize, getattr(nccl, recipe.dtype), getattr(nccl, recipe.op)
 
 
 def _blocks(flat: Any, counts: Sequence[int]) -> list[tuple[int, Any]]:

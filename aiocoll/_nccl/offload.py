@@ -8,7 +8,7 @@ import time
 import weakref
 from typing import Any, NamedTuple
 
-from .._arrays import Array, producer_streams
+from .._arrays import Array, producer_stream
 from .._control.mesh import Mesh
 from .._cpu import _engine
 from .._cpu.codes import Cause
@@ -19,7 +19,7 @@ from ..errors import DeviceError
 from .communicators import Communicators, Pair, refuse_shared_gpu
 from .device import Device
 from .job import GpuJob
-from .launch import Launch
+from .launch import Launch, direct_call
 from .launcher import Launcher, join_launcher, leave_launcher
 from .spoiler import Spoiler
 
@@ -73,7 +73,7 @@ class NcclOffload(Offload):
     def _bind(self, ordinal: int) -> None:
         """The first device that the group needs is its device for good."""
         mesh, device = self._mesh, Device(ordinal, self._mesh.rank)
-        with self._changed:
+        with self._lock:
             if self._bound or self.broken:
                 return
             self._device, self._launcher = device, join_launcher(ordinal, mesh.id, mesh.rank)
@@ -89,8 +89,12 @@ class NcclOffload(Offload):
                 self._communicators.get(self._device, None)
 
     def _job(self, spec: Spec, inputs: list[Array], outputs: list[Array], snapshot: bool, orders_streams: bool) -> Job:
-        if not all(array.data.dtype.isnative for array in inputs + outputs):
-            raise TypeError("an array on a GPU must be in this machine's byte order")
+        producers = []
+        for array in inputs + outputs:
+            if not array.data.dtype.isnative:
+                raise TypeError("an array on a GPU must be in this machine's byte order")
+            if (stream := producer_stream(array)) is not None:
+                producers.append(stream)
         ordinal = (inputs or outputs)[0].device
         assert ordinal is not None
         if not self._bound and not self.broken:
@@ -110,7 +114,7 @@ class NcclOffload(Offload):
             job.orders_streams, job.streams = True, {device.torch_stream()}
         else:
             job.cupy_stream = device.cupy.cuda.get_current_stream(ordinal)
-            job.streams = {job.cupy_stream.ptr, *device.torch_streams(), *producer_streams(inputs + outputs)}
+            job.streams = {job.cupy_stream.ptr, *device.torch_streams(), *producers}
         job.marks = device.mark(job.streams)
         return job
 
@@ -135,21 +139,26 @@ class NcclOffload(Offload):
         if guarded and self._spoiler is None:
             self._spoiler = Spoiler(cupy)
             mesh.core.flag_faults_at(self._spoiler.alarm)
-        if lane.pair is None:  # even if this rank has nothing to move, since making it takes every rank
-            self._communicators.get(device, None)
         if lane.stream is None:
+            if lane.pair is None:  # even if this rank has nothing to move, since making it takes every rank
+                self._communicators.get(device, None)
             # It does not wait for the default stream, and goes ahead of kernels that fill the GPU: peers wait for it.
             lane.stream = cupy.cuda.Stream(non_blocking=True, priority=-1)
-        with lane.stream as stream:
-            for mark in job.marks:
-                stream.wait_event(mark)
-            launch = Launch(device, mesh.rank, mesh.size, self._communicators, lane.pair, stream.ptr)
-            self._perform(job, launch)
-            launch.flush()
-            if guarded and self._spoiler is not None:
+        stream = lane.stream
+        for mark in job.marks:
+            stream.wait_event(mark)
+        if call := direct_call(job, mesh.size):
+            self._communicators.get(device, None).enqueue([call], stream.ptr)
+        else:
+            with stream:
+                launch = Launch(device, mesh.rank, mesh.size, self._communicators, lane.pair, stream.ptr)
+                self._perform(job, launch)
+                launch.flush()
+        if guarded and self._spoiler is not None:
+            with stream:
                 for output in job.outputs:
                     self._spoiler.guard(output)
-            (event := device.event()).record(stream)
+        (event := device.event()).record(stream)
         job.finish = event
 
     def advance(self, lane: _Lane, finished: int, error: int) -> None:

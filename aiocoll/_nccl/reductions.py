@@ -32,7 +32,9 @@ def _as(dtype: str, op: str, *coding: Callable[[Any], Any]) -> Recipe:
 
 
 @functools.cache
-def recipe_for(dtype: str, op: str) -> Recipe:
+def recipe_for(dtype: str, op: str, size: int) -> Recipe:
+    if op == "avg" and size == 1:  # before 2.29.7, NCCL's average of one rank leaves the last elements unwritten
+        op = "sum"
     if dtype == "bool":
         if op == "bxor":  # a sum keeps its parity when it wraps
             return _as("uint8", "sum", lambda x: x.astype("uint8"), lambda x: x & 1)

@@ -201,3 +201,37 @@ async def call_from_a_new_thread(group, cupy):
 
 async def test_a_thread_that_has_chosen_no_device_gets_no_context(on):
     await on(call_from_a_new_thread, 2)
+
+
+async def repeat_with_a_difference(group, cupy, tensors):
+    put, fetch = cupy.asarray, get
+    if tensors:
+        import torch
+
+        put, fetch = lambda x: torch.from_numpy(x).to(f"cuda:{cupy.cuda.Device().id}"), lambda x: x.cpu().numpy()
+
+    rank, own = group.rank, values(group.rank, 8)
+    for turn in range(3):
+        same(fetch(await group.all_reduce(put(own + turn))), values(0, 8) + values(1, 8) + 2 * turn)
+        same(fetch(await group.all_reduce(put(own), "max")), values(1, 8))
+        same(fetch(await group.all_reduce(put(own.astype("int32")))), np.arange(0, 24, 3, "int32"))
+        for root in range(2):
+            same(fetch(await group.broadcast(put(own + turn), root)), values(root, 8) + turn)
+        sent, received = await asyncio.gather(group.send(put(own + turn), 1 - rank), group.recv(put(own), 1 - rank))
+        same(fetch(received), values(1 - rank, 8) + turn)
+        assert sent is None
+
+    wide = put(np.ones(16, np.float32))
+    await group.all_reduce(wide[::2])
+    assert fetch(wide).tolist() == [2, 1] * 8
+    with pytest.raises(aiocoll.MismatchError):
+        await group.all_reduce(put(own.reshape(2, 4) if rank else own))
+
+
+async def test_a_repeated_call_is_not_taken_for_one_that_resembles_it(on):
+    await on(repeat_with_a_difference, 2, False)
+
+
+async def test_the_same_with_cuda_tensors(on_cuda):
+    pytest.importorskip("torch")
+    await on_cuda(repeat_with_a_difference, 2, True)

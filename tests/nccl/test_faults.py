@@ -278,7 +278,7 @@ class Tensor:
     """What `as_array` asks of a CUDA tensor, so that one can be passed where torch has no CUDA."""
 
     layout, dtype, shape, device = "strided", np.dtype("float32"), (4,), SimpleNamespace(index=0)
-    is_cuda, is_cpu, is_nested = True, False, False
+    is_cuda, is_cpu, is_nested, __dlpack__ = True, False, False, None
     is_conj = is_neg = storage_offset = lambda self: False
     numel = element_size = lambda self: 4
     is_contiguous = data_ptr = untyped_storage = lambda self: Memory(4096)
