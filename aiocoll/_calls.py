@@ -59,6 +59,8 @@ class Calls(Generic[R]):
 
     def all_reduce(self, x: Any, op: str = "sum", *, out: Any = None, timeout: Timeout = DEFAULT) -> R:
         """Reduce `x` over all ranks, in place or into `out`. `x` may be a list or a dict of arrays."""
+        if type(op) is not str:  # before it becomes part of a key
+            op = reduction(op, [])
         if out is not None:
             return self._all_reduce_into(x, op, out, timeout)
         if type(x) is ndarray:
@@ -166,6 +168,8 @@ class Calls(Generic[R]):
         self, x: Any, op: str = "sum", *, out: Any = None, counts: Counts = None, timeout: Timeout = DEFAULT
     ) -> R:
         """This rank's block of axis 0 of the reduced `x`, cut by `counts` or as `numpy.array_split` cuts."""
+        if type(op) is not str:
+            op = reduction(op, [])
         key = _pair_key("reduce_scatter", op, x, out) if counts is None else None
         if (started := self._again_into(key, x, out, timeout)) is not NEEDS_CHECKS:
             return started
@@ -297,13 +301,13 @@ class Calls(Generic[R]):
             program = router.program(spec, backend=offload.name, ordered=offload.ordered)
             job = offload.job(spec, inputs, outputs, bool(flags & SNAPSHOT), self._orders_streams)
             if shortcut and job.device is not None:
-                router.remember(shortcut, program, ())
+                router.remember(shortcut, program, outputs)
             return self._start(program, job, arrays, flags & COMPUTED, timeout, result)
         program = router.program(spec)
         source, target = list(map(_arrays.wire_view, inputs)), list(map(_arrays.wire_view, outputs))
         views = zip(source + target, inputs + outputs, strict=True)
         if shortcut and not spec.ties and all(view is array.data for view, array in views):
-            router.remember(shortcut, program, outputs[0].data.shape if outputs else ())
+            router.remember(shortcut, program, outputs)
         return self._start(program, source, target, flags, timeout, result)
 
     def _again(self, key: Any, x: Any, timeout: Timeout, result: Any) -> R:
@@ -311,10 +315,10 @@ class Calls(Generic[R]):
         known = self._shortcuts.get(key)
         if not known:
             return NEEDS_CHECKS  # type: ignore[no-any-return]
-        program, keys, _ = known
+        program, keys, output_shape = known
         if (spec := program.spec).backend is not None:
-            one, reads = [as_array(x, "x")], spec.name == "send" or spec.root == self.rank
-            inputs, outputs = (one, []) if reads else ([], one)
+            one = [as_array(x, "x")]
+            inputs, outputs = (one, []) if output_shape is None else ([], one)
             job = self._router.offload().job(spec, inputs, outputs, False, self._orders_streams)
             return self._start(program, job, one, 0, timeout, result)
         arrays = x if keys is None else [x[key] for key in keys]
@@ -325,7 +329,7 @@ class Calls(Generic[R]):
         known = self._shortcuts.get(key)
         if not known:
             return NEEDS_CHECKS  # type: ignore[no-any-return]
-        out = ndarray(known[2], x.dtype) if out is None else out
+        out = ndarray(known[2] or (), x.dtype) if out is None else out
         return self._start(known[0], x, out, ONLY_IF_PLAIN, timeout, out)
 
 

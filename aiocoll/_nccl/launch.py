@@ -20,7 +20,7 @@ def direct_call(job: GpuJob, size: int) -> Call | None:
     if spec.name != "all_reduce" or job.inputs or len(job.outputs) != 1 or not spec.numel_out:
         return None
     data, recipe = job.outputs[0].data, recipe_for(job.outputs[0].dtype, spec.op, size)
-    if recipe.encode or recipe.fold or not data.flags.c_contiguous:
+    if recipe.encode or recipe.decode or recipe.fold or not data.flags.c_contiguous:
         return None
     return "allReduce", data.data.ptr, data.data.ptr, *_terms(job.gpu.nccl, data, recipe)
 

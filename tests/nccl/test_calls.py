@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import operator
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -220,12 +221,17 @@ async def repeat_with_a_difference(group, cupy, tensors):
         sent, received = await asyncio.gather(group.send(put(own + turn), 1 - rank), group.recv(put(own), 1 - rank))
         same(fetch(received), values(1 - rank, 8) + turn)
         assert sent is None
+        await group.send(put(own + turn), rank)
+        same(fetch(await group.recv(put(own), rank)), own + turn)
 
     wide = put(np.ones(16, np.float32))
     await group.all_reduce(wide[::2])
     assert fetch(wide).tolist() == [2, 1] * 8
-    with pytest.raises(aiocoll.MismatchError):
-        await group.all_reduce(put(own.reshape(2, 4) if rank else own))
+    for other in own.reshape(2, 4), own.astype("int32"):
+        twin = await group.dup()
+        await twin.all_reduce(put(own))
+        with pytest.raises(aiocoll.MismatchError):
+            await twin.all_reduce(put(other if rank else own))
 
 
 async def test_a_repeated_call_is_not_taken_for_one_that_resembles_it(on):
@@ -235,3 +241,24 @@ async def test_a_repeated_call_is_not_taken_for_one_that_resembles_it(on):
 async def test_the_same_with_cuda_tensors(on_cuda):
     pytest.importorskip("torch")
     await on_cuda(repeat_with_a_difference, 2, True)
+
+
+async def repeat_without_the_long_way(group, cupy):
+    await check_sum(group, cupy)
+    with mock.patch("aiocoll._calls.bundle", None), mock.patch("aiocoll._nccl.offload.Launch", None):
+        await check_sum(group, cupy)
+
+
+async def test_a_repeated_all_reduce_takes_both_shortcuts(on):
+    await on(repeat_without_the_long_way, 2)
+
+
+async def pass_a_buffer_as_op(group, cupy):
+    for x in np.ones(2), cupy.asarray(np.ones(2)):
+        for call in group.all_reduce, functools.partial(group.all_reduce, out=x), group.reduce_scatter:
+            with pytest.raises(TypeError, match="op must be a string, not ndarray"):
+                call(x, np.ones(2))
+
+
+async def test_a_second_array_in_the_place_of_op_is_named(on_standin):
+    await on_standin(pass_a_buffer_as_op, 1)
