@@ -47,7 +47,7 @@ def as_array(x: Any, name: str) -> Array:
         return Array(x, x, _dtype_name(x.dtype))
     if _is_tensor(x):
         return _from_tensor(x, name)
-    if _is_cupy(x):
+    if is_cupy(x):
         return Array(x, x, _dtype_name(x.dtype), x.data.device_id)
     if hasattr(x, "__cuda_array_interface__") or (
         hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] in _DLPACK_CUDA
@@ -62,9 +62,9 @@ def as_array(x: Any, name: str) -> Array:
 
 def plain_gpu_kind(x: Any) -> tuple[Any, ...] | None:
     """Equal for contiguous CuPy arrays, or CUDA tensors, that pass the same checks. None for anything else."""
-    if _is_cupy(x):
+    if is_cupy(x):
         return ("cupy", x.data.device_id, x.dtype, x.shape) if x.flags.c_contiguous else None
-    if _is_tensor(x) and x.is_cuda and _is_dense(x) and x.is_contiguous():
+    if _is_tensor(x) and x.is_cuda and is_dense(x) and x.is_contiguous():
         return "torch", x.device.index, x.dtype, x.shape
     return None
 
@@ -99,7 +99,7 @@ def producer_stream(array: Array) -> int | None:
     return None if hasattr(x := array._source, "__dlpack__") else x.__cuda_array_interface__.get("stream")
 
 
-def _is_cupy(x: Any) -> bool:
+def is_cupy(x: Any) -> bool:
     return isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ()))  # another thread may be importing it
 
 
@@ -108,7 +108,7 @@ def _is_tensor(x: Any) -> bool:
     return torch is not None and isinstance(x, torch.Tensor)
 
 
-def _is_dense(tensor: Any) -> bool:
+def is_dense(tensor: Any) -> bool:
     return tensor.layout is sys.modules["torch"].strided and not tensor.is_nested
 
 
@@ -200,7 +200,7 @@ def _from_tensor(x: Any, name: str) -> Array:
     # Not tensor.numpy(): that forbids resizing the storage for ever after, which FSDP needs to do.
     if hasattr(x, "wait"):  # the result of a functional collective, perhaps still in flight
         return Array(x, (inner := _from_tensor(x.wait(), name)).data, inner.dtype, inner.device)
-    if not _is_dense(x) or not (x.is_cpu or x.is_cuda):
+    if not is_dense(x) or not (x.is_cpu or x.is_cuda):
         raise TypeError(f"{name} must be a dense tensor on the CPU or a CUDA device, not {x.layout} on {x.device}")
     if x.is_conj() or x.is_neg():
         raise ValueError(f"{name} is a lazy conjugate or negation: pass {name}.resolve_conj().resolve_neg()")

@@ -14,6 +14,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
+from ._arrays import is_cupy, is_dense
 from ._fields import extents_between_gaps
 
 MAX_OBJECT_BYTES = 256 * 2**20
@@ -100,10 +101,10 @@ def _measure(obj: Any, parents: set[int]) -> int:
     if torch is not None and type(obj) in (torch.Tensor, torch.nn.Parameter):
         if not obj.is_cpu:
             raise TypeError(f"cannot send a Tensor on {obj.device} inside an object: call .cpu() on it first")
-        if obj.layout is not torch.strided or obj.is_quantized or obj.is_nested:
+        if not is_dense(obj) or obj.is_quantized:
             raise TypeError("cannot send a sparse, quantized or nested Tensor: make it a plain dense one first")
         return _check_size(obj.numel() * obj.element_size() + 1)
-    if isinstance(obj, getattr(sys.modules.get("cupy"), "ndarray", ())):
+    if is_cupy(obj):
         raise TypeError("cannot send a CuPy array inside an object: call .get() on it first")
     raise TypeError(
         f"cannot send a value of type {type(obj).__name__}. An object may hold None, bool, int, float, str, bytes, "
