@@ -315,10 +315,10 @@ class Calls(Generic[R]):
         known = self._shortcuts.get(key)
         if not known:
             return NEEDS_CHECKS  # type: ignore[no-any-return]
-        program, keys, output_shape = known
+        program, keys, _, writes = known
         if (spec := program.spec).backend is not None:
             one = [as_array(x, "x")]
-            inputs, outputs = (one, []) if output_shape is None else ([], one)
+            inputs, outputs = ([], one) if writes else (one, [])
             job = self._router.offload().job(spec, inputs, outputs, False, self._orders_streams)
             return self._start(program, job, one, 0, timeout, result)
         arrays = x if keys is None else [x[key] for key in keys]
@@ -329,7 +329,7 @@ class Calls(Generic[R]):
         known = self._shortcuts.get(key)
         if not known:
             return NEEDS_CHECKS  # type: ignore[no-any-return]
-        out = ndarray(known[2] or (), x.dtype) if out is None else out
+        out = ndarray(known[2], x.dtype) if out is None else out
         return self._start(known[0], x, out, ONLY_IF_PLAIN, timeout, out)
 
 

@@ -21,16 +21,16 @@ class Router:
         self.program = functools.lru_cache(PROGRAMS_KEPT)(
             functools.partial(compile_call, rank=mesh.rank, layout=mesh.layout, group_id=mesh.id)
         )
-        self.shortcuts: dict[Any, tuple[Program, tuple[Key, ...] | None, Shape | None]] = {}
+        self.shortcuts: dict[Any, tuple[Program, tuple[Key, ...] | None, Shape, bool]] = {}
         self._lock = threading.Lock()
         self._offload: Offload | None = None
         self._chosen = mesh.node.options.backend
 
     def remember(self, key: Any, program: Program, outputs: list[Array]) -> None:
-        """With the output's shape, for calls that make their own; None if the call writes nothing."""
+        """With the output's shape, for calls that make their own, and whether the call writes at all."""
         if len(self.shortcuts) >= PROGRAMS_KEPT:
             self.shortcuts.clear()
-        self.shortcuts[key] = program, program.spec.keys, outputs[0].data.shape if outputs else None
+        self.shortcuts[key] = program, program.spec.keys, outputs[0].data.shape if outputs else (), bool(outputs)
 
     def offload_for(self, arrays: list[Array]) -> Offload | None:
         """None if the engine moves these arrays itself."""
