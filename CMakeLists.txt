@@ -15,13 +15,14 @@ if(AIOCOLL_SANITIZE)
   add_link_options(-fsanitize=${AIOCOLL_SANITIZE})
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS aiocoll/_cpu/engine/*.cpp)
-nanobind_add_module(_engine NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${sources})
-target_link_libraries(_engine PRIVATE Threads::Threads)
+file(GLOB sources CONFIGURE_DEPENDS aiocoll/_engine/*/*.cpp)
+nanobind_add_module(native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${sources})
+target_include_directories(native PRIVATE aiocoll/_engine)
+target_link_libraries(native PRIVATE Threads::Threads)
 # Fused multiply-add would give different bits on different processors.
-target_compile_options(_engine PRIVATE -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off
-                                       $<$<BOOL:${AIOCOLL_WERROR}>:-Werror>)
+target_compile_options(native PRIVATE -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off
+                                      $<$<BOOL:${AIOCOLL_WERROR}>:-Werror>)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set_source_files_properties(aiocoll/_cpu/engine/kernels_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
+  set_source_files_properties(aiocoll/_engine/kernels/kernels_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
 endif()
-install(TARGETS _engine LIBRARY DESTINATION aiocoll/_cpu)
+install(TARGETS native LIBRARY DESTINATION aiocoll/_engine)

@@ -3,14 +3,13 @@
 import asyncio as _asyncio
 import os as _os
 
-from . import backend
-from ._control.diagnosis import Member
-from ._control.store_client import Store, connect_store
-from ._control.store_server import serve_store
-from ._cpu import _engine
-from ._group import Group
-from ._init import init, join, run
-from ._work import Work
+from . import _engine, backend
+from ._api.group import Group
+from ._api.init import init, join, run
+from ._api.work import Work
+from ._diagnostics.diagnosis import Member
+from ._store.client import Store, connect_store
+from ._store.server import serve_store
 from .errors import (
     AbortedError,
     AuthError,

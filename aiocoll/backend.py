@@ -9,7 +9,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from ._arrays import Array
+from ._model.arrays import Array
 
 __all__ = ["Array", "Backend", "Context"]
 

@@ -20,10 +20,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ._control.store_server import serve_store
-from ._group import Group
-from ._init import init
-from ._values import MAX_RANKS, integer
+from ._api.group import Group
+from ._api.init import init
+from ._base.values import MAX_RANKS, integer
+from ._store.server import serve_store
 from .errors import AbortedError, PeerLostError
 
 __all__ = ["ranks", "run_in_loop", "run_in_processes"]
@@ -96,7 +96,7 @@ async def run_in_processes(
 
 
 async def _in_process(directory: str, rank: int) -> Any:
-    command = sys.executable, "-P", "-m", "aiocoll._testing_rank", directory, str(rank)
+    command = sys.executable, "-P", "-m", "aiocoll._testing", directory, str(rank)
     process = await asyncio.create_subprocess_exec(*command, stdin=subprocess.PIPE)
     try:
         status = await process.wait()

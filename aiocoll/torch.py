@@ -8,8 +8,8 @@ import os
 import torch
 import torch.distributed
 
-from ._cpu import _engine
-from ._dynamo import hide_calls
+from . import _engine
+from ._api.dynamo import hide_calls
 from ._torch import launcher, process_group
 from ._torch.gradients import GradientAverager, average_gradients
 

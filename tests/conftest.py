@@ -1,7 +1,7 @@
 import pytest
 from control_support import clear_launcher_variables, reserve_port
 
-from aiocoll._control import founding
+from aiocoll._runtime import new_groups
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +29,7 @@ def place(monkeypatch):
             venue, cards = await real(*args)
             return venue, [{**card, "neighbourhood": host} for card, host in zip(cards, hosts, strict=True)]
 
-        monkeypatch.setattr(founding, "meet", meet)
+        monkeypatch.setattr(new_groups, "meet", meet)
 
-    real = founding.meet
+    real = new_groups.meet
     return place

@@ -6,13 +6,13 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from .._control.addresses import clean_host, is_loopback, show
-from .._control.diagnosis import Status
-from .._control.handshake import find_token
-from .._control.inquiry import GroupView, inquire
-from .._control.store_client import Connection, Store
-from .._cpu.codes import Presence
-from .._values import name_ranks, printable
+from .._base.values import name_ranks, printable
+from .._diagnostics.diagnosis import Status
+from .._engine.codes import Presence
+from .._net.addresses import clean_host, is_loopback, show
+from .._net.handshake import find_token
+from .._runtime.status import GroupView, inquire
+from .._store.client import Connection, Store
 from ..errors import StoreError
 
 _QUIET = 2.5  # seconds without a heartbeat; they come at least once a second

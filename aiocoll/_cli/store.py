@@ -22,8 +22,8 @@ def add_parser(subparsers: Any) -> None:
 
 
 async def _serve(args: argparse.Namespace) -> int:
-    from .._control.addresses import clean_host, show
-    from .._control.store_server import serve_store
+    from .._net.addresses import clean_host, show
+    from .._store.server import serve_store
 
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):  # each rank takes a descriptor

@@ -5,12 +5,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-from .._control import trace_file
-from .._values import printable
+from .._base.values import printable
+from .._diagnostics import trace_file
+from .._diagnostics.stragglers import findings
+from .._diagnostics.timeline import began, chrome_trace, sort_into_jobs
 from ..errors import Error
 from .arguments import bounded
-from .stragglers import findings
-from .timeline import began, chrome_trace, sort_into_jobs
 
 MERGED_NAME = "timeline.json"
 

@@ -1,6 +1,6 @@
 """Arrays on a GPU, through CuPy's NCCL bindings. Importing this package imports neither."""
 
+from .executor import NcclOffload
 from .job import GpuJob
-from .offload import NcclOffload
 
 __all__ = ["GpuJob", "NcclOffload"]

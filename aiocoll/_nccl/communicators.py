@@ -6,8 +6,8 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
-from .. import _exit
-from .._values import name_ranks
+from .._base import at_exit
+from .._base.values import name_ranks
 from ..backend import Context
 from ..errors import DeviceError
 from .device import Device
@@ -162,4 +162,4 @@ def _join(threads: Iterable[threading.Thread]) -> None:
 
 
 _aborting: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
-_exit.last_of_all(lambda: _join(list(_aborting)))  # CUDA must not be unloaded under them
+at_exit.last_of_all(lambda: _join(list(_aborting)))  # CUDA must not be unloaded under them

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from .._cuda import WHICH_EXTRA, import_cupy, is_capturing, on_device, start_driver
+from .._model.cuda import WHICH_EXTRA, import_cupy, is_capturing, on_device, start_driver
 from ..errors import DeviceError
 
 

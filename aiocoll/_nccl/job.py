@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from .._cuda import is_pending
-from .._offload import Job
+from .._backends.executor import Job
+from .._model.cuda import is_pending
 from .device import Device
 
 

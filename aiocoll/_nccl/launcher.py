@@ -8,10 +8,10 @@ import collections
 import threading
 import weakref
 
-from .. import _exit
-from .._cpu import _engine
-from .._cuda import event_query, ignore_captures, on_device
-from .._offload import ready_jobs
+from .. import _engine
+from .._backends.executor import ready_jobs
+from .._base import at_exit
+from .._model.cuda import event_query, ignore_captures, on_device
 from .job import GpuJob, Lane
 
 # A launch blocks once the driver's queue is full, and a communicator should not be aborted with a thread inside it.
@@ -98,4 +98,4 @@ def _stop_at_exit() -> None:
         launcher.stop()
 
 
-_exit.last_of_all(_stop_at_exit)
+at_exit.last_of_all(_stop_at_exit)

@@ -1,0 +1,1 @@
+"""The `torch.distributed` backend, and averaging gradients."""

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from .._group import Group
-from .._opening import Opening
-from .._values import integer
-from .ops import Op, Starter
+from .._api.group import Group
+from .._api.handles import Op, Starter
+from .._base.opening import Opening
+from .._base.values import integer
 
 
 class _Started(NamedTuple):

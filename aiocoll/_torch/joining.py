@@ -13,8 +13,11 @@ from typing import Any, TypeVar
 
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
-from .._control import founding
-from .._control.addresses import (
+from .._api.init import _options
+from .._base.machine import machine_id
+from .._base.threads import ControlThread, LoopStoppedError
+from .._base.values import name_ranks
+from .._net.addresses import (
     LOOPBACK,
     bind_address,
     clean_host,
@@ -25,17 +28,14 @@ from .._control.addresses import (
     show,
     socket_name,
 )
-from .._control.handshake import find_token, listen
-from .._control.launchers import Target
-from .._control.machine import machine_id
-from .._control.mesh import CLOSE_PATIENCE, Mesh
-from .._control.node import Node
-from .._control.store_client import Connection, pauses
-from .._control.store_server import Server
-from .._control.thread import ControlThread, LoopStoppedError
-from .._control.venue import PROBE_TIMEOUT
-from .._init import _options
-from .._values import name_ranks
+from .._net.handshake import find_token, listen
+from .._rendezvous.job_store import PROBE_TIMEOUT
+from .._rendezvous.launchers import Target
+from .._runtime import new_groups
+from .._runtime.communicator import CLOSE_PATIENCE, Mesh
+from .._runtime.runtime import Node
+from .._store.client import Connection, pauses
+from .._store.server import Server
 from ..errors import AuthError, InitTimeoutError
 
 T = TypeVar("T")
@@ -69,7 +69,7 @@ def found(store: Store, rank: int, size: int, timeout: float) -> Mesh:
             host, server = run_in(node.thread, _host([json.loads(store.get(key)) for key in keys], node.token))
             port = server.port
             store.set(_NOTICE, json.dumps([secret, host, port]))
-        mesh = run_in(node.thread, founding.found(node, Target(host, port, rank, size, node.token)))
+        mesh = run_in(node.thread, new_groups.found(node, Target(host, port, rank, size, node.token)))
         if server is not None:
             node.venue._server, server = server, None  # it now ends with the node
             for key in [_NOTICE, *keys]:
@@ -86,7 +86,7 @@ def found(store: Store, rank: int, size: int, timeout: float) -> Mesh:
 
 def subgroup(world: Mesh, ranks: list[int]) -> Mesh:
     """It shares the world's threads and store."""
-    return run_in(world.node.thread, founding.assemble(world, ranks))
+    return run_in(world.node.thread, new_groups.assemble(world, ranks))
 
 
 def leave(mesh: Mesh) -> None:

@@ -10,10 +10,10 @@ from urllib.parse import parse_qsl, urlparse
 from torch._C._distributed_c10d import Store, TCPStore
 from torch.distributed.constants import default_pg_timeout
 
-from .._control.addresses import LOOPBACK
-from .._control.handshake import listen
-from .._control.store_client import connect_store
-from .._control.thread import ControlThread
+from .._base.threads import ControlThread
+from .._net.addresses import LOOPBACK
+from .._net.handshake import listen
+from .._store.client import connect_store
 from .joining import run_in
 
 

@@ -10,12 +10,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import Store
 
-from .. import _exit
-from .._control.mesh import Mesh
-from .._operands import REDUCTIONS
-from .._router import Router
+from .._api.dispatcher import Router
+from .._api.handles import Op, Starter
+from .._base import at_exit
+from .._model.operands import REDUCTIONS
+from .._runtime.communicator import Mesh
 from . import joining
-from .ops import Op, Starter
 from .watcher import Watcher
 from .work import Copies, Work
 
@@ -45,7 +45,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._name = self._description = ""
         self._batch: list[Work] | None = None
         self._pid = os.getpid()
-        _exit.after_handlers(self._finish_calls)
+        at_exit.after_handlers(self._finish_calls)
 
     def __repr__(self) -> str:
         return f"<aiocoll process group {self._name!r}: rank {self._mesh.rank} of {self._mesh.size}>"
@@ -72,11 +72,11 @@ class ProcessGroup(dist.ProcessGroup):
         self._timeout = timeout.total_seconds()
 
     def abort(self) -> None:
-        _exit.withdraw(self._finish_calls)
+        at_exit.withdraw(self._finish_calls)
         self._mesh.abort("its process group was aborted")
 
     def shutdown(self) -> None:
-        _exit.withdraw(self._finish_calls)
+        at_exit.withdraw(self._finish_calls)
         self._finish_calls()
         joining.leave(self._mesh)
         self._watcher.close()

@@ -6,9 +6,9 @@ import os
 import select
 import threading
 
-from .. import _exit
-from .._control.node import EXIT_PATIENCE
-from .ops import Op
+from .._api.handles import Op
+from .._base import at_exit
+from .._runtime.runtime import EXIT_PATIENCE
 
 log = logging.getLogger("aiocoll")
 
@@ -35,7 +35,7 @@ class Watcher:
             if not self._threads:
                 self._epoll, self._stop = select.epoll(), os.eventfd(0)
                 self._epoll.register(self._stop, select.EPOLLIN)
-                _exit.after_handlers(self.close)  # a thread that the exit ends inside torch aborts the process
+                at_exit.after_handlers(self.close)  # a thread that the exit ends inside torch aborts the process
                 self._add_thread()
             self._ops[fd] = op
             self._epoll.register(fd, _ONCE)
@@ -48,7 +48,7 @@ class Watcher:
             was_closed, self._closed = self._closed, True
         if was_closed or not self._threads:
             return
-        _exit.withdraw(self.close)
+        at_exit.withdraw(self.close)
         os.eventfd_write(self._stop, 1)
         for thread in self._threads:
             if thread is not threading.current_thread():

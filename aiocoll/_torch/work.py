@@ -9,9 +9,9 @@ from torch import Tensor
 from torch._C._distributed_c10d import Work as BaseWork
 from torch.futures import Future
 
-from .._arrays import check_storage
-from .._values import seconds
-from .ops import Op, Starter
+from .._api.handles import Op, Starter
+from .._base.values import seconds
+from .._model.arrays import check_storage
 from .watcher import Watcher
 
 _c10d: Any = torch._C._distributed_c10d

@@ -8,8 +8,8 @@ from control_support import clear_launcher_variables
 
 PRELUDE = """
 import asyncio, os, signal, subprocess, sys, time
-from aiocoll._control.launchers import find_target
-from aiocoll._control.rendezvous import meet
+from aiocoll._rendezvous.launchers import find_target
+from aiocoll._rendezvous.meeting import meet
 rank, joining = int(os.environ["RANK"]), "AIOCOLL_JOIN" in os.environ
 card = {"host": "here", "pid": os.getpid()}
 async def arrive():

@@ -8,7 +8,7 @@ from control_support import clear_launcher_variables
 
 from aiocoll import Group
 from aiocoll._cli import bench
-from aiocoll._cli.bench_rank import Settings, report
+from aiocoll._cli.bench.rank import Settings, report
 from aiocoll.testing import run_in_loop
 
 

@@ -11,7 +11,7 @@ from processes import PRELUDE
 
 import aiocoll
 from aiocoll._cli import main
-from aiocoll._control.consensus import absentees
+from aiocoll._runtime.ballots import absentees
 from aiocoll.testing import ranks
 
 

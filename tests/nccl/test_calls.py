@@ -245,7 +245,7 @@ async def test_the_same_with_cuda_tensors(on_cuda):
 
 async def repeat_without_the_long_way(group, cupy):
     await check_sum(group, cupy)
-    with mock.patch("aiocoll._calls.bundle", None), mock.patch("aiocoll._nccl.offload.Launch", None):
+    with mock.patch("aiocoll._api.calls.bundle", None), mock.patch("aiocoll._nccl.executor.Launch", None):
         await check_sum(group, cupy)
 
 

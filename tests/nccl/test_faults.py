@@ -17,7 +17,7 @@ from nccl.rig import allow_many_devices, another_job, check_sum, held, still_pen
 
 import aiocoll
 from aiocoll import AbortedError, DeviceError, MismatchError, OpTimeoutError, PeerLostError
-from aiocoll._offload import ABORT_PATIENCE
+from aiocoll._backends.executor import ABORT_PATIENCE
 from aiocoll.testing import run_in_loop, run_in_processes
 
 
@@ -80,7 +80,7 @@ async def test_timeout_cancel_and_mismatch_are_each_survived(on):
 
 
 async def time_out_behind_own_kernels(group, cupy):
-    aiocoll._offload.ABORT_PATIENCE, lines = 0.3, []
+    aiocoll._backends.executor.ABORT_PATIENCE, lines = 0.3, []
     logging.getLogger("aiocoll").addFilter(lambda record: lines.append(record.getMessage()))
     x, saved = cupy.asarray(values(group.rank)), cupy.asarray(values(9))
     await group.all_reduce(x, "max")  # which ends in a copy to x, even if NCCL's kernel is aborted

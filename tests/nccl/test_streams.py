@@ -11,9 +11,9 @@ from conformance import same
 from nccl.rig import check_sum, held, still_pending, until, values
 
 from aiocoll import AbortedError
+from aiocoll._api.handles import Op, Starter
 from aiocoll._nccl import GpuJob
 from aiocoll._nccl.device import Device
-from aiocoll._torch.ops import Op, Starter
 
 
 class Foreign:

@@ -1,0 +1,1 @@
+"""What users call, and the one way in which a call starts."""

@@ -1,0 +1,375 @@
+"""The table of calls. Each checks its arguments and names its kind; a subclass starts it and says what it returns."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeAlias, TypeVar
+
+from numpy import ndarray
+
+from .._base.values import DEFAULT, Default, Duration, integer
+from .._engine.codes import COMPUTED, IN_PLACE, ONLY_IF_PLAIN, SNAPSHOT
+from .._model import objects
+from .._model.arrays import Array, as_array, convert, empty_like, form_of, needs_conversion, plain_gpu_kind, wire_view
+from .._model.operands import (
+    Bundle,
+    any_clash,
+    bundle,
+    check_fit,
+    check_output,
+    check_outputs,
+    clashes,
+    equal_counts,
+    read_counts,
+    reduction,
+    rows_of,
+    without_twins,
+)
+from .._model.spec import VARIES, Shape, Spec
+from .._plans.program import Program
+from .dispatcher import Router
+
+R = TypeVar("R")
+Timeout: TypeAlias = Duration | Default
+Counts: TypeAlias = Sequence[int] | ndarray[Any, Any] | None
+
+# What `_start` returns when a shortcut meets arrays that need the full checks.
+NEEDS_CHECKS: Any = object()
+_SHORTCUT = IN_PLACE | ONLY_IF_PLAIN
+_BARRIER = Spec("barrier")
+
+
+class Calls(Generic[R]):
+    """Every call starts at once, and takes its place in the group's order when it is made.
+
+    `timeout=` counts from the call: left out it is the group's `op_timeout`, and None waits for ever. A call that times
+    out or is cancelled breaks the group, unless it is a receive that has not begun. Leave a call's arrays alone until
+    it has ended.
+    """
+
+    _orders_streams = False  # whether a caller's stream may go on from a GPU call's launch, before the call has ended
+
+    def __init__(self, router: Router) -> None:
+        self._router, self._core, self._shortcuts = router, router.mesh.core, router.shortcuts
+        self._op_timeout = router.mesh.node.options.op_timeout
+        self.rank, self.size = router.mesh.rank, router.mesh.size
+
+    def _start(self, program: Program, source: Any, target: Any, flags: int, timeout: Timeout, result: Any) -> R:
+        """For a backend's call, `source` is the job and `target` holds all its arrays."""
+        raise NotImplementedError
+
+    def all_reduce(self, x: Any, op: str = "sum", *, out: Any = None, timeout: Timeout = DEFAULT) -> R:
+        """Reduce `x` over all ranks, in place or into `out`. `x` may be a list or a dict of arrays."""
+        if type(op) is not str:  # before it becomes part of a key
+            op = reduction(op, [])
+        if out is not None:
+            return self._all_reduce_into(x, op, out, timeout)
+        if type(x) is ndarray:
+            key: Any = (op, x.dtype, x.shape)
+            known = self._shortcuts.get(key)
+            if known and (started := self._start(known[0], None, x, _SHORTCUT, timeout, x)) is not NEEDS_CHECKS:
+                return started
+        elif (started := self._again(key := _key("all_reduce", op, x), x, timeout, x)) is not NEEDS_CHECKS:
+            return started
+        arrays = bundle(x, "x")
+        arrays = without_twins(arrays, check_outputs(arrays, "x"))
+        spec = _whole("all_reduce", arrays, op=reduction(op, arrays.arrays))
+        return self._submit(spec, [], arrays.arrays, IN_PLACE, timeout, x, key)
+
+    def _all_reduce_into(self, x: Any, op: str, out: Any, timeout: Timeout) -> R:
+        if (
+            started := self._again_into(key := _pair_key("all_reduce", op, x, out), x, out, timeout)
+        ) is not NEEDS_CHECKS:
+            return started
+        inputs, outputs = bundle(x, "x"), bundle(out, "out")
+        if inputs.keys != outputs.keys:
+            raise ValueError("out must hold the same keys as x, with the same dtypes")
+        for source, target in zip(inputs.arrays, outputs.arrays, strict=True):
+            check_fit(target, "out", source, source.data.shape)
+        twins = check_outputs(outputs, "out")
+        if inputs.keys is None:
+            overlap = clashes(inputs.arrays[0], outputs.arrays[0], 0)
+        else:
+            overlap = any_clash(inputs.arrays, outputs.arrays, twins)
+        inputs, outputs = without_twins(inputs, twins), without_twins(outputs, twins)
+        spec = _whole("all_reduce", outputs, op=reduction(op, inputs.arrays))
+        return self._submit(spec, inputs.arrays, outputs.arrays, SNAPSHOT * overlap, timeout, out, key)
+
+    def broadcast(self, x: Any, root: int = 0, *, timeout: Timeout = DEFAULT) -> R:
+        """Give every rank the root's `x`, which may be a list or a dict of arrays."""
+        root = self._rank(root, "root")
+        if (started := self._again(key := _key("broadcast", root, x), x, timeout, x)) is not NEEDS_CHECKS:
+            return started
+        arrays = bundle(x, "x")
+        spec = _whole("broadcast", arrays, root=root)
+        if root == self.rank:
+            return self._submit(spec, arrays.arrays, [], 0, timeout, x, key)
+        check_outputs(arrays, "x")
+        return self._submit(spec, [], arrays.arrays, 0, timeout, x, key)
+
+    def reduce(self, x: Any, root: int = 0, op: str = "sum", *, timeout: Timeout = DEFAULT) -> R:
+        """Reduce `x` in place on the root. Elsewhere it is unchanged."""
+        array, root = as_array(x, "x"), self._rank(root, "root")
+        spec = _whole("reduce", Bundle([array]), root=root, op=reduction(op, [array]))
+        if root != self.rank:
+            return self._submit(spec, [array], [], 0, timeout, x)
+        check_output(array, "x")
+        return self._submit(spec, [], [array], IN_PLACE, timeout, x)
+
+    def all_gather(self, x: Any, *, out: Any = None, counts: Counts = None, timeout: Timeout = DEFAULT) -> R:
+        """Every rank's `x`, stacked to `(size, *x.shape)`; with each rank's `counts`, joined along axis 0."""
+        return self._gather("all_gather", x, None, out, counts, timeout)
+
+    def gather(self, x: Any, root: int = 0, *, out: Any = None, counts: Counts = None, timeout: Timeout = DEFAULT) -> R:
+        """As `all_gather` on the root. Elsewhere the result is None, and `out` is ignored."""
+        return self._gather("gather", x, self._rank(root, "root"), out, counts, timeout)
+
+    def _gather(self, name: str, x: Any, root: int | None, out: Any, counts: Counts, timeout: Timeout) -> R:
+        key = _pair_key(name, root, x, out) if counts is None else None
+        if (started := self._again_into(key, x, out, timeout)) is not NEEDS_CHECKS:
+            return started
+        block = as_array(x, "x")
+        spec, shapes, offset = self._blocks(name, block, "x", root, counts)
+        if root not in (None, self.rank):
+            return self._submit(spec._replace(numel_out=0), [block], [], 0, timeout, None)
+        whole, flags, result = _output(out, block, *shapes)
+        flags |= SNAPSHOT * (out is not None and clashes(block, whole, offset))
+        return self._submit(spec, [block], [whole], flags, timeout, result, key)
+
+    def scatter(self, x: Any, root: int = 0, *, out: Any, counts: Counts = None, timeout: Timeout = DEFAULT) -> R:
+        """The inverse of `gather`: each rank's block of the root's `x`, into `out`. Elsewhere `x` is ignored."""
+        block, root = as_array(out, "out"), self._rank(root, "root")
+        check_output(block, "out")
+        spec, shapes, offset = self._blocks("scatter", block, "out", root, counts)
+        spec = spec._replace(numel_in=spec.numel_out * (root == self.rank), numel_out=spec.numel_in)
+        if root != self.rank:
+            return self._submit(spec, [], [block], 0, timeout, out)
+        whole = as_array(x, "x")
+        check_fit(whole, "x", block, *shapes)
+        return self._submit(spec, [whole], [block], SNAPSHOT * clashes(block, whole, offset), timeout, out)
+
+    def _blocks(
+        self, name: str, block: Array, label: str, root: int | None, counts: Counts
+    ) -> tuple[Spec, list[Shape], int]:
+        """The call, the shapes that the whole may have, and the element of it at which this rank's block starts."""
+        form, numel = form_of(block), block.data.size
+        if counts is None:
+            rows, row, shapes = (1,) * self.size, numel, [(self.size, *form.shape)]
+            if form.shape:
+                shapes.append((self.size * form.shape[0], *form.shape[1:]))
+        else:
+            rows, rest = read_counts(counts, "counts", self.size), form.shape[1:]
+            if rows_of(block, label) != rows[self.rank]:
+                raise ValueError(f"counts[{self.rank}] is {rows[self.rank]}, but {label} has {form.shape[0]} rows")
+            row, shapes, form = math.prod(rest), [(sum(rows), *rest)], form._replace(shape=(VARIES, *rest))
+        spec = Spec(name, (form,), numel, sum(rows) * row, root=root, counts=rows, row=row)
+        return spec, shapes, sum(rows[: self.rank]) * row
+
+    def reduce_scatter(
+        self, x: Any, op: str = "sum", *, out: Any = None, counts: Counts = None, timeout: Timeout = DEFAULT
+    ) -> R:
+        """This rank's block of axis 0 of the reduced `x`, cut by `counts` or as `numpy.array_split` cuts."""
+        if type(op) is not str:
+            op = reduction(op, [])
+        key = _pair_key("reduce_scatter", op, x, out) if counts is None else None
+        if (started := self._again_into(key, x, out, timeout)) is not NEEDS_CHECKS:
+            return started
+        whole = as_array(x, "x")
+        total, rest, op = rows_of(whole, "x"), whole.data.shape[1:], reduction(op, [whole])
+        if counts is None:
+            rows = tuple(total // self.size + (rank < total % self.size) for rank in range(self.size))
+        else:
+            rows = read_counts(counts, "counts", self.size, total)
+        shape, row = (rows[self.rank], *rest), math.prod(rest)
+        block, flags, result = _output(out, whole, *([shape, rest] if shape[0] == 1 else [shape]))
+        flags |= SNAPSHOT * (out is not None and clashes(block, whole, sum(rows[: self.rank]) * row))
+        spec = Spec("reduce_scatter", (form_of(whole),), total * row, block.data.size, op, counts=rows, row=row)
+        return self._submit(spec, [whole], [block], flags, timeout, result, key)
+
+    def all_to_all(
+        self,
+        x: Any,
+        *,
+        out: Any = None,
+        send_counts: Counts = None,
+        recv_counts: Counts = None,
+        timeout: Timeout = DEFAULT,
+    ) -> R:
+        """Send block i of axis 0 to rank i, and join the blocks received. Blocks are equal unless counts are given."""
+        key = _pair_key("all_to_all", None, x, out) if send_counts is None and recv_counts is None else None
+        if (started := self._again_into(key, x, out, timeout)) is not NEEDS_CHECKS:
+            return started
+        source = as_array(x, "x")
+        total, rest, form = rows_of(source, "x"), source.data.shape[1:], form_of(source)
+        if send_counts is None:
+            sent = equal_counts(total, "x", self.size, "send_counts and recv_counts")
+        else:
+            sent = read_counts(send_counts, "send_counts", self.size, total)
+        if recv_counts is not None:
+            received = read_counts(recv_counts, "recv_counts", self.size)
+        elif send_counts is None:
+            received = sent
+        elif out is not None:
+            received = equal_counts(rows_of(as_array(out, "out"), "out"), "out", self.size, "recv_counts")
+        else:
+            raise ValueError("with send_counts, give recv_counts too: all_to_all(numpy.array(send_counts)) finds them")
+        if sent[self.rank] != received[self.rank]:
+            raise ValueError(f"this rank sends itself {sent[self.rank]} rows, but expects {received[self.rank]}")
+        if send_counts is not None or recv_counts is not None:
+            form = form._replace(shape=(VARIES, *rest))
+        target, flags, result = _output(out, source, (sum(received), *rest))
+        flags |= SNAPSHOT * (out is not None and clashes(source, target, None))
+        numel_in, numel_out, row = source.data.size, target.data.size, math.prod(rest)
+        spec = Spec("all_to_all", (form,), numel_in, numel_out, counts=sent, recv_counts=received, row=row)
+        return self._submit(spec, [source], [target], flags, timeout, result, key)
+
+    def send(self, x: Any, dst: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
+        """Send an array, or a list or dict of them. It ends once `x` may be reused, perhaps before it is received."""
+        dst, tag = self._rank(dst, "dst"), _tag(tag)
+        if (started := self._again(key := _key("send", (dst, tag), x), x, timeout, None)) is not NEEDS_CHECKS:
+            return started
+        arrays = bundle(x, "x")
+        spec = _whole("send", arrays, peer=dst, tag=tag)._replace(numel_out=0)
+        return self._submit(spec, arrays.arrays, [], 0, timeout, None, key)
+
+    def recv(self, x: Any, src: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
+        """Receive the next message from `src` with this tag into `x`, whose dtypes and shapes must be the sender's."""
+        src, tag = self._rank(src, "src"), _tag(tag)
+        if (started := self._again(key := _key("recv", (src, tag), x), x, timeout, x)) is not NEEDS_CHECKS:
+            return started
+        arrays = bundle(x, "x")
+        check_outputs(arrays, "x")
+        spec = _whole("recv", arrays, peer=src, tag=tag)._replace(numel_in=0)
+        return self._submit(spec, [], arrays.arrays, 0, timeout, x, key)
+
+    def barrier(self, *, timeout: Timeout = DEFAULT) -> R:
+        """Ends once every rank has called it."""
+        return self._start(self._router.program(_BARRIER), None, None, 0, timeout, None)
+
+    def broadcast_object(self, obj: Any, root: int = 0, *, timeout: Timeout = DEFAULT) -> R:
+        """The root's `obj`, a msgpack value that may hold arrays. Elsewhere `obj` is ignored."""
+        root = self._rank(root, "root")
+        # The root decodes too, so that all ranks get equal values: a tuple comes back as a list.
+        spec, own = Spec("broadcast_object", root=root), objects.encode(obj) if root == self.rank else None
+        return self._with_blobs(spec, own, timeout, lambda blobs: objects.decode(own or blobs[root]))
+
+    def all_gather_object(self, obj: Any, *, timeout: Timeout = DEFAULT) -> R:
+        """A list of every rank's `obj`."""
+        return self._collect("all_gather_object", obj, None, timeout)
+
+    def gather_object(self, obj: Any, root: int = 0, *, timeout: Timeout = DEFAULT) -> R:
+        """A list of every rank's `obj` on the root, and None elsewhere."""
+        return self._collect("gather_object", obj, self._rank(root, "root"), timeout)
+
+    def send_object(self, obj: Any, dst: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
+        """Send a msgpack value, as it is now."""
+        spec = Spec("send_object", peer=self._rank(dst, "dst"), tag=_tag(tag))
+        return self._with_blobs(spec, objects.encode(obj), timeout, lambda _: None)
+
+    def recv_object(self, src: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
+        """The next value from `src` with this tag."""
+        spec = Spec("recv_object", peer=self._rank(src, "src"), tag=_tag(tag))
+        return self._with_blobs(spec, None, timeout, lambda blobs: objects.decode(blobs[0]))
+
+    def _collect(self, name: str, obj: Any, root: int | None, timeout: Timeout) -> R:
+        own, rank, size = objects.encode(obj), self.rank, self.size
+
+        def result(blobs: dict[int, bytes]) -> list[Any] | None:
+            if root not in (None, rank):
+                return None
+            return [objects.decode(own if other == rank else blobs[other]) for other in range(size)]
+
+        return self._with_blobs(Spec(name, root=root), own, timeout, result)
+
+    def _with_blobs(self, spec: Spec, own: bytes | None, timeout: Timeout, result: Callable[[Any], Any]) -> R:
+        return self._start(self._router.program(spec), own, None, COMPUTED, timeout, result)
+
+    def _rank(self, value: Any, name: str) -> int:
+        return integer(value, name, 0, self.size - 1)
+
+    def _submit(
+        self,
+        spec: Spec,
+        inputs: list[Array],
+        outputs: list[Array],
+        flags: int,
+        timeout: Timeout,
+        result: Any,
+        shortcut: Any = None,
+    ) -> R:
+        router = self._router
+        if offload := router.offload_for(arrays := inputs + outputs):
+            program = router.program(spec, backend=offload.name, ordered=offload.ordered)
+            job = offload.job(spec, inputs, outputs, bool(flags & SNAPSHOT), self._orders_streams)
+            if shortcut and job.device is not None:
+                router.remember(shortcut, program, outputs)
+            return self._start(program, job, arrays, flags & COMPUTED, timeout, result)
+        program = router.program(spec)
+        source, target = list(map(wire_view, inputs)), list(map(wire_view, outputs))
+        views = zip(source + target, inputs + outputs, strict=True)
+        if shortcut and not spec.ties and all(view is array.data for view, array in views):
+            router.remember(shortcut, program, outputs)
+        return self._start(program, source, target, flags, timeout, result)
+
+    def _again(self, key: Any, x: Any, timeout: Timeout, result: Any) -> R:
+        """Start an in-place call on arrays like those of an earlier call, which passed the checks."""
+        known = self._shortcuts.get(key)
+        if not known:
+            return NEEDS_CHECKS  # type: ignore[no-any-return]
+        program, keys, _, writes = known
+        if (spec := program.spec).backend is not None:
+            one = [as_array(x, "x")]
+            inputs, outputs = ([], one) if writes else (one, [])
+            job = self._router.offload().job(spec, inputs, outputs, False, self._orders_streams)
+            return self._start(program, job, one, 0, timeout, result)
+        arrays = x if keys is None else [x[key] for key in keys]
+        return self._start(program, None, arrays, _SHORTCUT, timeout, result)
+
+    def _again_into(self, key: Any, x: Any, out: Any, timeout: Timeout) -> R:
+        """The same for a call from one array into another."""
+        known = self._shortcuts.get(key)
+        if not known:
+            return NEEDS_CHECKS  # type: ignore[no-any-return]
+        out = ndarray(known[2], x.dtype) if out is None else out
+        return self._start(known[0], x, out, ONLY_IF_PLAIN, timeout, out)
+
+
+def _key(name: str, option: Any, x: Any) -> Any:
+    """Tells apart the kinds of call on plain NumPy arrays, or on one plain array of a GPU's; None for others."""
+    if type(x) is ndarray:
+        return name, option, x.dtype, x.shape
+    if not isinstance(x, (list, tuple, dict)):
+        return (kind := plain_gpu_kind(x)) and (name, option, kind)
+    keys, arrays = (tuple(x), x.values()) if isinstance(x, dict) else (None, x)
+    if set(map(type, arrays)) != {ndarray}:
+        return None
+    return name, option, keys, tuple([array.dtype for array in arrays]), tuple([array.shape for array in arrays])
+
+
+def _pair_key(name: str, option: Any, x: Any, out: Any) -> Any:
+    if type(x) is not ndarray:
+        return None
+    if out is None:
+        return name, option, x.dtype, x.shape
+    return (name, option, x.dtype, x.shape, out.dtype, out.shape) if type(out) is ndarray else None
+
+
+def _whole(name: str, arrays: Bundle, **options: Any) -> Spec:
+    numel = arrays.numel
+    return Spec(name, arrays.forms, numel, numel, keys=arrays.keys, ties=arrays.ties, **options)
+
+
+def _output(out: Any, like: Array, *shapes: Shape) -> tuple[Array, int, Any]:
+    """The array to write, new or checked, with the flags and the result that go with it."""
+    if out is not None:
+        array = as_array(out, "out")
+        check_fit(array, "out", like, *shapes)
+        check_output(array, "out")
+        return array, 0, out
+    array = empty_like(like, shapes[0])
+    if needs_conversion(like):
+        return array, COMPUTED, lambda _: convert(array)
+    return array, 0, array._source
+
+
+def _tag(tag: Any) -> int:
+    return integer(tag, "tag", 0, 2**63 - 1)

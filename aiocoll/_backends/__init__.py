@@ -1,0 +1,1 @@
+"""Runs calls whose data a backend moves, and not the engine."""

@@ -1,0 +1,1 @@
+"""Helpers that know nothing of collectives: users' values, threads, exit, fork and the machine."""

@@ -1,0 +1,1 @@
+"""Tells users what went wrong: the wording of faults, and traces."""

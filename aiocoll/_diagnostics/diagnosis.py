@@ -1,0 +1,223 @@
+"""Puts what the engines found into words and exceptions. No I/O."""
+
+import asyncio
+import os
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from .._base.values import name_ranks, printable
+from .._engine.codes import Cause, Presence
+from .._model.spec import Facts
+from ..errors import AbortedError, GroupError, MismatchError, OpTimeoutError, PeerLostError
+
+_MOST_DESCRIBED = 8
+
+
+class Member(NamedTuple):
+    """A process in a group. `id` is its rank at `init`, or a new number if it joined, and lasts across recoveries."""
+
+    id: int
+    host: str
+    pid: int
+
+
+class Call(NamedTuple):
+    seq: int | None
+    peer: int
+    facts: Facts
+    site: str
+    age: float
+
+    @classmethod
+    def read(cls, raw: Sequence[Any]) -> "Call | None":
+        seq, peer, facts, file, line, age = raw
+        if not facts:
+            return None
+        site = f"{os.path.basename(file.decode(errors='replace'))}:{line}" if file else "an unknown place"
+        return cls(seq or None, peer, Facts.unpack(facts), site, age)
+
+    @property
+    def title(self) -> str:
+        return f"{self.facts.name} seq={self.seq}" if self.seq else self.facts.text
+
+
+class Status(NamedTuple):
+    """`called` and `finished` count collectives. `asked` is its side of the call under diagnosis."""
+
+    rank: int
+    presence: Presence
+    silence: float
+    called: int
+    finished: int
+    last: Call | None
+    current: Call | None
+    asked: Call | None
+    waits_for: list[int]
+
+    @classmethod
+    def read(cls, raw: Sequence[Any]) -> "Status":
+        rank, presence, silence, called, finished, last, current, asked, waits_for = raw
+        calls = Call.read(last), Call.read(current), Call.read(asked)
+        return cls(rank, Presence(presence), silence, called, finished, *calls, waits_for)
+
+
+class Fault(NamedTuple):
+    cause: Cause
+    origin: int
+    seq: int | None
+    call: Call | None
+    timeout: float
+    reason: str
+    statuses: list[Status]
+
+    @classmethod
+    def read(cls, raw: Sequence[Any]) -> "Fault":
+        cause, origin, call, timeout, reason, statuses = raw
+        text = reason.decode(errors="replace")
+        return cls(
+            Cause(cause), origin, call[0] or None, Call.read(call), timeout, text, list(map(Status.read, statuses))
+        )
+
+
+class Witness(NamedTuple):
+    """The rank that reports a fault, and the group that it is in."""
+
+    rank: int
+    group: str
+    members: Sequence[Member]
+
+    def error(self, fault: Fault, at_fault: bool) -> GroupError:
+        """`at_fault` is for the very call that timed out; all others are told that its rank gave up."""
+        text = self.explain(fault)
+        if fault.cause is Cause.LOST:
+            return PeerLostError(text, [status.rank for status in fault.statuses])
+        if fault.cause is Cause.MISMATCH:
+            return MismatchError(text, seq=fault.seq, calls={rank: call.facts.text for rank, call in _calls(fault)})
+        if fault.cause is Cause.TIMEOUT and fault.origin == self.rank and at_fault and fault.call:
+            facts = fault.call.facts
+            return OpTimeoutError(
+                text,
+                rank=self.rank,
+                seq=fault.seq,
+                op=facts.name,
+                numel_in=facts.numel_in,
+                numel_out=facts.numel_out,
+                timeout=fault.timeout,
+                elapsed=fault.call.age,
+                missing=[status.rank for status in _missing(fault)],
+            )
+        return AbortedError(fault.origin, text)
+
+    def explain(self, fault: Fault) -> str:
+        if fault.cause is Cause.ABORT:
+            return printable(fault.reason)
+        if fault.cause is Cause.LOST:
+            return printable(self.loss(fault.statuses[0]))
+        return printable(self._mismatch(fault) if fault.cause is Cause.MISMATCH else self._timeout_line(fault))
+
+    def loss(self, status: Status) -> str:
+        if status.rank == self.rank:
+            why = {Presence.SILENT: "it was silent for longer than peer_timeout", Presence.DEAD: "a connection failed"}
+            return (
+                f'rank {self.rank} was left out of group "{self.group}" because '
+                f"{why.get(status.presence, 'it did not call recover() in time')}. The others go on without it: close "
+                "the group, and use aiocoll.join() to come back."
+            )
+        who = self.name(status.rank)
+        return f'rank {self.rank}: group "{self.group}" lost {who}, which {_fate(status)}{_last(status)}.'
+
+    def absences(self, statuses: Sequence[Status]) -> str:
+        """Of ranks that have not called something, from their last heartbeats."""
+        return printable(self._describe(statuses, lambda status: f"has not called it{_last(status, fresh=False)}"))
+
+    def _describe(self, missing: Sequence[Status], state: Callable[[Status], str]) -> str:
+        sentences = [f"R{self.name(status.rank)[1:]} {state(status)}." for status in missing[:_MOST_DESCRIBED]]
+        if missing[_MOST_DESCRIBED:]:
+            sentences.append(f"Also missing: {name_ranks(status.rank for status in missing[_MOST_DESCRIBED:])}.")
+        return " ".join(sentences)
+
+    def name(self, rank: int) -> str:
+        return f"rank {rank} (host {self.members[rank].host}, pid {self.members[rank].pid})"
+
+    def _timeout_line(self, fault: Fault) -> str:
+        call = fault.call
+        assert call is not None
+        facts = call.facts
+        if fault.cause is Cause.TIMEOUT:
+            what = f"timed out after {call.age * 1e3:.0f} ms (timeout {fault.timeout * 1e3:.0f} ms; "
+        else:
+            what = f"was cancelled after {call.age * 1e3:.0f} ms ("
+        details = [f"numel_in={facts.numel_in}", f"numel_out={facts.numel_out}", facts.dtype, f'group "{self.group}"']
+        return f"rank {fault.origin}: {call.title} {what}{', '.join(filter(None, details))}). {self._blame(fault)}"
+
+    def _blame(self, fault: Fault) -> str:
+        if missing := _missing(fault):
+            return self._describe(missing, lambda status: _fate(status, fault.seq) + _last(status))
+        if len({call.facts.name for _, call in _calls(fault)}) > 1:
+            return self._mismatch(fault)
+        behind = min(fault.statuses, key=lambda status: status.finished)
+        if behind.current and behind.current.seq != fault.seq:
+            return f"Every rank has called it, but {self.name(behind.rank)} is still in {behind.current.title}."
+        return "Every rank has called it, and it was still running: it may need more time."
+
+    def _mismatch(self, fault: Fault) -> str:
+        sides: dict[tuple[str, str], list[int]] = {}
+        for rank, call in _calls(fault):
+            sides.setdefault((call.facts.text, call.site), []).append(rank)
+        shown = sorted(sides.items(), key=lambda side: len(side[1]))[:_MOST_DESCRIBED]
+        calls = "; ".join(f"{name_ranks(ranks)} called {text} at {site}" for (text, site), ranks in shown)
+        which = f"calls differ at seq={fault.seq}" if fault.seq else "a send and its receive differ"
+        hint = " Each rank's recv_counts[i] must be what rank i sends it." * ("recv_counts" in calls)
+        return f'rank {self.rank}: {which} in group "{self.group}": {calls}.{hint}'
+
+
+def raised(error: BaseException) -> str:
+    """Why a rank that ends by `error` breaks its groups."""
+    if isinstance(error, asyncio.CancelledError):
+        return "its task was cancelled, as Ctrl-C does"
+    return f"it raised {''.join(traceback.format_exception_only(error)).strip()}"
+
+
+def blamed(fault: Fault) -> list[int]:
+    """The ranks that were lost, or that a call which gave up was waiting for."""
+    if fault.cause is Cause.LOST:
+        return [status.rank for status in fault.statuses]
+    return [status.rank for status in _missing(fault)] if fault.cause in (Cause.TIMEOUT, Cause.CANCEL) else []
+
+
+def _calls(fault: Fault) -> list[tuple[int, Call]]:
+    return sorted(
+        (status.rank, status.asked) for status in fault.statuses if status.asked and status.asked.seq == fault.seq
+    )
+
+
+def _missing(fault: Fault) -> list[Status]:
+    """Those that have not made the call, and those that stopped answering before they finished it."""
+
+    def is_missing(status: Status) -> bool:
+        if fault.seq is None:
+            return True
+        return (status.called if status.presence is Presence.PRESENT else status.finished) < fault.seq
+
+    return [status for status in fault.statuses if status.rank != fault.origin and is_missing(status)]
+
+
+def _fate(status: Status, seq: int | None = None) -> str:
+    return {
+        Presence.PRESENT: "has not called it" if seq else "has not finished its side",
+        Presence.UNANSWERED: f"does not answer, so it is frozen or cut off (last heard {status.silence:.1f} s ago)",
+        Presence.LEFT: "closed the group while this call still needed it",
+        Presence.SILENT: f"was silent for {status.silence:.1f} s, so it is frozen or cut off",
+        Presence.EXCLUDED: "did not call recover() in time",
+    }.get(status.presence, "is dead: its connection ended without a goodbye")
+
+
+def _last(status: Status, fresh: bool = True) -> str:
+    sure = fresh and status.presence in (Presence.PRESENT, Presence.LEFT)
+    if status.last is None:
+        return ": it has made no call in this group" if sure else ""
+    last = status.last
+    which = f"seq={last.seq}" if last.seq else last.facts.text
+    name = f" ({last.facts.name})" if last.seq else ""
+    return f": its last {'' if sure else 'known '}call was {which} at {last.site}{name}"

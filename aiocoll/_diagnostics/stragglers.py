@@ -1,0 +1,85 @@
+"""Finds in a group's records, once they are on one clock, who held the others up. No I/O."""
+
+import math
+import os
+import statistics
+from collections.abc import Iterator
+
+from .._base.values import name_ranks
+from .timeline import GroupTrace, end_of
+from .trace_file import Record, Span
+
+_NOTICEABLE = 0.01  # seconds in all
+_STANDS_OUT = 2.0  # times the delay that a typical other rank caused
+_MOST_DESCRIBED = 8
+
+
+def findings(group: GroupTrace) -> Iterator[str]:
+    members, records = group[0].members, {record.rank: record for record in group}
+    calls: dict[int, list[tuple[Span, Record]]] = {}
+    for record in group:
+        for call in record.calls:
+            if call.seq:
+                calls.setdefault(call.seq, []).append((call, record))
+    yield f'group "{group[0].group}": {len(members)} ranks, {len(calls)} collectives on record'
+    broken = next((record for record in group if record.fault), None)
+    if broken:
+        yield f"  Broken: {broken.fault}"
+    if silent := set(range(len(members))) - records.keys():
+        yield f"  No trace from {name_ranks(silent)}: killed, frozen, still running, or writing to another directory."
+    verdicts = _absentees(group, calls, broken.blamed if broken else []) or _slowest(group, calls)
+    for rank, why in list(verdicts.items())[:_MOST_DESCRIBED]:
+        member = (records.get(rank) or broken or group[0]).members[rank]
+        yield f"  Straggler: rank {rank} (host {member.host}, pid {member.pid}) {why}."
+    if rest := list(verdicts)[_MOST_DESCRIBED:]:
+        yield f"  Also: {name_ranks(rest)}."
+    if not verdicts:
+        yield "  No straggler stands out."
+
+
+def _absentees(group: GroupTrace, calls: dict[int, list[tuple[Span, Record]]], blamed: list[int]) -> dict[int, str]:
+    """Who was missing from the first collective that did not finish. The diagnosis at the time, if any, knows best."""
+    stuck = [seq for seq, sides in calls.items() if any(call.failed or call.ended is None for call, _ in sides)]
+    if not stuck:
+        return dict.fromkeys(blamed, "was lost, or was waited for when the group broke")
+    seq = min(stuck)
+    sides = calls[seq]
+    title, gave_up = f"{sides[0][0].name} seq={seq}", min(end_of(*side) for side in sides if not _done(side[0]))
+    verdicts = {}
+    for record in group:
+        made = [call for call in record.calls if call.seq and call.started <= gave_up]
+        last = max(made, key=lambda call: call.seq or 0, default=None)
+        if last is None and not any((call.seq or 0) > seq for call in record.calls[:1]):  # else it was overwritten
+            idle = all(call.started > gave_up for call in record.calls)
+            past = "it had made no call in this group" if idle else "no earlier collective of its is on record"
+            verdicts[record.rank] = f"had not called {title}: {past}"
+        elif last and (last.seq or 0) < seq:
+            where = f"{last.name} seq={last.seq} at {os.path.basename(last.site)}"
+            verdicts[record.rank] = f"had not called {title}: its last was {where}"
+    return {rank: verdicts.get(rank, f"never finished {title}") for rank in blamed} or verdicts
+
+
+def _done(call: Span) -> bool:
+    return call.ended is not None and not call.failed
+
+
+def _slowest(group: GroupTrace, calls: dict[int, list[tuple[Span, Record]]]) -> dict[int, str]:
+    """A rank is charged for the time that others spent in a call before it came."""
+    delays = dict.fromkeys((record.rank for record in group), 0.0)
+    worst: dict[int, tuple[float, Span]] = {}
+    for sides in calls.values():
+        sides = sorted(sides, key=lambda side: side[0].started)
+        delay, previous, occupied_until = 0.0, sides[0][0].started, -math.inf
+        for call, record in sides:
+            delay += max(0.0, min(call.started, occupied_until) - previous)
+            previous, occupied_until = call.started, max(occupied_until, end_of(call, record))
+            delays[record.rank] += delay
+            if record.rank not in worst or delay > worst[record.rank][0]:
+                worst[record.rank] = delay, call
+    rank = max(delays, key=delays.__getitem__)
+    total = delays.pop(rank)
+    if total < _NOTICEABLE or total < _STANDS_OUT * statistics.median_low(delays.values()):
+        return {}
+    delay, call = worst[rank]
+    where = f"{call.name} seq={call.seq} at {os.path.basename(call.site)}"
+    return {rank: f"kept others waiting for {total * 1e3:.0f} ms, the longest {delay * 1e3:.0f} ms in {where}"}

@@ -1,0 +1,67 @@
+// A kind of call, prepared once by Python and never changed: the engine's form of plan.py, in bytes.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "kernels/kernels.h"
+
+namespace aiocoll {
+
+enum class Buffer { kIn, kOut, kScratch, kWindow, kBlob, kLaunchTime };
+
+struct Span {
+  Buffer buffer;
+  size_t offset;  // a number, for windows and blobs
+  size_t size;
+  bool whole;  // the size is that of the buffer
+  bool wide;   // it holds 16-bit floats as float32, in twice `size`
+};
+
+struct Task {
+  enum Kind { kSend, kReceive, kReduce, kCopy };
+  struct Input {
+    int peer;  // -1 for a local span
+    Span span;
+  };
+  Kind kind;
+  size_t delay;  // in ticks
+  int needs;
+  Span span;
+  std::vector<int> peers;
+  std::vector<Input> inputs;
+  size_t divisor;
+  bool steady = false;  // a send of what nothing writes during the call, to a peer that only copies it
+};
+
+// One schedule. A list of mixed dtypes is reduced in one stage for each.
+struct Stage {
+  std::vector<Task> outgoing, incoming;
+  size_t segment, scratch, windows, depth;
+  Kernel kernel;
+  const Widening* widening;  // if partial results are wide; the kernel is then that of float32
+};
+
+struct Label {
+  uint64_t signature = 0;
+  std::string facts;  // for messages; only Python reads it
+};
+
+struct Call {
+  enum Kind { kCollective, kSend, kReceive };
+  Kind kind;
+  std::shared_ptr<const Label> label;
+  std::vector<Stage> stages;
+  size_t in_bytes = 0, out_bytes = 0;  // the least that the stages need
+  int peer = -1;                       // for a send or a receive, with its tag
+  uint64_t tag = 0;
+  bool into_blob = false;
+  // A backend moves the data: the engine only matches the call, then holds it under its deadline until told.
+  bool held = false;
+  // Held for a GPU, and so placed in its launch order. A collective's last stage finds the latest time proposed.
+  bool ordered = false;
+  uint64_t stream = 0;  // names the group's collectives, or one pair's messages, alike on all ranks
+};
+
+}  // namespace aiocoll

@@ -1,0 +1,99 @@
+// Sends and receives, matched by peer and tag. Guarded by the group's lock.
+//
+// A small message goes at once if the sender has credit, and waits in the receiver's memory until it is asked for. Any
+// other is only offered, and moves once the receiver accepts it. So a link can always be read, whatever is waiting.
+// For a GPU's message, the acceptance carries the receiver's launch time, and the empty data the time decided.
+#pragma once
+
+#include <deque>
+#include <set>
+#include <unordered_map>
+
+#include "core/copier.h"
+#include "links/links.h"
+
+namespace aiocoll {
+
+constexpr size_t kMaxOffers = 1 << 16;
+
+// A receive met a message of another dtype or shape.
+struct MailMismatch {
+  const Op* receive;
+  uint64_t signature;
+};
+
+class Mailbox {
+ public:
+  Mailbox(int rank, Links& links, std::function<void(Op&)> complete)
+      : rank_(rank), links_(links), complete_(std::move(complete)) {}
+
+  // These four may complete ops, and throw MailMismatch.
+  void add(Op& op);
+  bool advance();
+  // Returns a receive's message, or as much as it has unpacked, to its place among those that wait. Receives that are
+  // already posted do not get it until rematch(), or until another is added: they may be about to be cancelled too.
+  void put_back(Op& receive);
+  void rematch(int peer, uint64_t tag, bool offers_too = true);
+  // Takes out a receive that has not been matched.
+  bool withdraw(const Op& op);
+  // Has the next advance() read from this peer, though nothing may be waiting for it.
+  void check(int peer) { active_.insert(peer); }
+  // The peer has left after sending this many messages. They are all read, asked for or not.
+  void drain(int peer, uint64_t messages);
+  void reset();
+
+  bool busy() const { return !active_.empty() || copier_.busy(); }
+  bool copying() const { return copier_.busy(); }
+  bool copying(const Op& op) const { return copier_.busy(op); }
+  bool full(int peer) const;
+  bool drained(int peer) const;
+  bool needs(int peer) const;
+  uint64_t sent_to(int peer) const;
+  const std::vector<Wait>& waits() const { return waits_; }
+
+ private:
+  enum Kind : uint32_t { kEager, kOffer, kAccept, kData, kCredit };
+  struct Outgoing {
+    Header header;
+    Op* op;
+    size_t offset;
+  };
+  struct Arrival {
+    uint64_t signature, total;
+    uint64_t offer;  // 0 if the data is here
+    size_t credit;
+    Bytes data;
+    std::shared_ptr<Parcel> parcel;  // in place of `data`, if it did not come over a link
+  };
+  using Place = std::pair<uint64_t, uint64_t>;  // a tag, then a number that grows with time
+  struct Incoming {
+    Op* op;
+    size_t offset;
+  };
+  struct Peer {
+    std::deque<Outgoing> queue;
+    std::unordered_map<uint64_t, Op*> offered;
+    std::unordered_map<uint64_t, Incoming> accepted;
+    std::map<Place, Op*> posted;
+    std::map<Place, Arrival> arrived;
+    size_t sends = 0, spent = 0, owed = 0, kept = 0, offers_kept = 0;
+    uint64_t arrivals = 0;
+    uint64_t offers_made = 0, offers_seen = 0, sent = 0, read = 0, to_read = 0;
+  };
+  const Peer* find(int peer) const;
+  void add_send(Peer& peer, Op& op);
+  void arrive(int rank, uint64_t tag, Arrival arrival, const char* data);
+  void match(int rank, Op& op, uint64_t number, const Arrival& arrival, const char* data);
+  bool write(int rank, Peer& peer);
+  bool read(int rank, Peer& peer);
+
+  const int rank_;
+  Links& links_;
+  const std::function<void(Op&)> complete_;
+  std::unordered_map<int, Peer> peers_;
+  std::set<int> active_;
+  Copier copier_;
+  std::vector<Wait> waits_;
+};
+
+}  // namespace aiocoll

@@ -1,0 +1,254 @@
+#include "core/runner.h"
+
+#include <algorithm>
+
+#include "kernels/float_mode.h"
+
+namespace aiocoll {
+namespace {
+
+// Up to this size, a copy out of staging costs less than a second system call.
+constexpr size_t kReadWithHeader = 16 << 10;
+constexpr size_t kSmallestPart = 8 << 10;  // a multiple of every element's size
+constexpr size_t kSnapshotStep = 256 << 10;
+constexpr size_t kScratchKept = 4 << 20;
+
+}  // namespace
+
+void Runner::begin(Op& op) {
+  op_ = &op;
+  snapshot_taken_ = 0;
+  if (op.snapshot) snapshot_ = Bytes(op.in.size());
+  enter(0);
+}
+
+void Runner::reset() {
+  op_ = nullptr;
+  stage_ = nullptr;
+  waits_.clear();
+  snapshot_ = {};
+  if (scratch_.size() > kScratchKept) scratch_ = {};
+}
+
+void Runner::free_memory() {
+  scratch_ = {};
+  staging_.clear();
+}
+
+void Runner::enter(size_t stage) {
+  stage_ = stage < op_->call->stages.size() ? &op_->call->stages[stage] : nullptr;
+  if (!stage_) return;
+  if (op_->call->ordered && stage + 1 == op_->call->stages.size()) op_->propose();
+  scratch_.at_least(stage_->scratch + stage_->windows * stage_->depth * window_slot());
+  seek(outgoing_ = {&stage_->outgoing, 0, 0});
+  seek(incoming_ = {&stage_->incoming, 0, 0});
+}
+
+size_t Runner::size_of(const Span& span) const {
+  if (!span.whole) return span.size;
+  if (span.buffer != Buffer::kBlob) return op_->input().size();
+  const auto blob = op_->blobs.find(span.offset);
+  return blob == op_->blobs.end() ? 0 : blob->second.size();
+}
+
+// Moves on to the first task, from here, that has a segment in its tick.
+void Runner::seek(Cursor& cursor) const {
+  const auto has_from = [&](const Task& task, size_t tick) {
+    return tick <= task.delay || (tick - task.delay) * stage_->segment < size_of(task.span);
+  };
+  for (;; cursor.index = 0) {
+    for (; cursor.index < cursor.tasks->size() && cursor.task().delay <= cursor.tick; ++cursor.index) {
+      if (has_from(cursor.task(), cursor.tick)) return;
+    }
+    ++cursor.tick;
+    if (std::none_of(cursor.tasks->rbegin(), cursor.tasks->rend(),
+                     [&](auto& task) { return has_from(task, cursor.tick); })) {
+      cursor.tick = SIZE_MAX;
+      return;
+    }
+  }
+}
+
+bool Runner::may_run(const Cursor& cursor, const Cursor& other) const {
+  if (cursor.task().needs < 0) return true;
+  const size_t needs = cursor.task().needs;
+  return std::pair(other.tick, other.index) > std::pair(cursor.segment() + (*other.tasks)[needs].delay, needs);
+}
+
+bool Runner::may_write() const {
+  return may_run(incoming_, outgoing_) && (!stage_->windows || outgoing_.tick >= incoming_.tick);
+}
+
+Region Runner::region(const Span& span, size_t segment) const {
+  const size_t at = segment * stage_->segment, size = std::min(stage_->segment, size_of(span) - at);
+  switch (span.buffer) {
+    case Buffer::kIn:
+      if (op_->snapshot) return {snapshot_.data() + span.offset + at, size};
+      return Region::of(op_->input(), span.offset + at, size);
+    case Buffer::kOut:
+      return Region::of(op_->out, span.offset + at, size);
+    case Buffer::kScratch:
+      return {scratch_.data() + span.offset + at, size};
+    case Buffer::kLaunchTime:
+      return {reinterpret_cast<char*>(&op_->launch_time) + span.offset, size};
+    case Buffer::kWindow: {
+      const size_t slot = span.offset * stage_->depth + segment % stage_->depth;
+      return {scratch_.data() + stage_->scratch + slot * window_slot(), span.wide ? 2 * size : size};
+    }
+    default:
+      return {op_->blobs.at(span.offset).data() + at, size};
+  }
+}
+
+// The peer's next header, once it has come and has been found to belong to this very segment of this very call.
+const Header* Runner::expect(int peer, const Span& span, size_t segment, bool reducing) {
+  const size_t at = segment * stage_->segment, size = span.whole ? 0 : std::min(stage_->segment, span.size - at);
+  const Header* header = links_.peek(peer, reducing || size <= kReadWithHeader ? size : 0);
+  if (!header) return nullptr;
+  if (header->id != op_->seq || header->signature != op_->label->signature ||
+      (!span.whole && header->total != span.size)) {
+    throw Mismatch{std::min(header->id, op_->seq)};
+  }
+  if (span.whole && !op_->blobs.contains(span.offset)) {
+    if (header->total > kMaxObject) throw ProtocolError("an object is too large");
+    op_->blobs.emplace(span.offset, header->total);
+  }
+  const bool wide = header->kind;
+  if (wide && !(reducing && stage_->widening)) throw ProtocolError("a segment is wide, and should not be");
+  if (header->size != std::min(stage_->segment, size_of(span) - at) * (wide ? 2 : 1))
+    throw ProtocolError("a segment has the wrong size");
+  return header;
+}
+
+bool Runner::take_snapshot() {
+  if (!op_->snapshot || snapshot_taken_ == snapshot_.size()) return false;
+  const size_t size = std::min(kSnapshotStep, snapshot_.size() - snapshot_taken_);
+  op_->in.read(snapshot_taken_, size, snapshot_.data() + snapshot_taken_);
+  snapshot_taken_ += size;
+  return true;
+}
+
+bool Runner::send() {
+  if (!may_run(outgoing_, incoming_)) return false;
+  const Task& task = outgoing_.task();
+  const Region from = region(task.span, outgoing_.segment());
+  const Header header{op_->seq, op_->label->signature, size_of(task.span), static_cast<uint32_t>(from.size),
+                      task.span.wide};
+  if (links_.send(task.peers, header, from, task.steady)) return true;
+  waits_.push_back({task.peers[0], true});
+  return false;
+}
+
+bool Runner::receive() {
+  if (!may_write()) return false;
+  const Task& task = incoming_.task();
+  const int peer = task.inputs[0].peer;
+  const size_t segment = incoming_.segment();
+  if (expect(peer, task.span, segment, false) && links_.receive(peer, region(task.span, segment))) return true;
+  waits_.push_back({peer, false});
+  return false;
+}
+
+// An array at a time, so that those of a list are reduced where they lie. Small or strided ones go through staging.
+void Runner::combine(const Task& task, size_t segment) {
+  const size_t count = task.inputs.size();
+  const Region whole = region(task.span, segment);
+  if (staging_.size() <= count) staging_.resize(count + 1);
+  for (size_t at = 0, size; at < whole.size; at += size) {
+    size = whole.size - at;
+    if (!whole.data) size = std::min(size, std::max(kSmallestPart, whole.memory->rest_of_array(whole.offset + at)));
+    for (size_t i = 0; i < count; ++i) {
+      const Task::Input& input = task.inputs[i];
+      if (input.peer < 0) inputs_[i] = region(input.span, segment).part(at, size).gathered(staging_[i + 1]);
+    }
+    const Region into = whole.part(at, size);
+    char* result = into.data ? into.data : staging_[0].at_least(size);
+    stage_->kernel(result, inputs_.data(), count, size, task.divisor);
+    into.write(result);
+    for (const char*& input : inputs_) input += size;
+  }
+}
+
+// In float32, whichever of the inputs and the result are wide. Small parts keep the converted values in the cache.
+void Runner::combine_widened(const Task& task, size_t segment) {
+  constexpr size_t kNarrow = 2, kWide = 4, kPart = 2048;
+  const size_t count = task.inputs.size();
+  const Region whole = region(task.span, segment);
+  const size_t elements = whole.size / (task.span.wide ? kWide : kNarrow);
+  if (staging_.size() < count + 2) staging_.resize(count + 2);
+  Bytes &narrowed = staging_[count], &unrounded = staging_[count + 1];
+  for (size_t at = 0; at < elements; at += kPart) {
+    const size_t length = std::min(kPart, elements - at);
+    for (size_t i = 0; i < count; ++i) {
+      const auto& [peer, span] = task.inputs[i];
+      const bool wide = peer < 0 ? span.wide : links_.peek(peer, 0)->kind;
+      const size_t width = wide ? kWide : kNarrow;
+      inputs_[i] = peer < 0 ? region(span, segment).part(at * width, length * width).gathered(narrowed)
+                            : links_.payload(peer) + at * width;
+      if (wide) continue;
+      stage_->widening->widen(staging_[i].at_least(length * kWide), inputs_[i], length);
+      inputs_[i] = staging_[i].data();
+    }
+    char* result = task.span.wide ? whole.data + at * kWide : unrounded.at_least(length * kWide);
+    stage_->kernel(result, inputs_.data(), count, length * kWide, task.divisor);
+    if (task.span.wide) continue;
+    const Region into = whole.part(at * kNarrow, length * kNarrow);
+    char* rounded = into.data ? into.data : narrowed.at_least(into.size);
+    stage_->widening->narrow(rounded, result, length);
+    into.write(rounded);
+  }
+}
+
+bool Runner::reduce() {
+  const Task& task = incoming_.task();
+  const size_t segment = incoming_.segment(), count = task.inputs.size();
+  inputs_.resize(count);
+  bool arrived = true;
+  for (size_t i = 0; i < count; ++i) {
+    const int peer = task.inputs[i].peer;
+    if (peer < 0 || (expect(peer, task.span, segment, true) && (inputs_[i] = links_.payload(peer)))) continue;
+    waits_.push_back({peer, false});
+    arrived = false;
+  }
+  if (!arrived || !may_write()) return false;
+  const StandardFloatMode mode;
+  stage_->widening ? combine_widened(task, segment) : combine(task, segment);
+  for (const Task::Input& input : task.inputs) {
+    if (input.peer >= 0) links_.release(input.peer);
+  }
+  return true;
+}
+
+bool Runner::copy() {
+  if (!may_write()) return false;
+  const Task& task = incoming_.task();
+  const Region from = region(task.inputs[0].span, incoming_.segment());
+  if (staging_.empty()) staging_.resize(1);
+  region(task.span, incoming_.segment()).write(from.gathered(staging_[0]));
+  return true;
+}
+
+bool Runner::advance() {
+  waits_.clear();
+  if (take_snapshot()) return true;
+  const uint64_t before = links_.progress();
+  links_.make_loans_good();
+  bool stepped = false;
+  const auto step = [&](Cursor& cursor) {
+    ++cursor.index;
+    seek(cursor);
+    stepped = true;
+  };
+  if (!outgoing_.done() && send()) step(outgoing_);
+  if (!incoming_.done()) {
+    const Task::Kind kind = incoming_.task().kind;
+    if (kind == Task::kReduce ? reduce() : kind == Task::kReceive ? receive() : copy()) step(incoming_);
+  }
+  if (outgoing_.done() && incoming_.done() && links_.loans_returned(waits_)) {
+    enter(stage_ - op_->call->stages.data() + 1);
+    return true;
+  }
+  return stepped || links_.progress() != before;
+}
+
+}  // namespace aiocoll

@@ -1,0 +1,53 @@
+// The number that every rank has reached, spread by dissemination: at level k a rank tells the one 2^k ahead the least
+// that it knows of itself and the 2^k - 1 ranks behind. Numbers only grow, so one message covers many. No I/O.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <vector>
+
+#include "base/base.h"
+
+namespace aiocoll {
+
+class Watermark {
+ public:
+  Watermark(int rank, int size) : rank_(rank), size_(size), levels_(std::bit_width<unsigned>(size - 1)) {}
+
+  void reach(uint64_t number) { own_ = std::max(own_, number); }
+
+  void hear(int peer, uint64_t number) {
+    const unsigned behind = (rank_ - peer + size_) % size_;
+    if (!std::has_single_bit(behind)) throw ProtocolError("a confirmation came from the wrong rank");
+    levels_[std::countr_zero(behind)].heard = number;
+  }
+
+  // Calls tell(peer, number) with whatever is new, and returns what all have reached.
+  uint64_t spread(auto tell) {
+    uint64_t least = own_;
+    for (size_t k = 0; k < levels_.size(); ++k) {
+      if (least > levels_[k].told) tell((rank_ + (1 << k)) % size_, levels_[k].told = least);
+      least = std::min(least, levels_[k].heard);
+    }
+    return least;
+  }
+
+  // The peers that have yet to confirm a number.
+  std::vector<int> awaited(uint64_t number) const {
+    std::vector<int> peers;
+    for (size_t k = 0; k < levels_.size(); ++k) {
+      if (levels_[k].heard < number) peers.push_back((rank_ - (1 << k) + size_) % size_);
+    }
+    return peers;
+  }
+
+ private:
+  struct Level {
+    uint64_t heard = 0, told = 0;
+  };
+  const int rank_, size_;
+  uint64_t own_ = 0;
+  std::vector<Level> levels_;
+};
+
+}  // namespace aiocoll

@@ -1,0 +1,185 @@
+#include "links/shm_link.h"
+
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "kernels/kernels.h"
+
+namespace aiocoll {
+namespace {
+
+// A file holds the outboxes, the spare, the notices, then the queues of each slot.
+constexpr size_t kSpareAt = kOutboxBytes[kCollectives] + kOutboxBytes[kMail];
+constexpr size_t kNoticesAt = kSpareAt + kLargestLoan;
+constexpr size_t kQueuesAt = kNoticesAt + kPurposes * sizeof(Notice);
+
+}  // namespace
+
+size_t SharedFile::size_for(size_t slots) { return kQueuesAt + slots * kPurposes * sizeof(CellQueue); }
+
+int SharedFile::create() {
+  constexpr unsigned kCloseOnExec = 1;  // glibc names this flag, and wraps the call, only from 2.27
+  return checked(syscall(SYS_memfd_create, "aiocoll", kCloseOnExec), "memfd_create");
+}
+
+SharedFile::SharedFile(const Fd& file, size_t slots) : size_(size_for(slots)) {
+  struct stat status;
+  checked(fstat(file.get(), &status), "fstat");
+  if (static_cast<size_t>(status.st_size) < size_) throw ProtocolError("a shared file is too small");
+  void* base = mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+  checked(base == MAP_FAILED ? -1 : 0, "cannot map shared memory");
+  base_ = static_cast<char*>(base);
+  madvise(base_, size_, MADV_DONTFORK);
+}
+
+SharedFile::~SharedFile() { munmap(base_, size_); }
+
+char* SharedFile::outbox(Purpose purpose) const { return base_ + (purpose == kMail ? kOutboxBytes[kCollectives] : 0); }
+
+char* SharedFile::spare() const { return base_ + kSpareAt; }
+
+CellQueue& SharedFile::queue(Purpose purpose, size_t slot) const {
+  return reinterpret_cast<CellQueue*>(base_ + kQueuesAt)[slot * kPurposes + purpose];
+}
+
+Notice& SharedFile::notice(Purpose purpose) const { return reinterpret_cast<Notice*>(base_ + kNoticesAt)[purpose]; }
+
+ShmLink::ShmLink(Purpose purpose, const SharedFile& own, size_t own_slot, const SharedFile& peer, size_t peer_slot,
+                 pid_t pid)
+    : outgoing_(own.queue(purpose, peer_slot)),
+      incoming_(peer.queue(purpose, own_slot)),
+      peer_outbox_(peer.outbox(purpose), kOutboxBytes[purpose]),
+      peer_spare_(peer.spare()),
+      notice_(peer.notice(purpose)),
+      pid_(pid) {}
+
+// Stamps, counts and sleep flags are sequentially consistent: a sleeper either sees the news or is seen to sleep.
+const Header* ShmLink::peek() {
+  const Cell& cell = incoming_.cells[read_ % kCells];
+  return cell.stamp.load() == read_ + 1 ? &cell.header : nullptr;
+}
+
+const char* ShmLink::payload() const {
+  const Cell& cell = incoming_.cells[read_ % kCells];
+  if (cell.header.size <= sizeof cell.small) return cell.small;
+  if (size_t{cell.offset} + cell.header.size > peer_outbox_.size())
+    throw ProtocolError("a cell points outside its outbox");
+  return peer_outbox_.data() + cell.offset;
+}
+
+bool ShmLink::fetch(uintptr_t from, char* to, size_t size) const {
+  const iovec local{to, size}, remote{reinterpret_cast<void*>(from), size};
+  return process_vm_readv(pid_, &local, 1, &remote, 1, 0) == static_cast<ssize_t>(size);
+}
+
+bool ShmLink::receive(const Region& region) {
+  const Cell& cell = incoming_.cells[read_ % kCells];
+  if (cell.offset != kLent) {
+    if (region.size >= kSmallestLoan && !std::exchange(tried_fetching_, true)) {
+      uintptr_t address = notice_.address.load(), found = 0;
+      incoming_.borrows = fetch(address, reinterpret_cast<char*>(&found), sizeof found) && found == address;
+    }
+    region.write(payload());
+    return true;
+  }
+  if (region.size > kLargestLoan) throw ProtocolError("a loan is too large");
+  if (!incoming_.borrows.load()) {
+    if (incoming_.spared.load() != read_ + 1) {
+      incoming_.refused = read_ + 1;
+      return false;
+    }
+    region.write(peer_spare_);
+    return true;
+  }
+  uintptr_t address;
+  std::memcpy(&address, cell.small, sizeof address);
+  char* to = region.data ? region.data : staging_.at_least(region.size);
+  // The sender recalls before its caller may touch the array, so bytes fetched before that are the right ones. The
+  // fence keeps the fetch before the check: outside x86, even a sequentially consistent load may overtake plain ones.
+  const bool fetched = fetch(address, to, region.size);
+  std::atomic_thread_fence(std::memory_order_acquire);
+  if (!fetched || notice_.recalled.load()) {
+    incoming_.borrows = false;
+    return receive(region);
+  }
+  region.write(to);
+  return true;
+}
+
+void ShmLink::release() { incoming_.used.store(++read_); }
+
+bool ShmLink::has_used(int64_t count) {
+  if (forgotten_ || known_used_ >= count) return true;
+  // The reader's cache line, so looked at only when it matters.
+  known_used_ += outgoing_.used.load() - static_cast<uint32_t>(known_used_);
+  return known_used_ >= count;
+}
+
+bool Outbox::make_good(ShmLink& reader) {
+  const uint32_t stamp = reader.outgoing_.refused.load();
+  if (stamp == reader.outgoing_.spared.load()) return false;
+  if (spare_lease_.reader && !spare_lease_.reader->has_used(spare_lease_.count)) return false;
+  const Cell& cell = reader.outgoing_.cells[(stamp - 1) % kCells];
+  const char* lent;
+  std::memcpy(&lent, cell.small, sizeof lent);
+  copy_bytes(spare_, lent, cell.header.size);
+  spare_lease_ = {0, &reader, reader.written_ - (static_cast<uint32_t>(reader.written_) - stamp)};
+  reader.outgoing_.spared = stamp;
+  return true;
+}
+
+// If the reader shares a cache with this core, a segment is best left there. If it does not, as across the chiplets of
+// one processor, every line must first be taken back from the reader, and writing straight to memory is twice as fast.
+// The scheduler can change which holds at any time, so both ways are timed as they are used.
+void Outbox::fill(char* slot, const Region& region) {
+  constexpr size_t kSmallestTimed = 16 << 10;
+  constexpr size_t kTryOtherEvery[2] = {256, 32};  // a needless streamed write slows the reader too
+  constexpr double kReadingPenalty = 1.5;          // the reader then has to go to memory
+  constexpr double kFastestRise = 1.5;             // so that one interruption decides nothing
+  if (region.size < kSmallestTimed) return region.read(slot);
+  auto& [cost, filled] = timings_[!region.data];
+  const bool better = cost[false] > kReadingPenalty * cost[true];
+  const bool streaming = better != (++filled % kTryOtherEvery[better] == 0);
+  const Seconds started = now();
+  region.read(slot, streaming);
+  cost[streaming] = std::min((now() - started) / region.size, kFastestRise * cost[streaming] + 1e-12);
+}
+
+bool Outbox::publish(std::span<ShmLink* const> readers, const Header& header, const Region& region, bool lend) {
+  for (ShmLink* reader : readers) {
+    if (!reader->has_used(reader->written_ + 1 - kCells)) return false;
+  }
+  const bool small = region.size <= sizeof Cell::small;
+  uint64_t start = head_;
+  if (!small && !lend) {
+    const size_t size = (region.size + 63) & ~size_t{63};
+    if (size > capacity_) throw std::length_error("a segment does not fit the outbox");
+    if (start % capacity_ + size > capacity_) start += capacity_ - start % capacity_;
+    for (; !leases_.empty() && start + size > leases_.front().start + capacity_; leases_.pop_front()) {
+      if (!leases_.front().reader->has_used(leases_.front().count)) return false;
+    }
+    fill(data_ + start % capacity_, region);
+    head_ = start + size;
+  }
+  for (ShmLink* reader : readers) {
+    Cell& cell = reader->outgoing_.cells[reader->written_++ % kCells];
+    cell.offset = lend ? kLent : start % capacity_;
+    cell.header = header;
+    if (lend) {
+      std::memcpy(cell.small, &region.data, sizeof region.data);
+    } else if (small) {
+      region.read(cell.small);
+    } else {
+      leases_.push_back({start, reader, reader->written_});
+    }
+    cell.stamp.store(reader->written_);
+  }
+  return true;
+}
+
+}  // namespace aiocoll

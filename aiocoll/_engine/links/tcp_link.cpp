@@ -1,0 +1,111 @@
+#include "links/tcp_link.h"
+
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <cstring>
+
+namespace aiocoll {
+namespace {
+
+// The part of a header and its payload that comes after the first `done` bytes.
+struct Remainder {
+  Remainder(const Framed& header, const char* payload, size_t size, size_t done) {
+    const size_t in_header = std::min(done, sizeof header), in_payload = done - in_header;
+    parts[0] = {reinterpret_cast<char*>(const_cast<Framed*>(&header)) + in_header, sizeof header - in_header};
+    parts[1] = {const_cast<char*>(payload) + in_payload, size - in_payload};
+    message.msg_iov = parts;
+    message.msg_iovlen = 2;
+  }
+  size_t size() const { return parts[0].iov_len + parts[1].iov_len; }
+
+  // A few bytes go through one flat buffer, which the kernel handles faster than a list of two.
+  ssize_t send_to(int fd) const {
+    if (size() > kFlat) return sendmsg(fd, &message, MSG_NOSIGNAL | MSG_DONTWAIT);
+    char flat[kFlat], *at = flat;
+    for (const iovec& part : parts) at = std::copy_n(static_cast<char*>(part.iov_base), part.iov_len, at);
+    return send(fd, flat, size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+  }
+
+  ssize_t receive_from(int fd) {
+    if (size() > kFlat) return recvmsg(fd, &message, MSG_DONTWAIT);
+    char flat[kFlat];
+    const ssize_t got = recv(fd, flat, size(), MSG_DONTWAIT);
+    const size_t all = std::max<ssize_t>(got, 0), first = std::min(all, parts[0].iov_len);
+    std::copy_n(flat, first, static_cast<char*>(parts[0].iov_base));
+    std::copy_n(flat + first, all - first, static_cast<char*>(parts[1].iov_base));
+    return got;
+  }
+
+  static constexpr size_t kFlat = 1024;
+  iovec parts[2];
+  msghdr message{};
+};
+
+}  // namespace
+
+size_t TcpLink::account(ssize_t result) {
+  if (result == 0 || (result < 0 && errno != EAGAIN && errno != EINTR)) failed_ = true;
+  const size_t bytes = std::max<ssize_t>(result, 0);
+  moved_ += bytes;
+  return bytes;
+}
+
+char* TcpLink::stage(Bytes& buffer, size_t size) {
+  if (!buffer.data() && !pool_.empty()) {
+    buffer = std::move(pool_.back());
+    pool_.pop_back();
+  }
+  if (buffer.data() && buffer.size() >= size) return buffer.data();
+  Bytes larger(size);
+  if (buffer.size()) std::memcpy(larger.data(), buffer.data(), buffer.size());
+  buffer = std::move(larger);
+  return buffer.data();
+}
+
+void TcpLink::give_back(Bytes& buffer) {
+  if (buffer.data()) pool_.push_back(std::move(buffer));
+}
+
+bool TcpLink::send(const Header& plain, const Region& region) {
+  const Framed header{plain, {}};
+  if (!region.data && region.size && !outgoing_.data()) region.read(stage(outgoing_, region.size));
+  Remainder rest(header, region.data ? region.data : outgoing_.data(), region.size, sent_);
+  sent_ += account(rest.send_to(fd()));
+  if (sent_ < sizeof header + region.size) return false;
+  sent_ = 0;
+  give_back(outgoing_);
+  return true;
+}
+
+const Header* TcpLink::peek(size_t ahead) {
+  if (received_ < sizeof header_) {
+    Remainder rest(header_, ahead ? stage(incoming_, ahead) : nullptr, ahead, received_);
+    received_ += account(rest.receive_from(fd()));
+    if (received_ < sizeof header_) return nullptr;
+  }
+  if (header_.size > kMaxSegment) throw ProtocolError("a segment is too large");
+  return &header_;
+}
+
+bool TcpLink::fill(char* payload) {
+  const size_t have = received_ - sizeof header_;
+  if (have < header_.size) received_ += account(recv(fd(), payload + have, header_.size - have, MSG_DONTWAIT));
+  return received_ >= sizeof header_ + header_.size;
+}
+
+const char* TcpLink::payload() { return fill(stage(incoming_, header_.size)) ? incoming_.data() : nullptr; }
+
+bool TcpLink::receive(const Region& region) {
+  if (region.data && !incoming_.data()) return fill(region.data);
+  if (!payload()) return false;
+  region.write(incoming_.data());
+  return true;
+}
+
+void TcpLink::release() {
+  received_ = 0;
+  give_back(incoming_);
+}
+
+}  // namespace aiocoll

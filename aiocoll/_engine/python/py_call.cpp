@@ -1,0 +1,185 @@
+#include "python/py_call.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <cfenv>
+#include <unordered_map>
+
+#include "links/message.h"
+
+namespace nb = nanobind;
+
+namespace aiocoll {
+namespace {
+
+// The tuples that program.py builds. Sizes are in bytes, and a negative one stands for a whole buffer.
+using SpanTuple = std::tuple<int, size_t, int64_t, bool>;
+using TaskTuple =
+    std::tuple<int, size_t, int, SpanTuple, std::vector<int>, std::vector<std::tuple<int, SpanTuple>>, size_t>;
+
+Span read_span(Call& call, const SpanTuple& tuple) {
+  const auto [buffer, offset, size, wide] = tuple;
+  const Span span{static_cast<Buffer>(buffer), offset, size < 0 ? 0 : static_cast<size_t>(size), size < 0, wide};
+  if (span.buffer == Buffer::kIn) call.in_bytes = std::max(call.in_bytes, offset + span.size);
+  if (span.buffer == Buffer::kOut) call.out_bytes = std::max(call.out_bytes, offset + span.size);
+  return span;
+}
+
+std::vector<Task> read_tasks(Call& call, const std::vector<TaskTuple>& tuples) {
+  std::vector<Task> tasks;
+  for (const auto& [kind, delay, needs, span, peers, inputs, divisor] : tuples) {
+    Task& task = tasks.emplace_back(
+        Task{static_cast<Task::Kind>(kind), delay, needs, read_span(call, span), peers, {}, divisor});
+    for (const auto& [peer, source] : inputs) task.inputs.push_back({peer, read_span(call, source)});
+  }
+  return tasks;
+}
+
+// An array, or one whose elements have gaps in a tuple with the offset and size of each part between them.
+bool append_array(Memory& memory, PyObject* array, bool writable) {
+  std::vector<Field> fields;
+  const bool gapped = PyTuple_Check(array);
+  if (gapped) {
+    const auto [whole, parts] =
+        nb::cast<std::tuple<nb::handle, std::vector<std::tuple<size_t, size_t>>>>(nb::handle(array));
+    for (const auto& [offset, size] : parts) fields.push_back({offset, size});
+    array = whole.ptr();
+  }
+  Py_buffer view;
+  if (PyObject_GetBuffer(array, &view, PyBUF_STRIDES) < 0) throw nb::python_error();
+  char* data = static_cast<char*>(view.buf);
+  if (!gapped && PyBuffer_IsContiguous(&view, 'C')) {
+    memory.append(data, view.len);
+  } else {
+    std::vector<Axis> axes;
+    for (int i = 0; i < view.ndim; ++i) axes.push_back({static_cast<size_t>(view.shape[i]), view.strides[i]});
+    gapped ? memory.append(data, std::move(fields), std::move(axes))
+           : memory.append(data, view.itemsize, std::move(axes));
+  }
+  const bool allowed = !(writable && view.readonly);
+  PyBuffer_Release(&view);
+  return allowed;
+}
+
+// Where frames are, by code object and instruction, since finding a line takes longer than a small call does. A
+// library's frame has no file, and an event loop's an empty one. Never freed: by the time static objects are destroyed,
+// Python has gone.
+struct Sources {
+  static constexpr size_t kMostKept = 4096, kLongestName = 200;
+  struct Entry {
+    nb::object code;  // keeps the key's address taken
+    Site site;
+  };
+  using Key = std::pair<PyObject*, int>;
+  struct Hash {
+    size_t operator()(const Key& key) const { return reinterpret_cast<size_t>(key.first) + key.second; }
+  };
+  std::vector<std::string> libraries, loops;
+  std::unordered_map<Key, Entry, Hash> sites;
+
+  Site site_of(PyFrameObject* frame) {
+    const nb::object code = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
+    const Key key(code.ptr(), PyFrame_GetLasti(frame));
+    if (const auto found = sites.find(key); found != sites.end()) return found->second.site;
+    const nb::bytes encoded = nb::cast<nb::bytes>(code.attr("co_filename").attr("encode")("utf-8", "replace"));
+    const std::string_view name(encoded.c_str(), encoded.size());
+    Site site;
+    const auto holds = [&](auto& prefix) { return name.starts_with(prefix); };
+    if (std::ranges::any_of(loops, holds)) {
+      site.file = std::make_shared<std::string>();
+    } else if (std::ranges::none_of(libraries, holds)) {
+      site.file = std::make_shared<std::string>(name.substr(name.size() - std::min(name.size(), kLongestName)));
+      site.line = PyFrame_GetLineNumber(frame);
+    }
+    if (sites.size() >= kMostKept) std::exchange(sites, {});
+    sites.emplace(key, Entry{code, site});
+    return site;
+  }
+}& sources = *new Sources;
+
+}  // namespace
+
+bool append_arrays(Memory& memory, nb::handle arrays, bool writable) {
+  if (arrays.is_none()) return true;
+  if (!PyList_Check(arrays.ptr())) return append_array(memory, arrays.ptr(), writable);
+  for (nb::handle array : nb::borrow<nb::list>(arrays)) {
+    if (!append_array(memory, array.ptr(), writable)) return false;
+  }
+  return true;
+}
+
+Site call_site() {
+  nb::object held = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  while (auto* frame = reinterpret_cast<PyFrameObject*>(held.ptr())) {
+    if (Site site = sources.site_of(frame); site.file) return site;
+    held = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
+  }
+  return {};
+}
+
+void bind_call(nb::module_& module) {
+  nb::class_<CallHandle>(module, "Call")
+      .def(
+          "__init__",
+          [](CallHandle* self, int kind, uint64_t signature, nb::bytes facts, int peer, uint64_t tag, bool into_blob,
+             bool held, std::optional<uint64_t> stream) {
+            auto label = std::make_shared<Label>(Label{signature, {facts.c_str(), facts.size()}});
+            new (self) CallHandle{std::make_shared<Call>(Call{static_cast<Call::Kind>(kind),
+                                                              std::move(label),
+                                                              {},
+                                                              0,
+                                                              0,
+                                                              peer,
+                                                              tag,
+                                                              into_blob,
+                                                              held,
+                                                              stream.has_value(),
+                                                              stream.value_or(0)})};
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("add_stage", [](CallHandle& self, const std::vector<TaskTuple>& outgoing,
+                           const std::vector<TaskTuple>& incoming, size_t segment, size_t scratch, size_t windows,
+                           size_t depth, const char* dtype, const char* op, bool widened) {
+        if (!segment || segment > kMaxSegment) throw std::length_error("a segment's size is out of range");
+        Call& call = *self.call;
+        call.stages.push_back({read_tasks(call, outgoing), read_tasks(call, incoming), segment, scratch, windows, depth,
+                               find_kernel(widened ? "float32" : dtype, op), widened ? find_widening(dtype) : nullptr});
+        Stage& stage = call.stages.back();
+        // A rank that only sends does better to copy, while its reader copies the segment before.
+        const bool lends = !stage.kernel && !stage.incoming.empty();
+        for (Task& task : stage.outgoing) task.steady = lends && task.span.buffer == Buffer::kIn && !task.span.whole;
+      });
+
+  module.def("is_plain", [](nb::list arrays) {
+    Memory memory;
+    return append_arrays(memory, arrays, true) && memory.plain({});
+  });
+  module.def("reset_float_mode", [] { std::fesetenv(FE_DFL_ENV); });
+  module.def("can_reduce", [](const char* dtype, const char* op) { return find_kernel(dtype, op) != nullptr; });
+  module.def("reduce_portably", [](const char* dtype, const char* op, nb::list inputs, nb::handle out, size_t divisor) {
+    const Kernel kernel = find_portable_kernel(dtype, op);
+    Memory from, to;
+    append_arrays(from, inputs, false);
+    if (!kernel || !append_arrays(to, out, true) || !to.size() || inputs.size() < 2 || !to.plain(from) ||
+        from.size() != to.size() * inputs.size()) {
+      throw std::invalid_argument("cannot reduce these");
+    }
+    std::vector<const char*> pointers;
+    for (size_t at = 0; at < from.size(); at += to.size()) pointers.push_back(from.direct(at, to.size()));
+    kernel(to.direct(0, to.size()), pointers.data(), pointers.size(), to.size(), divisor);
+  });
+  module.def("stop_at_frames_under", [](std::string prefix) {
+    sources.loops.push_back(std::move(prefix));
+    std::exchange(sources.sites, {});
+  });
+  module.def("skip_frames_under", [](std::string prefix) {
+    sources.libraries.push_back(std::move(prefix));
+    std::exchange(sources.sites, {});
+  });
+}
+
+}  // namespace aiocoll

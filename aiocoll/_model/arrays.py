@@ -1,0 +1,280 @@
+"""The one place that knows array libraries: any array becomes a view of its memory, never a copy."""
+
+import functools
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from ..errors import DeviceError
+from .cuda import device_at, import_cupy, on_device
+from .fields import extents_between_gaps
+from .spec import Form, Shape
+
+_DLPACK_CUDA = (2, 13)  # device memory and managed memory
+
+
+class Array:
+    """An array as backends see it.
+
+    `data` is a NumPy array, or a CuPy array when `device` is a CUDA ordinal, over the caller's own memory. It may be
+    strided. `dtype` names the element type; for one that NumPy lacks, such as a tensor's bfloat16, `data` holds its
+    bits as unsigned integers.
+    """
+
+    __slots__ = ("_source", "data", "device", "dtype")
+
+    def __init__(self, source: Any, data: Any, dtype: str, device: int | None = None) -> None:
+        self._source = source
+        self.data = data
+        self.dtype = dtype
+        self.device = device
+
+
+class _Borrowed:
+    """Memory that another library owns, in the form that NumPy and CuPy adopt."""
+
+    def __init__(self, owner: Any, protocol: str, address: int, typestr: str, shape: Shape, strides: Any) -> None:
+        self.owner = owner
+        interface = {"version": 3, "data": (address, False), "typestr": typestr, "shape": shape, "strides": strides}
+        setattr(self, protocol, interface)
+
+
+def as_array(x: Any, name: str) -> Array:
+    """`name` is the argument, for errors."""
+    if type(x) is np.ndarray:
+        return Array(x, x, _dtype_name(x.dtype))
+    if _is_tensor(x):
+        return _from_tensor(x, name)
+    if is_cupy(x):
+        return Array(x, x, _dtype_name(x.dtype), x.data.device_id)
+    if hasattr(x, "__cuda_array_interface__") or (
+        hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] in _DLPACK_CUDA
+    ):
+        data = _from_device_memory(x)
+        return Array(x, data, _dtype_name(data.dtype), data.data.device_id)
+    if "numpy.ma" in sys.modules and isinstance(x, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array, and its mask would be ignored: pass {name}.filled() or {name}.data")
+    data = _from_host_memory(x, name)
+    return Array(x, data, _dtype_name(data.dtype))
+
+
+def plain_gpu_kind(x: Any) -> tuple[Any, ...] | None:
+    """Equal for contiguous CuPy arrays, or CUDA tensors, that pass the same checks. None for anything else."""
+    if is_cupy(x):
+        return ("cupy", x.data.device_id, x.dtype, x.shape) if x.flags.c_contiguous else None
+    if _is_tensor(x) and x.is_cuda and is_dense(x) and x.is_contiguous():
+        return "torch", x.device.index, x.dtype, x.shape
+    return None
+
+
+def _from_device_memory(x: Any) -> Any:
+    cupy = import_cupy()
+    if hasattr(x, "__dlpack__"):
+        with on_device(int(x.__dlpack_device__()[1])):
+            return cupy.from_dlpack(x)
+    facts = x.__cuda_array_interface__
+    if facts.get("mask") is not None:
+        raise TypeError("a masked array's mask would be ignored: pass its data")
+    address, shape = facts["data"][0], tuple(facts["shape"])
+    return _device_view(x, device_at(address), address, facts["typestr"], shape, facts.get("strides"))
+
+
+def _device_view(owner: Any, device: int, address: int, typestr: str, shape: Shape, strides: Any) -> Any:
+    """Not `cupy.asarray(owner)`, which blocks on the owner's stream and copies to the current device."""
+    try:
+        cupy = import_cupy()
+    except DeviceError:  # enough to check the call, which the group then refuses in a way that tells the other ranks
+        view = np.asarray(_Borrowed(owner, "__array_interface__", address or 1, typestr, shape, strides))
+        facts = {name: getattr(view, name) for name in ("dtype", "itemsize", "ndim", "shape", "size", "strides")}
+        flags = SimpleNamespace(c_contiguous=view.flags.c_contiguous)
+        return SimpleNamespace(**facts, flags=flags, data=SimpleNamespace(ptr=address))
+    with on_device(device):
+        return cupy.asarray(_Borrowed(owner, "__cuda_array_interface__", address, typestr, shape, strides))
+
+
+def producer_stream(array: Array) -> int | None:
+    """The stream that a foreign array asks its users to wait for. DLPack has already made the current one wait."""
+    return None if hasattr(x := array._source, "__dlpack__") else x.__cuda_array_interface__.get("stream")
+
+
+def is_cupy(x: Any) -> bool:
+    return isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ()))  # another thread may be importing it
+
+
+def _is_tensor(x: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(x, torch.Tensor)
+
+
+def is_dense(tensor: Any) -> bool:
+    return tensor.layout is sys.modules["torch"].strided and not tensor.is_nested
+
+
+def owner_of(x: Any) -> Any:
+    """What holds the memory of an `Array` or of its `wire_view`, unless that is NumPy itself."""
+    if type(x) is Array:
+        if x.device is None:
+            return owner_of(x.data)
+        return x._source.untyped_storage() if _is_tensor(x._source) else None
+    base: Any = getattr(x[0] if type(x) is tuple else x, "base", None)
+    while hasattr(base, "base"):
+        base = base.base
+    return base.owner if type(base) is _Borrowed else base
+
+
+def is_storage(x: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(x, torch.UntypedStorage)
+
+
+def stand_in_for(storage: Any) -> Any:
+    """A storage of fixed size over the same memory, or None if this one cannot swap with such a one.
+
+    torch has the swap from 2.12. It would forget that memory is shared between processes, or which streams use a GPU's.
+    """
+    if not hasattr(storage, "_swap_data_ptr_") or (device := storage.device).type != "cpu" or storage.is_shared():
+        return None
+    return sys.modules["torch"]._C._construct_storage_from_data_pointer(storage.data_ptr(), device, storage.nbytes())
+
+
+def check_storage(tensor: Any, name: str) -> None:
+    """Refuse a tensor whose elements lie outside its storage, as they do after that has been freed or shrunk."""
+    if not tensor.numel():
+        return
+    last = tensor.numel() - 1
+    if not tensor.is_contiguous():
+        last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + last + 1) * tensor.element_size()
+    if not tensor.data_ptr() or needed > tensor.untyped_storage().nbytes():
+        raise ValueError(
+            f"{name} has no memory of its own, or too little: its storage was freed or shrunk, or it wraps another "
+            "tensor. Of a sharded or wrapped one, pass the local tensor."
+        )
+
+
+def _is_jax(x: Any) -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(x, jax.Array)
+
+
+def _from_host_memory(x: Any, name: str) -> Any:
+    if isinstance(x, np.ndarray):
+        return np.asarray(x)
+    if isinstance(x, list | tuple):
+        raise TypeError(f"{name} must be one array, not a {type(x).__name__}: stack or concatenate its blocks")
+    if isinstance(x, np.generic) or _is_jax(x):
+        data = np.asarray(x).view()
+        data.flags.writeable = False
+        return data
+    try:
+        return np.asarray(memoryview(x))
+    except TypeError:
+        if hasattr(x, "__dlpack__"):
+            return np.from_dlpack(x)
+    raise TypeError(
+        f"{name} must be an array (NumPy, torch, CuPy, DLPack or a buffer), not {type(x).__name__}. For other values "
+        "use the object calls, such as all_gather_object."
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _dtype_name(dtype: np.dtype[Any]) -> str:
+    if dtype.hasobject:
+        raise TypeError(
+            f"arrays of dtype {dtype} hold Python objects, which have no bytes to send: use the object calls"
+        )
+    return str(dtype) if dtype.names else dtype.name
+
+
+@functools.cache
+def _tensor_type(dtype: Any) -> tuple[str, str]:
+    name = str(dtype).removeprefix("torch.")
+    if name.startswith("q"):
+        raise TypeError(f"quantized tensors ({dtype}) are not supported: pass tensor.int_repr()")
+    return name, np.dtype(name if hasattr(np, name) else f"u{dtype.itemsize}").str
+
+
+def _from_tensor(x: Any, name: str) -> Array:
+    # Not tensor.numpy(): that forbids resizing the storage for ever after, which FSDP needs to do.
+    if hasattr(x, "wait"):  # the result of a functional collective, perhaps still in flight
+        return Array(x, (inner := _from_tensor(x.wait(), name)).data, inner.dtype, inner.device)
+    if not is_dense(x) or not (x.is_cpu or x.is_cuda):
+        raise TypeError(f"{name} must be a dense tensor on the CPU or a CUDA device, not {x.layout} on {x.device}")
+    if x.is_conj() or x.is_neg():
+        raise ValueError(f"{name} is a lazy conjugate or negation: pass {name}.resolve_conj().resolve_neg()")
+    dtype, typestr = _tensor_type(x.dtype)
+    shape, address = tuple(x.shape), x.data_ptr()
+    strides = None if x.is_contiguous() else tuple(stride * x.element_size() for stride in x.stride())
+    storage = x.untyped_storage()  # held in place of the tensor, whose .data may be replaced meanwhile
+    check_storage(x, name)
+    if x.is_cuda:
+        return Array(x, _device_view(storage, x.device.index, address, typestr, shape, strides), dtype, x.device.index)
+    if 0 in shape:
+        return Array(x, np.empty(shape, typestr), dtype)
+    return Array(x, np.asarray(_Borrowed(storage, "__array_interface__", address, typestr, shape, strides)), dtype)
+
+
+def form_of(array: Array) -> Form:
+    data, extents = array.data, extents_between_gaps(array.data.dtype)
+    return Form(array.dtype, data.itemsize if extents is None else sum(size for _, size in extents), data.shape)
+
+
+def is_writable(array: Array) -> bool:
+    if array.device is None:
+        return bool(array.data.flags.writeable)
+    if array._source is array.data or _is_tensor(array._source):
+        return True
+    interface = getattr(array._source, "__cuda_array_interface__", None)
+    return not _is_jax(array._source) and not (interface and interface["data"][1])
+
+
+def geometry(array: Array) -> Any:
+    """A NumPy array at the same addresses. For a GPU's memory it must never be read."""
+    data = array.data
+    if array.device is None:
+        return data
+    if not data.size:
+        return np.empty(data.shape, f"V{data.itemsize}")
+    return np.asarray(
+        _Borrowed(data, "__array_interface__", data.data.ptr, f"|V{data.itemsize}", data.shape, data.strides)
+    )
+
+
+def wire_view(array: Array) -> Any:
+    """A view whose bytes, read in index order, are the elements in this machine's byte order.
+
+    If the elements have gaps it comes in a tuple, with the parts of an element that lie between them.
+    """
+    data = array.data
+    if (extents := extents_between_gaps(data.dtype)) is not None:
+        return data, extents
+    if data.dtype.isnative or data.dtype.names:
+        return data
+    unit = {"c": data.itemsize // 2, "U": 4}.get(data.dtype.kind, data.itemsize)
+    return data[..., None].view(np.uint8).reshape(*data.shape, data.itemsize // unit, unit)[..., ::-1]
+
+
+def empty_like(array: Array, shape: Shape) -> Array:
+    source = array._source
+    if _is_tensor(source):
+        return _from_tensor(sys.modules["torch"].empty(shape, dtype=source.dtype, device=source.device), "out")
+    if array.device is None:
+        gapped = extents_between_gaps(array.data.dtype) is not None  # nothing will write its gaps
+        data = (np.zeros if gapped else np.empty)(shape, array.data.dtype)
+    else:
+        with on_device(array.device):
+            data = import_cupy().empty(shape, array.data.dtype)
+    return Array(data, data, array.dtype, array.device)
+
+
+def needs_conversion(array: Array) -> bool:
+    """Whether arrays of its kind cannot be written, and so are made from the result afterwards."""
+    return _is_jax(array._source)
+
+
+def convert(result: Array) -> Any:
+    """The result as a JAX array."""
+    jnp = sys.modules["jax.numpy"]
+    return jnp.asarray(result.data) if result.device is None else jnp.from_dlpack(result.data)

@@ -1,0 +1,239 @@
+"""Turns the values of the object calls into bytes and back: msgpack, never pickle, so a peer's bytes run no code.
+
+Tuples come back as lists, and subclasses of the plain types as those types. An array, a NumPy scalar or a tensor is a
+msgpack extension that holds the length of a header, the header, and the elements in C order.
+"""
+
+import importlib
+import math
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from .arrays import is_cupy, is_dense
+from .fields import extents_between_gaps
+
+MAX_OBJECT_BYTES = 256 * 2**20
+MAX_NESTING = 100
+
+_ARRAY, _SCALAR, _TENSOR, _PARAMETER = range(4)  # extension codes
+_PREFIX = 4  # bytes that give the length of an extension's header
+_KEYS = (type(None), int, float, str, bytes, np.generic)
+_FIXED_DTYPE = re.compile(r"[<>|][biufcmMSUV]\d+(\[\w+\])?")
+_BASES: dict[type, Callable[[Any], object]] = {
+    dict: lambda value: dict(value.items()),
+    list: list,
+    tuple: list,
+    int: int.__int__,
+    float: float.__float__,
+    str: str.__str__,  # str() of an enum gives its name
+    bytes: bytes,
+    bytearray: bytes,
+}
+
+
+def encode(obj: object) -> bytes:
+    """Raises `TypeError` for a value that cannot be encoded, and `ValueError` for one past the limits."""
+    _measure(obj, set())
+    try:
+        data: bytes = msgpack.packb(obj, default=_simplify, strict_types=True)
+    except UnicodeEncodeError as error:
+        raise TypeError(f"cannot send a str that is not valid Unicode: {error.reason}") from None
+    _check_size(len(data))
+    return data
+
+
+def decode(data: bytes | bytearray | memoryview) -> Any:
+    """Raises `ValueError` for malformed bytes, or if they need a library that is not installed."""
+    _check_size(len(data))
+    try:
+        # msgpack allocates a list at its declared length, so first see that the data holds all that it declares.
+        scanner = msgpack.Unpacker(max_buffer_size=len(data) or 1)
+        scanner.feed(data)
+        scanner.skip()
+        del scanner
+        obj = msgpack.unpackb(data, ext_hook=_unpack_extension, strict_map_key=False)
+        _measure(obj, set())
+    except ImportError as error:
+        raise ValueError(f"the object received needs {error.name}, which cannot be imported here") from error
+    except MemoryError:
+        raise
+    except Exception as error:  # msgpack, NumPy and torch each refuse bad input with errors of their own
+        raise ValueError(f"the object received is malformed: {str(error) or type(error).__name__}") from error
+    return obj
+
+
+def _check_size(size: int) -> int:
+    if size > MAX_OBJECT_BYTES:
+        raise ValueError(
+            f"the object takes at least {size} bytes, and the limit is {MAX_OBJECT_BYTES}. "
+            "Send large arrays with the array calls, which have no limit."
+        )
+    return size
+
+
+def _measure(obj: Any, parents: set[int]) -> int:
+    """Refuse what cannot be sent, before anything is copied, and return a lower bound on the encoded size."""
+    if isinstance(obj, np.ndarray | np.generic):
+        if hasattr(obj, "mask"):
+            raise TypeError(f"cannot send a {type(obj).__name__}: send its data and its mask")
+        _describe(obj.dtype)
+        return _check_size(obj.nbytes + 1)
+    if obj is None or isinstance(obj, float):
+        return 1
+    if isinstance(obj, int):
+        if not -(2**63) <= obj < 2**64:
+            raise TypeError(f"cannot send an int of {obj.bit_length()} bits: it must fit in int64 or uint64")
+        return 1
+    if isinstance(obj, str | bytes | bytearray):
+        return _check_size(len(obj) + 1)
+    if isinstance(obj, memoryview):
+        if not obj.c_contiguous:
+            raise TypeError("cannot send a memoryview that is not contiguous: call .tobytes() on it first")
+        return _check_size(obj.nbytes + 1)
+    if isinstance(obj, dict | list | tuple) and not isinstance(obj, msgpack.ExtType):
+        return _measure_container(obj, parents)
+    torch = sys.modules.get("torch")
+    if torch is not None and type(obj) in (torch.Tensor, torch.nn.Parameter):
+        if not obj.is_cpu:
+            raise TypeError(f"cannot send a Tensor on {obj.device} inside an object: call .cpu() on it first")
+        if not is_dense(obj) or obj.is_quantized:
+            raise TypeError("cannot send a sparse, quantized or nested Tensor: make it a plain dense one first")
+        return _check_size(obj.numel() * obj.element_size() + 1)
+    if is_cupy(obj):
+        raise TypeError("cannot send a CuPy array inside an object: call .get() on it first")
+    raise TypeError(
+        f"cannot send a value of type {type(obj).__name__}. An object may hold None, bool, int, float, str, bytes, "
+        "lists, tuples, dicts, NumPy arrays and scalars, and CPU tensors."
+    )
+
+
+def _measure_container(obj: dict[Any, Any] | list[Any] | tuple[Any, ...], parents: set[int]) -> int:
+    if id(obj) in parents:
+        raise TypeError(f"cannot send a {type(obj).__name__} that contains itself")
+    if len(parents) >= MAX_NESTING:
+        raise ValueError(f"the object is nested more than {MAX_NESTING} deep")
+    parents.add(id(obj))
+    size = 1
+    if isinstance(obj, dict):
+        for key in obj:
+            if not isinstance(key, _KEYS) or isinstance(key, np.void):
+                raise TypeError(f"cannot send a dict with a key of type {type(key).__name__}: use a str or a number")
+            size = _check_size(size + _measure(key, parents))
+    for value in obj.values() if isinstance(obj, dict) else obj:
+        size = _check_size(size + _measure(value, parents))
+    parents.remove(id(obj))
+    return size
+
+
+def _simplify(obj: Any) -> object:
+    """msgpack calls this for each value that `_measure` passed and that is not exactly of a plain type."""
+    if isinstance(obj, np.ndarray | np.generic):
+        array = np.asarray(obj)
+        if extents_between_gaps(array.dtype) is not None:  # the gaps may hold fields that were not meant to be sent
+            array, fields = np.zeros(array.shape, array.dtype), array
+            array[...] = fields
+        code = _ARRAY if isinstance(obj, np.ndarray) else _SCALAR
+        return _pack_extension(code, [_describe(array.dtype), array.shape], array.tobytes())
+    for base, convert in _BASES.items():
+        if isinstance(obj, base):
+            return convert(obj)
+    torch = sys.modules["torch"]
+    elements = bytearray(obj.numel() * obj.element_size())
+    if elements:  # obj.numpy() would leave the user's storage unable to resize, and does not know bfloat16
+        torch.frombuffer(elements, dtype=obj.dtype).view(obj.shape).copy_(obj.detach())
+    header = [str(obj.dtype).removeprefix("torch."), list(obj.shape), obj.requires_grad]
+    return _pack_extension(_TENSOR if type(obj) is torch.Tensor else _PARAMETER, header, elements)
+
+
+def _pack_extension(code: int, header: list[Any], elements: bytes | bytearray) -> object:
+    packed = msgpack.packb(header)
+    return msgpack.ExtType(code, b"".join((len(packed).to_bytes(_PREFIX), packed, elements)))
+
+
+def _unpack_extension(code: int, data: bytes) -> object:
+    start = _PREFIX + int.from_bytes(data[:_PREFIX])
+    if start > len(data):
+        raise ValueError("an array's header is cut short")
+    scanner = msgpack.Unpacker(max_buffer_size=start)
+    scanner.feed(data[_PREFIX:start])
+    scanner.skip()
+    header, elements = msgpack.unpackb(data[_PREFIX:start]), memoryview(data)[start:]
+    if code in (_TENSOR, _PARAMETER):
+        return _build_tensor(code, header, elements)
+    if code not in (_ARRAY, _SCALAR):
+        raise ValueError(f"unknown extension {code}")
+    description, shape = header
+    dtype = _build_dtype(description)
+    _check_shape(shape, dtype.itemsize, elements)
+    array: Any = np.ndarray(shape, dtype, bytearray(elements))
+    return array[()] if code == _SCALAR else array
+
+
+def _build_tensor(code: int, header: Any, elements: memoryview) -> object:
+    name, shape, requires_grad = header
+    torch = importlib.import_module("torch")
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype) or name.startswith("q"):
+        raise ValueError(f"unknown tensor dtype {name!r}")
+    _check_shape(shape, dtype.itemsize, elements)
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")  # torch's own memory, so that it is aligned and can resize
+    if elements:
+        tensor.view(-1).view(torch.uint8).copy_(torch.frombuffer(bytearray(elements), dtype=torch.uint8))
+    return torch.nn.Parameter(tensor, requires_grad) if code == _PARAMETER else tensor.requires_grad_(requires_grad)
+
+
+def _check_shape(shape: Any, itemsize: int, elements: memoryview) -> None:
+    if not isinstance(shape, list) or len(shape) > 64 or not all(type(n) is int and n >= 0 for n in shape):
+        raise ValueError("an array's shape is not a short list of counts")
+    if math.prod(shape) * itemsize != len(elements):
+        raise ValueError(f"an array of shape {tuple(shape)} came with {len(elements)} bytes")
+
+
+def _describe(dtype: np.dtype[Any]) -> object:
+    """A dtype as plain values. `dtype.str` alone would lose fields, and calls bfloat16 two bytes of void."""
+    if dtype.names is not None and dtype.fields is not None:
+        fields = [[name, _describe(dtype.fields[name][0]), *dtype.fields[name][1:]] for name in dtype.names]
+        if not all(isinstance(title, str) for field in fields for title in field[3:]):
+            raise TypeError(f"cannot send an array of dtype {dtype}: a field's title must be a str")
+        return ["struct", fields, dtype.itemsize, dtype.isalignedstruct]
+    if dtype.subdtype is not None:
+        return ["subarray", _describe(dtype.base), dtype.shape]
+    if dtype.type.__module__ == "ml_dtypes":
+        return ["ml_dtypes", dtype.type.__name__, dtype.str[0]]
+    if dtype.isbuiltin == 2 or not _FIXED_DTYPE.fullmatch(dtype.str):  # 2 marks another library's dtype
+        raise TypeError(f"cannot send an array of dtype {dtype}: its elements are not plain bytes of a known type")
+    return dtype.str
+
+
+def _build_dtype(description: Any) -> np.dtype[Any]:
+    """The inverse of `_describe`. Every leaf is checked, since raw bytes read as objects would be wild pointers."""
+    dtype: np.dtype[Any]
+    match description:
+        case str() if _FIXED_DTYPE.fullmatch(description):
+            dtype = np.dtype(description)
+        case ["struct", list(fields), int(itemsize), bool(aligned)]:
+            layout: Any = {
+                "names": [field[0] for field in fields],
+                "formats": [_build_dtype(field[1]) for field in fields],
+                "offsets": [field[2] for field in fields],
+                "titles": [field[3] if len(field) > 3 else None for field in fields],
+                "itemsize": itemsize,
+            }
+            dtype = np.dtype(layout, align=aligned)
+        case ["subarray", base, list(shape)] if all(type(n) is int for n in shape):
+            dtype = np.dtype((_build_dtype(base), tuple(shape)))
+        case ["ml_dtypes", str(name), "<" | ">" | "|" as order]:
+            kind = vars(importlib.import_module("ml_dtypes")).get(name)
+            if not (isinstance(kind, type) and issubclass(kind, np.generic)):
+                raise ValueError(f"ml_dtypes has no dtype {name!r}")
+            dtype = np.dtype(kind)
+            if dtype.str[0] != order:
+                dtype = dtype.newbyteorder()
+        case _:
+            raise ValueError("an array's dtype is not one that can be sent")
+    return dtype

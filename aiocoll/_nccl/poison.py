@@ -1,0 +1,34 @@
+"""Spoils an aborted call's output on the GPU itself, since kernels that follow the call will read it in any case."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from .._model.arrays import Array
+
+_SOURCE = """
+extern "C" __global__ void spoil(const volatile int* raised, char* data, long long count, long long size,
+                                 long long stride) {
+  if (!__syncthreads_or(threadIdx.x == 0 && *raised)) return;
+  for (long long i = threadIdx.x; i < count; i += blockDim.x)
+    for (long long byte = 0; byte < size; ++byte) data[i * stride + byte] = (char)0xFF;
+}
+"""
+
+
+class Spoiler:
+    """All bits set is a NaN in every width."""
+
+    def __init__(self, cupy: Any) -> None:
+        self._kernel, self._memory = cupy.RawKernel(_SOURCE, "spoil"), cupy.cuda.alloc_pinned_memory(4)
+        self._kernel.compile()
+        self.alarm: int = self._memory.ptr  # the address of an int that is to be set if the group breaks
+        ctypes.c_int.from_address(self.alarm).value = 0
+
+    def guard(self, output: Array) -> None:
+        """Launch, on the current stream, what spoils this flat array if the alarm has been raised by then."""
+        data = output.data
+        if data.size:
+            facts = self.alarm, data.data.ptr, data.size, data.itemsize, data.strides[0]
+            self._kernel((1,), (256,), tuple(map(np.int64, facts)))

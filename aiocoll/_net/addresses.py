@@ -1,0 +1,105 @@
+"""Host names and IP addresses: reading them, resolving them, and choosing which to bind."""
+
+import contextlib
+import fcntl
+import ipaddress
+import socket
+import struct
+from pathlib import Path
+
+from .._base.threads import in_daemon_thread
+
+LOOPBACK = "127.0.0.1"
+_SIOCGIFADDR = 0x8915
+
+
+def clean_host(host: str) -> str:
+    """A host as users write it, without spaces or brackets, and a name in lower case."""
+    if not isinstance(host, str):
+        raise TypeError(f"a host must be a string, not {type(host).__name__}")
+    host = host.strip().removeprefix("[").removesuffix("]")
+    return host if _parse(host) else host.lower()
+
+
+def show(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _parse(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return None
+    return getattr(address, "ipv4_mapped", None) or address
+
+
+def is_loopback(host: str) -> bool:
+    address = _parse(host)
+    return address is not None and address.is_loopback
+
+
+def host_of(name: tuple[str, int] | tuple[str, int, int, int]) -> str:
+    """The IP address in a socket's name: IPv4 as such on a dual-stack socket, and link-local with its interface."""
+    host = str(_parse(name[0]))
+    return f"{host}%{socket.if_indextoname(name[3])}" if len(name) == 4 and name[3] and "%" not in host else host
+
+
+def family_of(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def socket_name(address: str, port: int) -> tuple[str, int] | tuple[str, int, int, int]:
+    """What `bind` and `connect` take. A plain pair would lose the interface of a link-local address."""
+    address, _, scope = address.partition("%")
+    return (
+        (address, port, 0, int(scope) if scope.isdigit() else socket.if_nametoindex(scope))
+        if scope
+        else (address, port)
+    )
+
+
+async def resolve(host: str) -> list[str]:
+    """The IP addresses of `host`; this machine's own name always has one. Cancelling abandons the look-up."""
+    if _parse(host):
+        return [host]
+    if host == "localhost":
+        return [LOOPBACK, "::1"]
+    try:
+        found = await in_daemon_thread(lambda: socket.getaddrinfo(host, None, type=socket.SOCK_STREAM))
+    except (OSError, UnicodeError) as error:
+        if host.partition(".")[0] == socket.gethostname().lower().partition(".")[0]:
+            return [LOOPBACK]
+        raise OSError(f"the name {host!r} does not resolve: {error}") from None
+    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+
+
+async def bind_address(host: str, *, one_host: bool = False) -> str | None:
+    """Where to listen so as to be reached as `host`; None for all interfaces. With `one_host`, only this machine will.
+
+    Raises `OSError` if `host` is not this machine. Cancelling abandons the look-up.
+    """
+    addresses = await resolve(host)
+    if host != "localhost" and not _parse(host) and any(map(is_loopback, addresses)):
+        if not one_host:
+            return None  # other machines know this name by an address that we cannot tell
+        addresses = list(filter(is_loopback, addresses))
+    for address in addresses:
+        with contextlib.suppress(OSError), socket.socket(family_of(address)) as probe:
+            probe.bind(socket_name(address, 0))
+            return address
+    raise OSError(f"{host} is not an address of this machine")
+
+
+def interface_address(interface: str) -> str:
+    """The address that AIOCOLL_INTERFACE names: an IP address, or an interface's IPv4 or else global IPv6 one."""
+    if _parse(literal := clean_host(interface)):
+        return literal
+    with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+        return socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", interface.encode()))[20:24])
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/net/if_inet6").read_text().splitlines():
+            digits, _, _, scope, _, name = line.split()
+            if name == interface and scope == "00":
+                return str(ipaddress.IPv6Address(int(digits, 16)))
+    names = ", ".join(name for _, name in socket.if_nameindex())
+    raise ValueError(f"AIOCOLL_INTERFACE={interface!r} is neither an IP address nor an interface with one ({names})")

@@ -1,0 +1,1 @@
+"""How processes find each other before they have a group."""

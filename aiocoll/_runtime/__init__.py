@@ -1,0 +1,1 @@
+"""One process's part in a job: its threads, its listeners, and the connections of each group."""

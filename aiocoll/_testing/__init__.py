@@ -1,0 +1,1 @@
+"""`python -m aiocoll._testing` is one rank of `testing.run_in_processes`."""

@@ -1,0 +1,74 @@
+"""The examples, and every block of the docs that is fenced as python, run as a user would run them."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parents[2]
+BLOCKS = {
+    f"{page.name}-{number}": block
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    for number, block in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE), 1)
+}
+
+
+def run(*arguments, cwd=ROOT):
+    done = subprocess.run([sys.executable, "-m", *map(str, arguments)], cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_smallest_example():
+    assert run("aiocoll", "run", "-n", 2, "examples/all_reduce.py").count("[1. 3. 5. 7.]") == 2
+
+
+def test_four_ranks_learn_the_digits_as_one_process_does(tmp_path):
+    output = run("aiocoll", "run", "-n", 4, "examples/train_digits.py", "--save", tmp_path / "four.npy")
+    assert float(re.search(r"accuracy: ([\d.]+)%", output)[1]) >= 95
+    assert "bit-identical on all 4 ranks: True" in output
+    run("aiocoll", "run", "-n", 1, "examples/train_digits.py", "--save", tmp_path / "one.npy")
+    np.testing.assert_allclose(np.load(tmp_path / "four.npy"), np.load(tmp_path / "one.npy"), rtol=0, atol=1e-9)
+
+
+def test_elastic_training_replaces_a_rank():
+    output = run("aiocoll", "run", "-n", 4, "--max-restarts", 1, "examples/elastic_training.py")
+    assert re.findall(r"members (.*)", output) == ["[0, 1, 2, 3]", "[0, 1, 2]", "[0, 1, 2, 4]"]
+    assert [float(found) >= 95 for found in re.findall(r"([\d.]+)%, same weights everywhere: True", output)] == [
+        True
+    ] * 4
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_a_block_of_the_docs_runs(name, tmp_path):
+    block, script = BLOCKS[name], tmp_path / "test_block.py"
+    if "import torch" in block:
+        pytest.importorskip("torch")
+    script.write_text(block)
+    if "def test_" in block:
+        run("pytest", "-o", "asyncio_mode=auto", script, cwd=tmp_path)
+    else:
+        run("aiocoll", "run", "-n", 2, script, cwd=tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+def test_an_installed_copy_runs_the_main_job(source, tmp_path):
+    run("venv", tmp_path / "venv")
+    tools = tmp_path / "venv/bin"
+    if source == "git":
+        package = f"git+file://{ROOT}"
+    else:
+        run("build", f"--{source}", "--outdir", tmp_path / "dist")
+        package = next((tmp_path / "dist").iterdir())
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    install = [tools / "pip", "install", "--quiet", package, "scikit-learn", "tqdm"]
+    subprocess.run(install, cwd=tmp_path, env=env, check=True)
+    assert next((tmp_path / "venv").rglob("aiocoll/py.typed")).exists()
+    command = [tools / "aiocoll", "run", "-n", "4", ROOT / "examples/train_digits.py"]
+    assert "ranks: True" in subprocess.check_output(command, cwd=tmp_path, env=env, text=True)

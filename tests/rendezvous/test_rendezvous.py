@@ -1,0 +1,186 @@
+import asyncio
+import contextlib
+import os
+import random
+import socket
+import struct
+
+import pytest
+from control_support import descriptors, until
+
+from aiocoll._net.handshake import listen
+from aiocoll._rendezvous import job_store, meeting
+from aiocoll._rendezvous.launchers import Target
+from aiocoll._rendezvous.meeting import meet, visit
+from aiocoll._store.client import connect_store
+from aiocoll._store.server import serve_store
+from aiocoll.errors import AuthError, InitTimeoutError, StoreError
+
+HOST = "127.0.0.1"
+
+
+@pytest.fixture
+async def arrive(port):
+    """Starts one rank's `meet` as a task. Whatever it opens is closed after the test."""
+    tasks = []
+
+    def arrive(rank, size=2, *, host=HOST, token="secret", timeout=30, **extra):
+        def make_card(bind_host):
+            return {"host": "here", "pid": os.getpid(), "bound": bind_host, **extra}
+
+        tasks.append(asyncio.create_task(meet(Target(host, port, rank, size, token), timeout, make_card)))
+        return tasks[-1]
+
+    yield arrive
+    for task in tasks:
+        task.cancel()
+    outcomes = await asyncio.gather(*tasks, return_exceptions=True)
+    await asyncio.gather(*(outcome[0].close() for outcome in outcomes if isinstance(outcome, tuple)))
+
+
+@pytest.mark.parametrize(("host", "address"), [(HOST, HOST), ("localhost", HOST), ("::1", "::1")])
+async def test_ranks_meet_in_any_order_and_bind_only_loopback(arrive, host, address):
+    if host == "::1" and not socket.has_dualstack_ipv6():
+        pytest.skip("no IPv6")
+    outcomes = await asyncio.gather(*(arrive(rank, 3, host=host) for rank in (2, 1, 0)))
+    assert [place.hosting for place, _ in outcomes] == [False, False, True]
+    assert len({place.store_id for place, _ in outcomes}) == 1
+    for _, cards in outcomes:
+        assert [(c["rank"], c["bound"], c["address"]) for c in cards] == [(n, address, address) for n in range(3)]
+    assert len(await outcomes[0][0].store._roster()) == 3
+
+
+@pytest.mark.parametrize("resolves", [True, False])
+async def test_the_hosts_own_name_works_when_it_resolves_to_loopback_or_not_at_all(arrive, monkeypatch, resolves):
+    def getaddrinfo(*args, **kwargs):
+        if not resolves:
+            raise socket.gaierror(socket.EAI_NONAME, "unknown")
+        return [(socket.AF_INET, socket.SOCK_STREAM, 6, "", ("127.0.1.1", 0))]
+
+    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+    monkeypatch.setattr(socket, "gethostname", lambda: "Node7")
+    (_, cards), _ = await asyncio.gather(arrive(0, host="node7"), arrive(1, host="node7"))
+    assert [(card["bound"], card["address"]) for card in cards] == [(None, HOST)] * 2
+
+
+async def test_the_stores_host_advertises_the_address_by_which_others_reached_it(arrive, port, monkeypatch):
+    for module in ("_rendezvous.meeting", "_store.server"):  # lets a second loopback address play the network's
+        monkeypatch.setattr(f"aiocoll.{module}.is_loopback", lambda host: host == HOST)
+    async with serve_store(None, port, "secret"):
+        (_, cards), _ = await asyncio.gather(arrive(0), arrive(1, host="127.0.0.2"))
+        assert (cards[0]["bound"], cards[0]["address"]) == (None, "127.0.0.2")
+        place, card = await visit(Target(HOST, port, -1, -1, "secret"), 30, lambda _: {})
+        await place.close()
+        assert card == {"address": "127.0.0.2"}
+
+
+async def test_aiocoll_interface_overrides_the_address(arrive, monkeypatch):
+    for interface, address in [("lo", HOST), ("127.0.0.9", "127.0.0.9")]:
+        monkeypatch.setenv("AIOCOLL_INTERFACE", interface)
+        assert (await arrive(0, 1))[1][0]["address"] == address
+    monkeypatch.setenv("AIOCOLL_INTERFACE", "nonesuch")
+    with pytest.raises(ValueError, match="AIOCOLL_INTERFACE"):
+        await arrive(0, 1)
+
+
+@pytest.mark.parametrize("separate", [False, True])
+async def test_fifty_rounds_on_one_address_never_mix(arrive, port, separate):
+    async def rank(number):
+        rng = random.Random(number)
+        for round in range(50):
+            place, cards = await arrive(number, round=round)
+            assert [card["round"] for card in cards] == [round, round]
+            assert place.hosting == (number == 0 and not separate)
+            await asyncio.sleep(rng.choice([0, 0, 0.02]))
+            await place.close()
+
+    before = descriptors()
+    async with serve_store(HOST, port, "secret") if separate else contextlib.nullcontext():
+        await asyncio.gather(rank(0), rank(1))
+    await until(lambda: descriptors() <= before + 2)  # libuv keeps a pipe for the life of the process
+
+
+async def test_strangers_neither_count_nor_delay_and_the_late_rank_is_logged(arrive, port, monkeypatch, caplog):
+    monkeypatch.setattr(meeting, "REPORT_AFTER", 0.01)
+    monkeypatch.setattr(meeting, "RIVAL_GRACE", 0.01)
+    first = arrive(0)
+    await until(lambda: "rank 0 is waiting for rank 1" in caplog.text)
+    with contextlib.ExitStack() as stack:
+        reset, _silent, http = (stack.enter_context(socket.create_connection((HOST, port))) for _ in range(3))
+        reset.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        reset.close()
+        http.send(b"GET / HTTP/1.1\r\nHost: store\r\n\r\n")
+        await asyncio.gather(first, arrive(1, timeout=10))
+
+
+async def test_every_waiting_rank_learns_who_never_came(arrive):
+    for error in await asyncio.gather(arrive(0, 4, timeout=1), arrive(2, 4), return_exceptions=True):
+        assert isinstance(error, InitTimeoutError)
+        assert error.missing == [1, 3]
+
+
+async def test_no_store_means_that_rank_0_is_missing(arrive, port):
+    for call in (arrive(1, timeout=0.05), visit(Target(HOST, port, -1, -1), 0.05, dict)):
+        with pytest.raises(InitTimeoutError, match=f"{HOST}:{port}") as caught:
+            await call
+        assert caught.value.missing == [0]
+
+
+async def test_disagreeing_sizes_fail_both_ranks(arrive):
+    for error in await asyncio.gather(arrive(0, 2), arrive(1, 3), return_exceptions=True):
+        assert isinstance(error, StoreError)
+        assert "world size" in str(error)
+
+
+async def test_a_wrong_token_fails_at_once(arrive):
+    arrive(0)
+    with pytest.raises(AuthError):
+        await arrive(1, token="wrong")
+
+
+async def test_a_rank_taken_in_a_formed_job_is_refused(arrive, monkeypatch):
+    monkeypatch.setattr(meeting, "RIVAL_GRACE", 0.05)
+    await asyncio.gather(arrive(0), arrive(1))
+    with pytest.raises(StoreError, match=f"two processes claim rank 1: pid {os.getpid()}"):
+        await arrive(1, pid=1)
+
+
+async def test_a_port_held_by_something_else_is_named(arrive, port, monkeypatch):
+    monkeypatch.setattr(job_store, "PROBE_TIMEOUT", 0.05)
+    with listen(HOST, port), pytest.raises(StoreError, match="port is in use"):
+        await arrive(0)
+
+
+async def test_a_cancelled_host_frees_its_port(arrive, port):
+    for step in range(30):
+        task = arrive(0)
+        await asyncio.sleep(step * 2e-4)
+        task.cancel()
+        await asyncio.wait([task])
+        listen(HOST, port).close()
+
+
+async def test_a_host_lingers_for_clients_only_if_users_stored_something(arrive, monkeypatch):
+    monkeypatch.setattr(job_store, "LINGER", 1000)
+    (host, _), _ = await asyncio.gather(arrive(0), arrive(1))
+    await host.close()
+    (host, _), (guest, _) = await asyncio.gather(arrive(0), arrive(1))
+    await host.store.set("result", 42)
+    closing = asyncio.create_task(host.close())
+    assert await guest.store.get("result") == 42
+    await guest.close()
+    await closing
+
+
+async def test_survivors_move_to_the_next_store_with_their_cards(arrive, port):
+    (old, _), (heir, _), (other, _) = await asyncio.gather(*(arrive(rank, 3) for rank in range(3)))
+    store, old_id = other.store, other.store_id
+    await old.close()
+    await until(lambda: store._closed)
+    await heir.host_next(HOST)
+    await other.move(*heir.address)
+    assert heir.hosting and other.store is store and other.store_id == heir.store_id != old_id
+    assert [card["rank"] for card in await store._roster()] == [1, 2]
+    heir.adopt_for_job(HOST)
+    async with connect_store(HOST, port, "secret") as visitor:
+        assert len(await visitor._roster()) == 2

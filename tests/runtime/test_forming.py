@@ -1,0 +1,159 @@
+"""A rank that fails by itself while a group forms tells the others at once. No timeout is set, so silence hangs."""
+
+import ast
+
+import pytest
+from processes import finish, line, scripts
+
+import aiocoll
+
+FAILING = """
+import contextlib, logging, resource
+from aiocoll._runtime import connector, forming, runtime
+
+logging.disable(logging.ERROR)
+hoard = []
+
+def leave_descriptors(count):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+    with contextlib.suppress(OSError):
+        while True:
+            hoard.append(os.open(os.devnull, os.O_RDONLY))
+    for _ in range(count):
+        os.close(hoard.pop())
+
+def fail_when_forming(how):
+    if how == "memory":
+        def open_mesh(*_):
+            raise MemoryError("no room")
+        runtime.Node.open_mesh = open_mesh
+    else:
+        forming.Wiring = lambda *args: leave_descriptors(how) or connector.Wiring(*args)
+
+def mend():
+    forming.Wiring, runtime.Node.open_mesh = connector.Wiring, real_open_mesh
+    while hoard:
+        os.close(hoard.pop())
+
+real_open_mesh = runtime.Node.open_mesh
+
+async def report(call):
+    try:
+        await call
+    except Exception as error:
+        print((type(error).__name__, getattr(error, "rank", None), str(error)))
+    mend()
+"""
+FAILURES = [0, 1, "memory"]  # descriptors left
+
+
+async def check_reports(ranks, victim, how, own=None):
+    cause = "no room" if how == "memory" else f"pid {ranks[victim].pid} on "
+    for rank, process in enumerate(ranks):
+        kind, blamed, text = ast.literal_eval(await finish(process))
+        own = own or ("MemoryError" if how == "memory" else "OSError", None)
+        assert (kind, blamed) == (own if rank == victim else ("AbortedError", victim)), text
+        assert cause in text and (how == "memory" or "ran out of file descriptors" in text)
+
+
+@pytest.mark.parametrize("how", FAILURES)
+@pytest.mark.parametrize("victim", [0, 1, 2])
+async def test_every_rank_hears_who_failed_in_dup_and_can_recover(victim, how, transport, port):
+    source = f"""{FAILING}
+async def main():
+    async with aiocoll.init(timeout=None) as world:
+        if RANK == {victim}:
+            fail_when_forming({how!r})
+        await report(world.dup())
+        await (await (await world.recover()).dup()).barrier()
+asyncio.run(main())
+"""
+    async with scripts(source, 3, port, AIOCOLL_TRANSPORT=transport) as ranks:
+        await check_reports(ranks, victim, how)
+
+
+@pytest.mark.parametrize("how", FAILURES)
+@pytest.mark.parametrize("victim", [0, 2])
+async def test_every_rank_hears_who_failed_in_init(victim, how, port):
+    source = f"""{FAILING}
+if RANK == {victim}:
+    fail_when_forming({how!r})
+asyncio.run(report(aiocoll.init(timeout=None)))
+"""
+    async with scripts(source, 3, port) as ranks:
+        await check_reports(ranks, victim, how)
+
+
+@pytest.mark.parametrize("how", [0, "memory"])
+@pytest.mark.parametrize("victim", [0, 2])
+async def test_every_rank_hears_who_failed_in_recover_and_can_try_again(victim, how, port):
+    source = f"""{FAILING}
+async def main():
+    async with aiocoll.init(timeout=None, peer_timeout=None) as world:
+        await world.agree(True)
+        if RANK == {victim}:
+            fail_when_forming({how!r})
+        await report(world.recover())
+        await (await world.recover()).barrier()
+asyncio.run(main())
+"""
+    async with scripts(source, 3, port) as ranks:
+        await check_reports(ranks, victim, how, ("AbortedError", victim))
+
+
+@pytest.mark.parametrize("how", [0, "memory"])
+async def test_a_newcomer_that_fails_raises_and_the_members_go_on(how, port):
+    source = f"""{FAILING}
+async def main():
+    if RANK == 2:
+        fail_when_forming({how!r})
+        return await report(aiocoll.join(timeout=None))
+    async with aiocoll.init(timeout=None, peer_timeout=None) as world:
+        while not await world.agree(RANK or await world.store._roster(waiting_only=True)):
+            pass
+        assert await world.admit() is world
+        await world.barrier()
+asyncio.run(main())
+"""
+    async with scripts(source, 2, port, ranks=range(3)) as (*members, newcomer):
+        assert ast.literal_eval(await line(newcomer))[0] == ("MemoryError" if how == "memory" else "OSError")
+        assert [await finish(member) for member in members] == ["", ""]
+
+
+async def test_a_rank_that_cannot_hand_its_group_over_does_not_stay_in_it(port):
+    source = f"""{FAILING}
+aiocoll._api.group.Inbox = lambda _: os.open("/", os.O_WRONLY)
+asyncio.run(report(aiocoll.init()))
+signal.pause()
+"""
+    async with (
+        scripts(source, 2, port, ranks=[1]),
+        aiocoll.init(f"tcp://127.0.0.1:{port}", rank=0, world_size=2) as group,
+    ):
+        with pytest.raises(aiocoll.AbortedError, match="rank 1 gave up: it raised IsADirectoryError"):
+            await group.barrier(timeout=20)
+
+
+async def test_every_rank_hears_of_one_that_cannot_listen(port, monkeypatch):
+    source = """
+        from aiocoll._rendezvous import meeting
+        meeting.FAILURE_STAY = 100
+        asyncio.run(aiocoll.init(timeout=None))
+    """
+    async with scripts(source, 2, port, ranks=[1], AIOCOLL_INTERFACE="nowhere0") as (other,):
+        with pytest.raises(aiocoll.AbortedError, match=r"rank 1 gave up: .*AIOCOLL_INTERFACE='nowhere0'"):
+            await aiocoll.init(f"tcp://127.0.0.1:{port}", rank=0, world_size=2, timeout=30)
+        assert "ValueError" in await finish(other, 1)
+
+
+async def test_init_raises_however_few_descriptors_are_left(port):
+    for count in range(0, 24, 2):
+        source = f"""{FAILING}
+async def main():
+    leave_descriptors({count})
+    await report(aiocoll.init(timeout=2))
+asyncio.run(main())
+"""
+        async with scripts(source, 1, port) as (rank,):
+            output = await finish(rank)
+        assert output or count > 10
