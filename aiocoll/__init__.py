@@ -8,8 +8,8 @@ from ._api.group import Group
 from ._api.init import init, join, run
 from ._api.work import Work
 from ._diagnostics.diagnosis import Member
-from ._store.client import Store, connect_store
 from ._store.server import serve_store
+from ._store.store import Store, connect_store
 from .errors import (
     AbortedError,
     AuthError,

@@ -9,7 +9,6 @@ async def test_sum():
 
 import asyncio
 import contextlib
-import importlib
 import inspect
 import pickle
 import secrets
@@ -110,10 +109,6 @@ async def _in_process(directory: str, rank: int) -> Any:
     if raised:
         raise value
     return value
-
-
-def _pytest_outcome(name: str, message: str) -> Any:
-    return getattr(importlib.import_module("pytest"), name).Exception(message)
 
 
 def _results(outcomes: Sequence[Any], return_exceptions: bool) -> list[Any]:

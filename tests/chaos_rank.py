@@ -76,11 +76,11 @@ async def train(group):
     while True:
         try:
             agreed = await group.agree(await run_step(group, step, sealed))
-            verdicts[:] = [group._mesh.id, step + agreed]
+            verdicts[:] = [group._local.view.id, step + agreed]
             if not agreed:
                 raise aiocoll.GroupError
             if step % 5 == 1:
-                report(group=group._mesh.id, size=group.size, holds=holdings())
+                report(group=group._local.view.id, size=group.size, holds=holdings())
             step += 1
             larger = await group.admit()
         except aiocoll.GroupError:

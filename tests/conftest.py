@@ -1,7 +1,7 @@
 import pytest
 from control_support import clear_launcher_variables, reserve_port
 
-from aiocoll._runtime import new_groups
+from aiocoll._rendezvous import meeting
 
 
 @pytest.fixture(autouse=True)
@@ -26,10 +26,10 @@ def place(monkeypatch):
 
     def place(hosts):
         async def meet(*args):
-            venue, cards = await real(*args)
-            return venue, [{**card, "neighbourhood": host} for card, host in zip(cards, hosts, strict=True)]
+            job_store, peers = await real(*args)
+            return job_store, [peer.replace(neighbourhood=host) for peer, host in zip(peers, hosts, strict=True)]
 
-        monkeypatch.setattr(new_groups, "meet", meet)
+        monkeypatch.setattr(meeting, "meet", meet)
 
-    real = new_groups.meet
+    real = meeting.meet
     return place

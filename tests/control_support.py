@@ -5,6 +5,8 @@ import os
 import socket
 import time
 
+from aiocoll._rendezvous.peer import Peer
+
 LAUNCHER_VARIABLES = (
     "RANK",
     "WORLD_SIZE",
@@ -52,3 +54,9 @@ def spin_until(condition):
 
 def idle(*groups):
     return lambda: not any(group.stats()["calls_pending"] for group in groups)
+
+
+def a_peer(**fields):
+    """For meeting at a store, with no listener behind it."""
+    known = {"host": "here", "pid": os.getpid(), "process": "", "machine": "", "cores": "1", "quota": None}
+    return Peer(**{**known, "port": 0, "local_name": "", "neighbourhood": None, "peer_timeout": 1.0, **fields})

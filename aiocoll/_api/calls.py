@@ -1,15 +1,16 @@
-"""The table of calls. Each checks its arguments and names its kind; a subclass starts it and says what it returns."""
+"""The calls on a group. Each checks its arguments, describes itself in a `Spec`, and starts."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 from numpy import ndarray
 
-from .._base.values import DEFAULT, Default, Duration, integer
-from .._engine.codes import COMPUTED, IN_PLACE, ONLY_IF_PLAIN, SNAPSHOT
-from .._model import objects
-from .._model.arrays import Array, as_array, convert, empty_like, form_of, needs_conversion, plain_gpu_kind, wire_view
+from .._base.values import DEFAULT, integer
+from .._engine import COMPUTED, IN_PLACE, ONLY_IF_PLAIN, SNAPSHOT
+from .._model import collectives, objects
+from .._model.arrays import Array, as_array, empty_like, form_of, plain_gpu_kind, result_of, wire_view
+from .._model.collectives import Collective
 from .._model.operands import (
     Bundle,
     any_clash,
@@ -25,20 +26,16 @@ from .._model.operands import (
     without_twins,
 )
 from .._model.spec import VARIES, Shape, Spec
-from .._plans.program import Program
-from .dispatcher import Router
+from .dispatcher import Dispatcher
+from .request import NEEDS_CHECKS, R, Starter, Timeout
 
-R = TypeVar("R")
-Timeout: TypeAlias = Duration | Default
 Counts: TypeAlias = Sequence[int] | ndarray[Any, Any] | None
 
-# What `_start` returns when a shortcut meets arrays that need the full checks.
-NEEDS_CHECKS: Any = object()
 _SHORTCUT = IN_PLACE | ONLY_IF_PLAIN
-_BARRIER = Spec("barrier")
+_BARRIER = Spec(collectives.BARRIER)
 
 
-class Calls(Generic[R]):
+class Calls(Starter[R]):
     """Every call starts at once, and takes its place in the group's order when it is made.
 
     `timeout=` counts from the call: left out it is the group's `op_timeout`, and None waits for ever. A call that times
@@ -48,14 +45,10 @@ class Calls(Generic[R]):
 
     _orders_streams = False  # whether a caller's stream may go on from a GPU call's launch, before the call has ended
 
-    def __init__(self, router: Router) -> None:
-        self._router, self._core, self._shortcuts = router, router.mesh.core, router.shortcuts
-        self._op_timeout = router.mesh.node.options.op_timeout
-        self.rank, self.size = router.mesh.rank, router.mesh.size
-
-    def _start(self, program: Program, source: Any, target: Any, flags: int, timeout: Timeout, result: Any) -> R:
-        """For a backend's call, `source` is the job and `target` holds all its arrays."""
-        raise NotImplementedError
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        super().__init__(dispatcher)
+        self._shortcuts = dispatcher.shortcuts
+        self.rank, self.size = dispatcher.local.rank, dispatcher.local.size
 
     def all_reduce(self, x: Any, op: str = "sum", *, out: Any = None, timeout: Timeout = DEFAULT) -> R:
         """Reduce `x` over all ranks, in place or into `out`. `x` may be a list or a dict of arrays."""
@@ -68,16 +61,16 @@ class Calls(Generic[R]):
             known = self._shortcuts.get(key)
             if known and (started := self._start(known[0], None, x, _SHORTCUT, timeout, x)) is not NEEDS_CHECKS:
                 return started
-        elif (started := self._again(key := _key("all_reduce", op, x), x, timeout, x)) is not NEEDS_CHECKS:
+        elif (started := self._again(key := _key(collectives.ALL_REDUCE, op, x), x, timeout, x)) is not NEEDS_CHECKS:
             return started
         arrays = bundle(x, "x")
         arrays = without_twins(arrays, check_outputs(arrays, "x"))
-        spec = _whole("all_reduce", arrays, op=reduction(op, arrays.arrays))
+        spec = _whole(collectives.ALL_REDUCE, arrays, op=reduction(op, arrays.arrays))
         return self._submit(spec, [], arrays.arrays, IN_PLACE, timeout, x, key)
 
     def _all_reduce_into(self, x: Any, op: str, out: Any, timeout: Timeout) -> R:
         if (
-            started := self._again_into(key := _pair_key("all_reduce", op, x, out), x, out, timeout)
+            started := self._again_into(key := _pair_key(collectives.ALL_REDUCE, op, x, out), x, out, timeout)
         ) is not NEEDS_CHECKS:
             return started
         inputs, outputs = bundle(x, "x"), bundle(out, "out")
@@ -91,16 +84,16 @@ class Calls(Generic[R]):
         else:
             overlap = any_clash(inputs.arrays, outputs.arrays, twins)
         inputs, outputs = without_twins(inputs, twins), without_twins(outputs, twins)
-        spec = _whole("all_reduce", outputs, op=reduction(op, inputs.arrays))
+        spec = _whole(collectives.ALL_REDUCE, outputs, op=reduction(op, inputs.arrays))
         return self._submit(spec, inputs.arrays, outputs.arrays, SNAPSHOT * overlap, timeout, out, key)
 
     def broadcast(self, x: Any, root: int = 0, *, timeout: Timeout = DEFAULT) -> R:
         """Give every rank the root's `x`, which may be a list or a dict of arrays."""
         root = self._rank(root, "root")
-        if (started := self._again(key := _key("broadcast", root, x), x, timeout, x)) is not NEEDS_CHECKS:
+        if (started := self._again(key := _key(collectives.BROADCAST, root, x), x, timeout, x)) is not NEEDS_CHECKS:
             return started
         arrays = bundle(x, "x")
-        spec = _whole("broadcast", arrays, root=root)
+        spec = _whole(collectives.BROADCAST, arrays, root=root)
         if root == self.rank:
             return self._submit(spec, arrays.arrays, [], 0, timeout, x, key)
         check_outputs(arrays, "x")
@@ -109,7 +102,7 @@ class Calls(Generic[R]):
     def reduce(self, x: Any, root: int = 0, op: str = "sum", *, timeout: Timeout = DEFAULT) -> R:
         """Reduce `x` in place on the root. Elsewhere it is unchanged."""
         array, root = as_array(x, "x"), self._rank(root, "root")
-        spec = _whole("reduce", Bundle([array]), root=root, op=reduction(op, [array]))
+        spec = _whole(collectives.REDUCE, Bundle([array]), root=root, op=reduction(op, [array]))
         if root != self.rank:
             return self._submit(spec, [array], [], 0, timeout, x)
         check_output(array, "x")
@@ -117,18 +110,20 @@ class Calls(Generic[R]):
 
     def all_gather(self, x: Any, *, out: Any = None, counts: Counts = None, timeout: Timeout = DEFAULT) -> R:
         """Every rank's `x`, stacked to `(size, *x.shape)`; with each rank's `counts`, joined along axis 0."""
-        return self._gather("all_gather", x, None, out, counts, timeout)
+        return self._gather(collectives.ALL_GATHER, x, None, out, counts, timeout)
 
     def gather(self, x: Any, root: int = 0, *, out: Any = None, counts: Counts = None, timeout: Timeout = DEFAULT) -> R:
         """As `all_gather` on the root. Elsewhere the result is None, and `out` is ignored."""
-        return self._gather("gather", x, self._rank(root, "root"), out, counts, timeout)
+        return self._gather(collectives.GATHER, x, self._rank(root, "root"), out, counts, timeout)
 
-    def _gather(self, name: str, x: Any, root: int | None, out: Any, counts: Counts, timeout: Timeout) -> R:
-        key = _pair_key(name, root, x, out) if counts is None else None
+    def _gather(
+        self, collective: Collective, x: Any, root: int | None, out: Any, counts: Counts, timeout: Timeout
+    ) -> R:
+        key = _pair_key(collective, root, x, out) if counts is None else None
         if (started := self._again_into(key, x, out, timeout)) is not NEEDS_CHECKS:
             return started
         block = as_array(x, "x")
-        spec, shapes, offset = self._blocks(name, block, "x", root, counts)
+        spec, shapes, offset = self._blocks(collective, block, "x", root, counts)
         if root not in (None, self.rank):
             return self._submit(spec._replace(numel_out=0), [block], [], 0, timeout, None)
         whole, flags, result = _output(out, block, *shapes)
@@ -139,7 +134,7 @@ class Calls(Generic[R]):
         """The inverse of `gather`: each rank's block of the root's `x`, into `out`. Elsewhere `x` is ignored."""
         block, root = as_array(out, "out"), self._rank(root, "root")
         check_output(block, "out")
-        spec, shapes, offset = self._blocks("scatter", block, "out", root, counts)
+        spec, shapes, offset = self._blocks(collectives.SCATTER, block, "out", root, counts)
         spec = spec._replace(numel_in=spec.numel_out * (root == self.rank), numel_out=spec.numel_in)
         if root != self.rank:
             return self._submit(spec, [], [block], 0, timeout, out)
@@ -148,7 +143,7 @@ class Calls(Generic[R]):
         return self._submit(spec, [whole], [block], SNAPSHOT * clashes(block, whole, offset), timeout, out)
 
     def _blocks(
-        self, name: str, block: Array, label: str, root: int | None, counts: Counts
+        self, collective: Collective, block: Array, label: str, root: int | None, counts: Counts
     ) -> tuple[Spec, list[Shape], int]:
         """The call, the shapes that the whole may have, and the element of it at which this rank's block starts."""
         form, numel = form_of(block), block.data.size
@@ -161,7 +156,7 @@ class Calls(Generic[R]):
             if rows_of(block, label) != rows[self.rank]:
                 raise ValueError(f"counts[{self.rank}] is {rows[self.rank]}, but {label} has {form.shape[0]} rows")
             row, shapes, form = math.prod(rest), [(sum(rows), *rest)], form._replace(shape=(VARIES, *rest))
-        spec = Spec(name, (form,), numel, sum(rows) * row, root=root, counts=rows, row=row)
+        spec = Spec(collective, (form,), numel, sum(rows) * row, root=root, counts=rows, row=row)
         return spec, shapes, sum(rows[: self.rank]) * row
 
     def reduce_scatter(
@@ -170,7 +165,7 @@ class Calls(Generic[R]):
         """This rank's block of axis 0 of the reduced `x`, cut by `counts` or as `numpy.array_split` cuts."""
         if type(op) is not str:
             op = reduction(op, [])
-        key = _pair_key("reduce_scatter", op, x, out) if counts is None else None
+        key = _pair_key(collectives.REDUCE_SCATTER, op, x, out) if counts is None else None
         if (started := self._again_into(key, x, out, timeout)) is not NEEDS_CHECKS:
             return started
         whole = as_array(x, "x")
@@ -182,7 +177,9 @@ class Calls(Generic[R]):
         shape, row = (rows[self.rank], *rest), math.prod(rest)
         block, flags, result = _output(out, whole, *([shape, rest] if shape[0] == 1 else [shape]))
         flags |= SNAPSHOT * (out is not None and clashes(block, whole, sum(rows[: self.rank]) * row))
-        spec = Spec("reduce_scatter", (form_of(whole),), total * row, block.data.size, op, counts=rows, row=row)
+        spec = Spec(
+            collectives.REDUCE_SCATTER, (form_of(whole),), total * row, block.data.size, op, counts=rows, row=row
+        )
         return self._submit(spec, [whole], [block], flags, timeout, result, key)
 
     def all_to_all(
@@ -195,7 +192,7 @@ class Calls(Generic[R]):
         timeout: Timeout = DEFAULT,
     ) -> R:
         """Send block i of axis 0 to rank i, and join the blocks received. Blocks are equal unless counts are given."""
-        key = _pair_key("all_to_all", None, x, out) if send_counts is None and recv_counts is None else None
+        key = _pair_key(collectives.ALL_TO_ALL, None, x, out) if send_counts is None and recv_counts is None else None
         if (started := self._again_into(key, x, out, timeout)) is not NEEDS_CHECKS:
             return started
         source = as_array(x, "x")
@@ -219,58 +216,58 @@ class Calls(Generic[R]):
         target, flags, result = _output(out, source, (sum(received), *rest))
         flags |= SNAPSHOT * (out is not None and clashes(source, target, None))
         numel_in, numel_out, row = source.data.size, target.data.size, math.prod(rest)
-        spec = Spec("all_to_all", (form,), numel_in, numel_out, counts=sent, recv_counts=received, row=row)
+        spec = Spec(collectives.ALL_TO_ALL, (form,), numel_in, numel_out, counts=sent, recv_counts=received, row=row)
         return self._submit(spec, [source], [target], flags, timeout, result, key)
 
     def send(self, x: Any, dst: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
         """Send an array, or a list or dict of them. It ends once `x` may be reused, perhaps before it is received."""
         dst, tag = self._rank(dst, "dst"), _tag(tag)
-        if (started := self._again(key := _key("send", (dst, tag), x), x, timeout, None)) is not NEEDS_CHECKS:
+        if (started := self._again(key := _key(collectives.SEND, (dst, tag), x), x, timeout, None)) is not NEEDS_CHECKS:
             return started
         arrays = bundle(x, "x")
-        spec = _whole("send", arrays, peer=dst, tag=tag)._replace(numel_out=0)
+        spec = _whole(collectives.SEND, arrays, peer=dst, tag=tag)._replace(numel_out=0)
         return self._submit(spec, arrays.arrays, [], 0, timeout, None, key)
 
     def recv(self, x: Any, src: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
         """Receive the next message from `src` with this tag into `x`, whose dtypes and shapes must be the sender's."""
         src, tag = self._rank(src, "src"), _tag(tag)
-        if (started := self._again(key := _key("recv", (src, tag), x), x, timeout, x)) is not NEEDS_CHECKS:
+        if (started := self._again(key := _key(collectives.RECV, (src, tag), x), x, timeout, x)) is not NEEDS_CHECKS:
             return started
         arrays = bundle(x, "x")
         check_outputs(arrays, "x")
-        spec = _whole("recv", arrays, peer=src, tag=tag)._replace(numel_in=0)
+        spec = _whole(collectives.RECV, arrays, peer=src, tag=tag)._replace(numel_in=0)
         return self._submit(spec, [], arrays.arrays, 0, timeout, x, key)
 
     def barrier(self, *, timeout: Timeout = DEFAULT) -> R:
         """Ends once every rank has called it."""
-        return self._start(self._router.program(_BARRIER), None, None, 0, timeout, None)
+        return self._start(self._dispatcher.program(_BARRIER), None, None, 0, timeout, None)
 
     def broadcast_object(self, obj: Any, root: int = 0, *, timeout: Timeout = DEFAULT) -> R:
         """The root's `obj`, a msgpack value that may hold arrays. Elsewhere `obj` is ignored."""
         root = self._rank(root, "root")
         # The root decodes too, so that all ranks get equal values: a tuple comes back as a list.
-        spec, own = Spec("broadcast_object", root=root), objects.encode(obj) if root == self.rank else None
+        spec, own = Spec(collectives.BROADCAST_OBJECT, root=root), objects.encode(obj) if root == self.rank else None
         return self._with_blobs(spec, own, timeout, lambda blobs: objects.decode(own or blobs[root]))
 
     def all_gather_object(self, obj: Any, *, timeout: Timeout = DEFAULT) -> R:
         """A list of every rank's `obj`."""
-        return self._collect("all_gather_object", obj, None, timeout)
+        return self._collect(collectives.ALL_GATHER_OBJECT, obj, None, timeout)
 
     def gather_object(self, obj: Any, root: int = 0, *, timeout: Timeout = DEFAULT) -> R:
         """A list of every rank's `obj` on the root, and None elsewhere."""
-        return self._collect("gather_object", obj, self._rank(root, "root"), timeout)
+        return self._collect(collectives.GATHER_OBJECT, obj, self._rank(root, "root"), timeout)
 
     def send_object(self, obj: Any, dst: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
         """Send a msgpack value, as it is now."""
-        spec = Spec("send_object", peer=self._rank(dst, "dst"), tag=_tag(tag))
+        spec = Spec(collectives.SEND_OBJECT, peer=self._rank(dst, "dst"), tag=_tag(tag))
         return self._with_blobs(spec, objects.encode(obj), timeout, lambda _: None)
 
     def recv_object(self, src: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
         """The next value from `src` with this tag."""
-        spec = Spec("recv_object", peer=self._rank(src, "src"), tag=_tag(tag))
+        spec = Spec(collectives.RECV_OBJECT, peer=self._rank(src, "src"), tag=_tag(tag))
         return self._with_blobs(spec, None, timeout, lambda blobs: objects.decode(blobs[0]))
 
-    def _collect(self, name: str, obj: Any, root: int | None, timeout: Timeout) -> R:
+    def _collect(self, collective: Collective, obj: Any, root: int | None, timeout: Timeout) -> R:
         own, rank, size = objects.encode(obj), self.rank, self.size
 
         def result(blobs: dict[int, bytes]) -> list[Any] | None:
@@ -278,10 +275,10 @@ class Calls(Generic[R]):
                 return None
             return [objects.decode(own if other == rank else blobs[other]) for other in range(size)]
 
-        return self._with_blobs(Spec(name, root=root), own, timeout, result)
+        return self._with_blobs(Spec(collective, root=root), own, timeout, result)
 
     def _with_blobs(self, spec: Spec, own: bytes | None, timeout: Timeout, result: Callable[[Any], Any]) -> R:
-        return self._start(self._router.program(spec), own, None, COMPUTED, timeout, result)
+        return self._start(self._dispatcher.program(spec), own, None, COMPUTED, timeout, result)
 
     def _rank(self, value: Any, name: str) -> int:
         return integer(value, name, 0, self.size - 1)
@@ -296,18 +293,18 @@ class Calls(Generic[R]):
         result: Any,
         shortcut: Any = None,
     ) -> R:
-        router = self._router
-        if offload := router.offload_for(arrays := inputs + outputs):
-            program = router.program(spec, backend=offload.name, ordered=offload.ordered)
-            job = offload.job(spec, inputs, outputs, bool(flags & SNAPSHOT), self._orders_streams)
+        dispatcher = self._dispatcher
+        if executor := dispatcher.executor_for(arrays := inputs + outputs):
+            program = dispatcher.program(spec, backend=executor.name, ordered=executor.ordered)
+            job = executor.job(spec, inputs, outputs, bool(flags & SNAPSHOT), self._orders_streams)
             if shortcut and job.device is not None:
-                router.remember(shortcut, program, outputs)
+                dispatcher.remember(shortcut, program, outputs)
             return self._start(program, job, arrays, flags & COMPUTED, timeout, result)
-        program = router.program(spec)
+        program = dispatcher.program(spec)
         source, target = list(map(wire_view, inputs)), list(map(wire_view, outputs))
         views = zip(source + target, inputs + outputs, strict=True)
         if shortcut and not spec.ties and all(view is array.data for view, array in views):
-            router.remember(shortcut, program, outputs)
+            dispatcher.remember(shortcut, program, outputs)
         return self._start(program, source, target, flags, timeout, result)
 
     def _again(self, key: Any, x: Any, timeout: Timeout, result: Any) -> R:
@@ -319,7 +316,7 @@ class Calls(Generic[R]):
         if (spec := program.spec).backend is not None:
             one = [as_array(x, "x")]
             inputs, outputs = ([], one) if writes else (one, [])
-            job = self._router.offload().job(spec, inputs, outputs, False, self._orders_streams)
+            job = self._dispatcher.executor().job(spec, inputs, outputs, False, self._orders_streams)
             return self._start(program, job, one, 0, timeout, result)
         arrays = x if keys is None else [x[key] for key in keys]
         return self._start(program, None, arrays, _SHORTCUT, timeout, result)
@@ -333,29 +330,29 @@ class Calls(Generic[R]):
         return self._start(known[0], x, out, ONLY_IF_PLAIN, timeout, out)
 
 
-def _key(name: str, option: Any, x: Any) -> Any:
+def _key(collective: Collective, option: Any, x: Any) -> Any:
     """Tells apart the kinds of call on plain NumPy arrays, or on one plain array of a GPU's; None for others."""
     if type(x) is ndarray:
-        return name, option, x.dtype, x.shape
+        return collective, option, x.dtype, x.shape
     if not isinstance(x, (list, tuple, dict)):
-        return (kind := plain_gpu_kind(x)) and (name, option, kind)
+        return (kind := plain_gpu_kind(x)) and (collective, option, kind)
     keys, arrays = (tuple(x), x.values()) if isinstance(x, dict) else (None, x)
     if set(map(type, arrays)) != {ndarray}:
         return None
-    return name, option, keys, tuple([array.dtype for array in arrays]), tuple([array.shape for array in arrays])
+    return collective, option, keys, tuple([array.dtype for array in arrays]), tuple([array.shape for array in arrays])
 
 
-def _pair_key(name: str, option: Any, x: Any, out: Any) -> Any:
+def _pair_key(collective: Collective, option: Any, x: Any, out: Any) -> Any:
     if type(x) is not ndarray:
         return None
     if out is None:
-        return name, option, x.dtype, x.shape
-    return (name, option, x.dtype, x.shape, out.dtype, out.shape) if type(out) is ndarray else None
+        return collective, option, x.dtype, x.shape
+    return (collective, option, x.dtype, x.shape, out.dtype, out.shape) if type(out) is ndarray else None
 
 
-def _whole(name: str, arrays: Bundle, **options: Any) -> Spec:
+def _whole(collective: Collective, arrays: Bundle, **options: Any) -> Spec:
     numel = arrays.numel
-    return Spec(name, arrays.forms, numel, numel, keys=arrays.keys, ties=arrays.ties, **options)
+    return Spec(collective, arrays.forms, numel, numel, keys=arrays.keys, ties=arrays.ties, **options)
 
 
 def _output(out: Any, like: Array, *shapes: Shape) -> tuple[Array, int, Any]:
@@ -366,9 +363,8 @@ def _output(out: Any, like: Array, *shapes: Shape) -> tuple[Array, int, Any]:
         check_output(array, "out")
         return array, 0, out
     array = empty_like(like, shapes[0])
-    if needs_conversion(like):
-        return array, COMPUTED, lambda _: convert(array)
-    return array, 0, array._source
+    result, computed = result_of(array, like)
+    return array, COMPUTED * computed, result
 
 
 def _tag(tag: Any) -> int:

@@ -4,27 +4,31 @@ import functools
 import threading
 from typing import Any
 
-from .._backends.executor import Nccl, Offload
-from .._backends.threaded import LaneOffload
+from .._backends.executor import Executor
+from .._backends.registry import Nccl
+from .._backends.threaded import ThreadedExecutor
 from .._model.arrays import Array
 from .._model.spec import Key, Shape
-from .._nccl import NcclOffload
+from .._nccl.executor import NcclExecutor
 from .._plans.program import Program, compile_call
-from .._runtime.communicator import Mesh
+from .._runtime.backend_context import executor_context
+from .._runtime.local_group import LocalGroup
+from .._runtime.runtime import Runtime
 
 PROGRAMS_KEPT = 512
 
 
-class Router:
-    def __init__(self, mesh: Mesh) -> None:
-        self.mesh = mesh
+class Dispatcher:
+    def __init__(self, runtime: Runtime, local: LocalGroup) -> None:
+        self.runtime, self.local = runtime, local
+        layout = tuple(greeting.first_neighbour for greeting in local.greetings)
         self.program = functools.lru_cache(PROGRAMS_KEPT)(
-            functools.partial(compile_call, rank=mesh.rank, layout=mesh.layout, group_id=mesh.id)
+            functools.partial(compile_call, rank=local.rank, layout=layout, group_id=local.view.id)
         )
         self.shortcuts: dict[Any, tuple[Program, tuple[Key, ...] | None, Shape, bool]] = {}
         self._lock = threading.Lock()
-        self._offload: Offload | None = None
-        self._chosen = mesh.node.options.backend
+        self._executor: Executor | None = None
+        self._chosen = runtime.options.backend
 
     def remember(self, key: Any, program: Program, outputs: list[Array]) -> None:
         """With the output's shape, for calls that make their own, and whether the call writes at all."""
@@ -32,7 +36,7 @@ class Router:
             self.shortcuts.clear()
         self.shortcuts[key] = program, program.spec.keys, outputs[0].data.shape if outputs else (), bool(outputs)
 
-    def offload_for(self, arrays: list[Array]) -> Offload | None:
+    def executor_for(self, arrays: list[Array]) -> Executor | None:
         """None if the engine moves these arrays itself."""
         devices = {array.device for array in arrays}
         if len(devices) > 1:
@@ -40,16 +44,16 @@ class Router:
             raise ValueError(f"the arrays of one call must be in one place, but these are on {' and '.join(places)}")
         if devices <= {None} and (self._chosen is None or isinstance(self._chosen, Nccl)):
             return None
-        return self.offload()
+        return self.executor()
 
-    def offload(self) -> Offload:
-        return self._offload or self._first_offload()
+    def executor(self) -> Executor:
+        return self._executor or self._first_executor()
 
-    def _first_offload(self) -> Offload:
+    def _first_executor(self) -> Executor:
         with self._lock:
-            if self._offload is None:
-                backend = self._chosen or Nccl()
-                offload = NcclOffload(self.mesh) if isinstance(backend, Nccl) else LaneOffload(backend, self.mesh)
-                self.mesh.attach(offload)
-                self._offload = offload
-            return self._offload
+            if self._executor is None:
+                backend, context = self._chosen or Nccl(), executor_context(self.runtime, self.local)
+                executor = NcclExecutor(context) if isinstance(backend, Nccl) else ThreadedExecutor(backend, context)
+                self.local.attach(executor)
+                self._executor = executor
+            return self._executor

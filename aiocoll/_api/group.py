@@ -12,81 +12,53 @@ from typing import Any, Self, TypeVar
 from .._base.threads import LoopStoppedError, in_daemon_thread
 from .._base.values import DEFAULT, MAX_RANKS, Duration, finite, integer, seconds
 from .._diagnostics.diagnosis import Member, raised
-from .._engine.codes import COMPUTED, FINISHED_LATE, NOT_PLAIN
-from .._membership import recovery
 from .._membership.agreement import Agreement
+from .._membership.recovery import Recovery
 from .._membership.replacement import admit, admitted
-from .._model.pins import pin
+from .._model import collectives
 from .._model.spec import Spec
-from .._plans.program import Program
 from .._runtime import new_groups
-from .._runtime.communicator import CLOSE_PATIENCE, Mesh
-from .._store.client import Store
+from .._runtime.local_group import CLOSE_PATIENCE, LocalGroup
+from .._runtime.runtime import Runtime
+from .._store.store import Store
 from ..errors import GroupError, InitTimeoutError, OpTimeoutError
 from .blocking import Blocking
-from .calls import NEEDS_CHECKS, Calls, Timeout
-from .dispatcher import Router
+from .dispatcher import Dispatcher
 from .dynamo import hide_calls
-from .work import Inbox, Work
+from .handles import HandleCalls
+from .request import Timeout
+from .signatures import AwaitableCalls
+from .work import LoopWaiter, Work, is_cancelling, waiter_of_running_loop
 
 T = TypeVar("T")
 
 
-class Group(Calls[Work[Any]]):
+class Group(AwaitableCalls):
     """Ranks that call collectives together. Get one from `init`, `join` or another group, and close it when done."""
 
-    def __init__(self, mesh: Mesh) -> None:
-        super().__init__(Router(mesh))
+    def __init__(self, runtime: Runtime, local: LocalGroup) -> None:
+        super().__init__(Dispatcher(runtime, local))
         hide_calls()
-        self._mesh = mesh
-        self._inbox = self._current_inbox()
-        self.members: tuple[Member, ...] = mesh.members
-        self.local_rank: int = mesh.local_rank
-        self.store: Store = mesh.node.venue.store
-        self.blocking = Blocking(self._router)
-        # A recovered group stays open until the one it came from closes. The router outlives work in flight.
-        if not mesh.is_successor:
-            weakref.finalize(self._router, _dropped, mesh).atexit = False
+        self._runtime, self._local, self._recovery = runtime, local, Recovery(runtime, local)
+        self._loop_waiter = waiter_of_running_loop(runtime)
+        places = [(peer.machine, peer.host) for peer in local.view.peers]
+        self.members: tuple[Member, ...] = local.members
+        self.local_rank: int = places[: self.rank].count(places[self.rank])
+        self.store: Store = runtime.job_store.store
+        self.blocking = Blocking(self._dispatcher)
+        # A recovered group stays open until the one it came from closes. The dispatcher outlives work in flight.
+        if not local.lineage.is_successor:
+            weakref.finalize(self._dispatcher, _dropped, runtime, local).atexit = False
 
     def __repr__(self) -> str:
-        return f"<aiocoll.Group {self._mesh.name!r}: rank {self.rank} of {self.size}>"
+        return f"<aiocoll.Group {self._local.view.name!r}: rank {self.rank} of {self.size}>"
 
-    def _current_inbox(self) -> Inbox:
-        try:
-            loop = asyncio.get_running_loop()
-        except RuntimeError:
-            raise RuntimeError("no event loop runs in this thread: use group.blocking here") from None
-        inbox: Inbox = self._mesh.node.for_loop(loop, Inbox)
-        inbox.thread = get_ident()
-        return inbox
-
-    def _start(
-        self, program: Program, source: Any, target: Any, flags: int, timeout: Timeout, result: Any
-    ) -> Work[Any]:
-        limit = self._op_timeout if timeout is DEFAULT else seconds(timeout, "timeout")
-        inbox = self._inbox
+    def _waiter(self) -> LoopWaiter:
+        waiter = self._loop_waiter
         # Cheaper than get_running_loop(), which makes a system call on Python 3.11.
-        if inbox.thread != get_ident() or not inbox.loop.is_running():
-            inbox = self._inbox = self._current_inbox()
-        loop = inbox.loop
-        work: Work[Any] = Work(loop=loop)
-        flight = self, program, source, target, flags, result
-        try:
-            op = self._core.start(program[0], source, target, flags, limit, inbox.port, (work, flight))
-        except RuntimeError:
-            if not self._mesh.recovered:
-                raise
-            work.set_exception(self._mesh.error())
-            return work
-        if op > 0:
-            work._op, work._pins = (self._core, op, inbox.port), pin(source, target)
-        elif op == NOT_PLAIN:
-            return NEEDS_CHECKS  # type: ignore[no-any-return]
-        elif op == FINISHED_LATE or flags & COMPUTED:
-            loop.call_soon(inbox.finish_next_turn, work, flight)
-        else:
-            work.set_result(result)
-        return work
+        if waiter.thread != get_ident() or not waiter.loop.is_running():
+            waiter = self._loop_waiter = waiter_of_running_loop(self._runtime)
+        return waiter
 
     async def split(self, color: int | str | None, key: int | None = None) -> "Group | None":
         """A new group of the ranks that give the same colour, ordered by key and then by rank; None for no colour.
@@ -96,18 +68,18 @@ class Group(Calls[Work[Any]]):
         if color is not None and not isinstance(color, str):
             color = int(color) if isinstance(color, bool) else integer(color, "color", -(2**63), 2**63 - 1)
         key = self.rank if key is None else integer(key, "key", -(2**63), 2**63 - 1)
-        label = self._mesh.next_label("split")
-        choices = await self._collect("split", [color, key], None, DEFAULT)
+        label = self._local.control.next_label("split")
+        choices = await self._collect(collectives.SPLIT, [color, key], None, DEFAULT)
         if color is None:
             return None
         ranks = sorted((rank for rank in range(self.size) if choices[rank][0] == color), key=lambda r: choices[r][1])
-        return await self._make(new_groups.derive(self._mesh, ranks, f"{label}[{color!r}]"))
+        return await self._make(new_groups.derive(self._runtime, self._local, ranks, f"{label}[{color!r}]"))
 
     async def dup(self) -> "Group":
         """A new group of the same ranks, with its own order. Every rank calls it. Cancelling breaks this group."""
-        label = self._mesh.next_label("dup")
-        await self._collect("dup", None, None, DEFAULT)
-        return await self._make(new_groups.derive(self._mesh, list(range(self.size)), label))
+        label = self._local.control.next_label("dup")
+        await self._collect(collectives.DUP, None, None, DEFAULT)
+        return await self._make(new_groups.derive(self._runtime, self._local, list(range(self.size)), label))
 
     async def new_group(self, ranks: Iterable[int]) -> "Group":
         """A new group of `ranks`, in that order. Only they call it. Cancelling breaks this group."""
@@ -116,7 +88,7 @@ class Group(Calls[Work[Any]]):
             raise ValueError(f"ranks names a rank twice: {chosen}")
         if self.rank not in chosen:
             raise ValueError(f"rank {self.rank} is not in {chosen}: only the members call new_group")
-        return await self._make(new_groups.assemble(self._mesh, chosen))
+        return await self._make(new_groups.assemble(self._runtime, self._local, chosen))
 
     async def agree(self, ok: object, *, timeout: Timeout = DEFAULT) -> bool:
         """Whether every living rank passed true: the same answer on every survivor, on a broken group too.
@@ -126,20 +98,26 @@ class Group(Calls[Work[Any]]):
         """
         limit = self._op_timeout if timeout is DEFAULT else seconds(timeout, "timeout")
         vote = bool(ok)
-        if self._mesh.successor:  # perhaps unknown to a caller who gave up waiting for it, and must now recover()
+        if self._local.successor:  # perhaps unknown to a caller who gave up waiting for it, and must now recover()
             return False
-        if self._mesh.closing:
+        if self._local.closing:
             raise RuntimeError("the group is closed")
-        meeting = self._meet("agree", timeout)
+        meeting = self._meet(collectives.AGREE, timeout)
         # Cancelling breaks the group, which may bring the others to the vote before this task runs again.
-        agreement = Agreement(self._mesh, lambda: vote and not meeting._cancelling, limit)
+        agreement = Agreement(
+            self._runtime.thread, self._local, self._recovery, lambda: vote and not is_cancelling(meeting), limit
+        )
         try:
             try:
                 await meeting
             except GroupError as error:
                 if isinstance(error, OpTimeoutError) and agreement.withdraw():
                     raise
-            return agreement.answer.result() if agreement.answer.done() else await self._control(agreement.verdict())
+            return (
+                agreement.answer.result()
+                if agreement.answer.done()
+                else await self._on_control_loop(agreement.verdict())
+            )
         except asyncio.CancelledError:
             if not agreement.answer.done():
                 agreement.withdraw()
@@ -154,34 +132,34 @@ class Group(Calls[Work[Any]]):
         ends only the wait: a later `recover` of this group gives the one that has replaced it.
         """
         least = None if min_size is None else integer(min_size, "min_size", 1, MAX_RANKS)
-        limit = self._mesh.node.options.timeout if timeout is DEFAULT else seconds(timeout, "timeout")
-        mesh = self._mesh.successor or await self._control(recovery.recover(self._mesh, least, limit))
-        return await _open_successor(mesh)
+        limit = self._runtime.options.timeout if timeout is DEFAULT else seconds(timeout, "timeout")
+        local = self._local.successor or await self._on_control_loop(self._recovery.recover(least, limit))
+        return await _open_successor(self._runtime, local)
 
     async def admit(self) -> "Group":
         """A larger group if newcomers wait in `join`, which then replaces this one; else this group.
 
         Every rank calls it. Groups from `split` and its kin take no newcomers. Cancelling breaks this group.
         """
-        mesh, meeting = self._mesh, self._meet("admit", DEFAULT)
-        admission = mesh.node.thread.submit(admit(mesh))
+        local, meeting = self._local, self._meet(collectives.ADMIT, DEFAULT)
+        admission = self._runtime.thread.submit(admit(self._runtime, local))
         try:
             await meeting
-            larger = admission.result() if admission.done() else await self._control(admitted(mesh, admission))
+            larger = admission.result() if admission.done() else await self._on_control_loop(admitted(local, admission))
         except asyncio.CancelledError:
             self.abort("admit() was cancelled")
             raise
-        return await _open_successor(larger) if larger else self
+        return await _open_successor(self._runtime, larger) if larger else self
 
     async def wait_broken(self) -> GroupError:
         """The error, once the group is broken. Raises `RuntimeError` if it closes first. Cancelling is harmless."""
-        if self._core.fault() is None:
-            await self._control(self._mesh.wait_broken())
-        return self._mesh.error(at_fault=True)
+        if not self._local.faults.found():
+            await self._on_control_loop(self._local.control.wait_broken())
+        return self._local.faults.error(at_fault=True)
 
     def abort(self, reason: str = "abort() was called") -> None:
         """Break the group on every rank. Does nothing if it is already broken."""
-        self._mesh.abort(str(reason))
+        self._local.faults.abort(str(reason))
 
     def stats(self) -> dict[str, float]:
         """This rank's counters. All but `calls_pending` only grow."""
@@ -192,7 +170,7 @@ class Group(Calls[Work[Any]]):
 
         It does not raise because the group is broken. If it is cancelled, closing goes on in the background.
         """
-        await self._mesh.node.close_from_outside(self._mesh, seconds(timeout, "timeout"))
+        await self._runtime.close_from_outside(self._local, seconds(timeout, "timeout"))
 
     async def __aenter__(self) -> Self:
         return self
@@ -202,49 +180,53 @@ class Group(Calls[Work[Any]]):
     ) -> None:
         if error is not None and not (isinstance(error, SystemExit) and not error.code):
             with contextlib.suppress(RuntimeError):  # in a forked child, where the group is not ours to break
-                self._mesh.abort_family(raised(error))
+                for each in self._local.lineage.family():
+                    each.faults.abort(raised(error))
         await self.close()
 
-    def _meet(self, name: str, timeout: Timeout) -> Work[Any]:
-        """A barrier that gives a call of the control plane the order, checks and diagnosis of a collective."""
-        return self._start(self._router.program(Spec(name)), None, None, 0, timeout, None)
+    def _meet(self, collective: collectives.Collective, timeout: Timeout) -> Work[Any]:
+        """Start the barrier that opens `agree` or `admit`."""
+        work: Work[Any] = self._start(self._dispatcher.program(Spec(collective)), None, None, 0, timeout, None)
+        return work
 
-    async def _control(self, coroutine: Coroutine[Any, Any, T]) -> T:
+    async def _on_control_loop(self, coroutine: Coroutine[Any, Any, T]) -> T:
         try:
-            return await self._mesh.node.thread.call(coroutine)
+            return await self._runtime.thread.call(coroutine)
         except LoopStoppedError:
             raise RuntimeError("the group is closed, or belongs to the parent of this forked process") from None
 
-    async def _make(self, forming: Coroutine[Any, Any, Mesh]) -> "Group":
+    async def _make(self, forming: Coroutine[Any, Any, LocalGroup]) -> "Group":
         try:
-            return await open_group(await self._control(forming))
+            return await open_group(self._runtime, await self._on_control_loop(forming))
         except asyncio.CancelledError:
             self.abort("it was cancelled while making a new group")
             raise
 
 
-async def open_group(mesh: Mesh, *, even_if_broken: bool = False) -> Group:
-    """Wrap a connected mesh. A backend that was asked for is ready on every rank when this returns.
+async def open_group(runtime: Runtime, local: LocalGroup, *, even_if_broken: bool = False) -> Group:
+    """Wrap a group that has formed. A backend that was asked for is ready on every rank when this returns.
 
     A group that replaces another is wanted `even_if_broken`, since only it can be recovered.
     """
     try:
-        group, options = Group(mesh), mesh.node.options
+        group, options = Group(runtime, local), runtime.options
     except Exception as error:  # as for want of a descriptor. The peers must not be left with a rank that never calls.
-        mesh.abort(raised(error))
-        await mesh.node.close_from_outside(mesh, 0)
+        local.faults.abort(raised(error))
+        await runtime.close_from_outside(local, 0)
         raise
     if options.backend is None and options.device is None:
         return group
     try:
-        offload = group._router.offload()
+        executor = group._dispatcher.executor()
         try:
             async with asyncio.timeout(finite(options.timeout)):
-                await group._control(mesh.unless_broken(in_daemon_thread(offload.connect)))
-                await group._control(mesh.unless_broken(mesh.exchange("backend ready", None)))
+                await group._on_control_loop(local.control.unless_broken(in_daemon_thread(executor.connect)))
+                await group._on_control_loop(
+                    local.control.unless_broken(local.control.exchange("backend ready", None, None))
+                )
         except TimeoutError:
             raise InitTimeoutError(
-                f"rank {mesh.rank}: the backend {offload.name!r} did not connect in {options.timeout:g} s"
+                f"rank {local.rank}: the backend {executor.name!r} did not connect in {options.timeout:g} s"
             ) from None
     except BaseException as error:
         if even_if_broken and isinstance(error, GroupError):
@@ -254,12 +236,19 @@ async def open_group(mesh: Mesh, *, even_if_broken: bool = False) -> Group:
     return group
 
 
-async def _open_successor(mesh: Mesh) -> Group:
-    opening = mesh.opening = mesh.opening or asyncio.create_task(open_group(mesh, even_if_broken=True))
+async def _open_successor(runtime: Runtime, local: LocalGroup) -> Group:
+    opening = local.wrap_once(lambda: open_group(runtime, local, even_if_broken=True))
     group: Group = opening.result() if opening.done() else await asyncio.shield(opening)
     return group
 
 
-def _dropped(mesh: Mesh) -> None:
-    if mesh.node.close_soon(mesh):
-        warnings.warn(f"the aiocoll group {mesh.name!r} was dropped without close()", ResourceWarning, stacklevel=1)
+def handle_calls(group: Group) -> HandleCalls:
+    """The group's calls, in its order, for threads that have no loop and must not block."""
+    return HandleCalls(group._dispatcher)
+
+
+def _dropped(runtime: Runtime, local: LocalGroup) -> None:
+    if runtime.close_soon(local):
+        warnings.warn(
+            f"the aiocoll group {local.view.name!r} was dropped without close()", ResourceWarning, stacklevel=1
+        )

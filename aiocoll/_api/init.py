@@ -1,25 +1,23 @@
 """The ways into a job."""
 
-import os
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 import uvloop
 
-from .._backends.executor import find_backend
 from .._base.opening import Opening
-from .._base.values import Duration, choice, integer, seconds
-from .._membership import newcomers
-from .._rendezvous.launchers import Target, find_target
-from .._runtime import new_groups
-from .._runtime.communicator import Mesh
-from .._runtime.runtime import Node, Options
+from .._base.values import Duration
+from .._membership import joining
+from .._net.handshake import find_credentials
+from .._rendezvous.launchers import JobAddress, find_job
+from .._runtime.local_group import LocalGroup
+from .._runtime.new_groups import form_world
+from .._runtime.options import Options, Transport, read_options
+from .._runtime.runtime import Runtime
 from ..backend import Backend
 from .group import Group, open_group
 
 T = TypeVar("T")
-
-SHORTEST_PEER_TIMEOUT = 0.05  # a healthy process can be off the processor for about this long
 
 
 def init(
@@ -31,7 +29,7 @@ def init(
     op_timeout: Duration = 600.0,
     peer_timeout: Duration = 30.0,
     token: str | None = None,
-    transport: str = "auto",
+    transport: Transport | str = "auto",
     backend: str | Backend | type[Backend] | None = None,
     device: int | None = None,
 ) -> Opening[Group]:
@@ -42,9 +40,9 @@ def init(
     AIOCOLL_TOKEN. `transport="tcp"` turns shared memory off, as does AIOCOLL_TRANSPORT. With `device`, a CUDA ordinal,
     the GPU communicator is ready on return. Cancelling leaves nothing open.
     """
-    options = _options(timeout, op_timeout, peer_timeout, transport, backend, device)
-    target = find_target(init_method, rank, world_size, token)
-    return Opening(lambda: _enter(new_groups.found, target, options))
+    options = read_options(timeout, op_timeout, peer_timeout, transport, backend, device)
+    job = find_job(init_method, rank, world_size, find_credentials(token))
+    return Opening(lambda: _enter(form_world, job, options))
 
 
 def join(
@@ -54,14 +52,14 @@ def join(
     op_timeout: Duration = 600.0,
     peer_timeout: Duration = 30.0,
     token: str | None = None,
-    transport: str = "auto",
+    transport: Transport | str = "auto",
     backend: str | Backend | type[Backend] | None = None,
     device: int | None = None,
 ) -> Opening[Group]:
     """Wait to be taken into a running job by its next `admit()` or `recover()`. Otherwise like `init`."""
-    options = _options(timeout, op_timeout, peer_timeout, transport, backend, device)
-    target = find_target(init_method, None, None, token, joining=True)
-    return Opening(lambda: _enter(newcomers.join, target, options))
+    options = read_options(timeout, op_timeout, peer_timeout, transport, backend, device)
+    job = find_job(init_method, None, None, find_credentials(token), joining=True)
+    return Opening(lambda: _enter(joining.join, job, options))
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:
@@ -69,35 +67,13 @@ def run(main: Coroutine[Any, Any, T]) -> T:
     return uvloop.run(main)
 
 
-def _options(
-    timeout: Duration, op_timeout: Duration, peer_timeout: Duration, transport: str, backend: Any, device: int | None
-) -> Options:
-    transport = choice(transport, "transport", ("auto", "tcp"))
-    if transport == "auto":
-        transport = choice(
-            os.environ.get("AIOCOLL_TRANSPORT", "").strip() or "auto", "AIOCOLL_TRANSPORT", ("auto", "tcp")
-        )
-    if (silence := seconds(peer_timeout, "peer_timeout")) < SHORTEST_PEER_TIMEOUT:
-        raise ValueError(f"peer_timeout must be at least {SHORTEST_PEER_TIMEOUT} s, got {silence:g}")
-    if isinstance(device, str):
-        raise TypeError(f"device must be a CUDA ordinal, such as device=0 for 'cuda:0', not {device!r}")
-    return Options(
-        timeout=seconds(timeout, "timeout"),
-        op_timeout=seconds(op_timeout, "op_timeout"),
-        peer_timeout=silence,
-        shared_memory=transport == "auto",
-        backend=find_backend(backend),
-        device=None if device is None else integer(device, "device", 0, 2**31 - 1),
-    )
-
-
 async def _enter(
-    way_in: Callable[[Node, Target], Coroutine[Any, Any, Mesh]], target: Target, options: Options
+    way_in: Callable[[Runtime, JobAddress], Coroutine[Any, Any, LocalGroup]], job: JobAddress, options: Options
 ) -> Group:
-    node = Node(options, target.token)
+    runtime = Runtime(options, job.credentials)
     try:
-        mesh = await node.thread.call(way_in(node, target))
+        local = await runtime.thread.call(way_in(runtime, job))
     except BaseException:
-        await node.close_from_outside(None, 0)
+        await runtime.close_from_outside(None, 0)
         raise
-    return await open_group(mesh, even_if_broken=way_in is newcomers.join)
+    return await open_group(runtime, local, even_if_broken=way_in is joining.join)

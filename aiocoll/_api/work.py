@@ -2,24 +2,14 @@
 
 import asyncio
 import collections
-import contextlib
-import logging
-from typing import Any, TypeAlias, TypeVar
+from threading import get_ident
+from typing import Any, TypeVar
 
-from .. import _engine
-from .._backends.executor import Job
-from .._engine.codes import COMPUTED, DONE, EXPIRED, FAILED, WITHDRAWN
-from .._model.pins import Pins
-from .._plans.program import Program
-from .._runtime.communicator import Mesh
-from ..errors import AbortedError
-
-log = logging.getLogger("aiocoll")
+from .._engine import Event, EventQueue
+from .._runtime.runtime import Runtime
+from .request import Request
 
 T = TypeVar("T")
-
-# A call in flight: its group, which it keeps open, then its program, source, target, flags and result.
-Flight: TypeAlias = tuple[Any, Program, Any, Any, int, Any]
 
 
 class Work(asyncio.Future[T]):
@@ -29,8 +19,7 @@ class Work(asyncio.Future[T]):
     not begun. The future ends, cancelled, a moment later: once the arrays are free and the late rank is known.
     """
 
-    _op: tuple[_engine.Group, int, _engine.Port] | None = None
-    _pins: Pins | None = None
+    _request: Request | None = None
     _cancelling = False
     _message: Any = None
 
@@ -38,21 +27,20 @@ class Work(asyncio.Future[T]):
         if self.done():
             return False
         self._cancelling, self._message = True, msg
-        if self._op is not None:
-            core, op, port = self._op
-            core.cancel(op, port)
+        if self._request is not None:
+            self._request.cancel()
         return True
 
-    def _settle(self, flight: Flight, kind: int, detail: Any) -> None:
-        pins, self._op, self._pins = self._pins, None, None
-        moved = pins.release() if pins else None
+    def _settle(self, end: Event) -> None:
+        request, self._request = end.entry, None
+        request.unpin()
         if self.done():  # by its user, or by a delivery that was interrupted
             return
         try:
             if self._cancelling:
-                super().cancel(abandon(flight, kind, detail) or self._message)
+                super().cancel(request.abandon(end) or self._message)
                 return
-            value, error = outcome(flight, kind, detail, moved)
+            value, error = request.outcome(end)
         except Exception as raised:  # the future must end all the same
             value, error = None, raised.with_traceback(None)
         if error is None:
@@ -61,89 +49,65 @@ class Work(asyncio.Future[T]):
             self.set_exception(error)
 
 
-def outcome(flight: Flight, kind: int, detail: Any, moved: Exception | None) -> tuple[Any, Exception | None]:
-    """The result or the error. Errors are returned, not raised, so that no traceback leads back to the arrays.
-
-    `moved` is what releasing the call's pins gave.
-    """
-    owner, program, source, _, flags, result = flight
-    mesh: Mesh = owner._router.mesh
-    if kind == DONE:
-        if moved:
-            return None, moved
-        try:
-            return result(detail) if flags & COMPUTED else result, None
-        except Exception as error:  # such as an object that this rank cannot decode
-            return None, error.with_traceback(None)
-    if kind == FAILED:
-        if isinstance(detail, Exception):
-            return None, detail
-        if isinstance(source, Job) and source.error:
-            return None, source.error
-        failure = mesh.error(at_fault=bool(detail))
-        if isinstance(failure, TimeoutError):
-            log_timeout(failure)
-        return None, failure
-    call = program.spec.facts().text
-    if kind == EXPIRED:
-        return None, TimeoutError(f"rank {mesh.rank}: {call} timed out before rank {program.spec.peer} sent anything")
-    return None, AbortedError(mesh.rank, f"it closed the group while {call} still waited")
+def is_cancelling(work: Work[Any]) -> bool:
+    return work._cancelling
 
 
-def log_timeout(line: object) -> None:
-    with contextlib.suppress(Exception):  # a log handler that fails must not hide the call's own error
-        log.error("%s", line)
-
-
-def abandon(flight: Flight, kind: int, detail: Any) -> str | None:
-    """Clear up after a call that was given up. Returns the timeout line, if giving up broke the group."""
-    owner, program, *_ = flight
-    mesh: Mesh = owner._router.mesh
-    if kind == WITHDRAWN:
-        mesh.core.rematch(program.call)
-    if kind == DONE and program.spec.name.startswith("recv"):  # only the engine can put a message back
-        mesh.abort(f"{program.spec.facts().text} was cancelled after its message had come, which is now lost")
-    if kind == FAILED and detail == 1:
-        line = mesh.explain()
-        log_timeout(line)
-        return line
-    return None
-
-
-class Inbox:
-    """Settles the futures of one loop, which the engine wakes through one descriptor."""
+class LoopWaiter:
+    """Makes and settles the futures of one loop, which the engine wakes through one descriptor."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.loop, self.port = loop, _engine.Port()
+        self.loop, self.events = loop, EventQueue()
         self.thread = 0  # in which the loop was last seen running
-        self._ends: collections.deque[tuple[Any, int, int, int, Any]] = collections.deque()
-        loop.add_reader(self.port.fileno(), self._deliver)
+        self._pending: dict[int, Work[Any]] = {}
+        self._ends: collections.deque[Event] = collections.deque()
+        loop.add_reader(self.events.fileno(), self._deliver)
+
+    def ended(self, value: Any, error: Exception | None) -> Work[Any]:
+        work: Work[Any] = Work(loop=self.loop)
+        if error is None:
+            work.set_result(value)
+        else:
+            work.set_exception(error)
+        return work
+
+    def track(self, request: Request) -> Work[Any]:
+        work: Work[Any] = Work(loop=self.loop)
+        self._pending[request.id], work._request = work, request
+        request.pin()
+        return work
 
     def _deliver(self) -> None:
         ends = self._ends
         try:
-            ends += self.port.take(0)
+            ends += self.events.take(0)
             while ends:
-                (work, flight), _, kind, _, detail = ends[0]
-                work._settle(flight, kind, detail)
-                ends.popleft()
+                if work := self._pending.get(ends[0].id):  # there is none if Ctrl-C came just as the call started
+                    work._settle(ends[0])
+                self._pending.pop(ends.popleft().id, None)
         finally:
             if ends:  # Ctrl-C came between them, and the loop may run on
                 self.loop.call_soon(self._deliver)
-
-    def finish_next_turn(self, work: Work[Any], flight: Flight) -> None:
-        """Awaiting a finished future does not yield, so now and then one must finish late, to let other tasks in."""
-        self.port.mark_turn()
-        work._settle(flight, DONE, None)
 
     def close(self) -> None:
         """From any thread, once the engine has ended every call."""
         try:
             self.loop.call_soon_threadsafe(self._close)
         except RuntimeError:  # the loop is closed, and nobody is left to tell
-            self.port.take(0)
+            self.events.take(0)
+            self._pending.clear()
 
     def _close(self) -> None:
-        self.loop.remove_reader(self.port.fileno())
+        self.loop.remove_reader(self.events.fileno())
         self._deliver()
-        self.port.close()
+        self.events.close()
+
+
+def waiter_of_running_loop(runtime: Runtime) -> LoopWaiter:
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:
+        raise RuntimeError("no event loop runs in this thread: use group.blocking here") from None
+    waiter: LoopWaiter = runtime.for_loop(loop, LoopWaiter)
+    waiter.thread = get_ident()
+    return waiter

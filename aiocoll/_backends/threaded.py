@@ -1,4 +1,4 @@
-"""Runs a user's backend in lanes: a thread for the collectives, and one for each peer and direction."""
+"""Runs a user's backend on threads: one for the collectives, and one for each peer and direction."""
 
 import contextlib
 import copy
@@ -9,33 +9,32 @@ from .. import _engine
 from .._model.arrays import Array
 from .._model.cuda import import_cupy
 from .._model.spec import Spec
-from .._runtime.communicator import Mesh
 from ..backend import Backend
-from .executor import GroupContext, Job, Offload, ready_jobs
+from .executor import Executor, ExecutorContext
+from .job import Job, ready_jobs
 
 
-class _LaneJob(Job):
+class _ScopedJob(Job):
     scope: contextlib.AbstractContextManager[Any]
 
 
-class LaneOffload(Offload):
-    def __init__(self, backend: Backend, mesh: Mesh) -> None:
-        super().__init__(backend.name, mesh)
+class ThreadedExecutor(Executor):
+    def __init__(self, backend: Backend, context: ExecutorContext) -> None:
+        super().__init__(backend.name, context)
         self._backend = copy.copy(backend)
-        self._backend.context = GroupContext(mesh)
+        self._backend.context = context.shared
         self._backend.open()
         self.name = self._backend.name
-        self._lanes: dict[tuple[int, int] | None, tuple[_engine.Port, threading.Thread]] = {}
+        self._workers: dict[tuple[int, int] | None, tuple[_engine.EventQueue, threading.Thread]] = {}
         self._connected = self._stopping = False
 
     def _job(self, spec: Spec, inputs: list[Array], outputs: list[Array], snapshot: bool, orders_streams: bool) -> Job:
         backend = self._backend
-        if getattr(getattr(backend, spec.name), "__func__", None) is getattr(Backend, spec.name):
-            raise NotImplementedError(f"{spec.name} is unsupported by the backend {self.name!r}")
+        self._check_support(backend, spec)
         if any(array.device is not None for array in inputs or outputs):
             import_cupy()
         scope = contextlib.nullcontext() if self.broken else backend.prepare(spec.name, inputs + outputs, spec.op)
-        job = _LaneJob(self._lane(spec.pair(self._mesh.rank)), spec, inputs, outputs, snapshot)
+        job = _ScopedJob(self._queue_for(spec.pair(self._rank)), spec, inputs, outputs, snapshot)
         job.scope = scope
         return job
 
@@ -49,33 +48,33 @@ class LaneOffload(Offload):
 
     def _close(self, stuck: bool) -> None:
         self._stopping = True
-        for port, _ in self._lanes.values():
-            port.interrupt()
+        for queue, _ in self._workers.values():
+            queue.interrupt()
         if not stuck:
-            for _, thread in self._lanes.values():
+            for _, thread in self._workers.values():
                 thread.join()
             self._backend.close()
 
-    def _lane(self, pair: tuple[int, int] | None) -> _engine.Port:
+    def _queue_for(self, pair: tuple[int, int] | None) -> _engine.EventQueue:
         with self._lock:
-            if pair not in self._lanes:
-                port = _engine.Port()
+            if pair not in self._workers:
+                queue = _engine.EventQueue()
                 if self.broken:
-                    return port
-                thread = threading.Thread(target=self._serve, args=(port,), name="aiocoll-lane", daemon=True)
+                    return queue
+                thread = threading.Thread(target=self._serve, args=(queue,), name="aiocoll-backend", daemon=True)
                 thread.start()
-                self._lanes[pair] = port, thread
-            return self._lanes[pair][0]
+                self._workers[pair] = queue, thread
+            return self._workers[pair][0]
 
-    def _serve(self, port: _engine.Port) -> None:
+    def _serve(self, queue: _engine.EventQueue) -> None:
         _engine.reset_float_mode()  # a backend that computes on the CPU must give every rank the same bits too
         while not self._stopping:
-            for job, op in ready_jobs(port, 3600.0):
+            for job, op in ready_jobs(queue, 3600.0):
                 self._attend(job(), op)
-                self._mesh.core.release([op])
-        port.take(0)
+                self._core.release([op])
+        queue.take(0)
 
-    def _attend(self, job: _LaneJob | None, op: int) -> None:
+    def _attend(self, job: _ScopedJob | None, op: int) -> None:
         if job is None or not self._admit(job, op):
             return
         try:
@@ -85,7 +84,7 @@ class LaneOffload(Offload):
         finally:
             self._leave()
 
-    def _run(self, job: _LaneJob) -> None:
+    def _run(self, job: _ScopedJob) -> None:
         if job.spec.peer < 0:
             self._connect()
         with job.scope:

@@ -61,6 +61,14 @@ class ControlThread(threading.Thread):
         """Run `coroutine` on the loop. Cancelling cancels it, and waits for its clean-up."""
         return await run_on(self.loop, self, coroutine)
 
+    def block_on(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """The same for a caller that has no loop. Ctrl-C cancels the coroutine."""
+        future = self.submit(coroutine)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
     def stop(self) -> None:
         """Have the thread cancel its tasks, close the loop and end. Does not wait."""
         if self.is_alive():

@@ -8,12 +8,10 @@ from typing import Any
 
 from .._base.values import name_ranks, printable
 from .._diagnostics.diagnosis import Status
-from .._engine.codes import Presence
-from .._net.addresses import clean_host, is_loopback, show
-from .._net.handshake import find_token
-from .._runtime.status import GroupView, inquire
-from .._store.client import Connection, Store
-from ..errors import StoreError
+from .._engine import Presence
+from .._net.addresses import clean_host, show
+from .._net.handshake import find_credentials
+from .._runtime.status import GroupReport, inquire
 
 _QUIET = 2.5  # seconds without a heartbeat; they come at least once a second
 _GONE = {
@@ -49,26 +47,11 @@ def seconds(text: str) -> float:
 
 
 async def _status(host: str, port: int, *, timeout: float) -> int:
-    token = find_token(None)
-    try:
-        async with asyncio.timeout(timeout):
-            connection = await Connection.open(host, port, token)
-            try:
-                cards = await Store(connection)._roster()
-            finally:
-                connection.close()
-    except OSError as error:
-        why = str(error) or f"nothing came in {timeout:g} s; the process that hosts it may be frozen or hold the GIL"
-        raise StoreError(f"no store answers at {show(host, port)}: {why}") from None
-    if not is_loopback(connection.remote_host):  # then a card's loopback address means the store's machine, not ours
-        for card in cards:
-            if is_loopback(str(card.get("address"))):
-                card["address"] = connection.remote_host
-    views, strays = await inquire(cards, token, timeout)
-    lines = [line for view in views for line in describe(view)]
-    for card in strays:
-        state = "waits to be admitted" if card.get("waiting") else "does not answer, or has no group yet"
-        lines.append(f"The process on host {card.get('host')} with pid {card.get('pid')} {state}.")
+    reports, strays = await inquire(host, port, find_credentials(), timeout)
+    lines = [line for report in reports for line in describe(report)]
+    for peer in strays:
+        state = "waits to be admitted" if peer.waiting else "does not answer, or has no group yet"
+        lines.append(f"The process on host {peer.host} with pid {peer.pid} {state}.")
     for line in lines or [
         f"No job has formed at {show(host, port)}: its ranks have not all called init, or have left."
     ]:
@@ -76,37 +59,37 @@ async def _status(host: str, port: int, *, timeout: float) -> int:
     return 0
 
 
-def describe(view: GroupView) -> Iterator[str]:
-    yield f'group "{view.name}": {view.size} rank{"s" * (view.size != 1)}'
+def describe(report: GroupReport) -> Iterator[str]:
+    yield f'group "{report.name}": {report.size} rank{"s" * (report.size != 1)}'
     table = [["RANK", "HOST", "PID", "CALL", "AT", "FOR", "WAITS FOR", "NOTE"]]
-    waits = {rank: _waits_for(view, status) for rank, (_, status) in view.rows.items()}
-    for rank, (member, status) in sorted(view.rows.items()):
+    waits = {rank: _waits_for(report, status) for rank, (_, status) in report.rows.items()}
+    for rank, (member, status) in sorted(report.rows.items()):
         doing = ["none yet", "-", "-"]
-        if not status.current and (vote := view.votes.get(rank)):
+        if not status.current and (vote := report.votes.get(rank)):
             doing = [vote.call, "-", f"{vote.age:.1f} s"]
         elif call := status.current or status.last:
             age = f"{call.age:.1f} s" if status.current else "-"
             doing = [call.title if status.current else f"none; last was {call.title}", call.site, age]
         waited = name_ranks(waits[rank]) if waits[rank] else "-"
-        row = [rank, member.host, member.pid, *doing, waited, _note(status, rank in view.answered)]
+        row = [rank, member.host, member.pid, *doing, waited, _note(status, rank in report.answered)]
         table.append([printable(str(cell)) for cell in row])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for cells in table:
         yield "  " + "  ".join(map(str.ljust, cells, widths)).rstrip()
     awaited = set().union(*waits.values())
-    if view.fault:
-        yield f"  Broken: {view.fault}"
+    if report.fault:
+        yield f"  Broken: {report.fault}"
     if awaited:  # those at the end of a chain of waits, unless it is a circle
         ends = {rank for rank in awaited if not waits.get(rank)}
         yield f"  Waiting for {name_ranks(ends)}." if ends else f"  Waiting for each other: {name_ranks(awaited)}."
 
 
-def _waits_for(view: GroupView, status: Status) -> list[int]:
+def _waits_for(report: GroupReport, status: Status) -> list[int]:
     """The ranks that have not made the call say more than the neighbour whose bytes are due."""
     if status.current is None:
-        return view.votes[status.rank].absent if status.rank in view.votes else []
+        return report.votes[status.rank].absent if status.rank in report.votes else []
     seq = status.current.seq or 0
-    peers = [peer for _, peer in view.rows.values() if peer.rank != status.rank]
+    peers = [peer for _, peer in report.rows.values() if peer.rank != status.rank]
     late = [peer.rank for peer in peers if (peer.finished if peer.silence > _QUIET else peer.called) < seq]
     return late or status.waits_for
 

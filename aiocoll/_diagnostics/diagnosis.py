@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .._base.values import name_ranks, printable
-from .._engine.codes import Cause, Presence
-from .._model.spec import Facts
+from .._engine import Cause, Presence
+from .._model.spec import Summary
 from ..errors import AbortedError, GroupError, MismatchError, OpTimeoutError, PeerLostError
 
 _MOST_DESCRIBED = 8
@@ -22,24 +22,24 @@ class Member(NamedTuple):
     pid: int
 
 
-class Call(NamedTuple):
+class CallInfo(NamedTuple):
     seq: int | None
     peer: int
-    facts: Facts
+    summary: Summary
     site: str
     age: float
 
     @classmethod
-    def read(cls, raw: Sequence[Any]) -> "Call | None":
-        seq, peer, facts, file, line, age = raw
-        if not facts:
+    def read(cls, raw: Sequence[Any]) -> "CallInfo | None":
+        seq, peer, summary, file, line, age = raw
+        if not summary:
             return None
         site = f"{os.path.basename(file.decode(errors='replace'))}:{line}" if file else "an unknown place"
-        return cls(seq or None, peer, Facts.unpack(facts), site, age)
+        return cls(seq or None, peer, Summary.unpack(summary), site, age)
 
     @property
     def title(self) -> str:
-        return f"{self.facts.name} seq={self.seq}" if self.seq else self.facts.text
+        return f"{self.summary.name} seq={self.seq}" if self.seq else self.summary.text
 
 
 class Status(NamedTuple):
@@ -50,23 +50,23 @@ class Status(NamedTuple):
     silence: float
     called: int
     finished: int
-    last: Call | None
-    current: Call | None
-    asked: Call | None
+    last: CallInfo | None
+    current: CallInfo | None
+    asked: CallInfo | None
     waits_for: list[int]
 
     @classmethod
     def read(cls, raw: Sequence[Any]) -> "Status":
         rank, presence, silence, called, finished, last, current, asked, waits_for = raw
-        calls = Call.read(last), Call.read(current), Call.read(asked)
-        return cls(rank, Presence(presence), silence, called, finished, *calls, waits_for)
+        calls = CallInfo.read(last), CallInfo.read(current), CallInfo.read(asked)
+        return cls(rank, presence, silence, called, finished, *calls, waits_for)
 
 
 class Fault(NamedTuple):
     cause: Cause
     origin: int
     seq: int | None
-    call: Call | None
+    call: CallInfo | None
     timeout: float
     reason: str
     statuses: list[Status]
@@ -75,12 +75,10 @@ class Fault(NamedTuple):
     def read(cls, raw: Sequence[Any]) -> "Fault":
         cause, origin, call, timeout, reason, statuses = raw
         text = reason.decode(errors="replace")
-        return cls(
-            Cause(cause), origin, call[0] or None, Call.read(call), timeout, text, list(map(Status.read, statuses))
-        )
+        return cls(cause, origin, call[0] or None, CallInfo.read(call), timeout, text, list(map(Status.read, statuses)))
 
 
-class Witness(NamedTuple):
+class Reporter(NamedTuple):
     """The rank that reports a fault, and the group that it is in."""
 
     rank: int
@@ -93,16 +91,16 @@ class Witness(NamedTuple):
         if fault.cause is Cause.LOST:
             return PeerLostError(text, [status.rank for status in fault.statuses])
         if fault.cause is Cause.MISMATCH:
-            return MismatchError(text, seq=fault.seq, calls={rank: call.facts.text for rank, call in _calls(fault)})
+            return MismatchError(text, seq=fault.seq, calls={rank: call.summary.text for rank, call in _calls(fault)})
         if fault.cause is Cause.TIMEOUT and fault.origin == self.rank and at_fault and fault.call:
-            facts = fault.call.facts
+            summary = fault.call.summary
             return OpTimeoutError(
                 text,
                 rank=self.rank,
                 seq=fault.seq,
-                op=facts.name,
-                numel_in=facts.numel_in,
-                numel_out=facts.numel_out,
+                op=summary.name,
+                numel_in=summary.numel_in,
+                numel_out=summary.numel_out,
                 timeout=fault.timeout,
                 elapsed=fault.call.age,
                 missing=[status.rank for status in _missing(fault)],
@@ -143,18 +141,23 @@ class Witness(NamedTuple):
     def _timeout_line(self, fault: Fault) -> str:
         call = fault.call
         assert call is not None
-        facts = call.facts
+        summary = call.summary
         if fault.cause is Cause.TIMEOUT:
             what = f"timed out after {call.age * 1e3:.0f} ms (timeout {fault.timeout * 1e3:.0f} ms; "
         else:
             what = f"was cancelled after {call.age * 1e3:.0f} ms ("
-        details = [f"numel_in={facts.numel_in}", f"numel_out={facts.numel_out}", facts.dtype, f'group "{self.group}"']
+        details = [
+            f"numel_in={summary.numel_in}",
+            f"numel_out={summary.numel_out}",
+            summary.dtype,
+            f'group "{self.group}"',
+        ]
         return f"rank {fault.origin}: {call.title} {what}{', '.join(filter(None, details))}). {self._blame(fault)}"
 
     def _blame(self, fault: Fault) -> str:
         if missing := _missing(fault):
             return self._describe(missing, lambda status: _fate(status, fault.seq) + _last(status))
-        if len({call.facts.name for _, call in _calls(fault)}) > 1:
+        if len({call.summary.name for _, call in _calls(fault)}) > 1:
             return self._mismatch(fault)
         behind = min(fault.statuses, key=lambda status: status.finished)
         if behind.current and behind.current.seq != fault.seq:
@@ -164,7 +167,7 @@ class Witness(NamedTuple):
     def _mismatch(self, fault: Fault) -> str:
         sides: dict[tuple[str, str], list[int]] = {}
         for rank, call in _calls(fault):
-            sides.setdefault((call.facts.text, call.site), []).append(rank)
+            sides.setdefault((call.summary.text, call.site), []).append(rank)
         shown = sorted(sides.items(), key=lambda side: len(side[1]))[:_MOST_DESCRIBED]
         calls = "; ".join(f"{name_ranks(ranks)} called {text} at {site}" for (text, site), ranks in shown)
         which = f"calls differ at seq={fault.seq}" if fault.seq else "a send and its receive differ"
@@ -186,7 +189,7 @@ def blamed(fault: Fault) -> list[int]:
     return [status.rank for status in _missing(fault)] if fault.cause in (Cause.TIMEOUT, Cause.CANCEL) else []
 
 
-def _calls(fault: Fault) -> list[tuple[int, Call]]:
+def _calls(fault: Fault) -> list[tuple[int, CallInfo]]:
     return sorted(
         (status.rank, status.asked) for status in fault.statuses if status.asked and status.asked.seq == fault.seq
     )
@@ -218,6 +221,6 @@ def _last(status: Status, fresh: bool = True) -> str:
     if status.last is None:
         return ": it has made no call in this group" if sure else ""
     last = status.last
-    which = f"seq={last.seq}" if last.seq else last.facts.text
-    name = f" ({last.facts.name})" if last.seq else ""
+    which = f"seq={last.seq}" if last.seq else last.summary.text
+    name = f" ({last.summary.name})" if last.seq else ""
     return f": its last {'' if sure else 'known '}call was {which} at {last.site}{name}"

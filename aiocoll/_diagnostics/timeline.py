@@ -5,6 +5,10 @@ import statistics
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+from msgspec.structs import replace
+
+from .._engine import CallKind
+from .._model.collectives import COLLECTIVES
 from .trace_file import MERGED_FORMAT, Record, Span
 
 VERSION = 1
@@ -13,7 +17,7 @@ GroupTrace: TypeAlias = list[Record]  # by rank; ranks that left no file are abs
 JobTrace: TypeAlias = list[GroupTrace]
 
 # No rank can finish these before all have begun, so all finish at about the same moment.
-_MEETINGS = {"barrier", "all_reduce", "all_gather", "all_gather_object", "all_to_all", "reduce_scatter"}
+_MEETINGS = {name for name, each in COLLECTIVES.items() if each.kind is CallKind.COLLECTIVE and not each.rooted}
 
 
 def sort_into_jobs(records: Sequence[Record]) -> list[JobTrace]:
@@ -68,10 +72,10 @@ def _skew(known: Record, other: Record) -> float:
 
 def _shift(record: Record, by: float) -> Record:
     calls = [
-        call._replace(started=call.started + by, ended=None if call.ended is None else call.ended + by)
+        replace(call, started=call.started + by, ended=None if call.ended is None else call.ended + by)
         for call in record.calls
     ]
-    return record._replace(opened=record.opened + by, written=record.written + by, calls=calls)
+    return replace(record, opened=record.opened + by, written=record.written + by, calls=calls)
 
 
 def end_of(call: Span, record: Record) -> float:
@@ -90,24 +94,24 @@ def chrome_trace(jobs: dict[int, JobTrace], findings: list[str]) -> dict[str, An
                 pids[process.key] = len(pids) + 1
                 name = f"job {number}: " * (len(jobs) > 1) + f"rank {record.rank} ({process.host}, pid {process.pid})"
                 events.append({"ph": "M", "name": "process_name", "pid": pids[process.key], "args": {"name": name}})
-            for lane in _lanes(record):
-                track = {"pid": pids[process.key], "tid": next(tids)}
+            for track in _tracks(record):
+                place = {"pid": pids[process.key], "tid": next(tids)}
                 name = f"{record.group}, as rank {record.rank}"
-                events.append({"ph": "M", "name": "thread_name", **track, "args": {"name": name}})
-                events.extend({**_slice(call, record), **track} for call in lane)
+                events.append({"ph": "M", "name": "thread_name", **place, "args": {"name": name}})
+                events.extend({**_slice(call, record), **place} for call in track)
     about = {"format": MERGED_FORMAT, "version": VERSION, "findings": findings}
     return {"traceEvents": events, "displayTimeUnit": "ms", "otherData": about}
 
 
-def _lanes(record: Record) -> list[list[Span]]:
+def _tracks(record: Record) -> list[list[Span]]:
     """Calls in flight together go on separate tracks, since viewers drop slices that overlap without nesting."""
-    lanes: list[list[Span]] = [[]]
+    tracks: list[list[Span]] = [[]]
     for call in sorted(record.calls, key=lambda call: call.started):
-        free = next((lane for lane in lanes if not lane or end_of(lane[-1], record) < call.started), None)
+        free = next((track for track in tracks if not track or end_of(track[-1], record) < call.started), None)
         if free is None:
-            lanes.append(free := [])
+            tracks.append(free := [])
         free.append(call)
-    return lanes
+    return tracks
 
 
 def _slice(call: Span, record: Record) -> dict[str, Any]:

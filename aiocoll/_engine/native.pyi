@@ -1,6 +1,33 @@
-"""The compiled engine. The numbers that it takes and gives are named in codes.py."""
+"""What the binding in python/ offers. The values of its enums and constants come from the C++."""
 
+import enum
 from typing import Any, final
+
+CallKind = enum.IntEnum("CallKind", "COLLECTIVE SEND RECEIVE")
+TaskKind = enum.IntEnum("TaskKind", "SEND RECEIVE REDUCE COPY")
+Buffer = enum.IntEnum("Buffer", "IN OUT SCRATCH WINDOW BLOB LAUNCH_TIME")
+EventKind = enum.IntEnum("EventKind", "DONE FAILED WITHDRAWN EXPIRED CLOSED READY BROKEN NOTE GONE")
+Presence = enum.IntEnum("Presence", "PRESENT UNANSWERED LEFT DEAD SILENT EXCLUDED")
+Cause = enum.IntEnum("Cause", "TIMEOUT CANCEL MISMATCH LOST ABORT")
+
+# Flags of Group.start.
+IN_PLACE: int  # the target is the source too
+SNAPSHOT: int  # the source overlaps the target, and is copied aside first
+ONLY_IF_PLAIN: int  # give NOT_PLAIN, and start nothing, unless `is_plain` holds for the arrays
+COMPUTED: int  # the result is a function of the blobs received, so an event must tell of the end
+# What Group.start gives, other than an id.
+FINISHED: int
+NOT_PLAIN: int
+
+@final
+class Transports:
+    """A group's links of one kind."""
+
+def open_tcp(sockets: dict[int, tuple[int, int]], /) -> Transports:
+    """Takes over each peer's sockets: one for collectives, and one for messages."""
+
+def open_shm(rank: int, slots: int, ranks: dict[int, tuple[int, int, int]], /) -> Transports:
+    """Maps the files of ranks on this host, this one among them. Each is (descriptor, slot, pid)."""
 
 def shared_file_size(slots: int, /) -> int: ...
 def create_shared_file() -> int:
@@ -26,17 +53,17 @@ def skip_frames_under(prefix: str, /) -> None:
 class Call:
     def __init__(
         self,
-        kind: int,
+        kind: CallKind,
         signature: int,
-        facts: bytes,
+        summary: bytes,
         peer: int,
         tag: int,
         into_blob: bool,
-        held: bool,
+        offloaded: bool,
         stream: int | None,
         /,
     ) -> None:
-        """A held call is run by a backend. With a `stream` it also takes a place in a GPU's launch order."""
+        """An offloaded call is run by a backend. With a `stream` it also takes a place in a GPU's launch order."""
 
     def add_stage(
         self,
@@ -48,12 +75,22 @@ class Call:
         depth: int,
         dtype: str,
         op: str,
-        widened: bool,
+        codec: str,
         /,
     ) -> None: ...
 
 @final
-class Port:
+class Event:
+    entry: Any  # as it was given when the call was started, or the group opened
+    id: int
+    kind: EventKind
+    peer: int
+    detail: (
+        Any  # blobs by number; or for FAILED whether this call broke the group, or an exception; for GONE a Presence
+    )
+
+@final
+class EventQueue:
     """Where events arrive. It keeps each entry alive until its last event has been taken."""
 
     def fileno(self) -> int: ...
@@ -63,19 +100,15 @@ class Port:
     def watch(self, query: int, streams: list[list[int]], seconds: float, /) -> list[tuple[int, int]]:
         """Wait also for each stream's CUDA events, through `cuEventQuery`. Gives how many are done, and any error."""
 
-    def take(self, wait: float, /) -> list[tuple[Any, int, int, int, Any]]:
-        """Events as (entry, id, kind, peer, detail). The detail is blobs by number, an integer or an exception."""
-
+    def take(self, wait: float, /) -> list[Event]: ...
     def close(self) -> None:
         """Free the descriptor."""
 
     def interrupt(self) -> None: ...
-    def mark_turn(self) -> None:
-        """Note that the loop has run other tasks."""
 
 @final
 class LaunchOrder:
-    """Each port has one. This is for the simulator."""
+    """Each queue has one. This is for the simulator."""
 
     def propose(self, call: int, stream: int, /) -> int: ...
     def decide(self, call: int, time: int, /) -> list[int]: ...
@@ -85,38 +118,38 @@ class LaunchOrder:
 class Engine:
     def open_group(
         self,
-        port: Port,
+        queue: EventQueue,
         entry: Any,
         rank: int,
-        file: int,
-        slot: int,
-        slots: int,
-        peers: list[tuple[int, int, int, int, int, int]],
+        controls: dict[int, int],
+        transports: list[Transports],
         peer_timeout: float,
         heartbeat: float,
         spin: float,
         /,
     ) -> Group:
-        """Takes over the descriptors, -1 for none. Each peer is (rank, control, collectives, mail, file, slot)."""
+        """Takes over the transports, and the descriptor of each peer's control channel."""
 
     def stop(self) -> None: ...
 
 @final
 class Group:
-    def start(self, call: Call, source: Any, target: Any, flags: int, timeout: float, port: Port, entry: Any, /) -> int:
+    def start(
+        self, call: Call, source: Any, target: Any, flags: int, timeout: float, to: EventQueue, entry: Any, /
+    ) -> int:
         """The op's id, if events follow. The engine holds no array: `entry` must.
 
-        For a held call `source` is the job, and `target` is ignored. The job's port gets a weak reference to it.
+        For an offloaded call `source` is the job, and `target` is ignored. The job's queue gets a weak reference to it.
         """
 
-    def cancel(self, id: int, port: Port, /) -> None:
-        """A receive whose success still waits in `port` puts its message back, and ends withdrawn instead."""
+    def cancel(self, id: int, queue: EventQueue, /) -> None:
+        """A receive whose success still waits in `queue` puts its message back, and ends withdrawn instead."""
 
     def reject(self, id: int, /) -> None:
-        """Break the group because a held op does not match the peers'."""
+        """Break the group because an offloaded op does not match the peers'."""
 
     def release(self, ids: list[int], /) -> None:
-        """The backend has finished with these held ops. Until then they cannot end, even on a broken group."""
+        """The backend has finished with these offloaded ops. Until then they cannot end, even on a broken group."""
 
     def release_all(self) -> None:
         """Once the group is broken, and its backend has stopped."""
@@ -139,6 +172,6 @@ class Group:
         """Each rank's status, as of its last heartbeat."""
 
     def history(self) -> list[tuple[int, int, bytes, bytes, int, float, float, bool]]:
-        """Recent and pending calls as (seq, peer, facts, file, line, started, ended, failed), in monotonic time."""
+        """Recent and pending calls as (seq, peer, summary, file, line, started, ended, failed), in monotonic time."""
 
     def counters(self) -> dict[str, float]: ...

@@ -7,12 +7,13 @@ import logging
 from .._base.threads import outcome_of
 from .._base.values import printable
 from .._diagnostics.diagnosis import raised
-from .._rendezvous.meeting import Card
-from .._runtime.ballots import ADMIT, convene, poll
-from .._runtime.communicator import Mesh
-from .._runtime.forming import WORLD, Roll, announce, form, is_own_failure
+from .._rendezvous.peer import Peer
+from .._runtime.ballots import ADMIT
+from .._runtime.forming import form, is_own_failure
+from .._runtime.local_group import LocalGroup, View
+from .._runtime.runtime import Runtime
 from ..errors import AbortedError, GroupError
-from . import newcomers
+from . import joining
 
 log = logging.getLogger("aiocoll")
 
@@ -24,37 +25,37 @@ class NotFormedError(Exception):
         self.failure = failure
 
 
-async def _newcomers(mesh: Mesh) -> list[Card]:
+async def _newcomers(runtime: Runtime, group: LocalGroup) -> list[Peer]:
     """They wait for the job, not for a part of it."""
-    return await newcomers.waiting(mesh.node) if mesh.name == WORLD and not mesh.closing else []
+    return await runtime.join_queue.waiting() if group.is_world and not group.closing else []
 
 
-async def admit(mesh: Mesh) -> Mesh | None:
+async def admit(runtime: Runtime, group: LocalGroup) -> LocalGroup | None:
     """None if no newcomer got in, which leaves the group as it was. Must not be cancelled."""
-    if mesh.name != WORLD:
+    if not group.is_world:
         return None
-    async with mesh.turn:
-        topic = mesh.next_label("lobby")
-        if mesh.rank == 0:
-            mesh.tell(topic, bool(await _newcomers(mesh)))
-        await mesh.until(lambda: mesh.broken or not mesh.unheard(topic, [0]))
-        if mesh.broken or not (await mesh.collect(topic, [0])).get(0):
+    async with group.ballots.turn:
+        topic = group.control.next_label("newcomers")
+        if group.rank == 0:
+            group.control.tell(topic, bool(await _newcomers(runtime, group)))
+        await group.control.until(lambda: group.control.broken or not group.control.unheard(topic, [0]))
+        if group.control.broken or not (await group.control.collect(topic, bool, [0])).get(0):
             return None
-        await convene(mesh, ADMIT)
-        if list((await poll(mesh, ADMIT)).values()) == [ADMIT] * mesh.size:
+        await group.ballots.convene(ADMIT)
+        if list((await group.ballots.poll(ADMIT)).values()) == [ADMIT] * group.size:
             with contextlib.suppress(NotFormedError):
-                return await replace(mesh, list(range(mesh.size)), mesh.size + 1)
+                return await replace(runtime, group, list(range(group.size)), group.size + 1)
     return None
 
 
-async def admitted(mesh: Mesh, admission: concurrent.futures.Future[Mesh | None]) -> Mesh | None:
+async def admitted(group: LocalGroup, admission: concurrent.futures.Future[LocalGroup | None]) -> LocalGroup | None:
     """The outcome of `admit`, unless a fault comes first. The larger group may still form, and `recover` gives it."""
     try:
-        return await mesh.unless_broken(outcome_of(admission))
+        return await group.control.unless_broken(outcome_of(admission))
     except (GroupError, RuntimeError):  # being replaced closes the group
-        if mesh.successor is None:
+        if group.successor is None:
             raise
-        return mesh.successor
+        return group.successor
 
 
 def _first_failure(reasons: dict[int, str]) -> AbortedError | None:
@@ -65,51 +66,57 @@ def _first_failure(reasons: dict[int, str]) -> AbortedError | None:
     return failure
 
 
-async def replace(mesh: Mesh, members: list[int], least: int) -> Mesh | None:
+async def replace(runtime: Runtime, group: LocalGroup, members: list[int], least: int) -> LocalGroup | None:
     """Form the group of `members` and any newcomers, unless they would be fewer than `least`.
 
-    The first member draws up the roll. The group is kept only if all members then agree that they have formed it.
+    The first member draws up the view. The group is kept only if all members then agree that they have formed it.
     """
-    node, new, leader = mesh.node, None, members[0]
-    topic, too_few = mesh.next_label("roll"), False
+    new, leader = None, members[0]
+    topic, too_few = group.control.next_label("view"), False
 
     failed = f"{topic}/failed"
 
     def problem() -> Exception | None:
-        if mesh.heard(failed):
+        if group.control.heard(failed):
             return NotFormedError()
-        return next((mesh.loss(rank) for rank in members if rank in mesh.gone), None)
+        return next((group.faults.loss(rank) for rank in members if rank in group.control.gone), None)
 
-    with newcomers.Invitations(node) as invitations:
+    with joining.Invitations(runtime) as invitations:
         try:
-            if leader == mesh.rank:
-                cards, waiting = [mesh.cards[rank] for rank in members], await _newcomers(mesh)
-                roll = await invitations.enrol(mesh.name, cards, waiting if len(cards) + len(waiting) >= least else [])
-                mesh.tell(topic, roll, members)
-            for fields in (await mesh.unless(mesh.collect(topic, [leader]), problem)).values():
-                if not (too_few := len((roll := Roll(*fields)).cards) < least):
-                    rank, patience = members.index(mesh.rank), newcomers.forming_patience(node)
-                    new = await form(node, roll, rank, patience, lambda phase, _: mesh.unless(phase, problem))
+            if leader == group.rank:
+                peers, waiting = [group.view.peers[rank] for rank in members], await _newcomers(runtime, group)
+                view = await invitations.next_view(
+                    group.view, peers, waiting if len(peers) + len(waiting) >= least else []
+                )
+                group.control.tell(topic, view, members)
+            for view in (await group.control.unless(group.control.collect(topic, View, [leader]), problem)).values():
+                if not (too_few := len(view.peers) < least):
+                    rank, patience = members.index(group.rank), joining.forming_patience(runtime)
+                    new = await form(
+                        runtime, view, rank, patience, lambda phase, _: group.control.unless(phase, problem)
+                    )
         except NotFormedError:
             pass  # the reason is logged below
         except Exception as error:
             if is_own_failure(error):
-                mesh.tell(failed, raised(error), members)
+                group.control.tell(failed, raised(error), members)
             else:
                 log.warning("forming the next group failed: %s", error)
         try:
-            if await poll(mesh, new is not None or too_few) != dict.fromkeys(members, True):
-                raise NotFormedError(_first_failure(await mesh.collect(failed, [])))
+            if await group.ballots.poll(new is not None or too_few) != dict.fromkeys(members, True):
+                raise NotFormedError(_first_failure(await group.control.collect(failed, str, [])))
             # Cut off during that ballot, a minority may count it differently, and newcomers could make it a majority.
-            if sum(not mesh.left_out(rank) for rank in members) < min(least, mesh.majority):
+            if sum(not group.control.left_out(rank) for rank in members) < min(least, group.majority):
                 raise NotFormedError
             if new is not None:
-                if leader == mesh.rank and mesh.name == WORLD:
-                    announce(node, new.cards, [mesh.cards[rank] for rank in mesh.gone if mesh.left_out(rank)])
-                newcomers.welcome(new, len(members))
-                node.next_id = max(node.next_id, new.cards[-1]["id"] + 1)
-                mesh.hand_over_to(new)
+                if leader == group.rank and group.is_world:
+                    runtime.job_store.announce(
+                        new.view.peers,
+                        [group.view.peers[rank] for rank in group.control.gone if group.control.left_out(rank)],
+                    )
+                joining.welcome(new, len(members))
+                group.hand_over_to(new)
             return new
         finally:
-            if new is not None and not new.is_successor:
+            if new is not None and not new.lineage.is_successor:
                 new.begin_close(0)

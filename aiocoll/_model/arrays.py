@@ -269,12 +269,9 @@ def empty_like(array: Array, shape: Shape) -> Array:
     return Array(data, data, array.dtype, array.device)
 
 
-def needs_conversion(array: Array) -> bool:
-    """Whether arrays of its kind cannot be written, and so are made from the result afterwards."""
-    return _is_jax(array._source)
-
-
-def convert(result: Array) -> Any:
-    """The result as a JAX array."""
-    jnp = sys.modules["jax.numpy"]
-    return jnp.asarray(result.data) if result.device is None else jnp.from_dlpack(result.data)
+def result_of(output: Array, like: Array) -> tuple[Any, bool]:
+    """What the user gets for an `empty_like`, and whether that is a function to call once it has been written."""
+    if not _is_jax(like._source):
+        return output._source, False
+    jnp = sys.modules["jax.numpy"]  # its arrays cannot be written, and so are made afterwards
+    return lambda _: jnp.asarray(output.data) if output.device is None else jnp.from_dlpack(output.data), True

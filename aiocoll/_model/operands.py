@@ -9,9 +9,9 @@ from numpy.lib.array_utils import byte_bounds
 from .. import _engine
 from .._base.values import choice, integer
 from .arrays import Array, as_array, form_of, geometry, is_writable
+from .collectives import REDUCTIONS
 from .spec import Form, Key, Shape
 
-REDUCTIONS = ("sum", "avg", "prod", "min", "max", "band", "bor", "bxor")
 _OVERLAP_EFFORT = 100_000  # the exact question is NP-hard
 
 

@@ -3,7 +3,10 @@
 import hashlib
 from typing import NamedTuple, TypeAlias
 
-import msgpack
+import msgspec
+
+from .._engine import CallKind
+from .collectives import ALL_TO_ALL, REDUCE_SCATTER, Collective
 
 Shape: TypeAlias = tuple[int, ...]
 Key: TypeAlias = str | int
@@ -13,6 +16,8 @@ _LONGEST_TEXT = 400
 
 
 class Form(NamedTuple):
+    """An array without its data."""
+
     dtype: str
     itemsize: int  # without an element's gaps, which do not travel
     shape: Shape
@@ -21,7 +26,7 @@ class Form(NamedTuple):
         return f"{self.dtype}[{', '.join('*' if length == VARIES else str(length) for length in self.shape)}]"
 
 
-class Facts(NamedTuple):
+class Summary(NamedTuple):
     """What travels with a call for the sake of messages."""
 
     name: str
@@ -31,12 +36,12 @@ class Facts(NamedTuple):
     numel_out: int
 
     @classmethod
-    def unpack(cls, data: bytes) -> "Facts":
-        return cls(*msgpack.unpackb(data))
+    def unpack(cls, data: bytes) -> "Summary":
+        return msgspec.msgpack.decode(data, type=cls)
 
 
 class Spec(NamedTuple):
-    name: str
+    collective: Collective
     forms: tuple[Form, ...] = ()
     numel_in: int = 0
     numel_out: int = 0
@@ -51,21 +56,25 @@ class Spec(NamedTuple):
     tag: int = 0
     backend: str | None = None  # None for the engine
 
+    @property
+    def name(self) -> str:
+        return self.collective.name
+
     def signature(self) -> int:
         """Equal on ranks whose calls belong together."""
         name = self.name.replace("recv", "send")
-        counts = None if self.name == "all_to_all" else self.counts  # the engine checks each block's length
+        counts = None if self.collective is ALL_TO_ALL else self.counts  # the engine checks each block's length
         return digest((name, self.forms, self.op, self.root, self.keys, self.ties, counts, self.backend))
 
     def pair(self, rank: int) -> tuple[int, int] | None:
         """The sender and the receiver of `rank`'s message; None for a collective."""
         if self.peer < 0:
             return None
-        return (rank, self.peer) if self.name.startswith("send") else (self.peer, rank)
+        return (rank, self.peer) if self.collective.kind is CallKind.SEND else (self.peer, rank)
 
-    def facts(self) -> Facts:
+    def summary(self) -> Summary:
         dtypes = ", ".join(dict.fromkeys(form.dtype for form in self.forms))[:_LONGEST_TEXT]
-        return Facts(self.name, self._text(), dtypes, self.numel_in, self.numel_out)
+        return Summary(self.name, self._text(), dtypes, self.numel_in, self.numel_out)
 
     def _text(self) -> str:
         parts = [str(form) for form in self.forms]
@@ -73,11 +82,11 @@ class Spec(NamedTuple):
             named = [f"{key!r}: {part}" for key, part in zip(self.keys, parts, strict=True)]
             parts = ["{" + _cut(", ".join(named + [f"{key!r}: same as {twin!r}" for key, twin in self.ties])) + "}"]
         options: dict[str, object] = {"op": self.op, "root": self.root}
-        if self.forms and (VARIES in self.forms[0].shape or self.name == "reduce_scatter"):
-            options["send_counts" if self.name == "all_to_all" else "counts"] = self.counts
+        if self.forms and (VARIES in self.forms[0].shape or self.collective is REDUCE_SCATTER):
+            options["send_counts" if self.collective is ALL_TO_ALL else "counts"] = self.counts
             options["recv_counts"] = self.recv_counts
         if self.peer >= 0:
-            options |= {"dst" if self.name.startswith("send") else "src": self.peer, "tag": self.tag}
+            options |= {"dst" if self.collective.kind is CallKind.SEND else "src": self.peer, "tag": self.tag}
         options["backend"] = self.backend
         parts += [f"{name}={_cut(str(value))}" for name, value in options.items() if value is not None]
         return f"{self.name}({', '.join(parts)})"

@@ -37,7 +37,7 @@ class Device:
         if not self.nccl.available:
             raise DeviceError(f"rank {rank} has CuPy, but CuPy cannot load NCCL. {WHICH_EXTRA}")
         self.current = on_device(ordinal)
-        self.spare_events: list[Any] = []  # making and freeing one would each give up the GIL
+        self._spare_events: list[Any] = []  # making and freeing one would each give up the GIL
 
     def place(self) -> list[str]:
         """Equal for two ranks that NCCL takes to be on one GPU."""
@@ -59,9 +59,12 @@ class Device:
     def event(self) -> Any:
         """With the device current."""
         try:
-            return self.spare_events.pop()
+            return self._spare_events.pop()
         except IndexError:
             return self.cupy.cuda.Event(disable_timing=True)
+
+    def recycle(self, events: list[Any]) -> None:
+        self._spare_events += events
 
     def mark(self, streams: Iterable[int]) -> list[Any]:
         """An event for each stream, which follows all that it holds now."""

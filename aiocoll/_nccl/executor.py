@@ -1,6 +1,5 @@
 """Runs one group's GPU calls: on its device's launcher, with a stream for each communicator."""
 
-import asyncio
 import collections
 import contextlib
 import logging
@@ -9,19 +8,19 @@ import weakref
 from typing import Any, NamedTuple
 
 from .. import _engine
-from .._backends.executor import GroupContext, Job, Offload
-from .._engine.codes import Cause
-from .._model.arrays import Array, producer_stream
+from .._backends.executor import Executor, ExecutorContext
+from .._backends.job import Job
+from .._engine import Cause
+from .._model.arrays import Array
 from .._model.cuda import check, current_ordinal, is_busy
 from .._model.spec import Spec
-from .._runtime.communicator import Mesh
 from ..errors import DeviceError
 from .communicators import Communicators, Pair, refuse_shared_gpu
 from .device import Device
 from .job import GpuJob
 from .launch import Launch, direct_call
 from .launcher import Launcher, join_launcher, leave_launcher
-from .poison import Spoiler
+from .poison import Poisoner
 
 log = logging.getLogger("aiocoll")
 
@@ -35,51 +34,50 @@ class _InFlight(NamedTuple):
     event: Any
 
 
-class _Lane:
+class _Pipeline:
     """The calls in flight on one communicator. Only the launcher changes it."""
 
-    def __init__(self, offload: "NcclOffload", pair: Pair) -> None:
-        self.pair, self._offload = pair, offload
+    def __init__(self, executor: "NcclExecutor", pair: Pair) -> None:
+        self.pair, self._executor = pair, executor
         self.stream: Any = None
         self.calls: collections.deque[_InFlight] = collections.deque()
         self.events: list[int] = []
 
     def launch(self, job: GpuJob, op: int) -> None:
-        self._offload.launch(self, job, op)
+        self._executor.launch(self, job, op)
 
     def advance(self, finished: int, error: int) -> None:
-        self._offload.advance(self, finished, error)
+        self._executor.advance(self, finished, error)
 
     def jobs(self) -> list[GpuJob]:
         """From any thread."""
         return [job for call in self.calls.copy() if (job := call.job()) is not None]
 
 
-class NcclOffload(Offload):
+class NcclExecutor(Executor):
     ordered = True
 
     _device: Device
     _launcher: Launcher
 
-    def __init__(self, mesh: Mesh) -> None:
-        super().__init__("nccl", mesh)
-        context = GroupContext(mesh)
-        self._default = current_ordinal() if context.device is None else context.device
-        self._communicators = Communicators(context)
-        self._lanes: dict[Pair, _Lane] = {}
-        self._spoiler: Spoiler | None = None
-        self._bound = self._spoiled = False
+    def __init__(self, context: ExecutorContext) -> None:
+        super().__init__("nccl", context)
+        self._default = current_ordinal() if context.shared.device is None else context.shared.device
+        self._communicators = Communicators(context.shared)
+        self._pipelines: dict[Pair, _Pipeline] = {}
+        self._poisoner: Poisoner | None = None
+        self._bound = self._poisoned = False
 
     def _bind(self, ordinal: int) -> None:
         """The first device that the group needs is its device for good."""
-        mesh, device = self._mesh, Device(ordinal, self._mesh.rank)
+        own_id, device = self._context.group_id, Device(ordinal, self._rank)
         with self._lock:
             if self._bound or self.broken:
                 return
-            self._device, self._launcher = device, join_launcher(ordinal, mesh.id, mesh.rank)
+            self._device, self._launcher = device, join_launcher(ordinal, own_id, self._rank)
             self._bound = True
         # Ranks in one process would wait for each other on the one launcher, and so never compare their GPUs.
-        sharing = [rank for group_id, rank in self._launcher.ranks.copy() if group_id == mesh.id]
+        sharing = [rank for group_id, rank in self._launcher.ranks.copy() if group_id == own_id]
         refuse_shared_gpu(sharing, [tuple(device.place())] * len(sharing))
 
     def _connect(self) -> None:
@@ -89,145 +87,134 @@ class NcclOffload(Offload):
                 self._communicators.get(self._device, None)
 
     def _job(self, spec: Spec, inputs: list[Array], outputs: list[Array], snapshot: bool, orders_streams: bool) -> Job:
-        producers = []
+        self._check_support(Launch, spec)
         for array in inputs + outputs:
             if not array.data.dtype.isnative:
                 raise TypeError("an array on a GPU must be in this machine's byte order")
-            if (stream := producer_stream(array)) is not None:
-                producers.append(stream)
         ordinal = (inputs or outputs)[0].device
         assert ordinal is not None
         if not self._bound and not self.broken:
             self._bind(ordinal)
         if self.broken:  # the engine will fail it
-            return Job(_engine.Port(), spec, inputs, outputs, snapshot)
+            return Job(_engine.EventQueue(), spec, inputs, outputs, snapshot)
         device = self._device
         if device.ordinal != ordinal:
             raise DeviceError(
-                f"rank {self._mesh.rank} gave {spec.name} an array on CUDA device {ordinal}, but uses device "
+                f"rank {self._rank} gave {spec.name} an array on CUDA device {ordinal}, but uses device "
                 f"{device.ordinal} in this group. Move the array there, or make a group for each device."
             )
-        job, pair = GpuJob(self._launcher.port, spec, inputs, outputs, snapshot), spec.pair(self._mesh.rank)
-        job.gpu = device
-        job.lane = self._lanes.get(pair) or self._lanes.setdefault(pair, _Lane(self, pair))
-        if orders_streams:  # not after CuPy's stream too: that is the default one, which a side stream is to overlap
-            job.orders_streams, job.streams = True, {device.torch_stream()}
-        else:
-            job.cupy_stream = device.cupy.cuda.get_current_stream(ordinal)
-            job.streams = {job.cupy_stream.ptr, *device.torch_streams(), *producers}
-        job.marks = device.mark(job.streams)
+        pair = spec.pair(self._rank)
+        pipeline = self._pipelines.get(pair) or self._pipelines.setdefault(pair, _Pipeline(self, pair))
+        job = GpuJob(self._launcher.queue, spec, inputs, outputs, snapshot)
+        job.place_after_caller(device, pipeline, orders_streams)
         return job
 
-    def launch(self, lane: _Lane, job: GpuJob, op: int) -> None:
+    def launch(self, pipeline: _Pipeline, job: GpuJob, op: int) -> None:
         if not self._admit(job, op):
             return
         try:
-            self._enqueue(lane, job)
-            lane.calls.append(_InFlight(op, weakref.ref(job), job.finish))
-            lane.events.append(job.finish.ptr)
-            job.launched = True
+            event = self._enqueue(pipeline, job)
+            pipeline.calls.append(_InFlight(op, weakref.ref(job), event))
+            pipeline.events.append(event.ptr)
+            job.mark_launched(event)
         except BaseException as error:  # the call then ends once the group has been aborted
             self._fail(job, error)
         finally:
             self._leave()
-        if job.on_launch is not None:
-            job.on_launch()
+        job.on_launch()
 
-    def _enqueue(self, lane: _Lane, job: GpuJob) -> None:
-        device, mesh = self._device, self._mesh
-        cupy, guarded = device.cupy, job.orders_streams and mesh.size > 1
-        if guarded and self._spoiler is None:
-            self._spoiler = Spoiler(cupy)
-            mesh.core.flag_faults_at(self._spoiler.alarm)
-        if lane.stream is None:
-            if lane.pair is None:  # even if this rank has nothing to move, since making it takes every rank
+    def _enqueue(self, pipeline: _Pipeline, job: GpuJob) -> Any:
+        """Returns the event behind its kernels."""
+        device = self._device
+        cupy, guarded = device.cupy, job.orders_streams and self._size > 1
+        if guarded and self._poisoner is None:
+            self._poisoner = Poisoner(cupy)
+            self._core.flag_faults_at(self._poisoner.alarm)
+        if pipeline.stream is None:
+            if pipeline.pair is None:  # even if this rank has nothing to move, since making it takes every rank
                 self._communicators.get(device, None)
             # It does not wait for the default stream, and goes ahead of kernels that fill the GPU: peers wait for it.
-            lane.stream = cupy.cuda.Stream(non_blocking=True, priority=-1)
-        stream = lane.stream
+            pipeline.stream = cupy.cuda.Stream(non_blocking=True, priority=-1)
+        stream = pipeline.stream
         for mark in job.marks:
             stream.wait_event(mark)
-        if call := direct_call(job, mesh.size):
+        if call := direct_call(job, self._size):
             self._communicators.get(device, None).enqueue([call], stream.ptr)
         else:
             with stream:
-                launch = Launch(device, mesh.rank, mesh.size, self._communicators, lane.pair, stream.ptr)
+                launch = Launch(device, self._rank, self._size, self._communicators, pipeline.pair, stream.ptr)
                 self._perform(job, launch)
                 launch.flush()
-        if guarded and self._spoiler is not None:
+        if guarded and self._poisoner is not None:
             with stream:
                 for output in job.outputs:
-                    self._spoiler.guard(output)
+                    self._poisoner.guard(output)
         (event := device.event()).record(stream)
-        job.finish = event
+        return event
 
-    def advance(self, lane: _Lane, finished: int, error: int) -> None:
+    def advance(self, pipeline: _Pipeline, finished: int, error: int) -> None:
         """Confirm the calls whose kernels have run, all at once."""
         try:
             check(error, "running a call")
-            self._communicators.verify(lane.pair)
+            self._communicators.verify(pipeline.pair)
         except Exception as raised:
-            if (job := lane.calls[0].job()) is not None:
+            if (job := pipeline.calls[0].job()) is not None:
                 self._fail(job, raised)
-            job, finished = None, len(lane.calls) if error else finished  # after CUDA's error, nothing runs any more
-        if self._spoiler is not None and not self._mesh.core.working():
-            self._spoiled |= any(job.followed for job in lane.jobs())
-        ops = [self._retire(lane.calls.popleft()) for _ in range(finished)]
-        del lane.events[:finished]
+            job, finished = (
+                None,
+                len(pipeline.calls) if error else finished,
+            )  # after CUDA's error, nothing runs any more
+        if self._poisoner is not None and not self._core.working():
+            self._poisoned |= any(job.followed for job in pipeline.jobs())
+        ops = [self._retire(pipeline.calls.popleft()) for _ in range(finished)]
+        del pipeline.events[:finished]
         if ops:
-            self._mesh.core.release(ops)
+            self._core.release(ops)
 
     def _retire(self, call: _InFlight) -> int:
         if (job := call.job()) is not None:
-            job.finish = None
-            self._device.spare_events += job.marks
-        self._device.spare_events.append(call.event)
+            job.retire()
+        self._device.recycle([call.event])
         return call.op
 
     def _in_flight(self) -> list[GpuJob]:
-        return [job for lane in list(self._lanes.values()) for job in lane.jobs()]
+        return [job for pipeline in list(self._pipelines.values()) for job in pipeline.jobs()]
 
     def _log_delay(self) -> None:
         """The engines see only that every rank has called. Whose GPU is late, only that rank knows."""
-        if self._mesh.fault().cause not in (Cause.TIMEOUT, Cause.CANCEL):
+        if self._faults.fault().cause not in (Cause.TIMEOUT, Cause.CANCEL):
             return
-        oldest = [jobs[0] for lane in list(self._lanes.values()) if (jobs := lane.jobs())]
+        oldest = [jobs[0] for pipeline in list(self._pipelines.values()) if (jobs := pipeline.jobs())]
         if late := next((job for job in oldest if job.is_behind_caller()), None):
             log.error(
                 'rank %d: its GPU had not begun %s in group "%s": kernels queued before that call were still running',
-                self._mesh.rank,
+                self._rank,
                 late.spec.name,
-                self._mesh.name,
+                self._faults.reporter.group,
             )
 
-    def _log_spoiling(self) -> None:
-        if self._spoiler is not None and (any(job.followed for job in self._in_flight()) or self._spoiled):
+    def _log_poisoning(self) -> None:
+        if self._poisoner is not None and (any(job.followed for job in self._in_flight()) or self._poisoned):
             log.error(
                 "rank %d: the group broke during a GPU call whose wait() had returned. Its output is now NaN (-1 in "
                 "integers), and the group's next call raises. The cause: %s",
-                self._mesh.rank,
-                self._mesh.error(),
+                self._rank,
+                self._faults.error(),
             )
 
     def _abort(self) -> None:
         try:
             self._log_delay()
-            self._log_spoiling()
+            self._log_poisoning()
         finally:  # even if a log handler fails
-            if self._spoiler is not None:
+            if self._poisoner is not None:
                 self._await_alarms()
             self._communicators.abort()
 
     def _await_alarms(self) -> None:
         """An aborted kernel feeds its peers, so their engines must first have heard of the fault, and raised theirs."""
-        mesh = self._mesh
-
-        async def meet() -> None:
-            mesh.tell("alarm raised", None)
-            await asyncio.wait_for(mesh.collect("alarm raised"), ALARM_PATIENCE)
-
         with contextlib.suppress(Exception):
-            mesh.node.thread.submit(meet()).result()
+            self._context.meet("alarm raised", ALARM_PATIENCE)
 
     def _becomes_idle(self, deadline: float) -> bool:
         if not super()._becomes_idle(deadline):
@@ -235,8 +222,8 @@ class NcclOffload(Offload):
         if not self._bound:
             return True
         with self._device.current:
-            for lane in list(self._lanes.values()):
-                while lane.stream is not None and is_busy(lane.stream.ptr):
+            for pipeline in list(self._pipelines.values()):
+                while pipeline.stream is not None and is_busy(pipeline.stream.ptr):
                     if time.monotonic() > deadline:
                         return False
                     time.sleep(DRAIN_CHECK)
@@ -252,7 +239,7 @@ class NcclOffload(Offload):
         log.error(
             "rank %d: its GPU is still busy, so an aborted call has yet to run, and may then write to its arrays. Use "
             "them on the stream that was current at the call, which waits for that, or synchronise the device first.",
-            self._mesh.rank,
+            self._rank,
         )
 
     def _close(self, stuck: bool) -> None:
@@ -260,9 +247,9 @@ class NcclOffload(Offload):
             return
         # Not destroy, which waits for the host's other ranks. The peers have confirmed every call, so nothing is lost.
         self._communicators.abort()
-        leave_launcher(self._device.ordinal, self._mesh.id, self._mesh.rank)
-        lanes, self._lanes = self._lanes, {}
+        leave_launcher(self._device.ordinal, self._context.group_id, self._rank)
+        pipelines, self._pipelines = self._pipelines, {}
         with self._device.current:
-            for lane in lanes.values():
-                if lane.stream is not None:  # the pool would keep its scratch memory for a stream that is gone
-                    self._device.cupy.get_default_memory_pool().free_all_blocks(lane.stream)
+            for pipeline in pipelines.values():
+                if pipeline.stream is not None:  # the pool would keep its scratch memory for a stream that is gone
+                    self._device.cupy.get_default_memory_pool().free_all_blocks(pipeline.stream)

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from .._backends.executor import Job
+from .._backends.job import Job
+from .._model.arrays import producer_stream
 from .._model.cuda import is_pending
 from .device import Device
 
 
-class Lane(Protocol):
+class Pipeline(Protocol):
     """One communicator's calls in flight, as the launcher sees them. No method raises."""
 
     events: list[int]  # behind each call, in order
@@ -24,20 +25,40 @@ class GpuJob(Job):
     `follow` it.
     """
 
-    gpu: Device
-    lane: Lane
-    streams: set[int]
     cupy_stream: Any = None  # keeps that one of `streams` alive; torch never frees its own
-    marks: list[Any]
     finish: Any = None  # the event behind its kernels, until they have run
-
     orders_streams = launched = followed = False
-    on_launch: Callable[[], object] | None = None
+    on_launch: Callable[[], object] = staticmethod(lambda: None)  # also called if launching fails
 
-    def follow(self) -> None:
-        """Make torch's current stream wait for it."""
-        self.followed = True
-        self.go_before(self.gpu.torch_stream())
+    def place_after_caller(self, gpu: Device, pipeline: Pipeline, orders_streams: bool) -> None:
+        """In the caller's thread."""
+        self.gpu, self.pipeline, self.orders_streams = gpu, pipeline, orders_streams
+        if orders_streams:  # not after CuPy's stream too: that is the default one, which a side stream is to overlap
+            self.streams = {gpu.torch_stream()}
+        else:
+            self.cupy_stream = gpu.cupy.cuda.get_current_stream(gpu.ordinal)
+            producers = [stream for x in self.inputs + self.outputs if (stream := producer_stream(x)) is not None]
+            self.streams = {self.cupy_stream.ptr, *gpu.torch_streams(), *producers}
+        self.marks = gpu.mark(self.streams)
+
+    def when_launched(self, callback: Callable[[], object]) -> None:
+        self.on_launch = callback
+
+    def mark_launched(self, finish: Any) -> None:
+        self.finish, self.launched = finish, True
+
+    def retire(self) -> None:
+        self.finish = None
+        self.gpu.recycle(self.marks)
+
+    def follow(self) -> bool:
+        """Make torch's current stream wait for it. Returns whether that lets it give up its arrays."""
+        self.followed, stream = True, self.gpu.torch_stream()
+        self.go_before(stream)
+        # torch reuses freed memory on the stream that allocated it, which is safe only if that one has waited.
+        if safe := stream in self.streams:
+            self.inputs = self.outputs = []
+        return safe
 
     def go_before(self, stream: int) -> None:
         if (event := self.finish) is not None:

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from .._model.collectives import ALL_REDUCE
 from ..backend import Array, Backend
 from .communicators import Call, Communicators, Pair
 from .device import Device
@@ -17,7 +18,7 @@ FOLD_BYTES = 64 << 20  # of scratch memory, for a reduction that NCCL lacks
 def direct_call(job: GpuJob, size: int) -> Call | None:
     """The NCCL call for an all-reduce of one array in place, if it needs no `Launch`. Most calls are such."""
     spec = job.spec
-    if spec.name != "all_reduce" or job.inputs or len(job.outputs) != 1 or not spec.numel_out:
+    if spec.collective is not ALL_REDUCE or job.inputs or len(job.outputs) != 1 or not spec.numel_out:
         return None
     data, recipe = job.outputs[0].data, recipe_for(job.outputs[0].dtype, spec.op, size)
     if recipe.encode or recipe.decode or recipe.fold or not data.flags.c_contiguous:

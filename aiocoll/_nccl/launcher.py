@@ -1,6 +1,6 @@
 """The one thread that launches on a GPU, for all groups and messages, and notices when kernels end.
 
-NCCL deadlocks if two ranks launch on their communicators in different orders. Jobs reach this thread's port in an order
+NCCL deadlocks if two ranks launch on their communicators in different orders. Jobs reach this thread in an order
 that all ranks share (see launch_order.h), so it may block in a launch: the peers come to that one too.
 """
 
@@ -9,10 +9,10 @@ import threading
 import weakref
 
 from .. import _engine
-from .._backends.executor import ready_jobs
+from .._backends.job import ready_jobs
 from .._base import at_exit
 from .._model.cuda import event_query, ignore_captures, on_device
-from .job import GpuJob, Lane
+from .job import GpuJob, Pipeline
 
 # A launch blocks once the driver's queue is full, and a communicator should not be aborted with a thread inside it.
 MOST_IN_FLIGHT = 64
@@ -25,10 +25,10 @@ class Launcher:
     """Shared by the groups on its device, and ends with the last of them."""
 
     def __init__(self, ordinal: int) -> None:
-        self.port, self._ordinal, self._query = _engine.Port(), ordinal, event_query()
+        self.queue, self._ordinal, self._query = _engine.EventQueue(), ordinal, event_query()
         self.ranks: set[tuple[str, int]] = set()  # that use it, each with its group's id
         self._waiting: collections.deque[tuple[weakref.ref[GpuJob], int]] = collections.deque()
-        self._busy: dict[Lane, None] = {}
+        self._busy: dict[Pipeline, None] = {}
         self._thread = threading.Thread(target=self._serve, name="aiocoll-launcher", daemon=True)
         self._stopping = False
         self._thread.start()
@@ -36,14 +36,14 @@ class Launcher:
     def stop(self) -> None:
         self._stopping = True
         if self._thread.is_alive():  # which it is not in a forked child
-            self.port.interrupt()
+            self.queue.interrupt()
             self._thread.join(STOP_PATIENCE)
 
     def _serve(self) -> None:
         with on_device(self._ordinal):
             ignore_captures()
             while True:
-                self._waiting += ready_jobs(self.port, 0)
+                self._waiting += ready_jobs(self.queue, 0)
                 if self._stopping:
                     return
                 more = self._launch_some()
@@ -51,11 +51,11 @@ class Launcher:
 
     def _watch(self, seconds: float) -> None:
         busy = list(self._busy)
-        progress = self.port.watch(self._query, [lane.events for lane in busy], seconds)
-        for lane, (finished, error) in zip(busy, progress, strict=True):
-            lane.advance(finished, error)
-            if not lane.events:
-                del self._busy[lane]
+        progress = self.queue.watch(self._query, [pipeline.events for pipeline in busy], seconds)
+        for pipeline, (finished, error) in zip(busy, progress, strict=True):
+            pipeline.advance(finished, error)
+            if not pipeline.events:
+                del self._busy[pipeline]
 
     def _launch_some(self) -> bool:
         """Whether more could be launched now."""
@@ -64,11 +64,11 @@ class Launcher:
                 return False
             reference, op = self._waiting[0]
             if (job := reference()) is not None:  # or its group broke, and has let it go
-                if len(job.lane.events) >= MOST_IN_FLIGHT:
+                if len(job.pipeline.events) >= MOST_IN_FLIGHT:
                     return False
-                job.lane.launch(job, op)
-                if job.lane.events:
-                    self._busy[job.lane] = None
+                job.pipeline.launch(job, op)
+                if job.pipeline.events:
+                    self._busy[job.pipeline] = None
             self._waiting.popleft()
         return True
 

@@ -1,4 +1,4 @@
-"""Spoils an aborted call's output on the GPU itself, since kernels that follow the call will read it in any case."""
+"""Poisons an aborted call's output on the GPU itself, since kernels that follow the call will read it in any case."""
 
 import ctypes
 from typing import Any
@@ -17,7 +17,7 @@ extern "C" __global__ void spoil(const volatile int* raised, char* data, long lo
 """
 
 
-class Spoiler:
+class Poisoner:
     """All bits set is a NaN in every width."""
 
     def __init__(self, cupy: Any) -> None:
@@ -27,7 +27,7 @@ class Spoiler:
         ctypes.c_int.from_address(self.alarm).value = 0
 
     def guard(self, output: Array) -> None:
-        """Launch, on the current stream, what spoils this flat array if the alarm has been raised by then."""
+        """Launch, on the current stream, what poisons this flat array if the alarm has been raised by then."""
         data = output.data
         if data.size:
             facts = self.alarm, data.data.ptr, data.size, data.itemsize, data.strides[0]

@@ -11,7 +11,8 @@ from typing import Any
 
 from .._base.values import MAX_RANKS
 from .addresses import host_of, is_loopback, show
-from .handshake import OUT_OF_DESCRIPTORS, challenge, is_shortage, out_of_descriptors, prepare
+from .handshake import Credentials, challenge, out_of_descriptors
+from .sockets import OUT_OF_DESCRIPTORS, is_shortage, prepare
 
 log = logging.getLogger("aiocoll")
 
@@ -29,13 +30,13 @@ class Acceptor:
     def __init__(
         self,
         sock: socket.socket,
-        token: str | None,
+        credentials: Credentials,
         service: str,
         serve: Callable[[socket.socket], Coroutine[Any, Any, object]],
         on_shortage: Callable[[OSError], object] = lambda _: None,
     ) -> None:
         self._on_shortage = on_shortage
-        self._sock, self._token, self._service, self._serve = sock, token, service, serve
+        self._sock, self._credentials, self._service, self._serve = sock, credentials, service, serve
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
         self._unproven: dict[asyncio.Task[Any], tuple[float, socket.socket]] = {}  # oldest first
@@ -47,7 +48,11 @@ class Acceptor:
         # A loop that ends cancels its tasks: this one then frees the port.
         self._lifetime = self._loop.create_task(asyncio.Event().wait())
         self._lifetime.add_done_callback(lambda _: self.close())
-        if not token and sock.family != socket.AF_UNIX and not is_loopback(host := host_of(sock.getsockname())):
+        if (
+            not credentials.token
+            and sock.family != socket.AF_UNIX
+            and not is_loopback(host := host_of(sock.getsockname()))
+        ):
             log.warning(
                 "the %s listens on %s without a token, so anyone who can reach it can join or disturb the job. "
                 "Set AIOCOLL_TOKEN to the same secret everywhere.",
@@ -129,7 +134,7 @@ class Acceptor:
         try:
             prepare(sock)
             async with asyncio.timeout(HANDSHAKE_TIMEOUT):
-                if not await challenge(sock, self._token, self._service):
+                if not await challenge(sock, self._credentials, self._service):
                     return
         except OSError:
             return

@@ -15,29 +15,28 @@ waits; shared memory one segment for each sender, whoever is to read it. If any 
 spans that a rank uses must be the same or disjoint, so that cutting keeps the dependencies.
 """
 
-import enum
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
+
+from .._engine import Buffer
 
 WHOLE = -1  # the length of a span whose size only the sender knows
 
 
-class Buffer(enum.IntEnum):
-    IN = 0  # the caller's input; never written, though it may be the same memory as OUT
-    OUT = 1
-    SCRATCH = 2  # held whole for the call, so only for small arrays
-    WINDOW = 3  # the offset numbers a block of which only the segments in flight are held
-    BLOB = 4  # the offset numbers a buffer that takes the size of what it receives
-    LAUNCH_TIME = 5  # stands for IN and OUT where ranks agree on a GPU call's place in the launch order
-
-
 class Span(NamedTuple):
-    """Offset and length are in elements."""
+    """Part of a buffer. Offset and length are in elements.
+
+    - IN is the caller's input. It is never written, though it may be the same memory as OUT, the caller's output.
+    - SCRATCH is held whole for the call, so it is only for small arrays.
+    - In WINDOW the offset numbers a block of which only the segments in flight are held.
+    - In BLOB the offset numbers a buffer that takes the size of what it receives.
+    - LAUNCH_TIME stands for IN and OUT where ranks agree on a GPU call's place in the launch order.
+    """
 
     buffer: Buffer
     offset: int
     length: int
-    wide: bool = False  # a window that holds 16-bit floats as float32, and is sent so: see widening.py
+    encoded: bool = False  # a window that is held and sent in the call's codec, not in its dtype: see widening.py
 
 
 class Send(NamedTuple):

@@ -1,25 +1,27 @@
 """Turns a kind of call into what the engine runs."""
 
+import functools
 import itertools
 import math
 from typing import Any, NamedTuple
 
-import msgpack
+import msgspec
 
 from .. import _engine
-from .._engine.codes import COLLECTIVE, RECEIVE, SEND
+from .._engine import Buffer, CallKind, TaskKind
+from .._model.collectives import ALL_TO_ALL, RECV_OBJECT, Payload
 from .._model.spec import VARIES, Spec, digest
 from . import tuning
-from .plan import WHOLE, Buffer, Copy, Layout, Receive, Reduce, Send, Span, Task
-from .widening import needs_widening
+from .plan import WHOLE, Copy, Layout, Receive, Reduce, Send, Span, Task
+from .widening import codec_for
 
+_TASK_KINDS = {Send: TaskKind.SEND, Receive: TaskKind.RECEIVE, Reduce: TaskKind.REDUCE, Copy: TaskKind.COPY}
 COUNT_BYTES = 8  # a backend's uneven all_to_all first swaps its counts
 
 
 class Program(NamedTuple):
     call: _engine.Call
     spec: Spec
-    algorithm: str
 
 
 class _Stage(NamedTuple):
@@ -35,11 +37,14 @@ def compile_call(
 ) -> Program:
     """With a `backend` the engine only matches the call and, if it is `ordered`, places it in a GPU's launch order."""
     spec = spec._replace(backend=backend)
-    kind = COLLECTIVE if spec.peer < 0 else SEND if spec.name.startswith("send") else RECEIVE
-    facts, held = msgpack.packb(spec.facts()), spec.backend is not None
+    kind, summary, into_blob = (
+        spec.collective.kind,
+        msgspec.msgpack.encode(spec.summary()),
+        spec.collective is RECV_OBJECT,
+    )
     stream = digest((group_id, spec.pair(rank))) if ordered else None
-    call = _engine.Call(kind, spec.signature(), facts, spec.peer, spec.tag, spec.name == "recv_object", held, stream)
-    stages = _stages(spec, rank, layout) if kind == COLLECTIVE else []
+    call = _engine.Call(kind, spec.signature(), summary, spec.peer, spec.tag, into_blob, backend is not None, stream)
+    stages = _stages(spec, rank, layout) if kind is CallKind.COLLECTIVE else []
     if stages and ordered:
         stages.append(_Stage(tuning.all_reduce(rank, layout, 1, 8), "uint64", 8, finds_launch_time=True))
     for stage in stages:
@@ -54,54 +59,39 @@ def compile_call(
             plan.depth,
             stage.dtype,
             op,
-            stage.choice.widened,
+            stage.choice.codec,
         )
-    return Program(call, spec, spec.backend or (stages[0].choice.name if stages else "mailbox"))
+    return Program(call, spec)
 
 
 def _stages(spec: Spec, rank: int, layout: Layout) -> list[_Stage]:
-    root, even = spec.root or 0, not any(VARIES in form.shape for form in spec.forms)
-    if spec.backend is not None and spec.name == "all_to_all" and not even:
+    collective, even = spec.collective, not any(VARIES in form.shape for form in spec.forms)
+    if spec.backend is not None and collective is ALL_TO_ALL and not even:
         counts = (COUNT_BYTES,) * len(layout)
         return [_Stage(tuning.all_to_all(rank, layout, counts, counts, False))]
-    if spec.name == "broadcast_object":
-        return [_Stage(tuning.broadcast_object(rank, layout, root))]
-    if spec.name in ("all_gather_object", "split", "dup"):
-        return [_Stage(tuning.all_gather_object(rank, layout))]
-    if spec.name == "gather_object":
-        return [_Stage(tuning.gather_object(rank, layout, root))]
-    if spec.backend is not None or not spec.forms:
-        return [_Stage(tuning.barrier(rank, layout))]
-    if spec.name == "all_reduce":
-        return _all_reduce_stages(spec, rank, layout)
-    if spec.name == "broadcast":
-        size = sum(math.prod(form.shape) * form.itemsize for form in spec.forms)
-        return [_Stage(tuning.broadcast(rank, layout, size, root))]
+    if collective not in tuning.CHOOSERS:
+        raise NotImplementedError(f"{spec.name} has no algorithm: it is missing from tuning.CHOOSERS")
+    if spec.backend is not None or (collective.payload is Payload.ARRAYS and not spec.forms):
+        return [_Stage(tuning.barrier(rank, layout))]  # there is nothing to move, but the calls must be matched
 
-    dtype, itemsize, _ = spec.forms[0]
-    narrow = needs_widening(dtype, spec.op)
-    if spec.name == "reduce":
-        return [_Stage(tuning.reduce(rank, layout, spec.numel_in, itemsize, root, narrow), dtype, itemsize)]
-    assert spec.counts is not None
-    if spec.name == "reduce_scatter":
-        elements = tuple(count * spec.row for count in spec.counts)
-        return [_Stage(tuning.reduce_scatter(rank, layout, elements, itemsize, narrow), dtype, itemsize)]
-    sizes = tuple(count * spec.row * itemsize for count in spec.counts)
-    if spec.name == "all_gather":
-        return [_Stage(tuning.all_gather(rank, layout, sizes))]
-    if spec.name == "all_to_all":
-        received = tuple(count * spec.row * itemsize for count in spec.recv_counts or spec.counts)
-        return [_Stage(tuning.all_to_all(rank, layout, sizes, received, even))]
-    return [_Stage((tuning.gather if spec.name == "gather" else tuning.scatter)(rank, layout, sizes, root))]
-
-
-def _all_reduce_stages(spec: Spec, rank: int, layout: Layout) -> list[_Stage]:
-    """Neighbours of one dtype are reduced as one array."""
-    stages, base = [], 0
+    choose = functools.partial(
+        tuning.CHOOSERS[collective], rank, layout, **({"root": spec.root} if collective.rooted else {})
+    )
+    if collective.payload is not Payload.ARRAYS:
+        return [_Stage(choose())]
+    if collective.has_blocks:
+        dtype, itemsize, _ = spec.forms[0]
+        unit = spec.row if collective.reduces else spec.row * itemsize
+        sizes = [tuple(rows * unit for rows in counts) for counts in (spec.counts, spec.recv_counts) if counts]
+        if collective.reduces:
+            return [_Stage(choose(*sizes, itemsize, codec=codec_for(spec, dtype)), dtype, itemsize)]
+        return [_Stage(choose(*sizes, even) if spec.recv_counts else choose(*sizes))]
+    if not collective.reduces:
+        return [_Stage(choose(sum(math.prod(form.shape) * form.itemsize for form in spec.forms)))]
+    stages, base = [], 0  # neighbours of one dtype are reduced as one array
     for (dtype, itemsize), forms in itertools.groupby(spec.forms, lambda form: (form.dtype, form.itemsize)):
         count = sum(math.prod(form.shape) for form in forms)
-        choice = tuning.all_reduce(rank, layout, count, itemsize, needs_widening(dtype, spec.op))
-        stages.append(_Stage(choice, dtype, itemsize, base))
+        stages.append(_Stage(choose(count, itemsize, codec=codec_for(spec, dtype)), dtype, itemsize, base))
         base += count * itemsize
     return stages
 
@@ -109,12 +99,12 @@ def _all_reduce_stages(spec: Spec, rank: int, layout: Layout) -> list[_Stage]:
 def _task(task: Task, stage: _Stage, divisor: int) -> tuple[Any, ...]:
     """As py_call.cpp reads it: (kind, delay, needs, span, peers sent to, inputs, divisor)."""
 
-    def in_bytes(span: Span) -> tuple[int, int, int, bool]:
+    def in_bytes(span: Span) -> tuple[Buffer, int, int, bool]:
         offset = span.offset if span.buffer in (Buffer.WINDOW, Buffer.BLOB) else span.offset * stage.itemsize
         callers = span.buffer in (Buffer.IN, Buffer.OUT)
         buffer = Buffer.LAUNCH_TIME if callers and stage.finds_launch_time else span.buffer
         size = WHOLE if span.length == WHOLE else span.length * stage.itemsize
-        return int(buffer), stage.base * callers + offset, size, span.wide
+        return buffer, stage.base * callers + offset, size, span.encoded
 
     step = task.step
     sources: tuple[Span | int, ...] = ()
@@ -124,7 +114,7 @@ def _task(task: Task, stage: _Stage, divisor: int) -> tuple[Any, ...]:
         sources = (step.peer if isinstance(step, Receive) else step.source,)
     span = in_bytes(step.span)
     return (
-        (Send, Receive, Reduce, Copy).index(type(step)),
+        _TASK_KINDS[type(step)],
         task.round * stage.choice.schedule.lag,
         task.needs,
         span,

@@ -1,13 +1,27 @@
 """Which algorithm runs a call, and in what segments: the one place for thresholds. All sizes here are in bytes.
 
 Every rank must choose alike, so a choice may rest only on what all of them know. Calls that reduce count in elements of
-`itemsize` bytes, and the others in bytes. They are `narrow` if partial results need more bits than the elements have.
+`itemsize` bytes, and the others in bytes. They take a `codec` if partial results need more bits than the elements.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
-from . import algorithms
-from .algorithms import Hosts, Tree, hosts_of
+from .._model import collectives
+from .algorithms.all_gather import bruck_all_gather, direct_all_gather, direct_all_gather_object, dissemination_barrier
+from .algorithms.all_reduce import (
+    direct_all_reduce,
+    doubling_all_reduce,
+    pairwise_all_reduce,
+    ring_all_reduce,
+    split_all_reduce,
+)
+from .algorithms.all_to_all import bruck_all_to_all, direct_all_to_all
+from .algorithms.gather import binomial_gather, binomial_scatter, direct_gather, direct_gather_object, direct_scatter
+from .algorithms.hosts import Hosts, hosts_of
+from .algorithms.parts import copy
+from .algorithms.reduce_scatter import direct_reduce_scatter, halving_reduce_scatter
+from .algorithms.trees import Tree, binomial, chain, tree_broadcast, tree_broadcast_object, tree_reduce
 from .plan import Layout, Plan, Schedule, schedule
 from .widening import WIDE_ITEMSIZE, widen
 
@@ -39,78 +53,74 @@ THROTTLED_SPIN = 50e-6  # under a quota of less than a core a rank, spinning spe
 class Choice(NamedTuple):
     name: str
     schedule: Schedule
-    widened: bool = False
+    codec: str = ""  # of the encoded spans in the schedule
 
 
-def all_reduce(rank: int, layout: Layout, count: int, itemsize: int, narrow: bool = False) -> Choice:
+def all_reduce(rank: int, layout: Layout, count: int, itemsize: int, codec: str = "") -> Choice:
     hosts, size = hosts_of(layout), count * itemsize
     if hosts.size == 1:
-        return _choice("copy", algorithms.copy(count), hosts, count, itemsize)
+        return _choice("copy", copy(count), hosts, count, itemsize)
     if len(hosts) == 1:
         if size * hosts.size <= DIRECT_READS:
-            return _choice("direct", algorithms.direct_all_reduce(rank, hosts, count), hosts, count, itemsize)
+            return _choice("direct", direct_all_reduce(rank, hosts, count), hosts, count, itemsize)
         block = -(-count // hosts.size)
-        return _choice("split", algorithms.split_all_reduce(rank, hosts, count), hosts, block, itemsize)
+        return _choice("split", split_all_reduce(rank, hosts, count), hosts, block, itemsize)
     if size <= max(DOUBLING_ARRAY, RING_BLOCK * len(hosts)):
-        plan = algorithms.doubling_all_reduce(rank, hosts, count)
-        return _reduction("doubling", plan, hosts, count, itemsize, narrow)
+        plan = doubling_all_reduce(rank, hosts, count)
+        return _reduction("doubling", plan, hosts, count, itemsize, codec)
     block = -(-count // (hosts.smallest * len(hosts)))
-    if narrow:  # a ring's partial results would travel wide, at twice the size
-        return _reduction(
-            "pairwise", algorithms.pairwise_all_reduce(rank, hosts, count), hosts, block, itemsize, narrow
-        )
-    return _choice("ring", algorithms.ring_all_reduce(rank, hosts, count), hosts, block, itemsize)
+    if codec:  # a ring's partial results would travel wide, at twice the size
+        return _reduction("pairwise", pairwise_all_reduce(rank, hosts, count), hosts, block, itemsize, codec)
+    return _choice("ring", ring_all_reduce(rank, hosts, count), hosts, block, itemsize)
 
 
-def reduce(rank: int, layout: Layout, count: int, itemsize: int, root: int, narrow: bool = False) -> Choice:
+def reduce(rank: int, layout: Layout, count: int, itemsize: int, root: int, codec: str = "") -> Choice:
     hosts, size = hosts_of(layout), count * itemsize
     if hosts.size == 1:
-        return _choice("copy", algorithms.copy(count), hosts, count, itemsize)
+        return _choice("copy", copy(count), hosts, count, itemsize)
     lanes = hosts.smallest if hosts.smallest >= LANES_HOST and size * hosts.largest > DIRECT_READS else 1
     name, tree = _tree(hosts, size)
     if len(hosts) == 1 and lanes > 1:
         name = "split"
-    plan = algorithms.tree_reduce(rank, hosts, count, root, tree, lanes)
-    return _reduction(name, plan, hosts, -(-count // lanes), itemsize, narrow)
+    plan = tree_reduce(rank, hosts, count, root, tree, lanes)
+    return _reduction(name, plan, hosts, -(-count // lanes), itemsize, codec)
 
 
-def reduce_scatter(rank: int, layout: Layout, counts: tuple[int, ...], itemsize: int, narrow: bool = False) -> Choice:
+def reduce_scatter(rank: int, layout: Layout, counts: tuple[int, ...], itemsize: int, codec: str = "") -> Choice:
     hosts, count = hosts_of(layout), sum(counts)
     if hosts.size == 1:
-        return _choice("copy", algorithms.copy(count), hosts, count, itemsize)
-    if _packs(hosts, count * itemsize) and not narrow:  # it copies partial results, so it cannot be widened
-        return _choice("halving", algorithms.halving_reduce_scatter(rank, hosts, counts), hosts, count, itemsize)
-    plan = algorithms.direct_reduce_scatter(rank, hosts, counts)
-    return _reduction("direct", plan, hosts, max(counts), itemsize, narrow)
+        return _choice("copy", copy(count), hosts, count, itemsize)
+    if _packs(hosts, count * itemsize) and not codec:  # it copies partial results, so it cannot be widened
+        return _choice("halving", halving_reduce_scatter(rank, hosts, counts), hosts, count, itemsize)
+    plan = direct_reduce_scatter(rank, hosts, counts)
+    return _reduction("direct", plan, hosts, max(counts), itemsize, codec)
 
 
 def broadcast(rank: int, layout: Layout, count: int, root: int) -> Choice:
     hosts = hosts_of(layout)
     name, tree = _tree(hosts, count)
-    return _choice(
-        name, algorithms.tree_broadcast(rank, hosts, count, root, tree), hosts, count, most=BROADCAST_SEGMENT
-    )
+    return _choice(name, tree_broadcast(rank, hosts, count, root, tree), hosts, count, most=BROADCAST_SEGMENT)
 
 
 def all_gather(rank: int, layout: Layout, counts: tuple[int, ...]) -> Choice:
     hosts = hosts_of(layout)
     if _packs(hosts, sum(counts)):
-        return _choice("bruck", algorithms.bruck_all_gather(rank, hosts, counts), hosts, sum(counts))
-    return _choice("direct", algorithms.direct_all_gather(rank, hosts, counts), hosts, max(counts))
+        return _choice("bruck", bruck_all_gather(rank, hosts, counts), hosts, sum(counts))
+    return _choice("direct", direct_all_gather(rank, hosts, counts), hosts, max(counts))
 
 
 def gather(rank: int, layout: Layout, counts: tuple[int, ...], root: int) -> Choice:
     hosts = hosts_of(layout)
     if _packs(hosts, sum(counts)):
-        return _choice("binomial", algorithms.binomial_gather(rank, hosts, counts, root), hosts, sum(counts))
-    return _choice("direct", algorithms.direct_gather(rank, hosts, counts, root), hosts, max(counts))
+        return _choice("binomial", binomial_gather(rank, hosts, counts, root), hosts, sum(counts))
+    return _choice("direct", direct_gather(rank, hosts, counts, root), hosts, max(counts))
 
 
 def scatter(rank: int, layout: Layout, counts: tuple[int, ...], root: int) -> Choice:
     hosts = hosts_of(layout)
     if _packs(hosts, sum(counts)):
-        return _choice("binomial", algorithms.binomial_scatter(rank, hosts, counts, root), hosts, sum(counts))
-    return _choice("direct", algorithms.direct_scatter(rank, hosts, counts, root), hosts, max(counts))
+        return _choice("binomial", binomial_scatter(rank, hosts, counts, root), hosts, sum(counts))
+    return _choice("direct", direct_scatter(rank, hosts, counts, root), hosts, max(counts))
 
 
 def all_to_all(
@@ -119,49 +129,49 @@ def all_to_all(
     """Unless the blocks are `even`, a rank knows only its own counts, and they must not sway the choice."""
     hosts, block = hosts_of(layout), send_counts[0]
     if even and len(hosts) >= BRUCK_HOSTS and block <= BRUCK_BLOCK and _packs(hosts, block * hosts.size):
-        return _choice("bruck", algorithms.bruck_all_to_all(rank, hosts.size, block), hosts, block * hosts.size)
-    plan = algorithms.direct_all_to_all(rank, send_counts, recv_counts)
+        return _choice("bruck", bruck_all_to_all(rank, hosts.size, block), hosts, block * hosts.size)
+    plan = direct_all_to_all(rank, send_counts, recv_counts)
     return _choice("direct", plan, hosts, block if even else None)
 
 
 def barrier(rank: int, layout: Layout) -> Choice:
     hosts = hosts_of(layout)
     name = "direct" if len(hosts) == 1 else "dissemination"
-    return _choice(name, algorithms.dissemination_barrier(rank, hosts), hosts, 0)
+    return _choice(name, dissemination_barrier(rank, hosts), hosts, 0)
 
 
 def broadcast_object(rank: int, layout: Layout, root: int) -> Choice:
     hosts = hosts_of(layout)
     name, tree = _tree(hosts, 0)  # only the root knows the size, and most objects are small
-    return _choice(name, algorithms.tree_broadcast_object(rank, hosts, root, tree), hosts, None)
+    return _choice(name, tree_broadcast_object(rank, hosts, root, tree), hosts, None)
 
 
 def all_gather_object(rank: int, layout: Layout) -> Choice:
     hosts = hosts_of(layout)
-    return _choice("direct", algorithms.direct_all_gather_object(rank, hosts), hosts, None)
+    return _choice("direct", direct_all_gather_object(rank, hosts), hosts, None)
 
 
 def gather_object(rank: int, layout: Layout, root: int) -> Choice:
     hosts = hosts_of(layout)
-    return _choice("direct", algorithms.direct_gather_object(rank, hosts, root), hosts, None)
+    return _choice("direct", direct_gather_object(rank, hosts, root), hosts, None)
 
 
 def _tree(hosts: Hosts, size: int) -> tuple[str, Tree]:
     if len(hosts) == 1:
-        return "direct", algorithms.binomial
+        return "direct", binomial
     if size >= CHAIN_PER_HOST * len(hosts):
-        return "chain", algorithms.chain
-    return "binomial", algorithms.binomial
+        return "chain", chain
+    return "binomial", binomial
 
 
 def _packs(hosts: Hosts, size: int) -> bool:
     return len(hosts) >= PACKED_HOSTS and size <= PACKED_ARRAY
 
 
-def _reduction(name: str, plan: Plan, hosts: Hosts, longest: int, itemsize: int, narrow: bool) -> Choice:
-    if not narrow or len(hosts) == 1 or hosts.size == 2:  # one host, or two ranks, reduce in a single step
+def _reduction(name: str, plan: Plan, hosts: Hosts, longest: int, itemsize: int, codec: str) -> Choice:
+    if not codec or len(hosts) == 1 or hosts.size == 2:  # one host, or two ranks, reduce in a single step
         return _choice(name, plan, hosts, longest, itemsize)
-    return _choice(name, widen(plan), hosts, longest, WIDE_ITEMSIZE)._replace(widened=True)
+    return _choice(name, widen(plan), hosts, longest, WIDE_ITEMSIZE)._replace(codec=codec)
 
 
 def _choice(
@@ -177,6 +187,23 @@ def _choice(
     if longest is not None and longest <= segment:
         return Choice(name, schedule(plan, max(1, longest), 0))  # no larger than needed, since windows hold segments
     return Choice(name, schedule(plan, segment, LAG))
+
+
+# program.py calls each with the rank, the layout, and the sizes and options that the collective's row implies.
+CHOOSERS: dict[collectives.Collective, Callable[..., Choice]] = {
+    collectives.ALL_REDUCE: all_reduce,
+    collectives.REDUCE: reduce,
+    collectives.REDUCE_SCATTER: reduce_scatter,
+    collectives.BROADCAST: broadcast,
+    collectives.ALL_GATHER: all_gather,
+    collectives.GATHER: gather,
+    collectives.SCATTER: scatter,
+    collectives.ALL_TO_ALL: all_to_all,
+    collectives.BROADCAST_OBJECT: broadcast_object,
+    collectives.GATHER_OBJECT: gather_object,
+    **dict.fromkeys([collectives.ALL_GATHER_OBJECT, collectives.SPLIT, collectives.DUP], all_gather_object),
+    **dict.fromkeys([collectives.BARRIER, collectives.AGREE, collectives.ADMIT], barrier),
+}
 
 
 def spin_time(ranks: int, cores: int, in_process: int, quota: float) -> float:

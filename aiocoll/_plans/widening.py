@@ -1,19 +1,21 @@
 """Keeps the partial results of float16 and bfloat16 in float32, so that a reduction is rounded once, at its end.
 
 An algorithm leaves a partial result wherever it has room, mostly in the output, where it could overflow or lose its
-small terms. `widen` moves each to a wide window. Such a window is sent as it is, and its reader learns from the header
-that it is wide. This suits any plan that only reduces and sends its partial results, and never copies or forwards one.
+small terms. `widen` moves each to a window that is encoded as float32. That is sent as it is, and its reader learns so
+from the header. This suits any plan that only reduces and sends its partial results, and never copies or forwards one.
 """
 
-from .plan import Buffer, Plan, Reduce, Send, Span, Step
+from .._engine import Buffer
+from .._model.spec import Spec
+from .plan import Plan, Reduce, Send, Span, Step
 
 NARROW_FLOATS = ("float16", "bfloat16")
 WIDE_ITEMSIZE = 4
 
 
-def needs_widening(dtype: str, op: str | None) -> bool:
-    """A minimum or a maximum is exact anyway."""
-    return dtype in NARROW_FLOATS and op in ("sum", "avg", "prod")
+def codec_for(spec: Spec, dtype: str) -> str:
+    """The codec in which partial results are kept, or "" for none. A minimum or a maximum is exact anyway."""
+    return "float32" if dtype in NARROW_FLOATS and spec.op in ("sum", "avg", "prod") else ""
 
 
 def widen(plan: Plan) -> Plan:

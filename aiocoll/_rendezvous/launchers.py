@@ -4,27 +4,27 @@ import contextlib
 import os
 import re
 import socket
-import struct
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from .._base.values import MAX_RANKS, integer
 from .._net.addresses import LOOPBACK, clean_host, is_loopback
-from .._net.handshake import find_token
+from .._net.handshake import Credentials
+from .._net.sockets import peer_process
 
 _ADVICE = "Start the program with `aiocoll run -n N`, torchrun, mpirun or srun"
 
 
 @dataclass(frozen=True)
-class Target:
+class JobAddress:
     """Where a job meets. A newcomer has no rank or size yet: both are -1."""
 
     host: str
     port: int
     rank: int
     size: int
-    token: str | None = field(default=None, repr=False)
+    credentials: Credentials
     behind_agent: bool = False  # torchrun's own store holds the port, and passes our store's address on
     first_on_node: bool = False  # it hosts the store, as rank 0 does, if the address leads to its machine
     one_host: bool = False  # the launcher says that no rank is anywhere else
@@ -70,7 +70,7 @@ def _mpich_job() -> str | None:
         contextlib.suppress(OSError, ValueError),
         socket.fromfd(int(_env("PMI_FD") or ""), socket.AF_UNIX, socket.SOCK_STREAM) as proxy,
     ):
-        return str(struct.unpack("iII", proxy.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
+        return str(peer_process(proxy)[0])
     return str(os.getppid())
 
 
@@ -149,9 +149,9 @@ def _address_from_url(rest: str) -> tuple[str, int]:
     return clean_host(host), _number(port, "the port in init_method", 1, 65535)
 
 
-def find_target(
-    init_method: str, rank: int | None, world_size: int | None, token: str | None, *, joining: bool = False
-) -> Target:
+def find_job(
+    init_method: str, rank: int | None, world_size: int | None, credentials: Credentials, *, joining: bool = False
+) -> JobAddress:
     """Read `init`'s arguments, and the environment for those left out."""
     if not isinstance(init_method, str):
         raise TypeError(f"init_method must be a string, not {type(init_method).__name__}")
@@ -172,4 +172,4 @@ def find_target(
     host, port = address or _address_from_environment(launcher)
     behind_agent = _env("TORCHELASTIC_USE_AGENT_STORE") == "True" and str(port) == _env("MASTER_PORT")
     first_on_node = _env("SLURM_LOCALID") == "0" and _env("SLURM_PROCID") == str(rank)
-    return Target(host, port, rank, size, find_token(token), behind_agent, first_on_node, one_host)
+    return JobAddress(host, port, rank, size, credentials, behind_agent, first_on_node, one_host)

@@ -1,4 +1,4 @@
-"""Brings a job's ranks together at the store, where they swap cards that say how to reach them."""
+"""Brings a job's ranks together at the store, where each tells the others how to reach it."""
 
 import asyncio
 import contextlib
@@ -6,58 +6,64 @@ import dataclasses
 import logging
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
+
+import msgspec
 
 from .._base.values import finite, name_ranks, printable
 from .._diagnostics.diagnosis import raised
 from .._net.addresses import LOOPBACK, interface_address, is_loopback, show
-from .._store.client import Store, pauses
+from .._net.sockets import pauses
+from .._store.client import StoreClient
 from .._store.protocol import MEETING
 from ..errors import AbortedError, InitTimeoutError, StoreError
-from .job_store import Finder, Venue
-from .launchers import Target
-
-__all__ = ["Card", "Venue", "meet", "visit"]
+from .job_store import JobStore, StoreFinder
+from .launchers import JobAddress
+from .peer import Peer, read_roster
 
 log = logging.getLogger("aiocoll")
 
-Card: TypeAlias = dict[str, Any]
-MakeCard: TypeAlias = Callable[[str | None], Card]
+Listen: TypeAlias = Callable[[str | None], Peer]
 
 REPORT_AFTER = 10.0  # seconds until a waiting rank first says so; the interval then doubles, up to two minutes
 FAILURE_STAY = 2.0  # for which a rank that cannot listen waits to tell the others so
 RIVAL_GRACE = 1.0  # for the last job's holder of our rank to leave
 
 
-async def meet(target: Target, timeout: float, make_card: MakeCard) -> tuple[Venue, list[Card]]:
-    """Wait for all ranks, and return their cards in rank order. Cancelling withdraws and leaves nothing open.
+class _Arrival(NamedTuple):
+    peer: Peer | str  # or why the rank could not listen
+    store_host: str  # the address by which it reached the store
 
-    `make_card(bind_host)` opens this rank's listener, on all interfaces for None. It is called again on a retry.
+
+async def meet(job: JobAddress, timeout: float, listen: Listen) -> tuple[JobStore, list[Peer]]:
+    """Wait for all ranks, and return them in rank order. Cancelling withdraws and leaves nothing open.
+
+    `listen(bind_host)` opens this rank's listener, on all interfaces for None. It is called again on a retry.
     """
-    search = _Search(target, timeout)
+    search = _Search(job, timeout)
     while True:
-        venue = await search.reach()
+        job_store = await search.reach()
         try:
-            cards = await _swap_cards(venue, search, make_card)
-            if cards is not None:
+            peers = await _exchange(job_store, search, listen)
+            if peers is not None:
                 with contextlib.suppress(StoreError):  # the job has formed, and can outlive its store
-                    await venue.store._enlist(cards[target.rank])
-                return venue, cards
+                    await job_store.enlist(peers[job.rank])
+                return job_store, peers
         except BaseException:
-            await venue.close()
+            await job_store.close()
             raise
-        await venue.close()
+        await job_store.close()
 
 
-async def visit(target: Target, timeout: float, make_card: MakeCard) -> tuple[Venue, Card]:
-    """Reach a running job's store as a newcomer, and return its card. Cancelling leaves nothing open."""
-    venue = await _Search(dataclasses.replace(target, rank=-1), timeout).reach()
+async def visit(job: JobAddress, timeout: float, listen: Listen) -> tuple[JobStore, Peer]:
+    """Reach a running job's store as a newcomer, and return this process as a peer. Cancelling leaves nothing open."""
+    job_store = await _Search(dataclasses.replace(job, rank=-1), timeout).reach()
     try:
-        bind_host = _bind_host(venue)
-        address = bind_host or venue.store._connection.hello["reached_at"] or LOOPBACK
-        return venue, {**make_card(bind_host), "address": address}
+        bind_host = _bind_host(job_store)
+        address = bind_host or job_store.client.connection.hello.reached_at or LOOPBACK
+        return job_store, listen(bind_host).replace(address=address, newcomer=True)
     except BaseException:
-        await venue.close()
+        await job_store.close()
         raise
 
 
@@ -71,18 +77,18 @@ def report_intervals() -> Iterator[float]:
 class _Search:
     """Retries until a store answers, under one deadline however often it is lost again."""
 
-    def __init__(self, target: Target, timeout: float) -> None:
-        self.target, self.timeout = target, timeout
-        self.who = f"rank {target.rank}" if target.rank >= 0 else "a newcomer"
-        self._finder = Finder(target)
+    def __init__(self, job: JobAddress, timeout: float) -> None:
+        self.job, self.timeout = job, timeout
+        self.who = f"rank {job.rank}" if job.rank >= 0 else "a newcomer"
+        self._finder = StoreFinder(job)
         self._loop = asyncio.get_running_loop()
         self._deadline = self._loop.time() + timeout
 
     def remaining(self) -> float:
         return max(0.0, self._deadline - self._loop.time())
 
-    async def reach(self) -> Venue:
-        where, problem = show(self.target.host, self.target.port), "no answer"
+    async def reach(self) -> JobStore:
+        where, problem = show(self.job.host, self.job.port), "no answer"
 
         async def report() -> None:
             for interval in report_intervals():
@@ -110,71 +116,69 @@ class _Search:
         )
 
 
-def _bind_host(venue: Venue) -> str | None:
+def _bind_host(job_store: JobStore) -> str | None:
     if interface := os.environ.get("AIOCOLL_INTERFACE", "").strip():
         return interface_address(interface)
-    connection = venue.store._connection
+    connection = job_store.client.connection
     # On the store's own machine the way to it may be loopback, which says nothing of how other machines get here.
-    return None if is_loopback(connection.local_host) and connection.hello["exposed"] else connection.local_host
+    return None if is_loopback(connection.local_host) and connection.hello.exposed else connection.local_host
 
 
-async def _swap_cards(venue: Venue, search: _Search, make_card: MakeCard) -> list[Card] | None:
-    """Everyone's cards; None if the store went away first, as the last job's does when it closes."""
-    store, target = venue.store, search.target
+async def _exchange(job_store: JobStore, search: _Search, listen: Listen) -> list[Peer] | None:
+    """All the peers; None if the store went away first, as the last job's does when it closes."""
+    client, job = job_store.client, search.job
     try:
-        bind_host = _bind_host(venue)
-        card = {**make_card(bind_host), "rank": target.rank, "address": bind_host}
-    except Exception as error:  # the reason stands in for the card
+        bind_host = _bind_host(job_store)
+        own = listen(bind_host).replace(id=job.rank, address=bind_host or "")
+    except Exception as error:
         with contextlib.suppress(StoreError, TimeoutError):
             async with asyncio.timeout(min(FAILURE_STAY, search.remaining())):
-                await store._gather(MEETING, target.rank, target.size, [None, raised(error)], None)
+                await client.gather(MEETING, job.rank, job.size, _Arrival(raised(error), ""), None)
         raise
-    entry = [card, store._connection.remote_host]
-    gather = asyncio.create_task(store._gather(MEETING, target.rank, target.size, entry, search.remaining()))
-    watch = asyncio.create_task(_watch(store, card))
+    arrival = msgspec.to_builtins(_Arrival(own, client.connection.remote_host))
+    gather = asyncio.create_task(client.gather(MEETING, job.rank, job.size, arrival, search.remaining()))
+    watch = asyncio.create_task(_watch(client, own))
     try:
         await asyncio.wait([gather, watch], return_when=asyncio.FIRST_COMPLETED)
-        entries = (gather if gather.done() else watch).result()
+        arrivals = msgspec.convert((gather if gather.done() else watch).result(), list[_Arrival])
     except InitTimeoutError as error:
         raise InitTimeoutError(
-            f"{search.who}: {name_ranks(error.missing)} of {target.size} never came to the store at "
-            f"{show(*venue.address)} (timeout {search.timeout:g} s). Check that every rank has started, and "
+            f"{search.who}: {name_ranks(error.missing)} of {job.size} never came to the store at "
+            f"{show(*job_store.address)} (timeout {search.timeout:g} s). Check that every rank has started, and "
             "uses this address.",
             error.missing,
         ) from None
     except TimeoutError as error:
         raise InitTimeoutError(f"{search.who}: {error}", [0]) from None
     except StoreError:
-        if store._closed:
+        if client.closed:
             return None
         raise
     finally:
         gather.cancel()
         watch.cancel()
         await asyncio.gather(gather, watch, return_exceptions=True)
-    for rank, (other, reason) in enumerate(entries):
-        if other is None:
-            raise AbortedError(rank, printable(reason))
-    store_host = next((host for _, host in entries if not is_loopback(host)), LOOPBACK)
-    return [{**card, "address": card["address"] or store_host} for card, _ in entries]
+    store_host = next((each.store_host for each in arrivals if not is_loopback(each.store_host)), LOOPBACK)
+    peers = []
+    for rank, (peer, _) in enumerate(arrivals):
+        if isinstance(peer, str):
+            raise AbortedError(rank, printable(peer))
+        peers.append(peer.replace(address=peer.address or store_host))
+    return peers
 
 
-def _process(card: Card) -> list[Any]:
-    return [card.get(key) for key in ("host", "pid", "process")]
-
-
-async def _watch(store: Store, card: Card) -> Any:
+async def _watch(client: StoreClient, own: Peer) -> Any:
     """Runs while this rank waits for the others: raises if its rank is taken, and otherwise logs who is late."""
     await asyncio.sleep(RIVAL_GRACE)
-    for other in await store._roster():
-        if other.get("rank") == card["rank"] and not other.get("waiting") and _process(other) != _process(card):
-            rival = printable(f"pid {other.get('pid')} on {other.get('host')}")
+    for other in await read_roster(client):
+        elsewhere = (other.host, other.pid, other.process) != (own.host, own.pid, own.process)
+        if other.id == own.id and not other.newcomer and elsewhere:
             raise StoreError(
-                f"two processes claim rank {card['rank']}: {rival} holds it "
-                f"in a job that has already formed at {show(*store._connection.address)}. Give each process a rank of "
+                f"two processes claim rank {own.id}: pid {other.pid} on {printable(other.host)} holds it "
+                f"in a job that has already formed at {show(*client.connection.address)}. Give each process a rank of "
                 "its own, and each job an address of its own."
             )
     for interval in report_intervals():
         await asyncio.sleep(interval)
-        if missing := await store._missing(MEETING):
-            log.warning("rank %d is waiting for %s to call init", card["rank"], name_ranks(missing))
+        if missing := await client.missing(MEETING):
+            log.warning("rank %d is waiting for %s to call init", own.id, name_ranks(missing))

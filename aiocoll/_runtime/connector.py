@@ -15,10 +15,11 @@ from collections.abc import Sequence
 from .. import _engine
 from .._base.values import printable
 from .._net.addresses import show
-from .._net.handshake import TurnedAwayError, is_shortage, knock, ready
-from .._rendezvous.meeting import Card
+from .._net.handshake import Credentials
+from .._net.sockets import TurnedAwayError, is_shortage, knock, peer_process, ready
+from .._rendezvous.peer import Peer
 from ..errors import PeerLostError
-from .endpoint import Endpoint, request
+from .endpoint import Endpoint, LinkRequest, request
 
 DATA_LINKS = ("collectives", "mail")
 _KNOCK_EVERY, _KNOCK_EVERY_PER_RANK = 0.25, 0.01  # more slowly in a large group, whose ranks take longer to dial
@@ -37,43 +38,52 @@ def reserve(size: int) -> int:
     return file
 
 
-class Wiring(contextlib.ExitStack):
+class Connector(contextlib.ExitStack):
     """Owns every descriptor until `hand_over`. `fallback` says why shared memory was given up, if it was."""
 
-    def __init__(self, endpoint: Endpoint, token: str | None, group: str, rank: int, cards: Sequence[Card]) -> None:
+    def __init__(
+        self, endpoint: Endpoint, credentials: Credentials, group: str, rank: int, peers: Sequence[Peer]
+    ) -> None:
         super().__init__()
-        self._endpoint, self._token, self._group, self._rank, self._cards = endpoint, token, group, rank, cards
-        own = cards[rank]["neighbourhood"]
-        near = [other for other, card in enumerate(cards) if own and card["neighbourhood"] == own]
-        self.slots = {other: slot for slot, other in enumerate(near)}
+        self._endpoint, self._credentials, self._group, self._rank, self._peers = (
+            endpoint,
+            credentials,
+            group,
+            rank,
+            peers,
+        )
+        own = peers[rank].neighbourhood
+        near = [other for other, each in enumerate(peers) if own and each.neighbourhood == own]
+        self._slots = {other: slot for slot, other in enumerate(near)}
         self.fallback: str | None = None
         self._sockets: dict[int, list[socket.socket]] = {}
         self._files: dict[int, int] = {}
         self.callback(self._close_files)
 
     def _close_files(self) -> None:
-        for file in self._files.values():
-            os.close(file)
+        while self._files:
+            os.close(self._files.popitem()[1])
 
     @property
     def missing(self) -> list[int]:
-        return [peer for peer in range(len(self._cards)) if peer != self._rank and peer not in self._sockets]
+        return [peer for peer in range(len(self._peers)) if peer != self._rank and peer not in self._sockets]
 
     @property
     def first_neighbour(self) -> int:
+        """The lowest rank that shares memory with this one. Only until `hand_over`."""
         return min([self._rank, *self._files])
 
     def address(self, peer: int) -> str:
-        return show(self._cards[peer]["address"], self._cards[peer]["port"])
+        return show(self._peers[peer].address, self._peers[peer].port)
 
     async def connect(self) -> None:
         """A peer that cannot be reached does not stop the other connections, for which their peers wait.
 
         A failure of this rank's own is raised at once, and is for the caller to tell the others.
         """
-        if len(self.slots) > 1:
+        if len(self._slots) > 1:
             try:
-                self._files[self._rank] = reserve(_engine.shared_file_size(len(self.slots)))
+                self._files[self._rank] = reserve(_engine.shared_file_size(len(self._slots)))
             except OSError as error:
                 self.fallback = f"rank {self._rank} cannot reserve shared memory ({error})"
         with self._endpoint.forming(self._group):
@@ -88,13 +98,17 @@ class Wiring(contextlib.ExitStack):
                 await asyncio.sleep(_STAY)
                 raise loss
 
-    def hand_over(self) -> tuple[int, list[tuple[int, int, int, int, int, int]]]:
-        """This rank's file and its peers, as `Engine.open_group` takes them."""
-        peers = []
-        for peer, sockets in self._sockets.items():
-            control, collectives, mail = [*(sock.detach() for sock in sockets), -1, -1][:3]
-            peers.append((peer, control, collectives, mail, self._files.pop(peer, -1), self.slots.get(peer, 0)))
-        return self._files.pop(self._rank, -1), peers
+    def hand_over(self) -> tuple[dict[int, int], list[_engine.Transports]]:
+        """The control channels and the links, as `Engine.open_group` takes them."""
+        pids = {peer: peer_process(self._sockets[peer][0])[0] for peer in self._files if peer != self._rank}
+        near = {peer: (file, self._slots[peer], pids.get(peer, 0)) for peer, file in self._files.items()}
+        transports = [_engine.open_shm(self._rank, len(self._slots), near)]
+        self._close_files()
+        far = {
+            peer: (socks[1].detach(), socks[2].detach()) for peer, socks in self._sockets.items() if peer not in near
+        }
+        transports.append(_engine.open_tcp(far))
+        return {peer: socks[0].detach() for peer, socks in self._sockets.items()}, transports
 
     async def _connect(self, peer: int) -> PeerLostError | None:
         try:
@@ -104,8 +118,8 @@ class Wiring(contextlib.ExitStack):
         except OSError as error:
             if is_shortage(error):
                 raise
-            card = self._cards[peer]
-            who = printable(f"host {card['host']}, pid {card['pid']}")
+            other = self._peers[peer]
+            who = printable(f"host {other.host}, pid {other.pid}")
             where = f"rank {self._rank} cannot connect to rank {peer} at {self.address(peer)} ({who})"
             advice = " If that rank is alive, check the firewall, or set AIOCOLL_INTERFACE there."
             loss = PeerLostError(f"{where}: {error}.{advice * (not isinstance(error, TurnedAwayError))}", [peer])
@@ -117,13 +131,13 @@ class Wiring(contextlib.ExitStack):
     async def _link(self, peer: int, purpose: str) -> socket.socket:
         if peer < self._rank:
             return self.enter_context(await self._await_link(peer, purpose))
-        card, opening = self._cards[peer], ("link", self._group, self._rank, purpose)
-        near = purpose == "control" and peer in self.slots
+        other, opening = self._peers[peer], LinkRequest(self._group, self._rank, purpose)
+        near = purpose == "control" and peer in self._slots
         turned_away = None
         while True:
             try:
-                address = card["local_name"] if near else (card["address"], card["port"])
-                return self.enter_context(await request(address, self._token, *opening))
+                address = other.local_name if near else (other.address, other.port)
+                return self.enter_context(await request(address, self._credentials, opening))
             except TimeoutError:
                 pass  # a peer that holds its GIL is only late, and the caller has a deadline
             except BlockingIOError:
@@ -140,12 +154,12 @@ class Wiring(contextlib.ExitStack):
 
     async def _await_link(self, peer: int, purpose: str) -> socket.socket:
         """Nothing else would show that a peer died before it dialled."""
-        card, interval = self._cards[peer], _KNOCK_EVERY + _KNOCK_EVERY_PER_RANK * len(self._cards)
+        other, interval = self._peers[peer], _KNOCK_EVERY + _KNOCK_EVERY_PER_RANK * len(self._peers)
         while True:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(interval):
                     return await self._endpoint.link(self._group, peer, purpose)
-            await knock((card["address"], card["port"]), interval)
+            await knock((other.address, other.port), interval)
 
     async def _swap_files(self, sock: socket.socket, peer: int) -> bool:
         own = [self._files[self._rank]] if self._rank in self._files else []

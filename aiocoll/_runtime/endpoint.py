@@ -8,12 +8,14 @@ import secrets
 import select
 import socket
 from collections.abc import Callable, Coroutine, Iterator
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from .._base.machine import cpu_quota, machine_id, process_id
 from .._net.acceptor import HANDSHAKE_TIMEOUT, Acceptor
-from .._net.handshake import dial, listen, listen_local, recv_message, send_message
-from .._rendezvous.meeting import Card
+from .._net.handshake import Credentials, dial
+from .._net.messages import recv_message, send_message
+from .._net.sockets import listen, listen_local
+from .._rendezvous.peer import Peer
 
 SERVICE = "rank"
 MAX_MESSAGE = 16 << 20
@@ -23,9 +25,17 @@ _CHECK_EVERY = 0.5
 Handler: TypeAlias = Callable[[socket.socket], Coroutine[Any, Any, None]]
 
 
-async def request(address: tuple[str, int] | str, token: str | None, *opening: Any) -> socket.socket:
-    """Connect to a rank and say what for. Cancelling closes the socket."""
-    sock = await dial(address, token, SERVICE)
+class LinkRequest(NamedTuple):
+    group: str
+    rank: int  # that dials
+    purpose: str
+
+
+async def request(
+    address: tuple[str, int] | str, credentials: Credentials, opening: LinkRequest | str
+) -> socket.socket:
+    """Connect to a rank and say what for: a link, or a service by name. Cancelling closes the socket."""
+    sock = await dial(address, credentials, SERVICE)
     try:
         await send_message(sock, opening)
     except BaseException:
@@ -35,39 +45,45 @@ async def request(address: tuple[str, int] | str, token: str | None, *opening: A
 
 
 class Endpoint:
-    """`handlers` serve requests by name. Links are kept until the group that they are for claims them."""
+    """Links are kept until the group that they are for claims them."""
 
-    def __init__(self, token: str | None, shared_memory: bool, patience: float) -> None:
-        self.handlers: dict[str, Handler] = {}
+    def __init__(self, credentials: Credentials, shared_memory: bool, patience: float) -> None:
+        self._handlers: dict[str, Handler] = {}
         self.bind_host: str | None = None
-        self._token, self._shared_memory, self._patience = token, shared_memory, patience
+        self._credentials, self._shared_memory, self._patience = credentials, shared_memory, patience
         self._acceptors: list[Acceptor] = []
         self._links: dict[str, dict[Any, asyncio.Future[socket.socket]]] = {}
         self._expiries: dict[str, asyncio.TimerHandle] = {}
         self._finished: collections.deque[str] = collections.deque(maxlen=64)
 
-    def open(self, bind_host: str | None) -> Card:
-        """Listen, and return this rank's card."""
+    def offer(self, service: str, handler: Handler) -> None:
+        self._handlers[service] = handler
+
+    def open(self, bind_host: str | None, peer_timeout: float) -> Peer:
+        """Listen, and describe this process."""
         self.close()
         self.bind_host = bind_host
         tcp, name = listen(bind_host, 0), f"aiocoll-{secrets.token_hex(12)}"
-        self._acceptors.append(Acceptor(tcp, self._token, SERVICE, self._serve, self._fail_links))
+        self._acceptors.append(Acceptor(tcp, self._credentials, SERVICE, self._serve, self._fail_links))
         neighbourhood = None
         if self._shared_memory:
-            self._acceptors.append(Acceptor(listen_local(name), self._token, SERVICE, self._serve, self._fail_links))
+            self._acceptors.append(
+                Acceptor(listen_local(name), self._credentials, SERVICE, self._serve, self._fail_links)
+            )
             # Only a hint of who can share memory: reaching the abstract name is the proof.
             neighbourhood = f"{machine_id()}/{os.stat('/proc/thread-self/ns/net').st_ino}/{os.geteuid()}"
-        return {
-            "host": socket.gethostname(),
-            "pid": os.getpid(),
-            "process": process_id(),
-            "port": tcp.getsockname()[1],
-            "local_name": name,
-            "neighbourhood": neighbourhood,
-            "machine": machine_id(),
-            "cores": f"{sum(1 << core for core in os.sched_getaffinity(0)):x}",
-            "quota": cpu_quota(),
-        }
+        return Peer(
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            process=process_id(),
+            port=tcp.getsockname()[1],
+            local_name=name,
+            neighbourhood=neighbourhood,
+            machine=machine_id(),
+            cores=f"{sum(1 << core for core in os.sched_getaffinity(0)):x}",
+            quota=cpu_quota(),
+            peer_timeout=peer_timeout,
+        )
 
     def close(self) -> None:
         for acceptor in self._acceptors:
@@ -132,12 +148,12 @@ class Endpoint:
         kept = False
         try:
             async with asyncio.timeout(HANDSHAKE_TIMEOUT):
-                opening = await recv_message(sock, _MAX_OPENING)
+                opening = await recv_message(sock, _MAX_OPENING, LinkRequest | str)
             match opening:
-                case ["link", str(group), int(peer), str(purpose)] if self._acceptors:
+                case LinkRequest(group, peer, purpose) if self._acceptors:
                     kept = self._keep(sock, group, (peer, purpose))
-                case [str(name)] if name in self.handlers:
-                    await self.handlers[name](sock)
+                case str(name) if name in self._handlers:
+                    await self._handlers[name](sock)
         except OSError:
             pass  # the caller went away, and it is for the caller to report
         finally:

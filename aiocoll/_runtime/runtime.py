@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import concurrent.futures
 import contextlib
 import functools
 import logging
@@ -11,69 +12,79 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from .. import _engine
 from .._base import at_exit
 from .._base.threads import ControlThread, LoopStoppedError
 from .._base.values import finite
-from .._diagnostics import trace_file
 from .._diagnostics.diagnosis import raised
-from .._engine.codes import BROKEN, CLOSED
+from .._engine import EventKind
+from .._net.handshake import Credentials
 from .._plans.tuning import spin_time
-from .._rendezvous.meeting import Card, Venue
-from ..backend import Backend
+from .._rendezvous import meeting
+from .._rendezvous.job_store import JobStore
+from .._rendezvous.join_queue import JoinQueue
+from .._rendezvous.launchers import JobAddress
+from .._rendezvous.peer import Peer
 from . import status
-from .communicator import CLOSE_PATIENCE, Mesh
-from .connector import Wiring
+from .connector import Connector
 from .endpoint import Endpoint
+from .local_group import CLOSE_PATIENCE, LocalGroup, View
+from .options import Options
+from .tracing import trace_directory, write_trace
 
 log = logging.getLogger("aiocoll")
 
-EXIT_PATIENCE = 2.0
 BEATS_PER_TIMEOUT = 10
 
-_open_nodes: set["Node"] = set()  # only so that exit can close them
+_open_runtimes: set["Runtime"] = set()  # only so that exit can close them
 
 
-class Options(NamedTuple):
-    timeout: float
-    op_timeout: float
-    peer_timeout: float
-    shared_memory: bool
-    backend: Backend | None
-    device: int | None
-
-
-class Node:
+class Runtime:
     """Methods run on the control loop, unless they say otherwise."""
 
-    venue: Venue
+    job_store: JobStore
+    join_queue: JoinQueue
 
-    def __init__(self, options: Options, token: str | None) -> None:
-        self.options, self.token = options, token
-        self.endpoint = Endpoint(token, options.shared_memory, options.timeout)
-        self.meshes: set[Mesh] = set()
-        self.endpoint.handlers["status"] = functools.partial(status.answer, self.meshes)
-        self._traces = trace_file.trace_directory()
-        self.entering = True  # keeps the node open while it has no group yet
-        self.next_id = 0  # for the next newcomer
-        self.shunned: set[str] = set()  # what the lobby leaves alone for now
+    def __init__(self, options: Options, credentials: Credentials) -> None:
+        self.options, self.credentials = options, credentials
+        self.endpoint = Endpoint(credentials, options.shared_memory, options.timeout)
+        self.groups: set[LocalGroup] = set()
+        self.endpoint.offer("status", functools.partial(status.answer, self.groups))
+        self._traces = trace_directory()
+        self._entering = True  # keeps the runtime open while it has no group yet
         self._pid = os.getpid()
-        self._engine, self._port = _engine.Engine(), _engine.Port()
+        self._engine, self._events = _engine.Engine(), _engine.EventQueue()
         self._per_loop: dict[asyncio.AbstractEventLoop, Any] = {}
         self._per_loop_lock = threading.Lock()
         self._warned = self._ending = False
         self._cleanups: set[asyncio.Task[None]] = set()
         self.thread = ControlThread()
-        self.thread.loop.call_soon_threadsafe(self.thread.loop.add_reader, self._port.fileno(), self._dispatch)
-        _open_nodes.add(self)
+        self.thread.loop.call_soon_threadsafe(self.thread.loop.add_reader, self._events.fileno(), self._dispatch)
+        _open_runtimes.add(self)
 
-    def make_card(self, bind_host: str | None) -> Card:
-        return {**self.endpoint.open(bind_host), "peer_timeout": self.options.peer_timeout}
+    async def meet(self, job: JobAddress) -> list[Peer]:
+        """Wait at the job's store for all its ranks."""
+        self.job_store, peers = await meeting.meet(job, self.options.timeout, self._listen)
+        self.join_queue = JoinQueue(self.job_store)
+        return peers
+
+    async def visit(self, job: JobAddress) -> Peer:
+        """Reach a running job's store as a newcomer."""
+        self.job_store, own = await meeting.visit(job, self.options.timeout, self._listen)
+        self.join_queue = JoinQueue(self.job_store)
+        return own
+
+    def _listen(self, bind_host: str | None) -> Peer:
+        return self.endpoint.open(bind_host, self.options.peer_timeout)
+
+    def entered(self) -> None:
+        """It has its first group, and from now on ends with its last."""
+        self._entering = False
 
     def for_loop(self, loop: asyncio.AbstractEventLoop, make: Callable[[asyncio.AbstractEventLoop], Any]) -> Any:
-        """From `loop`'s thread: the one object made for it, which is closed with the node."""
+        """From `loop`'s thread: the one object made for it, which is closed with the runtime."""
         if os.getpid() != self._pid:
             raise RuntimeError("this group belongs to the parent process: a forked child cannot use it")
         with self._per_loop_lock:
@@ -83,107 +94,121 @@ class Node:
                 self._per_loop[loop] = make(loop)
             return self._per_loop[loop]
 
-    def open_mesh(self, id: str, name: str, rank: int, cards: Sequence[Card], wiring: Wiring) -> Mesh:
+    def open_group(self, view: View, rank: int, connector: Connector) -> LocalGroup:
         """Hand a new group's connections to the engine."""
         if self._ending:
             raise RuntimeError("the group is closed")
-        if wiring.fallback and not self._warned:
+        if connector.fallback and not self._warned:
             self._warned = True
-            log.warning("rank %d uses TCP within its host, which is slower: %s", rank, wiring.fallback)
-        spin = _spin_time(cards[rank], cards)
-        heartbeat = min(1.0, *(card["peer_timeout"] / BEATS_PER_TIMEOUT for card in cards))
-        mesh = Mesh(self, id, name, rank, cards)
-        file, peers = wiring.hand_over()
-        slot, slots, silence = wiring.slots.get(rank, 0), len(wiring.slots), self.options.peer_timeout
-        mesh.core = self._engine.open_group(self._port, mesh, rank, file, slot, slots, peers, silence, heartbeat, spin)
-        self.meshes.add(mesh)
-        return mesh
+            log.warning("rank %d uses TCP within its host, which is slower: %s", rank, connector.fallback)
+        heartbeat = min(1.0, *(peer.peer_timeout / BEATS_PER_TIMEOUT for peer in view.peers))
+        timing = self.options.peer_timeout, heartbeat, _spin_time(view.peers[rank], view.peers)
+
+        def open_core(group: LocalGroup) -> _engine.Group:
+            return self._engine.open_group(self._events, group, rank, *connector.hand_over(), *timing)
+
+        self.groups.add(group := LocalGroup(view, rank, open_core))
+        return group
 
     def _dispatch(self) -> None:
-        for mesh, _, kind, peer, detail in self._port.take(0):
+        for event in self._events.take(0):
+            group: LocalGroup = event.entry
             try:
-                if kind in (BROKEN, CLOSED):
-                    trace_file.write(mesh, self._traces)
-                mesh.on_event(kind, peer, detail)
+                if event.kind in (EventKind.BROKEN, EventKind.CLOSED):
+                    write_trace(group, self._traces)
+                group.on_event(event)
             except Exception as error:  # whoever waits for this event must hear, and other groups must not suffer
-                mesh.abort(f"it could not take in news of rank {peer}: {error!r}")
-            if kind == CLOSED:
-                cleanup = asyncio.create_task(self._forget(mesh))
+                group.faults.abort(f"it could not take in news of rank {event.peer}: {error!r}")
+            if event.kind is EventKind.CLOSED:
+                cleanup = asyncio.create_task(self._forget(group))
                 self._cleanups.add(cleanup)
                 cleanup.add_done_callback(self._cleanups.discard)
 
-    async def _forget(self, mesh: Mesh) -> None:
+    async def _forget(self, group: LocalGroup) -> None:
         try:
-            await mesh.finish_close()
+            await group.finish_close()
         except Exception:
-            log.exception("the backend of group %r failed to close", mesh.name)
-        self.meshes.discard(mesh)
+            log.exception("the backend of group %r failed to close", group.view.name)
+        self.groups.discard(group)
         await self._end_if_unused()
 
     async def _end_if_unused(self) -> None:
-        if self.meshes or self.entering or self._ending:
+        if self.groups or self._entering or self._ending:
             return
         self._ending = True
         try:
             self.endpoint.close()
             self._engine.stop()
-            asyncio.get_running_loop().remove_reader(self._port.fileno())
-            self._port.close()
+            asyncio.get_running_loop().remove_reader(self._events.fileno())
+            self._events.close()
             with self._per_loop_lock:
                 for each in self._per_loop.values():
                     each.close()
-            if hasattr(self, "venue"):
-                await self.venue.close()
+            if hasattr(self, "job_store"):
+                await self.job_store.close()
         finally:
-            _open_nodes.discard(self)
+            _open_runtimes.discard(self)
             self.thread.stop()
 
-    async def _close(self, mesh: Mesh | None, patience: float) -> None:
-        def chosen() -> list[Mesh]:
-            return mesh.family() if mesh else list(self.meshes)
+    async def _close(self, group: LocalGroup | None, patience: float) -> None:
+        def chosen() -> list[LocalGroup]:
+            return group.lineage.family() if group else list(self.groups)
 
-        if mesh is None:
-            self.entering = False
+        if group is None:
+            self._entering = False
         loop = asyncio.get_running_loop()
         deadline = loop.time() + patience
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout_at(finite(deadline)):
                 for each in chosen():
-                    await each.finish_ballots()
-        meshes = chosen()
-        for each in meshes:
+                    await each.ballots.finish()
+        groups = chosen()
+        for each in groups:
             each.begin_close(max(0.0, deadline - loop.time()))
-        for each in meshes:
-            await each.until(lambda: each.closed)  # noqa: B023
+        for each in groups:
+            await each.control.until(lambda: each.control.closed)  # noqa: B023
         if self._cleanups:
             await asyncio.wait(self._cleanups)
         await self._end_if_unused()
 
-    async def close_from_outside(self, mesh: Mesh | None, patience: float) -> None:
-        """From any loop: close a mesh and its family, or for None everything. Cancelling ends only the wait."""
+    async def close_from_outside(self, group: LocalGroup | None, patience: float) -> None:
+        """From any loop: close a group and its family, or for None everything. Cancelling ends only the wait."""
         with contextlib.suppress(LoopStoppedError):
-            await asyncio.wait([asyncio.wrap_future(self.thread.submit(self._close(mesh, patience)))])
+            await asyncio.wait([asyncio.wrap_future(self.thread.submit(self._close(group, patience)))])
         if self._ending:
             await self.thread.aclose()
 
-    def close_soon(self, mesh: Mesh) -> bool:
+    def close_blocking(self, group: LocalGroup | None, patience: float) -> None:
+        """The same, from a thread that has no loop."""
+        # It may be closed already, or the parent's of this forked process. Its end cancels the closing.
+        with contextlib.suppress(LoopStoppedError, concurrent.futures.CancelledError):
+            self.thread.submit(self._close(group, patience)).result()
+        if self._ending:
+            self.thread.join()
+
+    def begin_close(self) -> None:
+        """From any thread: close everything, with no patience, and do not wait."""
+        with contextlib.suppress(LoopStoppedError):
+            self.thread.submit(self._close(None, 0))
+
+    def close_soon(self, group: LocalGroup) -> bool:
         """From a finalizer, in any thread. Returns whether there was anything to close."""
-        if mesh.closing or os.getpid() != self._pid or self._ending:
+        if group.closing or os.getpid() != self._pid or self._ending:
             return False
-        mesh.begin_close(CLOSE_PATIENCE)
+        group.begin_close(CLOSE_PATIENCE)
         return True
 
 
-def _spin_time(own: Card, cards: Sequence[Card]) -> float:
-    here = [card for card in cards if card["machine"] == own["machine"]]
-    cores = functools.reduce(operator.or_, (int(card["cores"], 16) for card in here)).bit_count()
-    in_process = sum(card["process"] == own["process"] for card in here)
-    share = own["quota"][0] / sum(card["quota"] == own["quota"] for card in here) if own["quota"] else math.inf
+def _spin_time(own: Peer, peers: Sequence[Peer]) -> float:
+    here = [peer for peer in peers if peer.machine == own.machine]
+    cores = functools.reduce(operator.or_, (int(peer.cores, 16) for peer in here)).bit_count()
+    in_process = sum(peer.process == own.process for peer in here)
+    share = own.quota.cores / sum(peer.quota == own.quota for peer in here) if own.quota else math.inf
     return spin_time(len(here), cores, in_process, share)
 
 
-def _own_nodes() -> list[Node]:
-    return [node for node in _open_nodes.copy() if node._pid == os.getpid()]
+def _own_runtimes() -> list[Runtime]:
+    return [runtime for runtime in _open_runtimes.copy() if runtime._pid == os.getpid()]
 
 
 @atexit.register
@@ -192,22 +217,21 @@ def _abort_if_raising() -> None:
     error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     if error is None:
         return
-    for node in _own_nodes():
-        for mesh in node.meshes.copy():
-            mesh.abort(raised(error))
+    for runtime in _own_runtimes():
+        for group in runtime.groups.copy():
+            group.faults.abort(raised(error))
 
 
 def _close_at_exit() -> None:
     """Say goodbye, and stop the engine before the arrays are freed."""
-    nodes = _own_nodes()
-    for node in nodes:
-        with contextlib.suppress(LoopStoppedError):
-            node.thread.submit(node._close(None, 0))
-    for node in nodes:
-        node.thread.join(EXIT_PATIENCE)
-        for mesh in node.meshes.copy():  # those that did not close in time
-            trace_file.write(mesh, node._traces)
-        node._engine.stop()
+    runtimes = _own_runtimes()
+    for runtime in runtimes:
+        runtime.begin_close()
+    for runtime in runtimes:
+        runtime.thread.join(at_exit.PATIENCE)
+        for group in runtime.groups.copy():  # those that did not close in time
+            write_trace(group, runtime._traces)
+        runtime._engine.stop()
 
 
 at_exit.after_handlers(_close_at_exit)

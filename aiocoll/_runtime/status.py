@@ -4,17 +4,19 @@ import asyncio
 import contextlib
 import socket
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._diagnostics.diagnosis import Member, Status
-from .._net.handshake import recv_message, send_message
-from .._rendezvous.meeting import Card
-from ..errors import AuthError
-from .ballots import absentees
-from .communicator import Mesh
+from .._net.addresses import is_loopback, show
+from .._net.handshake import Credentials
+from .._net.messages import recv_message, send_message
+from .._rendezvous.peer import Peer, read_roster
+from .._store.client import Connection, StoreClient
+from ..errors import AuthError, StoreError
 from .endpoint import MAX_MESSAGE, request
+from .local_group import LocalGroup
 
 _PATIENCE = 30.0  # with an inquirer that stops half way
 _AT_ONCE = 256  # connections, well within the usual limit on descriptors
@@ -28,67 +30,98 @@ class Vote(NamedTuple):
     absent: list[int]
 
 
-async def answer(meshes: Collection[Mesh], sock: socket.socket) -> None:
+class _Answer(NamedTuple):
+    """What one rank says of one group."""
+
+    id: str
+    name: str
+    size: int
+    rank: int
+    fault: str | None
+    vote: Vote | None
+    rows: list[tuple[Member, str, Status]]  # each with its peer's local name
+
+
+async def answer(groups: Collection[LocalGroup], sock: socket.socket) -> None:
     """Describe this rank in each of its groups, and its peers too in the groups that the inquirer lists."""
     async with asyncio.timeout(_PATIENCE):
-        surveyed = await recv_message(sock, MAX_MESSAGE)
-        if isinstance(surveyed, list):
-            await send_message(sock, [_describe(mesh, mesh.id in surveyed) for mesh in meshes if not mesh.closed])
+        surveyed = await recv_message(sock, MAX_MESSAGE, set[str])
+        await send_message(
+            sock, [_describe(each, each.view.id in surveyed) for each in groups if not each.control.closed]
+        )
 
 
-def _describe(mesh: Mesh, peers: bool) -> list[Any]:
-    survey = mesh.core.survey()
-    ranks = range(mesh.size) if peers else [mesh.rank]
-    rows = [(mesh.members[rank], mesh.cards[rank]["local_name"], survey[rank]) for rank in ranks]
-    fault = str(mesh.error(at_fault=True)) if mesh.broken else None
-    vote = mesh.convening and Vote(mesh.convening.call, time.monotonic() - mesh.convening.since, absentees(mesh))
-    return [mesh.id, mesh.name, mesh.size, mesh.rank, fault, vote, rows]
+def _describe(group: LocalGroup, peers_too: bool) -> _Answer:
+    statuses = group.faults.statuses(range(group.size) if peers_too else [group.rank])
+    rows = [(group.members[each.rank], group.view.peers[each.rank].local_name, each) for each in statuses]
+    fault = str(group.faults.error(at_fault=True)) if group.control.broken else None
+    waiting = group.ballots.convening
+    vote = waiting and Vote(waiting.call, time.monotonic() - waiting.since, group.ballots.absentees())
+    return _Answer(group.view.id, group.view.name, group.size, group.rank, fault, vote, rows)
 
 
 @dataclass
-class GroupView:
+class GroupReport:
     """`answered` are the ranks that spoke for themselves. Other rows are from their last heartbeat to `witness`."""
 
     name: str
     size: int
-    witness: int  # an index into the cards
+    witness: int  # an index into the peers
     fault: str | None = None
     rows: dict[int, tuple[Member, Status]] = field(default_factory=dict)
     votes: dict[int, Vote] = field(default_factory=dict)
     answered: set[int] = field(default_factory=set)
 
 
-async def inquire(cards: Sequence[Card], token: str | None, timeout: float) -> tuple[list[GroupView], list[Card]]:
-    """The groups of the processes with these cards, and the cards of those that are in none or did not answer."""
-    views: dict[str, GroupView] = {}
+async def _peers_at(host: str, port: int, credentials: Credentials, timeout: float) -> list[Peer]:
+    try:
+        async with asyncio.timeout(timeout):
+            connection = await Connection.open(host, port, credentials)
+            try:
+                peers = await read_roster(StoreClient(connection))
+            finally:
+                connection.close()
+    except OSError as error:
+        why = str(error) or f"nothing came in {timeout:g} s; the process that hosts it may be frozen or hold the GIL"
+        raise StoreError(f"no store answers at {show(host, port)}: {why}") from None
+    if is_loopback(there := connection.remote_host):
+        return peers
+    return [peer.replace(address=there) if is_loopback(peer.address) else peer for peer in peers]  # not our loopback
+
+
+async def inquire(
+    host: str, port: int, credentials: Credentials, timeout: float
+) -> tuple[list[GroupReport], list[Peer]]:
+    """The groups of the job at this store, and the peers that are in none or did not answer."""
+    peers = await _peers_at(host, port, credentials, timeout)
+    reports: dict[str, GroupReport] = {}
     seen: set[str] = set()  # not by host and pid, which containers share
     turns = asyncio.Semaphore(_AT_ONCE)
 
     async def ask(index: int, surveyed: list[str]) -> None:
-        card = cards[index]
-        with contextlib.suppress(OSError, AuthError, KeyError, TypeError, ValueError):  # the last three: garbled
+        peer = peers[index]
+        with contextlib.suppress(OSError, AuthError):
             async with turns, asyncio.timeout(timeout):
-                with await request((card["address"], card["port"]), token, "status") as sock:
+                with await request((peer.address, peer.port), credentials, "status") as sock:
                     await send_message(sock, surveyed)
-                    groups = await recv_message(sock, MAX_MESSAGE)
+                    groups: list[_Answer] = await recv_message(sock, MAX_MESSAGE, list[_Answer])
             for id, name, size, own, fault, vote, rows in groups:
-                view = views.setdefault(id, GroupView(name, size, index))
-                view.fault = view.fault or fault
-                for member, local_name, raw in rows:
+                report = reports.setdefault(id, GroupReport(name, size, index))
+                report.fault = report.fault or fault
+                for member, local_name, status in rows:
                     seen.add(local_name)
-                    status = Status.read(raw)
-                    if status.rank == own or status.rank not in view.answered:
-                        view.rows[status.rank] = Member(*member), status
+                    if status.rank == own or status.rank not in report.answered:
+                        report.rows[status.rank] = member, status
                 if vote:
-                    view.votes[own] = Vote(*vote)
-                view.answered.add(own)
+                    report.votes[own] = vote
+                report.answered.add(own)
 
-    await asyncio.gather(*(ask(index, []) for index in range(len(cards))))
+    await asyncio.gather(*(ask(index, []) for index in range(len(peers))))
     # One witness for each group with gaps: if every rank described every other, the traffic would be quadratic.
     gaps: dict[int, list[str]] = {}
-    for id, view in views.items():
-        if len(view.rows) < view.size:
-            gaps.setdefault(view.witness, []).append(id)
+    for id, report in reports.items():
+        if len(report.rows) < report.size:
+            gaps.setdefault(report.witness, []).append(id)
     await asyncio.gather(*(ask(index, ids) for index, ids in gaps.items()))
-    strays = [card for card in cards if str(card.get("local_name")) not in seen]
-    return sorted(views.values(), key=lambda view: view.name), strays
+    strays = [peer for peer in peers if peer.local_name not in seen]
+    return sorted(reports.values(), key=lambda report: report.name), strays

@@ -5,13 +5,13 @@ A frame is two lengths, a head and a body. The head is a msgpack list: `[id, ope
 """
 
 import struct
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 
 MAX_KEY = 1024  # bytes of a key, or of a barrier's name
 MAX_VALUE = 16 << 20  # bytes of an encoded value, and of all the values of one gather
-MAX_CARD = 4096
+MAX_ENTRY = 4096  # bytes of a client's entry in the roster
 MAX_STORED = 1 << 30  # bytes of all keys and values
 MAX_WAITING = 1 << 16  # waiting requests, and keys waited for, on one connection
 MAX_HEAD = 1 << 20
@@ -23,6 +23,14 @@ MEETING = OURS + "init"  # the gather in which a job forms
 FAILURE = OURS + "failure/"  # starts the key under which a rank says why it could not connect to the others
 
 _LENGTHS = struct.Struct("!II")
+
+
+class Hello(NamedTuple):
+    """What a server tells a new client."""
+
+    id: str
+    exposed: bool  # whether it listens on more than loopback
+    reached_at: str | None  # the address by which another machine last came to it
 
 
 class ProtocolError(Exception):

@@ -12,12 +12,12 @@ from .._base.threads import ControlThread, LoopStoppedError
 from .._base.values import integer
 from .._net.acceptor import Acceptor
 from .._net.addresses import bind_address, clean_host, host_of, is_loopback, show
-from .._net.handshake import find_token, listen
+from .._net.handshake import Credentials, find_credentials
+from .._net.sockets import listen, pauses
 from ..errors import StoreError
 from .channel import Channel
-from .client import pauses
-from .protocol import MEETING
-from .state import Client, StoreState
+from .protocol import MEETING, Hello
+from .state import Client, OnMembers, StoreState
 
 _FLUSH_TIMEOUT = 2.0
 
@@ -25,14 +25,14 @@ _FLUSH_TIMEOUT = 2.0
 class Server:
     """A store on the running loop, which owns the listening socket given."""
 
-    def __init__(self, sock: socket.socket, token: str | None) -> None:
+    def __init__(self, sock: socket.socket, credentials: Credentials, on_members: OnMembers = lambda *_: None) -> None:
         self.port: int = sock.getsockname()[1]
         self.id = secrets.token_hex(8)
-        self.state = StoreState(asyncio.get_running_loop().call_later)
-        self.state.hello.update(id=self.id, exposed=not is_loopback(host_of(sock.getsockname())), reached_at=None)
+        self._hello = Hello(self.id, not is_loopback(host_of(sock.getsockname())), None)
+        self.state = StoreState(asyncio.get_running_loop().call_later, lambda: self._hello, on_members)
         self._channels: dict[Client, Channel] = {}
-        self._token = token
-        self._acceptors = [Acceptor(sock, token, "store", self._serve)]
+        self._credentials = credentials
+        self._acceptors = [Acceptor(sock, credentials, "store", self._serve)]
         self._claim: asyncio.Task[None] | None = None
 
     def claim(self, host: str | None, port: int) -> None:
@@ -41,7 +41,7 @@ class Server:
         async def keep_trying() -> None:
             for pause in pauses():
                 with contextlib.suppress(OSError):
-                    return self._acceptors.append(Acceptor(listen(host, port), self._token, "store", self._serve))
+                    return self._acceptors.append(Acceptor(listen(host, port), self._credentials, "store", self._serve))
                 await asyncio.sleep(pause)
 
         if port != self.port and self._claim is None:
@@ -56,7 +56,7 @@ class Server:
             self.state.drop(client)
 
         if not is_loopback(host := host_of(sock.getsockname())):
-            self.state.hello["reached_at"] = host
+            self._hello = self._hello._replace(reached_at=host)
         channel = Channel(sock, handle, forget, throttled=True)
         client = Client(channel.send)
         self._channels[client] = channel
@@ -120,11 +120,11 @@ def serve_store(host: str | None, port: int, token: str | None = None) -> Openin
     `host` None or "" means all interfaces, and `port` 0 any free port. `token` defaults to AIOCOLL_TOKEN.
     """
     name = "" if host is None else clean_host(host)
-    port, token = integer(port, "port", 0, 65535), find_token(token)
+    port, credentials = integer(port, "port", 0, 65535), find_credentials(token)
 
     async def start() -> Server:
         try:
-            return Server(listen(await bind_address(name) if name else None, port), token)
+            return Server(listen(await bind_address(name) if name else None, port), credentials)
         except OSError as error:
             raise StoreError(f"cannot host a store at {show(name or '*', port)}: {error}") from error
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 from .._base.values import MAX_RANKS, name_ranks
 from .protocol import (
     FAILURE,
-    MAX_CARD,
+    MAX_ENTRY,
     MAX_KEY,
     MAX_STORED,
     MAX_VALUE,
@@ -16,11 +16,14 @@ from .protocol import (
     OURS,
     REFUSED,
     TIMED_OUT,
+    Hello,
     ProtocolError,
     decode,
     encode,
     join,
 )
+
+OnMembers: TypeAlias = Callable[[list[int], list[int]], None]
 
 _NONE = encode(None)
 _KEY_OVERHEAD = 128  # so that the limit on stored bytes also bounds a flood of tiny keys
@@ -76,17 +79,20 @@ def _is_pid(pid: object) -> bool:
 
 
 class StoreState:
-    """`hello` is what a new client is told; `on_roll` gets the pids of the job's members and of those left out."""
+    """`on_members` gets the pids of the job's members and of those left out, whenever a rank announces them."""
 
-    def __init__(self, call_later: Callable[[float, Callable[[], None]], Timer]) -> None:
-        self._call_later = call_later
+    def __init__(
+        self,
+        call_later: Callable[[float, Callable[[], None]], Timer],
+        hello: Callable[[], Hello | None] = lambda: None,
+        on_members: OnMembers = lambda *_: None,
+    ) -> None:
+        self._call_later, self._hello, self._on_members = call_later, hello, on_members
         self._stored = 0
         self.values: dict[str, bytes] = {}
         self.watchers: dict[str, set[Wait]] = {}
         self.barriers: dict[str, Barrier] = {}
-        self.cards: dict[Client, tuple[bool, bytes]] = {}  # whether it waits to be admitted, and the card
-        self.hello: dict[str, Any] = {}
-        self.on_roll: Callable[[list[int], list[int]], None] = lambda members, left_out: None
+        self.roster: dict[Client, tuple[bool, bytes]] = {}  # whether it waits to be admitted, and the entry
 
     def handle(self, client: Client, head: list[Any], body: bytes) -> None:
         """Carry out one request, and reply now or later. Raises `ProtocolError` if it is malformed."""
@@ -100,7 +106,7 @@ class StoreState:
 
     def drop(self, client: Client) -> None:
         """Forget a client that has left, and withdraw its requests."""
-        self.cards.pop(client, None)
+        self.roster.pop(client, None)
         for wait in list(client.waits.values()):
             self._withdraw(wait)
 
@@ -123,7 +129,7 @@ class StoreState:
             case _ if id in client.waits:
                 raise ProtocolError("a request's id is in use")
             case ["hello"]:
-                return encode(self.hello)
+                return encode(self._hello())
             case ["set", key] if _is_key(key):
                 self._set(key, body)
                 return _NONE
@@ -151,11 +157,11 @@ class StoreState:
             case ["enlist"]:
                 self._enlist(client, body)
                 return _NONE
-            case ["roll", list(members), list(left_out)] if all(map(_is_pid, members + left_out)):
-                self.on_roll(members, left_out)
+            case ["members", list(members), list(left_out)] if all(map(_is_pid, members + left_out)):
+                self._on_members(members, left_out)
                 return _NONE
             case ["roster", bool(waiting_only)]:
-                return join([card for waiting, card in self.cards.values() if waiting or not waiting_only])
+                return join([entry for waiting, entry in self.roster.values() if waiting or not waiting_only])
         raise ProtocolError("a request is malformed")
 
     @staticmethod
@@ -185,12 +191,12 @@ class StoreState:
         return self.values[key]
 
     def _enlist(self, client: Client, body: bytes) -> None:
-        if len(body) > MAX_CARD:
-            raise _Refusal(f"a card takes at most {MAX_CARD} bytes")
-        if isinstance(card := decode(body), dict):
-            self.cards[client] = bool(card.get("waiting")), body
+        if len(body) > MAX_ENTRY:
+            raise _Refusal(f"an entry takes at most {MAX_ENTRY} bytes")
+        if isinstance(entry := decode(body), dict):
+            self.roster[client] = bool(entry.get("waiting")), body
         else:
-            self.cards.pop(client, None)
+            self.roster.pop(client, None)
 
     def _watch(self, wait: Wait, timeout: float | None) -> bytes | None:
         self._put_off(wait, timeout)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from .._api.init import init
-from ..testing import _pytest_outcome
+from . import pytest_outcome
 
 
 def _exit_with_parent() -> None:
@@ -46,7 +46,7 @@ def _let_pytest_outcomes_travel() -> None:
     """They claim to be built-ins, where pickle does not find them."""
 
     def reduce(name: str, error: Any) -> Any:
-        return _pytest_outcome, (name, error.msg), vars(error)
+        return pytest_outcome, (name, error.msg), vars(error)
 
     if pytest := sys.modules.get("pytest"):
         for name in "skip", "xfail", "fail":

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from .._api.group import Group
-from .._api.handles import Op, Starter
+from .._api.group import Group, handle_calls
+from .._api.handles import Handle
 from .._base.opening import Opening
 from .._base.values import integer
 
 
 class _Started(NamedTuple):
-    op: Op
+    op: Handle
     gradients: list[Tensor]
     used: Tensor  # for each parameter, the share of the ranks that had a gradient
 
@@ -27,7 +27,7 @@ class GradientAverager:
 
     def __init__(self, group: Group, buckets: list[list[Tensor]]) -> None:
         self._group, self._buckets = group, buckets
-        self._calls = Starter(group._router)  # autograd runs a GPU's hooks in a thread that has no loop
+        self._calls = handle_calls(group)  # autograd runs a GPU's hooks in a thread that has no loop
         self._lock = threading.Lock()
         self._ready: list[set[int]] = [set() for _ in buckets]
         self._started: list[_Started] = []

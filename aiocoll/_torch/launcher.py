@@ -10,11 +10,9 @@ from urllib.parse import parse_qsl, urlparse
 from torch._C._distributed_c10d import Store, TCPStore
 from torch.distributed.constants import default_pg_timeout
 
-from .._base.threads import ControlThread
+from .._api.embedded import broadcast_port
 from .._net.addresses import LOOPBACK
-from .._net.handshake import listen
-from .._store.client import connect_store
-from .joining import run_in
+from .._net.sockets import listen
 
 
 def share_port() -> None:
@@ -36,19 +34,10 @@ def share_port() -> None:
 
 
 def _open_store(our_port: int, rank: int, size: int, timeout: timedelta) -> Store:
-    async def swap(port: int | None) -> int:
-        async with connect_store(LOOPBACK, our_port) as ours:
-            return int((await ours._gather("aiocoll/torch", rank, size, port, timeout))[0])
-
     store = None
     if rank == 0:
         sock = listen(LOOPBACK, 0)  # left to itself, torch listens on every interface
         port = sock.getsockname()[1]
         store = TCPStore(LOOPBACK, port, size, True, timeout, False, master_listen_fd=sock.detach())
-    thread = ControlThread()
-    try:
-        port = run_in(thread, swap(None if store is None else store.port))
-    finally:
-        thread.stop()
-        thread.join()
+    port = broadcast_port(our_port, rank, size, None if store is None else store.port, timeout)
     return TCPStore(LOOPBACK, port, size, False, timeout) if store is None else store

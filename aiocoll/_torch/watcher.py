@@ -6,9 +6,8 @@ import os
 import select
 import threading
 
-from .._api.handles import Op
+from .._api.handles import Handle
 from .._base import at_exit
-from .._runtime.runtime import EXIT_PATIENCE
 
 log = logging.getLogger("aiocoll")
 
@@ -20,15 +19,15 @@ class Watcher:
 
     def __init__(self) -> None:
         self._pid, self._lock = os.getpid(), threading.Lock()
-        self._ops: dict[int, Op] = {}
+        self._ops: dict[int, Handle] = {}
         self._threads: list[threading.Thread] = []
         self._free = 0
         self._closed = False
 
-    def watch(self, op: Op) -> None:
+    def watch(self, op: Handle) -> None:
         if op.poll_usable():
             return
-        fd = op.port.fileno()
+        fd = op.events.fileno()
         with self._lock:
             if self._closed or fd in self._ops:
                 return
@@ -52,7 +51,7 @@ class Watcher:
         os.eventfd_write(self._stop, 1)
         for thread in self._threads:
             if thread is not threading.current_thread():
-                thread.join(EXIT_PATIENCE)
+                thread.join(at_exit.PATIENCE)
         for op in list(self._ops.values()):
             op.poll()
         if not any(thread.is_alive() for thread in self._threads):

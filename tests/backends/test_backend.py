@@ -298,12 +298,12 @@ async def test_close_frees_the_backend_and_its_threads():
 
     async def rank(group):
         await asyncio.gather(group.send(np.ones(1), 1 - group.rank), group.recv(np.ones(1), 1 - group.rank), add(group))
-        return group, {thread for thread in threading.enumerate() if thread.name == "aiocoll-lane"}
+        return group, {thread for thread in threading.enumerate() if thread.name == "aiocoll-backend"}
 
     closed, before = [], set(threading.enumerate())
     (group, lanes), _ = await run_in_loop(rank, 2, backend=Counted)
     assert len(lanes - before) >= 3
     with pytest.raises(RuntimeError, match="closed"):
         group.all_reduce(np.ones(1))
-    assert not [thread for thread in set(threading.enumerate()) - before if thread.name == "aiocoll-lane"]
+    assert not [thread for thread in set(threading.enumerate()) - before if thread.name == "aiocoll-backend"]
     assert sorted(closed) == [0, 1]

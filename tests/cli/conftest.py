@@ -2,18 +2,21 @@ import asyncio
 import contextlib
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 from control_support import clear_launcher_variables
 
-PRELUDE = """
+PRELUDE = f"""
 import asyncio, os, signal, subprocess, sys, time
-from aiocoll._rendezvous.launchers import find_target
+from aiocoll._net.handshake import find_credentials
+from aiocoll._rendezvous.launchers import find_job
 from aiocoll._rendezvous.meeting import meet
+sys.path.append({str(Path(__file__).parents[1])!r})
+from control_support import a_peer
 rank, joining = int(os.environ["RANK"]), "AIOCOLL_JOIN" in os.environ
-card = {"host": "here", "pid": os.getpid()}
 async def arrive():
-    return (await meet(find_target("env://", None, None, None), 100, lambda _: card))[0]
+    return (await meet(find_job("env://", None, None, find_credentials()), 100, lambda _: a_peer()))[0]
 """
 
 

@@ -59,7 +59,7 @@ async def test_the_first_failure_sets_the_status_and_the_rest_may_speak_before_t
             if rank == 1:
                 {ending}
             if rank == 0:
-                while len(await store._roster()) == 3:
+                while len(await store._client.roster()) == 3:
                     await asyncio.sleep(0.01)
                 await asyncio.sleep(0.2)
                 sys.exit("I saw it die")
@@ -135,7 +135,7 @@ async def test_a_failure_that_the_others_never_recover_from_sets_the_status(laun
             await group.barrier()
             if rank == 0:
                 os._exit(6)
-            while not await group.store._roster(waiting_only=True):
+            while not await group.store._client.roster(waiting_only=True):
                 await asyncio.sleep(0.01)
     """
     status, _, err = await run_elastic(launch, body)

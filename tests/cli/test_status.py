@@ -11,7 +11,6 @@ from processes import PRELUDE
 
 import aiocoll
 from aiocoll._cli import main
-from aiocoll._runtime.ballots import absentees
 from aiocoll.testing import ranks
 
 
@@ -27,7 +26,7 @@ def status(capsys):
 async def test_it_shows_each_call_and_who_is_waited_for(status, monkeypatch):
     monkeypatch.setenv("AIOCOLL_TOKEN", "secret")
     async with ranks(3, token="secret") as groups:
-        port = groups[0].store._connection.address[1]
+        port = groups[0].store._client.connection.address[1]
         copies = await asyncio.gather(*(group.dup() for group in groups))
         works = [group.all_reduce(np.ones(4)) for group in groups[:2]]
         works += [copies[0].recv(np.ones(1), 1), copies[1].recv(np.ones(1), 0)]
@@ -49,9 +48,9 @@ async def test_it_shows_each_call_and_who_is_waited_for(status, monkeypatch):
 async def test_it_shows_who_keeps_a_broken_group_from_recovering(status):
     async with ranks(3, token="") as groups:
         waits = [asyncio.create_task(call) for call in (groups[0].recover(), groups[1].agree(True))]
-        await until(lambda: all(group._mesh.convening and group._mesh.broken for group in groups[:2]))
-        await until(lambda: all(absentees(group._mesh) == [2] for group in groups[:2]))
-        output = await status(groups[0].store._connection.address[1], "--timeout", "30")
+        await until(lambda: all(group._local.ballots.convening and group._local.control.broken for group in groups[:2]))
+        await until(lambda: all(group._local.ballots.absentees() == [2] for group in groups[:2]))
+        output = await status(groups[0].store._client.connection.address[1], "--timeout", "30")
         assert re.findall(r"(\w+) +- +[\d.]+ s +rank 2\n", output) == ["recover", "agree"]
         assert "Waiting for rank 2." in output
         for task in waits:

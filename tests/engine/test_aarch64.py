@@ -26,7 +26,7 @@ def test_a_borrower_fetches_before_it_looks_for_a_recall():
 
 
 def test_a_lender_recalls_before_its_caller_can_write():
-    assert re.search(r"stlrb.*dmb\s+ish\n", assembly("links/links.cpp", "recall_loans"), re.DOTALL)
+    assert re.search(r"stlrb.*dmb\s+ish\n", assembly("links/shm_link.cpp", "ShmTransport12recall_loans"), re.DOTALL)
 
 
 def test_a_reduction_sets_the_floating_point_mode():

@@ -9,17 +9,18 @@ import numpy as np
 import pytest
 
 from aiocoll import _engine
-from aiocoll._engine import codes
+from aiocoll._engine import EventKind
+from aiocoll._model import collectives
 from aiocoll._model.spec import Form, Spec
 from aiocoll._plans.program import compile_call
 
 FORM = (Form("uint8", 1, (100,)),)
 SPECS = [
-    Spec("all_reduce", FORM, op="sum"),
-    Spec("broadcast_object", root=1),
-    Spec("recv", FORM, peer=1, tag=1),
-    Spec("recv_object", peer=1, tag=2),
-    Spec("send", (Form("uint8", 1, (100_000,)),), peer=1),
+    Spec(collectives.ALL_REDUCE, FORM, op="sum"),
+    Spec(collectives.BROADCAST_OBJECT, root=1),
+    Spec(collectives.RECV, FORM, peer=1, tag=1),
+    Spec(collectives.RECV_OBJECT, peer=1, tag=2),
+    Spec(collectives.SEND, (Form("uint8", 1, (100_000,)),), peer=1),
 ]
 NUMBERS = [0, 0, 1, 1, 2, 3, 100, 100, 101, 2**16, 2**20 + 1, 2**31, 2**32 - 1]
 
@@ -57,13 +58,15 @@ def damaged(rng, make):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_garbage_from_a_peer_ends_calls_and_nothing_else(seed):
-    rng, engine, port = random.Random(seed), _engine.Engine(), _engine.Port()
+    rng, engine, events = random.Random(seed), _engine.Engine(), _engine.EventQueue()
     programs = [compile_call(spec, 0, (0, 1)) for spec in SPECS]
     ends = set()
     for _ in range(400):
         ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
-        peer = (1, *(sock.detach() for sock in ours), -1, 0)
-        group = engine.open_group(port, "group", 0, -1, 0, 0, [peer], 0.01, 1.0, 0.0)
+        control, *links = (sock.detach() for sock in ours)
+        group = engine.open_group(
+            events, "group", 0, {1: control}, [_engine.open_tcp({1: tuple(links)})], 0.01, 1.0, 0.0
+        )
         for sock, make in zip(theirs[1:], (data_message, data_message), strict=True):
             sock.send(damaged(rng, make) if rng.random() < 0.5 else b"")
         guarded, pending = np.zeros((2, 300), "uint8"), 0
@@ -75,8 +78,8 @@ def test_garbage_from_a_peer_ends_calls_and_nothing_else(seed):
             (bytes(100_000), None),
         )
         for program, (source, target) in zip(programs, arrays, strict=True):
-            flags = codes.IN_PLACE * (program.spec.name == "all_reduce")
-            pending += group.start(program.call, source, target, flags, 30.0, port, (source, target)) > 0
+            flags = _engine.IN_PLACE * (program.spec.name == "all_reduce")
+            pending += group.start(program.call, source, target, flags, 30.0, events, (source, target)) > 0
         with contextlib.suppress(BrokenPipeError):
             theirs[0].send(damaged(rng, control_frame))
         theirs[0].shutdown(socket.SHUT_WR)
@@ -85,12 +88,12 @@ def test_garbage_from_a_peer_ends_calls_and_nothing_else(seed):
             if not pending and not closing:
                 closing = True
                 group.close(0)
-            for entry, _, kind, _, _ in port.take(0.1):
-                pending -= entry != "group"
-                closed |= kind == codes.CLOSED
-                ends.add(kind)
+            for event in events.take(0.1):
+                pending -= event.entry != "group"
+                closed |= event.kind == EventKind.CLOSED
+                ends.add(event.kind)
         assert not guarded[:, :100].any() and not guarded[:, 200:].any()
         for sock in theirs:
             sock.close()
     engine.stop()
-    assert ends >= {codes.FAILED, codes.NOTE, codes.GONE}
+    assert ends >= {EventKind.FAILED, EventKind.NOTE, EventKind.GONE}

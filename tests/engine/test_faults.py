@@ -176,7 +176,7 @@ async def test_close_does_not_wait_for_a_frozen_peer():
 
 async def dies_while_a_group_forms(group, moment):
     if group.rank == 3:
-        setattr(connector.Wiring, moment, lambda *_: die())
+        setattr(connector.Connector, moment, lambda *_: die())
     with pytest.raises(aiocoll.PeerLostError, match=rf'"world" lost rank 3 .*pid {group.members[3].pid}') as caught:
         await group.split(0, -group.rank)
     return caught.value.ranks

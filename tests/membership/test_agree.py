@@ -8,7 +8,7 @@ from processes import after_all_are_ready, die, survivors
 import aiocoll
 from aiocoll._diagnostics.diagnosis import Status
 from aiocoll._membership import replacement
-from aiocoll._runtime import ballots
+from aiocoll._runtime.control import Control
 from aiocoll.testing import ranks, run_in_loop, run_in_processes
 
 
@@ -24,7 +24,7 @@ async def dies_while_agreeing(group, notes):
                     die()
                 real(self, topic, value, [rank])
 
-        real, ballots.Mesh.tell = ballots.Mesh.tell, tell
+        real, Control.tell = Control.tell, tell
     await after_all_are_ready(group, 0, lambda: None)
     return await group.agree(group.rank != 0)
 
@@ -90,9 +90,9 @@ async def test_agree_is_no_everywhere_while_a_recovery_waits_for_newcomers():
 
 async def test_a_vote_never_pairs_with_an_admit_that_failed(monkeypatch):
     async with ranks(2) as (first, second):
-        monkeypatch.setattr(replacement, "_newcomers", lambda _: asyncio.sleep(0, ["someone"]))
+        monkeypatch.setattr(replacement, "_newcomers", lambda *_: asyncio.sleep(0, ["someone"]))
         admitting = asyncio.create_task(first.admit())
-        await until(lambda: first._mesh.convening)
+        await until(lambda: first._local.ballots.convening)
         second.abort()
         await asyncio.gather(admitting, return_exceptions=True)
         for votes in (True, True), (True, False), (True, True):

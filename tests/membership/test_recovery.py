@@ -11,7 +11,9 @@ from processes import after_all_are_ready, die, finish, line, scripts, survivors
 import aiocoll
 from aiocoll._membership import recovery, replacement
 from aiocoll._rendezvous import meeting
-from aiocoll._runtime.communicator import Mesh
+from aiocoll._rendezvous.job_store import JobStore
+from aiocoll._runtime.ballots import Ballots
+from aiocoll._runtime.control import Control
 from aiocoll.testing import ranks, run_in_loop, run_in_processes
 
 
@@ -120,7 +122,7 @@ async def test_admit_takes_in_newcomers_and_otherwise_changes_nothing(port, tran
     with pytest.raises(aiocoll.InitTimeoutError, match="nobody admitted"):
         await aiocoll.join(address, timeout=0.2)
     groups, joining = first, asyncio.gather(aiocoll.join(address), aiocoll.join(address))
-    while len(await first[0].store._roster(waiting_only=True)) < 2:
+    while len(await first[0].store._client.roster(waiting_only=True)) < 2:
         assert not joining.done()
     groups = await asyncio.gather(*(group.admit() for group in groups)) + await joining
     assert [member.id for member in groups[0].members] == [0, 1, 2, 3]
@@ -149,7 +151,7 @@ async def test_a_newcomer_outlasts_a_store_restart_and_a_failed_invitation(port,
         first = await aiocoll.init(address, rank=0, world_size=1)
     async with aiocoll.serve_store("127.0.0.1", port), aiocoll.connect_store("127.0.0.1", port) as store, first:
         joining, part = asyncio.create_task(aiocoll.join(address, peer_timeout=None)), await first.dup()
-        while not await store._roster(waiting_only=True):
+        while not await store._client.roster(waiting_only=True):
             assert not joining.done()
         assert await part.admit() is part
         monkeypatch.setattr(replacement, "form", refuse_once)
@@ -162,7 +164,7 @@ async def test_a_newcomer_outlasts_a_store_restart_and_a_failed_invitation(port,
 
 async def test_many_recoveries_keep_no_old_group_alive():
     async with ranks(1) as (group,):
-        earlier = weakref.ref((group := await group.recover())._mesh)
+        earlier = weakref.ref((group := await group.recover())._local)
         for _ in range(5):
             group = await group.recover()
         await until(lambda: gc.collect() >= 0 and earlier() is None)
@@ -193,12 +195,13 @@ async def test_cancelling_admit_at_any_step_leaves_one_group(step, port, monkeyp
         joined.append(await aiocoll.join(address))
         return await carry_on(joined[0])
 
-    address, loop, real, joined = f"tcp://127.0.0.1:{port}", asyncio.get_running_loop(), getattr(replacement, step), []
+    owner = {"form": replacement, "announce": JobStore}.get(step, Ballots)
+    address, loop, real, joined = f"tcp://127.0.0.1:{port}", asyncio.get_running_loop(), getattr(owner, step), []
     groups = await asyncio.gather(*(aiocoll.init(address, rank=rank, world_size=3) for rank in range(3)))
     joining = asyncio.create_task(newcomer())
-    while not await groups[0].store._roster(waiting_only=True):
+    while not await groups[0].store._client.roster(waiting_only=True):
         assert not joining.done()
-    monkeypatch.setattr(replacement, step, cancel_then)
+    monkeypatch.setattr(owner, step, cancel_then)
     admits = [asyncio.create_task(group.admit()) for group in groups]
     assert await asyncio.gather(*map(member, groups, admits), joining) == [[0, 1, 2, 3]] * 4
     await asyncio.gather(*(group.close() for group in groups + joined))
@@ -294,22 +297,22 @@ async def test_a_host_of_the_store_that_was_frozen_can_come_back(port):
 async def test_a_part_that_recovers_late_draws_no_rank_from_the_jobs_next_store(port, monkeypatch):
     """Rank 2 hosts a store for its part, and rank 3 hears of that only after it has moved to the job's."""
 
-    async def collect(mesh, topic, ranks=None):
-        if topic.startswith("store") and mesh is parts[3]._mesh:
-            await until(lambda: mesh.node.venue.jobs_store_id != first_id)
+    async def collect(control, topic, kind, ranks=None):
+        if topic.startswith("store") and control is parts[3]._local.control:
+            await until(lambda: parts[3]._runtime.job_store.jobs_store_id != first_id)
             await asyncio.sleep(0)
-        if topic.startswith("store") and mesh is groups[2]._mesh:
-            await until(lambda: not parts[3]._mesh.turn.locked())
-        return await real(mesh, topic, ranks)
+        if topic.startswith("store") and control is groups[2]._local.control:
+            await until(lambda: not parts[3]._local.ballots.turn.locked())
+        return await real(control, topic, kind, ranks)
 
     groups = await asyncio.gather(*(aiocoll.init(f"tcp://127.0.0.1:{port}", rank=r, world_size=4) for r in range(4)))
     parts = await asyncio.gather(*(group.split(group.rank // 2) for group in groups))
-    first_id, real = groups[0]._mesh.node.venue.store_id, Mesh.collect
+    first_id, real = groups[0]._runtime.job_store.store_id, Control.collect
     await groups[0].close()
-    monkeypatch.setattr(Mesh, "collect", collect)
+    monkeypatch.setattr(Control, "collect", collect)
     new = await asyncio.gather(*(group.recover() for group in groups[1:] + parts[2:]))
     await asyncio.gather(*(group.store.barrier("all", group.rank, 3) for group in new[:3]))
-    assert len({group._mesh.node.venue.store_id for group in new}) == 1
+    assert len({group._runtime.job_store.store_id for group in new}) == 1
     await asyncio.gather(*(group.close() for group in groups))
 
 
@@ -317,7 +320,7 @@ async def test_admit_times_out_and_names_a_late_member(port):
     address = f"tcp://127.0.0.1:{port}"
     groups = await asyncio.gather(*(aiocoll.init(address, rank=r, world_size=2, op_timeout=0.1) for r in range(2)))
     joining = asyncio.create_task(aiocoll.join(address))
-    while not await groups[0].store._roster(waiting_only=True):
+    while not await groups[0].store._client.roster(waiting_only=True):
         assert not joining.done()
     with pytest.raises(aiocoll.OpTimeoutError) as caught:
         await groups[0].admit()
@@ -340,7 +343,7 @@ async def test_admit_takes_its_place_in_the_order_on_every_rank_alike():
 async def test_newcomers_stay_when_the_rank_that_called_them_dies_after_the_last_vote(port):
     source = """
         if RANK == 0:
-            aiocoll._membership.replacement.announce = lambda *_: os._exit(0)
+            aiocoll._rendezvous.job_store.JobStore.announce = lambda _, members, *left_out: left_out and os._exit(0)
 
         async def main():
             async with aiocoll.join() if RANK == 9 else aiocoll.init() as group:
@@ -366,15 +369,15 @@ async def test_an_old_group_recovers_to_the_latest():
 
 async def test_a_minority_cut_off_in_the_last_ballot_cannot_go_on_with_the_newcomers(port):
     source = """
-        Mesh = aiocoll._runtime.communicator.Mesh
-        real = Mesh.tell
+        Control = aiocoll._runtime.control.Control
+        real = Control.tell
 
-        def tell(mesh, topic, value, ranks=None):
-            real(mesh, topic, value, ranks)
+        def tell(control, topic, value, ranks=None):
+            real(control, topic, value, ranks)
             if RANK in (1, 2) and topic.startswith("ballot") and value is True:
                 os.kill(os.getpid(), signal.SIGSTOP)
 
-        Mesh.tell = tell
+        Control.tell = tell
 
         async def main():
             async with aiocoll.join() if RANK == 9 else aiocoll.init(peer_timeout=2) as group:

@@ -143,7 +143,7 @@ async def start_with_device(group, cupy):
     async with another_job(group) as job:
         for options in {"device": cupy.cuda.Device().id}, {"backend": "nccl"}:
             async with aiocoll.init(**job, **options) as ready:
-                assert list(ready._router.offload()._communicators._made) == [None]
+                assert list(ready._dispatcher.executor()._communicators._made) == [None]
                 await check_sum(ready, cupy)
                 assert await ready.all_reduce(np.ones(1)) == 2
             assert not getattr(cupy.cuda.nccl, "_alive", None)

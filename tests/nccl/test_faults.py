@@ -90,7 +90,7 @@ async def time_out_behind_own_kernels(group, cupy):
         with pytest.raises(AbortedError if group.rank else OpTimeoutError):
             await group.all_reduce(x, "max", timeout=None if group.rank else 0.5)
         cupy.copyto(x, saved)
-    group._router.offload()._lanes[None].stream.synchronize()
+    group._dispatcher.executor()._pipelines[None].stream.synchronize()
     same(x.get(), values(9))
     await recovered(group, cupy)
     return "\n".join(lines)

@@ -19,7 +19,7 @@ def our_threads():
 
 
 def in_flight(group):
-    return len(group._router.offload()._lanes[None].events)
+    return len(group._dispatcher.executor()._pipelines[None].events)
 
 
 async def call_in_any_order(group, cupy):
@@ -80,17 +80,17 @@ async def test_later_calls_are_launched_before_earlier_kernels_run(on, size):
 
 async def withhold_confirmation(group, cupy):
     await check_sum(group, cupy)
-    offload, confirmed = group._router.offload(), []
-    real = offload.advance
+    executor, confirmed = group._dispatcher.executor(), []
+    real = executor.advance
 
     def advance(stream, finished, error):
         """On rank 0 the kernels run, and the group breaks before it says that they ended well."""
-        if group.rank or offload.broken:
+        if group.rank or executor.broken:
             real(stream, finished, error)
             confirmed.extend(range(finished))
 
     await group.barrier()
-    offload.advance = advance
+    executor.advance = advance
     works = [group.all_reduce(cupy.asarray(values(group.rank))) for _ in range(5)]
     await until(lambda: group.rank == 0 or len(confirmed) == 5)
     assert await still_pending(*works)

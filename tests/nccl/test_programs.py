@@ -55,7 +55,7 @@ async def main():
     group = await aiocoll.init("tcp://127.0.0.1:{port}", rank=0, world_size=1)
     cupy.cuda.Stream.null.launch_host_func(threading.Event.wait, threading.Event())
     group.all_reduce(cupy.asarray(numpy.ones(3)))
-    await until(lambda: group._router.offload()._lanes[None].events)
+    await until(lambda: group._dispatcher.executor()._pipelines[None].events)
 
 asyncio.run(main())
 """

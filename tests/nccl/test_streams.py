@@ -11,9 +11,10 @@ from conformance import same
 from nccl.rig import check_sum, held, still_pending, until, values
 
 from aiocoll import AbortedError
-from aiocoll._api.handles import Op, Starter
-from aiocoll._nccl import GpuJob
+from aiocoll._api.handles import Handle, HandleCalls
+from aiocoll._api.request import Request
 from aiocoll._nccl.device import Device
+from aiocoll._nccl.job import GpuJob
 
 
 class Foreign:
@@ -79,7 +80,7 @@ async def test_cuda_call_follows_torchs_current_stream(on_cuda):
 def starter(group, cupy):
     """Starts calls as the torch backend does. CuPy's current stream stands for torch's, so that this needs no torch."""
     Device.torch_stream = lambda self: cupy.cuda.get_current_stream().ptr
-    return Starter(group._router, orders_streams=True)
+    return HandleCalls(group._dispatcher, orders_streams=True)
 
 
 async def follow_a_call(group, cupy):
@@ -151,7 +152,7 @@ async def test_cuda_graph_refuses_a_call_and_is_not_disturbed_by_one_in_flight(o
 
 
 async def launch_between_two_looks(group, cupy):
-    class Late(Op):
+    class Late(Handle):
         def poll(self, wait=0.0):
             ended = super().poll(wait)
             job.launched = True
@@ -159,7 +160,8 @@ async def launch_between_two_looks(group, cupy):
 
     job, called = GpuJob.__new__(GpuJob), []
     job.orders_streams = True
-    op = Late(group._mesh, (group, None, job, None, 0, None))
+    op = Late(HandleCalls(group._dispatcher))
+    op.track(Request(group._dispatcher, None, job, None, 0, None, op.events))
     op.when_usable(lambda: called.append(True))
     assert op.poll_usable() and called
 

@@ -8,9 +8,11 @@ import struct
 import pytest
 from control_support import until
 
-from aiocoll._net import acceptor, handshake
+from aiocoll._net import acceptor, handshake, sockets
 from aiocoll._net.acceptor import Acceptor
-from aiocoll._net.handshake import dial, listen, listen_local, recv_message, send_message
+from aiocoll._net.handshake import Credentials, dial
+from aiocoll._net.messages import recv_message, send_message
+from aiocoll._net.sockets import listen, listen_local
 from aiocoll.errors import AuthError
 
 
@@ -23,12 +25,12 @@ def echo(sock=None, token="secret"):
             await send_message(peer, await recv_message(peer, 1 << 24))
 
     sock = sock or listen("127.0.0.1", 0)
-    with contextlib.closing(Acceptor(sock, token, "rank", serve)) as listener:
+    with contextlib.closing(Acceptor(sock, Credentials(token), "rank", serve)) as listener:
         yield sock.getsockname()[:2], listener
 
 
 async def round_trip(address, value=1, token="secret"):
-    with await dial(address, token, "rank") as sock:
+    with await dial(address, Credentials(token), "rank") as sock:
         await send_message(sock, value)
         return await recv_message(sock, 1 << 24)
 
@@ -56,12 +58,12 @@ async def test_all_interfaces_means_both_families_and_warns_without_a_token(capl
 @pytest.mark.parametrize(("theirs", "ours"), [("a", "b"), ("a", None), (None, "b")])
 async def test_another_token_is_an_auth_error(theirs, ours):
     with echo(token=theirs) as (address, _), pytest.raises(AuthError, match="token"):
-        await dial(address, ours, "rank")
+        await dial(address, Credentials(ours), "rank")
 
 
 async def test_another_service_is_not_taken_for_the_one_dialled():
     with echo() as (address, _), pytest.raises(ConnectionError, match="not an aiocoll store"):
-        await dial(address, "secret", "store")
+        await dial(address, Credentials("secret"), "store")
 
 
 @pytest.mark.parametrize(("version", "complaint"), [(handshake.VERSION + 1, "version"), (handshake.VERSION, "token")])
@@ -78,7 +80,7 @@ async def test_a_listener_must_match_the_version_and_prove_the_token_which_it_ne
 
     async with await asyncio.start_server(impostor, "127.0.0.1") as server:
         with pytest.raises(AuthError, match=complaint):
-            await dial(server.sockets[0].getsockname(), "secret", "rank")
+            await dial(server.sockets[0].getsockname(), Credentials("secret"), "rank")
         assert b"secret" not in await heard
 
 
@@ -87,7 +89,7 @@ async def test_a_unix_peer_of_another_user_is_refused(monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: other)
     with echo(listen_local(name)):
         with pytest.raises(PermissionError):
-            await dial(name, "secret", "rank")
+            await dial(name, Credentials("secret"), "rank")
         reader, writer = await asyncio.open_unix_connection("\0" + name)
         assert await reader.read() == b""
         writer.close()
@@ -107,7 +109,7 @@ async def test_a_message_is_read_exactly_and_within_its_limit():
 
 
 async def test_a_socket_that_connects_to_itself_is_refused_and_frees_the_port(monkeypatch, port):
-    create = handshake._new_socket
+    create = sockets._new_socket
 
     def lent_that_port(family):
         sock = create(family)
@@ -115,32 +117,32 @@ async def test_a_socket_that_connects_to_itself_is_refused_and_frees_the_port(mo
         return sock
 
     with monkeypatch.context() as patch:
-        patch.setattr(handshake, "_new_socket", lent_that_port)
+        patch.setattr(sockets, "_new_socket", lent_that_port)
         with pytest.raises(ConnectionRefusedError):
-            await dial(("127.0.0.1", port), None, "rank")
+            await dial(("127.0.0.1", port), Credentials(), "rank")
     with echo(listen("127.0.0.1", port)) as (address, _):
         assert await round_trip(address) == 1
 
 
 async def test_a_listener_that_closes_during_the_tcp_handshake_is_noticed(monkeypatch):
-    connect = handshake._connect
+    connect = sockets._connect
 
     async def lose_the_race(family, name):
         sock = await connect(family, name)
         listener.close()
         return sock
 
-    monkeypatch.setattr(handshake, "_connect", lose_the_race)
+    monkeypatch.setattr(sockets, "_connect", lose_the_race)
     with listen("127.0.0.1", 0) as listener:
         # The kernel then holds the connection half open, so closing sends no reset: the race, every time.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 1000)
         with pytest.raises(ConnectionResetError):
-            await dial(listener.getsockname(), None, "rank")
+            await dial(listener.getsockname(), Credentials(), "rank")
 
 
 @pytest.mark.parametrize("local", [False, True])
 async def test_a_listener_that_has_hung_up_is_still_heard(monkeypatch, local):
-    connect, name = handshake._connect, f"aiocoll-test-{os.getpid()}"
+    connect, name = sockets._connect, f"aiocoll-test-{os.getpid()}"
 
     async def turned_away(family, name):
         sock = await connect(family, name)
@@ -148,10 +150,10 @@ async def test_a_listener_that_has_hung_up_is_still_heard(monkeypatch, local):
             peer.send(handshake.out_of_descriptors("rank"))
         return sock
 
-    monkeypatch.setattr(handshake, "_connect", turned_away)
+    monkeypatch.setattr(sockets, "_connect", turned_away)
     listener = listen_local(name) if local else listen("127.0.0.1", 0)
     with listener, pytest.raises(OSError, match="run out of file descriptors"):
-        await dial(name if local else listener.getsockname(), None, "rank")
+        await dial(name if local else listener.getsockname(), Credentials(), "rank")
 
 
 async def test_a_silent_stranger_is_dropped(monkeypatch):

@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from aiocoll._plans.plan import WHOLE, Buffer, Copy, Layout, Receive, Reduce, Schedule, Send, Span, Task, spans_of
+from aiocoll._engine import Buffer
+from aiocoll._plans.plan import WHOLE, Copy, Layout, Receive, Reduce, Schedule, Send, Span, Task, spans_of
 
 
 class Deadlock(AssertionError):
@@ -174,7 +175,7 @@ class Simulation:
             task = queue.tasks[index]
             assert isinstance(task.step, Send)
             peers, span = task.step
-            assert not span.wide or span.buffer is Buffer.WINDOW, f"only a window can be wide: {task}"
+            assert not span.encoded or span.buffer is Buffer.WINDOW, f"only a window can be wide: {task}"
             assert peers and me not in peers and len(set(peers)) == len(peers), f"bad peers in {task}"
             shared = all(self.layout[peer] == self.layout[me] for peer in peers)
             assert shared or len(peers) == 1, "only shared memory has several readers"
@@ -229,7 +230,7 @@ class Simulation:
                     yield False
             for peer in peers:
                 if peer not in taken:
-                    assert isinstance(step, Reduce) or not self.offer(peer, me).span.wide, "only a reduce reads wide"
+                    assert isinstance(step, Reduce) or not self.offer(peer, me).span.encoded, "only a reduce reads wide"
                     taken[peer] = self.take(peer, me, label)
 
             inputs = [self.read(me, each, segment) if isinstance(each, Span) else taken[each] for each in sources]
@@ -287,7 +288,7 @@ class Simulation:
         memory, start, stop = self.locate(me, span, segment)
         assert len(data) == stop - start
         memory[start:stop] = data
-        if any(x.ranks.bit_count() > 1 and not x.final for x in data) and not span.wide:
+        if any(x.ranks.bit_count() > 1 and not x.final for x in data) and not span.encoded:
             self.ranks[me].narrowed = True
 
     def check_spans_do_not_straddle(self, me: int) -> None:

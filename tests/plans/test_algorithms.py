@@ -10,9 +10,33 @@ from typing import NamedTuple
 import pytest
 from plans.simulator import Deadlock, Rank, View, elements, simulate, view
 
-from aiocoll._plans import algorithms as a
+from aiocoll._engine import Buffer
 from aiocoll._plans import tuning
-from aiocoll._plans.plan import Buffer, Layout, Receive, Reduce, Schedule, Send, Span, schedule
+from aiocoll._plans.algorithms.all_gather import (
+    bruck_all_gather,
+    direct_all_gather,
+    direct_all_gather_object,
+    dissemination_barrier,
+)
+from aiocoll._plans.algorithms.all_reduce import (
+    direct_all_reduce,
+    doubling_all_reduce,
+    pairwise_all_reduce,
+    ring_all_reduce,
+    split_all_reduce,
+)
+from aiocoll._plans.algorithms.all_to_all import bruck_all_to_all, direct_all_to_all
+from aiocoll._plans.algorithms.gather import (
+    binomial_gather,
+    binomial_scatter,
+    direct_gather,
+    direct_gather_object,
+    direct_scatter,
+)
+from aiocoll._plans.algorithms.hosts import hosts_of
+from aiocoll._plans.algorithms.reduce_scatter import direct_reduce_scatter, halving_reduce_scatter
+from aiocoll._plans.algorithms.trees import binomial, chain, tree_broadcast, tree_broadcast_object, tree_reduce
+from aiocoll._plans.plan import Layout, Receive, Reduce, Schedule, Send, Span, schedule
 
 IN, OUT = Buffer.IN, Buffer.OUT
 KIB, MIB = 2**10, 2**20
@@ -30,7 +54,7 @@ class Case:
     seed: int = 0
 
     def __post_init__(self):
-        self.hosts = a.hosts_of(self.layout)
+        self.hosts = hosts_of(self.layout)
         self.p, self.h, self.n = len(self.layout), len(self.hosts), sum(self.counts)
         self.log_h = (self.h - 1).bit_length()
         self.starts = [0, *itertools.accumulate(self.counts)]
@@ -152,7 +176,7 @@ def proxied(c):
 ALGORITHMS = {
     "direct_all_reduce": Algorithm(
         "all_reduce",
-        lambda r, c: a.direct_all_reduce(r, c.hosts, c.n),
+        lambda r, c: direct_all_reduce(r, c.hosts, c.n),
         lambda c: c.n,
         lambda c: 0,
         one_host=True,
@@ -160,7 +184,7 @@ ALGORITHMS = {
     ),
     "split_all_reduce": Algorithm(
         "all_reduce",
-        lambda r, c: a.split_all_reduce(r, c.hosts, c.n),
+        lambda r, c: split_all_reduce(r, c.hosts, c.n),
         lambda c: c.n,
         lambda c: 0,
         one_host=True,
@@ -168,104 +192,104 @@ ALGORITHMS = {
     ),
     "doubling_all_reduce": Algorithm(
         "all_reduce",
-        lambda r, c: a.doubling_all_reduce(r, c.hosts, c.n),
+        lambda r, c: doubling_all_reduce(r, c.hosts, c.n),
         lambda c: c.n * (c.log_h + (c.hosts.largest > 1)),
         lambda c: c.n * c.h * c.log_h,
     ),
     "ring_all_reduce": Algorithm(
         "all_reduce",
-        lambda r, c: a.ring_all_reduce(r, c.hosts, c.n),
+        lambda r, c: ring_all_reduce(r, c.hosts, c.n),
         lambda c: 2 * (c.h - 1) * -(-c.n // (c.h * c.hosts.smallest)) + c.n * (c.hosts.largest > 1),
         lambda c: 2 * once_per_host(c),
         quadratic=True,
     ),
     "pairwise_all_reduce": Algorithm(
         "all_reduce",
-        lambda r, c: a.pairwise_all_reduce(r, c.hosts, c.n),
+        lambda r, c: pairwise_all_reduce(r, c.hosts, c.n),
         lambda c: 2 * (c.h - 1) * -(-c.n // (c.h * c.hosts.smallest)) + c.n * (c.hosts.largest > 1),
         lambda c: 2 * once_per_host(c),
         quadratic=True,
     ),
     "binomial_broadcast": Algorithm(
         "broadcast",
-        lambda r, c: a.tree_broadcast(r, c.hosts, c.n, c.root, a.binomial),
+        lambda r, c: tree_broadcast(r, c.hosts, c.n, c.root, binomial),
         lambda c: c.n * (c.log_h + (c.hosts.largest > 1)),
         once_per_host,
     ),
     "chain_broadcast": Algorithm(
         "broadcast",
-        lambda r, c: a.tree_broadcast(r, c.hosts, c.n, c.root, a.chain),
+        lambda r, c: tree_broadcast(r, c.hosts, c.n, c.root, chain),
         lambda c: c.n * (1 + (c.hosts.largest > 1)),
         once_per_host,
     ),
     **{
         f"{tree.__name__}_reduce{'_in_lanes' * lanes}": Algorithm(
             "reduce",
-            lambda r, c, tree=tree, lanes=lanes: a.tree_reduce(
+            lambda r, c, tree=tree, lanes=lanes: tree_reduce(
                 r, c.hosts, c.n, c.root, tree, c.hosts.smallest if lanes else 1
             ),
             lambda c: c.n,
             once_per_host,
         )
-        for tree in (a.binomial, a.chain)
+        for tree in (binomial, chain)
         for lanes in (False, True)
     },
     "direct_reduce_scatter": Algorithm(
         "reduce_scatter",
-        lambda r, c: a.direct_reduce_scatter(r, c.hosts, c.counts),
+        lambda r, c: direct_reduce_scatter(r, c.hosts, c.counts),
         lambda c: c.n - min(c.counts),
         once_per_host,
         quadratic=True,
     ),
     "halving_reduce_scatter": Algorithm(
         "reduce_scatter",
-        lambda r, c: a.halving_reduce_scatter(r, c.hosts, c.counts),
+        lambda r, c: halving_reduce_scatter(r, c.hosts, c.counts),
         lambda c: c.n,
         once_per_host,
         packs=True,
         quadratic=True,
     ),
     "direct_all_gather": Algorithm(
-        "all_gather", lambda r, c: a.direct_all_gather(r, c.hosts, c.counts), proxied, once_per_host, quadratic=True
+        "all_gather", lambda r, c: direct_all_gather(r, c.hosts, c.counts), proxied, once_per_host, quadratic=True
     ),
     "bruck_all_gather": Algorithm(
         "all_gather",
-        lambda r, c: a.bruck_all_gather(r, c.hosts, c.counts),
+        lambda r, c: bruck_all_gather(r, c.hosts, c.counts),
         lambda c: max(c.counts) * c.hosts.largest * (c.h - 1) + c.n * (c.hosts.largest > 1),
         once_per_host,
         packs=True,
         quadratic=True,
     ),
     "direct_gather": Algorithm(
-        "gather", lambda r, c: a.direct_gather(r, c.hosts, c.counts, c.root), lambda c: max(c.counts), away
+        "gather", lambda r, c: direct_gather(r, c.hosts, c.counts, c.root), lambda c: max(c.counts), away
     ),
     "binomial_gather": Algorithm(
         "gather",
-        lambda r, c: a.binomial_gather(r, c.hosts, c.counts, c.root),
+        lambda r, c: binomial_gather(r, c.hosts, c.counts, c.root),
         lambda c: c.n,
         lambda c: away(c) * c.log_h,
         packs=True,
     ),
     "direct_scatter": Algorithm(
-        "scatter", lambda r, c: a.direct_scatter(r, c.hosts, c.counts, c.root), lambda c: c.n - c.counts[c.root], away
+        "scatter", lambda r, c: direct_scatter(r, c.hosts, c.counts, c.root), lambda c: c.n - c.counts[c.root], away
     ),
     "binomial_scatter": Algorithm(
         "scatter",
-        lambda r, c: a.binomial_scatter(r, c.hosts, c.counts, c.root),
+        lambda r, c: binomial_scatter(r, c.hosts, c.counts, c.root),
         lambda c: c.n,
         lambda c: away(c) * c.log_h,
         packs=True,
     ),
     "direct_all_to_all": Algorithm(
         "all_to_all",
-        lambda r, c: a.direct_all_to_all(r, c.sends(r), c.sends(r)),
+        lambda r, c: direct_all_to_all(r, c.sends(r), c.sends(r)),
         lambda c: c.n - min(c.counts),
         lambda c: sum(n for r in range(c.p) for peer, n in enumerate(c.sends(r)) if c.layout[r] != c.layout[peer]),
         quadratic=True,
     ),
     "bruck_all_to_all": Algorithm(
         "all_to_all",
-        lambda r, c: a.bruck_all_to_all(r, c.p, c.counts[0]),
+        lambda r, c: bruck_all_to_all(r, c.p, c.counts[0]),
         lambda c: c.n * (c.p - 1).bit_length() // 2,
         lambda c: c.p * c.n * (c.p - 1).bit_length() // 2,
         packs=True,
@@ -273,19 +297,19 @@ ALGORITHMS = {
         quadratic=True,
     ),
     "dissemination_barrier": Algorithm(
-        "barrier", lambda r, c: a.dissemination_barrier(r, c.hosts), lambda c: 0, lambda c: 0
+        "barrier", lambda r, c: dissemination_barrier(r, c.hosts), lambda c: 0, lambda c: 0
     ),
     "binomial_broadcast_object": Algorithm(
         "broadcast_object",
-        lambda r, c: a.tree_broadcast_object(r, c.hosts, c.root, a.binomial),
+        lambda r, c: tree_broadcast_object(r, c.hosts, c.root, binomial),
         lambda c: c.counts[c.root] * (c.log_h + 1),
         lambda c: c.counts[c.root] * (c.h - 1),
     ),
     "direct_all_gather_object": Algorithm(
-        "all_gather_object", lambda r, c: a.direct_all_gather_object(r, c.hosts), proxied, once_per_host, quadratic=True
+        "all_gather_object", lambda r, c: direct_all_gather_object(r, c.hosts), proxied, once_per_host, quadratic=True
     ),
     "direct_gather_object": Algorithm(
-        "gather_object", lambda r, c: a.direct_gather_object(r, c.hosts, c.root), lambda c: max(c.counts), away
+        "gather_object", lambda r, c: direct_gather_object(r, c.hosts, c.root), lambda c: max(c.counts), away
     ),
 }
 
@@ -352,7 +376,7 @@ CHOICES = {
 def small_thresholds(monkeypatch):
     """So that short arrays cross every one."""
     for name, value in list(vars(tuning).items()):
-        if name.isupper() and value >= 512:
+        if name.isupper() and isinstance(value, int) and value >= 512:
             monkeypatch.setattr(tuning, name, max(1, value // 2048))
 
 
@@ -382,11 +406,11 @@ def test_narrow_floats_keep_every_partial_result_wide(call, small_thresholds):
     widened, plain_plans_narrow = set(), False
     for seed in range(150):
         case = random_case(seed, longest=(0, 1, 1, 4, 40))
-        plain, choices = ([choose(rank, case, narrow) for rank in range(case.p)] for narrow in (False, True))
-        assert len({(choice.name, choice.widened) for choice in choices}) == 1
+        plain, choices = ([choose(rank, case, narrow) for rank in range(case.p)] for narrow in ("", "float32"))
+        assert len({(choice.name, choice.codec) for choice in choices}) == 1
         assert not any(rank.narrowed for rank in run(case, call, [choice.schedule for choice in choices])), case
         plain_plans_narrow = plain_plans_narrow or any(r.narrowed for r in run(case, call, [c.schedule for c in plain]))
-        widened |= {choice.name for choice in choices if choice.widened}
+        widened |= {choice.name for choice in choices if choice.codec}
     assert widened == set(expected.split()) and plain_plans_narrow
 
 
@@ -394,7 +418,7 @@ def test_narrow_floats_keep_every_partial_result_wide(call, small_thresholds):
 def test_wide_segments_fit_the_links_and_their_windows_stay_small(call):
     for layout, block in itertools.product(layouts_of_eight(), (100, 60 * KIB, 2**33)):
         for rank in range(8):
-            _, chosen, widened = NARROW_CHOICES[call][0](rank, Case(layout, (block,) * 8, root=3), True)
+            _, chosen, widened = NARROW_CHOICES[call][0](rank, Case(layout, (block,) * 8, root=3), "float32")
             segment = chosen.segment * (4 if widened else 2)
             assert segment <= 256 * KIB and chosen.windows * chosen.depth * segment <= 4 * MIB
 

@@ -2,10 +2,12 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from aiocoll._rendezvous.launchers import find_target
+from aiocoll._net.handshake import find_credentials
+from aiocoll._rendezvous.launchers import find_job
 
 PLAIN = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "a", "MASTER_PORT": "29500"}
 OPEN_MPI = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2", "PMIX_NAMESPACE": "job@1"}
@@ -18,7 +20,7 @@ def find(monkeypatch):
         with monkeypatch.context() as patch:
             for name, value in variables.items():
                 patch.setenv(name, value)
-            return find_target(method, None, None, None, **options)
+            return find_job(method, None, None, find_credentials(), **options)
 
     return find
 
@@ -32,8 +34,8 @@ def test_spellings_of_master_addr(find, text, host):
 def test_arguments_win_and_the_token_stays_out_of_logs(monkeypatch):
     monkeypatch.setenv("RANK", "7")
     monkeypatch.setenv("AIOCOLL_TOKEN", "secret")
-    target = find_target("tcp://[::1]:5", 0, 1, None)
-    assert (target.host, target.port, target.rank, target.token) == ("::1", 5, 0, "secret")
+    target = find_job("tcp://[::1]:5", 0, 1, find_credentials())
+    assert (target.host, target.port, target.rank, target.credentials.token) == ("::1", 5, 0, "secret")
     assert "secret" not in repr(target)
 
 
@@ -85,20 +87,23 @@ def test_an_explicit_address_bypasses_torchruns_agent(find):
     assert not find(variables, "tcp://a:1").behind_agent
 
 
-WORKER = """
-import asyncio, os
-from aiocoll._rendezvous.launchers import find_target
+WORKER = f"""
+import asyncio, os, sys
+from aiocoll._net.handshake import find_credentials
+from aiocoll._rendezvous.launchers import find_job
 from aiocoll._rendezvous.meeting import meet
+sys.path.append({str(Path(__file__).parents[1])!r})
+from control_support import a_peer
 
 async def main():
-    target = find_target("env://", None, None, None)
+    target = find_job("env://", None, None, find_credentials())
     for round in range(3):
-        venue, cards = await meet(target, 60, lambda _: {"host": "h", "pid": os.getpid(), "round": round})
-        assert [card["round"] for card in cards] == [round, round]
+        venue, cards = await meet(target, 60, lambda _: a_peer(port=round))
+        assert [card.port for card in cards] == [round, round]
         if os.environ.get("TORCHELASTIC_RESTART_COUNT") == "0" and round == 1:
             os._exit(1)
         await venue.close()
-    os.write(1, f"met as {target.rank}\\n".encode())
+    os.write(1, f"met as {{target.rank}}\\n".encode())
 
 asyncio.run(main())
 """
@@ -131,5 +136,5 @@ def test_a_job_is_on_one_host_only_if_its_launcher_says_so(find, monkeypatch):
     assert not find({**one_node, **PLAIN, "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2"}).one_host
     for name, value in one_node.items():
         monkeypatch.setenv(name, value)
-    assert not find_target("tcp://a:1", 0, 4, None).one_host
-    assert find_target("env://", 0, 4, None).one_host
+    assert not find_job("tcp://a:1", 0, 4, None).one_host
+    assert find_job("env://", 0, 4, None).one_host

@@ -20,7 +20,7 @@ import asyncio, os, numpy as np, aiocoll
 async def main():
     async with aiocoll.init(timeout=60) as group:
         total = await group.all_reduce(np.full(100_000, group.rank + 1))
-        address = group._mesh.cards[group.rank]["address"]
+        address = group._local.view.peers[group.rank].address
         os.write(1, f"{group.rank} of {group.size} at {address}: {np.unique(total)}\\n".encode())
 
 asyncio.run(main())

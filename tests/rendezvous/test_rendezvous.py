@@ -6,14 +6,15 @@ import socket
 import struct
 
 import pytest
-from control_support import descriptors, until
+from control_support import a_peer, descriptors, until
 
-from aiocoll._net.handshake import listen
+from aiocoll._net.handshake import Credentials
+from aiocoll._net.sockets import listen
 from aiocoll._rendezvous import job_store, meeting
-from aiocoll._rendezvous.launchers import Target
+from aiocoll._rendezvous.launchers import JobAddress
 from aiocoll._rendezvous.meeting import meet, visit
-from aiocoll._store.client import connect_store
 from aiocoll._store.server import serve_store
+from aiocoll._store.store import connect_store
 from aiocoll.errors import AuthError, InitTimeoutError, StoreError
 
 HOST = "127.0.0.1"
@@ -26,9 +27,11 @@ async def arrive(port):
 
     def arrive(rank, size=2, *, host=HOST, token="secret", timeout=30, **extra):
         def make_card(bind_host):
-            return {"host": "here", "pid": os.getpid(), "bound": bind_host, **extra}
+            return a_peer(neighbourhood=bind_host, **extra)  # a field that the meeting only carries
 
-        tasks.append(asyncio.create_task(meet(Target(host, port, rank, size, token), timeout, make_card)))
+        tasks.append(
+            asyncio.create_task(meet(JobAddress(host, port, rank, size, Credentials(token)), timeout, make_card))
+        )
         return tasks[-1]
 
     yield arrive
@@ -46,8 +49,8 @@ async def test_ranks_meet_in_any_order_and_bind_only_loopback(arrive, host, addr
     assert [place.hosting for place, _ in outcomes] == [False, False, True]
     assert len({place.store_id for place, _ in outcomes}) == 1
     for _, cards in outcomes:
-        assert [(c["rank"], c["bound"], c["address"]) for c in cards] == [(n, address, address) for n in range(3)]
-    assert len(await outcomes[0][0].store._roster()) == 3
+        assert [(c.id, c.neighbourhood, c.address) for c in cards] == [(n, address, address) for n in range(3)]
+    assert len(await outcomes[0][0].store._client.roster()) == 3
 
 
 @pytest.mark.parametrize("resolves", [True, False])
@@ -60,7 +63,7 @@ async def test_the_hosts_own_name_works_when_it_resolves_to_loopback_or_not_at_a
     monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
     monkeypatch.setattr(socket, "gethostname", lambda: "Node7")
     (_, cards), _ = await asyncio.gather(arrive(0, host="node7"), arrive(1, host="node7"))
-    assert [(card["bound"], card["address"]) for card in cards] == [(None, HOST)] * 2
+    assert [(card.neighbourhood, card.address) for card in cards] == [(None, HOST)] * 2
 
 
 async def test_the_stores_host_advertises_the_address_by_which_others_reached_it(arrive, port, monkeypatch):
@@ -68,16 +71,16 @@ async def test_the_stores_host_advertises_the_address_by_which_others_reached_it
         monkeypatch.setattr(f"aiocoll.{module}.is_loopback", lambda host: host == HOST)
     async with serve_store(None, port, "secret"):
         (_, cards), _ = await asyncio.gather(arrive(0), arrive(1, host="127.0.0.2"))
-        assert (cards[0]["bound"], cards[0]["address"]) == (None, "127.0.0.2")
-        place, card = await visit(Target(HOST, port, -1, -1, "secret"), 30, lambda _: {})
+        assert (cards[0].neighbourhood, cards[0].address) == (None, "127.0.0.2")
+        place, card = await visit(JobAddress(HOST, port, -1, -1, Credentials("secret")), 30, lambda _: a_peer())
         await place.close()
-        assert card == {"address": "127.0.0.2"}
+        assert card == a_peer(address="127.0.0.2", newcomer=True)
 
 
 async def test_aiocoll_interface_overrides_the_address(arrive, monkeypatch):
     for interface, address in [("lo", HOST), ("127.0.0.9", "127.0.0.9")]:
         monkeypatch.setenv("AIOCOLL_INTERFACE", interface)
-        assert (await arrive(0, 1))[1][0]["address"] == address
+        assert (await arrive(0, 1))[1][0].address == address
     monkeypatch.setenv("AIOCOLL_INTERFACE", "nonesuch")
     with pytest.raises(ValueError, match="AIOCOLL_INTERFACE"):
         await arrive(0, 1)
@@ -88,8 +91,8 @@ async def test_fifty_rounds_on_one_address_never_mix(arrive, port, separate):
     async def rank(number):
         rng = random.Random(number)
         for round in range(50):
-            place, cards = await arrive(number, round=round)
-            assert [card["round"] for card in cards] == [round, round]
+            place, cards = await arrive(number, port=round)
+            assert [card.port for card in cards] == [round, round]
             assert place.hosting == (number == 0 and not separate)
             await asyncio.sleep(rng.choice([0, 0, 0.02]))
             await place.close()
@@ -120,7 +123,7 @@ async def test_every_waiting_rank_learns_who_never_came(arrive):
 
 
 async def test_no_store_means_that_rank_0_is_missing(arrive, port):
-    for call in (arrive(1, timeout=0.05), visit(Target(HOST, port, -1, -1), 0.05, dict)):
+    for call in (arrive(1, timeout=0.05), visit(JobAddress(HOST, port, -1, -1, Credentials()), 0.05, dict)):
         with pytest.raises(InitTimeoutError, match=f"{HOST}:{port}") as caught:
             await call
         assert caught.value.missing == [0]
@@ -176,11 +179,11 @@ async def test_survivors_move_to_the_next_store_with_their_cards(arrive, port):
     (old, _), (heir, _), (other, _) = await asyncio.gather(*(arrive(rank, 3) for rank in range(3)))
     store, old_id = other.store, other.store_id
     await old.close()
-    await until(lambda: store._closed)
+    await until(lambda: store._client.closed)
     await heir.host_next(HOST)
     await other.move(*heir.address)
     assert heir.hosting and other.store is store and other.store_id == heir.store_id != old_id
-    assert [card["rank"] for card in await store._roster()] == [1, 2]
+    assert [card["id"] for card in await store._client.roster()] == [1, 2]
     heir.adopt_for_job(HOST)
     async with connect_store(HOST, port, "secret") as visitor:
-        assert len(await visitor._roster()) == 2
+        assert len(await visitor._client.roster()) == 2

@@ -24,18 +24,18 @@ def leave_descriptors(count):
 
 def fail_when_forming(how):
     if how == "memory":
-        def open_mesh(*_):
+        def open_group(*_):
             raise MemoryError("no room")
-        runtime.Node.open_mesh = open_mesh
+        runtime.Runtime.open_group = open_group
     else:
-        forming.Wiring = lambda *args: leave_descriptors(how) or connector.Wiring(*args)
+        forming.Connector = lambda *args: leave_descriptors(how) or connector.Connector(*args)
 
 def mend():
-    forming.Wiring, runtime.Node.open_mesh = connector.Wiring, real_open_mesh
+    forming.Connector, runtime.Runtime.open_group = connector.Connector, real_open_group
     while hoard:
         os.close(hoard.pop())
 
-real_open_mesh = runtime.Node.open_mesh
+real_open_group = runtime.Runtime.open_group
 
 async def report(call):
     try:
@@ -109,7 +109,7 @@ async def main():
         fail_when_forming({how!r})
         return await report(aiocoll.join(timeout=None))
     async with aiocoll.init(timeout=None, peer_timeout=None) as world:
-        while not await world.agree(RANK or await world.store._roster(waiting_only=True)):
+        while not await world.agree(RANK or await world.store._client.roster(waiting_only=True)):
             pass
         assert await world.admit() is world
         await world.barrier()
@@ -122,7 +122,7 @@ asyncio.run(main())
 
 async def test_a_rank_that_cannot_hand_its_group_over_does_not_stay_in_it(port):
     source = f"""{FAILING}
-aiocoll._api.group.Inbox = lambda _: os.open("/", os.O_WRONLY)
+aiocoll._api.work.LoopWaiter = lambda _: os.open("/", os.O_WRONLY)
 asyncio.run(report(aiocoll.init()))
 signal.pause()
 """

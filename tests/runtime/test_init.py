@@ -74,7 +74,7 @@ async def test_a_failed_connection_names_both_ranks_and_the_address(port, monkey
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         wrong = closed.getsockname()[1]
-        monkeypatch.setattr(endpoint.Endpoint, "open", lambda *args: {**real(*args), "port": wrong})
+        monkeypatch.setattr(endpoint.Endpoint, "open", lambda *args: real(*args).replace(port=wrong))
         errors = await open_all(f"tcp://127.0.0.1:{port}", 2, transport="tcp", timeout=None)
     assert f"rank 0 cannot connect to rank 1 at 127.0.0.1:{wrong}" in str(errors[0])
     assert f"rank 1 cannot connect to rank 0 at 127.0.0.1:{wrong}" in str(errors[1])
@@ -142,7 +142,7 @@ async def test_strangers_disturb_neither_the_meeting_nor_the_job(port):
         async with aiocoll.serve_store("127.0.0.1", port, "t"), aiocoll.connect_store("127.0.0.1", port, "t") as store:
             pester(("127.0.0.1", port))
             groups = await open_all(f"tcp://127.0.0.1:{port}", 2, token="t")
-            cards = await store._roster()
+            cards = await store._client.roster()
             assert [card["address"] for card in cards] == ["127.0.0.1"] * 2
             for card in cards:
                 pester((card["address"], card["port"]))

@@ -9,10 +9,10 @@ import pytest
 from control_support import descriptors, until
 
 from aiocoll._base.threads import ControlThread
-from aiocoll._net.handshake import dial
-from aiocoll._store.client import connect_store
+from aiocoll._net.handshake import Credentials, dial
 from aiocoll._store.protocol import MAX_VALUE, frame_start
 from aiocoll._store.server import serve_store
+from aiocoll._store.store import connect_store
 from aiocoll.errors import AuthError, InitTimeoutError, StoreError
 
 HOST = "127.0.0.1"
@@ -104,7 +104,11 @@ async def test_a_barrier_is_reusable_at_once_and_leaves_no_state(store, state):
     async def rank(number):
         for round in range(30):
             await store.barrier("b", number, 3)
-            assert await store._gather("b", number, 3, [number, round], 30) == [[0, round], [1, round], [2, round]]
+            assert await store._client.gather("b", number, 3, [number, round], 30) == [
+                [0, round],
+                [1, round],
+                [2, round],
+            ]
 
     await asyncio.gather(*map(rank, range(3)))
     assert not state.barriers and not state.values
@@ -161,14 +165,14 @@ async def test_running_out_of_descriptors_is_reported_to_the_client_and_the_log(
 
 
 async def test_the_roster_shows_the_cards_of_live_clients(server, store, state):
-    await store._enlist({"rank": 0})
+    await store._client.enlist({"rank": 0})
     async with connect_store(HOST, server.port) as other:
-        await other._enlist({"waiting": True})
-        assert await store._roster() == [{"rank": 0}, {"waiting": True}]
-        assert await store._roster(waiting_only=True) == [{"waiting": True}]
-    await until(lambda: len(state.cards) == 1)
-    await store._enlist(None)
-    assert await store._roster() == []
+        await other._client.enlist({"waiting": True})
+        assert await store._client.roster() == [{"rank": 0}, {"waiting": True}]
+        assert await store._client.roster(waiting_only=True) == [{"waiting": True}]
+    await until(lambda: len(state.roster) == 1)
+    await store._client.enlist(None)
+    assert await store._client.roster() == []
 
 
 async def test_a_client_works_from_other_loops_until_its_own_stops(server, store):
@@ -177,7 +181,7 @@ async def test_a_client_works_from_other_loops_until_its_own_stops(server, store
     far = await thread.call(connect_store(HOST, server.port))
     assert await far.get("k") == 1
     await thread.aclose()
-    assert far._closed
+    assert far._client.closed
     with pytest.raises(StoreError, match="closed"):
         await far.get("k")
 
@@ -188,12 +192,15 @@ async def test_closing_the_server_ends_calls_that_wait(server, store, state):
     await server.close()
     with pytest.raises(StoreError, match="was lost"):
         await get
-    assert store._closed
+    assert store._client.closed
 
 
 async def test_a_client_that_reads_no_replies_or_talks_nonsense_disturbs_nobody(server, store):
     await store.set("big", bytes(1 << 22))
-    with await dial((HOST, server.port), None, "store") as deaf, await dial((HOST, server.port), None, "store") as rude:
+    with (
+        await dial((HOST, server.port), Credentials(), "store") as deaf,
+        await dial((HOST, server.port), Credentials(), "store") as rude,
+    ):
         deaf.send(b"".join(frame_start([n, "get", "big", None], 0) for n in range(500)))
         rude.send(b"GET / HTTP/1.1\r\n\r\n")
         assert await asyncio.get_running_loop().sock_recv(rude, 1) == b""

@@ -73,4 +73,4 @@ def test_random_and_damaged_requests_raise_only_protocol_errors_and_leave_no_wai
             state.drop(client)
     for client in clients:
         state.drop(client)
-    assert not (state.watchers or state.barriers or state.cards or timers or any(client.load for client in clients))
+    assert not (state.watchers or state.barriers or state.roster or timers or any(client.load for client in clients))

@@ -5,14 +5,12 @@ import re
 from pathlib import Path
 from typing import Any
 
+from ..._api.init import init, run
 from ..._base.values import MAX_RANKS
+from ..._model.collectives import REDUCTIONS
+from ..._runtime.options import TRANSPORTS
 from ..arguments import bounded
-
-COLLECTIVES = (
-    *("all_reduce", "broadcast", "reduce", "all_gather", "gather", "scatter"),
-    *("reduce_scatter", "all_to_all", "send_recv", "barrier"),
-)
-OPS = ("sum", "avg", "prod", "min", "max", "band", "bor", "bxor")
+from .cases import COLLECTIVES, find_dtype
 
 
 def add_parser(subparsers: Any) -> None:
@@ -30,8 +28,8 @@ def add_parser(subparsers: Any) -> None:
     add("-n", type=bounded(1, MAX_RANKS), dest="ranks", metavar="N", help="start N ranks on this machine")
     add("--sizes", type=sizes, default="8..64M", help='such as 8,64k,"1 MiB" or 1k..16M; k is 1024 (default: 8..64M)')
     add("--dtype", default="float32", help="a NumPy type, or bfloat16 with ml_dtypes (default: %(default)s)")
-    add("--op", choices=OPS, default="sum", help="the reduction (default: %(default)s)")
-    add("--transport", choices=("auto", "tcp"), default="auto", help="tcp turns shared memory off")
+    add("--op", choices=REDUCTIONS, default="sum", help="the reduction (default: %(default)s)")
+    add("--transport", choices=TRANSPORTS, default="auto", help="tcp turns shared memory off")
     add("--millis", type=bounded(1, 600_000), default=200, help="time spent on each row (default: %(default)s)")
     add("--json", nargs="?", const="-", metavar="FILE", help="write JSON to FILE, or print it instead of the table")
     parser.set_defaults(handler=lambda args: _bench(parser, args))
@@ -61,10 +59,8 @@ def _size(text: str) -> int:
 
 
 def _bench(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
-    from ... import init, run
     from ...testing import run_in_processes
-    from .cases import find_dtype
-    from .rank import Settings, report, report_on_uvloop
+    from .rank import Settings, report, report_on_uvloop  # not above: each rank loads that file before its package
 
     for name in args.collectives:
         if name not in (*COLLECTIVES, "all"):
@@ -73,10 +69,10 @@ def _bench(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         parser.error(f"--json would write a file named {args.json}: name the collectives first")
     if args.json and not Path(args.json).parent.is_dir():
         parser.error(f"cannot write {args.json}: no such directory")
-    names = COLLECTIVES if "all" in args.collectives else tuple(args.collectives) or COLLECTIVES[:1]
+    names = list(COLLECTIVES) if "all" in args.collectives else args.collectives or [next(iter(COLLECTIVES))]
     settings = Settings(names, args.sizes, args.dtype, args.op, args.millis / 1000, args.json)
     try:
-        find_dtype(args.dtype, args.op if any("reduce" in name for name in names) else None)
+        find_dtype(args.dtype, args.op if any(COLLECTIVES[name].reduces for name in names) else None)
     except (TypeError, ValueError) as error:
         parser.error(str(error))
 

@@ -1,6 +1,7 @@
 """The arrays, the call and the right answer for each collective that `aiocoll bench` times."""
 
 import asyncio
+import functools
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
@@ -8,9 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._api.group import Group
+from ..._model import collectives
 from ..._model.arrays import as_array
+from ..._model.collectives import ALL_REDUCE, BARRIER, RECV, SEND, Payload
 from ..._model.operands import reduction
 
+# Every collective but those of objects and of membership. A send is timed together with its receive.
+COLLECTIVES = {
+    "send_recv" if each is SEND else name: each
+    for name, each in collectives.COLLECTIVES.items()
+    if each is BARRIER or (each.payload is Payload.ARRAYS and each is not RECV)
+}
 _PERIOD = 251  # a prime, so that a block in the wrong place shows
 _UFUNCS: dict[str, np.ufunc] = {
     "sum": np.add,
@@ -49,9 +58,9 @@ def find_dtype(name: str, op: str | None = None) -> np.dtype[Any]:
 
 def make_case(group: Group, name: str, nbytes: int, dtype: np.dtype[Any], op: str) -> Case:
     """The size is rounded down to whole elements and equal blocks, but never to nothing. Rank 0 is the root."""
-    rank, size = group.rank, group.size
-    blocks = size if name in ("all_gather", "gather", "scatter", "reduce_scatter", "all_to_all") else 1
-    count = 0 if name == "barrier" else max(1, nbytes // dtype.itemsize // blocks)
+    rank, size, collective = group.rank, group.size, COLLECTIVES[name]
+    blocks = size if collective.has_blocks else 1
+    count = 0 if collective is BARRIER else max(1, nbytes // dtype.itemsize // blocks)
 
     def period(of: int) -> NDArray[Any]:
         # Small whole numbers of both signs: sums and products are then exact in any order, even in bfloat16.
@@ -65,40 +74,29 @@ def make_case(group: Group, name: str, nbytes: int, dtype: np.dtype[Any], op: st
         total: NDArray[Any] = _UFUNCS[op].reduce(np.stack([period(other) for other in range(size)]), dtype=dtype)
         return (total / size).astype(dtype) if op == "avg" else total
 
-    def joined(start: int) -> NDArray[Any]:
-        return np.concatenate([tile(period(other), count, start) for other in range(size)])
-
-    x = tile(period(rank), count if "gather" in name else count * blocks)
-    out = x if name in ("all_reduce", "broadcast", "reduce") else np.zeros(count, dtype)
-    if name in ("all_gather", "gather", "all_to_all"):
-        out = np.zeros(count * size, dtype)
-    after, before, share = (rank + 1) % size, (rank - 1) % size, (size - 1) / size
-    table: dict[str, tuple[Callable[[], Awaitable[Any]], Callable[[], NDArray[Any]], float]] = {
-        "all_reduce": (lambda: group.all_reduce(x, op), lambda: tile(reduced(), count), 2 * share),
-        "broadcast": (lambda: group.broadcast(x), lambda: tile(period(0), count), 1),
-        "reduce": (lambda: group.reduce(x, 0, op), lambda: tile(period(rank) if rank else reduced(), count), 1),
-        "all_gather": (lambda: group.all_gather(x, out=out), lambda: joined(0), share),
-        "gather": (lambda: group.gather(x, out=out), lambda: out if rank else joined(0), share),
-        "scatter": (lambda: group.scatter(whole, out=out), lambda: tile(period(0), count, rank * count), share),
-        "reduce_scatter": (
-            lambda: group.reduce_scatter(x, op, out=out),
-            lambda: tile(reduced(), count, rank * count),
-            share,
-        ),
-        "all_to_all": (lambda: group.all_to_all(x, out=out), lambda: joined(rank * count), share),
-        "send_recv": (
-            lambda: asyncio.gather(group.recv(out, before), group.send(x, after)),
-            lambda: tile(period(before), count),
-            1,
-        ),
-        "barrier": (group.barrier, lambda: out, 0),
-    }
-    whole = None if rank else x
-    call, expected, factor = table[name]
+    def expected() -> NDArray[Any]:
+        start = rank * count * collective.scatters
+        if rank and collective.rooted and (collective.gathers or collective.reduces):  # only the root gets a result
+            return out if collective.gathers else tile(period(rank), count)
+        if collective.gathers:
+            return np.concatenate([tile(period(other), count, start) for other in range(size)])
+        return tile(reduced() if collective.reduces else period(before if collective is SEND else 0), count, start)
 
     def is_right() -> bool:
-        if op == "avg" and "reduce" in name:  # the one result that is rounded
+        if op == "avg" and collective.reduces:  # the one result that is rounded
             return bool(np.allclose(out.astype(np.complex64), expected().astype(np.complex64), rtol=2**-6, atol=1e-6))
         return np.array_equal(out, expected())
 
-    return Case(call, is_right, x, count * blocks * dtype.itemsize, factor)
+    def send_and_receive() -> Awaitable[Any]:
+        return asyncio.gather(group.recv(out, before), group.send(x, after))
+
+    after, before, share = (rank + 1) % size, (rank - 1) % size, (size - 1) / size
+    x = out = tile(period(rank), count * (size if collective.scatters else 1))
+    if collective.has_blocks or collective is SEND:
+        out = np.zeros(count * (size if collective.gathers else 1), dtype)
+    options: dict[str, Any] = {"out": out} if collective.has_blocks else {}
+    options |= {"op": op} if collective.reduces else {}
+    arrays = [] if collective is BARRIER else [x]
+    call = send_and_receive if collective is SEND else functools.partial(getattr(group, name), *arrays, **options)
+    bus_factor = 2 * share if collective is ALL_REDUCE else share if collective.has_blocks else 1
+    return Case(call, is_right, x, count * blocks * dtype.itemsize, bus_factor)

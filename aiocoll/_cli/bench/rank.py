@@ -70,7 +70,7 @@ async def report_on_uvloop(group: Group, settings: Settings) -> int:
 async def _measure(group: Group, case: Case, seconds: float) -> dict[str, Any]:
     await case.call()
     wrong = await _worst(group, not case.is_right())
-    case.source[:] = 0  # reducing in place again and again would overflow
+    case.source.fill(0)  # reducing in place again and again would overflow
     calls = 1
     while (guess := await _batch(group, case.call, calls)) * calls < seconds / _BATCHES / 8:
         calls *= 4

@@ -12,7 +12,8 @@ from collections.abc import Callable
 from ..._base.machine import usable_cores
 from ..._base.values import finite, name_ranks
 from ..._net.addresses import LOOPBACK
-from ..._net.handshake import find_token, listen
+from ..._net.handshake import find_credentials
+from ..._net.sockets import listen
 from ..._store.server import Server
 from ...errors import StoreError
 from . import signals
@@ -38,7 +39,7 @@ class Job:
         self._restarts = 0
         self._dismissed = self._killed = False
         self._live: list[RankProcess] = []
-        self._roll: dict[int, int] = {}  # the job's latest group: each process, and the rank's process above it
+        self._members: dict[int, int] = {}  # the job's latest group: each process, and the rank's process above it
         self._losses: list[RankProcess] = []  # failures that count only if the job does not recover from them
         self._output = Output()
         self._changed = asyncio.Event()
@@ -54,12 +55,11 @@ class Job:
         return self._status()
 
     async def _serve(self) -> None:
-        token = find_token(None) or secrets.token_hex(16)
+        token = os.environ.get("AIOCOLL_TOKEN") or secrets.token_hex(16)
         try:
-            server = Server(listen(LOOPBACK, self._port), token)
+            server = Server(listen(LOOPBACK, self._port), find_credentials(token), self._note_members)
         except OSError as error:
             raise StoreError(f"cannot host the store on port {self._port}: {error}. Choose another --port.") from None
-        server.state.on_roll = self._note_roll
         self._environment = _environment(self._size, server.port, token)
         quiet = subprocess.DEVNULL
         with subprocess.Popen(
@@ -77,7 +77,7 @@ class Job:
         if self._interrupt is not None:
             return 128 + self._interrupt
         for rank in self._losses:
-            if rank.process.pid in self._roll.values():
+            if rank.process.pid in self._members.values():
                 self._output.say(f"{rank.ending()}, and the job did not recover from that")
                 return rank.status()
         return 0
@@ -126,7 +126,7 @@ class Job:
         environment = {**self._environment, "RANK": str(number), "LOCAL_RANK": str(number)}
         if self._restarts:
             environment["AIOCOLL_RESTART"] = str(self._restarts)
-        if self._roll:  # until the job has formed, the others wait in init for a rank of this number
+        if self._members:  # until the job has formed, the others wait in init for a rank of this number
             environment["AIOCOLL_JOIN"] = "1"
         # In a session of its own a rank gets each signal once, from us, and can still read the terminal.
         process = subprocess.Popen(
@@ -137,7 +137,7 @@ class Job:
             stderr=subprocess.PIPE,
             start_new_session=True,
         )
-        self._live.append(RankProcess(number, process, member=not self._roll))
+        self._live.append(RankProcess(number, process, member=not self._members))
         self._tell_reaper()
         assert process.stdout and process.stderr
         prefix = f"[{number:>{len(str(self._size - 1))}}] ".encode()
@@ -192,28 +192,28 @@ class Job:
                 self._failure = rank
         elif not rank.member:
             self._say_soon(f"{rank.ending()}; it was no part of the job")
-        elif spare and self._roll:
+        elif spare and self._members:
             self._losses.append(rank)
             self._say_soon(f"{rank.ending()}, too late to be replaced")
         else:
             self._failure = rank
 
-    def _note_roll(self, members: list[int], left_out: list[int]) -> None:
+    def _note_members(self, members: list[int], left_out: list[int]) -> None:
         """A member that is in neither list has closed its group, and must be left to finish."""
         dropped = {self._session(pid) for pid in left_out}
-        self._roll = {pid: self._session(pid) for pid in members}
-        sessions = set(self._roll.values())
+        self._members = {pid: self._session(pid) for pid in members}
+        sessions = set(self._members.values())
         for rank in self._live:
             if rank.process.pid in sessions:
-                rank.member = True
+                rank.set_member(True)
             elif rank.process.pid in dropped:
-                rank.member = False
+                rank.set_member(False)
                 self._say_soon(f"the job goes on without rank {rank.number} (pid {rank.process.pid}), and will end it")
         self._changed.set()
 
     def _session(self, pid: int) -> int:
         with contextlib.suppress(OSError):
-            return self._roll.get(pid) or os.getsid(pid)
+            return self._members.get(pid) or os.getsid(pid)
         return pid
 
     def _say_soon(self, message: str) -> None:
@@ -242,7 +242,7 @@ class Job:
 
     def _signal(self, number: int) -> None:
         members = collections.defaultdict(list)
-        for pid, session in self._roll.items():
+        for pid, session in self._members.items():
             members[session].append(pid)
         for rank in self._live:
             rank.signal(number, members[rank.process.pid])

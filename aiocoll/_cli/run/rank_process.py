@@ -16,6 +16,9 @@ class RankProcess:
     process: subprocess.Popen[bytes]
     member: bool  # false for a replacement until the job admits it, and for a rank that the job has left out
 
+    def set_member(self, member: bool) -> None:
+        self.member = member
+
     def signal(self, number: int, members: Iterable[int] = ()) -> None:
         """`members` are the pids in the job's group. One may be a child of this process, if that is only a wrapper."""
         own = self.process.pid

@@ -15,8 +15,8 @@ struct Span {
   Buffer buffer;
   size_t offset;  // a number, for windows and blobs
   size_t size;
-  bool whole;  // the size is that of the buffer
-  bool wide;   // it holds 16-bit floats as float32, in twice `size`
+  bool whole;    // the size is that of the buffer
+  bool encoded;  // it is held and sent in the stage's codec; `size` is still what it would take in the array
 };
 
 struct Task {
@@ -40,12 +40,16 @@ struct Stage {
   std::vector<Task> outgoing, incoming;
   size_t segment, scratch, windows, depth;
   Kernel kernel;
-  const Widening* widening;  // if partial results are wide; the kernel is then that of float32
+  // If any span is encoded: how it is, and how the arrays hold their floats. The kernel is then that of float32.
+  const Codec *codec, *array_codec;
+
+  const Codec& codec_of(bool encoded) const { return *(encoded ? codec : array_codec); }
+  size_t encoded_size(size_t size) const { return codec ? codec->size(size / array_codec->size(1)) : size; }
 };
 
 struct Label {
   uint64_t signature = 0;
-  std::string facts;  // for messages; only Python reads it
+  std::string summary;  // for messages; only Python reads it
 };
 
 struct Call {
@@ -58,8 +62,8 @@ struct Call {
   uint64_t tag = 0;
   bool into_blob = false;
   // A backend moves the data: the engine only matches the call, then holds it under its deadline until told.
-  bool held = false;
-  // Held for a GPU, and so placed in its launch order. A collective's last stage finds the latest time proposed.
+  bool offloaded = false;
+  // Offloaded to a GPU, and so placed in its launch order. A collective's last stage finds the latest time proposed.
   bool ordered = false;
   uint64_t stream = 0;  // names the group's collectives, or one pair's messages, alike on all ranks
 };

@@ -15,7 +15,7 @@ constexpr Seconds kPausePerCall = 25e-6;
 
 }  // namespace
 
-std::vector<StreamProgress> watch_device(Port& port, EventQuery query,
+std::vector<StreamProgress> watch_device(EventQueue& queue, EventQuery query,
                                          const std::vector<std::vector<uintptr_t>>& streams, Seconds time) {
   // By default, Linux lets a sleep last 50 microseconds longer.
   [[maybe_unused]] thread_local const int punctual = prctl(PR_SET_TIMERSLACK, 1000);
@@ -34,7 +34,7 @@ std::vector<StreamProgress> watch_device(Port& port, EventQuery query,
     if (changed || waited >= time) return progress;
     const bool spins = slack == 0 && waited < kSpin;
     const Seconds pause = std::clamp(waited * kShare, slack, kLongestPause);
-    if (port.wait(streams.empty() ? time : spins ? 0 : pause)) return progress;
+    if (queue.wait(streams.empty() ? time : spins ? 0 : pause)) return progress;
     if (spins) relax(waited);
   }
 }

@@ -1,8 +1,8 @@
-// Waits for a GPU's kernels and for a port at once, without the GIL. CUDA offers no descriptor to sleep on, so it
+// Waits for a GPU's kernels and for a queue at once, without the GIL. CUDA offers no descriptor to sleep on, so it
 // polls.
 #pragma once
 
-#include "core/op.h"
+#include "core/event_queue.h"
 
 namespace aiocoll {
 
@@ -13,9 +13,9 @@ struct StreamProgress {
   int error = 0;
 };
 
-// `streams` holds each one's events, in order. Returns once one has finished or failed, `port` has news, or `time` is
+// `streams` holds each one's events, in order. Returns once one has finished or failed, `queue` has news, or `time` is
 // up.
-std::vector<StreamProgress> watch_device(Port& port, EventQuery query,
+std::vector<StreamProgress> watch_device(EventQueue& queue, EventQuery query,
                                          const std::vector<std::vector<uintptr_t>>& streams, Seconds time);
 
 }  // namespace aiocoll

@@ -1,56 +1,28 @@
 #include "core/group.h"
 
-#include <sys/socket.h>
-
 #include <algorithm>
 
 #include "core/engine.h"
 
 namespace aiocoll {
-namespace {
 
-constexpr size_t kHistory = 1024;
-// Handing a call to the engine's thread and hearing back costs two wake-ups, which only a larger one repays.
-constexpr size_t kAttemptBytes = 4 << 20;
-constexpr Seconds kAttemptTime = 1e-3;
+constexpr Seconds kLinger = 1;
 
-}  // namespace
-
-Group::Group(Engine& engine, uint64_t id, std::shared_ptr<Port> port, GroupOptions options,
-             std::vector<Connection> peers)
+Group::Group(Engine& engine, uint64_t id, std::shared_ptr<EventQueue> queue, GroupOptions options)
     : id(id),
       rank(options.rank),
-      size(options.size),
+      size(options.controls.size() + 1),
       spin(options.spin),
       engine_(engine),
-      port_(std::move(port)),
-      peer_timeout_(options.peer_timeout),
-      heartbeat_(options.heartbeat),
-      peers_(size),
-      collective_links_(kCollectives, size, counters_, [this](int peer) { post(peer, Frame::kWake); }),
-      mail_links_(kMail, size, counters_, [this](int peer) { post(peer, Frame::kWake); }),
-      runner_(collective_links_),
-      mailbox_(rank, mail_links_, [this](Op& op) { complete(op); }),
-      confirmed_(rank, size) {
-  if (options.file) file_ = std::make_unique<SharedFile>(options.file, options.slots);
-  for (Connection& connection : peers) {
-    Peer& peer = peers_.at(connection.peer);
-    ucred owner{};
-    socklen_t length = sizeof owner;
-    if (connection.file) getsockopt(connection.control.get(), SOL_SOCKET, SO_PEERCRED, &owner, &length);
-    peer.channel = Channel(std::move(connection.control), engine.epoll(), Engine::key(id, connection.peer));
-    if (connection.file) peer.file = std::make_unique<SharedFile>(connection.file, options.slots);
-    for (auto [purpose, links] : {std::pair(kCollectives, &collective_links_), std::pair(kMail, &mail_links_)}) {
-      if (peer.file) {
-        links->add_shm(connection.peer, *file_, options.slot, *peer.file, connection.slot, owner.pid);
-      } else {
-        links->add_tcp(connection.peer, std::move(connection.data[purpose]));
-      }
-    }
-  }
+      queue_(std::move(queue)),
+      peers_(rank, size),
+      scheduler_(ops_, peers_, options.transports),
+      faults_(ops_, peers_, scheduler_, [this] { queue_->push({Event::kBroken, this->id}); }),
+      detector_(peers_, scheduler_, faults_, options.timing, [this](int gone, Presence presence) {
+        queue_->push({Event::kGone, this->id, gone, {}, static_cast<int>(presence)});
+      }) {
+  for (auto& [peer, fd] : options.controls) peers_.connect(peer, std::move(fd), engine.epoll(), Engine::key(id, peer));
 }
-
-Group::Visit::Visit(Group& group) : group(group) { group.lock_.lock(); }
 
 Group::Visit::~Visit() {
   const Seconds timer = group.next_timer();
@@ -60,241 +32,88 @@ Group::Visit::~Visit() {
   if (changed) group.engine_.wake();
 }
 
-// Whatever goes wrong while data moves breaks the group, and never the thread.
-template <class Action>
-bool Group::guarded(Action action) {
-  try {
-    return action();
-  } catch (const Mismatch& found) {
-    mismatch({found.seq}, find({found.seq}), -1);
-  } catch (const MailMismatch& found) {
-    mismatch({0, found.signature}, found.receive, found.receive->peer);
-  } catch (const std::bad_alloc&) {
-    break_with("it ran out of memory");
-  } catch (const std::exception& error) {
-    break_with(error.what());
-  }
-  return true;
+// Tells the engine's thread, which reads without the lock, when this group next needs it.
+void Group::publish() {
+  const bool busy = faults_.working() && scheduler_.busy();
+  Seconds timer = std::min({ops_.next_deadline(), peers_.next_flush(), scheduler_.next_stall_check(),
+                            faults_.diagnosis_ends(), detector_.next_beat(), close_by_});
+  if (state_ != State::kOpen) timer = state_ == State::kClosed ? kNever : may_leave() ? 0 : timer;
+  if (busy != busy_.load()) busy_.store(busy);
+  if (timer != next_timer_.load()) next_timer_.store(timer);
 }
 
 bool Group::start(std::unique_ptr<Op> owned) {
-  const Call& call = *owned->call;
   Visit visit(*this);
   if (state_ != State::kOpen) throw std::runtime_error("the group is closed, or admit() has replaced it");
-  if (call.kind == Call::kSend && mailbox_.full(call.peer)) {
+  if (owned->call->kind == Call::kSend && scheduler_.mailbox().full(owned->peer)) {
     throw std::length_error(std::to_string(kMaxOffers) + " sends to that rank already wait to be received");
   }
-  const uint64_t op_id = owned->id;
-  Op& op = *live_.emplace_hint(live_.end(), op_id, std::move(owned))->second;
-  ++counters_.started;
-  if (fault_) {
-    if (diagnosis_ends_ == kNever) end(op, Event::kFailed);
+  Op& op = ops_.add(std::move(owned));
+  if (faults_.broken()) {
+    if (!faults_.diagnosing()) ops_.end(op, Event::kFailed);
     return false;
   }
-  const Seconds deadline = op.started + op.timeout;
-  attempting_ = op_id;
-  if (call.kind == Call::kCollective) {
-    op.seq = ++called_;
-    queue_.push_back(&op);
-    for (int peer = 0; probes_kept_ && peer < size; ++peer) {
-      if (peers_[peer].probe.seq == called_) compare(peer, peers_[peer].probe);
-    }
-  } else {
-    guarded([&] { return mailbox_.add(op), true; });
-  }
-  if (!leavers_.empty()) check_leavers();
-  if (working() && live_.contains(op_id) && (!op.seq || next_collective() == &op)) attempt(op, op.started);
-  if (!std::exchange(attempting_, 0)) return true;
-  if (working() && live_.contains(op_id)) deadlines_.emplace(deadline, op_id);
+  const uint64_t op_id = op.id;  // any of the next steps may end the op
+  ops_.begin_attempt(op);
+  faults_.guarded([&] { scheduler_.add(op); });
+  detector_.check_leavers();
+  if (faults_.working()) faults_.guarded([&] { scheduler_.attempt(op_id, spin); });
+  if (ops_.end_attempt()) return true;
+  if (faults_.working() && ops_.live(op_id)) ops_.set_deadline(op);
   return false;
 }
 
-// The caller runs its own op for a bounded time, which for a small one is usually enough.
-void Group::attempt(const Op& op, Seconds started) {
-  if (std::max(op.in.size(), op.out.size()) > kAttemptBytes) return;
-  const bool collective = op.seq;
-  const uint64_t op_id = op.id;
-  // Behind kernels that have yet to run there is no hurry.
-  const Seconds patience = (collective ? held_ : mail_is_slow_) ? 0 : spin;
-  (collective ? collective_links_ : mail_links_).set_asleep(false);
-  for (Seconds moved_at = started;;) {
-    const bool moved = guarded([&] { return collective ? pump_collectives() : mailbox_.advance(); });
-    if (!working() || !live_.contains(op_id) || op.ready) return;
-    const Seconds time = now();
-    if (moved) moved_at = time;
-    if (time - started > kAttemptTime || (!moved && time - moved_at >= patience)) {
-      mail_is_slow_ |= !collective && !moved;
-      return;
-    }
-    if (!moved) relax(time - moved_at);
-  }
-}
-
-// The one for the links to work on. Only a GPU's calls may begin before those ahead have ended: its stream orders them.
-Op* Group::next_collective() const {
-  if (held_ == queue_.size()) return nullptr;
-  return !held_ || queue_[held_]->call->ordered ? queue_[held_] : nullptr;
-}
-
-bool Group::pump_collectives() {
-  if (!next_collective()) return false;
-  Op& op = *next_collective();
-  if (!runner_.running()) {
-    runner_.begin(op);
-    collective_stall_ = {};
-  }
-  const bool moved = runner_.finished() || runner_.advance();
-  if (runner_.finished()) {
-    runner_.reset();
-    complete(op);
-  }
-  return moved;
-}
-
-bool Group::pump() {
-  if (!leavers_.empty()) check_leavers();
-  if (!working()) return false;
-  const bool collectives = guarded([&] { return pump_collectives(); });
-  const bool mail = working() && mailbox_.busy() && guarded([&] { return mailbox_.advance(); });
-  collective_stall_.note(runner_.running(), collectives);
-  mail_stall_.note(mailbox_.busy(), mail);
-  return collectives || mail;
-}
-
-// The links have done their part.
-void Group::complete(Op& op) { op.backend ? hand_over(op) : succeed(op); }
-
-void Group::succeed(Op& op) {
-  if (op.seq) {
-    queue_.pop_front();
-    finished_ = op.seq;
-  }
-  end(op, op.returning ? Event::kWithdrawn : Event::kDone);
-}
-
-void Group::record(Op& op, Event::Kind kind) {
-  op.ended = now();
-  op.failed = kind != Event::kDone;
-  ++(op.failed ? counters_.failed : counters_.completed);
-  counters_.busy += op.ended - op.started;
-  if (history_.size() < kHistory) history_.emplace_back();
-  history_[recorded_++ % kHistory] = op;
-}
-
-// Nothing else in the group points to the op or to its arrays by now.
-void Group::end(Op& op, Event::Kind kind) {
-  std::unique_ptr<Op> owned = std::move(live_.extract(op.id).mapped());
-  if (op.ended == kNever) record(op, kind);  // one that puts its message back may have ended before
-  if (op.backend && !op.ready) op.backend->withdraw(op);
-  const bool succeeded = kind == Event::kDone;
-  if (op.id == attempting_ && succeeded && op.blobs.empty() && !op.announced) {
-    attempting_ = 0;
-    return;
-  }
-  if (!op.seq && succeeded && op.id != attempting_) mail_is_slow_ = false;
-  deadlines_.erase({op.started + op.timeout, op.id});
-  const std::shared_ptr<Port> port = std::move(op.port);
-  Event event{kind, op.id, -1, succeeded ? std::move(op.blobs) : Blobs{}, op.id == op_at_fault_};
-  if (succeeded && op.call->kind == Call::kReceive && !op.backend) event.receive = std::move(owned);
-  port->push(std::move(event));
-}
-
-const Record* Group::find(CallId call) const {
-  const auto fits = [&](const Record& record) {
-    return record.seq == call.seq && (call.seq || record.label->signature == call.signature);
-  };
-  if (!queue_.empty() && call.seq >= queue_.front()->seq && call.seq <= queue_.back()->seq) {
-    return queue_[call.seq - queue_.front()->seq];
-  }
-  for (size_t back = 1; back <= history_.size(); ++back) {
-    if (const Record& record = history_[(recorded_ - back) % kHistory]; fits(record)) return &record;
-  }
-  const auto found = std::ranges::find_if(live_, [&](auto& entry) { return fits(*entry.second); });
-  return found == live_.end() ? nullptr : found->second.get();
-}
-
-const Record* Group::latest() const {
-  const Record* ended = recorded_ ? &history_[(recorded_ - 1) % kHistory] : nullptr;
-  const Record* live = live_.empty() ? nullptr : live_.rbegin()->second.get();
-  return live && (!ended || live->started > ended->started) ? live : ended;
-}
-
-void Group::cancel(uint64_t op_id, const std::shared_ptr<Port>& port) {
+void Group::cancel(uint64_t op_id, const std::shared_ptr<EventQueue>& queue) {
   Visit visit(*this);
-  if (!working()) return;
-  if (const auto found = live_.find(op_id); found != live_.end()) return give_up(*found->second, Fault::kCancel);
-  std::optional<Event> event = port->recall(op_id);
-  if (!event) return;
-  Op& op = *live_.emplace(op_id, std::move(event->receive)).first->second;
-  op.port = port;
-  op.blobs = std::move(event->blobs);
-  put_back(op);
+  if (!faults_.working()) return;
+  if (Op* op = ops_.live(op_id)) return faults_.give_up(*op, Fault::kCancel);
+  if (Op* receive = ops_.revive(op_id, queue)) faults_.guarded([&] { scheduler_.mailbox().put_back(*receive); });
 }
 
-void Group::put_back(Op& receive) {
-  guarded([&] { return mailbox_.put_back(receive), true; });
+void Group::reject(uint64_t op_id) {
+  Visit visit(*this);
+  if (Op* op = ops_.live(op_id); op && faults_.working()) faults_.give_up(*op, Fault::kMismatch);
 }
 
-// A message may have been put back while the loop, which would have passed it on, is blocked. One that is only offered
-// is left alone: its receive would then have begun, and its timeout would break the group.
-void Group::expire(uint64_t op_id) {
-  if (const Call& call = *live_.at(op_id)->call; call.kind == Call::kReceive) {
-    guarded([&, peer = call.peer, tag = call.tag] { return mailbox_.rematch(peer, tag, false), true; });
+void Group::release(const std::vector<uint64_t>& op_ids) {
+  Visit visit(*this);
+  for (uint64_t op_id : op_ids) {
+    Op* op = ops_.live(op_id);
+    if (!op || !op->ready || std::exchange(op->released, true) || faults_.diagnosing()) continue;
+    faults_.broken() ? ops_.end(*op, Event::kFailed) : scheduler_.release(*op);
   }
-  if (working() && live_.contains(op_id)) give_up(*live_.at(op_id), Fault::kTimeout);
+  scheduler_.finish_confirmed();
+}
+
+void Group::release_all() {
+  Visit visit(*this);
+  if (faults_.fault()) ops_.end_if(Event::kFailed, [](const Op&) { return true; });
 }
 
 void Group::rematch(const Call& receive) {
   Visit visit(*this);
-  if (working()) guarded([&] { return mailbox_.rematch(receive.peer, receive.tag), true; });
+  if (faults_.working()) faults_.guarded([&] { scheduler_.mailbox().rematch(receive.peer, receive.tag); });
 }
 
-std::vector<Record> Group::history() {
+void Group::post_note(int peer, std::string_view note) {
+  if (note.size() > kMaxFrame) throw std::length_error("a note is too large");
+  Visit visit(*this);
+  peers_.post(peer, Frame::kNote, note);
+}
+
+std::vector<Status> Group::survey() {
   std::lock_guard lock(lock_);
-  std::vector<Record> records = history_;
-  for (const auto& [op_id, op] : live_) {
-    if (op->ended == kNever) records.push_back(*op);
-  }
-  std::ranges::sort(records, {}, &Record::started);
-  return records;
-}
-
-Counters Group::counters() {
-  std::lock_guard lock(lock_);
-  counters_.pending = live_.size();
-  return counters_;
-}
-
-void Group::run_timers(Seconds time) {
-  while (!deadlines_.empty() && deadlines_.begin()->first <= time) {
-    expire(deadlines_.begin()->second);
-  }
-  if (time >= diagnosis_ends_) conclude();
-  if (working()) check_stalls(time);
-  if (time >= next_flush_) flush(time);
-  if (time >= next_beat_) beat(time);
-}
-
-// Tells the engine's thread, which reads without the lock, when this group next needs it.
-void Group::publish() {
-  const bool busy = working() && (mailbox_.busy() || next_collective());
-  if (!runner_.running()) collective_stall_ = {};
-  if (!mailbox_.busy()) mail_stall_ = {};
-  Seconds timer =
-      std::min({diagnosis_ends_, next_beat_, next_flush_, close_by_, collective_stall_.next, mail_stall_.next});
-  if (!deadlines_.empty()) timer = std::min(timer, deadlines_.begin()->first);
-  if (state_ == State::kClosing && live_.empty() && diagnosis_ends_ == kNever) timer = 0;
-  if (busy != busy_.load()) busy_.store(busy);
-  if (timer != next_timer_.load()) next_timer_.store(timer);
+  std::vector<Status> statuses;
+  for (int peer = 0; peer < size; ++peer) statuses.push_back(faults_.status_of(peer));
+  return statuses;
 }
 
 bool Group::service(Seconds time) {
   std::lock_guard lock(lock_);
   if (state_ == State::kClosed) return false;
-  collective_links_.set_asleep(false);
-  mail_links_.set_asleep(false);
+  scheduler_.set_asleep(false);
   // Data first: an op that can finish now has not timed out.
-  const bool moved = pump();
+  const bool moved = detector_.advance_calls();
   if (time >= next_timer()) run_timers(time);
   if (state_ != State::kOpen) advance_close(time);
   publish();
@@ -303,13 +122,117 @@ bool Group::service(Seconds time) {
 
 bool Group::prepare_to_sleep(std::vector<pollfd>& fds) {
   std::lock_guard lock(lock_);
-  collective_links_.set_asleep(!queue_.empty());
-  mail_links_.set_asleep(mailbox_.busy());
-  const bool moved = pump();
-  collective_links_.watch(runner_.waits(), fds);
-  if (mailbox_.busy()) mail_links_.watch(mailbox_.waits(), fds);
+  scheduler_.set_asleep(true);
+  const bool moved = detector_.advance_calls();
+  scheduler_.watch(fds);
   publish();
   return moved;
+}
+
+void Group::run_timers(Seconds time) {
+  while (Op* op = ops_.overdue(time)) expire(*op);
+  if (time >= faults_.diagnosis_ends()) faults_.conclude();
+  if (faults_.working()) detector_.check_stalls(time);
+  if (time >= peers_.next_flush()) peers_.flush(time);
+  if (time >= detector_.next_beat()) detector_.beat(time, [this](int peer) { read_from(peer); });
+}
+
+// A message may have been put back while the loop, which would have passed it on, is blocked. One that is only offered
+// is left alone: its receive would then have begun, and its timeout would break the group.
+void Group::expire(Op& op) {
+  const uint64_t op_id = op.id;
+  if (op.call->kind == Call::kReceive)
+    faults_.guarded([&] { scheduler_.mailbox().rematch(op.peer, op.call->tag, false); });
+  if (faults_.working() && ops_.live(op_id)) faults_.give_up(op, Fault::kTimeout);
+}
+
+void Group::on_readable(int peer) {
+  std::lock_guard lock(lock_);
+  if (state_ == State::kClosed) return;
+  read_from(peer);
+  if (state_ != State::kOpen) advance_close(now());
+  publish();
+}
+
+// Nothing more from a peer that breaks the protocol can be trusted, so it is as good as dead.
+void Group::read_from(int peer) {
+  if (peers_.read(peer, [&](Frame kind, std::string_view body) { on_frame(peer, kind, body); })) return;
+  detector_.lose(peer, Presence::kDead, rank);
+  peers_.hang_up(peer);
+}
+
+void Group::on_frame(int from, Frame kind, std::string_view body) {
+  switch (kind) {
+    case Frame::kWake:
+      if (faults_.working()) scheduler_.mailbox().check(from);
+      return;
+    case Frame::kHeartbeat: {
+      const auto status = decode<Status>(body);
+      peers_.update(from, status, true);
+      // Ranks that only send wait for nothing, and would otherwise not find a mismatch until a later call.
+      return faults_.guarded([&] { scheduler_.check_against_own({status.last.seq, status.last.signature}); });
+    }
+    case Frame::kProbe:
+      return faults_.guarded([&, call = decode<CallId>(body)] { scheduler_.compare(from, call); });
+    case Frame::kQuery:
+      return peers_.post(from, Frame::kAnswer, encode(scheduler_.status(scheduler_.find(decode<CallId>(body)))));
+    case Frame::kAnswer:
+      peers_.update(from, decode<Status>(body), false);
+      return faults_.stop_asking(from);
+    case Frame::kFault:
+      return detector_.on_fault(decode<Fault>(body));
+    case Frame::kExpel:
+      return detector_.on_expulsion(from, decode<Expulsion>(body));
+    case Frame::kGoodbye:
+      return detector_.on_goodbye(from, decode<Goodbye>(body));
+    case Frame::kConfirm:
+    case Frame::kSent:
+    case Frame::kReceived:
+      scheduler_.hear_confirmation(from, kind, body);
+      return scheduler_.finish_confirmed();
+    case Frame::kNote: {
+      Event event{Event::kNote, id, from};
+      Region{event.blobs[0].at_least(body.size()), body.size()}.write(body.data());
+      return queue_->push(std::move(event));
+    }
+  }
+  throw ProtocolError("a frame makes no sense");
+}
+
+void Group::close(Seconds patience) {
+  Visit visit(*this);
+  if (state_ > State::kClosing) return;
+  state_ = State::kClosing;
+  close_by_ = std::min(close_by_, now() + patience);
+}
+
+void Group::advance_close(Seconds time) {
+  Mailbox& mailbox = scheduler_.mailbox();
+  // Copies within this rank wait for nobody, and are no reason to break the group.
+  if (state_ == State::kClosing && time >= close_by_ && !mailbox.copying()) {
+    close_by_ = kNever;
+    if (faults_.working()) ops_.end_if(Event::kWithdrawn, [&](const Op& op) { return mailbox.withdraw(op); });
+    if (!ops_.empty()) faults_.break_with("it closed the group with calls unfinished");
+  }
+  if (may_leave()) {
+    faults_.tell_peers();  // first, or a peer that has yet to hear of the fault would blame this rank for leaving
+    peers_.tell_all(Frame::kHeartbeat, encode(scheduler_.status(nullptr)));
+    Goodbye goodbye = scheduler_.goodbye();
+    for (int peer = 0; peer < size; ++peer) {
+      goodbye.messages = mailbox.sent_to(peer);
+      peers_.post(peer, Frame::kGoodbye, encode(goodbye));
+      if (peers_.presence(peer) == Presence::kLeft) peers_.hang_up(peer);
+    }
+    scheduler_.halt();
+    peers_.leave();
+    state_ = State::kLeaving;
+    close_by_ = time + kLinger;
+  }
+  if (state_ != State::kLeaving || (time < close_by_ && !peers_.all_hung_up())) return;
+  scheduler_.close();
+  for (int peer = 0; peer < size; ++peer) peers_.hang_up(peer);
+  state_ = State::kClosed;
+  queue_->push({Event::kClosed, id});
 }
 
 }  // namespace aiocoll

@@ -93,7 +93,8 @@ Region Runner::region(const Span& span, size_t segment) const {
       return {reinterpret_cast<char*>(&op_->launch_time) + span.offset, size};
     case Buffer::kWindow: {
       const size_t slot = span.offset * stage_->depth + segment % stage_->depth;
-      return {scratch_.data() + stage_->scratch + slot * window_slot(), span.wide ? 2 * size : size};
+      return {scratch_.data() + stage_->scratch + slot * window_slot(),
+              span.encoded ? stage_->encoded_size(size) : size};
     }
     default:
       return {op_->blobs.at(span.offset).data() + at, size};
@@ -103,7 +104,8 @@ Region Runner::region(const Span& span, size_t segment) const {
 // The peer's next header, once it has come and has been found to belong to this very segment of this very call.
 const Header* Runner::expect(int peer, const Span& span, size_t segment, bool reducing) {
   const size_t at = segment * stage_->segment, size = span.whole ? 0 : std::min(stage_->segment, span.size - at);
-  const Header* header = links_.peek(peer, reducing || size <= kReadWithHeader ? size : 0);
+  const size_t least = std::min(size, stage_->encoded_size(size));
+  const Header* header = links_.peek(peer, reducing || least <= kReadWithHeader ? least : 0);
   if (!header) return nullptr;
   if (header->id != op_->seq || header->signature != op_->label->signature ||
       (!span.whole && header->total != span.size)) {
@@ -113,9 +115,11 @@ const Header* Runner::expect(int peer, const Span& span, size_t segment, bool re
     if (header->total > kMaxObject) throw ProtocolError("an object is too large");
     op_->blobs.emplace(span.offset, header->total);
   }
-  const bool wide = header->kind;
-  if (wide && !(reducing && stage_->widening)) throw ProtocolError("a segment is wide, and should not be");
-  if (header->size != std::min(stage_->segment, size_of(span) - at) * (wide ? 2 : 1))
+  const bool encoded = header->kind;
+  if (reducing ? encoded && !stage_->codec : encoded != span.encoded)
+    throw ProtocolError("a segment is in the wrong codec");
+  const size_t plain = std::min(stage_->segment, size_of(span) - at);
+  if (header->size != (encoded ? stage_->encoded_size(plain) : plain))
     throw ProtocolError("a segment has the wrong size");
   return header;
 }
@@ -133,7 +137,7 @@ bool Runner::send() {
   const Task& task = outgoing_.task();
   const Region from = region(task.span, outgoing_.segment());
   const Header header{op_->seq, op_->label->signature, size_of(task.span), static_cast<uint32_t>(from.size),
-                      task.span.wide};
+                      task.span.encoded};
   if (links_.send(task.peers, header, from, task.steady)) return true;
   waits_.push_back({task.peers[0], true});
   return false;
@@ -169,33 +173,33 @@ void Runner::combine(const Task& task, size_t segment) {
   }
 }
 
-// In float32, whichever of the inputs and the result are wide. Small parts keep the converted values in the cache.
-void Runner::combine_widened(const Task& task, size_t segment) {
-  constexpr size_t kNarrow = 2, kWide = 4, kPart = 2048;
+// In float32, whichever of the inputs and the result are encoded. Small parts keep the converted values in the cache.
+void Runner::combine_encoded(const Task& task, size_t segment) {
+  constexpr size_t kPart = 2048;
   const size_t count = task.inputs.size();
   const Region whole = region(task.span, segment);
-  const size_t elements = whole.size / (task.span.wide ? kWide : kNarrow);
+  const size_t elements =
+      std::min(stage_->segment, task.span.size - segment * stage_->segment) / stage_->array_codec->size(1);
   if (staging_.size() < count + 2) staging_.resize(count + 2);
-  Bytes &narrowed = staging_[count], &unrounded = staging_[count + 1];
+  Bytes &stored = staging_[count], &unrounded = staging_[count + 1];
   for (size_t at = 0; at < elements; at += kPart) {
-    const size_t length = std::min(kPart, elements - at);
+    const size_t length = std::min(kPart, elements - at), bytes = length * sizeof(float);
     for (size_t i = 0; i < count; ++i) {
       const auto& [peer, span] = task.inputs[i];
-      const bool wide = peer < 0 ? span.wide : links_.peek(peer, 0)->kind;
-      const size_t width = wide ? kWide : kNarrow;
-      inputs_[i] = peer < 0 ? region(span, segment).part(at * width, length * width).gathered(narrowed)
-                            : links_.payload(peer) + at * width;
-      if (wide) continue;
-      stage_->widening->widen(staging_[i].at_least(length * kWide), inputs_[i], length);
+      const Codec& codec = stage_->codec_of(peer < 0 ? span.encoded : links_.peek(peer, 0)->kind);
+      Bytes& staging = codec.decode ? stored : staging_[i];
+      inputs_[i] = peer < 0 ? region(span, segment).part(codec.size(at), codec.size(length)).gathered(staging)
+                            : links_.payload(peer) + codec.size(at);
+      if (!codec.decode) continue;
+      codec.decode(staging_[i].at_least(bytes), inputs_[i], length);
       inputs_[i] = staging_[i].data();
     }
-    char* result = task.span.wide ? whole.data + at * kWide : unrounded.at_least(length * kWide);
-    stage_->kernel(result, inputs_.data(), count, length * kWide, task.divisor);
-    if (task.span.wide) continue;
-    const Region into = whole.part(at * kNarrow, length * kNarrow);
-    char* rounded = into.data ? into.data : narrowed.at_least(into.size);
-    stage_->widening->narrow(rounded, result, length);
-    into.write(rounded);
+    const Codec& codec = stage_->codec_of(task.span.encoded);
+    const Region into = whole.part(codec.size(at), codec.size(length));
+    char* result = into.data ? into.data : stored.at_least(into.size);
+    stage_->kernel(codec.encode ? unrounded.at_least(bytes) : result, inputs_.data(), count, bytes, task.divisor);
+    if (codec.encode) codec.encode(result, unrounded.data(), length);
+    into.write(result);
   }
 }
 
@@ -212,7 +216,7 @@ bool Runner::reduce() {
   }
   if (!arrived || !may_write()) return false;
   const StandardFloatMode mode;
-  stage_->widening ? combine_widened(task, segment) : combine(task, segment);
+  stage_->codec ? combine_encoded(task, segment) : combine(task, segment);
   for (const Task::Input& input : task.inputs) {
     if (input.peer >= 0) links_.release(input.peer);
   }

@@ -37,7 +37,7 @@ class Runner {
   void seek(Cursor& cursor) const;
   bool may_run(const Cursor& cursor, const Cursor& other) const;
   bool may_write() const;
-  size_t window_slot() const { return stage_->widening ? 2 * stage_->segment : stage_->segment; }
+  size_t window_slot() const { return std::max(stage_->segment, stage_->encoded_size(stage_->segment)); }
   size_t size_of(const Span& span) const;
   Region region(const Span& span, size_t segment) const;
   const Header* expect(int peer, const Span& span, size_t segment, bool reducing);
@@ -46,7 +46,7 @@ class Runner {
   bool receive();
   bool reduce();
   void combine(const Task& task, size_t segment);
-  void combine_widened(const Task& task, size_t segment);
+  void combine_encoded(const Task& task, size_t segment);
   bool copy();
 
   Links& links_;

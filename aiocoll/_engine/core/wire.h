@@ -30,14 +30,14 @@ enum class Frame : uint8_t {
 
 enum class Presence : uint8_t { kPresent, kUnanswered, kLeft, kDead, kSilent, kExcluded };
 
-// A call as another rank is told of it. Empty facts mean that there is none.
-struct CallNote {
+// A call as another rank is told of it. An empty summary means that there is none.
+struct CallInfo {
   uint64_t seq = 0, signature = 0;
   int32_t peer = -1;
-  std::string facts, file;
+  std::string summary, file;
   int32_t line = 0;
   Seconds age = 0;
-  void fields(auto&& visit) { visit(seq, signature, peer, facts, file, line, age); }
+  void fields(auto&& visit) { visit(seq, signature, peer, summary, file, line, age); }
 };
 
 struct Status {
@@ -45,7 +45,7 @@ struct Status {
   Presence presence = Presence::kPresent;
   Seconds silence = 0;
   uint64_t called = 0, finished = 0;
-  CallNote last, current, asked;
+  CallInfo last, current, asked;
   std::vector<int32_t> waits_for;
   void fields(auto&& visit) { visit(rank, presence, silence, called, finished, last, current, asked, waits_for); }
 };
@@ -55,7 +55,7 @@ struct Fault {
   enum Kind : uint8_t { kTimeout, kCancel, kMismatch, kLost, kAbort };
   Kind kind = kAbort;
   int32_t origin = 0;  // who saw it
-  CallNote call;
+  CallInfo call;
   Seconds timeout = 0;
   std::string reason;
   std::vector<Status> statuses;

@@ -246,10 +246,14 @@ Kernel choose(const char* dtype, const char* op) {
 }
 
 template <class Narrow>
-constexpr Widening kWidening{convert<Narrow, Native<Floats>>, convert<Native<Floats>, Narrow>};
+constexpr Codec kNarrow{[](size_t count) { return 2 * count; }, convert<Narrow, Native<Floats>>,
+                        convert<Native<Floats>, Narrow>};
+constexpr Codec kFloat32{[](size_t count) { return 4 * count; }};
 
-const Widening* choose_widening(const char* dtype) {
-  return is(dtype, "float16") ? &kWidening<Float16> : &kWidening<OrderedBFloat16>;
+const Codec* choose_codec(const char* name) {
+  if (is(name, "float16")) return &kNarrow<Float16>;
+  if (is(name, "bfloat16")) return &kNarrow<OrderedBFloat16>;
+  return is(name, "float32") ? &kFloat32 : nullptr;
 }
 
 }  // namespace

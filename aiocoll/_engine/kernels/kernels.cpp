@@ -15,11 +15,11 @@ Kernel find_kernel(const char* dtype, const char* op) {
   return find_portable_kernel(dtype, op);
 }
 
-const Widening* find_widening(const char* dtype) {
+const Codec* find_codec(const char* name) {
 #if defined(__x86_64__)
-  if (kHasAvx2) return find_avx2_widening(dtype);
+  if (kHasAvx2) return find_avx2_codec(name);
 #endif
-  return choose_widening(dtype);
+  return choose_codec(name);
 }
 
 void copy_bytes(char* to, const char* from, size_t size, [[maybe_unused]] bool streaming) {

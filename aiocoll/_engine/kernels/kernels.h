@@ -14,15 +14,17 @@ Kernel find_kernel(const char* dtype, const char* op);
 Kernel find_portable_kernel(const char* dtype, const char* op);
 Kernel find_avx2_kernel(const char* dtype, const char* op);
 
-// Turns `count` 16-bit floats into float32, and rounds them back. Nothing need be aligned.
-struct Widening {
-  void (*widen)(char* to, const char* from, size_t count);
-  void (*narrow)(char* to, const char* from, size_t count);
+// One way to hold floats, which are computed with as float32. Nothing need be aligned.
+struct Codec {
+  size_t (*size)(size_t count);  // in bytes
+  // Both are null for float32 itself.
+  void (*decode)(char* floats, const char* from, size_t count);
+  void (*encode)(char* to, const char* floats, size_t count);
 };
 
-// For float16 or bfloat16.
-const Widening* find_widening(const char* dtype);
-const Widening* find_avx2_widening(const char* dtype);
+// These give null for an unknown name.
+const Codec* find_codec(const char* name);
+const Codec* find_avx2_codec(const char* name);
 
 // `streaming` writes past the caches, for an array that would only flush them.
 void copy_bytes(char* to, const char* from, size_t size, bool streaming = false);

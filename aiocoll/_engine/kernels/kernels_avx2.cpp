@@ -4,7 +4,7 @@
 
 aiocoll::Kernel aiocoll::find_avx2_kernel(const char* dtype, const char* op) { return choose(dtype, op); }
 
-const aiocoll::Widening* aiocoll::find_avx2_widening(const char* dtype) { return choose_widening(dtype); }
+const aiocoll::Codec* aiocoll::find_avx2_codec(const char* name) { return choose_codec(name); }
 
 void aiocoll::copy_with_avx2(char* to, const char* from, size_t size, bool streaming) {
   constexpr size_t kLine = 64;

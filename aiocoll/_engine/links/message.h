@@ -14,7 +14,7 @@ struct Header {
   uint64_t signature;  // hash of all that the ranks must agree on; once a message is accepted, its launch time
   uint64_t total;      // bytes in the whole block
   uint32_t size;       // bytes that follow
-  uint32_t kind;       // the mailbox's kind of message; in a collective, whether the segment is wide
+  uint32_t kind;       // the mailbox's kind of message; in a collective, whether the segment is encoded
 };
 
 }  // namespace aiocoll

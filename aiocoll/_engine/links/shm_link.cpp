@@ -27,11 +27,11 @@ int SharedFile::create() {
   return checked(syscall(SYS_memfd_create, "aiocoll", kCloseOnExec), "memfd_create");
 }
 
-SharedFile::SharedFile(const Fd& file, size_t slots) : size_(size_for(slots)) {
+SharedFile::SharedFile(int file, size_t slots) : size_(size_for(slots)) {
   struct stat status;
-  checked(fstat(file.get(), &status), "fstat");
+  checked(fstat(file, &status), "fstat");
   if (static_cast<size_t>(status.st_size) < size_) throw ProtocolError("a shared file is too small");
-  void* base = mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+  void* base = mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   checked(base == MAP_FAILED ? -1 : 0, "cannot map shared memory");
   base_ = static_cast<char*>(base);
   madvise(base_, size_, MADV_DONTFORK);
@@ -49,22 +49,41 @@ CellQueue& SharedFile::queue(Purpose purpose, size_t slot) const {
 
 Notice& SharedFile::notice(Purpose purpose) const { return reinterpret_cast<Notice*>(base_ + kNoticesAt)[purpose]; }
 
-ShmLink::ShmLink(Purpose purpose, const SharedFile& own, size_t own_slot, const SharedFile& peer, size_t peer_slot,
-                 pid_t pid)
-    : outgoing_(own.queue(purpose, peer_slot)),
-      incoming_(peer.queue(purpose, own_slot)),
-      peer_outbox_(peer.outbox(purpose), kOutboxBytes[purpose]),
-      peer_spare_(peer.spare()),
-      notice_(peer.notice(purpose)),
-      pid_(pid) {}
+Transports open_shm(const ShmPeer& own, const std::map<int, ShmPeer>& peers) {
+  if (peers.empty()) return {"shm"};
+  return {
+      "shm",
+      {std::make_unique<ShmTransport>(kCollectives, own, peers), std::make_unique<ShmTransport>(kMail, own, peers)}};
+}
+
+ShmLink::ShmLink(ShmTransport& transport, Purpose purpose, const ShmPeer& own, int rank, const ShmPeer& peer)
+    : transport_(transport),
+      rank_(rank),
+      file_(peer.file),
+      outgoing_(own.file->queue(purpose, peer.slot)),
+      incoming_(file_->queue(purpose, own.slot)),
+      peer_outbox_(file_->outbox(purpose), kOutboxBytes[purpose]),
+      peer_spare_(file_->spare()),
+      notice_(file_->notice(purpose)),
+      pid_(peer.pid) {}
+
+void ShmLink::wake_if_asleep() {
+  if (notice_.asleep.load() && notice_.asleep.exchange(0)) transport_.wake(rank_);
+}
+
+bool ShmLink::send(const Header& header, const Region& region, bool steady) {
+  const bool lend =
+      steady && region.data && region.size >= kSmallestLoan && region.size <= kLargestLoan && outgoing_.borrows.load();
+  return transport_.publish(std::array{this}, header, region, lend);
+}
 
 // Stamps, counts and sleep flags are sequentially consistent: a sleeper either sees the news or is seen to sleep.
-const Header* ShmLink::peek() {
+const Header* ShmLink::peek(size_t) {
   const Cell& cell = incoming_.cells[read_ % kCells];
   return cell.stamp.load() == read_ + 1 ? &cell.header : nullptr;
 }
 
-const char* ShmLink::payload() const {
+const char* ShmLink::payload() {
   const Cell& cell = incoming_.cells[read_ % kCells];
   if (cell.header.size <= sizeof cell.small) return cell.small;
   if (size_t{cell.offset} + cell.header.size > peer_outbox_.size())
@@ -91,6 +110,7 @@ bool ShmLink::receive(const Region& region) {
   if (!incoming_.borrows.load()) {
     if (incoming_.spared.load() != read_ + 1) {
       incoming_.refused = read_ + 1;
+      wake_if_asleep();  // to copy what could not be fetched
       return false;
     }
     region.write(peer_spare_);
@@ -111,7 +131,10 @@ bool ShmLink::receive(const Region& region) {
   return true;
 }
 
-void ShmLink::release() { incoming_.used.store(++read_); }
+void ShmLink::release() {
+  incoming_.used.store(++read_);
+  wake_if_asleep();
+}
 
 bool ShmLink::has_used(int64_t count) {
   if (forgotten_ || known_used_ >= count) return true;
@@ -120,23 +143,72 @@ bool ShmLink::has_used(int64_t count) {
   return known_used_ >= count;
 }
 
-bool Outbox::make_good(ShmLink& reader) {
+ShmTransport::ShmTransport(Purpose purpose, const ShmPeer& own, const std::map<int, ShmPeer>& peers)
+    : file_(own.file),
+      notice_(file_->notice(purpose)),
+      data_(file_->outbox(purpose)),
+      spare_(file_->spare()),
+      capacity_(kOutboxBytes[purpose]) {
+  for (const auto& [rank, peer] : peers) links_[rank] = std::make_unique<ShmLink>(*this, purpose, own, rank, peer);
+  notice_.address = reinterpret_cast<uintptr_t>(&notice_.address);
+}
+
+// One copy into the outbox serves them all.
+bool ShmTransport::multicast(std::span<const int> peers, const Header& header, const Region& region) {
+  readers_.clear();
+  for (int peer : peers) readers_.push_back(static_cast<ShmLink*>(links_.at(peer).get()));
+  return publish(readers_, header, region, false);
+}
+
+// A full outbox is the doing of any reader that is behind.
+void ShmTransport::add_blockers(const Wait& wait, std::vector<int>& peers) {
+  if (!wait.to_send) return peers.push_back(wait.peer);
+  for (const auto& [peer, link] : links_) {
+    if (static_cast<ShmLink&>(*link).has_unread()) peers.push_back(peer);
+  }
+}
+
+void ShmTransport::set_asleep(bool asleep) {
+  if (asleep || marked_asleep_) notice_.asleep = asleep;
+  marked_asleep_ = asleep;
+}
+
+bool ShmTransport::loans_returned(std::vector<Wait>& waits) {
+  std::erase_if(borrowers_, [](ShmLink* reader) { return !reader->has_unread(); });
+  for (ShmLink* reader : borrowers_) waits.push_back({reader->rank_, true});
+  return borrowers_.empty();
+}
+
+void ShmTransport::recall_loans() {
+  if (borrowers_.empty()) return;
+  notice_.recalled = true;
+  // Pairs with the fence in ShmLink::receive: whoever sees a later write to a lent array also sees the recall.
+  std::atomic_thread_fence(std::memory_order_release);
+}
+
+void ShmTransport::make_loans_good() {
+  for (ShmLink* reader : borrowers_) make_good(*reader);
+}
+
+// Copies a loan that the reader could not fetch.
+void ShmTransport::make_good(ShmLink& reader) {
   const uint32_t stamp = reader.outgoing_.refused.load();
-  if (stamp == reader.outgoing_.spared.load()) return false;
-  if (spare_lease_.reader && !spare_lease_.reader->has_used(spare_lease_.count)) return false;
+  if (stamp == reader.outgoing_.spared.load()) return;
+  if (spare_lease_.reader && !spare_lease_.reader->has_used(spare_lease_.count)) return;
   const Cell& cell = reader.outgoing_.cells[(stamp - 1) % kCells];
   const char* lent;
   std::memcpy(&lent, cell.small, sizeof lent);
   copy_bytes(spare_, lent, cell.header.size);
   spare_lease_ = {0, &reader, reader.written_ - (static_cast<uint32_t>(reader.written_) - stamp)};
   reader.outgoing_.spared = stamp;
-  return true;
+  note_progress(cell.header.size);
+  reader.wake_if_asleep();
 }
 
 // If the reader shares a cache with this core, a segment is best left there. If it does not, as across the chiplets of
 // one processor, every line must first be taken back from the reader, and writing straight to memory is twice as fast.
 // The scheduler can change which holds at any time, so both ways are timed as they are used.
-void Outbox::fill(char* slot, const Region& region) {
+void ShmTransport::fill(char* slot, const Region& region) {
   constexpr size_t kSmallestTimed = 16 << 10;
   constexpr size_t kTryOtherEvery[2] = {256, 32};  // a needless streamed write slows the reader too
   constexpr double kReadingPenalty = 1.5;          // the reader then has to go to memory
@@ -150,7 +222,7 @@ void Outbox::fill(char* slot, const Region& region) {
   cost[streaming] = std::min((now() - started) / region.size, kFastestRise * cost[streaming] + 1e-12);
 }
 
-bool Outbox::publish(std::span<ShmLink* const> readers, const Header& header, const Region& region, bool lend) {
+bool ShmTransport::publish(std::span<ShmLink* const> readers, const Header& header, const Region& region, bool lend) {
   for (ShmLink* reader : readers) {
     if (!reader->has_used(reader->written_ + 1 - kCells)) return false;
   }
@@ -179,6 +251,8 @@ bool Outbox::publish(std::span<ShmLink* const> readers, const Header& header, co
     }
     cell.stamp.store(reader->written_);
   }
+  if (lend && std::ranges::find(borrowers_, readers[0]) == borrowers_.end()) borrowers_.push_back(readers[0]);
+  for (ShmLink* reader : readers) reader->wake_if_asleep();
   return true;
 }
 

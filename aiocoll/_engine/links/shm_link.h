@@ -9,15 +9,10 @@
 
 #include <atomic>
 #include <deque>
-#include <span>
-#include <vector>
 
-#include "base/memory.h"
-#include "links/message.h"
+#include "links/link.h"
 
 namespace aiocoll {
-
-enum Purpose { kCollectives, kMail, kPurposes };
 
 constexpr size_t kOutboxBytes[kPurposes] = {1 << 20, 512 << 10};
 constexpr uint32_t kCells = 128;
@@ -52,7 +47,7 @@ class SharedFile {
   static size_t size_for(size_t slots);
   // An empty file with no name. Not left to Python, which lacks the call if it was built against an old glibc.
   static int create();
-  SharedFile(const Fd& file, size_t slots);
+  SharedFile(int file, size_t slots);
   SharedFile(const SharedFile&) = delete;
   ~SharedFile();
 
@@ -66,27 +61,39 @@ class SharedFile {
   size_t size_;
 };
 
-// This rank's ends of the queues to and from one peer.
-class ShmLink {
- public:
-  ShmLink(Purpose purpose, const SharedFile& own, size_t own_slot, const SharedFile& peer, size_t peer_slot, pid_t pid);
+// A rank on this host: its file, and its slot, which numbers the queues that others write for it.
+struct ShmPeer {
+  std::shared_ptr<SharedFile> file;
+  size_t slot;
+  pid_t pid;
+};
 
-  const Header* peek();
-  const char* payload() const;
-  bool receive(const Region& region);
-  void release();
-  bool borrows() const { return outgoing_.borrows.load(); }
-  // Whether the peer slept, and must now be woken.
-  bool claim_wake() { return notice_.asleep.load() && notice_.asleep.exchange(0); }
-  // The peer has left, so what it has not read must not hold the outbox.
-  void forget() { forgotten_ = true; }
-  bool has_unread() { return !has_used(written_); }
+Transports open_shm(const ShmPeer& own, const std::map<int, ShmPeer>& peers);
+
+class ShmTransport;
+
+// This rank's ends of the queues to and from one peer.
+class ShmLink final : public Link {
+ public:
+  ShmLink(ShmTransport& transport, Purpose purpose, const ShmPeer& own, int rank, const ShmPeer& peer);
+
+  bool send(const Header& header, const Region& region, bool steady) override;
+  const Header* peek(size_t) override;
+  const char* payload() override;
+  bool receive(const Region& region) override;
+  void release() override;
+  void forget() override { forgotten_ = true; }
 
  private:
-  friend class Outbox;
+  friend class ShmTransport;
+  void wake_if_asleep();
+  bool has_unread() { return !has_used(written_); }
   bool has_used(int64_t count);
   bool fetch(uintptr_t from, char* to, size_t size) const;
 
+  ShmTransport& transport_;
+  const int rank_;
+  const std::shared_ptr<SharedFile> file_;
   CellQueue &outgoing_, &incoming_;
   const std::span<const char> peer_outbox_;
   const char* const peer_spare_;
@@ -99,13 +106,17 @@ class ShmLink {
 };
 
 // Hands out this rank's outbox in order, and takes it back as readers finish.
-class Outbox {
+class ShmTransport final : public Transport {
  public:
-  Outbox(Purpose purpose, const SharedFile& own)
-      : data_(own.outbox(purpose)), spare_(own.spare()), capacity_(kOutboxBytes[purpose]) {}
+  ShmTransport(Purpose purpose, const ShmPeer& own, const std::map<int, ShmPeer>& peers);
   bool publish(std::span<ShmLink* const> readers, const Header& header, const Region& region, bool lend);
-  // Copies a loan that the reader could not fetch, and says whether it did.
-  bool make_good(ShmLink& reader);
+
+  bool multicast(std::span<const int> peers, const Header& header, const Region& region) override;
+  void add_blockers(const Wait& wait, std::vector<int>& peers) override;
+  void set_asleep(bool asleep) override;
+  bool loans_returned(std::vector<Wait>& waits) override;
+  void make_loans_good() override;
+  void recall_loans() override;
 
  private:
   struct Lease {
@@ -114,7 +125,10 @@ class Outbox {
     int64_t count;
   };
   void fill(char* slot, const Region& region);
+  void make_good(ShmLink& reader);
 
+  const std::shared_ptr<SharedFile> file_;
+  Notice& notice_;
   char *const data_, *const spare_;
   const size_t capacity_;
   uint64_t head_ = 0;
@@ -124,6 +138,8 @@ class Outbox {
   } timings_[2];  // for contiguous segments, and for scattered ones
   std::deque<Lease> leases_;
   Lease spare_lease_{};
+  std::vector<ShmLink*> readers_, borrowers_;
+  bool marked_asleep_ = false;
 };
 
 }  // namespace aiocoll

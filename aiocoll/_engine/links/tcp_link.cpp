@@ -8,6 +8,11 @@
 namespace aiocoll {
 namespace {
 
+// Padded, so that the kernel's copy of the payload does not meet the slow case of `rep movsb` (see kernels.cpp).
+struct Framed : Header {
+  char padding[64 - sizeof(Header)];
+};
+
 // The part of a header and its payload that comes after the first `done` bytes.
 struct Remainder {
   Remainder(const Framed& header, const char* payload, size_t size, size_t done) {
@@ -42,16 +47,49 @@ struct Remainder {
   msghdr message{};
 };
 
-}  // namespace
+// Staging buffers go back to the pool between messages, so that memory does not grow with the number of peers.
+class TcpTransport final : public Transport {
+ public:
+  void add(int peer, Fd socket);
+  char* stage(Bytes& buffer, size_t size);
+  void give_back(Bytes& buffer);
 
-size_t TcpLink::account(ssize_t result) {
-  if (result == 0 || (result < 0 && errno != EAGAIN && errno != EINTR)) failed_ = true;
-  const size_t bytes = std::max<ssize_t>(result, 0);
-  moved_ += bytes;
-  return bytes;
-}
+ private:
+  std::vector<Bytes> pool_;
+};
 
-char* TcpLink::stage(Bytes& buffer, size_t size) {
+class TcpLink final : public Link {
+ public:
+  TcpLink(TcpTransport& transport, Fd socket) : transport_(transport), socket_(std::move(socket)) {}
+
+  bool send(const Header& header, const Region& region, bool) override;
+  const Header* peek(size_t ahead) override;
+  const char* payload() override;
+  bool receive(const Region& region) override;
+  void release() override;
+  bool failed() const override { return failed_; }
+  bool mid_message() const override { return received_ > 0; }
+  void watch(const Wait& wait, std::vector<pollfd>& fds) const override {
+    // A failed socket is always ready. Why it failed comes over the control channel.
+    if (!failed_) fds.push_back({fd(), static_cast<short>(wait.to_send ? POLLOUT : POLLIN), 0});
+  }
+
+ private:
+  int fd() const { return socket_.get(); }
+  size_t account(ssize_t result);
+  bool fill(char* payload);
+
+  TcpTransport& transport_;
+  Fd socket_;
+  bool failed_ = false;
+  size_t sent_ = 0, received_ = 0;  // of the current message, header included
+  Bytes outgoing_, incoming_;
+  Framed header_{};
+};
+
+void TcpTransport::add(int peer, Fd socket) { links_[peer] = std::make_unique<TcpLink>(*this, std::move(socket)); }
+
+char* TcpTransport::stage(Bytes& buffer, size_t size) {
   if (!buffer.data() && !pool_.empty()) {
     buffer = std::move(pool_.back());
     pool_.pop_back();
@@ -63,24 +101,31 @@ char* TcpLink::stage(Bytes& buffer, size_t size) {
   return buffer.data();
 }
 
-void TcpLink::give_back(Bytes& buffer) {
+void TcpTransport::give_back(Bytes& buffer) {
   if (buffer.data()) pool_.push_back(std::move(buffer));
 }
 
-bool TcpLink::send(const Header& plain, const Region& region) {
+size_t TcpLink::account(ssize_t result) {
+  if (result == 0 || (result < 0 && errno != EAGAIN && errno != EINTR)) failed_ = true;
+  const size_t bytes = std::max<ssize_t>(result, 0);
+  transport_.note_progress(bytes);
+  return bytes;
+}
+
+bool TcpLink::send(const Header& plain, const Region& region, bool) {
   const Framed header{plain, {}};
-  if (!region.data && region.size && !outgoing_.data()) region.read(stage(outgoing_, region.size));
+  if (!region.data && region.size && !outgoing_.data()) region.read(transport_.stage(outgoing_, region.size));
   Remainder rest(header, region.data ? region.data : outgoing_.data(), region.size, sent_);
   sent_ += account(rest.send_to(fd()));
   if (sent_ < sizeof header + region.size) return false;
   sent_ = 0;
-  give_back(outgoing_);
+  transport_.give_back(outgoing_);
   return true;
 }
 
 const Header* TcpLink::peek(size_t ahead) {
   if (received_ < sizeof header_) {
-    Remainder rest(header_, ahead ? stage(incoming_, ahead) : nullptr, ahead, received_);
+    Remainder rest(header_, ahead ? transport_.stage(incoming_, ahead) : nullptr, ahead, received_);
     received_ += account(rest.receive_from(fd()));
     if (received_ < sizeof header_) return nullptr;
   }
@@ -94,7 +139,7 @@ bool TcpLink::fill(char* payload) {
   return received_ >= sizeof header_ + header_.size;
 }
 
-const char* TcpLink::payload() { return fill(stage(incoming_, header_.size)) ? incoming_.data() : nullptr; }
+const char* TcpLink::payload() { return fill(transport_.stage(incoming_, header_.size)) ? incoming_.data() : nullptr; }
 
 bool TcpLink::receive(const Region& region) {
   if (region.data && !incoming_.data()) return fill(region.data);
@@ -105,7 +150,19 @@ bool TcpLink::receive(const Region& region) {
 
 void TcpLink::release() {
   received_ = 0;
-  give_back(incoming_);
+  transport_.give_back(incoming_);
+}
+
+}  // namespace
+
+Transports open_tcp(std::map<int, std::array<Fd, kPurposes>> sockets) {
+  Transports opened{"tcp"};
+  for (int purpose = 0; purpose < kPurposes && !sockets.empty(); ++purpose) {
+    auto transport = std::make_unique<TcpTransport>();
+    for (auto& [peer, own] : sockets) transport->add(peer, std::move(own[purpose]));
+    opened.by_purpose[purpose] = std::move(transport);
+  }
+  return opened;
 }
 
 }  // namespace aiocoll

@@ -1,15 +1,16 @@
-// The engine as Python sees it; _engine.pyi documents each call. The GIL guards everything in this file.
-#include <nanobind/stl/optional.h>
+// The engine as Python sees it; native.pyi documents each call. The GIL guards everything in this file.
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 #include <pthread.h>
 
+#include <ranges>
 #include <unordered_map>
 
 #include "core/device_watch.h"
 #include "core/engine.h"
-#include "python/py_call.h"
+#include "python/binding.h"
 
 namespace nb = nanobind;
 
@@ -44,9 +45,9 @@ class Owned {
   uint64_t born_ = forks;
 };
 
-struct PortHandle {
-  Owned<Port> port{std::make_shared<Port>()};
-  // What each id stands for, arrays included. If the port goes first these leak, for the engine may still use them.
+struct QueueHandle {
+  Owned<EventQueue> queue{std::make_shared<EventQueue>()};
+  // What each id stands for, arrays included. If the queue goes first these leak, for the engine may still use them.
   std::unordered_map<uint64_t, PyObject*> entries;
   Seconds turned = now();
 };
@@ -62,83 +63,90 @@ struct GroupHandle {
 
 nb::bytes to_python(const std::string& bytes) { return nb::bytes(bytes.data(), bytes.size()); }
 
-nb::object to_python(const CallNote& call) {
-  return nb::make_tuple(call.seq, call.peer, to_python(call.facts), to_python(call.file), call.line, call.age);
+nb::object to_python(const CallInfo& call) {
+  return nb::make_tuple(call.seq, call.peer, to_python(call.summary), to_python(call.file), call.line, call.age);
 }
 
 nb::object to_python(const std::vector<Status>& statuses) {
   nb::list list;
   for (const Status& status : statuses) {
-    list.append(nb::make_tuple(status.rank, static_cast<int>(status.presence), status.silence, status.called,
-                               status.finished, to_python(status.last), to_python(status.current),
-                               to_python(status.asked), status.waits_for));
+    list.append(nb::make_tuple(status.rank, status.presence, status.silence, status.called, status.finished,
+                               to_python(status.last), to_python(status.current), to_python(status.asked),
+                               status.waits_for));
   }
   return list;
 }
 
 nb::object to_python(const Fault* fault) {
   if (!fault) return nb::none();
-  return nb::make_tuple(static_cast<int>(fault->kind), fault->origin, to_python(fault->call), fault->timeout,
-                        to_python(fault->reason), to_python(fault->statuses));
+  return nb::make_tuple(fault->kind, fault->origin, to_python(fault->call), fault->timeout, to_python(fault->reason),
+                        to_python(fault->statuses));
 }
 
-bool wait_for_events(PortHandle& self, Seconds time) {
-  Port& port = *self.port.get();
+bool wait_for_events(QueueHandle& self, Seconds time) {
+  EventQueue& queue = *self.queue.get();
   // Not the scoped release: a thread that the exiting interpreter ends here must not unwind through a destructor.
   PyThreadState* state = PyEval_SaveThread();
-  const bool arrived = port.wait(time);
+  const bool arrived = queue.wait(time);
   PyEval_RestoreThread(state);
   return arrived;
 }
 
-nb::list watch(PortHandle& self, uintptr_t query, const std::vector<std::vector<uintptr_t>>& streams, Seconds time) {
-  Port& port = *self.port.get();
+nb::list watch(QueueHandle& self, uintptr_t query, const std::vector<std::vector<uintptr_t>>& streams, Seconds time) {
+  EventQueue& queue = *self.queue.get();
   PyThreadState* state = PyEval_SaveThread();
-  const std::vector<StreamProgress> progress = watch_device(port, reinterpret_cast<EventQuery>(query), streams, time);
+  const std::vector<StreamProgress> progress = watch_device(queue, reinterpret_cast<EventQuery>(query), streams, time);
   PyEval_RestoreThread(state);
   nb::list list;
   for (const auto& [finished, error] : progress) list.append(nb::make_tuple(finished, error));
   return list;
 }
 
-// The event's kind and detail. If its blobs are too large to copy, that fails their call and no other.
-std::pair<Event::Kind, nb::object> outcome_of(const Event& event) {
-  if (event.blobs.empty()) return {event.kind, nb::int_(event.detail)};
+struct EventHandle {
+  nb::object entry;
+  uint64_t id;
+  Event::Kind kind;
+  int peer;
+  nb::object detail;
+};
+
+// If its blobs are too large to copy, that fails their call and no other.
+EventHandle to_python(const Event& event, nb::object entry) {
+  if (event.blobs.empty()) return {entry, event.id, event.kind, event.peer, nb::int_(event.detail)};
   nb::dict blobs;
   for (const auto& [index, blob] : event.blobs) {
     const nb::object copy = nb::steal(PyBytes_FromStringAndSize(blob.data(), blob.size()));
-    if (!copy.is_valid()) return {Event::kFailed, nb::borrow(nb::python_error().value())};
+    if (!copy.is_valid()) return {entry, event.id, Event::kFailed, event.peer, nb::borrow(nb::python_error().value())};
     blobs[nb::int_(index)] = copy;
   }
-  return {event.kind, blobs};
+  return {entry, event.id, event.kind, event.peer, blobs};
 }
 
-nb::list take(PortHandle& self, Seconds time) {
+nb::list take(QueueHandle& self, Seconds time) {
   if (time > 0) wait_for_events(self, time);
   self.turned = now();
   nb::list list;
-  for (const Event& event : self.port->take()) {
+  for (const Event& event : self.queue->take()) {
     const auto found = self.entries.find(event.id);
     if (found == self.entries.end()) continue;
     const nb::object entry =
         event.kind <= Event::kReady ? nb::steal(self.entries.extract(found).mapped()) : nb::borrow(found->second);
-    const auto [kind, detail] = outcome_of(event);
-    list.append(nb::make_tuple(entry, event.id, static_cast<int>(kind), event.peer, detail));
+    list.append(to_python(event, entry));
   }
   return list;
 }
 
-// Python's names for what start() returns, if not an op's id.
-enum Started : int64_t { kFinished = 0, kFinishedLate = -1, kNotPlain = -2 };
-enum Flags { kInPlace = 1, kSnapshot = 2, kOnlyIfPlain = 4 };
+// What start() returns, if not an op's id.
+enum Started : int64_t { kFinished = 0, kNotPlain = -1 };
+enum Flags { kInPlace = 1, kSnapshot = 2, kOnlyIfPlain = 4, kComputed = 8 };
 
 int64_t start(GroupHandle& self, const CallHandle& call, nb::handle in, nb::handle out, int flags, Seconds timeout,
-              PortHandle& port, nb::handle entry) {
+              QueueHandle& queue, nb::handle entry) {
   Group& group = *self.group.get();
   auto op = std::make_unique<Op>();
   op->started = now();
-  // For a held call `in` is the job, which says where it is to go and what the engine swaps first.
-  PortHandle* backend = call.call->held ? nb::cast<PortHandle*>(in.attr("port")) : nullptr;
+  // For an offloaded call `in` is the job, which says where it is to go and what the engine swaps first.
+  QueueHandle* backend = call.call->offloaded ? nb::cast<QueueHandle*>(in.attr("queue")) : nullptr;
   nb::object job = backend ? nb::weakref(in) : nb::object();
   append_arrays(op->in, backend ? in.attr("source") : nb::borrow(in), false);
   const bool writable = append_arrays(op->out, backend ? in.attr("target") : nb::borrow(out), true);
@@ -154,30 +162,29 @@ int64_t start(GroupHandle& self, const CallHandle& call, nb::handle in, nb::hand
   op->peer = op->call->peer;
   op->site = call_site();
   op->timeout = timeout;
-  op->port = port.port.get();
-  if (backend) op->backend = backend->port.get();
-  // A receive that is to finish late does so through the port, where cancelling can still undo it.
+  op->queue = queue.queue.get();
+  if (backend) op->backend = backend->queue.get();
+  // Awaiting a finished future does not yield, so now and then a call must end by an event, to let other tasks in. A
+  // receive's event comes from the group, where cancelling can still undo it.
   const bool receive = op->call->kind == Call::kReceive;
-  op->announced = receive && op->started - port.turned > kLongestTurn;
-  if (group.start(std::move(op))) return !receive && now() - port.turned > kLongestTurn ? kFinishedLate : kFinished;
-  port.entries.emplace(id, entry.inc_ref().ptr());
+  op->announced = flags & kComputed || (receive && op->started - queue.turned > kLongestTurn);
+  if (group.start(std::move(op))) {
+    if (receive || now() - queue.turned <= kLongestTurn) return kFinished;
+    queue.queue->push({Event::kDone, id});
+  }
+  queue.entries.emplace(id, entry.inc_ref().ptr());
   if (backend) backend->entries.emplace(id, job.release().ptr());
   return id;
 }
 
-using ConnectionTuple = std::tuple<int, int, int, int, int, size_t>;
-
-GroupHandle open_group(EngineHandle& self, PortHandle& port, nb::handle entry, int rank, int file, size_t slot,
-                       size_t slots, const std::vector<ConnectionTuple>& tuples, Seconds peer_timeout,
-                       Seconds heartbeat, Seconds spin) {
-  std::vector<Connection> peers;
-  for (auto [peer, control, collectives, mail, peer_file, peer_slot] : tuples) {
-    peers.push_back({peer, Fd(control), {Fd(collectives), Fd(mail)}, Fd(peer_file), peer_slot});
-  }
-  GroupOptions options{rank, static_cast<int>(peers.size()) + 1, Fd(file), slot, slots, peer_timeout, heartbeat, spin};
-  auto group =
-      std::make_shared<Group>(*self.engine.get(), ++last_id, port.port.get(), std::move(options), std::move(peers));
-  port.entries.emplace(group->id, entry.inc_ref().ptr());
+GroupHandle open_group(EngineHandle& self, QueueHandle& queue, nb::handle entry, int rank,
+                       const std::map<int, int>& controls, const std::vector<TransportsHandle>& transports,
+                       Seconds peer_timeout, Seconds heartbeat, Seconds spin) {
+  GroupOptions options{rank, {}, {}, {peer_timeout, heartbeat}, spin};
+  for (const auto& [peer, socket] : controls) options.controls[peer] = Fd(socket);
+  for (const TransportsHandle& each : transports) options.transports.push_back(std::move(*each.transports));
+  auto group = std::make_shared<Group>(*self.engine.get(), ++last_id, queue.queue.get(), std::move(options));
+  queue.entries.emplace(group->id, entry.inc_ref().ptr());
   self.engine->add(group);
   return {self.engine, Owned(group)};
 }
@@ -185,7 +192,7 @@ GroupHandle open_group(EngineHandle& self, PortHandle& port, nb::handle entry, i
 nb::list history(GroupHandle& self) {
   nb::list list;
   for (const Record& record : self.group->history()) {
-    list.append(nb::make_tuple(record.seq, record.peer, to_python(record.label->facts),
+    list.append(nb::make_tuple(record.seq, record.peer, to_python(record.label->summary),
                                to_python(record.site.file ? *record.site.file : ""), record.site.line, record.started,
                                record.ended, record.failed));
   }
@@ -193,17 +200,16 @@ nb::list history(GroupHandle& self) {
 }
 
 nb::dict counters(GroupHandle& self) {
-  const Counters counters = self.group->counters();
+  const auto [counters, traffic] = self.group->counters();
   nb::dict dict;
   dict["calls_started"] = counters.started;
   dict["calls_completed"] = counters.completed;
   dict["calls_failed"] = counters.failed;
   dict["calls_pending"] = counters.pending;
   dict["call_seconds"] = counters.busy;
-  dict["bytes_sent_tcp"] = counters.sent_tcp;
-  dict["bytes_sent_shm"] = counters.sent_shm;
-  dict["bytes_received_tcp"] = counters.received_tcp;
-  dict["bytes_received_shm"] = counters.received_shm;
+  for (const auto& [name, bytes] : traffic | std::views::reverse) dict[("bytes_sent_" + name).c_str()] = bytes.sent;
+  for (const auto& [name, bytes] : traffic | std::views::reverse)
+    dict[("bytes_received_" + name).c_str()] = bytes.received;
   return dict;
 }
 
@@ -227,18 +233,51 @@ NB_MODULE(native, module) {
     }
   });
   bind_call(module);
-  module.def("shared_file_size", SharedFile::size_for);
-  module.def("create_shared_file", SharedFile::create);
+  bind_links(module);
+  bind_enum<Event::Kind>(module, "EventKind",
+                         {{"DONE", Event::kDone},
+                          {"FAILED", Event::kFailed},
+                          {"WITHDRAWN", Event::kWithdrawn},
+                          {"EXPIRED", Event::kExpired},
+                          {"CLOSED", Event::kClosed},
+                          {"READY", Event::kReady},
+                          {"BROKEN", Event::kBroken},
+                          {"NOTE", Event::kNote},
+                          {"GONE", Event::kGone}});
+  bind_enum<Presence>(module, "Presence",
+                      {{"PRESENT", Presence::kPresent},
+                       {"UNANSWERED", Presence::kUnanswered},
+                       {"LEFT", Presence::kLeft},
+                       {"DEAD", Presence::kDead},
+                       {"SILENT", Presence::kSilent},
+                       {"EXCLUDED", Presence::kExcluded}});
+  bind_enum<Fault::Kind>(module, "Cause",
+                         {{"TIMEOUT", Fault::kTimeout},
+                          {"CANCEL", Fault::kCancel},
+                          {"MISMATCH", Fault::kMismatch},
+                          {"LOST", Fault::kLost},
+                          {"ABORT", Fault::kAbort}});
+  // Plain integers, since they are on the path of every call.
+  const std::map<std::string, int> numbers{{"IN_PLACE", kInPlace},          {"SNAPSHOT", kSnapshot},
+                                           {"ONLY_IF_PLAIN", kOnlyIfPlain}, {"COMPUTED", kComputed},
+                                           {"FINISHED", kFinished},         {"NOT_PLAIN", kNotPlain}};
+  for (const auto& [name, value] : numbers) module.attr(name.c_str()) = value;
 
-  nb::class_<PortHandle>(module, "Port")
+  nb::class_<EventHandle>(module, "Event")
+      .def_ro("entry", &EventHandle::entry)
+      .def_ro("id", &EventHandle::id)
+      .def_ro("kind", &EventHandle::kind)
+      .def_ro("peer", &EventHandle::peer)
+      .def_ro("detail", &EventHandle::detail);
+
+  nb::class_<QueueHandle>(module, "EventQueue")
       .def(nb::init())
-      .def("fileno", [](PortHandle& self) { return self.port->fd(); })
+      .def("fileno", [](QueueHandle& self) { return self.queue->fd(); })
       .def("wait", wait_for_events)
       .def("watch", watch)
       .def("take", take)
-      .def("close", [](PortHandle& self) { self.port->close(); })
-      .def("interrupt", [](PortHandle& self) { self.port->push(Event::blank()); })
-      .def("mark_turn", [](PortHandle& self) { self.turned = now(); });
+      .def("close", [](QueueHandle& self) { self.queue->close(); })
+      .def("interrupt", [](QueueHandle& self) { self.queue->push(Event::blank()); });
 
   nb::class_<LaunchOrder>(module, "LaunchOrder")
       .def(nb::init())
@@ -253,7 +292,8 @@ NB_MODULE(native, module) {
 
   nb::class_<GroupHandle>(module, "Group")
       .def("start", start, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
-      .def("cancel", [](GroupHandle& self, uint64_t id, PortHandle& port) { self.group->cancel(id, port.port.get()); })
+      .def("cancel",
+           [](GroupHandle& self, uint64_t id, QueueHandle& queue) { self.group->cancel(id, queue.queue.get()); })
       .def("reject", [](GroupHandle& self, uint64_t id) { self.group->reject(id); })
       .def("release", [](GroupHandle& self, const std::vector<uint64_t>& ids) { self.group->release(ids); })
       .def("release_all", [](GroupHandle& self) { self.group->release_all(); })
@@ -267,7 +307,7 @@ NB_MODULE(native, module) {
       .def("close", [](GroupHandle& self, Seconds patience) { self.group->close(patience); })
       .def("flag_faults_at",
            [](GroupHandle& self, uintptr_t at) { self.group->flag_faults_at(reinterpret_cast<int*>(at)); })
-      .def("working", [](GroupHandle& self) { return self.group->is_working(); })
+      .def("working", [](GroupHandle& self) { return self.group->working(); })
       .def("fault", [](GroupHandle& self) { return to_python(self.group->fault().get()); })
       .def("survey", [](GroupHandle& self) { return to_python(self.group->survey()); })
       .def("history", history)

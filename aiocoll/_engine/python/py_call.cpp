@@ -1,5 +1,4 @@
-#include "python/py_call.h"
-
+// Reads Python's side of a call into the engine's: its program, its arrays and where it was made.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -9,7 +8,7 @@
 #include <cfenv>
 #include <unordered_map>
 
-#include "links/message.h"
+#include "python/binding.h"
 
 namespace nb = nanobind;
 
@@ -17,13 +16,13 @@ namespace aiocoll {
 namespace {
 
 // The tuples that program.py builds. Sizes are in bytes, and a negative one stands for a whole buffer.
-using SpanTuple = std::tuple<int, size_t, int64_t, bool>;
+using SpanTuple = std::tuple<Buffer, size_t, int64_t, bool>;
 using TaskTuple =
-    std::tuple<int, size_t, int, SpanTuple, std::vector<int>, std::vector<std::tuple<int, SpanTuple>>, size_t>;
+    std::tuple<Task::Kind, size_t, int, SpanTuple, std::vector<int>, std::vector<std::tuple<int, SpanTuple>>, size_t>;
 
 Span read_span(Call& call, const SpanTuple& tuple) {
-  const auto [buffer, offset, size, wide] = tuple;
-  const Span span{static_cast<Buffer>(buffer), offset, size < 0 ? 0 : static_cast<size_t>(size), size < 0, wide};
+  const auto [buffer, offset, size, encoded] = tuple;
+  const Span span{buffer, offset, size < 0 ? 0 : static_cast<size_t>(size), size < 0, encoded};
   if (span.buffer == Buffer::kIn) call.in_bytes = std::max(call.in_bytes, offset + span.size);
   if (span.buffer == Buffer::kOut) call.out_bytes = std::max(call.out_bytes, offset + span.size);
   return span;
@@ -32,8 +31,7 @@ Span read_span(Call& call, const SpanTuple& tuple) {
 std::vector<Task> read_tasks(Call& call, const std::vector<TaskTuple>& tuples) {
   std::vector<Task> tasks;
   for (const auto& [kind, delay, needs, span, peers, inputs, divisor] : tuples) {
-    Task& task = tasks.emplace_back(
-        Task{static_cast<Task::Kind>(kind), delay, needs, read_span(call, span), peers, {}, divisor});
+    Task& task = tasks.emplace_back(Task{kind, delay, needs, read_span(call, span), peers, {}, divisor});
     for (const auto& [peer, source] : inputs) task.inputs.push_back({peer, read_span(call, source)});
   }
   return tasks;
@@ -122,33 +120,37 @@ Site call_site() {
 }
 
 void bind_call(nb::module_& module) {
+  bind_enum<Call::Kind>(module, "CallKind",
+                        {{"COLLECTIVE", Call::kCollective}, {"SEND", Call::kSend}, {"RECEIVE", Call::kReceive}});
+  bind_enum<Task::Kind>(
+      module, "TaskKind",
+      {{"SEND", Task::kSend}, {"RECEIVE", Task::kReceive}, {"REDUCE", Task::kReduce}, {"COPY", Task::kCopy}});
+  bind_enum<Buffer>(module, "Buffer",
+                    {{"IN", Buffer::kIn},
+                     {"OUT", Buffer::kOut},
+                     {"SCRATCH", Buffer::kScratch},
+                     {"WINDOW", Buffer::kWindow},
+                     {"BLOB", Buffer::kBlob},
+                     {"LAUNCH_TIME", Buffer::kLaunchTime}});
   nb::class_<CallHandle>(module, "Call")
       .def(
           "__init__",
-          [](CallHandle* self, int kind, uint64_t signature, nb::bytes facts, int peer, uint64_t tag, bool into_blob,
-             bool held, std::optional<uint64_t> stream) {
-            auto label = std::make_shared<Label>(Label{signature, {facts.c_str(), facts.size()}});
-            new (self) CallHandle{std::make_shared<Call>(Call{static_cast<Call::Kind>(kind),
-                                                              std::move(label),
-                                                              {},
-                                                              0,
-                                                              0,
-                                                              peer,
-                                                              tag,
-                                                              into_blob,
-                                                              held,
-                                                              stream.has_value(),
-                                                              stream.value_or(0)})};
+          [](CallHandle* self, Call::Kind kind, uint64_t signature, nb::bytes summary, int peer, uint64_t tag,
+             bool into_blob, bool offloaded, std::optional<uint64_t> stream) {
+            auto label = std::make_shared<Label>(Label{signature, {summary.c_str(), summary.size()}});
+            Call call{kind, label, {}, 0, 0, peer, tag, into_blob, offloaded, stream.has_value(), stream.value_or(0)};
+            new (self) CallHandle{std::make_shared<Call>(call)};
           },
           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("add_stage", [](CallHandle& self, const std::vector<TaskTuple>& outgoing,
                            const std::vector<TaskTuple>& incoming, size_t segment, size_t scratch, size_t windows,
-                           size_t depth, const char* dtype, const char* op, bool widened) {
+                           size_t depth, const char* dtype, const char* op, const char* codec) {
         if (!segment || segment > kMaxSegment) throw std::length_error("a segment's size is out of range");
         Call& call = *self.call;
         call.stages.push_back({read_tasks(call, outgoing), read_tasks(call, incoming), segment, scratch, windows, depth,
-                               find_kernel(widened ? "float32" : dtype, op), widened ? find_widening(dtype) : nullptr});
+                               find_kernel(*codec ? "float32" : dtype, op), find_codec(codec), find_codec(dtype)});
         Stage& stage = call.stages.back();
+        if (*codec && !(stage.codec && stage.array_codec)) throw std::invalid_argument("no such codec for this dtype");
         // A rank that only sends does better to copy, while its reader copies the segment before.
         const bool lends = !stage.kernel && !stage.incoming.empty();
         for (Task& task : stage.outgoing) task.steady = lends && task.span.buffer == Buffer::kIn && !task.span.whole;

@@ -3,7 +3,8 @@
 import itertools
 from collections.abc import Iterable, Sequence
 
-from ..plan import Buffer, Copy, Plan, Receive, Reduce, Send, Span, Step
+from ..._engine import Buffer
+from ..plan import Copy, Plan, Receive, Reduce, Send, Span, Step
 from .hosts import Hosts
 
 IN, OUT, SCRATCH, WINDOW, BLOB = Buffer.IN, Buffer.OUT, Buffer.SCRATCH, Buffer.WINDOW, Buffer.BLOB

@@ -90,7 +90,7 @@ def check_env_again_and_again():
             dist.destroy_process_group()
         dist.init_process_group("aiocoll", timeout=TIMEOUT)
         same(torch_sum(), TOTAL)
-    assert {card["address"] for card in dist.group.WORLD._mesh.cards} == {"127.0.0.1"}
+    assert {peer.address for peer in dist.group.WORLD._calls._local.view.peers} == {"127.0.0.1"}
 
 
 def check_ddp_matches_gloo():

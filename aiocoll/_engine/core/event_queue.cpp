@@ -1,21 +1,21 @@
-#include <sys/eventfd.h>
+#include "core/event_queue.h"
 
-#include "core/op.h"
+#include <sys/eventfd.h>
 
 namespace aiocoll {
 
-int Port::fd() {
+int EventQueue::fd() {
   std::lock_guard lock(mutex_);
   if (!bell_) bell_ = Fd(checked(eventfd(!events_.empty(), EFD_CLOEXEC | EFD_NONBLOCK), "eventfd"));
   return bell_.get();
 }
 
-void Port::close() {
+void EventQueue::close() {
   std::lock_guard lock(mutex_);
   bell_ = Fd();
 }
 
-void Port::push(Event event) {
+void EventQueue::push(Event event) {
   std::unique_lock lock(mutex_);
   if (event.receive) receives_.emplace_hint(receives_.end(), event.id, events_.size());
   events_.push_back(std::move(event));
@@ -26,13 +26,13 @@ void Port::push(Event event) {
   arrived_.notify_one();
 }
 
-bool Port::wait(Seconds time) {
+bool EventQueue::wait(Seconds time) {
   std::unique_lock lock(mutex_);
   if (time <= 0) return !events_.empty();
   return arrived_.wait_for(lock, std::chrono::duration<Seconds>(time), [&] { return !events_.empty(); });
 }
 
-std::optional<Event> Port::recall(uint64_t id) {
+std::optional<Event> EventQueue::recall(uint64_t id) {
   std::lock_guard lock(mutex_);
   const auto found = receives_.extract(id);
   if (!found) return {};
@@ -41,24 +41,24 @@ std::optional<Event> Port::recall(uint64_t id) {
 
 void Op::propose() { launch_time = std::max(launch_time, backend->propose(*this)); }
 
-uint64_t Port::propose(const Op& op) {
+uint64_t EventQueue::propose(const Op& op) {
   std::lock_guard lock(order_mutex_);
   return order_.propose(op.id, op.call->stream);
 }
 
-void Port::hand_over(const Op& op) {
+void EventQueue::hand_over(const Op& op) {
   if (!op.call->ordered) return push({Event::kReady, op.id});
   std::lock_guard lock(order_mutex_);
   for (uint64_t id : order_.decide(op.id, op.launch_time)) push({Event::kReady, id});
 }
 
-void Port::withdraw(const Op& op) {
+void EventQueue::withdraw(const Op& op) {
   std::lock_guard lock(order_mutex_);
   push({Event::kWithdrawn, op.id});
   for (uint64_t id : order_.withdraw(op.id)) push({Event::kReady, id});
 }
 
-std::vector<Event> Port::take() {
+std::vector<Event> EventQueue::take() {
   std::lock_guard lock(mutex_);
   receives_.clear();
   if (eventfd_t count; bell_) eventfd_read(bell_.get(), &count);

@@ -1,0 +1,145 @@
+"""The one way to start a call, and what its end means. Futures, blocking calls and torch differ only in waiting."""
+
+import contextlib
+import logging
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
+
+import msgspec
+
+from .._backends.job import Job
+from .._base.values import DEFAULT, Default, Duration, seconds
+from .._engine import COMPUTED, FINISHED, NOT_PLAIN, CallKind, Cause, Event, EventKind, EventQueue
+from .._model.pins import Pins, pin
+from .._plans.program import Program
+from ..errors import AbortedError
+from .dispatcher import Dispatcher
+
+log = logging.getLogger("aiocoll")
+
+R = TypeVar("R", covariant=True)
+Timeout: TypeAlias = Duration | Default
+
+# What `_start` returns when a shortcut meets arrays that need the full checks.
+NEEDS_CHECKS: Any = object()
+
+
+class Request(msgspec.Struct, eq=False):  # a Struct, since a plain class takes several times as long to make
+    """A call in flight. It keeps its arrays alive, and its group open."""
+
+    dispatcher: Dispatcher
+    program: Program
+    source: Any  # for a backend's call, the job; `target` then holds all its arrays
+    target: Any
+    flags: int
+    result: Any
+    events: EventQueue  # where its end will come
+    id: int = 0
+    pins: Pins | None = None
+    moved: Exception | None = None  # if its memory was taken away in spite of the pins
+
+    def cancel(self) -> None:
+        """Give it up. Its end still comes as an event."""
+        self.dispatcher.local.core.cancel(self.id, self.events)
+
+    def pin(self) -> None:
+        """For its waiter to call, once that can handle a Ctrl-C."""
+        self.pins = pin(self.source, self.target)
+
+    def unpin(self) -> Exception | None:
+        if self.pins is not None:
+            self.moved = self.pins.release() or self.moved
+        return self.moved
+
+    def drop_arrays(self) -> None:
+        self.target = self.result = None
+
+    def outcome(self, end: Event, patience: float | None = None) -> tuple[Any, Exception | None]:
+        """The result or the error. Errors are returned, not raised, so that no traceback leads back to the arrays.
+
+        With a `patience`, it was cancelled for outlasting a wait of that length, which counts as a timeout.
+        """
+        local, spec = self.dispatcher.local, self.program.spec
+        self._clear_up(end)
+        if end.kind is EventKind.DONE:
+            if self.moved:
+                return None, self.moved
+            try:
+                return self.result(end.detail) if self.flags & COMPUTED else self.result, None
+            except Exception as error:  # such as an object that this rank cannot decode
+                return None, error.with_traceback(None)
+        if end.kind is EventKind.FAILED:
+            if isinstance(end.detail, Exception):
+                return None, end.detail
+            if isinstance(self.source, Job) and self.source.error:
+                return None, self.source.error
+            fault = local.faults.fault()
+            if end.detail and fault.cause in (Cause.TIMEOUT, Cause.CANCEL):
+                if fault.cause is Cause.CANCEL and patience is not None:
+                    fault = fault._replace(cause=Cause.TIMEOUT, timeout=patience)
+                _log_line(local.faults.reporter.explain(fault))
+            return None, local.faults.reporter.error(fault, at_fault=bool(end.detail))
+        call = spec.summary().text
+        if end.kind is EventKind.EXPIRED or patience is not None:
+            return None, TimeoutError(f"rank {local.rank}: {call} timed out before rank {spec.peer} sent anything")
+        return None, AbortedError(local.rank, f"it closed the group while {call} still waited")
+
+    def abandon(self, end: Event) -> str | None:
+        """In place of `outcome`, if nobody wants that. Returns the timeout line, if giving up broke the group."""
+        faults, spec = self.dispatcher.local.faults, self.program.spec
+        self._clear_up(end)
+        if end.kind is EventKind.DONE and spec.collective.kind is CallKind.RECEIVE:  # too late to put it back
+            faults.abort(f"{spec.summary().text} was cancelled after its message had come, which is now lost")
+        if end.kind is EventKind.FAILED and end.detail == 1:
+            _log_line(line := faults.reporter.explain(faults.fault()))
+            return line
+        return None
+
+    def _clear_up(self, end: Event) -> None:
+        self.unpin()
+        if end.kind is EventKind.WITHDRAWN:
+            self.dispatcher.local.core.rematch(self.program.call)
+
+
+def _log_line(line: str) -> None:
+    with contextlib.suppress(Exception):  # a log handler that fails must not hide the call's own error
+        log.error("%s", line)
+
+
+class Waiter(Protocol[R]):
+    """One way of waiting. For each call one of the two methods is used, and gives what the caller gets."""
+
+    events: EventQueue
+
+    def ended(self, value: Any, error: Exception | None) -> R:
+        """The call ended within its start."""
+
+    def track(self, request: Request) -> R:
+        """Its end will come to `events`."""
+
+
+class Starter(Generic[R]):
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher, self._core = dispatcher, dispatcher.local.core
+        self._op_timeout = dispatcher.runtime.options.op_timeout
+
+    def _waiter(self) -> Waiter[R]:
+        raise NotImplementedError
+
+    def _start(self, program: Program, source: Any, target: Any, flags: int, timeout: Timeout, result: Any) -> R:
+        limit = self._op_timeout if timeout is DEFAULT else seconds(timeout, "timeout")
+        waiter = self._waiter()
+        events = waiter.events
+        request = Request(self._dispatcher, program, source, target, flags, result, events)
+        try:
+            id = self._core.start(program[0], source, target, flags, limit, events, request)
+        except RuntimeError:
+            if not self._dispatcher.local.recovered:
+                raise
+        else:
+            if id == FINISHED:
+                return waiter.ended(result, None)
+            if id == NOT_PLAIN:
+                return NEEDS_CHECKS  # type: ignore[no-any-return]
+            request.id = id
+            return waiter.track(request)
+        return waiter.ended(None, self._dispatcher.local.faults.error())

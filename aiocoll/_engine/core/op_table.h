@@ -1,0 +1,60 @@
+// A group's ops from start to end, with their deadlines, and the record of those that have ended.
+#pragma once
+
+#include <set>
+
+#include "core/event_queue.h"
+
+namespace aiocoll {
+
+struct OpCounts {
+  uint64_t started = 0, completed = 0, failed = 0, pending = 0;
+  Seconds busy = 0;
+};
+
+class OpTable {
+ public:
+  Op& add(std::unique_ptr<Op> op);
+  // Takes back a receive whose success still waits in `queue`, or gives null.
+  Op* revive(uint64_t id, const std::shared_ptr<EventQueue>& queue);
+  // Nothing else in the group may point to the op or to its arrays by now.
+  void end(Op& op, Event::Kind kind);
+  void end_if(Event::Kind kind, auto chosen) {
+    for (auto at = live_.begin(); at != live_.end();) {
+      if (Op& op = *(at++)->second; chosen(op)) end(op, kind);
+    }
+  }
+
+  // A caller first tries to finish its op itself. If that succeeds, as end_attempt() says, no event follows.
+  void begin_attempt(const Op& op) { attempting_ = op.id; }
+  bool attempting(const Op& op) const { return op.id == attempting_; }
+  bool end_attempt() { return !std::exchange(attempting_, 0); }
+
+  void set_deadline(const Op& op) { deadlines_.emplace(op.started + op.timeout, op.id); }
+  void clear_deadline(const Op& op) { deadlines_.erase({op.started + op.timeout, op.id}); }
+  void clear_deadlines() { deadlines_.clear(); }
+  Seconds next_deadline() const { return deadlines_.empty() ? kNever : deadlines_.begin()->first; }
+  Op* overdue(Seconds time) const { return next_deadline() <= time ? live(deadlines_.begin()->second) : nullptr; }
+
+  // These give null if there is none. The last two look among the ops that have ended too.
+  Op* live(uint64_t id) const;
+  const Op* oldest() const { return live_.empty() ? nullptr : live_.begin()->second.get(); }
+  const Record* latest() const;
+  const Record* find(CallId call) const;
+
+  bool empty() const { return live_.empty(); }
+  std::vector<Record> history() const;
+  OpCounts counts() const;
+
+ private:
+  void record(Op& op, Event::Kind kind);
+
+  std::map<uint64_t, std::unique_ptr<Op>> live_;
+  std::set<std::pair<Seconds, uint64_t>> deadlines_;
+  std::vector<Record> history_;  // a ring
+  size_t recorded_ = 0;
+  uint64_t attempting_ = 0;
+  OpCounts counts_;
+};
+
+}  // namespace aiocoll

@@ -1,0 +1,85 @@
+// What a way of moving bytes must offer. Nothing outside such a way's own files knows which ways there are. No method
+// waits: it returns null or false, and is repeated later with the same arguments. Guarded by the group's lock.
+#pragma once
+
+#include <poll.h>
+
+#include <array>
+#include <functional>
+#include <map>
+#include <span>
+
+#include "base/memory.h"
+#include "links/message.h"
+
+namespace aiocoll {
+
+// A group has separate links for each, so that a message never waits behind a collective.
+enum Purpose { kCollectives, kMail, kPurposes };
+
+// A link that work is waiting on.
+struct Wait {
+  int peer;
+  bool to_send;
+};
+
+// Carries messages to and from one peer, in order.
+class Link {
+ public:
+  virtual ~Link() = default;
+  // A `steady` region stays as it is until loans_returned() or recall_loans(), and the peer will receive() it rather
+  // than view its payload(). So a link may lend it, and not copy it.
+  virtual bool send(const Header& header, const Region& region, bool steady) = 0;
+  // The next message's header, if it has come. `ahead` bytes of its payload, which it must have, may be read with it.
+  virtual const Header* peek(size_t ahead) = 0;
+  // After peek(), one of these two, and then release().
+  virtual const char* payload() = 0;
+  virtual bool receive(const Region& region) = 0;
+  virtual void release() = 0;
+
+  virtual bool failed() const { return false; }
+  virtual bool mid_message() const { return false; }
+  // The peer has left, so what it has not read must hold nothing up.
+  virtual void forget() {}
+  // Adds the descriptor that tells when a wait is over. A link that has none must have its peer wake() this rank.
+  virtual void watch(const Wait&, std::vector<pollfd>&) const {}
+};
+
+// A group's links of one kind for one purpose, and whatever they share.
+class Transport {
+ public:
+  struct Activity {
+    uint64_t progress = 0;  // grows whenever any byte moves
+    std::function<void(int peer)> wake;
+  };
+  virtual ~Transport() = default;
+  const std::map<int, std::unique_ptr<Link>>& links() const { return links_; }
+  void report_to(Activity& activity) { activity_ = &activity; }
+  void note_progress(size_t bytes) { activity_->progress += bytes; }
+  void wake(int peer) { activity_->wake(peer); }
+
+  // Plans ask for this only among ranks that share memory.
+  virtual bool multicast(std::span<const int>, const Header&, const Region&) {
+    throw std::logic_error("a plan publishes to a rank on another host");
+  }
+  // Adds the peers that can end a wait.
+  virtual void add_blockers(const Wait& wait, std::vector<int>& peers) { peers.push_back(wait.peer); }
+  virtual void set_asleep(bool) {}
+  virtual bool loans_returned(std::vector<Wait>&) { return true; }
+  virtual void make_loans_good() {}
+  virtual void recall_loans() {}
+
+ protected:
+  std::map<int, std::unique_ptr<Link>> links_;  // by peer
+
+ private:
+  Activity* activity_ = nullptr;
+};
+
+// All of a group's links of one kind. `name` ends the names of their counters.
+struct Transports {
+  std::string name;
+  std::array<std::unique_ptr<Transport>, kPurposes> by_purpose;
+};
+
+}  // namespace aiocoll

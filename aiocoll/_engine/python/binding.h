@@ -1,0 +1,35 @@
+// What the files of the binding share. All of it needs the GIL.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "core/op.h"
+#include "links/link.h"
+
+namespace aiocoll {
+
+struct CallHandle {
+  std::shared_ptr<Call> call;
+};
+
+// Python hands each to one group.
+struct TransportsHandle {
+  std::shared_ptr<Transports> transports;
+};
+
+template <class Enum>
+void bind_enum(nanobind::module_& module, const char* name, std::vector<std::pair<const char*, Enum>> members) {
+  nanobind::enum_<Enum> bound(module, name, nanobind::is_arithmetic());
+  for (const auto& [member, value] : members) bound.value(member, value);
+}
+
+void bind_call(nanobind::module_& module);
+void bind_links(nanobind::module_& module);
+
+// Appends an array, a list of arrays, or for None nothing. False if one must be written and cannot be.
+bool append_arrays(Memory& memory, nanobind::handle arrays, bool writable);
+
+// The innermost frame of the user's own code.
+Site call_site();
+
+}  // namespace aiocoll

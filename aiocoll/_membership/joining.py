@@ -1,0 +1,151 @@
+"""How newcomers get into a running job. They wait in the join queue until a member invites them.
+
+That member keeps the connection while the group forms, and hangs up early if that fails. Whether the members keep the
+group is heard from any of them, since the one that invited may die just then.
+"""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import socket
+from collections.abc import Awaitable, Sequence
+from typing import Any, NamedTuple
+
+from .._base.threads import unless
+from .._base.values import MAX_RANKS, finite
+from .._net.addresses import show
+from .._net.messages import recv_message, send_message
+from .._net.sockets import is_shortage, ready
+from .._rendezvous.job_store import ANSWER_PATIENCE
+from .._rendezvous.launchers import JobAddress
+from .._rendezvous.peer import Peer
+from .._runtime.endpoint import MAX_MESSAGE, request
+from .._runtime.forming import form, is_own_failure
+from .._runtime.local_group import LocalGroup, View
+from .._runtime.runtime import Runtime
+from ..errors import AuthError, InitTimeoutError, StoreError
+
+log = logging.getLogger("aiocoll")
+
+_STORE_CHECK = 0.1
+_KEPT = "kept"
+
+
+def forming_patience(runtime: Runtime) -> float:
+    """Nobody yet watches a newcomer's heartbeat, so forming a group with one needs a bound of its own."""
+    return min(runtime.options.timeout, max(runtime.options.peer_timeout, 5.0))
+
+
+class Invitation(NamedTuple):
+    view: View
+    rank: int  # the newcomer's
+    members: int  # how many of the view's ranks are not newcomers
+
+
+class Invitations(contextlib.ExitStack):
+    """A member's invitations to newcomers. Leaving sends those still connecting back to the join queue."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__()
+        self._runtime = runtime
+        self._accepted: list[tuple[Peer, socket.socket]] = []
+
+    async def next_view(self, view: View, staying: Sequence[Peer], newcomers: Sequence[Peer]) -> View:
+        """The view of those `staying` and of the newcomers who answer, who have then been sent it."""
+        await asyncio.gather(*map(self._invite, newcomers[: MAX_RANKS - len(staying)]))
+        added = [peer.replace(waiting=False, id=view.next_id + i) for i, (peer, _) in enumerate(self._accepted)]
+        view = View(secrets.token_hex(16), view.name, [*staying, *added], view.next_id + len(added))
+        for rank, (_, sock) in enumerate(self._accepted, len(staying)):
+            with contextlib.suppress(OSError):  # forming then fails, and is tried again without it
+                await send_message(sock, Invitation(view, rank, len(staying)))
+        return view
+
+    async def _invite(self, peer: Peer) -> None:
+        address = peer.address, peer.port
+        try:
+            async with asyncio.timeout(ANSWER_PATIENCE):
+                sock = self.enter_context(await request(address, self._runtime.credentials, "invite"))
+                if await recv_message(sock, 64, str | None) == peer.local_name:
+                    self._accepted.append((peer, sock))
+        except (OSError, AuthError) as error:
+            problem = "cannot be called from here" if is_shortage(error) else "does not answer"
+            self._runtime.join_queue.postpone(
+                peer.local_name, f"the newcomer at {show(*address)} {problem} ({error!r})"
+            )
+
+
+def welcome(group: LocalGroup, members: int) -> None:
+    """Tell the newcomers, who rank after the `members`, that the group is kept."""
+    group.control.tell(_KEPT, None, range(members, group.size))
+
+
+async def join(runtime: Runtime, job: JobAddress) -> LocalGroup:
+    """Wait in the join queue until a group with this process in it has formed."""
+    admitted: asyncio.Future[LocalGroup] = asyncio.get_running_loop().create_future()
+    busy, timeout = asyncio.Lock(), runtime.options.timeout
+
+    async def enlist(peer: Peer) -> None:
+        with contextlib.suppress(StoreError):
+            await runtime.job_store.enlist(peer)
+
+    async def on_invite(sock: socket.socket) -> None:
+        if busy.locked() or admitted.done():
+            return await send_message(sock, None)
+        async with busy:
+            try:
+                await send_message(sock, peer.local_name)
+                async with asyncio.timeout(finite(3 * forming_patience(runtime))):
+                    view, rank, members = await recv_message(sock, MAX_MESSAGE, Invitation)
+                    await enlist(view.peers[rank])
+                    admitted.set_result(await _take_part(runtime, view, rank, members, sock))
+                return
+            except Exception as error:
+                if is_own_failure(error):  # it would fail at every admit()
+                    return admitted.set_exception(error)
+                log.info("an attempt to join failed: %s", error)
+        await enlist(peer.replace(waiting=True))
+
+    runtime.endpoint.offer("invite", on_invite)
+    peer = await runtime.visit(job)
+    try:
+        async with asyncio.timeout(finite(timeout)):
+            await enlist(peer.replace(waiting=True))
+            while not admitted.done():
+                if runtime.job_store.client.closed and not busy.locked():  # a survivor may host the next
+                    await runtime.job_store.close()
+                    peer = await runtime.visit(job)
+                    await enlist(peer.replace(waiting=True))
+                await asyncio.wait([admitted], timeout=_STORE_CHECK)
+    except TimeoutError:
+        raise InitTimeoutError(
+            f"nobody admitted this newcomer to the job at {show(job.host, job.port)} within {timeout:g} s. "
+            "Its ranks must call admit() or recover()."
+        ) from None
+    group = admitted.result()
+    runtime.entered()
+    return group
+
+
+async def _take_part(runtime: Runtime, view: View, rank: int, members: int, caller: socket.socket) -> LocalGroup:
+    async def watch(phase: Awaitable[Any], connected: bool) -> Any:
+        if connected:  # from here on the group's own connections show who gives up
+            return await phase
+        return await unless(phase, hang_up, lambda: ConnectionResetError("the members gave up forming the group"))
+
+    hang_up = asyncio.create_task(ready(caller, write=False))
+    try:
+        group = await form(runtime, view, rank, forming_patience(runtime), watch)
+    finally:
+        hang_up.cancel()
+        await asyncio.wait([hang_up])
+    try:
+        await group.control.until(
+            lambda: group.control.heard(_KEPT) or not group.control.unheard(_KEPT, range(members))
+        )
+        if not group.control.heard(_KEPT):
+            raise ConnectionResetError("the members did not keep the group")
+    except BaseException:
+        group.begin_close(0)
+        raise
+    return group

@@ -1,0 +1,38 @@
+"""Typed messages between processes. They travel as msgpack, and are checked against their type on arrival."""
+
+import socket
+import struct
+from typing import Any
+
+import msgpack
+import msgspec
+
+from .sockets import recv_exactly, send_all
+
+_LENGTH = struct.Struct("!I")
+
+
+def pack(value: object) -> bytes:
+    return bytes(msgpack.packb(value, default=msgspec.to_builtins))
+
+
+def unpack(data: bytes | bytearray, kind: Any) -> Any:
+    """Anything but a value of that type is a `ConnectionError`."""
+    try:
+        return msgspec.convert(msgpack.unpackb(data, strict_map_key=False), kind)
+    except (ValueError, TypeError, msgspec.ValidationError) as error:
+        raise ConnectionError(f"the peer sent a message that is not msgpack, or not of its type: {error}") from error
+
+
+async def send_message(sock: socket.socket, value: object) -> None:
+    """Cancelling leaves the socket fit only to close."""
+    data = pack(value)
+    await send_all(sock, _LENGTH.pack(len(data)) + data)
+
+
+async def recv_message(sock: socket.socket, limit: int, kind: Any = Any) -> Any:
+    """One value of at most `limit` bytes, and nothing after it. Cancelling leaves the socket fit only to close."""
+    (length,) = _LENGTH.unpack(await recv_exactly(sock, _LENGTH.size))
+    if length > limit:
+        raise ConnectionError(f"the peer sent a message of {length} bytes, and the limit is {limit}")
+    return unpack(await recv_exactly(sock, length), kind)

@@ -1,0 +1,157 @@
+"""Non-blocking sockets: listening, connecting, and exact reads and writes on the running loop."""
+
+import asyncio
+import errno
+import os
+import socket
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+from .._base.fork import close_in_child
+from .addresses import family_of, resolve, socket_name
+
+OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
+# Errors that say what this machine lacks, and nothing of the peer.
+_SHORTAGES = (*OUT_OF_DESCRIPTORS, errno.ENOMEM, errno.ENOBUFS)
+_BACKLOG = 8192
+
+
+class TurnedAwayError(OSError):
+    """The listener has run out of descriptors, not the process that dialled."""
+
+
+def is_shortage(error: BaseException) -> bool:
+    """Whether this process is what lacks something."""
+    return isinstance(error, OSError) and error.errno in _SHORTAGES and not isinstance(error, TurnedAwayError)
+
+
+def listen(host: str | None, port: int) -> socket.socket:
+    """A listening socket on an IP address, or for None on all interfaces of both families."""
+    if host is None:
+        host = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+    return _listen(family_of(host), socket_name(host, port))
+
+
+def listen_local(name: str) -> socket.socket:
+    """A listening unix socket with an abstract name, which leaves no file behind."""
+    return _listen(socket.AF_UNIX, "\0" + name)
+
+
+def _listen(family: socket.AddressFamily, name: Any) -> socket.socket:
+    sock = _new_socket(family)
+    try:
+        if family == socket.AF_INET6:
+            sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        sock.bind(name)
+        sock.listen(_BACKLOG)
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+def _new_socket(family: socket.AddressFamily) -> socket.socket:
+    sock = socket.socket(family)
+    prepare(sock)
+    # On diallers too, so that the port the kernel lends one never keeps a store from binding.
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    return sock
+
+
+def prepare(sock: socket.socket) -> None:
+    """Set up a socket just created or accepted."""
+    close_in_child(sock.fileno())
+    sock.setblocking(False)
+    if sock.family != socket.AF_UNIX:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
+def peer_process(sock: socket.socket) -> tuple[int, int]:
+    """The pid and the uid at the other end of a unix socket."""
+    return struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[:2]
+
+
+def pauses() -> Iterator[float]:
+    """How long to sleep between attempts to connect: briefly at first, since ranks mostly start together."""
+    pause = 0.002
+    while True:
+        yield pause
+        pause = min(pause * 1.3, 0.5)
+
+
+async def knock(address: tuple[str, int], patience: float) -> None:
+    """Raises `ConnectionRefusedError` if nothing listens there. The kernel answers, however busy the process is."""
+    try:
+        async with asyncio.timeout(patience):
+            (await connect(address)).close()
+    except ConnectionRefusedError:
+        raise
+    except OSError:
+        pass  # which says nothing of the process
+
+
+async def connect(address: tuple[str, int] | str) -> socket.socket:
+    if isinstance(address, str):
+        return await _connect(socket.AF_UNIX, "\0" + address)
+    errors = []
+    for host in await resolve(address[0]):
+        try:
+            return await _connect(family_of(host), socket_name(host, address[1]))
+        except OSError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+async def _connect(family: socket.AddressFamily, name: Any) -> socket.socket:
+    sock = _new_socket(family)
+    try:
+        status = sock.connect_ex(name)
+        if status == errno.EINPROGRESS:
+            await ready(sock, write=True)
+            status = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if status:
+            raise OSError(status, os.strerror(status))
+        if family != socket.AF_UNIX and sock.getsockname() == sock.getpeername():
+            # The kernel lent us the very port we dialled. A reset frees it with no TIME_WAIT.
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            raise ConnectionRefusedError(errno.ECONNREFUSED, "nothing listens there: the socket connected to itself")
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+async def recv_exactly(sock: socket.socket, count: int) -> bytearray:
+    data = bytearray()
+    while len(data) < count:
+        try:
+            chunk = sock.recv(min(count - len(data), 1 << 18))
+        except BlockingIOError:
+            await ready(sock, write=False)
+            continue
+        if not chunk:
+            raise ConnectionResetError(errno.ECONNRESET, "the peer closed the connection")
+        data += chunk
+    return data
+
+
+async def send_all(sock: socket.socket, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[sock.send(rest, socket.MSG_NOSIGNAL) :]
+        except BlockingIOError:
+            await ready(sock, write=True)
+
+
+async def ready(sock: socket.socket, *, write: bool) -> None:
+    # Unlike loop.sock_recv and its kin, this has let go of the descriptor by the time it ends, on every loop.
+    loop = asyncio.get_running_loop()
+    watch, unwatch = (loop.add_writer, loop.remove_writer) if write else (loop.add_reader, loop.remove_reader)
+    ready = asyncio.Event()
+    watch(sock, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        unwatch(sock)

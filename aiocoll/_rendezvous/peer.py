@@ -1,0 +1,41 @@
+"""What a process tells the others about itself."""
+
+import contextlib
+from typing import Any
+
+import msgspec
+
+from .._base.machine import Quota
+from .._store.client import StoreClient
+
+
+class Peer(msgspec.Struct, frozen=True, kw_only=True):
+    """One `init` or `join`."""
+
+    host: str
+    pid: int
+    process: str  # unlike those two, no container shares it
+    machine: str
+    cores: str  # those that it may run on, as a mask in hexadecimal
+    quota: Quota | None
+    port: int  # on which it listens
+    local_name: str  # of its unix socket, and no other peer's
+    neighbourhood: str | None  # equal for peers that may be able to share memory
+    peer_timeout: float
+    # These are known only at the store.
+    address: str = ""
+    id: int = -1  # as in `Member`
+    newcomer: bool = False
+    waiting: bool = False  # in the join queue
+
+    def replace(self, **changes: Any) -> "Peer":
+        return msgspec.structs.replace(self, **changes)
+
+
+async def read_roster(client: StoreClient, waiting_only: bool = False) -> list[Peer]:
+    """The peers that are connected to the store, oldest first."""
+    peers = []
+    for entry in await client.roster(waiting_only):
+        with contextlib.suppress(msgspec.ValidationError):  # any client can enlist, and must not spoil it for the rest
+            peers.append(msgspec.convert(entry, Peer))
+    return peers

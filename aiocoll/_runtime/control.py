@@ -1,0 +1,120 @@
+"""A group's control channels, as Python uses them: notes between ranks, and the engine's news of who is gone."""
+
+import asyncio
+import collections
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+
+from .. import _engine
+from .._base.threads import unless
+from .._diagnostics.faults import Faults
+from .._engine import EventKind, Presence
+from .._net.messages import pack, unpack
+
+T = TypeVar("T")
+
+
+class Control:
+    """Lives on the control loop. A note is a small value under a topic, and passes on a broken group too."""
+
+    def __init__(self, core: _engine.Group, faults: Faults, rank: int, size: int) -> None:
+        self._core, self._faults, self.rank, self.size = core, faults, rank, size
+        self.gone: dict[int, Presence] = {}  # with this rank itself, if it was left out
+        self.broken = self.closed = False
+        self._labels: collections.Counter[str] = collections.Counter()
+        self._notes: dict[str, dict[int, Any]] = {}
+        self._changed = asyncio.Event()
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def on_event(self, event: _engine.Event) -> None:
+        if event.kind is EventKind.NOTE:
+            topic, value = unpack(event.detail[0], tuple[str, Any])
+            self._notes.setdefault(topic, {})[event.peer] = value
+        elif event.kind is EventKind.GONE:
+            self.gone[event.peer] = Presence(event.detail)
+        self.broken |= event.kind is EventKind.BROKEN
+        self.closed |= event.kind is EventKind.CLOSED
+        changed, self._changed = self._changed, asyncio.Event()
+        changed.set()
+
+    def left_out(self, rank: int) -> bool:
+        """Whether it is gone though it may live, and not by its own choice."""
+        return self.gone.get(rank) in (Presence.SILENT, Presence.EXCLUDED)
+
+    def next_label(self, kind: str) -> str:
+        """Ranks that ask in the same order get the same label."""
+        self._labels[kind] += 1
+        return f"{kind}{self._labels[kind]}"
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        """Raises `RuntimeError` if the group closes first."""
+        while not condition():
+            if self.closed:
+                raise RuntimeError("the group is closed")
+            await self._changed.wait()
+
+    async def wait_broken(self) -> None:
+        await self.until(lambda: self.broken)
+
+    async def unless(self, work: Awaitable[T], problem: Callable[[], Exception | None]) -> T:
+        """Await `work`, but cancel it and raise as soon as news of this group makes `problem` return an error."""
+        watch = self.spawn(self.until(problem))
+        try:
+            return await unless(work, watch, lambda: problem() or RuntimeError("the group is closed"))
+        finally:
+            watch.cancel()
+
+    async def unless_broken(self, work: Awaitable[T]) -> T:
+        return await self.unless(work, lambda: self._faults.error() if self.broken else None)
+
+    def tell(self, topic: str, value: Any, ranks: Iterable[int] | None = None) -> None:
+        """Send a note to `ranks`, or to all; to this rank too."""
+        note = pack([topic, value])
+        for rank in range(self.size) if ranks is None else ranks:
+            if rank == self.rank:
+                self._notes.setdefault(topic, {})[rank] = value
+            else:
+                self._core.post_note(rank, note)
+
+    def heard(self, topic: str) -> bool:
+        return topic in self._notes
+
+    def unheard(self, topic: str, ranks: Iterable[int] | None = None) -> list[int]:
+        """The living ranks whose note has not come."""
+        notes, ranks = self._notes.get(topic, {}), range(self.size) if ranks is None else ranks
+        return [rank for rank in ranks if rank not in notes and rank not in self.gone]
+
+    async def collect(self, topic: str, kind: Any, ranks: Iterable[int] | None = None) -> dict[int, Any]:
+        """The notes of `ranks`, or of all, once each has sent one or is gone. They must be of type `kind`."""
+        waiting = self.unheard(topic, ranks)
+
+        def all_heard() -> bool:
+            while waiting and not self.unheard(topic, waiting[-1:]):
+                waiting.pop()
+            return not waiting
+
+        await self.until(all_heard)
+        notes = self._notes.pop(topic, {})
+        if self.rank in self.gone:
+            raise self._faults.loss(self.rank)
+        return msgspec.convert(notes, dict[int, kind])
+
+    async def exchange(self, topic: str, value: Any, kind: Any, ranks: Sequence[int] | None = None) -> list[Any]:
+        """A barrier with values, in the order of `ranks`. Raises `PeerLostError` if one of them is gone."""
+        ranks = range(self.size) if ranks is None else ranks
+        self.tell(topic, value, ranks)
+        notes = await self.collect(topic, kind, ranks)
+        for rank in ranks:
+            if rank not in notes:
+                raise self._faults.loss(rank)
+        return [notes[rank] for rank in ranks]
+
+    def spawn(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """A task that outlives whoever waits for it."""
+        task = asyncio.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        return task

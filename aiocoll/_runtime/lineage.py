@@ -1,0 +1,45 @@
+"""Which groups were made from which, and which has replaced which."""
+
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Lineage(Generic[T]):
+    """One group's place in the tree. A group that replaces another is its child, and its successor."""
+
+    def __init__(self, group: T) -> None:
+        self._group = group
+        self._parent: Lineage[T] | None = None
+        self._children: set[Lineage[T]] = set()
+        self._latest = [group]  # shared with the groups that it replaces or is replaced by
+        self.is_successor = False
+
+    @property
+    def latest(self) -> T:
+        return self._latest[0]
+
+    def add_child(self, child: "Lineage[T]") -> None:
+        child._parent = self
+        self._children.add(child)
+
+    def add_successor(self, successor: "Lineage[T]") -> None:
+        successor._latest, successor.is_successor = self._latest, True
+        self._latest[0] = successor._group
+        self.add_child(successor)
+
+    def family(self) -> list[T]:
+        """This group and all that were made from it. From any thread."""
+        found, waiting = {self: None}, [self]
+        while waiting:
+            new = [child for child in waiting.pop()._children.copy() if child not in found]
+            found |= dict.fromkeys(new)
+            waiting += new
+        return [each._group for each in found]
+
+    def leave(self) -> None:
+        """Once the group has closed: its parent takes its children."""
+        if self._parent is not None:
+            self._parent._children.discard(self)
+            for child in self._children:
+                self._parent.add_child(child)

@@ -1,0 +1,125 @@
+"""This process's side of one group: it holds the parts together, from the group's forming to its closing."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, NamedTuple
+
+from .. import _engine
+from .._backends.executor import Executor
+from .._base.threads import in_daemon_thread
+from .._diagnostics.diagnosis import Member, Reporter
+from .._diagnostics.faults import Faults
+from .._rendezvous.peer import Peer
+from .ballots import Ballots
+from .control import Control
+from .lineage import Lineage
+
+WORLD = "world"  # names the first group and its successors
+CLOSE_PATIENCE = 10.0
+
+
+class View(NamedTuple):
+    """Who is in a group. It never changes: new members make a new group, whose new id keeps stale messages out."""
+
+    id: str
+    name: str
+    peers: list[Peer]  # by rank
+    next_id: int = 0  # for the job's next newcomer
+
+
+class Greeting(NamedTuple):
+    """What each rank tells the others once it is connected."""
+
+    first_neighbour: int
+    hosted_store: str | None
+
+
+class LocalGroup:
+    """Made on the control loop, where its coroutines run. `core`, `faults` and the rest are safe from any thread."""
+
+    def __init__(self, view: View, rank: int, open_core: Callable[["LocalGroup"], _engine.Group]) -> None:
+        self.view, self.rank, self.size = view, rank, len(view.peers)
+        self.opened = time.monotonic()  # about the same moment on every rank
+        self.members = tuple(Member(peer.id, peer.host, peer.pid) for peer in view.peers)
+        self.greetings: list[Greeting] = []
+        self.closing = False
+        self._loop = asyncio.get_running_loop()
+        self._executor: Executor | None = None
+        self._aborting: asyncio.Task[None] | None = None
+        self._wrapping: asyncio.Task[Any] | None = None
+        self.lineage = Lineage(self)
+        self.core = open_core(self)
+        self.faults = Faults(self.core, Reporter(rank, view.name, self.members))
+        self.control = Control(self.core, self.faults, rank, self.size)
+        self.ballots = Ballots(self.control)
+
+    @property
+    def is_world(self) -> bool:
+        return self.view.name == WORLD
+
+    @property
+    def majority(self) -> int:
+        return self.size // 2 + 1
+
+    @property
+    def successor(self) -> "LocalGroup | None":
+        """The open group that has replaced this one, directly or not."""
+        latest = self.lineage.latest
+        return None if latest is self or latest.control.closed else latest
+
+    @property
+    def recovered(self) -> bool:
+        """Whether it is closed only because it broke and was replaced.
+
+        Its calls then fail with its error: tasks that have yet to hear of the fault must learn to `recover()`.
+        """
+        return self.successor is not None and self.faults.found()
+
+    def check_open(self) -> None:
+        if self.closing and not self.recovered:
+            raise RuntimeError("the group is closed")
+
+    async def greet(self, greeting: Greeting) -> None:
+        self.greetings = await self.control.exchange("greeting", greeting, Greeting)
+
+    def wrap_once(self, wrap: Callable[[], Coroutine[Any, Any, Any]]) -> asyncio.Task[Any]:
+        """On the caller's loop. All who ask for a successor must get the same `Group`."""
+        wrapping = self._wrapping = self._wrapping or asyncio.create_task(wrap())
+        return wrapping
+
+    def attach(self, executor: Executor) -> None:
+        """It is aborted when the group breaks, and closed with it."""
+        self.check_open()
+        self._executor = executor
+        self._loop.call_soon_threadsafe(self._abort_executor_if_broken)
+
+    def on_event(self, event: _engine.Event) -> None:
+        self.control.on_event(event)
+        self._abort_executor_if_broken()
+
+    def _abort_executor_if_broken(self) -> None:
+        if self.control.broken and self._executor and not self._aborting:
+            self._aborting = self.control.spawn(in_daemon_thread(self._executor.abort))
+            self._aborting.add_done_callback(lambda _: self.core.release_all())
+
+    def hand_over_to(self, successor: "LocalGroup") -> None:
+        self.lineage.add_successor(successor.lineage)
+        if self.closing:  # the user closed this one meanwhile, and with it all that are made from it
+            successor.begin_close(0)
+        self.begin_close(CLOSE_PATIENCE)
+
+    def begin_close(self, patience: float) -> None:
+        self.closing = True
+        self.core.close(patience)
+
+    async def finish_close(self) -> None:
+        """Once the engine has closed it."""
+        if self._aborting:
+            await self._aborting
+        if self._executor:
+            with contextlib.suppress(RuntimeError):  # no thread can start while the interpreter exits
+                await in_daemon_thread(self._executor.close)
+        self._wrapping = None
+        self.lineage.leave()

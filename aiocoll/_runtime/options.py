@@ -1,0 +1,41 @@
+"""The settings that `init` and `join` take, and that all their groups share."""
+
+import os
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+
+from .._backends.registry import find_backend
+from .._base.values import Duration, choice, integer, seconds
+from ..backend import Backend
+
+Transport: TypeAlias = Literal["auto", "tcp"]
+TRANSPORTS: tuple[str, ...] = get_args(Transport)
+SHORTEST_PEER_TIMEOUT = 0.05  # a healthy process can be off the processor for about this long
+
+
+class Options(NamedTuple):
+    timeout: float
+    op_timeout: float
+    peer_timeout: float
+    shared_memory: bool
+    backend: Backend | None
+    device: int | None
+
+
+def read_options(
+    timeout: Duration, op_timeout: Duration, peer_timeout: Duration, transport: str, backend: Any, device: int | None
+) -> Options:
+    transport = choice(transport, "transport", TRANSPORTS)
+    if transport == "auto":
+        transport = choice(os.environ.get("AIOCOLL_TRANSPORT", "").strip() or "auto", "AIOCOLL_TRANSPORT", TRANSPORTS)
+    if (silence := seconds(peer_timeout, "peer_timeout")) < SHORTEST_PEER_TIMEOUT:
+        raise ValueError(f"peer_timeout must be at least {SHORTEST_PEER_TIMEOUT} s, got {silence:g}")
+    if isinstance(device, str):
+        raise TypeError(f"device must be a CUDA ordinal, such as device=0 for 'cuda:0', not {device!r}")
+    return Options(
+        timeout=seconds(timeout, "timeout"),
+        op_timeout=seconds(op_timeout, "op_timeout"),
+        peer_timeout=silence,
+        shared_memory=transport == "auto",
+        backend=find_backend(backend),
+        device=None if device is None else integer(device, "device", 0, 2**31 - 1),
+    )

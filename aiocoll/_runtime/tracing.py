@@ -1,0 +1,65 @@
+"""Writes a group's recent calls to the directory that AIOCOLL_TRACE names."""
+
+import contextlib
+import hashlib
+import logging
+import os
+import time
+from pathlib import Path
+
+from .._base.machine import machine_id
+from .._base.values import finite
+from .._diagnostics import trace_file
+from .._diagnostics.diagnosis import blamed
+from .._diagnostics.trace_file import Process, Record, Span
+from .._model.spec import Summary
+from .local_group import LocalGroup
+
+log = logging.getLogger("aiocoll")
+
+
+def trace_directory() -> Path | None:
+    """Absolute, so that the program may change its working directory."""
+    name = os.environ.get("AIOCOLL_TRACE", "").strip()
+    return Path(name).expanduser().absolute() if name else None
+
+
+def write_trace(group: LocalGroup, directory: Path | None) -> None:
+    """From any thread. Never raises: a trace is not worth a job."""
+    try:
+        if directory is not None:
+            trace_file.write(_capture(group), directory)
+    except Exception as error:
+        name = group.view.name
+        log.warning("rank %d could not write its trace of group %r to %s: %s", group.rank, name, directory, error)
+
+
+def _capture(group: LocalGroup) -> Record:
+    calls = []
+    for seq, _, packed, file, line, started, ended, failed in group.core.history():
+        call, site = Summary.unpack(packed), f"{file.decode(errors='replace')}:{line}" if file else "an unknown place"
+        calls.append(Span(seq or None, call.name, call.text, site, started, finite(ended), failed))
+    broken = group.faults.found()
+    return Record(
+        group_id=group.view.id,
+        group=group.view.name,
+        rank=group.rank,
+        clock=_clock(),
+        opened=group.opened,
+        written=time.monotonic(),
+        unix_time=time.time(),
+        fault=str(group.faults.error(at_fault=True)) if broken else None,
+        blamed=blamed(group.faults.fault()) if broken else [],
+        members=[Process(_digest(peer.local_name), peer.host, peer.pid) for peer in group.view.peers],
+        calls=calls,
+    )
+
+
+def _clock() -> str:
+    with contextlib.suppress(OSError):  # a time namespace shifts the monotonic clock; older kernels have none
+        return _digest(machine_id() + Path("/proc/self/timens_offsets").read_text())
+    return _digest(machine_id())
+
+
+def _digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
