@@ -3,20 +3,18 @@
 import asyncio
 import collections
 import contextlib
-import logging
 import math
 import time
 from collections.abc import Callable
 from typing import Any
 
+from .._base import log
 from .._engine import EventQueue
 from .._nccl.job import GpuJob
 from .blocking import CANCEL_PATIENCE, SIGNAL_CHECK, raise_if_cancelled
 from .calls import Calls
 from .dispatcher import Dispatcher
 from .request import Request
-
-log = logging.getLogger("aiocoll")
 
 
 class Handle:
@@ -51,7 +49,7 @@ class Handle:
 
     @property
     def usable(self) -> bool:
-        return self.done or ((job := self._job) is not None and job.launched and self._calls._core.working())
+        return self.done or ((job := self._job) is not None and job.launched and self._calls.working())
 
     def poll(self, wait: float = 0.0) -> bool:
         """Whether it has ended. The thread that finds it usable runs the callbacks."""
@@ -152,6 +150,9 @@ class HandleCalls(Calls[Handle]):
 
     def _waiter(self) -> Handle:
         return Handle(self)
+
+    def working(self) -> bool:
+        return self._core.working()
 
     def finish_followed(self) -> None:
         """Before leaving: the caller takes the calls that it has waited for to be done, and the peers need them."""

@@ -1,20 +1,18 @@
 """The one way to start a call, and what its end means. Futures, blocking calls and torch differ only in waiting."""
 
 import contextlib
-import logging
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 import msgspec
 
 from .._backends.job import Job
+from .._base import log
 from .._base.values import DEFAULT, Default, Duration, seconds
 from .._engine import COMPUTED, FINISHED, NOT_PLAIN, CallKind, Cause, Event, EventKind, EventQueue
 from .._model.pins import Pins, pin
 from .._plans.program import Program
 from ..errors import AbortedError
 from .dispatcher import Dispatcher
-
-log = logging.getLogger("aiocoll")
 
 R = TypeVar("R", covariant=True)
 Timeout: TypeAlias = Duration | Default

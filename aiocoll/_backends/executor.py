@@ -5,7 +5,6 @@ there and releases it. Only then can the call end, and it succeeds once the peer
 """
 
 import collections
-import logging
 import threading
 import time
 import traceback
@@ -13,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .. import _engine
+from .._base import log
 from .._diagnostics.faults import Faults
 from .._model.arrays import Array
 from .._model.collectives import SEND
@@ -20,8 +20,6 @@ from .._model.spec import Spec
 from ..backend import Backend, Context
 from ..errors import DeviceError
 from .job import Job
-
-log = logging.getLogger("aiocoll")
 
 ABORT_PATIENCE = 5.0
 

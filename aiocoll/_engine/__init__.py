@@ -1,3 +1,9 @@
 """The compiled engine, which moves and reduces bytes. native.pyi says what it offers."""
 
 from .native import *  # noqa: F403
+from .native import Started, StartFlag
+
+# As plain integers, which are several times faster: they are on the path of every call.
+IN_PLACE, SNAPSHOT = int(StartFlag.IN_PLACE), int(StartFlag.SNAPSHOT)
+ONLY_IF_PLAIN, COMPUTED = int(StartFlag.ONLY_IF_PLAIN), int(StartFlag.COMPUTED)
+FINISHED, NOT_PLAIN = int(Started.FINISHED), int(Started.NOT_PLAIN)

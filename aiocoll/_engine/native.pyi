@@ -1,4 +1,4 @@
-"""What the binding in python/ offers. The values of its enums and constants come from the C++."""
+"""What the binding in python/ offers. Its enums' values come from the C++."""
 
 import enum
 from typing import Any, final
@@ -9,15 +9,8 @@ Buffer = enum.IntEnum("Buffer", "IN OUT SCRATCH WINDOW BLOB LAUNCH_TIME")
 EventKind = enum.IntEnum("EventKind", "DONE FAILED WITHDRAWN EXPIRED CLOSED READY BROKEN NOTE GONE")
 Presence = enum.IntEnum("Presence", "PRESENT UNANSWERED LEFT DEAD SILENT EXCLUDED")
 Cause = enum.IntEnum("Cause", "TIMEOUT CANCEL MISMATCH LOST ABORT")
-
-# Flags of Group.start.
-IN_PLACE: int  # the target is the source too
-SNAPSHOT: int  # the source overlaps the target, and is copied aside first
-ONLY_IF_PLAIN: int  # give NOT_PLAIN, and start nothing, unless `is_plain` holds for the arrays
-COMPUTED: int  # the result is a function of the blobs received, so an event must tell of the end
-# What Group.start gives, other than an id.
-FINISHED: int
-NOT_PLAIN: int
+StartFlag = enum.IntEnum("StartFlag", "IN_PLACE SNAPSHOT ONLY_IF_PLAIN COMPUTED")
+Started = enum.IntEnum("Started", "FINISHED NOT_PLAIN")
 
 @final
 class Transports:
@@ -137,7 +130,10 @@ class Group:
     def start(
         self, call: Call, source: Any, target: Any, flags: int, timeout: float, to: EventQueue, entry: Any, /
     ) -> int:
-        """The op's id, if events follow. The engine holds no array: `entry` must.
+        """The op's id if events follow, or else a `Started`. The engine holds no array: `entry` must.
+
+        Flags: IN_PLACE makes the target the source too; SNAPSHOT copies the source aside first; ONLY_IF_PLAIN starts
+        nothing unless the arrays are as `is_plain` wants them; COMPUTED asks for an event in any case.
 
         For an offloaded call `source` is the job, and `target` is ignored. The job's queue gets a weak reference to it.
         """

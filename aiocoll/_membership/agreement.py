@@ -1,19 +1,17 @@
 """A user's vote, on the control loop, where it goes on whatever becomes of the caller."""
 
 import asyncio
-import logging
 import threading
 import time
 from collections.abc import Callable
 
+from .._base import log
 from .._base.threads import ControlThread, outcome_of
 from .._base.values import finite
 from .._runtime.ballots import ADMIT, AGREE
 from .._runtime.local_group import LocalGroup
 from ..errors import OpTimeoutError
 from .recovery import Recovery
-
-log = logging.getLogger("aiocoll")
 
 _COUNTING = 0.5  # past the deadline, once all have voted: only a rank that freezes just then needs more
 

@@ -6,12 +6,12 @@ group is heard from any of them, since the one that invited may die just then.
 
 import asyncio
 import contextlib
-import logging
 import secrets
 import socket
 from collections.abc import Awaitable, Sequence
 from typing import Any, NamedTuple
 
+from .._base import log
 from .._base.threads import unless
 from .._base.values import MAX_RANKS, finite
 from .._net.addresses import show
@@ -25,8 +25,6 @@ from .._runtime.forming import form, is_own_failure
 from .._runtime.local_group import LocalGroup, View
 from .._runtime.runtime import Runtime
 from ..errors import AuthError, InitTimeoutError, StoreError
-
-log = logging.getLogger("aiocoll")
 
 _STORE_CHECK = 0.1
 _KEPT = "kept"
@@ -70,9 +68,8 @@ class Invitations(contextlib.ExitStack):
                     self._accepted.append((peer, sock))
         except (OSError, AuthError) as error:
             problem = "cannot be called from here" if is_shortage(error) else "does not answer"
-            self._runtime.join_queue.postpone(
-                peer.local_name, f"the newcomer at {show(*address)} {problem} ({error!r})"
-            )
+            queue = self._runtime.join_queue
+            queue.postpone(peer.local_name, f"the newcomer at {show(*address)} {problem} ({error!r})")
 
 
 def welcome(group: LocalGroup, members: int) -> None:
@@ -139,11 +136,10 @@ async def _take_part(runtime: Runtime, view: View, rank: int, members: int, call
     finally:
         hang_up.cancel()
         await asyncio.wait([hang_up])
+    control = group.control
     try:
-        await group.control.until(
-            lambda: group.control.heard(_KEPT) or not group.control.unheard(_KEPT, range(members))
-        )
-        if not group.control.heard(_KEPT):
+        await control.until(lambda: control.heard(_KEPT) or not control.unheard(_KEPT, range(members)))
+        if not control.heard(_KEPT):
             raise ConnectionResetError("the members did not keep the group")
     except BaseException:
         group.begin_close(0)

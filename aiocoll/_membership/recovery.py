@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
-import logging
 from typing import NamedTuple
 
+from .._base import log
 from .._base.values import finite, name_ranks
 from .._engine import Presence
 from .._net.addresses import show
@@ -16,8 +16,6 @@ from .._runtime.runtime import Runtime
 from ..errors import GroupError, InitTimeoutError, PeerLostError, StoreError
 from .joining import forming_patience
 from .replacement import NotFormedError, replace
-
-log = logging.getLogger("aiocoll")
 
 ATTEMPTS = 5  # at forming a group while no member dies
 _QUEUE_CHECK = 0.05
@@ -80,11 +78,10 @@ class Recovery:
             short.cancel()
 
     async def _report(self) -> None:
+        group = self._group
         for interval in report_intervals():
             await asyncio.sleep(interval)
-            log.warning(
-                "rank %d waits to recover group %r. %s", self._group.rank, self._group.view.name, self._obstacle()
-            )
+            log.warning("rank %d waits to recover group %r. %s", group.rank, group.view.name, self._obstacle())
 
     def _obstacle(self) -> str:
         group = self._group

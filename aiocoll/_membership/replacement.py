@@ -2,8 +2,8 @@
 
 import concurrent.futures
 import contextlib
-import logging
 
+from .._base import log
 from .._base.threads import outcome_of
 from .._base.values import printable
 from .._diagnostics.diagnosis import raised
@@ -14,8 +14,6 @@ from .._runtime.local_group import LocalGroup, View
 from .._runtime.runtime import Runtime
 from ..errors import AbortedError, GroupError
 from . import joining
-
-log = logging.getLogger("aiocoll")
 
 
 class NotFormedError(Exception):
@@ -71,49 +69,42 @@ async def replace(runtime: Runtime, group: LocalGroup, members: list[int], least
 
     The first member draws up the view. The group is kept only if all members then agree that they have formed it.
     """
-    new, leader = None, members[0]
-    topic, too_few = group.control.next_label("view"), False
-
+    control, new, leader, too_few = group.control, None, members[0], False
+    topic = control.next_label("view")
     failed = f"{topic}/failed"
 
     def problem() -> Exception | None:
-        if group.control.heard(failed):
+        if control.heard(failed):
             return NotFormedError()
-        return next((group.faults.loss(rank) for rank in members if rank in group.control.gone), None)
+        return next((group.faults.loss(rank) for rank in members if rank in control.gone), None)
 
     with joining.Invitations(runtime) as invitations:
         try:
             if leader == group.rank:
                 peers, waiting = [group.view.peers[rank] for rank in members], await _newcomers(runtime, group)
-                view = await invitations.next_view(
-                    group.view, peers, waiting if len(peers) + len(waiting) >= least else []
-                )
-                group.control.tell(topic, view, members)
-            for view in (await group.control.unless(group.control.collect(topic, View, [leader]), problem)).values():
+                invited = waiting if len(peers) + len(waiting) >= least else []
+                control.tell(topic, await invitations.next_view(group.view, peers, invited), members)
+            for view in (await control.unless(control.collect(topic, View, [leader]), problem)).values():
                 if not (too_few := len(view.peers) < least):
                     rank, patience = members.index(group.rank), joining.forming_patience(runtime)
-                    new = await form(
-                        runtime, view, rank, patience, lambda phase, _: group.control.unless(phase, problem)
-                    )
+                    new = await form(runtime, view, rank, patience, lambda phase, _: control.unless(phase, problem))
         except NotFormedError:
             pass  # the reason is logged below
         except Exception as error:
             if is_own_failure(error):
-                group.control.tell(failed, raised(error), members)
+                control.tell(failed, raised(error), members)
             else:
                 log.warning("forming the next group failed: %s", error)
         try:
             if await group.ballots.poll(new is not None or too_few) != dict.fromkeys(members, True):
-                raise NotFormedError(_first_failure(await group.control.collect(failed, str, [])))
+                raise NotFormedError(_first_failure(await control.collect(failed, str, [])))
             # Cut off during that ballot, a minority may count it differently, and newcomers could make it a majority.
-            if sum(not group.control.left_out(rank) for rank in members) < min(least, group.majority):
+            if sum(not control.left_out(rank) for rank in members) < min(least, group.majority):
                 raise NotFormedError
             if new is not None:
                 if leader == group.rank and group.is_world:
-                    runtime.job_store.announce(
-                        new.view.peers,
-                        [group.view.peers[rank] for rank in group.control.gone if group.control.left_out(rank)],
-                    )
+                    left_out = [group.view.peers[rank] for rank in control.gone if control.left_out(rank)]
+                    runtime.job_store.announce(new.view.peers, left_out)
                 joining.welcome(new, len(members))
                 group.hand_over_to(new)
             return new

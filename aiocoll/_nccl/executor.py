@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import logging
 import time
 import weakref
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 from .. import _engine
 from .._backends.executor import Executor, ExecutorContext
 from .._backends.job import Job
+from .._base import log
 from .._engine import Cause
 from .._model.arrays import Array
 from .._model.cuda import check, current_ordinal, is_busy
@@ -21,8 +21,6 @@ from .job import GpuJob
 from .launch import Launch, direct_call
 from .launcher import Launcher, join_launcher, leave_launcher
 from .poison import Poisoner
-
-log = logging.getLogger("aiocoll")
 
 ALARM_PATIENCE = 1.0
 DRAIN_CHECK = 0.002

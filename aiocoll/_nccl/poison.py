@@ -24,7 +24,7 @@ class Poisoner:
         self._kernel, self._memory = cupy.RawKernel(_SOURCE, "spoil"), cupy.cuda.alloc_pinned_memory(4)
         self._kernel.compile()
         self.alarm: int = self._memory.ptr  # the address of an int that is to be set if the group breaks
-        ctypes.c_int.from_address(self.alarm).value = 0
+        ctypes.memset(self.alarm, 0, 4)
 
     def guard(self, output: Array) -> None:
         """Launch, on the current stream, what poisons this flat array if the alarm has been raised by then."""

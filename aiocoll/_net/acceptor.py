@@ -9,12 +9,11 @@ import socket
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from .._base import log
 from .._base.values import MAX_RANKS
 from .addresses import host_of, is_loopback, show
 from .handshake import Credentials, challenge, out_of_descriptors
 from .sockets import OUT_OF_DESCRIPTORS, is_shortage, prepare
-
-log = logging.getLogger("aiocoll")
 
 HANDSHAKE_TIMEOUT = 30.0
 _CROWDED_TIMEOUT = 1.0  # how long an unproven connection keeps its place once another needs it

@@ -12,6 +12,7 @@ from .._engine import Buffer, CallKind, TaskKind
 from .._model.collectives import ALL_TO_ALL, RECV_OBJECT, Payload
 from .._model.spec import VARIES, Spec, digest
 from . import tuning
+from .algorithms.hosts import Hosts, hosts_of
 from .plan import WHOLE, Copy, Layout, Receive, Reduce, Send, Span, Task
 from .widening import codec_for
 
@@ -36,17 +37,14 @@ def compile_call(
     spec: Spec, rank: int, layout: Layout, group_id: str = "", backend: str | None = None, ordered: bool = False
 ) -> Program:
     """With a `backend` the engine only matches the call and, if it is `ordered`, places it in a GPU's launch order."""
-    spec = spec._replace(backend=backend)
-    kind, summary, into_blob = (
-        spec.collective.kind,
-        msgspec.msgpack.encode(spec.summary()),
-        spec.collective is RECV_OBJECT,
-    )
+    spec, hosts = spec._replace(backend=backend), hosts_of(layout)
+    kind, into_blob = spec.collective.kind, spec.collective is RECV_OBJECT
+    summary = msgspec.msgpack.encode(spec.summary())
     stream = digest((group_id, spec.pair(rank))) if ordered else None
     call = _engine.Call(kind, spec.signature(), summary, spec.peer, spec.tag, into_blob, backend is not None, stream)
-    stages = _stages(spec, rank, layout) if kind is CallKind.COLLECTIVE else []
+    stages = _stages(spec, rank, hosts) if kind is CallKind.COLLECTIVE else []
     if stages and ordered:
-        stages.append(_Stage(tuning.all_reduce(rank, layout, 1, 8), "uint64", 8, finds_launch_time=True))
+        stages.append(_Stage(tuning.all_reduce(rank, hosts, 1, 8), "uint64", 8, finds_launch_time=True))
     for stage in stages:
         op = "max" if stage.finds_launch_time else spec.op or ""
         plan, divisor = stage.choice.schedule, len(layout) if op == "avg" else 1
@@ -64,19 +62,18 @@ def compile_call(
     return Program(call, spec)
 
 
-def _stages(spec: Spec, rank: int, layout: Layout) -> list[_Stage]:
+def _stages(spec: Spec, rank: int, hosts: Hosts) -> list[_Stage]:
     collective, even = spec.collective, not any(VARIES in form.shape for form in spec.forms)
     if spec.backend is not None and collective is ALL_TO_ALL and not even:
-        counts = (COUNT_BYTES,) * len(layout)
-        return [_Stage(tuning.all_to_all(rank, layout, counts, counts, False))]
-    if collective not in tuning.CHOOSERS:
-        raise NotImplementedError(f"{spec.name} has no algorithm: it is missing from tuning.CHOOSERS")
+        counts = (COUNT_BYTES,) * hosts.size
+        return [_Stage(tuning.all_to_all(rank, hosts, counts, counts, False))]
+    if not hasattr(tuning, spec.name):
+        raise NotImplementedError(f"{spec.name} has no algorithm: tuning.py needs a function of that name")
     if spec.backend is not None or (collective.payload is Payload.ARRAYS and not spec.forms):
-        return [_Stage(tuning.barrier(rank, layout))]  # there is nothing to move, but the calls must be matched
+        return [_Stage(tuning.barrier(rank, hosts))]  # there is nothing to move, but the calls must be matched
 
-    choose = functools.partial(
-        tuning.CHOOSERS[collective], rank, layout, **({"root": spec.root} if collective.rooted else {})
-    )
+    root = {"root": spec.root} if collective.rooted else {}
+    choose = functools.partial(getattr(tuning, spec.name), rank, hosts, **root)
     if collective.payload is not Payload.ARRAYS:
         return [_Stage(choose())]
     if collective.has_blocks:

@@ -1,13 +1,12 @@
 """Which algorithm runs a call, and in what segments: the one place for thresholds. All sizes here are in bytes.
 
+Each collective has a function of its own name, which program.py calls with the sizes and options that its row implies.
 Every rank must choose alike, so a choice may rest only on what all of them know. Calls that reduce count in elements of
 `itemsize` bytes, and the others in bytes. They take a `codec` if partial results need more bits than the elements.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
-from .._model import collectives
 from .algorithms.all_gather import bruck_all_gather, direct_all_gather, direct_all_gather_object, dissemination_barrier
 from .algorithms.all_reduce import (
     direct_all_reduce,
@@ -18,11 +17,11 @@ from .algorithms.all_reduce import (
 )
 from .algorithms.all_to_all import bruck_all_to_all, direct_all_to_all
 from .algorithms.gather import binomial_gather, binomial_scatter, direct_gather, direct_gather_object, direct_scatter
-from .algorithms.hosts import Hosts, hosts_of
+from .algorithms.hosts import Hosts
 from .algorithms.parts import copy
 from .algorithms.reduce_scatter import direct_reduce_scatter, halving_reduce_scatter
 from .algorithms.trees import Tree, binomial, chain, tree_broadcast, tree_broadcast_object, tree_reduce
-from .plan import Layout, Plan, Schedule, schedule
+from .plan import Plan, Schedule, schedule
 from .widening import WIDE_ITEMSIZE, widen
 
 KIB = 1024
@@ -56,8 +55,8 @@ class Choice(NamedTuple):
     codec: str = ""  # of the encoded spans in the schedule
 
 
-def all_reduce(rank: int, layout: Layout, count: int, itemsize: int, codec: str = "") -> Choice:
-    hosts, size = hosts_of(layout), count * itemsize
+def all_reduce(rank: int, hosts: Hosts, count: int, itemsize: int, codec: str = "") -> Choice:
+    size = count * itemsize
     if hosts.size == 1:
         return _choice("copy", copy(count), hosts, count, itemsize)
     if len(hosts) == 1:
@@ -74,8 +73,8 @@ def all_reduce(rank: int, layout: Layout, count: int, itemsize: int, codec: str 
     return _choice("ring", ring_all_reduce(rank, hosts, count), hosts, block, itemsize)
 
 
-def reduce(rank: int, layout: Layout, count: int, itemsize: int, root: int, codec: str = "") -> Choice:
-    hosts, size = hosts_of(layout), count * itemsize
+def reduce(rank: int, hosts: Hosts, count: int, itemsize: int, root: int, codec: str = "") -> Choice:
+    size = count * itemsize
     if hosts.size == 1:
         return _choice("copy", copy(count), hosts, count, itemsize)
     lanes = hosts.smallest if hosts.smallest >= LANES_HOST and size * hosts.largest > DIRECT_READS else 1
@@ -86,8 +85,8 @@ def reduce(rank: int, layout: Layout, count: int, itemsize: int, root: int, code
     return _reduction(name, plan, hosts, -(-count // lanes), itemsize, codec)
 
 
-def reduce_scatter(rank: int, layout: Layout, counts: tuple[int, ...], itemsize: int, codec: str = "") -> Choice:
-    hosts, count = hosts_of(layout), sum(counts)
+def reduce_scatter(rank: int, hosts: Hosts, counts: tuple[int, ...], itemsize: int, codec: str = "") -> Choice:
+    count = sum(counts)
     if hosts.size == 1:
         return _choice("copy", copy(count), hosts, count, itemsize)
     if _packs(hosts, count * itemsize) and not codec:  # it copies partial results, so it cannot be widened
@@ -96,64 +95,60 @@ def reduce_scatter(rank: int, layout: Layout, counts: tuple[int, ...], itemsize:
     return _reduction("direct", plan, hosts, max(counts), itemsize, codec)
 
 
-def broadcast(rank: int, layout: Layout, count: int, root: int) -> Choice:
-    hosts = hosts_of(layout)
+def broadcast(rank: int, hosts: Hosts, count: int, root: int) -> Choice:
     name, tree = _tree(hosts, count)
     return _choice(name, tree_broadcast(rank, hosts, count, root, tree), hosts, count, most=BROADCAST_SEGMENT)
 
 
-def all_gather(rank: int, layout: Layout, counts: tuple[int, ...]) -> Choice:
-    hosts = hosts_of(layout)
+def all_gather(rank: int, hosts: Hosts, counts: tuple[int, ...]) -> Choice:
     if _packs(hosts, sum(counts)):
         return _choice("bruck", bruck_all_gather(rank, hosts, counts), hosts, sum(counts))
     return _choice("direct", direct_all_gather(rank, hosts, counts), hosts, max(counts))
 
 
-def gather(rank: int, layout: Layout, counts: tuple[int, ...], root: int) -> Choice:
-    hosts = hosts_of(layout)
+def gather(rank: int, hosts: Hosts, counts: tuple[int, ...], root: int) -> Choice:
     if _packs(hosts, sum(counts)):
         return _choice("binomial", binomial_gather(rank, hosts, counts, root), hosts, sum(counts))
     return _choice("direct", direct_gather(rank, hosts, counts, root), hosts, max(counts))
 
 
-def scatter(rank: int, layout: Layout, counts: tuple[int, ...], root: int) -> Choice:
-    hosts = hosts_of(layout)
+def scatter(rank: int, hosts: Hosts, counts: tuple[int, ...], root: int) -> Choice:
     if _packs(hosts, sum(counts)):
         return _choice("binomial", binomial_scatter(rank, hosts, counts, root), hosts, sum(counts))
     return _choice("direct", direct_scatter(rank, hosts, counts, root), hosts, max(counts))
 
 
 def all_to_all(
-    rank: int, layout: Layout, send_counts: tuple[int, ...], recv_counts: tuple[int, ...], even: bool
+    rank: int, hosts: Hosts, send_counts: tuple[int, ...], recv_counts: tuple[int, ...], even: bool
 ) -> Choice:
     """Unless the blocks are `even`, a rank knows only its own counts, and they must not sway the choice."""
-    hosts, block = hosts_of(layout), send_counts[0]
+    block = send_counts[0]
     if even and len(hosts) >= BRUCK_HOSTS and block <= BRUCK_BLOCK and _packs(hosts, block * hosts.size):
         return _choice("bruck", bruck_all_to_all(rank, hosts.size, block), hosts, block * hosts.size)
     plan = direct_all_to_all(rank, send_counts, recv_counts)
     return _choice("direct", plan, hosts, block if even else None)
 
 
-def barrier(rank: int, layout: Layout) -> Choice:
-    hosts = hosts_of(layout)
+def barrier(rank: int, hosts: Hosts) -> Choice:
     name = "direct" if len(hosts) == 1 else "dissemination"
     return _choice(name, dissemination_barrier(rank, hosts), hosts, 0)
 
 
-def broadcast_object(rank: int, layout: Layout, root: int) -> Choice:
-    hosts = hosts_of(layout)
+def broadcast_object(rank: int, hosts: Hosts, root: int) -> Choice:
     name, tree = _tree(hosts, 0)  # only the root knows the size, and most objects are small
     return _choice(name, tree_broadcast_object(rank, hosts, root, tree), hosts, None)
 
 
-def all_gather_object(rank: int, layout: Layout) -> Choice:
-    hosts = hosts_of(layout)
+def all_gather_object(rank: int, hosts: Hosts) -> Choice:
     return _choice("direct", direct_all_gather_object(rank, hosts), hosts, None)
 
 
-def gather_object(rank: int, layout: Layout, root: int) -> Choice:
-    hosts = hosts_of(layout)
+def gather_object(rank: int, hosts: Hosts, root: int) -> Choice:
     return _choice("direct", direct_gather_object(rank, hosts, root), hosts, None)
+
+
+split = dup = all_gather_object
+agree = admit = barrier
 
 
 def _tree(hosts: Hosts, size: int) -> tuple[str, Tree]:
@@ -187,23 +182,6 @@ def _choice(
     if longest is not None and longest <= segment:
         return Choice(name, schedule(plan, max(1, longest), 0))  # no larger than needed, since windows hold segments
     return Choice(name, schedule(plan, segment, LAG))
-
-
-# program.py calls each with the rank, the layout, and the sizes and options that the collective's row implies.
-CHOOSERS: dict[collectives.Collective, Callable[..., Choice]] = {
-    collectives.ALL_REDUCE: all_reduce,
-    collectives.REDUCE: reduce,
-    collectives.REDUCE_SCATTER: reduce_scatter,
-    collectives.BROADCAST: broadcast,
-    collectives.ALL_GATHER: all_gather,
-    collectives.GATHER: gather,
-    collectives.SCATTER: scatter,
-    collectives.ALL_TO_ALL: all_to_all,
-    collectives.BROADCAST_OBJECT: broadcast_object,
-    collectives.GATHER_OBJECT: gather_object,
-    **dict.fromkeys([collectives.ALL_GATHER_OBJECT, collectives.SPLIT, collectives.DUP], all_gather_object),
-    **dict.fromkeys([collectives.BARRIER, collectives.AGREE, collectives.ADMIT], barrier),
-}
 
 
 def spin_time(ranks: int, cores: int, in_process: int, quota: float) -> float:

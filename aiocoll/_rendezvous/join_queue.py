@@ -2,15 +2,13 @@
 
 import asyncio
 import contextlib
-import logging
 
+from .._base import log
 from .._base.values import printable
 from .._net.addresses import show
 from ..errors import StoreError
 from .job_store import ANSWER_PATIENCE, JobStore
 from .peer import Peer, read_roster
-
-log = logging.getLogger("aiocoll")
 
 RETRY_AFTER = 10.0  # so that whatever does not answer cannot slow every admit()
 _STORE = "store"

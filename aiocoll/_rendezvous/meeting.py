@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 import dataclasses
-import logging
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
+from .._base import log
 from .._base.values import finite, name_ranks, printable
 from .._diagnostics.diagnosis import raised
 from .._net.addresses import LOOPBACK, interface_address, is_loopback, show
@@ -20,8 +20,6 @@ from ..errors import AbortedError, InitTimeoutError, StoreError
 from .job_store import JobStore, StoreFinder
 from .launchers import JobAddress
 from .peer import Peer, read_roster
-
-log = logging.getLogger("aiocoll")
 
 Listen: TypeAlias = Callable[[str | None], Peer]
 

@@ -20,21 +20,17 @@ def is_own_failure(error: Exception) -> bool:
     return not isinstance(error, GroupError | TimeoutError | ConnectionError)
 
 
-async def form(
-    runtime: Runtime, view: View, rank: int, timeout: float, watch: Watch = lambda phase, _: phase
-) -> LocalGroup:
+async def form(runtime: Runtime, view: View, rank: int, timeout: float, watch: Watch) -> LocalGroup:
     """If this fails or is cancelled, the peers see this rank's connections end, and fail too.
 
     Those that it had yet to connect to see nothing, so the caller must pass on any failure that `is_own_failure`.
     """
-    group = None
+    group, store = None, runtime.job_store
     try:
         with Connector(runtime.endpoint, runtime.credentials, view.id, rank, view.peers) as connector:
             async with asyncio.timeout(finite(timeout)):
                 await watch(connector.connect(), False)
-                greeting = Greeting(
-                    connector.first_neighbour, runtime.job_store.store_id if runtime.job_store.hosting else None
-                )
+                greeting = Greeting(connector.first_neighbour, store.store_id if store.hosting else None)
                 group = runtime.open_group(view, rank, connector)
                 await watch(group.greet(greeting), True)
     except BaseException as error:

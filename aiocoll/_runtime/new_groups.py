@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 import hashlib
-import logging
 from collections.abc import Awaitable
 from typing import Any
 
 import msgspec
 
+from .._base import log
 from .._base.threads import unless
 from .._base.values import finite, name_ranks, printable
 from .._diagnostics.diagnosis import raised
@@ -20,8 +20,6 @@ from ..errors import AbortedError, GroupError, InitTimeoutError, MismatchError, 
 from .forming import form, is_own_failure
 from .local_group import WORLD, LocalGroup, View
 from .runtime import Runtime
-
-log = logging.getLogger("aiocoll")
 
 _LAST_WORD = 0.5  # for the news that explains a loss: the store's answer, or what the parent group saw
 
@@ -40,9 +38,8 @@ async def form_world(runtime: Runtime, job: JobAddress) -> LocalGroup:
     # All have come, so ranks that met at the last moment still get time to connect.
     remaining = max(deadline - loop.time(), min(timeout, 5.0))
     group = await _form_first(runtime, view, job.rank, remaining)
-    barrier = group.control.spawn(
-        runtime.job_store.store.barrier(f"aiocoll/{view.id}", group.rank, group.size, timeout=remaining)
-    )
+    store = runtime.job_store.store
+    barrier = group.control.spawn(store.barrier(f"aiocoll/{view.id}", group.rank, group.size, timeout=remaining))
     try:
         await group.control.unless_broken(asyncio.shield(barrier))
     except (GroupError, StoreError):
@@ -102,11 +99,8 @@ async def derive(runtime: Runtime, parent: LocalGroup, ranks: list[int], label: 
     def watch(phase: Awaitable[Any], connected: bool) -> Awaitable[Any]:
         return parent.control.unless(phase, lambda: problem(connected))
 
-    view = View(
-        _digest(parent.view.id, label),
-        f"{parent.view.name}/{label}"[-200:],
-        [parent.view.peers[rank] for rank in ranks],
-    )
+    whole = parent.view
+    view = View(_digest(whole.id, label), f"{whole.name}/{label}"[-200:], [whole.peers[rank] for rank in ranks])
     try:
         group = await form(runtime, view, ranks.index(parent.rank), runtime.options.timeout, watch)
     except PeerLostError as error:

@@ -5,7 +5,6 @@ import atexit
 import concurrent.futures
 import contextlib
 import functools
-import logging
 import math
 import operator
 import os
@@ -15,7 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import _engine
-from .._base import at_exit
+from .._base import at_exit, log
 from .._base.threads import ControlThread, LoopStoppedError
 from .._base.values import finite
 from .._diagnostics.diagnosis import raised
@@ -33,8 +32,6 @@ from .endpoint import Endpoint
 from .local_group import CLOSE_PATIENCE, LocalGroup, View
 from .options import Options
 from .tracing import trace_directory, write_trace
-
-log = logging.getLogger("aiocoll")
 
 BEATS_PER_TIMEOUT = 10
 

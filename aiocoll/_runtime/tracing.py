@@ -2,11 +2,11 @@
 
 import contextlib
 import hashlib
-import logging
 import os
 import time
 from pathlib import Path
 
+from .._base import log
 from .._base.machine import machine_id
 from .._base.values import finite
 from .._diagnostics import trace_file
@@ -14,8 +14,6 @@ from .._diagnostics.diagnosis import blamed
 from .._diagnostics.trace_file import Process, Record, Span
 from .._model.spec import Summary
 from .local_group import LocalGroup
-
-log = logging.getLogger("aiocoll")
 
 
 def trace_directory() -> Path | None:

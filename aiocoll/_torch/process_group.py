@@ -166,14 +166,8 @@ class ProcessGroup(dist.ProcessGroup):
         self, output: Tensor, input: Tensor, output_rows: list[int], input_rows: list[int], opts: Any = None
     ) -> Work:
         sent, received, copies = self._split(input, input_rows), self._split(output, output_rows), Copies()
-        op = self._start(
-            collectives.ALL_TO_ALL,
-            opts,
-            _input(input),
-            out=_output(output, copies),
-            send_counts=sent,
-            recv_counts=received,
-        )
+        source, target = _input(input), _output(output, copies)
+        op = self._start(collectives.ALL_TO_ALL, opts, source, out=target, send_counts=sent, recv_counts=received)
         return self._work([op], [output], copies)
 
     def send(self, tensors: Tensors, dst: int, tag: int = 0) -> Work:

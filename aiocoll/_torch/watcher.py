@@ -1,15 +1,12 @@
 """Notices when calls that nobody waits for become usable, so that their futures complete."""
 
 import contextlib
-import logging
 import os
 import select
 import threading
 
 from .._api.handles import Handle
-from .._base import at_exit
-
-log = logging.getLogger("aiocoll")
+from .._base import at_exit, log
 
 _ONCE = select.EPOLLIN | select.EPOLLONESHOT
 

@@ -357,18 +357,21 @@ def test_algorithm_runs_at_1024_ranks(name, without_gc):
 
 
 CHOICES = {
-    "all_reduce": (lambda r, c: tuning.all_reduce(r, c.layout, c.n, 4), "copy direct split doubling ring"),
-    "reduce": (lambda r, c: tuning.reduce(r, c.layout, c.n, 4, c.root), "copy direct split binomial chain"),
-    "reduce_scatter": (lambda r, c: tuning.reduce_scatter(r, c.layout, c.counts, 4), "copy direct halving"),
-    "broadcast": (lambda r, c: tuning.broadcast(r, c.layout, c.n, c.root), "direct binomial chain"),
-    "all_gather": (lambda r, c: tuning.all_gather(r, c.layout, c.counts), "direct bruck"),
-    "gather": (lambda r, c: tuning.gather(r, c.layout, c.counts, c.root), "direct binomial"),
-    "scatter": (lambda r, c: tuning.scatter(r, c.layout, c.counts, c.root), "direct binomial"),
-    "all_to_all": (lambda r, c: tuning.all_to_all(r, c.layout, c.sends(r), c.sends(r), c.even), "direct bruck"),
-    "barrier": (lambda r, c: tuning.barrier(r, c.layout), "direct dissemination"),
-    "broadcast_object": (lambda r, c: tuning.broadcast_object(r, c.layout, c.root), "direct binomial"),
-    "all_gather_object": (lambda r, c: tuning.all_gather_object(r, c.layout), "direct"),
-    "gather_object": (lambda r, c: tuning.gather_object(r, c.layout, c.root), "direct"),
+    "all_reduce": (lambda r, c: tuning.all_reduce(r, hosts_of(c.layout), c.n, 4), "copy direct split doubling ring"),
+    "reduce": (lambda r, c: tuning.reduce(r, hosts_of(c.layout), c.n, 4, c.root), "copy direct split binomial chain"),
+    "reduce_scatter": (lambda r, c: tuning.reduce_scatter(r, hosts_of(c.layout), c.counts, 4), "copy direct halving"),
+    "broadcast": (lambda r, c: tuning.broadcast(r, hosts_of(c.layout), c.n, c.root), "direct binomial chain"),
+    "all_gather": (lambda r, c: tuning.all_gather(r, hosts_of(c.layout), c.counts), "direct bruck"),
+    "gather": (lambda r, c: tuning.gather(r, hosts_of(c.layout), c.counts, c.root), "direct binomial"),
+    "scatter": (lambda r, c: tuning.scatter(r, hosts_of(c.layout), c.counts, c.root), "direct binomial"),
+    "all_to_all": (
+        lambda r, c: tuning.all_to_all(r, hosts_of(c.layout), c.sends(r), c.sends(r), c.even),
+        "direct bruck",
+    ),
+    "barrier": (lambda r, c: tuning.barrier(r, hosts_of(c.layout)), "direct dissemination"),
+    "broadcast_object": (lambda r, c: tuning.broadcast_object(r, hosts_of(c.layout), c.root), "direct binomial"),
+    "all_gather_object": (lambda r, c: tuning.all_gather_object(r, hosts_of(c.layout)), "direct"),
+    "gather_object": (lambda r, c: tuning.gather_object(r, hosts_of(c.layout), c.root), "direct"),
 }
 
 
@@ -376,7 +379,7 @@ CHOICES = {
 def small_thresholds(monkeypatch):
     """So that short arrays cross every one."""
     for name, value in list(vars(tuning).items()):
-        if name.isupper() and isinstance(value, int) and value >= 512:
+        if name.isupper() and value >= 512:
             monkeypatch.setattr(tuning, name, max(1, value // 2048))
 
 
@@ -394,9 +397,12 @@ def test_every_choice_is_right_and_the_same_on_all_ranks(call, small_thresholds)
 
 
 NARROW_CHOICES = {
-    "all_reduce": (lambda r, c, narrow: tuning.all_reduce(r, c.layout, c.n, 2, narrow), "doubling pairwise"),
-    "reduce": (lambda r, c, narrow: tuning.reduce(r, c.layout, c.n, 2, c.root, narrow), "binomial chain"),
-    "reduce_scatter": (lambda r, c, narrow: tuning.reduce_scatter(r, c.layout, c.counts, 2, narrow), "direct"),
+    "all_reduce": (lambda r, c, narrow: tuning.all_reduce(r, hosts_of(c.layout), c.n, 2, narrow), "doubling pairwise"),
+    "reduce": (lambda r, c, narrow: tuning.reduce(r, hosts_of(c.layout), c.n, 2, c.root, narrow), "binomial chain"),
+    "reduce_scatter": (
+        lambda r, c, narrow: tuning.reduce_scatter(r, hosts_of(c.layout), c.counts, 2, narrow),
+        "direct",
+    ),
 }
 
 

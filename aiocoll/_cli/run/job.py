@@ -161,7 +161,7 @@ class Job:
         # Of ranks that end together, one that was killed is the likelier cause.
         for rank in sorted(ended, key=lambda rank: rank.process.returncode > 0):
             if rank.process.returncode and not self._ending():
-                self._replace(rank)
+                self._restart(rank)
             elif (
                 self._interrupt
                 and not self._killed
@@ -179,7 +179,7 @@ class Job:
                     return  # it has only just ended, and another SIGCHLD follows
                 os.waitpid(child.si_pid, 0)
 
-    def _replace(self, rank: RankProcess) -> None:
+    def _restart(self, rank: RankProcess) -> None:
         spare = self._restarts < self._max_restarts
         if spare and self._has_members():
             self._restarts += 1

@@ -4,9 +4,10 @@
 // from. Guarded by the group's lock.
 #pragma once
 
+#include <algorithm>
 #include <list>
 
-#include "core/op.h"
+#include "core/event_queue.h"
 
 namespace aiocoll {
 
@@ -16,26 +17,62 @@ using Parcel = std::vector<Bytes>;
 class Copier {
  public:
   // A small message may be copied on the spot, so that its op is not busy() afterwards. An empty one always is.
-  std::shared_ptr<Parcel> pack(Op& op);
-  void unpack(Op& op, std::shared_ptr<Parcel> parcel);
+  std::shared_ptr<Parcel> pack(Op& op) {
+    auto parcel = std::make_shared<Parcel>((op.message_size() + kSegment - 1) / kSegment);
+    begin({&op, parcel, true, 0, parcel->size()});
+    return parcel;
+  }
+
+  void unpack(Op& op, std::shared_ptr<Parcel> parcel) { begin({&op, parcel, false, 0, parcel->size()}); }
+
   // Turns a receive that is unpacking round, to put back what it has taken so far.
-  std::shared_ptr<Parcel> repack(Op& op);
+  std::shared_ptr<Parcel> repack(Op& op) {
+    Copy& copy = *places_.at(op.id);
+    copy.packing = true;
+    copy.end = std::exchange(copy.next, 0);
+    return copy.parcel;
+  }
+
   // Copies one segment. Returns an op that has thereby finished, or null.
-  Op* advance();
-  void reset();
+  Op* advance() {
+    Op& op = *queue_.front().op;
+    if (!queue_.front().step()) return nullptr;
+    queue_.pop_front();
+    places_.erase(op.id);
+    return &op;
+  }
+
+  void reset() {
+    places_.clear();
+    queue_.clear();
+  }
 
   bool busy() const { return !queue_.empty(); }
   bool busy(const Op& op) const { return places_.contains(op.id); }
 
  private:
+  static constexpr size_t kSegment = 64 << 10;
+
   struct Copy {
     Op* op;
     std::shared_ptr<Parcel> parcel;
     bool packing;
     size_t next, end;  // segments
-    bool step();
+    // Says whether the copy is complete.
+    bool step() {
+      if (next == end) return true;
+      Bytes& segment = (*parcel)[next];
+      const Region part = op->message_part(next * kSegment, std::min(kSegment, op->message_size() - next * kSegment));
+      packing ? part.read(segment.at_least(part.size)) : part.write(std::exchange(segment, {}).data());
+      return ++next == end;
+    }
   };
-  void begin(Copy copy);
+
+  void begin(Copy copy) {
+    if (copy.end <= (busy() ? 0 : 1) && copy.step()) return;
+    const uint64_t id = copy.op->id;
+    places_.emplace(id, queue_.insert(queue_.end(), std::move(copy)));
+  }
 
   std::list<Copy> queue_;
   std::map<uint64_t, std::list<Copy>::iterator> places_;  // by op

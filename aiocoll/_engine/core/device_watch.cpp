@@ -3,7 +3,6 @@
 #include <sys/prctl.h>
 
 namespace aiocoll {
-namespace {
 
 constexpr int kNotReady = 600;  // CUDA_ERROR_NOT_READY
 // After spinning, it sleeps for a share of what it has waited: so it is late by that share at most.
@@ -12,8 +11,6 @@ constexpr double kShare = 1.0 / 16;
 // It also sleeps this long for each call that is queued behind the first, so that several are confirmed together. Calls
 // pile up only if they take longer to run than to launch, which is about this long, so the GPU does not run dry.
 constexpr Seconds kPausePerCall = 25e-6;
-
-}  // namespace
 
 std::vector<StreamProgress> watch_device(EventQueue& queue, EventQuery query,
                                          const std::vector<std::vector<uintptr_t>>& streams, Seconds time) {

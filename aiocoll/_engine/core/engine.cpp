@@ -9,12 +9,9 @@
 #include <cmath>
 
 namespace aiocoll {
-namespace {
 
 // How often a thread that is busy moving data looks at the control channels.
 constexpr Seconds kListenEvery = 250e-6;
-
-}  // namespace
 
 Engine::Engine()
     : epoll_(checked(epoll_create1(EPOLL_CLOEXEC), "epoll_create1")),

@@ -1,6 +1,8 @@
 // How the engine's news reaches Python: the ends of calls, calls that a backend may run, and what befalls a group.
 #pragma once
 
+#include <sys/eventfd.h>
+
 #include <condition_variable>
 #include <optional>
 
@@ -38,18 +40,66 @@ struct Event {
 // Any thread may push. One reader takes events, woken through a descriptor or by waiting.
 class EventQueue {
  public:
-  int fd();
-  void close();
-  void push(Event event);
-  bool wait(Seconds time);
-  std::vector<Event> take();
+  int fd() {
+    std::lock_guard lock(mutex_);
+    if (!bell_) bell_ = Fd(checked(eventfd(!events_.empty(), EFD_CLOEXEC | EFD_NONBLOCK), "eventfd"));
+    return bell_.get();
+  }
+
+  void close() {
+    std::lock_guard lock(mutex_);
+    bell_ = Fd();
+  }
+
+  void push(Event event) {
+    std::unique_lock lock(mutex_);
+    if (event.receive) receives_.emplace_hint(receives_.end(), event.id, events_.size());
+    events_.push_back(std::move(event));
+    if (events_.size() > 1) return;  // one wake-up serves all that pile up
+    const int bell = bell_.get();
+    lock.unlock();
+    if (bell >= 0) eventfd_write(bell, 1);
+    arrived_.notify_one();
+  }
+
+  bool wait(Seconds time) {
+    std::unique_lock lock(mutex_);
+    if (time <= 0) return !events_.empty();
+    return arrived_.wait_for(lock, std::chrono::duration<Seconds>(time), [&] { return !events_.empty(); });
+  }
+
+  std::vector<Event> take() {
+    std::lock_guard lock(mutex_);
+    receives_.clear();
+    if (eventfd_t count; bell_) eventfd_read(bell_.get(), &count);
+    return std::exchange(events_, {});
+  }
+
   // Takes back the event of a receive that has succeeded, if it is still here.
-  std::optional<Event> recall(uint64_t id);
+  std::optional<Event> recall(uint64_t id) {
+    std::lock_guard lock(mutex_);
+    const auto found = receives_.extract(id);
+    if (!found) return {};
+    return std::exchange(events_[found.mapped()], Event::blank());
+  }
 
   // On a backend's queue. An op that is handed over arrives at once or, if it is ordered, in its turn.
-  uint64_t propose(const Op& op);
-  void hand_over(const Op& op);
-  void withdraw(const Op& op);
+  uint64_t propose(const Op& op) {
+    std::lock_guard lock(order_mutex_);
+    return order_.propose(op.id, op.call->stream);
+  }
+
+  void hand_over(const Op& op) {
+    if (!op.call->ordered) return push({Event::kReady, op.id});
+    std::lock_guard lock(order_mutex_);
+    for (uint64_t id : order_.decide(op.id, op.launch_time)) push({Event::kReady, id});
+  }
+
+  void withdraw(const Op& op) {
+    std::lock_guard lock(order_mutex_);
+    push({Event::kWithdrawn, op.id});
+    for (uint64_t id : order_.withdraw(op.id)) push({Event::kReady, id});
+  }
 
  private:
   std::mutex order_mutex_;  // taken before the other
@@ -60,5 +110,7 @@ class EventQueue {
   std::map<uint64_t, size_t> receives_;  // where their events are
   Fd bell_;
 };
+
+inline void Op::propose() { launch_time = std::max(launch_time, backend->propose(*this)); }
 
 }  // namespace aiocoll

@@ -17,35 +17,119 @@ class Faults {
   bool diagnosing() const { return diagnosis_ends_ != kNever; }
   Seconds diagnosis_ends() const { return diagnosis_ends_; }
   std::shared_ptr<const Fault> fault() const { return diagnosing() ? nullptr : fault_; }
-  Status status_of(int rank);
-  void flag_at(volatile int* flag);
+
+  Status status_of(int rank) {
+    if (rank == peers_.rank) return scheduler_.status(nullptr);
+    Status status = peers_.status(rank);
+    if (unanswered_.contains(rank) && status.presence == Presence::kPresent) status.presence = Presence::kUnanswered;
+    return status;
+  }
+
+  void flag_at(volatile int* flag) {
+    flag_ = flag;
+    if (fault_) *flag = 1;
+  }
 
   // Whatever goes wrong while data moves breaks the group, and never the thread.
   void guarded(auto action) {
     try {
       action();
-    } catch (...) {
-      break_for_exception();
+    } catch (const Mismatch& found) {
+      mismatch({found.seq}, scheduler_.find({found.seq}), -1);
+    } catch (const MailMismatch& found) {
+      mismatch({0, found.signature}, found.receive, found.receive->peer);
+    } catch (const std::bad_alloc&) {
+      break_with("it ran out of memory");
+    } catch (const std::exception& error) {
+      break_with(error.what());
     }
   }
+
   // A receive that has not begun ends alone. Any other op breaks the group.
-  void give_up(Op& op, Fault::Kind kind);
+  void give_up(Op& op, Fault::Kind kind) {
+    Mailbox& mailbox = scheduler_.mailbox();
+    // A copy within this rank waits for nobody, so it is left to finish. A receive can still give its message back.
+    if (mailbox.copying(op)) {
+      ops_.clear_deadline(op);
+      if (kind == Fault::kCancel && op.call->kind == Call::kReceive && !op.returning)
+        guarded([&] { mailbox.put_back(op); });
+      return;
+    }
+    if (mailbox.withdraw(op)) return ops_.end(op, kind == Fault::kTimeout ? Event::kExpired : Event::kWithdrawn);
+    op.at_fault = true;
+    diagnose({kind, peers_.rank, describe(&op), op.timeout, {}, {scheduler_.status(&op)}}, {op.seq}, op.peer);
+  }
+
   // These three do nothing unless the group is working.
-  void break_for(int lost, int origin);
-  void break_with(std::string reason);
-  void adopt(Fault fault);
+  void break_for(int lost, int origin) {
+    if (working()) adopt({Fault::kLost, origin, describe(scheduler_.first_collective()), 0, {}, {status_of(lost)}});
+  }
+
+  void break_with(std::string reason) {
+    if (!working()) return;
+    halt({Fault::kAbort, peers_.rank, {}, 0, std::move(reason), {}});
+    conclude();
+  }
+
+  void adopt(Fault fault) {
+    if (!working()) return;
+    halt(std::move(fault));
+    settle();
+  }
 
   // The peer has answered the diagnosis, or never will.
-  void stop_asking(int peer);
-  void conclude();
-  void tell_peers();
+  void stop_asking(int peer) {
+    if (unanswered_.erase(peer) && unanswered_.empty()) conclude();
+  }
+
+  void conclude() {
+    for (int peer = 0; diagnosing() && peer < peers_.size; ++peer) {
+      if (peer != peers_.rank && (fault_->call.seq || peer == fault_->call.peer))
+        fault_->statuses.push_back(status_of(peer));
+    }
+    diagnosis_ends_ = kNever;
+    unanswered_.clear();
+    tell_peers();
+    settle();
+  }
+
+  void tell_peers() {
+    if (fault_ && !std::exchange(told_, true)) peers_.tell_all(Frame::kFault, encode(*fault_));
+  }
 
  private:
-  void break_for_exception();
-  void mismatch(CallId call, const Record* own, int peer);
-  void diagnose(Fault fault, CallId call, int peer);
-  void halt(Fault fault);
-  void settle();
+  static constexpr Seconds kDiagnosisTime = 0.07;
+
+  void mismatch(CallId call, const Record* own, int peer) {
+    if (!working()) return;
+    Fault fault{Fault::kMismatch, peers_.rank, describe(own), 0, {}, {scheduler_.status(own)}};
+    fault.call.seq = call.seq;
+    diagnose(std::move(fault), call, peer);
+  }
+
+  // Asks one peer, or with -1 all of them, what it called. Their engines answer, so no GIL is needed.
+  void diagnose(Fault fault, CallId call, int only) {
+    halt(std::move(fault));
+    diagnosis_ends_ = now() + kDiagnosisTime;
+    for (int peer = 0; peer < peers_.size; ++peer) {
+      if (peer == peers_.rank || (only >= 0 && peer != only) || peers_.presence(peer) != Presence::kPresent) continue;
+      peers_.post(peer, Frame::kQuery, encode(call));
+      unanswered_.insert(peer);
+    }
+    if (unanswered_.empty()) conclude();
+  }
+
+  void halt(Fault fault) {
+    fault_ = std::make_shared<Fault>(std::move(fault));
+    if (flag_) *flag_ = 1;
+    scheduler_.halt();
+    ops_.clear_deadlines();
+  }
+
+  void settle() {
+    on_broken_();
+    ops_.end_if(Event::kFailed, [](const Op& op) { return !op.ready || op.released; });
+  }
 
   OpTable& ops_;
   Peers& peers_;

@@ -29,7 +29,11 @@ struct Record {
 };
 
 // As another rank is told of it. `record` may be null.
-CallInfo describe(const Record* record);
+inline CallInfo describe(const Record* record) {
+  if (!record) return {};
+  const auto& [seq, peer, label, site, started, ended, failed] = *record;
+  return {seq, label->signature, peer, label->summary, site.file ? *site.file : "", site.line, now() - started};
+}
 
 // Python keeps the arrays alive until it has taken the op's last event.
 struct Op : Record {

@@ -1,6 +1,7 @@
 // A group's ops from start to end, with their deadlines, and the record of those that have ended.
 #pragma once
 
+#include <algorithm>
 #include <set>
 
 #include "core/event_queue.h"
@@ -14,11 +15,40 @@ struct OpCounts {
 
 class OpTable {
  public:
-  Op& add(std::unique_ptr<Op> op);
+  Op& add(std::unique_ptr<Op> op) {
+    const uint64_t id = op->id;
+    Op& added = *live_.emplace_hint(live_.end(), id, std::move(op))->second;
+    ++counts_.started;
+    return added;
+  }
+
   // Takes back a receive whose success still waits in `queue`, or gives null.
-  Op* revive(uint64_t id, const std::shared_ptr<EventQueue>& queue);
+  Op* revive(uint64_t id, const std::shared_ptr<EventQueue>& queue) {
+    std::optional<Event> event = queue->recall(id);
+    if (!event) return nullptr;
+    Op& op = *live_.emplace(id, std::move(event->receive)).first->second;
+    op.queue = queue;
+    op.blobs = std::move(event->blobs);
+    return &op;
+  }
+
   // Nothing else in the group may point to the op or to its arrays by now.
-  void end(Op& op, Event::Kind kind);
+  void end(Op& op, Event::Kind kind) {
+    std::unique_ptr<Op> owned = std::move(live_.extract(op.id).mapped());
+    if (op.ended == kNever) record(op, kind);  // one that puts its message back may have ended before
+    if (op.backend && !op.ready) op.backend->withdraw(op);
+    const bool succeeded = kind == Event::kDone;
+    if (attempting(op) && succeeded && op.blobs.empty() && !op.announced) {
+      attempting_ = 0;
+      return;
+    }
+    clear_deadline(op);
+    const std::shared_ptr<EventQueue> queue = std::move(op.queue);
+    Event event{kind, op.id, -1, succeeded ? std::move(op.blobs) : Blobs{}, op.at_fault};
+    if (succeeded && op.call->kind == Call::kReceive && !op.backend) event.receive = std::move(owned);
+    queue->push(std::move(event));
+  }
+
   void end_if(Event::Kind kind, auto chosen) {
     for (auto at = live_.begin(); at != live_.end();) {
       if (Op& op = *(at++)->second; chosen(op)) end(op, kind);
@@ -37,17 +67,54 @@ class OpTable {
   Op* overdue(Seconds time) const { return next_deadline() <= time ? live(deadlines_.begin()->second) : nullptr; }
 
   // These give null if there is none. The last two look among the ops that have ended too.
-  Op* live(uint64_t id) const;
+  Op* live(uint64_t id) const {
+    const auto found = live_.find(id);
+    return found == live_.end() ? nullptr : found->second.get();
+  }
+
   const Op* oldest() const { return live_.empty() ? nullptr : live_.begin()->second.get(); }
-  const Record* latest() const;
-  const Record* find(CallId call) const;
+
+  const Record* latest() const {
+    const Record* ended = recorded_ ? &history_[(recorded_ - 1) % kHistory] : nullptr;
+    const Record* live = live_.empty() ? nullptr : live_.rbegin()->second.get();
+    return live && (!ended || live->started > ended->started) ? live : ended;
+  }
+
+  const Record* find(CallId call) const {
+    const auto fits = [&](const Record& record) {
+      return record.seq == call.seq && (call.seq || record.label->signature == call.signature);
+    };
+    for (size_t back = 1; back <= history_.size(); ++back) {
+      if (const Record& record = history_[(recorded_ - back) % kHistory]; fits(record)) return &record;
+    }
+    const auto found = std::ranges::find_if(live_, [&](auto& entry) { return fits(*entry.second); });
+    return found == live_.end() ? nullptr : found->second.get();
+  }
 
   bool empty() const { return live_.empty(); }
-  std::vector<Record> history() const;
-  OpCounts counts() const;
+
+  std::vector<Record> history() const {
+    std::vector<Record> records = history_;
+    for (const auto& [id, op] : live_) {
+      if (op->ended == kNever) records.push_back(*op);
+    }
+    std::ranges::sort(records, {}, &Record::started);
+    return records;
+  }
+
+  OpCounts counts() const { return {counts_.started, counts_.completed, counts_.failed, live_.size(), counts_.busy}; }
 
  private:
-  void record(Op& op, Event::Kind kind);
+  static constexpr size_t kHistory = 1024;
+
+  void record(Op& op, Event::Kind kind) {
+    op.ended = now();
+    op.failed = kind != Event::kDone;
+    ++(op.failed ? counts_.failed : counts_.completed);
+    counts_.busy += op.ended - op.started;
+    if (history_.size() < kHistory) history_.emplace_back();
+    history_[recorded_++ % kHistory] = op;
+  }
 
   std::map<uint64_t, std::unique_ptr<Op>> live_;
   std::set<std::pair<Seconds, uint64_t>> deadlines_;

@@ -5,15 +5,12 @@
 #include "kernels/float_mode.h"
 
 namespace aiocoll {
-namespace {
 
 // Up to this size, a copy out of staging costs less than a second system call.
 constexpr size_t kReadWithHeader = 16 << 10;
 constexpr size_t kSmallestPart = 8 << 10;  // a multiple of every element's size
 constexpr size_t kSnapshotStep = 256 << 10;
 constexpr size_t kScratchKept = 4 << 20;
-
-}  // namespace
 
 void Runner::begin(Op& op) {
   op_ = &op;

@@ -1,7 +1,7 @@
 // Runs one collective's stages over the links, by the rules in plan.py. Guarded by the group's lock.
 #pragma once
 
-#include "core/op.h"
+#include "core/event_queue.h"
 #include "links/links.h"
 
 namespace aiocoll {

@@ -1,6 +1,8 @@
 // A group's links for one purpose: one to each peer, of whatever kind. Guarded by the group's lock.
 #pragma once
 
+#include <algorithm>
+
 #include "links/link.h"
 
 namespace aiocoll {
@@ -14,21 +16,70 @@ class Links {
  public:
   // Takes the transports that are for `purpose`.
   Links(Purpose purpose, size_t size, std::vector<Transports>& transports, TrafficByTransport& traffic,
-        std::function<void(int)> wake);
-  void close();
+        std::function<void(int)> wake)
+      : activity_{0, std::move(wake)}, routes_(size) {
+    for (auto& [name, by_purpose] : transports) {
+      Traffic& counted = traffic[name];
+      if (!by_purpose[purpose]) continue;
+      Transport& transport = *transports_.emplace_back(std::move(by_purpose[purpose]));
+      transport.report_to(activity_);
+      for (const auto& [peer, link] : transport.links()) routes_.at(peer) = {link.get(), &transport, &counted};
+    }
+  }
+
+  void close() {
+    routes_.clear();
+    transports_.clear();
+  }
 
   // These are as in link.h, but receive() also releases.
-  bool send(std::span<const int> peers, const Header& header, const Region& region, bool steady = false);
+  bool send(std::span<const int> peers, const Header& header, const Region& region, bool steady = false) {
+    const auto& [link, transport, traffic] = routes_[peers[0]];
+    if (!(peers.size() == 1 ? link->send(header, region, steady) : transport->multicast(peers, header, region))) {
+      return false;
+    }
+    ++activity_.progress;
+    traffic->sent += region.size;
+    return true;
+  }
+
   const Header* peek(int peer, size_t ahead) { return routes_[peer].link->peek(ahead); }
   const char* payload(int peer) { return routes_[peer].link->payload(); }
-  bool receive(int peer, const Region& region);
-  void release(int peer);
+
+  bool receive(int peer, const Region& region) {
+    if (!routes_[peer].link->receive(region)) return false;
+    release(peer);
+    return true;
+  }
+
+  void release(int peer) {
+    ++activity_.progress;
+    routes_[peer].traffic->received += peek(peer, 0)->size;
+    routes_[peer].link->release();
+  }
+
   bool failed(int peer) const { return routes_[peer].link->failed(); }
   bool mid_message(int peer) const { return routes_[peer].link->mid_message(); }
   void forget(int peer) { routes_[peer].link->forget(); }
-  void watch(const std::vector<Wait>& waits, std::vector<pollfd>& fds) const;
-  std::vector<int> blockers(const std::vector<Wait>& waits);
-  bool loans_returned(std::vector<Wait>& waits);
+
+  void watch(const std::vector<Wait>& waits, std::vector<pollfd>& fds) const {
+    for (const Wait& wait : waits) routes_[wait.peer].link->watch(wait, fds);
+  }
+
+  std::vector<int> blockers(const std::vector<Wait>& waits) {
+    std::vector<int> peers;
+    for (const Wait& wait : waits) routes_[wait.peer].transport->add_blockers(wait, peers);
+    std::ranges::sort(peers);
+    peers.erase(std::unique(peers.begin(), peers.end()), peers.end());
+    return peers;
+  }
+
+  bool loans_returned(std::vector<Wait>& waits) {
+    bool all = true;
+    for (auto& each : transports_) all &= each->loans_returned(waits);
+    return all;
+  }
+
   // clang-format off
   void make_loans_good() { for (auto& each : transports_) each->make_loans_good(); }
   void recall_loans() { for (auto& each : transports_) each->recall_loans(); }

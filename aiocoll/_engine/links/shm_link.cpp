@@ -11,14 +11,11 @@
 #include "kernels/kernels.h"
 
 namespace aiocoll {
-namespace {
 
 // A file holds the outboxes, the spare, the notices, then the queues of each slot.
 constexpr size_t kSpareAt = kOutboxBytes[kCollectives] + kOutboxBytes[kMail];
 constexpr size_t kNoticesAt = kSpareAt + kLargestLoan;
 constexpr size_t kQueuesAt = kNoticesAt + kPurposes * sizeof(Notice);
-
-}  // namespace
 
 size_t SharedFile::size_for(size_t slots) { return kQueuesAt + slots * kPurposes * sizeof(CellQueue); }
 

@@ -51,8 +51,22 @@ struct Remainder {
 class TcpTransport final : public Transport {
  public:
   void add(int peer, Fd socket);
-  char* stage(Bytes& buffer, size_t size);
-  void give_back(Bytes& buffer);
+
+  char* stage(Bytes& buffer, size_t size) {
+    if (!buffer.data() && !pool_.empty()) {
+      buffer = std::move(pool_.back());
+      pool_.pop_back();
+    }
+    if (buffer.data() && buffer.size() >= size) return buffer.data();
+    Bytes larger(size);
+    if (buffer.size()) std::memcpy(larger.data(), buffer.data(), buffer.size());
+    buffer = std::move(larger);
+    return buffer.data();
+  }
+
+  void give_back(Bytes& buffer) {
+    if (buffer.data()) pool_.push_back(std::move(buffer));
+  }
 
  private:
   std::vector<Bytes> pool_;
@@ -62,11 +76,43 @@ class TcpLink final : public Link {
  public:
   TcpLink(TcpTransport& transport, Fd socket) : transport_(transport), socket_(std::move(socket)) {}
 
-  bool send(const Header& header, const Region& region, bool) override;
-  const Header* peek(size_t ahead) override;
-  const char* payload() override;
-  bool receive(const Region& region) override;
-  void release() override;
+  bool send(const Header& plain, const Region& region, bool) override {
+    const Framed header{plain, {}};
+    if (!region.data && region.size && !outgoing_.data()) region.read(transport_.stage(outgoing_, region.size));
+    Remainder rest(header, region.data ? region.data : outgoing_.data(), region.size, sent_);
+    sent_ += account(rest.send_to(fd()));
+    if (sent_ < sizeof header + region.size) return false;
+    sent_ = 0;
+    transport_.give_back(outgoing_);
+    return true;
+  }
+
+  const Header* peek(size_t ahead) override {
+    if (received_ < sizeof header_) {
+      Remainder rest(header_, ahead ? transport_.stage(incoming_, ahead) : nullptr, ahead, received_);
+      received_ += account(rest.receive_from(fd()));
+      if (received_ < sizeof header_) return nullptr;
+    }
+    if (header_.size > kMaxSegment) throw ProtocolError("a segment is too large");
+    return &header_;
+  }
+
+  const char* payload() override {
+    return fill(transport_.stage(incoming_, header_.size)) ? incoming_.data() : nullptr;
+  }
+
+  bool receive(const Region& region) override {
+    if (region.data && !incoming_.data()) return fill(region.data);
+    if (!payload()) return false;
+    region.write(incoming_.data());
+    return true;
+  }
+
+  void release() override {
+    received_ = 0;
+    transport_.give_back(incoming_);
+  }
+
   bool failed() const override { return failed_; }
   bool mid_message() const override { return received_ > 0; }
   void watch(const Wait& wait, std::vector<pollfd>& fds) const override {
@@ -76,8 +122,19 @@ class TcpLink final : public Link {
 
  private:
   int fd() const { return socket_.get(); }
-  size_t account(ssize_t result);
-  bool fill(char* payload);
+
+  size_t account(ssize_t result) {
+    if (result == 0 || (result < 0 && errno != EAGAIN && errno != EINTR)) failed_ = true;
+    const size_t bytes = std::max<ssize_t>(result, 0);
+    transport_.note_progress(bytes);
+    return bytes;
+  }
+
+  bool fill(char* payload) {
+    const size_t have = received_ - sizeof header_;
+    if (have < header_.size) received_ += account(recv(fd(), payload + have, header_.size - have, MSG_DONTWAIT));
+    return received_ >= sizeof header_ + header_.size;
+  }
 
   TcpTransport& transport_;
   Fd socket_;
@@ -88,70 +145,6 @@ class TcpLink final : public Link {
 };
 
 void TcpTransport::add(int peer, Fd socket) { links_[peer] = std::make_unique<TcpLink>(*this, std::move(socket)); }
-
-char* TcpTransport::stage(Bytes& buffer, size_t size) {
-  if (!buffer.data() && !pool_.empty()) {
-    buffer = std::move(pool_.back());
-    pool_.pop_back();
-  }
-  if (buffer.data() && buffer.size() >= size) return buffer.data();
-  Bytes larger(size);
-  if (buffer.size()) std::memcpy(larger.data(), buffer.data(), buffer.size());
-  buffer = std::move(larger);
-  return buffer.data();
-}
-
-void TcpTransport::give_back(Bytes& buffer) {
-  if (buffer.data()) pool_.push_back(std::move(buffer));
-}
-
-size_t TcpLink::account(ssize_t result) {
-  if (result == 0 || (result < 0 && errno != EAGAIN && errno != EINTR)) failed_ = true;
-  const size_t bytes = std::max<ssize_t>(result, 0);
-  transport_.note_progress(bytes);
-  return bytes;
-}
-
-bool TcpLink::send(const Header& plain, const Region& region, bool) {
-  const Framed header{plain, {}};
-  if (!region.data && region.size && !outgoing_.data()) region.read(transport_.stage(outgoing_, region.size));
-  Remainder rest(header, region.data ? region.data : outgoing_.data(), region.size, sent_);
-  sent_ += account(rest.send_to(fd()));
-  if (sent_ < sizeof header + region.size) return false;
-  sent_ = 0;
-  transport_.give_back(outgoing_);
-  return true;
-}
-
-const Header* TcpLink::peek(size_t ahead) {
-  if (received_ < sizeof header_) {
-    Remainder rest(header_, ahead ? transport_.stage(incoming_, ahead) : nullptr, ahead, received_);
-    received_ += account(rest.receive_from(fd()));
-    if (received_ < sizeof header_) return nullptr;
-  }
-  if (header_.size > kMaxSegment) throw ProtocolError("a segment is too large");
-  return &header_;
-}
-
-bool TcpLink::fill(char* payload) {
-  const size_t have = received_ - sizeof header_;
-  if (have < header_.size) received_ += account(recv(fd(), payload + have, header_.size - have, MSG_DONTWAIT));
-  return received_ >= sizeof header_ + header_.size;
-}
-
-const char* TcpLink::payload() { return fill(transport_.stage(incoming_, header_.size)) ? incoming_.data() : nullptr; }
-
-bool TcpLink::receive(const Region& region) {
-  if (region.data && !incoming_.data()) return fill(region.data);
-  if (!payload()) return false;
-  region.write(incoming_.data());
-  return true;
-}
-
-void TcpLink::release() {
-  received_ = 0;
-  transport_.give_back(incoming_);
-}
 
 }  // namespace
 

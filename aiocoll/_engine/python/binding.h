@@ -17,12 +17,6 @@ struct TransportsHandle {
   std::shared_ptr<Transports> transports;
 };
 
-template <class Enum>
-void bind_enum(nanobind::module_& module, const char* name, std::vector<std::pair<const char*, Enum>> members) {
-  nanobind::enum_<Enum> bound(module, name, nanobind::is_arithmetic());
-  for (const auto& [member, value] : members) bound.value(member, value);
-}
-
 void bind_call(nanobind::module_& module);
 void bind_links(nanobind::module_& module);
 

@@ -6,6 +6,7 @@
 #include <pthread.h>
 
 #include <ranges>
+#include <sstream>
 #include <unordered_map>
 
 #include "core/device_watch.h"
@@ -218,6 +219,20 @@ int valid_peer(GroupHandle& self, int peer) {
   return peer;
 }
 
+// `listed` is the members as they are written in the call. Python's name for Buffer::kLaunchTime is LAUNCH_TIME.
+template <class Enum>
+void bind_enum(nb::module_& module, const char* name, std::initializer_list<Enum> members, std::string listed) {
+  nb::enum_<Enum> bound(module, name, nb::is_arithmetic());
+  std::istringstream words(listed);
+  for (Enum member : members) {
+    std::string word, spelled;
+    std::getline(words, word, ',');
+    for (char c : word.substr(word.find_last_of(": ") + 2)) (spelled += std::isupper(c) ? "_" : "") += std::toupper(c);
+    bound.value(spelled.c_str() + 1, member);
+  }
+}
+#define BIND_ENUM(name, ...) bind_enum(module, name, {__VA_ARGS__}, #__VA_ARGS__)
+
 }  // namespace
 }  // namespace aiocoll
 
@@ -234,34 +249,16 @@ NB_MODULE(native, module) {
   });
   bind_call(module);
   bind_links(module);
-  bind_enum<Event::Kind>(module, "EventKind",
-                         {{"DONE", Event::kDone},
-                          {"FAILED", Event::kFailed},
-                          {"WITHDRAWN", Event::kWithdrawn},
-                          {"EXPIRED", Event::kExpired},
-                          {"CLOSED", Event::kClosed},
-                          {"READY", Event::kReady},
-                          {"BROKEN", Event::kBroken},
-                          {"NOTE", Event::kNote},
-                          {"GONE", Event::kGone}});
-  bind_enum<Presence>(module, "Presence",
-                      {{"PRESENT", Presence::kPresent},
-                       {"UNANSWERED", Presence::kUnanswered},
-                       {"LEFT", Presence::kLeft},
-                       {"DEAD", Presence::kDead},
-                       {"SILENT", Presence::kSilent},
-                       {"EXCLUDED", Presence::kExcluded}});
-  bind_enum<Fault::Kind>(module, "Cause",
-                         {{"TIMEOUT", Fault::kTimeout},
-                          {"CANCEL", Fault::kCancel},
-                          {"MISMATCH", Fault::kMismatch},
-                          {"LOST", Fault::kLost},
-                          {"ABORT", Fault::kAbort}});
-  // Plain integers, since they are on the path of every call.
-  const std::map<std::string, int> numbers{{"IN_PLACE", kInPlace},          {"SNAPSHOT", kSnapshot},
-                                           {"ONLY_IF_PLAIN", kOnlyIfPlain}, {"COMPUTED", kComputed},
-                                           {"FINISHED", kFinished},         {"NOT_PLAIN", kNotPlain}};
-  for (const auto& [name, value] : numbers) module.attr(name.c_str()) = value;
+  BIND_ENUM("CallKind", Call::kCollective, Call::kSend, Call::kReceive);
+  BIND_ENUM("TaskKind", Task::kSend, Task::kReceive, Task::kReduce, Task::kCopy);
+  BIND_ENUM("Buffer", Buffer::kIn, Buffer::kOut, Buffer::kScratch, Buffer::kWindow, Buffer::kBlob, Buffer::kLaunchTime);
+  BIND_ENUM("EventKind", Event::kDone, Event::kFailed, Event::kWithdrawn, Event::kExpired, Event::kClosed,
+            Event::kReady, Event::kBroken, Event::kNote, Event::kGone);
+  BIND_ENUM("Presence", Presence::kPresent, Presence::kUnanswered, Presence::kLeft, Presence::kDead, Presence::kSilent,
+            Presence::kExcluded);
+  BIND_ENUM("Cause", Fault::kTimeout, Fault::kCancel, Fault::kMismatch, Fault::kLost, Fault::kAbort);
+  BIND_ENUM("StartFlag", kInPlace, kSnapshot, kOnlyIfPlain, kComputed);
+  BIND_ENUM("Started", kFinished, kNotPlain);
 
   nb::class_<EventHandle>(module, "Event")
       .def_ro("entry", &EventHandle::entry)

@@ -120,18 +120,6 @@ Site call_site() {
 }
 
 void bind_call(nb::module_& module) {
-  bind_enum<Call::Kind>(module, "CallKind",
-                        {{"COLLECTIVE", Call::kCollective}, {"SEND", Call::kSend}, {"RECEIVE", Call::kReceive}});
-  bind_enum<Task::Kind>(
-      module, "TaskKind",
-      {{"SEND", Task::kSend}, {"RECEIVE", Task::kReceive}, {"REDUCE", Task::kReduce}, {"COPY", Task::kCopy}});
-  bind_enum<Buffer>(module, "Buffer",
-                    {{"IN", Buffer::kIn},
-                     {"OUT", Buffer::kOut},
-                     {"SCRATCH", Buffer::kScratch},
-                     {"WINDOW", Buffer::kWindow},
-                     {"BLOB", Buffer::kBlob},
-                     {"LAUNCH_TIME", Buffer::kLaunchTime}});
   nb::class_<CallHandle>(module, "Call")
       .def(
           "__init__",
