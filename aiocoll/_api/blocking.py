@@ -4,6 +4,8 @@ import asyncio
 import time
 from typing import Any
 
+import msgspec
+
 from .._engine import Event, EventQueue
 from .request import Request
 from .signatures import BlockingCalls
@@ -12,13 +14,8 @@ SIGNAL_CHECK = 0.05  # Python handles Ctrl-C only between waits
 CANCEL_PATIENCE = 6.0  # longer than a cancelled call can take to end
 
 
-class _BlockingWaiter:
-    """For one call."""
-
-    __slots__ = ("events",)
-
-    def __init__(self) -> None:
-        self.events = EventQueue()
+class _BlockingWaiter(msgspec.Struct):  # which is made faster than a plain class
+    events: EventQueue = msgspec.field(default_factory=EventQueue)
 
     def ended(self, value: Any, error: Exception | None) -> Any:
         if error is None:

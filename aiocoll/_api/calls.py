@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from numpy import ndarray
 
 from .._base.values import DEFAULT, integer
-from .._engine import COMPUTED, IN_PLACE, ONLY_IF_PLAIN, SNAPSHOT
+from .._engine import IN_PLACE, ONLY_IF_PLAIN, SNAPSHOT
 from .._model import collectives, objects
 from .._model.arrays import Array, as_array, empty_like, form_of, plain_gpu_kind, result_of, wire_view
 from .._model.collectives import Collective
@@ -27,7 +27,7 @@ from .._model.operands import (
 )
 from .._model.spec import VARIES, Shape, Spec
 from .dispatcher import Dispatcher
-from .request import NEEDS_CHECKS, R, Starter, Timeout
+from .request import COMPUTED, NEEDS_CHECKS, R, Starter, Timeout
 
 Counts: TypeAlias = Sequence[int] | ndarray[Any, Any] | None
 

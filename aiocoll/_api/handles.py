@@ -55,7 +55,8 @@ class Handle:
         """Whether it has ended. The thread that finds it usable runs the callbacks."""
         if not self.done:
             for end in self.events.take(wait):
-                self.ended(*end.entry.outcome(end, self._patience))
+                assert self._request is not None
+                self.ended(*self._request.outcome(end, self._patience))
                 self.events.interrupt()  # another thread may be waiting too
             if self._callbacks and self.usable:
                 self._call_back()

@@ -8,7 +8,7 @@ import msgspec
 from .._backends.job import Job
 from .._base import log
 from .._base.values import DEFAULT, Default, Duration, seconds
-from .._engine import COMPUTED, FINISHED, NOT_PLAIN, CallKind, Cause, Event, EventKind, EventQueue
+from .._engine import FINISHED, NOT_PLAIN, CallKind, Cause, Event, EventKind, EventQueue, StartFlag
 from .._model.pins import Pins, pin
 from .._plans.program import Program
 from ..errors import AbortedError
@@ -17,11 +17,12 @@ from .dispatcher import Dispatcher
 R = TypeVar("R", covariant=True)
 Timeout: TypeAlias = Duration | Default
 
+COMPUTED = 2 * max(StartFlag)  # a flag beside the engine's: `result` is a function of the blobs received
 # What `_start` returns when a shortcut meets arrays that need the full checks.
 NEEDS_CHECKS: Any = object()
 
 
-class Request(msgspec.Struct, eq=False):  # a Struct, since a plain class takes several times as long to make
+class Request(msgspec.Struct, eq=False):
     """A call in flight. It keeps its arrays alive, and its group open."""
 
     dispatcher: Dispatcher
@@ -31,7 +32,7 @@ class Request(msgspec.Struct, eq=False):  # a Struct, since a plain class takes 
     flags: int
     result: Any
     events: EventQueue  # where its end will come
-    id: int = 0
+    id: int
     pins: Pins | None = None
     moved: Exception | None = None  # if its memory was taken away in spite of the pins
 
@@ -59,12 +60,7 @@ class Request(msgspec.Struct, eq=False):  # a Struct, since a plain class takes 
         local, spec = self.dispatcher.local, self.program.spec
         self._clear_up(end)
         if end.kind is EventKind.DONE:
-            if self.moved:
-                return None, self.moved
-            try:
-                return self.result(end.detail) if self.flags & COMPUTED else self.result, None
-            except Exception as error:  # such as an object that this rank cannot decode
-                return None, error.with_traceback(None)
+            return (None, self.moved) if self.moved else _value(self.result, self.flags, end.detail)
         if end.kind is EventKind.FAILED:
             if isinstance(end.detail, Exception):
                 return None, end.detail
@@ -98,6 +94,13 @@ class Request(msgspec.Struct, eq=False):  # a Struct, since a plain class takes 
             self.dispatcher.local.core.rematch(self.program.call)
 
 
+def _value(result: Any, flags: int, blobs: Any) -> tuple[Any, Exception | None]:
+    try:
+        return result(blobs) if flags & COMPUTED else result, None
+    except Exception as error:  # such as an object that this rank cannot decode
+        return None, error.with_traceback(None)
+
+
 def _log_line(line: str) -> None:
     with contextlib.suppress(Exception):  # a log handler that fails must not hide the call's own error
         log.error("%s", line)
@@ -126,18 +129,15 @@ class Starter(Generic[R]):
     def _start(self, program: Program, source: Any, target: Any, flags: int, timeout: Timeout, result: Any) -> R:
         limit = self._op_timeout if timeout is DEFAULT else seconds(timeout, "timeout")
         waiter = self._waiter()
-        events = waiter.events
-        request = Request(self._dispatcher, program, source, target, flags, result, events)
         try:
-            id = self._core.start(program[0], source, target, flags, limit, events, request)
+            id = self._core.start(program[0], source, target, flags, limit, waiter.events)
         except RuntimeError:
             if not self._dispatcher.local.recovered:
                 raise
         else:
             if id == FINISHED:
-                return waiter.ended(result, None)
+                return waiter.ended(*_value(result, flags, None)) if flags & COMPUTED else waiter.ended(result, None)
             if id == NOT_PLAIN:
                 return NEEDS_CHECKS  # type: ignore[no-any-return]
-            request.id = id
-            return waiter.track(request)
+            return waiter.track(Request(self._dispatcher, program, source, target, flags, result, waiter.events, id))
         return waiter.ended(None, self._dispatcher.local.faults.error())

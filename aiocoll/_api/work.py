@@ -31,11 +31,7 @@ class Work(asyncio.Future[T]):
             self._request.cancel()
         return True
 
-    def _settle(self, end: Event) -> None:
-        request, self._request = end.entry, None
-        request.unpin()
-        if self.done():  # by its user, or by a delivery that was interrupted
-            return
+    def _settle(self, request: Request, end: Event) -> None:
         try:
             if self._cancelling:
                 super().cancel(request.abandon(end) or self._message)
@@ -82,8 +78,12 @@ class LoopWaiter:
         try:
             ends += self.events.take(0)
             while ends:
-                if work := self._pending.get(ends[0].id):  # there is none if Ctrl-C came just as the call started
-                    work._settle(ends[0])
+                # There is none if Ctrl-C came just as the call started.
+                if (work := self._pending.get(ends[0].id)) and (request := work._request):
+                    request.unpin()
+                    if not work.done():  # by its user, or by a delivery that was interrupted
+                        work._settle(request, ends[0])
+                    work._request = None
                 self._pending.pop(ends.popleft().id, None)
         finally:
             if ends:  # Ctrl-C came between them, and the loop may run on

@@ -9,7 +9,7 @@ Buffer = enum.IntEnum("Buffer", "IN OUT SCRATCH WINDOW BLOB LAUNCH_TIME")
 EventKind = enum.IntEnum("EventKind", "DONE FAILED WITHDRAWN EXPIRED CLOSED READY BROKEN NOTE GONE")
 Presence = enum.IntEnum("Presence", "PRESENT UNANSWERED LEFT DEAD SILENT EXCLUDED")
 Cause = enum.IntEnum("Cause", "TIMEOUT CANCEL MISMATCH LOST ABORT")
-StartFlag = enum.IntEnum("StartFlag", "IN_PLACE SNAPSHOT ONLY_IF_PLAIN COMPUTED")
+StartFlag = enum.IntEnum("StartFlag", "IN_PLACE SNAPSHOT ONLY_IF_PLAIN")
 Started = enum.IntEnum("Started", "FINISHED NOT_PLAIN")
 
 @final
@@ -74,7 +74,7 @@ class Call:
 
 @final
 class Event:
-    entry: Any  # as it was given when the call was started, or the group opened
+    entry: Any  # what `open_group` was given; on a backend's queue, a weak reference to the job
     id: int
     kind: EventKind
     peer: int
@@ -127,15 +127,12 @@ class Engine:
 
 @final
 class Group:
-    def start(
-        self, call: Call, source: Any, target: Any, flags: int, timeout: float, to: EventQueue, entry: Any, /
-    ) -> int:
-        """The op's id if events follow, or else a `Started`. The engine holds no array: `entry` must.
+    def start(self, call: Call, source: Any, target: Any, flags: int, timeout: float, to: EventQueue, /) -> int:
+        """The op's id if events follow, or else a `Started`. Until the last is taken, `to` keeps the arrays alive.
 
         Flags: IN_PLACE makes the target the source too; SNAPSHOT copies the source aside first; ONLY_IF_PLAIN starts
-        nothing unless the arrays are as `is_plain` wants them; COMPUTED asks for an event in any case.
-
-        For an offloaded call `source` is the job, and `target` is ignored. The job's queue gets a weak reference to it.
+        nothing unless the arrays are as `is_plain` wants them.
+        For an offloaded call `source` is the job, and `target` is ignored.
         """
 
     def cancel(self, id: int, queue: EventQueue, /) -> None:

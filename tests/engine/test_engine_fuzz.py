@@ -79,7 +79,7 @@ def test_garbage_from_a_peer_ends_calls_and_nothing_else(seed):
         )
         for program, (source, target) in zip(programs, arrays, strict=True):
             flags = _engine.IN_PLACE * (program.spec.name == "all_reduce")
-            pending += group.start(program.call, source, target, flags, 30.0, events, (source, target)) > 0
+            pending += group.start(program.call, source, target, flags, 30.0, events) > 0
         with contextlib.suppress(BrokenPipeError):
             theirs[0].send(damaged(rng, control_frame))
         theirs[0].shutdown(socket.SHUT_WR)

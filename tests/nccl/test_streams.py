@@ -161,7 +161,7 @@ async def launch_between_two_looks(group, cupy):
     job, called = GpuJob.__new__(GpuJob), []
     job.orders_streams = True
     op = Late(HandleCalls(group._dispatcher))
-    op.track(Request(group._dispatcher, None, job, None, 0, None, op.events))
+    op.track(Request(group._dispatcher, None, job, None, 0, None, op.events, 0))
     op.when_usable(lambda: called.append(True))
     assert op.poll_usable() and called
 

@@ -23,8 +23,8 @@ class Group {
  public:
   Group(Engine& engine, uint64_t id, std::shared_ptr<EventQueue> queue, GroupOptions options);
 
-  // From any thread; native.pyi says what each does. start() says whether the op succeeded with no event to follow.
-  bool start(std::unique_ptr<Op> op);
+  // From any thread; native.pyi says what each does. If no event is to follow, start() says when the op succeeded.
+  Seconds start(std::unique_ptr<Op> op);
   void cancel(uint64_t id, const std::shared_ptr<EventQueue>& queue);
   void reject(uint64_t id);
   void release(const std::vector<uint64_t>& ids);

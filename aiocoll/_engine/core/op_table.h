@@ -58,6 +58,7 @@ class OpTable {
   // A caller first tries to finish its op itself. If that succeeds, as end_attempt() says, no event follows.
   void begin_attempt(const Op& op) { attempting_ = op.id; }
   bool attempting(const Op& op) const { return op.id == attempting_; }
+  Seconds last_end() const { return history_[(recorded_ - 1) % kHistory].ended; }
   bool end_attempt() { return !std::exchange(attempting_, 0); }
 
   void set_deadline(const Op& op) { deadlines_.emplace(op.started + op.timeout, op.id); }

@@ -50,7 +50,7 @@ struct QueueHandle {
   Owned<EventQueue> queue{std::make_shared<EventQueue>()};
   // What each id stands for, arrays included. If the queue goes first these leak, for the engine may still use them.
   std::unordered_map<uint64_t, PyObject*> entries;
-  Seconds turned = now();
+  Seconds turned = kNever;  // when its loop last ran other tasks; without a loop, none are due
 };
 
 struct EngineHandle {
@@ -139,10 +139,10 @@ nb::list take(QueueHandle& self, Seconds time) {
 
 // What start() returns, if not an op's id.
 enum Started : int64_t { kFinished = 0, kNotPlain = -1 };
-enum Flags { kInPlace = 1, kSnapshot = 2, kOnlyIfPlain = 4, kComputed = 8 };
+enum Flags { kInPlace = 1, kSnapshot = 2, kOnlyIfPlain = 4 };
 
 int64_t start(GroupHandle& self, const CallHandle& call, nb::handle in, nb::handle out, int flags, Seconds timeout,
-              QueueHandle& queue, nb::handle entry) {
+              QueueHandle& queue) {
   Group& group = *self.group.get();
   auto op = std::make_unique<Op>();
   op->started = now();
@@ -168,12 +168,12 @@ int64_t start(GroupHandle& self, const CallHandle& call, nb::handle in, nb::hand
   // Awaiting a finished future does not yield, so now and then a call must end by an event, to let other tasks in. A
   // receive's event comes from the group, where cancelling can still undo it.
   const bool receive = op->call->kind == Call::kReceive;
-  op->announced = flags & kComputed || (receive && op->started - queue.turned > kLongestTurn);
-  if (group.start(std::move(op))) {
-    if (receive || now() - queue.turned <= kLongestTurn) return kFinished;
+  op->announced = receive && op->started - queue.turned > kLongestTurn;
+  if (const Seconds ended = group.start(std::move(op)); ended < kNever) {
+    if (receive || ended - queue.turned <= kLongestTurn) return kFinished;
     queue.queue->push({Event::kDone, id});
   }
-  queue.entries.emplace(id, entry.inc_ref().ptr());
+  queue.entries.emplace(id, (backend ? nb::make_tuple(in) : nb::make_tuple(in, out)).release().ptr());
   if (backend) backend->entries.emplace(id, job.release().ptr());
   return id;
 }
@@ -257,7 +257,7 @@ NB_MODULE(native, module) {
   BIND_ENUM("Presence", Presence::kPresent, Presence::kUnanswered, Presence::kLeft, Presence::kDead, Presence::kSilent,
             Presence::kExcluded);
   BIND_ENUM("Cause", Fault::kTimeout, Fault::kCancel, Fault::kMismatch, Fault::kLost, Fault::kAbort);
-  BIND_ENUM("StartFlag", kInPlace, kSnapshot, kOnlyIfPlain, kComputed);
+  BIND_ENUM("StartFlag", kInPlace, kSnapshot, kOnlyIfPlain);
   BIND_ENUM("Started", kFinished, kNotPlain);
 
   nb::class_<EventHandle>(module, "Event")
@@ -269,7 +269,7 @@ NB_MODULE(native, module) {
 
   nb::class_<QueueHandle>(module, "EventQueue")
       .def(nb::init())
-      .def("fileno", [](QueueHandle& self) { return self.queue->fd(); })
+      .def("fileno", [](QueueHandle& self) { return self.turned = now(), self.queue->fd(); })
       .def("wait", wait_for_events)
       .def("watch", watch)
       .def("take", take)
@@ -288,7 +288,7 @@ NB_MODULE(native, module) {
       .def("stop", [](EngineHandle& self) { self.engine->stop(); });
 
   nb::class_<GroupHandle>(module, "Group")
-      .def("start", start, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
+      .def("start", start, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
       .def("cancel",
            [](GroupHandle& self, uint64_t id, QueueHandle& queue) { self.group->cancel(id, queue.queue.get()); })
       .def("reject", [](GroupHandle& self, uint64_t id) { self.group->reject(id); })
