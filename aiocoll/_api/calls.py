@@ -69,9 +69,8 @@ class Calls(Starter[R]):
         return self._submit(spec, [], arrays.arrays, IN_PLACE, timeout, x, key)
 
     def _all_reduce_into(self, x: Any, op: str, out: Any, timeout: Timeout) -> R:
-        if (
-            started := self._again_into(key := _pair_key(collectives.ALL_REDUCE, op, x, out), x, out, timeout)
-        ) is not NEEDS_CHECKS:
+        key = _pair_key(collectives.ALL_REDUCE, op, x, out)
+        if (started := self._again_into(key, x, out, timeout)) is not NEEDS_CHECKS:
             return started
         inputs, outputs = bundle(x, "x"), bundle(out, "out")
         if inputs.keys != outputs.keys:

@@ -113,11 +113,9 @@ class Group(AwaitableCalls):
             except GroupError as error:
                 if isinstance(error, OpTimeoutError) and agreement.withdraw():
                     raise
-            return (
-                agreement.answer.result()
-                if agreement.answer.done()
-                else await self._on_control_loop(agreement.verdict())
-            )
+            if agreement.answer.done():
+                return agreement.answer.result()
+            return await self._on_control_loop(agreement.verdict())
         except asyncio.CancelledError:
             if not agreement.answer.done():
                 agreement.withdraw()

@@ -171,9 +171,8 @@ class HandleCalls(Calls[Handle]):
                 handle = self._pending.popleft()
             except IndexError:  # another thread sweeps too
                 return
-            if not handle.done and (
-                handle._callbacks or not handle.poll()
-            ):  # callbacks may start calls, so not within one
+            # Callbacks may start calls, so they must not run within one.
+            if not handle.done and (handle._callbacks or not handle.poll()):
                 self._pending.append(handle)
                 if not (most_unfinished := most_unfinished - 1):
                     return

@@ -78,9 +78,8 @@ class Event:
     id: int
     kind: EventKind
     peer: int
-    detail: (
-        Any  # blobs by number; or for FAILED whether this call broke the group, or an exception; for GONE a Presence
-    )
+    # Blobs by number. For FAILED, whether this call broke the group, or an exception. For GONE, a Presence.
+    detail: Any
 
 @final
 class EventQueue:

@@ -81,15 +81,15 @@ class Communicators:
         ranks = pair or range(context.size)
         index = ranks.index(context.rank)
         # Also the barrier before creation, which cannot be interrupted and so is entered only once all have come.
-        card = [device.place(), None if index else nccl.get_unique_id()]
-        cards = context.exchange(card, topic=f"nccl {pair or 'all'}", ranks=ranks)
-        refuse_shared_gpu(ranks, [tuple(place) for place, _ in cards])
+        own = [device.place(), None if index else nccl.get_unique_id()]
+        places, ids = zip(*context.exchange(own, topic=f"nccl {pair or 'all'}", ranks=ranks), strict=True)
+        refuse_shared_gpu(ranks, list(map(tuple, places)))
         failures: list[Exception] = []
 
         def create() -> None:
             try:
                 with device.current:
-                    made = Communicator(device, nccl.NcclCommunicator(len(ranks), cards[0][1], index), self._aborted)
+                    made = Communicator(device, nccl.NcclCommunicator(len(ranks), ids[0], index), self._aborted)
             except Exception as error:
                 self._aborted.wait(BLAME_PATIENCE)
                 with self._changed:

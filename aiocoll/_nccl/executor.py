@@ -158,10 +158,8 @@ class NcclExecutor(Executor):
         except Exception as raised:
             if (job := pipeline.calls[0].job()) is not None:
                 self._fail(job, raised)
-            job, finished = (
-                None,
-                len(pipeline.calls) if error else finished,
-            )  # after CUDA's error, nothing runs any more
+            # After CUDA's error, nothing runs any more.
+            job, finished = None, len(pipeline.calls) if error else finished
         if self._poisoner is not None and not self._core.working():
             self._poisoned |= any(job.followed for job in pipeline.jobs())
         ops = [self._retire(pipeline.calls.popleft()) for _ in range(finished)]

@@ -45,13 +45,8 @@ class Connector(contextlib.ExitStack):
         self, endpoint: Endpoint, credentials: Credentials, group: str, rank: int, peers: Sequence[Peer]
     ) -> None:
         super().__init__()
-        self._endpoint, self._credentials, self._group, self._rank, self._peers = (
-            endpoint,
-            credentials,
-            group,
-            rank,
-            peers,
-        )
+        self._endpoint, self._credentials = endpoint, credentials
+        self._group, self._rank, self._peers = group, rank, peers
         own = peers[rank].neighbourhood
         near = [other for other, each in enumerate(peers) if own and each.neighbourhood == own]
         self._slots = {other: slot for slot, other in enumerate(near)}

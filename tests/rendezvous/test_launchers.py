@@ -98,11 +98,11 @@ from control_support import a_peer
 async def main():
     target = find_job("env://", None, None, find_credentials())
     for round in range(3):
-        venue, cards = await meet(target, 60, lambda _: a_peer(port=round))
-        assert [card.port for card in cards] == [round, round]
+        job_store, peers = await meet(target, 60, lambda _: a_peer(port=round))
+        assert [peer.port for peer in peers] == [round, round]
         if os.environ.get("TORCHELASTIC_RESTART_COUNT") == "0" and round == 1:
             os._exit(1)
-        await venue.close()
+        await job_store.close()
     os.write(1, f"met as {{target.rank}}\\n".encode())
 
 asyncio.run(main())
@@ -136,5 +136,5 @@ def test_a_job_is_on_one_host_only_if_its_launcher_says_so(find, monkeypatch):
     assert not find({**one_node, **PLAIN, "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2"}).one_host
     for name, value in one_node.items():
         monkeypatch.setenv(name, value)
-    assert not find_job("tcp://a:1", 0, 4, None).one_host
-    assert find_job("env://", 0, 4, None).one_host
+    assert not find_job("tcp://a:1", 0, 4, find_credentials()).one_host
+    assert find_job("env://", 0, 4, find_credentials()).one_host

@@ -48,8 +48,8 @@ async def test_ranks_meet_in_any_order_and_bind_only_loopback(arrive, host, addr
     outcomes = await asyncio.gather(*(arrive(rank, 3, host=host) for rank in (2, 1, 0)))
     assert [place.hosting for place, _ in outcomes] == [False, False, True]
     assert len({place.store_id for place, _ in outcomes}) == 1
-    for _, cards in outcomes:
-        assert [(c.id, c.neighbourhood, c.address) for c in cards] == [(n, address, address) for n in range(3)]
+    for _, peers in outcomes:
+        assert [(c.id, c.neighbourhood, c.address) for c in peers] == [(n, address, address) for n in range(3)]
     assert len(await outcomes[0][0].store._client.roster()) == 3
 
 
@@ -62,19 +62,19 @@ async def test_the_hosts_own_name_works_when_it_resolves_to_loopback_or_not_at_a
 
     monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
     monkeypatch.setattr(socket, "gethostname", lambda: "Node7")
-    (_, cards), _ = await asyncio.gather(arrive(0, host="node7"), arrive(1, host="node7"))
-    assert [(card.neighbourhood, card.address) for card in cards] == [(None, HOST)] * 2
+    (_, peers), _ = await asyncio.gather(arrive(0, host="node7"), arrive(1, host="node7"))
+    assert [(peer.neighbourhood, peer.address) for peer in peers] == [(None, HOST)] * 2
 
 
 async def test_the_stores_host_advertises_the_address_by_which_others_reached_it(arrive, port, monkeypatch):
     for module in ("_rendezvous.meeting", "_store.server"):  # lets a second loopback address play the network's
         monkeypatch.setattr(f"aiocoll.{module}.is_loopback", lambda host: host == HOST)
     async with serve_store(None, port, "secret"):
-        (_, cards), _ = await asyncio.gather(arrive(0), arrive(1, host="127.0.0.2"))
-        assert (cards[0].neighbourhood, cards[0].address) == (None, "127.0.0.2")
-        place, card = await visit(JobAddress(HOST, port, -1, -1, Credentials("secret")), 30, lambda _: a_peer())
+        (_, peers), _ = await asyncio.gather(arrive(0), arrive(1, host="127.0.0.2"))
+        assert (peers[0].neighbourhood, peers[0].address) == (None, "127.0.0.2")
+        place, peer = await visit(JobAddress(HOST, port, -1, -1, Credentials("secret")), 30, lambda _: a_peer())
         await place.close()
-        assert card == a_peer(address="127.0.0.2", newcomer=True)
+        assert peer == a_peer(address="127.0.0.2", newcomer=True)
 
 
 async def test_aiocoll_interface_overrides_the_address(arrive, monkeypatch):
@@ -91,8 +91,8 @@ async def test_fifty_rounds_on_one_address_never_mix(arrive, port, separate):
     async def rank(number):
         rng = random.Random(number)
         for round in range(50):
-            place, cards = await arrive(number, port=round)
-            assert [card.port for card in cards] == [round, round]
+            place, peers = await arrive(number, port=round)
+            assert [peer.port for peer in peers] == [round, round]
             assert place.hosting == (number == 0 and not separate)
             await asyncio.sleep(rng.choice([0, 0, 0.02]))
             await place.close()
@@ -183,7 +183,7 @@ async def test_survivors_move_to_the_next_store_with_their_cards(arrive, port):
     await heir.host_next(HOST)
     await other.move(*heir.address)
     assert heir.hosting and other.store is store and other.store_id == heir.store_id != old_id
-    assert [card["id"] for card in await store._client.roster()] == [1, 2]
+    assert [peer["id"] for peer in await store._client.roster()] == [1, 2]
     heir.adopt_for_job(HOST)
     async with connect_store(HOST, port, "secret") as visitor:
         assert len(await visitor._client.roster()) == 2

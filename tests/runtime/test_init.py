@@ -142,10 +142,10 @@ async def test_strangers_disturb_neither_the_meeting_nor_the_job(port):
         async with aiocoll.serve_store("127.0.0.1", port, "t"), aiocoll.connect_store("127.0.0.1", port, "t") as store:
             pester(("127.0.0.1", port))
             groups = await open_all(f"tcp://127.0.0.1:{port}", 2, token="t")
-            cards = await store._client.roster()
-            assert [card["address"] for card in cards] == ["127.0.0.1"] * 2
-            for card in cards:
-                pester((card["address"], card["port"]))
+            peers = await store._client.roster()
+            assert [peer["address"] for peer in peers] == ["127.0.0.1"] * 2
+            for peer in peers:
+                pester((peer["address"], peer["port"]))
             await sum_and_close(await asyncio.gather(*(group.dup() for group in groups)))
             await sum_and_close(groups)
 

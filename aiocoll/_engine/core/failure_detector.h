@@ -32,7 +32,10 @@ class FailureDetector {
 
   void on_fault(Fault fault) {
     check_rank(fault.origin);
-    for (const Status& status : fault.statuses) check_rank(status.rank);
+    for (const Status& status : fault.statuses) {
+      check_rank(status.rank);
+      if (status.presence > Presence::kExcluded) throw ProtocolError("a presence is of no known kind");
+    }
     if (fault.kind > Fault::kAbort) throw ProtocolError("a fault is of no known kind");
     finish_what_has_come();
     faults_.adopt(std::move(fault));

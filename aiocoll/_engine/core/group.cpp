@@ -2,18 +2,16 @@
 
 #include <algorithm>
 
-#include "core/engine.h"
-
 namespace aiocoll {
 
 constexpr Seconds kLinger = 1;
 
-Group::Group(Engine& engine, uint64_t id, std::shared_ptr<EventQueue> queue, GroupOptions options)
+Group::Group(uint64_t id, std::shared_ptr<EventQueue> queue, GroupOptions options)
     : id(id),
       rank(options.rank),
       size(options.controls.size() + 1),
       spin(options.spin),
-      engine_(engine),
+      wake_engine_(std::move(options.wake)),
       queue_(std::move(queue)),
       peers_(rank, size),
       scheduler_(ops_, peers_, options.transports),
@@ -21,7 +19,7 @@ Group::Group(Engine& engine, uint64_t id, std::shared_ptr<EventQueue> queue, Gro
       detector_(peers_, scheduler_, faults_, options.timing, [this](int gone, Presence presence) {
         queue_->push({Event::kGone, this->id, gone, {}, static_cast<int>(presence)});
       }) {
-  for (auto& [peer, fd] : options.controls) peers_.connect(peer, std::move(fd), engine.epoll(), Engine::key(id, peer));
+  for (auto& [peer, fd] : options.controls) peers_.connect(peer, std::move(fd), options.epoll, key(id, peer));
 }
 
 Group::Visit::~Visit() {
@@ -29,7 +27,7 @@ Group::Visit::~Visit() {
   group.publish();
   const bool changed = group.busy() || group.next_timer() < timer;
   group.lock_.unlock();
-  if (changed) group.engine_.wake();
+  if (changed) group.wake_engine_();
 }
 
 // Tells the engine's thread, which reads without the lock, when this group next needs it.

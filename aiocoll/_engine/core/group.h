@@ -9,19 +9,20 @@
 
 namespace aiocoll {
 
-class Engine;
-
 struct GroupOptions {
   int rank;
   std::map<int, Fd> controls;  // each peer's control channel
   std::vector<Transports> transports;
   FailureDetector::Timing timing;
-  Seconds spin;  // how long to look for a peer's answer before sleeping
+  Seconds spin;                // how long to look for a peer's answer before sleeping
+  int epoll;                   // on which the engine's thread hears of the control channels, by Group::key
+  std::function<void()> wake;  // that thread
 };
 
 class Group {
  public:
-  Group(Engine& engine, uint64_t id, std::shared_ptr<EventQueue> queue, GroupOptions options);
+  Group(uint64_t id, std::shared_ptr<EventQueue> queue, GroupOptions options);
+  static uint64_t key(uint64_t group, int peer) { return group << 16 | peer; }
 
   // From any thread; native.pyi says what each does. If no event is to follow, start() says when the op succeeded.
   Seconds start(std::unique_ptr<Op> op);
@@ -74,7 +75,7 @@ class Group {
   FairLock lock_;
   std::atomic<bool> busy_{false};
   std::atomic<Seconds> next_timer_{0};
-  Engine& engine_;
+  const std::function<void()> wake_engine_;
   const std::shared_ptr<EventQueue> queue_;
   State state_ = State::kOpen;
   Seconds close_by_ = kNever;
