@@ -59,18 +59,18 @@ class Calls(Starter[R]):
         if type(x) is ndarray:
             key: Any = (op, x.dtype, x.shape)
             known = self._shortcuts.get(key)
-            if known and (started := self._start(known[0], None, x, _SHORTCUT, timeout, x)) is not NEEDS_CHECKS:
+            if known and (started := self._start(known.program, None, x, _SHORTCUT, timeout, x)) is not NEEDS_CHECKS:
                 return started
-        elif (started := self._again(key := _key(collectives.ALL_REDUCE, op, x), x, timeout, x)) is not NEEDS_CHECKS:
+        elif (started := self._repeat(key := _key(collectives.ALL_REDUCE, op, x), x, timeout, x)) is not NEEDS_CHECKS:
             return started
         arrays = bundle(x, "x")
         arrays = without_twins(arrays, check_outputs(arrays, "x"))
-        spec = _whole(collectives.ALL_REDUCE, arrays, op=reduction(op, arrays.arrays))
+        spec = _spec_of(collectives.ALL_REDUCE, arrays, op=reduction(op, arrays.arrays))
         return self._submit(spec, [], arrays.arrays, IN_PLACE, timeout, x, key)
 
     def _all_reduce_into(self, x: Any, op: str, out: Any, timeout: Timeout) -> R:
         key = _pair_key(collectives.ALL_REDUCE, op, x, out)
-        if (started := self._again_into(key, x, out, timeout)) is not NEEDS_CHECKS:
+        if (started := self._repeat_into(key, x, out, timeout)) is not NEEDS_CHECKS:
             return started
         inputs, outputs = bundle(x, "x"), bundle(out, "out")
         if inputs.keys != outputs.keys:
@@ -83,16 +83,16 @@ class Calls(Starter[R]):
         else:
             overlap = any_clash(inputs.arrays, outputs.arrays, twins)
         inputs, outputs = without_twins(inputs, twins), without_twins(outputs, twins)
-        spec = _whole(collectives.ALL_REDUCE, outputs, op=reduction(op, inputs.arrays))
+        spec = _spec_of(collectives.ALL_REDUCE, outputs, op=reduction(op, inputs.arrays))
         return self._submit(spec, inputs.arrays, outputs.arrays, SNAPSHOT * overlap, timeout, out, key)
 
     def broadcast(self, x: Any, root: int = 0, *, timeout: Timeout = DEFAULT) -> R:
         """Give every rank the root's `x`, which may be a list or a dict of arrays."""
         root = self._rank(root, "root")
-        if (started := self._again(key := _key(collectives.BROADCAST, root, x), x, timeout, x)) is not NEEDS_CHECKS:
+        if (started := self._repeat(key := _key(collectives.BROADCAST, root, x), x, timeout, x)) is not NEEDS_CHECKS:
             return started
         arrays = bundle(x, "x")
-        spec = _whole(collectives.BROADCAST, arrays, root=root)
+        spec = _spec_of(collectives.BROADCAST, arrays, root=root)
         if root == self.rank:
             return self._submit(spec, arrays.arrays, [], 0, timeout, x, key)
         check_outputs(arrays, "x")
@@ -101,7 +101,7 @@ class Calls(Starter[R]):
     def reduce(self, x: Any, root: int = 0, op: str = "sum", *, timeout: Timeout = DEFAULT) -> R:
         """Reduce `x` in place on the root. Elsewhere it is unchanged."""
         array, root = as_array(x, "x"), self._rank(root, "root")
-        spec = _whole(collectives.REDUCE, Bundle([array]), root=root, op=reduction(op, [array]))
+        spec = _spec_of(collectives.REDUCE, Bundle([array]), root=root, op=reduction(op, [array]))
         if root != self.rank:
             return self._submit(spec, [array], [], 0, timeout, x)
         check_output(array, "x")
@@ -119,7 +119,7 @@ class Calls(Starter[R]):
         self, collective: Collective, x: Any, root: int | None, out: Any, counts: Counts, timeout: Timeout
     ) -> R:
         key = _pair_key(collective, root, x, out) if counts is None else None
-        if (started := self._again_into(key, x, out, timeout)) is not NEEDS_CHECKS:
+        if (started := self._repeat_into(key, x, out, timeout)) is not NEEDS_CHECKS:
             return started
         block = as_array(x, "x")
         spec, shapes, offset = self._blocks(collective, block, "x", root, counts)
@@ -165,7 +165,7 @@ class Calls(Starter[R]):
         if type(op) is not str:
             op = reduction(op, [])
         key = _pair_key(collectives.REDUCE_SCATTER, op, x, out) if counts is None else None
-        if (started := self._again_into(key, x, out, timeout)) is not NEEDS_CHECKS:
+        if (started := self._repeat_into(key, x, out, timeout)) is not NEEDS_CHECKS:
             return started
         whole = as_array(x, "x")
         total, rest, op = rows_of(whole, "x"), whole.data.shape[1:], reduction(op, [whole])
@@ -192,7 +192,7 @@ class Calls(Starter[R]):
     ) -> R:
         """Send block i of axis 0 to rank i, and join the blocks received. Blocks are equal unless counts are given."""
         key = _pair_key(collectives.ALL_TO_ALL, None, x, out) if send_counts is None and recv_counts is None else None
-        if (started := self._again_into(key, x, out, timeout)) is not NEEDS_CHECKS:
+        if (started := self._repeat_into(key, x, out, timeout)) is not NEEDS_CHECKS:
             return started
         source = as_array(x, "x")
         total, rest, form = rows_of(source, "x"), source.data.shape[1:], form_of(source)
@@ -221,20 +221,21 @@ class Calls(Starter[R]):
     def send(self, x: Any, dst: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
         """Send an array, or a list or dict of them. It ends once `x` may be reused, perhaps before it is received."""
         dst, tag = self._rank(dst, "dst"), _tag(tag)
-        if (started := self._again(key := _key(collectives.SEND, (dst, tag), x), x, timeout, None)) is not NEEDS_CHECKS:
+        key = _key(collectives.SEND, (dst, tag), x)
+        if (started := self._repeat(key, x, timeout, None)) is not NEEDS_CHECKS:
             return started
         arrays = bundle(x, "x")
-        spec = _whole(collectives.SEND, arrays, peer=dst, tag=tag)._replace(numel_out=0)
+        spec = _spec_of(collectives.SEND, arrays, peer=dst, tag=tag)._replace(numel_out=0)
         return self._submit(spec, arrays.arrays, [], 0, timeout, None, key)
 
     def recv(self, x: Any, src: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
         """Receive the next message from `src` with this tag into `x`, whose dtypes and shapes must be the sender's."""
         src, tag = self._rank(src, "src"), _tag(tag)
-        if (started := self._again(key := _key(collectives.RECV, (src, tag), x), x, timeout, x)) is not NEEDS_CHECKS:
+        if (started := self._repeat(key := _key(collectives.RECV, (src, tag), x), x, timeout, x)) is not NEEDS_CHECKS:
             return started
         arrays = bundle(x, "x")
         check_outputs(arrays, "x")
-        spec = _whole(collectives.RECV, arrays, peer=src, tag=tag)._replace(numel_in=0)
+        spec = _spec_of(collectives.RECV, arrays, peer=src, tag=tag)._replace(numel_in=0)
         return self._submit(spec, [], arrays.arrays, 0, timeout, x, key)
 
     def barrier(self, *, timeout: Timeout = DEFAULT) -> R:
@@ -292,6 +293,7 @@ class Calls(Starter[R]):
         result: Any,
         shortcut: Any = None,
     ) -> R:
+        """Start a checked call, on the engine or a backend. With IN_PLACE the `outputs` are its inputs too."""
         dispatcher = self._dispatcher
         if executor := dispatcher.executor_for(arrays := inputs + outputs):
             program = dispatcher.program(spec, backend=executor.name, ordered=executor.ordered)
@@ -306,27 +308,26 @@ class Calls(Starter[R]):
             dispatcher.remember(shortcut, program, outputs)
         return self._start(program, source, target, flags, timeout, result)
 
-    def _again(self, key: Any, x: Any, timeout: Timeout, result: Any) -> R:
+    def _repeat(self, key: Any, x: Any, timeout: Timeout, result: Any) -> R:
         """Start an in-place call on arrays like those of an earlier call, which passed the checks."""
         known = self._shortcuts.get(key)
         if not known:
             return NEEDS_CHECKS  # type: ignore[no-any-return]
-        program, keys, _, writes = known
-        if (spec := program.spec).backend is not None:
+        if (spec := (program := known.program).spec).backend is not None:
             one = [as_array(x, "x")]
-            inputs, outputs = ([], one) if writes else (one, [])
+            inputs, outputs = (one, []) if known.out_shape is None else ([], one)
             job = self._dispatcher.executor().job(spec, inputs, outputs, False, self._orders_streams)
             return self._start(program, job, one, 0, timeout, result)
-        arrays = x if keys is None else [x[key] for key in keys]
+        arrays = x if spec.keys is None else [x[key] for key in spec.keys]
         return self._start(program, None, arrays, _SHORTCUT, timeout, result)
 
-    def _again_into(self, key: Any, x: Any, out: Any, timeout: Timeout) -> R:
+    def _repeat_into(self, key: Any, x: Any, out: Any, timeout: Timeout) -> R:
         """The same for a call from one array into another."""
         known = self._shortcuts.get(key)
         if not known:
             return NEEDS_CHECKS  # type: ignore[no-any-return]
-        out = ndarray(known[2], x.dtype) if out is None else out
-        return self._start(known[0], x, out, ONLY_IF_PLAIN, timeout, out)
+        out = ndarray(known.out_shape or (), x.dtype) if out is None else out
+        return self._start(known.program, x, out, ONLY_IF_PLAIN, timeout, out)
 
 
 def _key(collective: Collective, option: Any, x: Any) -> Any:
@@ -349,7 +350,7 @@ def _pair_key(collective: Collective, option: Any, x: Any, out: Any) -> Any:
     return (collective, option, x.dtype, x.shape, out.dtype, out.shape) if type(out) is ndarray else None
 
 
-def _whole(collective: Collective, arrays: Bundle, **options: Any) -> Spec:
+def _spec_of(collective: Collective, arrays: Bundle, **options: Any) -> Spec:
     numel = arrays.numel
     return Spec(collective, arrays.forms, numel, numel, keys=arrays.keys, ties=arrays.ties, **options)
 

@@ -4,11 +4,13 @@ import functools
 import threading
 from typing import Any
 
+import msgspec
+
 from .._backends.executor import Executor
 from .._backends.registry import Nccl
 from .._backends.threaded import ThreadedExecutor
 from .._model.arrays import Array
-from .._model.spec import Key, Shape
+from .._model.spec import Shape
 from .._nccl.executor import NcclExecutor
 from .._plans.program import Program, compile_call
 from .._runtime.backend_context import executor_context
@@ -18,6 +20,13 @@ from .._runtime.runtime import Runtime
 PROGRAMS_KEPT = 512
 
 
+class Shortcut(msgspec.Struct):
+    """Lets a call skip its checks, because one on arrays like its own has passed them."""
+
+    program: Program
+    out_shape: Shape | None  # None if it writes nothing
+
+
 class Dispatcher:
     def __init__(self, runtime: Runtime, local: LocalGroup) -> None:
         self.runtime, self.local = runtime, local
@@ -25,16 +34,15 @@ class Dispatcher:
         self.program = functools.lru_cache(PROGRAMS_KEPT)(
             functools.partial(compile_call, rank=local.rank, layout=layout, group_id=local.view.id)
         )
-        self.shortcuts: dict[Any, tuple[Program, tuple[Key, ...] | None, Shape, bool]] = {}
+        self.shortcuts: dict[Any, Shortcut] = {}
         self._lock = threading.Lock()
         self._executor: Executor | None = None
         self._chosen = runtime.options.backend
 
     def remember(self, key: Any, program: Program, outputs: list[Array]) -> None:
-        """With the output's shape, for calls that make their own, and whether the call writes at all."""
         if len(self.shortcuts) >= PROGRAMS_KEPT:
             self.shortcuts.clear()
-        self.shortcuts[key] = program, program.spec.keys, outputs[0].data.shape if outputs else (), bool(outputs)
+        self.shortcuts[key] = Shortcut(program, outputs[0].data.shape if outputs else None)
 
     def executor_for(self, arrays: list[Array]) -> Executor | None:
         """None if the engine moves these arrays itself."""

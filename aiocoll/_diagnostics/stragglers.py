@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from .._base.values import name_ranks
 from .timeline import GroupTrace, end_of
-from .trace_file import Record, Span
+from .trace_file import Call, Record
 
 _NOTICEABLE = 0.01  # seconds in all
 _STANDS_OUT = 2.0  # times the delay that a typical other rank caused
@@ -16,7 +16,7 @@ _MOST_DESCRIBED = 8
 
 def findings(group: GroupTrace) -> Iterator[str]:
     members, records = group[0].members, {record.rank: record for record in group}
-    calls: dict[int, list[tuple[Span, Record]]] = {}
+    calls: dict[int, list[tuple[Call, Record]]] = {}
     for record in group:
         for call in record.calls:
             if call.seq:
@@ -37,7 +37,7 @@ def findings(group: GroupTrace) -> Iterator[str]:
         yield "  No straggler stands out."
 
 
-def _absentees(group: GroupTrace, calls: dict[int, list[tuple[Span, Record]]], blamed: list[int]) -> dict[int, str]:
+def _absentees(group: GroupTrace, calls: dict[int, list[tuple[Call, Record]]], blamed: list[int]) -> dict[int, str]:
     """Who was missing from the first collective that did not finish. The diagnosis at the time, if any, knows best."""
     stuck = [seq for seq, sides in calls.items() if any(call.failed or call.ended is None for call, _ in sides)]
     if not stuck:
@@ -59,14 +59,14 @@ def _absentees(group: GroupTrace, calls: dict[int, list[tuple[Span, Record]]], b
     return {rank: verdicts.get(rank, f"never finished {title}") for rank in blamed} or verdicts
 
 
-def _done(call: Span) -> bool:
+def _done(call: Call) -> bool:
     return call.ended is not None and not call.failed
 
 
-def _slowest(group: GroupTrace, calls: dict[int, list[tuple[Span, Record]]]) -> dict[int, str]:
+def _slowest(group: GroupTrace, calls: dict[int, list[tuple[Call, Record]]]) -> dict[int, str]:
     """A rank is charged for the time that others spent in a call before it came."""
     delays = dict.fromkeys((record.rank for record in group), 0.0)
-    worst: dict[int, tuple[float, Span]] = {}
+    worst: dict[int, tuple[float, Call]] = {}
     for sides in calls.values():
         sides = sorted(sides, key=lambda side: side[0].started)
         delay, previous, occupied_until = 0.0, sides[0][0].started, -math.inf

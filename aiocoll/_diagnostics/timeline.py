@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from .._engine import CallKind
 from .._model.collectives import COLLECTIVES
-from .trace_file import MERGED_FORMAT, Record, Span
+from .trace_file import MERGED_FORMAT, Call, Record
 
 VERSION = 1
 
@@ -78,7 +78,7 @@ def _shift(record: Record, by: float) -> Record:
     return replace(record, opened=record.opened + by, written=record.written + by, calls=calls)
 
 
-def end_of(call: Span, record: Record) -> float:
+def end_of(call: Call, record: Record) -> float:
     return record.written if call.ended is None else call.ended
 
 
@@ -103,9 +103,9 @@ def chrome_trace(jobs: dict[int, JobTrace], findings: list[str]) -> dict[str, An
     return {"traceEvents": events, "displayTimeUnit": "ms", "otherData": about}
 
 
-def _tracks(record: Record) -> list[list[Span]]:
+def _tracks(record: Record) -> list[list[Call]]:
     """Calls in flight together go on separate tracks, since viewers drop slices that overlap without nesting."""
-    tracks: list[list[Span]] = [[]]
+    tracks: list[list[Call]] = [[]]
     for call in sorted(record.calls, key=lambda call: call.started):
         free = next((track for track in tracks if not track or end_of(track[-1], record) < call.started), None)
         if free is None:
@@ -114,7 +114,7 @@ def _tracks(record: Record) -> list[list[Span]]:
     return tracks
 
 
-def _slice(call: Span, record: Record) -> dict[str, Any]:
+def _slice(call: Call, record: Record) -> dict[str, Any]:
     outcome = "pending" if call.ended is None else "failed" if call.failed else "done"
     return {
         "ph": "X",

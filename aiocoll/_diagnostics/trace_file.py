@@ -25,8 +25,8 @@ class Process(msgspec.Struct, frozen=True):
     pid: Number
 
 
-class Span(msgspec.Struct, frozen=True):
-    """A call. `seq` is None for a send or a receive, and `ended` is None while it is pending."""
+class Call(msgspec.Struct, frozen=True):
+    """`seq` is None for a send or a receive, and `ended` is None while it is pending."""
 
     seq: Number | None
     name: str
@@ -50,7 +50,7 @@ class Record(msgspec.Struct, frozen=True):
     fault: str | None
     blamed: list[int]
     members: list[Process]
-    calls: list[Span]
+    calls: list[Call]
 
 
 def save(document: dict[str, Any], path: Path) -> None:

@@ -1,6 +1,7 @@
 """What the binding in python/ offers. Its enums' values come from the C++."""
 
 import enum
+from socket import socket
 from typing import Any, final
 
 CallKind = enum.IntEnum("CallKind", "COLLECTIVE SEND RECEIVE")
@@ -16,7 +17,7 @@ Started = enum.IntEnum("Started", "FINISHED NOT_PLAIN")
 class Transports:
     """A group's links of one kind."""
 
-def open_tcp(sockets: dict[int, tuple[int, int]], /) -> Transports:
+def open_tcp(sockets: dict[int, list[socket]], /) -> Transports:
     """Takes over each peer's sockets: one for collectives, and one for messages."""
 
 def open_shm(rank: int, slots: int, ranks: dict[int, tuple[int, int, int]], /) -> Transports:
@@ -113,14 +114,14 @@ class Engine:
         queue: EventQueue,
         entry: Any,
         rank: int,
-        controls: dict[int, int],
+        controls: dict[int, socket],
         transports: list[Transports],
         peer_timeout: float,
         heartbeat: float,
         spin: float,
         /,
     ) -> Group:
-        """Takes over the transports, and the descriptor of each peer's control channel."""
+        """Takes over the transports, and the socket of each peer's control channel."""
 
     def stop(self) -> None: ...
 

@@ -52,7 +52,10 @@ class Receive(NamedTuple):
 
 
 class Reduce(NamedTuple):
-    """Combine two or more inputs, local spans or distinct peers, left to right. An average divides in the final one."""
+    """Combine inputs, local spans or distinct peers, left to right. An average divides in the final one.
+
+    With a single input it only converts, if one side is encoded.
+    """
 
     span: Span
     inputs: tuple[Span | int, ...]

@@ -93,17 +93,14 @@ class Connector(contextlib.ExitStack):
                 await asyncio.sleep(_STAY)
                 raise loss
 
-    def hand_over(self) -> tuple[dict[int, int], list[_engine.Transports]]:
+    def hand_over(self) -> tuple[dict[int, socket.socket], list[_engine.Transports]]:
         """The control channels and the links, as `Engine.open_group` takes them."""
         pids = {peer: peer_process(self._sockets[peer][0])[0] for peer in self._files if peer != self._rank}
         near = {peer: (file, self._slots[peer], pids.get(peer, 0)) for peer, file in self._files.items()}
         transports = [_engine.open_shm(self._rank, len(self._slots), near)]
         self._close_files()
-        far = {
-            peer: (socks[1].detach(), socks[2].detach()) for peer, socks in self._sockets.items() if peer not in near
-        }
-        transports.append(_engine.open_tcp(far))
-        return {peer: socks[0].detach() for peer, socks in self._sockets.items()}, transports
+        transports.append(_engine.open_tcp({peer: own[1:] for peer, own in self._sockets.items() if peer not in near}))
+        return {peer: own[0] for peer, own in self._sockets.items()}, transports
 
     async def _connect(self, peer: int) -> PeerLostError | None:
         try:

@@ -11,7 +11,7 @@ from .._base.machine import machine_id
 from .._base.values import finite
 from .._diagnostics import trace_file
 from .._diagnostics.diagnosis import blamed
-from .._diagnostics.trace_file import Process, Record, Span
+from .._diagnostics.trace_file import Call, Process, Record
 from .._model.spec import Summary
 from .local_group import LocalGroup
 
@@ -36,7 +36,7 @@ def _capture(group: LocalGroup) -> Record:
     calls = []
     for seq, _, packed, file, line, started, ended, failed in group.core.history():
         call, site = Summary.unpack(packed), f"{file.decode(errors='replace')}:{line}" if file else "an unknown place"
-        calls.append(Span(seq or None, call.name, call.text, site, started, finite(ended), failed))
+        calls.append(Call(seq or None, call.name, call.text, site, started, finite(ended), failed))
     broken = group.faults.found()
     return Record(
         group_id=group.view.id,

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from aiocoll import _engine
-from aiocoll._engine import EventKind
+from aiocoll._engine import Cause, EventKind, Presence
 from aiocoll._model import collectives
 from aiocoll._model.spec import Form, Spec
 from aiocoll._plans.program import compile_call
@@ -63,10 +63,8 @@ def test_garbage_from_a_peer_ends_calls_and_nothing_else(seed):
     ends = set()
     for _ in range(400):
         ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
-        control, *links = (sock.detach() for sock in ours)
-        group = engine.open_group(
-            events, "group", 0, {1: control}, [_engine.open_tcp({1: tuple(links)})], 0.01, 1.0, 0.0
-        )
+        control, *links = ours
+        group = engine.open_group(events, "group", 0, {1: control}, [_engine.open_tcp({1: links})], 0.01, 1.0, 0.0)
         for sock, make in zip(theirs[1:], (data_message, data_message), strict=True):
             sock.send(damaged(rng, make) if rng.random() < 0.5 else b"")
         guarded, pending = np.zeros((2, 300), "uint8"), 0
@@ -97,3 +95,17 @@ def test_garbage_from_a_peer_ends_calls_and_nothing_else(seed):
             sock.close()
     engine.stop()
     assert ends >= {EventKind.FAILED, EventKind.NOTE, EventKind.GONE}
+
+
+@pytest.mark.parametrize(("presence", "cause"), [(Presence.EXCLUDED, Cause.TIMEOUT), (len(Presence), Cause.LOST)])
+def test_a_fault_with_an_unknown_presence_loses_its_sender(presence, cause):
+    engine, events, note = _engine.Engine(), _engine.EventQueue(), call_note(random.Random(0))
+    (control, theirs), links = socket.socketpair(), list(socket.socketpair())
+    group = engine.open_group(events, "group", 0, {1: control}, [_engine.open_tcp({1: links})], 30.0, 1.0, 0.0)
+    status = struct.pack("<iBdQQ", 0, presence, 0.0, 1, 0) + note * 3 + bytes(4)
+    fault = struct.pack("<Bi", Cause.TIMEOUT, 1) + note + bytes(12) + b"\1\0\0\0" + status
+    with theirs:
+        theirs.send(struct.pack("<IB", len(fault), 5) + fault)
+        assert events.take(30)[0].kind is EventKind.BROKEN
+        assert group.fault()[0] is cause
+    engine.stop()

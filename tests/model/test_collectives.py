@@ -18,7 +18,7 @@ from aiocoll.testing import ranks
 @pytest.fixture
 def unknown(monkeypatch):
     monkeypatch.setattr(collectives, "COLLECTIVES", {})
-    return Collective("scan", reduces=True)
+    return Collective("nonesuch", reduces=True)
 
 
 @pytest.mark.parametrize("name", COLLECTIVES)
@@ -28,12 +28,12 @@ def test_each_row_describes_the_method_of_its_name(name):
 
 
 def test_a_collective_with_no_algorithm_is_an_error_and_no_barrier(unknown):
-    with pytest.raises(NotImplementedError, match="scan has no algorithm"):
+    with pytest.raises(NotImplementedError, match="nonesuch has no algorithm"):
         compile_call(Spec(unknown), 0, (0, 0))
 
 
 async def test_a_backend_refuses_a_collective_that_it_has_never_heard_of(unknown):
     array = as_array(np.ones(2), "x")
     async with ranks(1, backend=StoreBackend) as (group,):
-        with pytest.raises(NotImplementedError, match="scan is unsupported"):
+        with pytest.raises(NotImplementedError, match="nonesuch is unsupported"):
             group._dispatcher.executor().job(Spec(unknown, (form_of(array),)), [], [array], False, False)

@@ -2,11 +2,11 @@
 #pragma once
 
 #include <sys/epoll.h>
-#include <sys/socket.h>
 
 #include <optional>
 
 #include "core/wire.h"
+#include "links/socket.h"
 
 namespace aiocoll {
 
@@ -16,16 +16,16 @@ class Channel {
  public:
   Channel() = default;
 
-  Channel(Fd socket, int epoll, uint64_t key) : socket_(std::move(socket)), epoll_(epoll) {
+  Channel(Socket socket, int epoll, uint64_t key) : socket_(std::move(socket)), epoll_(epoll) {
     epoll_event event{EPOLLIN, {.u64 = key}};
-    checked(epoll_ctl(epoll, EPOLL_CTL_ADD, socket_.get(), &event), "epoll_ctl");
+    checked(epoll_ctl(epoll, EPOLL_CTL_ADD, socket_.fd(), &event), "epoll_ctl");
   }
 
   Channel& operator=(Channel&&) = default;
   ~Channel() { close(); }
 
   void post(Frame kind, std::string_view body = {}) {
-    if (!socket_) return;
+    if (!open()) return;
     outgoing_ += encode(static_cast<uint32_t>(body.size()));
     outgoing_ += static_cast<char>(kind);
     outgoing_ += body;
@@ -34,25 +34,17 @@ class Channel {
 
   void flush() {
     if (outgoing_.empty()) return;
-    const ssize_t sent = send(socket_.get(), outgoing_.data(), outgoing_.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
-    if (sent >= 0) {
-      outgoing_.erase(0, sent);
-    } else if (errno != EAGAIN && errno != EINTR) {
-      outgoing_.clear();  // reading reports the end, after whatever the peer said last
-    }
+    outgoing_.erase(0, socket_.send(outgoing_));
+    if (socket_.cannot_send()) outgoing_.clear();  // reading reports the end, after whatever the peer said last
   }
 
   // Reads what has come, or part of it. Returns false once there is no more for now.
   bool fill() {
-    if (!socket_) return false;
+    if (!open()) return false;
     incoming_.erase(0, std::exchange(parsed_, 0));
     char buffer[16 << 10];
-    const ssize_t got = recv(socket_.get(), buffer, sizeof buffer, MSG_DONTWAIT);
-    if (got > 0) {
-      incoming_.append(buffer, got);
-    } else if (got == 0 || (errno != EAGAIN && errno != EINTR)) {
-      ended_ = true;
-    }
+    const size_t got = socket_.receive(buffer);
+    incoming_.append(buffer, got);
     return got > 0;
   }
 
@@ -69,20 +61,19 @@ class Channel {
 
   void close() {
     // Closing alone would leave it registered while a child that is about to exec holds a copy.
-    if (socket_) epoll_ctl(epoll_, EPOLL_CTL_DEL, socket_.get(), nullptr);
-    socket_ = Fd();
+    if (open()) epoll_ctl(epoll_, EPOLL_CTL_DEL, socket_.fd(), nullptr);
+    socket_ = Socket();
     incoming_ = outgoing_ = {};
     parsed_ = 0;
   }
 
-  bool open() const { return static_cast<bool>(socket_); }
-  bool ended() const { return ended_; }
+  bool open() const { return socket_.open(); }
+  bool ended() const { return socket_.ended(); }
   bool backlog() const { return !outgoing_.empty(); }
 
  private:
-  Fd socket_;
+  Socket socket_;
   int epoll_ = -1;
-  bool ended_ = false;
   std::string incoming_, outgoing_;
   size_t parsed_ = 0;
 };

@@ -12,8 +12,13 @@ class FailureDetector {
     Seconds peer_timeout, heartbeat;
   };
   FailureDetector(Peers& peers, Scheduler& scheduler, Faults& faults, Timing timing,
-                  std::function<void(int rank, Presence)> on_gone)
-      : peers_(peers), scheduler_(scheduler), faults_(faults), timing_(timing), on_gone_(std::move(on_gone)) {}
+                  std::function<bool()> advance_calls, std::function<void(int rank, Presence)> on_gone)
+      : peers_(peers),
+        scheduler_(scheduler),
+        faults_(faults),
+        timing_(timing),
+        advance_calls_(std::move(advance_calls)),
+        on_gone_(std::move(on_gone)) {}
 
   // The `origin`, which saw the loss first, tells everyone, the lost rank too, so all count the same ranks as living.
   void lose(int peer, Presence presence, int origin) {
@@ -78,17 +83,6 @@ class FailureDetector {
     }
   }
 
-  // Moves data, unless it needs a rank that has left. Says whether anything moved.
-  bool advance_calls() {
-    check_leavers();
-    if (!faults_.working()) return false;
-    bool collectives = true, mail = true;  // breaking the group counts as moving
-    faults_.guarded([&] { collectives = scheduler_.advance_collectives(); });
-    faults_.guarded([&] { mail = scheduler_.advance_mail(); });
-    scheduler_.note_stalls(collectives, mail);
-    return collectives || mail;
-  }
-
   void check_stalls(Seconds time) {
     scheduler_.check_stalls(time, [&](int peer, Seconds stalled, bool link_failed) {
       // A rank that has left sends no heartbeats, and what it still owes may have been cut off.
@@ -127,13 +121,14 @@ class FailureDetector {
 
   // A peer's news can overtake the data that it sent first, and should not fail a call that lacks nothing more.
   void finish_what_has_come() {
-    for (size_t steps = 0; steps < kMostLastSteps && faults_.working() && advance_calls();) ++steps;
+    for (size_t steps = 0; steps < kMostLastSteps && faults_.working() && advance_calls_();) ++steps;
   }
 
   Peers& peers_;
   Scheduler& scheduler_;
   Faults& faults_;
   const Timing timing_;
+  const std::function<bool()> advance_calls_;
   const std::function<void(int, Presence)> on_gone_;
   std::vector<int> leavers_;
   Seconds next_beat_ = 0;

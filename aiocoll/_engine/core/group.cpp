@@ -16,10 +16,12 @@ Group::Group(uint64_t id, std::shared_ptr<EventQueue> queue, GroupOptions option
       peers_(rank, size),
       scheduler_(ops_, peers_, options.transports),
       faults_(ops_, peers_, scheduler_, [this] { queue_->push({Event::kBroken, this->id}); }),
-      detector_(peers_, scheduler_, faults_, options.timing, [this](int gone, Presence presence) {
-        queue_->push({Event::kGone, this->id, gone, {}, static_cast<int>(presence)});
-      }) {
-  for (auto& [peer, fd] : options.controls) peers_.connect(peer, std::move(fd), options.epoll, key(id, peer));
+      detector_(
+          peers_, scheduler_, faults_, options.timing, [this] { return advance_calls(); },
+          [this](int gone, Presence presence) {
+            queue_->push({Event::kGone, this->id, gone, {}, static_cast<int>(presence)});
+          }) {
+  for (auto& [peer, own] : options.controls) peers_.connect(peer, std::move(own), options.epoll, key(id, peer));
 }
 
 Group::Visit::~Visit() {
@@ -111,7 +113,7 @@ bool Group::service(Seconds time) {
   if (state_ == State::kClosed) return false;
   scheduler_.set_asleep(false);
   // Data first: an op that can finish now has not timed out.
-  const bool moved = detector_.advance_calls();
+  const bool moved = advance_calls();
   if (time >= next_timer()) run_timers(time);
   if (state_ != State::kOpen) advance_close(time);
   publish();
@@ -121,10 +123,21 @@ bool Group::service(Seconds time) {
 bool Group::prepare_to_sleep(std::vector<pollfd>& fds) {
   std::lock_guard lock(lock_);
   scheduler_.set_asleep(true);
-  const bool moved = detector_.advance_calls();
+  const bool moved = advance_calls();
   scheduler_.watch(fds);
   publish();
   return moved;
+}
+
+// Moves data, unless it needs a rank that has left. Says whether anything moved.
+bool Group::advance_calls() {
+  detector_.check_leavers();
+  if (!faults_.working()) return false;
+  bool collectives = true, mail = true;  // breaking the group counts as moving
+  faults_.guarded([&] { collectives = scheduler_.advance_collectives(); });
+  faults_.guarded([&] { mail = scheduler_.advance_mail(); });
+  scheduler_.note_stalls(collectives, mail);
+  return collectives || mail;
 }
 
 void Group::run_timers(Seconds time) {

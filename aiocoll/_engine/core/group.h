@@ -11,7 +11,7 @@ namespace aiocoll {
 
 struct GroupOptions {
   int rank;
-  std::map<int, Fd> controls;  // each peer's control channel
+  std::map<int, Socket> controls;  // each peer's control channel
   std::vector<Transports> transports;
   FailureDetector::Timing timing;
   Seconds spin;                // how long to look for a peer's answer before sleeping
@@ -65,6 +65,7 @@ class Group {
     Group& group;
   };
   void publish();
+  bool advance_calls();
   void run_timers(Seconds time);
   void expire(Op& op);
   void read_from(int peer);

@@ -11,7 +11,7 @@ namespace aiocoll {
 class Peers {
  public:
   Peers(int rank, int size) : rank(rank), size(size), peers_(size) {}
-  void connect(int peer, Fd socket, int epoll, uint64_t key) {
+  void connect(int peer, Socket socket, int epoll, uint64_t key) {
     peers_.at(peer).channel = Channel(std::move(socket), epoll, key);
   }
   void hang_up(int peer) { peers_[peer].channel.close(); }

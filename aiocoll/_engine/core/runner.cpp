@@ -233,7 +233,7 @@ bool Runner::advance() {
   waits_.clear();
   if (take_snapshot()) return true;
   const uint64_t before = links_.progress();
-  links_.make_loans_good();
+  links_.copy_refused_loans();
   bool stepped = false;
   const auto step = [&](Cursor& cursor) {
     ++cursor.index;

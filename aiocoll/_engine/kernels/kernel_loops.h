@@ -95,7 +95,9 @@ struct OrderedBFloat16 {
   static constexpr size_t width = sizeof(Halves);
   static Floats read(const char* at) { return (Floats)(__builtin_convertvector(load<Halves>(at), Words) << 16); }
   static void write(char* at, Floats value) {
-    store(at, __builtin_convertvector(BFloat16::round(value) >> 16, Halves));
+    // It may be given any float32, and rounding could carry a NaN into zero, or cut it down to infinity.
+    const Words rounded = value == value ? BFloat16::round(value) : (Words)value | 0x400000;
+    store(at, __builtin_convertvector(rounded >> 16, Halves));
   }
 };
 

@@ -37,12 +37,14 @@ class Link {
   virtual bool receive(const Region& region) = 0;
   virtual void release() = 0;
 
-  virtual bool failed() const { return false; }
-  virtual bool mid_message() const { return false; }
+  // Whether nothing more will ever move.
+  virtual bool failed() const = 0;
+  // Whether part of a message has come, so that the rest must be read even if no call waits for it.
+  virtual bool mid_message() const = 0;
+  // Adds the descriptor that tells when a wait is over. A link that has none must have its peer wake() this rank.
+  virtual void watch(const Wait&, std::vector<pollfd>&) const = 0;
   // The peer has left, so what it has not read must hold nothing up.
   virtual void forget() {}
-  // Adds the descriptor that tells when a wait is over. A link that has none must have its peer wake() this rank.
-  virtual void watch(const Wait&, std::vector<pollfd>&) const {}
 };
 
 // A group's links of one kind for one purpose, and whatever they share.
@@ -65,8 +67,9 @@ class Transport {
   // Adds the peers that can end a wait.
   virtual void add_blockers(const Wait& wait, std::vector<int>& peers) { peers.push_back(wait.peer); }
   virtual void set_asleep(bool) {}
+  // For links that lend: whether the peers have read all that was lent, and the two ways to end a loan early.
   virtual bool loans_returned(std::vector<Wait>&) { return true; }
-  virtual void make_loans_good() {}
+  virtual void copy_refused_loans() {}
   virtual void recall_loans() {}
 
  protected:

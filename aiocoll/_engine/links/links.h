@@ -81,7 +81,7 @@ class Links {
   }
 
   // clang-format off
-  void make_loans_good() { for (auto& each : transports_) each->make_loans_good(); }
+  void copy_refused_loans() { for (auto& each : transports_) each->copy_refused_loans(); }
   void recall_loans() { for (auto& each : transports_) each->recall_loans(); }
   void set_asleep(bool asleep) { for (auto& each : transports_) each->set_asleep(asleep); }
   // clang-format on

@@ -86,6 +86,9 @@ class ShmLink final : public Link {
     wake_if_asleep();
   }
 
+  bool failed() const override { return false; }
+  bool mid_message() const override { return false; }
+  void watch(const Wait&, std::vector<pollfd>&) const override {}
   void forget() override { forgotten_ = true; }
 
  private:
@@ -189,8 +192,8 @@ class ShmTransport final : public Transport {
     return borrowers_.empty();
   }
 
-  void make_loans_good() override {
-    for (ShmLink* reader : borrowers_) make_good(*reader);
+  void copy_refused_loans() override {
+    for (ShmLink* reader : borrowers_) copy_if_refused(*reader);
   }
 
   void recall_loans() override {
@@ -223,8 +226,7 @@ class ShmTransport final : public Transport {
     cost[streaming] = std::min((now() - started) / region.size, kFastestRise * cost[streaming] + 1e-12);
   }
 
-  // Copies a loan that the reader could not fetch.
-  void make_good(ShmLink& reader) {
+  void copy_if_refused(ShmLink& reader) {
     const uint32_t stamp = reader.outgoing_.refused.load();
     if (stamp == reader.outgoing_.spared.load()) return;
     if (spare_lease_.reader && !spare_lease_.reader->has_used(spare_lease_.count)) return;

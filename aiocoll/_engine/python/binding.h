@@ -5,6 +5,7 @@
 
 #include "core/op.h"
 #include "links/link.h"
+#include "links/socket.h"
 
 namespace aiocoll {
 
@@ -19,6 +20,9 @@ struct TransportsHandle {
 
 void bind_call(nanobind::module_& module);
 void bind_links(nanobind::module_& module);
+
+// Leaves Python's socket closed.
+Socket take_socket(nanobind::handle socket);
 
 // Appends an array, a list of arrays, or for None nothing. False if one must be written and cannot be.
 bool append_arrays(Memory& memory, nanobind::handle arrays, bool writable);

@@ -179,11 +179,11 @@ int64_t start(GroupHandle& self, const CallHandle& call, nb::handle in, nb::hand
 }
 
 GroupHandle open_group(EngineHandle& self, QueueHandle& queue, nb::handle entry, int rank,
-                       const std::map<int, int>& controls, const std::vector<TransportsHandle>& transports,
+                       const std::map<int, nb::handle>& controls, const std::vector<TransportsHandle>& transports,
                        Seconds peer_timeout, Seconds heartbeat, Seconds spin) {
   Engine* engine = self.engine.get().get();  // the group's handle keeps it alive
   GroupOptions options{rank, {}, {}, {peer_timeout, heartbeat}, spin, engine->epoll(), [engine] { engine->wake(); }};
-  for (const auto& [peer, socket] : controls) options.controls[peer] = Fd(socket);
+  for (const auto& [peer, socket] : controls) options.controls[peer] = take_socket(socket);
   for (const TransportsHandle& each : transports) options.transports.push_back(std::move(*each.transports));
   auto group = std::make_shared<Group>(++last_id, queue.queue.get(), std::move(options));
   queue.entries.emplace(group->id, entry.inc_ref().ptr());

@@ -1,4 +1,4 @@
-// Makes each kind of link from the descriptors that Python has connected.
+// Makes each kind of link from the sockets and files that Python has opened.
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/tuple.h>
 
@@ -8,12 +8,14 @@
 
 namespace aiocoll {
 
+Socket take_socket(nanobind::handle socket) { return Socket(nanobind::cast<int>(socket.attr("detach")())); }
+
 void bind_links(nanobind::module_& module) {
   nanobind::class_<TransportsHandle>(module, "Transports");
 
-  module.def("open_tcp", [](const std::map<int, std::tuple<int, int>>& peers) {
-    std::map<int, std::array<Fd, kPurposes>> sockets;
-    for (const auto& [peer, fds] : peers) sockets[peer] = {Fd(std::get<0>(fds)), Fd(std::get<1>(fds))};
+  module.def("open_tcp", [](const std::map<int, nanobind::list>& peers) {
+    std::map<int, std::array<Socket, kPurposes>> sockets;
+    for (const auto& [peer, own] : peers) sockets[peer] = {take_socket(own[0]), take_socket(own[1])};
     return TransportsHandle{std::make_shared<Transports>(open_tcp(std::move(sockets)))};
   });
 
