@@ -17,7 +17,7 @@ CANCEL_PATIENCE = 6.0  # longer than a cancelled call can take to end
 class _BlockingWaiter(msgspec.Struct):  # which is made faster than a plain class
     events: EventQueue = msgspec.field(default_factory=EventQueue)
 
-    def ended(self, value: Any, error: Exception | None) -> Any:
+    def ended(self, value: Any, error: Exception | None, slowly: bool = False) -> Any:
         if error is None:
             return value
         try:

@@ -33,7 +33,7 @@ class Handle:
         self._callbacks: list[Callable[[], object]] = []
         self._patience: float | None = None  # of the wait that gave it up
 
-    def ended(self, value: Any, error: Exception | None) -> "Handle":
+    def ended(self, value: Any, error: Exception | None, slowly: bool = False) -> "Handle":
         self.error, self._request, self._job, self.done = error, None, None, True
         return self
 

@@ -111,8 +111,8 @@ class Waiter(Protocol[R]):
 
     events: EventQueue
 
-    def ended(self, value: Any, error: Exception | None) -> R:
-        """The call ended within its start."""
+    def ended(self, value: Any, error: Exception | None, slowly: bool = False) -> R:
+        """The call ended within its start. If `slowly`, a loop's other tasks are due a turn."""
 
     def track(self, request: Request) -> R:
         """Its end will come to `events`."""
@@ -135,9 +135,11 @@ class Starter(Generic[R]):
             if not self._dispatcher.local.recovered:
                 raise
         else:
-            if id == FINISHED:
-                return waiter.ended(*_value(result, flags, None)) if flags & COMPUTED else waiter.ended(result, None)
+            if id == FINISHED and not flags & COMPUTED:
+                return waiter.ended(result, None)
             if id == NOT_PLAIN:
                 return NEEDS_CHECKS  # type: ignore[no-any-return]
+            if id <= FINISHED:
+                return waiter.ended(*_value(result, flags, None), True)
             return waiter.track(Request(self._dispatcher, program, source, target, flags, result, waiter.events, id))
         return waiter.ended(None, self._dispatcher.local.faults.error())

@@ -9,10 +9,10 @@ from .._engine import Event, EventQueue
 from .._runtime.runtime import Runtime
 from .request import Request
 
-T = TypeVar("T")
+T = TypeVar("T", covariant=True)  # so that a list may hold the works of different calls
 
 
-class Work(asyncio.Future[T]):
+class Work(asyncio.Future[T]):  # type: ignore[type-var]
     """A call in flight. It runs whether or not it is awaited. Once it has ended, nothing touches its arrays.
 
     Cancelling gives the call up, which breaks the group unless the call has in fact finished, or is a receive that has
@@ -35,11 +35,15 @@ class Work(asyncio.Future[T]):
         try:
             if self._cancelling:
                 super().cancel(request.abandon(end) or self._message)
-                return
-            value, error = request.outcome(end)
+            else:
+                self._end(*request.outcome(end))
         except Exception as raised:  # the future must end all the same
-            value, error = None, raised.with_traceback(None)
-        if error is None:
+            self.set_exception(raised.with_traceback(None))
+
+    def _end(self, value: Any, error: Exception | None) -> None:
+        if self._cancelling:
+            super().cancel(self._message)
+        elif error is None:
             self.set_result(value)
         else:
             self.set_exception(error)
@@ -57,15 +61,23 @@ class LoopWaiter:
         self.thread = 0  # in which the loop was last seen running
         self._pending: dict[int, Work[Any]] = {}
         self._ends: collections.deque[Event] = collections.deque()
+        self.events.mark_turn()
         loop.add_reader(self.events.fileno(), self._deliver)
 
-    def ended(self, value: Any, error: Exception | None) -> Work[Any]:
+    def ended(self, value: Any, error: Exception | None, slowly: bool = False) -> Work[Any]:
         work: Work[Any] = Work(loop=self.loop)
-        if error is None:
+        if slowly:
+            self.loop.call_soon(self._end_late, work, value, error)
+        elif error is None:
             work.set_result(value)
         else:
             work.set_exception(error)
         return work
+
+    def _end_late(self, work: Work[Any], value: Any, error: Exception | None) -> None:
+        self.events.mark_turn()
+        if not work.done():
+            work._end(value, error)
 
     def track(self, request: Request) -> Work[Any]:
         work: Work[Any] = Work(loop=self.loop)

@@ -11,7 +11,7 @@ EventKind = enum.IntEnum("EventKind", "DONE FAILED WITHDRAWN EXPIRED CLOSED READ
 Presence = enum.IntEnum("Presence", "PRESENT UNANSWERED LEFT DEAD SILENT EXCLUDED")
 Cause = enum.IntEnum("Cause", "TIMEOUT CANCEL MISMATCH LOST ABORT")
 StartFlag = enum.IntEnum("StartFlag", "IN_PLACE SNAPSHOT ONLY_IF_PLAIN")
-Started = enum.IntEnum("Started", "FINISHED NOT_PLAIN")
+Started = enum.IntEnum("Started", "FINISHED FINISHED_LATE NOT_PLAIN")
 
 @final
 class Transports:
@@ -87,6 +87,9 @@ class EventQueue:
     """Where events arrive. It keeps each entry alive until its last event has been taken."""
 
     def fileno(self) -> int: ...
+    def mark_turn(self) -> None:
+        """Its loop has just run other tasks, as `take` also implies. Calls long after that are FINISHED_LATE."""
+
     def wait(self, seconds: float, /) -> bool:
         """Whether there are events to take."""
 

@@ -97,6 +97,24 @@ def test_calls_that_finish_at_once_still_let_other_tasks_in(run):
     assert run(run_in_loop(rank, 1)) == [True]
 
 
+def test_a_call_that_finishes_at_once_after_long_work_ends_in_the_next_turn(run):
+    async def rank(group):
+        x = bytearray(8)
+        hold_the_gil(0.001)
+        kept, cancelled = group.broadcast(x), group.barrier()
+        assert not kept.done() and cancelled.cancel("why")
+        await asyncio.sleep(0)
+        assert kept.result() is x and cancelled.cancelled()
+        await group.barrier()
+
+    run(run_in_loop(rank, 1))
+
+
+async def test_an_object_call_always_lets_other_tasks_in():
+    async with ranks(1) as (group,):
+        assert not any(work.done() for work in [group.broadcast_object(1), group.all_gather_object(1)])
+
+
 LINE = (
     r"rank 0: all_reduce seq=2 {} after \d+ ms \({}numel_in=6, numel_out=6, float64, group \"world\"\)\. "
     r"Rank 1 \(host \S+, pid \d+\) has not called it: its last call was seq=1 at test_work.py:\d+"

@@ -138,7 +138,7 @@ nb::list take(QueueHandle& self, Seconds time) {
 }
 
 // What start() returns, if not an op's id.
-enum Started : int64_t { kFinished = 0, kNotPlain = -1 };
+enum Started : int64_t { kFinished = 0, kFinishedLate = -1, kNotPlain = -2 };
 enum Flags { kInPlace = 1, kSnapshot = 2, kOnlyIfPlain = 4 };
 
 int64_t start(GroupHandle& self, const CallHandle& call, nb::handle in, nb::handle out, int flags, Seconds timeout,
@@ -165,13 +165,12 @@ int64_t start(GroupHandle& self, const CallHandle& call, nb::handle in, nb::hand
   op->timeout = timeout;
   op->queue = queue.queue.get();
   if (backend) op->backend = backend->queue.get();
-  // Awaiting a finished future does not yield, so now and then a call must end by an event, to let other tasks in. A
-  // receive's event comes from the group, where cancelling can still undo it.
+  // Awaiting a finished future does not yield, so now and then a call must end late, to let other tasks in. A
+  // receive does so by an event, since cancelling can still undo that.
   const bool receive = op->call->kind == Call::kReceive;
   op->announced = receive && op->started - queue.turned > kLongestTurn;
   if (const Seconds ended = group.start(std::move(op)); ended < kNever) {
-    if (receive || ended - queue.turned <= kLongestTurn) return kFinished;
-    queue.queue->push({Event::kDone, id});
+    return !receive && ended - queue.turned > kLongestTurn ? kFinishedLate : kFinished;
   }
   queue.entries.emplace(id, (backend ? nb::make_tuple(in) : nb::make_tuple(in, out)).release().ptr());
   if (backend) backend->entries.emplace(id, job.release().ptr());
@@ -259,7 +258,7 @@ NB_MODULE(native, module) {
             Presence::kExcluded);
   BIND_ENUM("Cause", Fault::kTimeout, Fault::kCancel, Fault::kMismatch, Fault::kLost, Fault::kAbort);
   BIND_ENUM("StartFlag", kInPlace, kSnapshot, kOnlyIfPlain);
-  BIND_ENUM("Started", kFinished, kNotPlain);
+  BIND_ENUM("Started", kFinished, kFinishedLate, kNotPlain);
 
   nb::class_<EventHandle>(module, "Event")
       .def_ro("entry", &EventHandle::entry)
@@ -270,7 +269,8 @@ NB_MODULE(native, module) {
 
   nb::class_<QueueHandle>(module, "EventQueue")
       .def(nb::init())
-      .def("fileno", [](QueueHandle& self) { return self.turned = now(), self.queue->fd(); })
+      .def("fileno", [](QueueHandle& self) { return self.queue->fd(); })
+      .def("mark_turn", [](QueueHandle& self) { self.turned = now(); })
       .def("wait", wait_for_events)
       .def("watch", watch)
       .def("take", take)
