@@ -30,17 +30,17 @@ async def futures(x: Floats, row: Row, tensor: Tensor, weight: Parameter, state:
         assert_type(await group.all_gather(b"bytes"), Any)
         assert_type(await group.all_gather(np.float32(1)), Any)
         assert_type(await group.all_gather(b"bytes", out=x), Floats)
-        assert_type(await group.gather(x), Floats | None)
-        assert_type(await group.gather(x, 1, out=tensor), Tensor | None)
+        assert_type(await group.gather(x), Floats | Any)
+        assert_type(await group.gather(x, 1, out=tensor), Tensor | Any)
         assert_type(await group.scatter(None, out=x), Floats)
         assert_type(await group.reduce_scatter(tensor, "min"), Tensor)
         assert_type(await group.all_to_all(x, send_counts=[1], recv_counts=[1], timeout=1), Floats)
         assert_type(await group.recv([x], 0), list[Floats])
-        assert_type(group.send(x, 1), Work[None])
-        assert_type(group.barrier(), Work[None])
+        assert_type(group.send(x, 1), Work[Any | None])
+        assert_type(group.barrier(), Work[Any | None])
         assert_type(await group.broadcast_object((1, 2)), Any)  # which comes back as a list
         assert_type(await group.all_gather_object(1), list[Any])
-        assert_type(await group.gather_object(1), list[Any] | None)
+        assert_type(await group.gather_object(1), list[Any] | Any)
         assert_type(await group.recv_object(0), Any)
         group.all_gather(x, count=[1])  # type: ignore[call-overload]
         group.scatter(x)  # type: ignore[call-arg]
@@ -50,7 +50,18 @@ def blocking(group: aiocoll.Group, x: Floats, tensor: Tensor, maybe: Floats | No
     assert_type(group.blocking.all_reduce(x), Floats)
     assert_type(group.blocking.all_reduce(x, out=tensor), Tensor)
     assert_type(group.blocking.all_gather(tensor), Tensor)
-    assert_type(group.blocking.gather(x), Floats | None)
-    assert_type(group.blocking.gather(x, out=maybe), Floats | None)
+    assert_type(group.blocking.gather(x), Floats | Any)
+    assert_type(group.blocking.gather(x, out=maybe), Floats | Any)
     assert_type(group.blocking.recv(x, 0), Floats)
     assert_type(group.blocking.all_gather_object(1), list[Any])
+
+
+async def everyday(group: aiocoll.Group, x: Floats, tensor: Tensor, maybe: Floats | None) -> None:
+    await asyncio.wait([group.send(x, 1), group.recv(x, 1), group.all_reduce(tensor)])
+    works = [group.send(x, 1)]
+    works.append(group.recv(x, 1))
+    whole, objects = await group.gather(x), await group.gather_object(1)
+    if group.rank == 0:
+        print(whole.sum(), sum(objects))
+    print((await group.all_reduce(x, out=maybe)).sum(), (await group.all_gather(x, out=maybe)).sum())
+    assert group.blocking.barrier() is None
