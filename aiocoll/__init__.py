@@ -2,6 +2,7 @@
 
 import asyncio as _asyncio
 import os as _os
+import sys as _sys
 
 from . import _engine, backend
 from ._api.group import Group
@@ -46,6 +47,10 @@ __all__ = [
     "run",
     "serve_store",
 ]
+
+# A checkpoint may hold pickled members. New ones name this module, and older ones the last of these.
+Member.__module__ = __name__
+_sys.modules["aiocoll._control"] = _sys.modules["aiocoll._control.diagnosis"] = _sys.modules[__name__]
 
 _engine.skip_frames_under(_os.path.dirname(__file__) + _os.sep)
 _engine.skip_frames_under(_asyncio.tasks.__file__)

@@ -16,12 +16,19 @@ def pack(value: object) -> bytes:
     return bytes(msgpack.packb(value, default=msgspec.to_builtins))
 
 
-def unpack(data: bytes | bytearray, kind: Any) -> Any:
-    """Anything but a value of that type is a `ConnectionError`."""
+def typed(value: object, kind: Any) -> Any:
+    """What another process sent, as a value of that type. Anything else is a `ConnectionError`."""
     try:
-        return msgspec.convert(msgpack.unpackb(data, strict_map_key=False), kind)
-    except (ValueError, TypeError, msgspec.ValidationError) as error:
-        raise ConnectionError(f"the peer sent a message that is not msgpack, or not of its type: {error}") from error
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise ConnectionError(f"the peer sent a message that is not of its type: {error}") from error
+
+
+def unpack(data: bytes | bytearray, kind: Any) -> Any:
+    try:
+        return typed(msgpack.unpackb(data, strict_map_key=False), kind)
+    except (ValueError, TypeError) as error:
+        raise ConnectionError(f"the peer sent a message that is not msgpack: {error}") from error
 
 
 async def send_message(sock: socket.socket, value: object) -> None:

@@ -13,6 +13,7 @@ from .._base import log
 from .._base.values import finite, name_ranks, printable
 from .._diagnostics.diagnosis import raised
 from .._net.addresses import LOOPBACK, interface_address, is_loopback, show
+from .._net.messages import typed
 from .._net.sockets import pauses
 from .._store.client import StoreClient
 from .._store.protocol import MEETING
@@ -138,7 +139,7 @@ async def _exchange(job_store: JobStore, search: _Search, listen: Listen) -> lis
     watch = asyncio.create_task(_watch(client, own))
     try:
         await asyncio.wait([gather, watch], return_when=asyncio.FIRST_COMPLETED)
-        arrivals = msgspec.convert((gather if gather.done() else watch).result(), list[_Arrival])
+        arrivals = typed((gather if gather.done() else watch).result(), list[_Arrival])
     except InitTimeoutError as error:
         raise InitTimeoutError(
             f"{search.who}: {name_ranks(error.missing)} of {job.size} never came to the store at "

@@ -5,13 +5,11 @@ import collections
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from typing import Any, TypeVar
 
-import msgspec
-
 from .. import _engine
 from .._base.threads import unless
 from .._diagnostics.faults import Faults
 from .._engine import EventKind, Presence
-from .._net.messages import pack, unpack
+from .._net.messages import pack, typed, unpack
 
 T = TypeVar("T")
 
@@ -99,7 +97,7 @@ class Control:
         notes = self._notes.pop(topic, {})
         if self.rank in self.gone:
             raise self._faults.loss(self.rank)
-        return msgspec.convert(notes, dict[int, kind])
+        return dict(typed(notes, dict[int, kind]))
 
     async def exchange(self, topic: str, value: Any, kind: Any, ranks: Sequence[int] | None = None) -> list[Any]:
         """A barrier with values, in the order of `ranks`. Raises `PeerLostError` if one of them is gone."""

@@ -6,14 +6,13 @@ import hashlib
 from collections.abc import Awaitable
 from typing import Any
 
-import msgspec
-
 from .._base import log
 from .._base.threads import unless
 from .._base.values import finite, name_ranks, printable
 from .._diagnostics.diagnosis import raised
 from .._engine import Presence
 from .._net.addresses import show
+from .._net.messages import typed
 from .._rendezvous.launchers import JobAddress
 from .._store.protocol import FAILURE
 from ..errors import AbortedError, GroupError, InitTimeoutError, MismatchError, PeerLostError, StoreError
@@ -62,7 +61,7 @@ async def _form_first(runtime: Runtime, view: View, rank: int, timeout: float) -
 
     async def listen() -> AbortedError:
         try:
-            culprit, reason = msgspec.convert(await store.get(key, timeout=None), tuple[int, str])
+            culprit, reason = typed(await store.get(key, timeout=None), tuple[int, str])
         except StoreError:  # the connections may succeed without it, and else say why not
             return await asyncio.Future()
         return AbortedError(culprit, printable(reason))

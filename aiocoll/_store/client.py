@@ -9,12 +9,11 @@ import socket
 import threading
 from typing import Any, Self
 
-import msgspec
-
 from .._base.threads import LoopStoppedError, run_on
 from .._base.values import MAX_RANKS, Duration, finite, integer, name_ranks, printable, seconds
 from .._net.addresses import host_of, show
 from .._net.handshake import DIAL_TIMEOUT, Credentials, dial
+from .._net.messages import typed
 from .._net.sockets import OUT_OF_DESCRIPTORS, pauses
 from ..errors import InitTimeoutError, StoreError
 from .channel import Channel
@@ -50,7 +49,7 @@ class Connection:
                 sock = on_failure.enter_context(await dial((host, port), credentials, "store"))
                 connection = cls(sock, (host, port))
                 on_failure.callback(connection.close)
-                connection.hello = msgspec.convert(await connection.request(["hello"], b"", DIAL_TIMEOUT), Hello)
+                connection.hello = typed(await connection.request(["hello"], b"", DIAL_TIMEOUT), Hello)
                 on_failure.pop_all()
                 return connection
         except StoreError as error:

@@ -15,7 +15,7 @@ from .._api.handles import Handle
 from .._base import at_exit
 from .._model import collectives
 from .watcher import Watcher
-from .work import Copies, Work
+from .work import Copies, Work, parts_of
 
 NAME = "aiocoll"
 
@@ -198,8 +198,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def _end_coalescing(self, device: torch.device) -> Work:
         works, self._batch = self._batch or [], None
-        ops, outputs = [op for work in works for op in work.ops], [x for work in works for x in work.outputs]
-        return self._work(ops, outputs, [copy for work in works for copy in work.copies])
+        return self._work(*parts_of(works))
 
     def _work(self, ops: list[Handle], outputs: Tensors, copies: Copies, peer: int = -1) -> Work:
         work = Work(self._calls, self._watcher, ops, outputs, copies, peer)

@@ -34,7 +34,7 @@ class Work(BaseWork):
     ) -> None:
         super().__init__()
         self._calls = calls
-        self._watcher, self.ops, self.outputs, self.copies, self._peer = watcher, ops, outputs, copies, peer
+        self._watcher, self._ops, self._outputs, self._copies, self._peer = watcher, ops, outputs, copies, peer
         self._lock = threading.RLock()
         self._future: Future[list[Tensor]] | None = None
         self._copied: Any = None  # on a GPU, the event behind the copies
@@ -50,14 +50,14 @@ class Work(BaseWork):
         A timeout gives the call up, as it does everywhere in aiocoll. For torch, zero means that none was given.
         """
         limit = seconds(timeout, "timeout") if timeout else None
-        for op in self.ops:
+        for op in self._ops:
             op.wait(limit)
         self._calls.sweep()  # the caller may now know earlier calls to have ended, and resize their tensors
         self._finish()
         return True
 
     def is_completed(self) -> bool:
-        ended = all(op.poll() for op in self.ops)
+        ended = all(op.poll() for op in self._ops)
         if ended and self.exception() is None:
             self._finish()
         return ended
@@ -66,11 +66,11 @@ class Work(BaseWork):
         return self.exception() is None
 
     def exception(self) -> Exception | None:
-        return next((op.error for op in self.ops if op.poll_usable() and op.error), None)
+        return next((op.error for op in self._ops if op.poll_usable() and op.error), None)
 
     def result(self) -> list[Tensor]:
         self.wait()
-        return self.outputs
+        return self._outputs
 
     def _source_rank(self) -> int:
         return self._peer
@@ -81,44 +81,50 @@ class Work(BaseWork):
                 return self._future
             # Only an error raised in a callback reaches torch's C++ side, such as DDP's reducer, as an error.
             # With `devices`, each callback gets a stream of its own, and its users wait for that.
-            ended: Future[Any] = Future(devices=list({output.device for output in self.outputs if output.is_cuda}))
+            ended: Future[Any] = Future(devices=list({output.device for output in self._outputs if output.is_cuda}))
             self._future = future = ended.then(lambda _: self._finish())
         self._after(0, ended)
         return future
 
     def _after(self, index: int, ended: Future[Any]) -> None:
-        while index < len(self.ops) and self.ops[index].poll_usable():
+        while index < len(self._ops) and self._ops[index].poll_usable():
             index += 1
-        if index == len(self.ops):
+        if index == len(self._ops):
             ended.set_result(None)
         else:
-            self.ops[index].when_usable(lambda: self._after(index + 1, ended))
-            self._watcher.watch(self.ops[index])
+            self._ops[index].when_usable(lambda: self._after(index + 1, ended))
+            self._watcher.watch(self._ops[index])
 
     def _finish(self) -> list[Tensor]:
-        for op in self.ops:
+        for op in self._ops:
             op.follow()
         if (error := self.exception()) is not None:
             raise error
-        if self.copies:
+        if self._copies:
             self._copy()
         if self._copied is not None:  # perhaps on another stream
             torch.cuda.current_stream(self._copied.device).wait_event(self._copied)
         if self._ticket is not None:
             self._ticket.work = None
-        return self.outputs
+        return self._outputs
 
     def _copy(self) -> None:
         with self._lock, torch.inference_mode():  # in which any tensor may be written
             stream = None
-            for output, flat in self.copies:
+            for output, flat in self._copies:
                 check_storage(output, "an output")  # the call did not hold it
                 output.copy_(flat.view(output.shape))
                 if flat.is_cuda:
                     flat.record_stream(stream := torch.cuda.current_stream(flat.device))
             if stream is not None:
                 self._copied = stream.record_event()
-            self.copies = []
+            self._copies = []
+
+
+def parts_of(works: list[Work]) -> tuple[list[Handle], list[Tensor], Copies]:
+    """What one work that stands for them all is made from."""
+    ops, outputs = [op for work in works for op in work._ops], [x for work in works for x in work._outputs]
+    return ops, outputs, [copy for work in works for copy in work._copies]
 
 
 class _Ticket(BaseWork):
