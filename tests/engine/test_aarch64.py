@@ -20,9 +20,8 @@ def assembly(file, function):
 
 
 def test_a_borrower_fetches_before_it_looks_for_a_recall():
-    assert re.search(
-        r"\bbl\s+\w*fetch\w*\n((?!ldar).)*dmb\s+ish", assembly("links/shm_link.cpp", "ShmLink7receive"), re.DOTALL
-    )
+    fetch = r"\bbl\s+(\w*fetch\w*|process_vm_readv)\n"  # the latter if it is inlined
+    assert re.search(fetch + r"((?!ldar).)*dmb\s+ish", assembly("links/shm_link.cpp", "ShmLink7receive"), re.DOTALL)
 
 
 def test_a_lender_recalls_before_its_caller_can_write():
