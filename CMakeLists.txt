@@ -17,6 +17,10 @@ endif()
 
 file(GLOB sources CONFIGURE_DEPENDS aiocoll/_engine/*/*.cpp)
 nanobind_add_module(native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${sources})
+if(AIOCOLL_SANITIZE)
+  # nanobind 3.1 copies zero bytes from a null pointer when a constructor is given no arguments.
+  target_compile_options(nanobind-static PRIVATE -fno-sanitize=nonnull-attribute)
+endif()
 target_include_directories(native PRIVATE aiocoll/_engine)
 target_link_libraries(native PRIVATE Threads::Threads)
 # Fused multiply-add would give different bits on different processors.
