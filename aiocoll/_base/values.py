@@ -74,4 +74,6 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 def printable(text: str) -> str:
     """Text from another process, with control characters escaped so that a terminal shows them."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

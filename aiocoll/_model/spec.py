@@ -37,7 +37,10 @@ class Summary(NamedTuple):
 
     @classmethod
     def unpack(cls, data: bytes) -> "Summary":
-        return msgspec.msgpack.decode(data, type=cls)
+        return _summaries.decode(data)
+
+
+_summaries = msgspec.msgpack.Decoder(Summary)  # made now, and not while a caller waits for its first error
 
 
 class Spec(NamedTuple):
