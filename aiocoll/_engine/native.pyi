@@ -15,6 +15,7 @@ Presence = enum.IntEnum("Presence", "PRESENT UNANSWERED LEFT DEAD SILENT REFUSED
 Cause = enum.IntEnum("Cause", "TIMEOUT CANCEL MISMATCH LOST LINK ABORT")
 StartFlag = enum.IntEnum("StartFlag", "IN_PLACE SNAPSHOT ONLY_IF_PLAIN HELD")
 Started = enum.IntEnum("Started", "FINISHED FINISHED_LATE NOT_PLAIN")
+QUIET_SHARE: float
 
 @final
 class Transports:

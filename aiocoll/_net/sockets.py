@@ -80,15 +80,19 @@ def pauses() -> Iterator[float]:
         pause = min(pause * 1.3, 0.5)
 
 
-async def knock(address: tuple[str, int], patience: float) -> None:
-    """Raises `ConnectionRefusedError` if nothing listens there. The kernel answers, however busy the process is."""
+async def knock(address: tuple[str, int], patience: float) -> bool:
+    """False if the network did not let it through. Raises `ConnectionRefusedError` if nothing listens there.
+
+    The kernel answers, however busy the process is.
+    """
     try:
         async with asyncio.timeout(patience):
             (await connect(address)).close()
     except ConnectionRefusedError:
         raise
-    except OSError:
-        pass  # which says nothing of the process
+    except OSError as error:
+        return is_shortage(error)
+    return True
 
 
 async def connect(address: tuple[str, int] | str) -> socket.socket:

@@ -94,7 +94,7 @@ class Changes:
     async def admission(self, number: int) -> LocalGroup | None:
         """The larger group, or None if no newcomer got in. After a fault it may still form, and `recover` gives it."""
         group, control = self._group, self._group.control
-        self._feed(events.Admitting(number))
+        self._driver.feed_and_notify(events.Admitting(number))
         acceptor = self._machine.acceptor
         await control.until(
             lambda: acceptor.replaced or acceptor.declined >= number or control.broken or 0 in control.gone
@@ -114,7 +114,7 @@ class Changes:
             raise RuntimeError("the group is closed, or has been replaced")
         group.faults.abort("it called recover()")  # so that ranks which wait in a collective come too
         self._refusal = None
-        self._feed(events.Recovering(min_size or majority(group.size)))
+        self._driver.feed_and_notify(events.Recovering(min_size or majority(group.size)))
 
         def over() -> object:
             return group.lineage.latest is not group or (self._refusal and acceptor.wish is None)
@@ -137,7 +137,7 @@ class Changes:
 
     async def _last_attempt(self, over: Callable[[], object]) -> None:
         """Without the ranks that have not come, if enough have."""
-        self._feed(events.Overdue())
+        self._driver.feed_and_notify(events.Overdue())
         earlier = self._shortfall
         if not self._machine.absentees(None):
             await self._within(
@@ -161,7 +161,7 @@ class Changes:
         group = self._group
         for interval in report_intervals():
             await asyncio.sleep(max(0.0, interval - _ROLL_CALL_TIME))
-            self._feed(events.Impatient())
+            self._driver.feed_and_notify(events.Impatient())
             await asyncio.sleep(_ROLL_CALL_TIME)
             log.warning("rank %d waits to recover group %r. %s", group.rank, group.view.name, self._obstacle())
 
@@ -175,16 +175,12 @@ class Changes:
         askers = name_ranks(short.askers)
         return f"There are {short.survivors} ranks, {askers} asked for {short.min_size}, and too few newcomers came."
 
-    def _feed(self, event: events.Event) -> None:
-        self._driver.feed(event)
-        self._group.control.notify()
-
     async def _wait(self, condition: Callable[[], object], timeout: float) -> bool:
         """As `_within`. Only a wait that may time out makes every rank tell every other whether it has come."""
         patience = min(_ROLL_CALL_SHARE * timeout, _LATEST_ROLL_CALL)
         if await self._within(patience, condition):
             return True
-        self._feed(events.Impatient())
+        self._driver.feed_and_notify(events.Impatient())
         return await self._within(max(timeout - patience, _ROLL_CALL_TIME), condition)
 
     async def _within(self, timeout: float, condition: Callable[[], object]) -> bool:

@@ -18,7 +18,6 @@ from .control import MEMBERSHIP, Control
 
 _SIGHTING = struct.Struct("<iBi")  # as in wire.h, after a count of 4 bytes
 _NO, _YES = 1, 2  # so that the least of them is the answer, and 0 is none yet
-_QUIET = 0.6  # of peer_timeout, as in channel.cpp
 _MOST_TICKS = 60  # so that a refused link is judged even with no peer_timeout
 _decode = msgspec.msgpack.Decoder(Message).decode
 
@@ -45,7 +44,8 @@ class Driver:
     def __init__(self, core: _engine.Group, control: Control, heartbeat: float, peer_timeout: float) -> None:
         self._core, self._control, self._heartbeat = core, control, heartbeat
         self._loop = asyncio.get_running_loop()
-        self.machine = Membership(control.rank, control.size, min(_MOST_TICKS, _QUIET * peer_timeout / heartbeat))
+        quiet_ticks = min(_MOST_TICKS, _engine.QUIET_SHARE * peer_timeout / heartbeat)
+        self.machine = Membership(control.rank, control.size, quiet_ticks)
         self._lock = threading.RLock()
         self._votes: dict[int, Vote] = {}  # those without an answer, in order
         self._build: Callable[[Action], None] = lambda _: None
@@ -69,6 +69,11 @@ class Driver:
                     case _:
                         self._soon(self._perform, action)
 
+    def feed_and_notify(self, event: Event) -> None:
+        """On the control loop, whose tasks may wait for what the event changes."""
+        self.feed(event)
+        self._control.notify()
+
     def _soon(self, callback: Callable[..., None], *args: object) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed, with the last group
             self._loop.call_soon_threadsafe(callback, *args)
@@ -82,8 +87,7 @@ class Driver:
 
     def _tick(self) -> None:
         if not self._control.closed:
-            self.feed(events.Tick())
-            self._control.notify()
+            self.feed_and_notify(events.Tick())
 
     def on_event(self, event: _engine.Event) -> None:
         kind, peer = event.kind, event.peer

@@ -16,7 +16,7 @@ from .._base.threads import unless
 from .._base.values import MAX_RANKS, finite, printable
 from .._net.addresses import show
 from .._net.messages import recv_message, send_message
-from .._net.sockets import connect, is_shortage, ready
+from .._net.sockets import is_shortage, knock, ready
 from .._rendezvous.job_store import ANSWER_PATIENCE
 from .._rendezvous.launchers import JobAddress
 from .._rendezvous.peer import Peer
@@ -88,11 +88,8 @@ async def _first_unreachable(hosts: dict[str, int]) -> str | None:
     """A rank that was left out for a bad link comes back with it, and forming a group would hold up the whole job."""
 
     async def unreachable(host: str, port: int) -> str | None:
-        try:
-            async with asyncio.timeout(ANSWER_PATIENCE / 2):
-                (await connect((host, port))).close()
-        except OSError as error:
-            if not (isinstance(error, ConnectionRefusedError) or is_shortage(error)):  # which forming shows at once
+        with contextlib.suppress(ConnectionRefusedError):  # which forming shows at once
+            if not await knock((host, port), ANSWER_PATIENCE / 2):
                 return show(host, port)
         return None
 

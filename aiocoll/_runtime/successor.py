@@ -72,7 +72,7 @@ class SuccessorBuilder:
                 return
             log.warning("rank %d could not draw up the next group: %r", self._group.rank, error)
         await asyncio.sleep(_QUEUE_CHECK * draw.recovering)
-        self._feed(events.Drafted(draw.attempt, None))
+        self._driver.feed_and_notify(events.Drafted(draw.attempt, None))
 
     async def _offer_if_enough(self, draw: events.Draw) -> bool:
         runtime, group, members = self._runtime, self._group, self._members(draw.absent)
@@ -92,7 +92,7 @@ class SuccessorBuilder:
     async def _offer(self, draw: events.Draw, draft: Draft, newcomers: list[Peer]) -> None:
         """Returns once the draft is given up."""
         machine = self._driver.machine
-        self._feed(events.Drafted(draw.attempt, draft))
+        self._driver.feed_and_notify(events.Drafted(draw.attempt, draft))
         await self._group.control.until(lambda: machine.acceptor.draft_id != draft.id)
         if len(machine.verdicts.gone) == len(draw.absent):  # no member is to blame, so two newcomers may be
             for peer in newcomers[1:]:
@@ -109,11 +109,12 @@ class SuccessorBuilder:
             new = await form(runtime, view, members.index(group.rank), patience, parent=group, ranks=members)
         except Exception as error:
             log.warning("rank %d could not form the next group: %s", group.rank, error)
-            return self._feed(events.Formed(draft.id, False, raised(error) if is_own_failure(error) else None))
+            reason = raised(error) if is_own_failure(error) else None
+            return self._driver.feed_and_notify(events.Formed(draft.id, False, reason))
         try:
             group.lineage.add_child(new.lineage)
             self._formed = new, len(members)
-            self._feed(events.Formed(draft.id, True))
+            self._driver.feed_and_notify(events.Formed(draft.id, True))
             await group.control.until(lambda: new.lineage.is_successor)
         finally:
             if not new.lineage.is_successor:
@@ -127,7 +128,3 @@ class SuccessorBuilder:
             self._runtime.job_store.announce(new.view.peers, left_out)
         joining.welcome(new, members)
         group.hand_over_to(new)
-
-    def _feed(self, event: events.Event) -> None:
-        self._driver.feed(event)
-        self._group.control.notify()

@@ -2,7 +2,6 @@
 
 namespace aiocoll {
 
-constexpr double kQuietShare = 0.6;  // of the timeout: a peer that is quiet this long is dialled again
 constexpr Seconds kFlushRetry = 5e-3;
 // A process that is being killed may listen for a moment after its connections have ended.
 constexpr Seconds kFirstRedialPause = 100e-6;
@@ -106,6 +105,7 @@ Channel::News Channel::resume(const Opening& opening, Socket socket) {
     if (!redialling()) start_redial();
     return news;
   }
+  drop_redial();
   socket.send(encode(stream_.kept_from()));
   adopt(std::move(socket), opening.kind, opening.number, news);
   return news;
@@ -162,7 +162,7 @@ bool Channel::advance_dial(Dial& dial, News& news) {
   if (!dial.sent && !socket.cannot_send()) {
     dial.sent = socket.send({reinterpret_cast<const char*>(&opening), sizeof opening}) == sizeof opening;
   }
-  if (opening.kind == Opening::kLink) {
+  if (!dial.is_redial()) {
     if (dial.sent) {
       const std::string purpose = encode<uint8_t>(opening.number);
       news.messages.push_back({opening.group, Frame::kLink, purpose, poller_->unwatch(socket).release()});
@@ -196,7 +196,7 @@ void Channel::redial(Seconds time) {
 }
 
 const Channel::Dial* Channel::redialling() const {
-  const auto found = std::ranges::find_if(dials_out_, [](auto& dial) { return dial.opening.kind != Opening::kLink; });
+  const auto found = std::ranges::find_if(dials_out_, &Dial::is_redial);
   return found == dials_out_.end() ? nullptr : &*found;
 }
 
@@ -209,9 +209,10 @@ void Channel::start_redial() {
 }
 
 void Channel::drop_redial() {
-  std::erase_if(dials_out_, [&](Dial& dial) {
-    return dial.opening.kind != Opening::kLink && poller_->unwatch(dial.socket).open();
-  });
+  for (Dial& dial : dials_out_) {
+    if (dial.is_redial()) poller_->unwatch(dial.socket);
+  }
+  std::erase_if(dials_out_, std::mem_fn(&Dial::is_redial));
 }
 
 // After a mere silence the groups' links may well be whole. The peer closes the old socket as it takes the new one.
@@ -224,7 +225,6 @@ void Channel::adopt(Socket socket, Opening::Kind why, uint64_t theirs, News& new
   } catch (const std::exception&) {
     return set_contact(Contact::kDead, news);
   }
-  drop_redial();
   next_redial_ = kNever;
   redial_pause_ = 0;
   heard_ = now();

@@ -6,12 +6,15 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <list>
 
 #include "core/frame_stream.h"
 #include "core/poller.h"
 
 namespace aiocoll {
+
+constexpr double kQuietShare = 0.6;  // of the timeout: a peer that is quiet this long is dialled again
 
 using Key = std::array<char, 16>;
 
@@ -73,6 +76,7 @@ class Channel {
     Opening opening;
     Seconds started;
     bool sent = false;
+    bool is_redial() const { return opening.kind != Opening::kLink; }
   };
   void advance(News& news);
   void read(News& news);
@@ -93,8 +97,8 @@ class Channel {
   const bool dials_;
   Socket socket_;
   FrameStream stream_;
-  bool stuck_ = false;  // the last flush left something behind
-  std::list<Dial> dials_out_;
+  bool stuck_ = false;         // the last flush left something behind
+  std::list<Dial> dials_out_;  // at most one is a redial
   Contact contact_ = Contact::kHeard;
   Seconds timeout_ = kNever, heartbeat_ = kNever;
   Seconds heard_ = kNever;  // silence counts only once the peer's engine has spoken

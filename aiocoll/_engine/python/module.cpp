@@ -271,6 +271,7 @@ NB_MODULE(native, module) {
   });
   bind_call(module);
   bind_links(module);
+  module.attr("QUIET_SHARE") = kQuietShare;
   BIND_ENUM("CallKind", Call::kCollective, Call::kSend, Call::kReceive);
   BIND_ENUM("TaskKind", Task::kSend, Task::kReceive, Task::kReduce, Task::kCopy);
   BIND_ENUM("Buffer", Buffer::kIn, Buffer::kOut, Buffer::kScratch, Buffer::kWindow, Buffer::kBlob, Buffer::kLaunchTime);
