@@ -113,7 +113,7 @@ def store(args: argparse.Namespace) -> Rows:
 
 def kill(args: argparse.Namespace) -> Rows:
     yield "from SIGKILL, 4 ranks, ms", "to the last error: median", "most", "to a good all-reduce: median", "most"
-    for name in among(args, "aiocoll"):
+    for name in among(args, "aiocoll", "aiocoll-tcp"):
         errors, recoveries = [], []
         for trial in range(args.trials):  # each rank in turn, so also rank 0 with the store
             survivors = launch(fault_ranks.kill, name, 4, trial % 4, killed=trial % 4)
