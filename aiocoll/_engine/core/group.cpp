@@ -4,7 +4,7 @@
 
 namespace aiocoll {
 
-constexpr Seconds kLinger = 1;
+constexpr Seconds kLinger = 1;  // the least time that the peers get to read a goodbye
 
 Group::Group(uint64_t id, std::shared_ptr<EventQueue> queue, GroupOptions options)
     : id(id),
@@ -302,9 +302,8 @@ void Group::on_frame(int from, Message& message) {
 
 void Group::close(Seconds patience) {
   Visit visit(*this);
-  if (state_ > State::kClosing) return;
-  state_ = State::kClosing;
-  close_by_ = std::min(close_by_, now() + patience);
+  state_ = std::max(state_, State::kClosing);
+  close_by_ = std::min(close_by_, now() + std::max(patience, state_ == State::kClosing ? 0 : kLinger));
 }
 
 void Group::advance_close(Seconds time) {
@@ -312,6 +311,7 @@ void Group::advance_close(Seconds time) {
   // Copies within this rank wait for nobody, and are no reason to break the group.
   if (state_ == State::kClosing && time >= close_by_ && !mailbox.copying()) {
     close_by_ = kNever;
+    out_of_patience_ = true;
     if (faults_.working()) ops_.end_if(Event::kWithdrawn, [&](const Op& op) { return mailbox.withdraw(op); });
     if (!ops_.empty()) faults_.break_with("it closed the group with calls unfinished");
   }
@@ -324,12 +324,13 @@ void Group::advance_close(Seconds time) {
       peers_.post(peer, Frame::kGoodbye, encode(goodbye));
       if (!peers_.present(peer) || !formation_.greeted(peer)) peers_.hang_up(peer);
     }
+    // What this rank has sent may be held up by an outage, and would be lost with its sockets.
+    close_by_ = std::max(time + kLinger, faults_.working() && !out_of_patience_ ? close_by_ : 0);
     scheduler_.halt();
     peers_.leave();
     state_ = State::kLeaving;
-    close_by_ = time + kLinger;
   }
-  if (state_ != State::kLeaving || (time < close_by_ && !peers_.all_hung_up())) return;
+  if (state_ != State::kLeaving || (time < close_by_ && peers_.may_yet_hang_up())) return;
   scheduler_.close();
   peers_.close();
   state_ = State::kClosed;

@@ -91,6 +91,7 @@ class Group {
   const std::shared_ptr<EventQueue> queue_;
   State state_ = State::kOpen;
   Seconds close_by_ = kNever;
+  bool out_of_patience_ = false;
   uint64_t told_of_ = 0;  // how many ops had ended when the peers last got this rank's status
 
   OpTable ops_;

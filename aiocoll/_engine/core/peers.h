@@ -34,7 +34,10 @@ class Peers {
   // Nothing more passes between the two in this group.
   void hang_up(int peer) { peers_[peer].talking = false; }
   bool talking(int peer) const { return peers_[peer].talking; }
-  bool all_hung_up() const { return std::ranges::none_of(peers_, &Peer::talking); }
+  bool may_yet_hang_up() const {
+    return std::ranges::any_of(peers_,
+                               [](auto& peer) { return peer.talking && peer.channel->contact() < Contact::kSilent; });
+  }
 
   // A channel closes when its last group has let go of it.
   void close() {
