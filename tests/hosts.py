@@ -75,14 +75,25 @@ class Hosts(contextlib.ExitStack):
 
     def forget_connections(self, host):
         """The packets of those that it now has to other ranks vanish, and new ones work."""
+        self._drop(host, *(ports for ports in self._connections(host) if not ports.endswith("dport 29500")))
+
+    def bar_new_connections(self, host):
+        """Those that it now has still work, as behind a stateful firewall that has been given a new rule."""
+        for ports in self._connections(host):
+            ip(f"-n {self._name(host)} rule add priority 1 ipproto tcp {ports} table main")
+        self._drop(host, "")
+
+    def _connections(self, host):
         listed = subprocess.run(self.command(host, "ss", "-Htn"), check=True, capture_output=True, text=True).stdout
+        ends = (row.split()[-2:] for row in listed.splitlines())
+        return [f"sport {local.rpartition(':')[2]} dport {remote.rpartition(':')[2]}" for local, remote in ends]
+
+    def _drop(self, host, *selectors):
         name = self._name(host)
         ip(f"-n {name} link add sink up type veth peer name drain")
         ip(f"-n {name} route add default dev sink table 7")
-        for *_, local, remote in map(str.split, listed.splitlines()):
-            ports = local.rpartition(":")[2], remote.rpartition(":")[2]
-            if ports[1] != "29500":
-                ip(f"-n {name} rule add ipproto tcp sport {ports[0]} dport {ports[1]} table 7")
+        for ports in selectors:
+            ip(f"-n {name} rule add priority 2 ipproto tcp {ports} table 7")
 
     def cut_between(self, *pair, one_way=False):
         """What each sends the other, or only what the first sends, goes to no host's interface."""

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from .._base.machine import Quota
+from .._net.addresses import show
 from .._store.client import StoreClient
 
 
@@ -29,6 +30,10 @@ class Peer(msgspec.Struct, frozen=True, kw_only=True):
     id: int = -1  # as in `Member`
     newcomer: bool = False
     waiting: bool = False  # in the join queue
+
+    @property
+    def where(self) -> str:
+        return f"{show(self.address, self.port)} and port {self.link_port}"
 
     def may_share_memory(self, other: "Peer") -> bool:
         near = self.neighbourhood is not None and self.neighbourhood == other.neighbourhood

@@ -12,9 +12,9 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from .._base.values import printable
-from .._net.addresses import host_of, show
+from .._net.addresses import host_of
 from .._net.handshake import Credentials
-from .._net.sockets import TurnedAwayError, is_shortage, knock, peer_process, recv_exactly
+from .._net.sockets import TurnedAwayError, connect, is_shortage, knock, peer_process, recv_exactly
 from .._rendezvous.peer import Peer
 from ..errors import PeerLostError
 from .endpoint import KEPT, KEY_SIZE, ChannelRequest, Endpoint, request
@@ -58,7 +58,7 @@ class Connector(contextlib.ExitStack):
         return [peer for peer in range(len(self._peers)) if peer not in self._known and peer not in self.channels]
 
     def address(self, peer: int) -> str:
-        return show(self._peers[peer].address, self._peers[peer].port)
+        return self._peers[peer].where
 
     async def connect(self) -> None:
         """A peer that cannot be reached does not stop the other connections, for which their peers wait.
@@ -113,6 +113,8 @@ class Connector(contextlib.ExitStack):
             try:
                 async with self._turns:
                     started = time.monotonic()
+                    if not near:  # the engine needs this port only later, when a firewall would stall a call
+                        (await connect((other.address, other.link_port))).close()
                     return await self._request(other.local_name if near else (other.address, other.port), opening)
             except TimeoutError:
                 pass  # a peer that holds its GIL is only late, and the caller has a deadline

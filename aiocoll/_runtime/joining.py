@@ -16,7 +16,7 @@ from .._base.threads import unless
 from .._base.values import MAX_RANKS, finite, printable
 from .._net.addresses import show
 from .._net.messages import recv_message, send_message
-from .._net.sockets import is_shortage, knock, ready
+from .._net.sockets import connect, is_shortage, knock, ready
 from .._rendezvous.job_store import ANSWER_PATIENCE
 from .._rendezvous.launchers import JobAddress
 from .._rendezvous.peer import Peer
@@ -70,6 +70,7 @@ class Invitations(contextlib.ExitStack):
         address, problem = (peer.address, peer.port), None
         try:
             async with asyncio.timeout(ANSWER_PATIENCE):
+                (await connect((peer.address, peer.link_port))).close()
                 sock = self.enter_context(await request(address, self._runtime.credentials, "invite"))
                 await send_message(sock, hosts)
                 name, unreachable = await recv_message(sock, 256, _Reply)
@@ -81,7 +82,7 @@ class Invitations(contextlib.ExitStack):
             elif name == peer.local_name:
                 self._accepted.append((peer, sock))
         if problem:
-            self._runtime.join_queue.postpone(peer.local_name, f"the newcomer at {show(*address)} {problem}")
+            self._runtime.join_queue.postpone(peer.local_name, f"the newcomer at {peer.where} {problem}")
 
 
 async def _first_unreachable(hosts: dict[str, int]) -> str | None:

@@ -161,3 +161,54 @@ async def test_connections_that_a_nat_forgets_cost_no_rank():
                 rank.stdin.write(b"\n")
             for rank in ranks:
                 assert (await finish(rank)).splitlines()[-1].startswith("[] 2 rank")
+
+
+async def test_a_host_that_can_open_no_more_connections_leaves():
+    source = """
+        async def main():
+            async with aiocoll.init(peer_timeout=1) as group:
+                print("ready")
+                sys.stdin.readline()
+                try:
+                    await asyncio.gather(group.all_to_all(np.zeros(3)), group.wait_broken())
+                except aiocoll.PeerLostError:
+                    pass
+                try:
+                    print(await (await group.recover()).all_gather_object(RANK))
+                except aiocoll.PeerLostError:
+                    print("left")
+        asyncio.run(main())
+    """
+    with namespaces.Hosts(3) as hosts:
+        async with across(hosts, source, range(3)) as ranks:
+            assert [await line(rank) for rank in ranks] == ["ready"] * 3
+            hosts.bar_new_connections(1)
+            for rank in ranks:
+                rank.stdin.write(b"\n")
+            assert [(await finish(rank)).splitlines()[-1] for rank in ranks] == ["[0, 2]", "left", "[0, 2]"]
+
+
+async def test_what_a_rank_sent_before_it_closed_waits_out_an_outage():
+    source = """
+        async def main():
+            async with aiocoll.init() as group:
+                await (group.send_object("opens the link", 0) if RANK == 1 else group.recv_object(1))
+                print("ready")
+                sys.stdin.readline()
+                if RANK == 1:
+                    await group.send(np.arange(3), 0)
+                    print("sent")
+                else:
+                    print(await group.recv(np.zeros(3, int), 1))
+        asyncio.run(main())
+    """
+    with namespaces.Hosts(2) as hosts:
+        async with across(hosts, source, range(2)) as ranks:
+            assert [await line(rank) for rank in ranks] == ["ready"] * 2
+            hosts.cut(1)
+            for rank in ranks:
+                rank.stdin.write(b"\n")
+            assert await line(ranks[1]) == "sent"
+            await asyncio.sleep(2)  # the fault itself: longer than a broken group lingers
+            hosts.mend(1)
+            assert [await finish(rank) for rank in ranks] == ["[0 1 2]\n", ""]

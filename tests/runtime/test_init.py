@@ -70,15 +70,16 @@ def test_bad_options_are_refused_at_the_call(options, message):
         aiocoll.init("tcp://127.0.0.1:1", **{"rank": 0, "world_size": 2, **options})
 
 
-async def test_a_failed_connection_names_both_ranks_and_the_address(port, monkeypatch):
+@pytest.mark.parametrize("which", ["port", "link_port"])
+async def test_a_failed_connection_names_both_ranks_and_the_address(port, monkeypatch, which):
     real = endpoint.Endpoint.open
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         wrong = closed.getsockname()[1]
-        monkeypatch.setattr(endpoint.Endpoint, "open", lambda *args: real(*args).replace(port=wrong))
+        monkeypatch.setattr(endpoint.Endpoint, "open", lambda *args: real(*args).replace(**{which: wrong}))
         errors = await open_all(f"tcp://127.0.0.1:{port}", 2, transport="tcp", timeout=None)
-    assert f"rank 0 cannot connect to rank 1 at 127.0.0.1:{wrong}" in str(errors[0])
-    assert f"rank 1 cannot connect to rank 0 at 127.0.0.1:{wrong}" in str(errors[1])
+    for rank, error in enumerate(errors):
+        assert f"rank {rank} cannot connect to rank {1 - rank} at 127.0.0.1:" in str(error) and str(wrong) in str(error)
 
 
 async def test_a_rank_that_never_dials_is_named_at_the_timeout(port, monkeypatch):

@@ -8,6 +8,7 @@ constexpr Seconds kFirstRedialPause = 100e-6;
 // The kernel backs off when it tries a lost packet again, so a fresh attempt finds a mended network sooner.
 constexpr Seconds kLeastConnectPatience = 0.25, kAnswerPatience = 10;
 constexpr size_t kMostReads = 64;  // at a time, so that one peer cannot keep the thread
+constexpr uint32_t kDialEvents = EPOLLIN | EPOLLOUT | EPOLLET;
 
 Channel::Channel(uint64_t id, std::shared_ptr<Poller> poller, Setup setup)
     : id(id),
@@ -78,6 +79,7 @@ Channel::News Channel::beat(bool was_stopped) {
   if (contact_ == Contact::kDead) return news;
   if (!stuck_) stream_.post(0, Frame::kHeartbeat, encode(stream_.received()));
   flush();
+  retry_links(was_stopped, news);
   // If this process was itself stopped, as by Ctrl-Z, the peer's silence meanwhile proves nothing.
   if (was_stopped && contact_ < Contact::kSilent) heard_ = std::max(heard_, now());
   if (now() - heard_ <= kQuietShare * timeout_) {
@@ -152,7 +154,7 @@ void Channel::read(News& news) {
 
 void Channel::dial(Opening opening) {
   Dial& dial = dials_out_.emplace_back(Socket::dial(*address_), opening, now());
-  poller_->watch(dial.socket, id, EPOLLIN | EPOLLOUT | EPOLLET);
+  poller_->watch(dial.socket, id, kDialEvents);
 }
 
 // Says whether it is over.
@@ -166,11 +168,8 @@ bool Channel::advance_dial(Dial& dial, News& news) {
     if (dial.sent) {
       const std::string purpose = encode<uint8_t>(opening.number);
       news.messages.push_back({opening.group, Frame::kLink, purpose, poller_->unwatch(socket).release()});
-    } else if (socket.cannot_send()) {
-      stream_.post(opening.group, Frame::kLinkDown, encode<int32_t>(socket.error()));
-      flush();
     }
-    return dial.sent || socket.cannot_send();
+    return dial.sent;
   }
   uint64_t answer = 0;
   const size_t got = dial.sent ? socket.receive({reinterpret_cast<char*>(&answer), sizeof answer}) : 0;
@@ -182,6 +181,26 @@ bool Channel::advance_dial(Dial& dial, News& news) {
     set_contact(refused && !socket_.open() && !end_ ? Contact::kDead : Contact::kRefused, news);
   }
   return got || socket.cannot_send() || socket.ended();
+}
+
+// A firewall may bar new connections and leave the old ones alone. That is a bad link like any other.
+void Channel::retry_links(bool was_stopped, News& news) {
+  const Seconds time = now();
+  barred_ = false;
+  for (Dial& dial : dials_out_) {
+    if (dial.is_redial()) continue;
+    if (was_stopped) dial.wanted = dial.started = time;
+    barred_ |= time - dial.wanted > timeout_;
+    const Seconds patience = std::clamp((dial.started - dial.wanted) / 2, kLeastConnectPatience, kAnswerPatience);
+    if (!dial.socket.cannot_send() && time - dial.started <= patience) continue;
+    poller_->unwatch(dial.socket);
+    dial.started = time;
+    try {
+      poller_->watch(dial.socket = Socket::dial(*address_), id, kDialEvents);
+    } catch (const std::system_error&) {  // for want of a descriptor, which may be free next time
+    }
+  }
+  if (barred_) set_contact(Contact::kRefused, news);
 }
 
 void Channel::redial(Seconds time) {
@@ -233,6 +252,7 @@ void Channel::adopt(Socket socket, Opening::Kind why, uint64_t theirs, News& new
 }
 
 void Channel::set_contact(Contact contact, News& news) {
+  if (barred_) contact = std::max(contact, Contact::kRefused);
   if (contact_ != Contact::kDead) news.contact_changed |= std::exchange(contact_, contact) != contact;
 }
 

@@ -75,6 +75,7 @@ class Channel {
     Socket socket;
     Opening opening;
     Seconds started;
+    Seconds wanted = started;  // a link is dialled until it connects
     bool sent = false;
     bool is_redial() const { return opening.kind != Opening::kLink; }
   };
@@ -83,6 +84,7 @@ class Channel {
   void flush();
   void dial(Opening opening);
   bool advance_dial(Dial& dial, News& news);
+  void retry_links(bool was_stopped, News& news);
   void redial(Seconds time);
   const Dial* redialling() const;
   void start_redial();
@@ -98,6 +100,7 @@ class Channel {
   Socket socket_;
   FrameStream stream_;
   bool stuck_ = false;         // the last flush left something behind
+  bool barred_ = false;        // a link has not connected within the timeout, so being heard is not enough
   std::list<Dial> dials_out_;  // at most one is a redial
   Contact contact_ = Contact::kHeard;
   Seconds timeout_ = kNever, heartbeat_ = kNever;
