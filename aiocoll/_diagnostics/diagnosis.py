@@ -12,6 +12,7 @@ from .._model.spec import Summary
 from ..errors import AbortedError, GroupError, MismatchError, OpTimeoutError, PeerLostError
 
 _MOST_DESCRIBED = 8
+_NOT_RECOVERING = "did not call recover() in time, or then held the GIL or was frozen"
 
 
 class Member(NamedTuple):
@@ -135,7 +136,7 @@ class Reporter(NamedTuple):
         if status.rank == self.rank:
             why = unlinked or {
                 Presence.SILENT: "it was silent for longer than peer_timeout",
-                Presence.EXCLUDED: "it did not call recover() in time",
+                Presence.EXCLUDED: f"it {_NOT_RECOVERING}",
             }.get(status.presence, "the others could not connect to it")
             return (
                 f'rank {self.rank} was left out of group "{self.group}" because {why}. The others go on without it: '
@@ -238,7 +239,7 @@ def _fate(status: Status, seq: int | None = None) -> str:
         Presence.SILENT: f"was silent for {status.silence:.1f} s, so it is frozen or cut off",
         Presence.REFUSED: "is dead, or behind a firewall that refuses connections",
         Presence.UNLINKED: f"was left out because its link to rank {status.other_end} failed",
-        Presence.EXCLUDED: "did not call recover() in time",
+        Presence.EXCLUDED: _NOT_RECOVERING,
     }.get(status.presence, "is dead: its connection ended without a goodbye")
 
 

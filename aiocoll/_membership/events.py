@@ -87,6 +87,8 @@ class Impatient(Struct):
 class Overdue(Struct):
     """A call of `recover` has timed out."""
 
+    newcomers: int = 0  # that wait in the join queue
+
 
 # In answer to an action.
 

@@ -6,8 +6,8 @@ from . import events, messages
 from .agreement import Teller, Voter
 from .events import Action, Event, Send
 from .followers import Followers
-from .messages import Message, Standing
-from .succession import Acceptor, Proposer
+from .messages import Message, Standing, Wish
+from .succession import Acceptor, Proposer, quorum
 from .verdicts import Verdicts
 
 
@@ -52,7 +52,8 @@ class Membership:
                 return standing.wish is not None or (standing.retired and standing.called > standing.decided)
             return standing.retired or standing.called >= agreement
 
-        if (roll := self._roll) is None:
+        # A vote is cast only once all have come, though one may have frozen before it could answer the roll call.
+        if (roll := self._roll) is None or (agreement is not None and self.voter.is_cast(agreement)):
             return []
         return [rank for rank in self.verdicts.living() if rank != self._rank and not came(roll.get(rank, Standing(0)))]
 
@@ -82,14 +83,20 @@ class Membership:
                 self.acceptor.recover(min_size)
             case events.Impatient() if self._roll is None:
                 self._roll = {}
-            case events.Overdue() if self.acceptor.wish:
-                late = self.absentees(None)
-                if self.verdicts.count - len(late) >= self.acceptor.wish.min_size:
-                    self.verdicts.exclude(late)
+            case events.Overdue(newcomers) if self.acceptor.wish:
+                self._go_without_absentees(self.acceptor.wish, newcomers)
             case events.Drafted(attempt, draft):
                 self._proposer.on_drafted(attempt, draft)
             case events.Formed(draft_id, ok, reason):
                 self.acceptor.on_formed(draft_id, ok, reason)
+
+    def _go_without_absentees(self, own: Wish, newcomers: int) -> None:
+        """Only if the rest can then recover, since leaving a rank out cannot be undone."""
+        late, verdicts = self.absentees(None), self.verdicts
+        others = (standing.wish for rank, standing in (self._roll or {}).items() if rank not in verdicts.gone)
+        min_size, rest = max(wish.min_size for wish in (own, *others) if wish), verdicts.count - len(late)
+        if rest >= quorum(verdicts.size, min_size) and rest + newcomers >= min_size:
+            verdicts.exclude(late)
 
     def _receive(self, peer: int, message: Message) -> None:
         match message:

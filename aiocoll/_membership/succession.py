@@ -21,6 +21,11 @@ def majority(size: int) -> int:
     return size // 2 + 1
 
 
+def quorum(size: int, min_size: int) -> int:
+    """How many of a group's own ranks must take part. Newcomers do not count."""
+    return min(min_size, majority(size))
+
+
 class Acceptor:
     def __init__(self, verdicts: Verdicts, act: Callable[[Action], None]) -> None:
         self._verdicts, self._act = verdicts, act
@@ -153,7 +158,7 @@ class Proposer:
     def _recover(self) -> None:
         verdicts, wishes = self._verdicts, self._wishes()
         min_size = max(wish.min_size for wish in wishes.values())
-        if verdicts.count < min(min_size, majority(verdicts.size)):
+        if verdicts.count < quorum(verdicts.size, min_size):
             self._refuse(wishes, sorted(verdicts.gone))
         elif earlier := self._possibly_committed():
             # Those that it excused were gone, and their news will come.

@@ -80,6 +80,8 @@ class Changes:
         group = self._group
         self._driver.withdraw(vote)
         late = group.faults.absences(self._machine.absentees(vote.number))
+        if self._machine.voter.is_cast(vote.number):
+            late = "Every rank had voted, so the others may have an answer."
         line = f'rank {group.rank}: agree {what}group "{group.view.name}"). {late}'.rstrip()
         log.error("%s", line)
         return line
@@ -137,7 +139,8 @@ class Changes:
 
     async def _last_attempt(self, over: Callable[[], object]) -> None:
         """Without the ranks that have not come, if enough have."""
-        self._driver.feed_and_notify(events.Overdue())
+        newcomers = await self._builder.newcomers() if self._machine.absentees(None) else []
+        self._driver.feed_and_notify(events.Overdue(len(newcomers)))
         earlier = self._shortfall
         if not self._machine.absentees(None):
             await self._within(

@@ -3,7 +3,7 @@ import asyncio
 import numpy as np
 import pytest
 from control_support import idle, spin_until, until
-from processes import after_all_are_ready, die, survivors
+from processes import after_all_are_ready, die, line, scripts, survivors
 
 import aiocoll
 from aiocoll._diagnostics.diagnosis import Status
@@ -37,6 +37,27 @@ async def dies_while_agreeing(group, notes):
 async def test_survivors_agree_whenever_a_rank_dies_in_the_vote(notes):
     answers = survivors(await run_in_processes(dies_while_agreeing, 4, notes, return_exceptions=True), 0)
     assert answers in ([True] * 3, [False] * 3)
+
+
+async def test_a_timeout_blames_no_rank_that_froze_after_it_had_voted(port):
+    source = """
+        from aiocoll._membership.agreement import Teller
+        from processes import freeze
+        Teller._announce = lambda *_: freeze()
+
+        async def main():
+            group = await aiocoll.init()
+            group.abort()
+            try:
+                await group.agree(True, timeout=2)
+            except aiocoll.OpTimeoutError as error:
+                print("missing", error.missing, error)
+        asyncio.run(main())
+    """
+    async with scripts(source, 2, port) as (_, follower):
+        while not (text := await line(follower)).startswith("missing"):
+            assert text
+    assert text.startswith("missing [] ") and "Every rank had voted" in text
 
 
 async def test_agree_meets_recover_as_a_no():

@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import signal
+import socket
 import weakref
 
 import numpy as np
@@ -12,6 +13,7 @@ import aiocoll
 from aiocoll._rendezvous import meeting
 from aiocoll._rendezvous.job_store import JobStore
 from aiocoll._runtime import successor
+from aiocoll._runtime.endpoint import Endpoint
 from aiocoll._runtime.joining import Invitations
 from aiocoll.testing import ranks, run_in_loop, run_in_processes
 
@@ -112,6 +114,42 @@ async def test_a_rank_that_never_calls_recover_is_left_out_if_enough_do():
         assert [group.size for group in new] == [2, 2]
         with pytest.raises(aiocoll.PeerLostError, match="did not call recover"):
             await stuck.recover()
+
+
+async def test_a_late_rank_is_kept_if_another_ranks_min_size_needs_it():
+    async with ranks(3) as (first, second, late):
+        waiting = asyncio.ensure_future(second.recover(min_size=3))
+        with pytest.raises(aiocoll.InitTimeoutError) as caught:
+            await first.recover(timeout=0.5)
+        assert caught.value.missing == [2]
+        assert [group.size for group in await asyncio.gather(first.recover(), waiting, late.recover())] == [3] * 3
+
+
+async def test_a_newcomer_takes_the_place_of_a_rank_that_never_calls_recover(port):
+    address = f"tcp://127.0.0.1:{port}"
+    old = await asyncio.gather(*(aiocoll.init(address, rank=rank, world_size=3) for rank in range(3)))
+    joining = asyncio.ensure_future(aiocoll.join(address))
+    while not await old[0].store._client.roster(waiting_only=True):
+        assert not joining.done()
+    new = await asyncio.gather(*(group.recover(min_size=3, timeout=0.5) for group in old[:2]), joining)
+    assert [member.id for member in new[0].members] == [0, 1, 3]
+    await asyncio.gather(*(group.close() for group in (*old, new[2])))
+
+
+async def test_a_newcomer_whose_links_could_not_open_is_not_let_in(port, monkeypatch, caplog):
+    address, real = f"tcp://127.0.0.1:{port}", Endpoint.open
+    async with aiocoll.init(address, rank=0, world_size=1) as group:
+        with socket.socket() as closed:
+            closed.bind(("127.0.0.1", 0))
+            wrong = closed.getsockname()[1]
+            monkeypatch.setattr(Endpoint, "open", lambda *args: real(*args).replace(link_port=wrong))
+            joining = asyncio.ensure_future(aiocoll.join(address))
+            while not await group.store._client.roster(waiting_only=True):
+                assert not joining.done()
+            assert await group.admit() is group
+        assert f"and port {wrong} does not answer" in caplog.text
+        joining.cancel()
+        await asyncio.wait([joining])
 
 
 async def test_admit_takes_in_newcomers_and_otherwise_changes_nothing(port, transport):

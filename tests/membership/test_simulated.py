@@ -46,7 +46,7 @@ BUGS = {
     ),
     "a dismissal is always believed": (Verdicts._on_dismissal, "2 * kept >= self.count", "True", "healthy rank"),
     "bad links are never judged": (Verdicts.on_tick, "self._calm_ticks += 1", "pass", "no progress"),
-    "there is no quorum": (Proposer._recover, "min(min_size, majority(verdicts.size))", "1", "no progress|two groups"),
+    "there is no quorum": (Proposer._recover, "quorum(verdicts.size, min_size)", "1", "no progress|two groups"),
     "an earlier draft is forgotten": (Proposer._recover, "self._possibly_committed()", "None", "two groups"),
     "an abandoned draft comes back": (Proposer.lead, "stale.proposed and not stale.inherited", "False", "twice"),
     "a commit is not passed on": (
