@@ -20,6 +20,13 @@ def test_seeded_schedules_violate_nothing():
     assert seen["a healthy majority, which survived"] > 750
 
 
+def test_a_yes_may_overtake_the_news_that_a_rank_which_never_voted_is_dead():
+    World(70614, log := []).run()
+    events = [entry for entry in log if "rank 3 of group 0" in entry]
+    answered = next(at for at, entry in enumerate(events) if "Answer(number=1, answer=True)" in entry)
+    assert any("Expel(losses={1:" in entry for entry in events[answered:])
+
+
 def test_a_seed_fixes_every_event():
     logs = [], []
     for log in logs:

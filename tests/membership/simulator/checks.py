@@ -13,6 +13,12 @@ def require(condition, *words):
         raise Violation(" ".join(map(str, words)))
 
 
+def _seen_to_end(view, rank):
+    """A death or a goodbye is no verdict, so an answer that leaves its rank out can overtake the news."""
+    losses = (seat.gone.get(rank) for seat in view.seats.values())
+    return any(loss and loss.presence in (Presence.DEAD, Presence.LEFT) for loss in losses)
+
+
 class Checks:
     def __init__(self):
         self.blamed = set()  # the processes that a fault entitles the others to expel
@@ -43,6 +49,7 @@ class Checks:
             require(other == answer or apart, "two answers to agreement", number, "at", seat, "and rank", rank)
         if answer:
             against = [rank for rank in range(seat.size) if rank not in gone and not votes.get(rank)]
+            against = [rank for rank in against if not _seen_to_end(seat.view, rank)]
             require(not against, "a wrong answer:", seat, "got yes to agreement", number, "without ranks", against)
         else:
             retired = any(each.machine.acceptor.wishes for each in seat.view.seats.values())
