@@ -54,6 +54,22 @@ async def test_an_ending_is_prompt_and_heard(ending, port):
             await group.barrier()
 
 
+async def test_a_daemon_thread_may_wake_in_the_engine_while_the_interpreter_exits(port):
+    source = """
+        import threading, time
+
+        class SlowToGo:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.2)  # the fault itself: an exit that outlasts the thread's wait
+
+        sys.modules["slow to go"] = SlowToGo()
+        waits = map(aiocoll._engine.EventQueue().wait, [0.01] * 10_000)
+        threading.Thread(target=list, args=[waits], daemon=True).start()
+    """
+    async with scripts(source, 1, port) as (process,):
+        assert await finish(process) == ""
+
+
 @pytest.mark.parametrize("call", ["await group.all_reduce(x)", "group.blocking.all_reduce(x)"])
 @pytest.mark.parametrize("run", ["asyncio.run", "aiocoll.run"])
 async def test_ctrl_c_in_a_call_ends_the_rank_and_tells_its_peer(call, run, port):

@@ -4,6 +4,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 #include <pthread.h>
+#include <unistd.h>
 
 #include <ranges>
 #include <sstream>
@@ -86,20 +87,28 @@ nb::object to_python(const Fault* fault) {
                         to_python(fault->statuses));
 }
 
+// An exiting interpreter ends a daemon thread that asks for the GIL, by an unwinding that crashes nanobind's handlers.
+// So the thread stays here until the process is gone.
+auto without_gil(auto wait) {
+  PyThreadState* state = PyEval_SaveThread();
+  auto result = wait();
+  try {
+    PyEval_RestoreThread(state);
+  } catch (...) {
+    while (true) pause();
+  }
+  return result;
+}
+
 bool wait_for_events(QueueHandle& self, Seconds time) {
   EventQueue& queue = *self.queue.get();
-  // Not the scoped release: a thread that the exiting interpreter ends here must not unwind through a destructor.
-  PyThreadState* state = PyEval_SaveThread();
-  const bool arrived = queue.wait(time);
-  PyEval_RestoreThread(state);
-  return arrived;
+  return without_gil([&] { return queue.wait(time); });
 }
 
 nb::list watch(QueueHandle& self, uintptr_t query, const std::vector<std::vector<uintptr_t>>& streams, Seconds time) {
   EventQueue& queue = *self.queue.get();
-  PyThreadState* state = PyEval_SaveThread();
-  const std::vector<StreamProgress> progress = watch_device(queue, reinterpret_cast<EventQuery>(query), streams, time);
-  PyEval_RestoreThread(state);
+  const auto progress =
+      without_gil([&] { return watch_device(queue, reinterpret_cast<EventQuery>(query), streams, time); });
   nb::list list;
   for (const auto& [finished, error] : progress) list.append(nb::make_tuple(finished, error));
   return list;
