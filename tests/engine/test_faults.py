@@ -117,6 +117,25 @@ async def test_a_frozen_rank_is_left_out_and_told_so_when_it_wakes(transport):
     assert await run_in_processes(frozen_then_woken, 3, peer_timeout=1, transport=transport) == ["told", 2, 2]
 
 
+async def test_a_rank_that_is_stopped_again_and_again_still_finds_a_frozen_peer(port):
+    source = """
+        async def main():
+            group = await aiocoll.init(peer_timeout=1)
+            print("ready")
+            print(type(await group.wait_broken()).__name__)
+        asyncio.run(main())
+    """
+    async with scripts(source, 2, port) as (watcher, frozen):
+        assert [await line(watcher), await line(frozen)] == ["ready"] * 2
+        frozen.send_signal(signal.SIGSTOP)
+        verdict = asyncio.ensure_future(line(watcher))
+        for number in [signal.SIGSTOP, signal.SIGCONT] * 30:
+            watcher.send_signal(number)
+            if (await asyncio.wait([verdict], timeout=0.6))[0]:
+                break
+        assert verdict.done() and "PeerLostError" in verdict.result()
+
+
 async def test_stopping_the_whole_job_loses_nobody(port):
     source = """
         async def main():

@@ -27,6 +27,11 @@ def test_a_yes_may_overtake_the_news_that_a_rank_which_never_voted_is_dead():
     assert any("Expel(losses={1:" in entry for entry in events[answered:])
 
 
+def test_a_deaf_rank_that_pauses_between_two_accusations_costs_no_other_rank():
+    world = World(96573)
+    assert len(world.run()) == world.size - 1
+
+
 def test_a_seed_fixes_every_event():
     logs = [], []
     for log in logs:

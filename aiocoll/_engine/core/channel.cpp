@@ -73,15 +73,15 @@ Channel::News Channel::poll() {
   return news;
 }
 
-Channel::News Channel::beat(bool was_stopped) {
+Channel::News Channel::beat(Seconds late) {
   std::lock_guard lock(mutex_);
   News news;
   if (contact_ == Contact::kDead) return news;
   if (!stuck_) stream_.post(0, Frame::kHeartbeat, encode(stream_.received()));
   flush();
-  retry_links(was_stopped, news);
-  // If this process was itself stopped, as by Ctrl-Z, the peer's silence meanwhile proves nothing.
-  if (was_stopped && contact_ < Contact::kSilent) heard_ = std::max(heard_, now());
+  retry_links(late, news);
+  // While this process was itself stopped, as by Ctrl-Z, the peer's silence proved nothing. Before that, it did.
+  if (contact_ < Contact::kSilent) heard_ = std::max(heard_, std::min(now(), heard_ + late));
   if (now() - heard_ <= kQuietShare * timeout_) {
     if (contact_ == Contact::kQuiet) set_contact(Contact::kHeard, news);
     if (const Dial* last = redialling(); last && next_redial_ == kNever && now() - last->started > kAnswerPatience) {
@@ -184,12 +184,12 @@ bool Channel::advance_dial(Dial& dial, News& news) {
 }
 
 // A firewall may bar new connections and leave the old ones alone. That is a bad link like any other.
-void Channel::retry_links(bool was_stopped, News& news) {
+void Channel::retry_links(Seconds late, News& news) {
   const Seconds time = now();
   barred_ = false;
   for (Dial& dial : dials_out_) {
     if (dial.is_redial()) continue;
-    if (was_stopped) dial.wanted = dial.started = time;
+    dial.wanted = std::min(time, dial.wanted + late);
     barred_ |= time - dial.wanted > timeout_;
     const Seconds patience = std::clamp((dial.started - dial.wanted) / 2, kLeastConnectPatience, kAnswerPatience);
     if (!dial.socket.cannot_send() && time - dial.started <= patience) continue;

@@ -62,7 +62,7 @@ class Channel {
 
   // From the engine's thread. Each also reads what has come.
   News poll();
-  News beat(bool was_stopped);
+  News beat(Seconds late);
   News resume(const Opening& opening, Socket socket);
   // Whether poll() is due although no socket is ready. If not, it leaves a reminder.
   bool due(Seconds time);
@@ -84,7 +84,7 @@ class Channel {
   void flush();
   void dial(Opening opening);
   bool advance_dial(Dial& dial, News& news);
-  void retry_links(bool was_stopped, News& news);
+  void retry_links(Seconds late, News& news);
   void redial(Seconds time);
   const Dial* redialling() const;
   void start_redial();

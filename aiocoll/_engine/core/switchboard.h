@@ -59,9 +59,6 @@ class Switchboard {
   }
 
  private:
-  // Of the heartbeat's interval. A thread that is this late was not running.
-  static constexpr double kStopped = 4;
-
   static std::shared_ptr<Channel> find(const auto& channels, const auto& key) {
     const auto found = channels.find(key);
     return found == channels.end() ? nullptr : found->second.lock();
@@ -80,9 +77,8 @@ class Switchboard {
     std::erase_if(by_key_, [](auto& entry) { return entry.second.expired(); });
     const Seconds late = time - std::exchange(next_beat_, kNever);
     each_channel([&](Channel& channel) {
-      const Seconds interval = channel.heartbeat();
-      next_beat_ = std::min(next_beat_, time + interval);
-      deliver(channel, channel.beat(late > kStopped * interval));
+      next_beat_ = std::min(next_beat_, time + channel.heartbeat());
+      deliver(channel, channel.beat(late));
     });
   }
 

@@ -15,7 +15,7 @@ class Wire:
     def __init__(self):
         self.frames, self.stalled, self.free_at = collections.deque(), 0, 0.0
         self.cuts = self.redials = self.epoch = 0
-        self.contact = Contact.HEARD
+        self.contact, self.watched_since = Contact.HEARD, 0.0
 
 
 class Network:
@@ -25,7 +25,7 @@ class Network:
         self.rng, self.log, self.now, self.processes = rng, log, 0.0, []
         self.latency = rng.choice([0.002, 0.05, 0.3])
         self._events, self._order = [], itertools.count()
-        self._wires = collections.defaultdict(Wire)
+        self._wires, self._frozen_at = collections.defaultdict(Wire), {}
 
     def note(self, *words):
         if self.log is not None:
@@ -80,15 +80,15 @@ class Network:
     def _audible(self, source, target):
         return source.alive and not source.frozen and not self._wires[source, target].cuts
 
-    def _watch(self, source, target):
+    def _watch(self, source, target, silence=0.0):
         """From now on the target either hears heartbeats, or counts their absence."""
         wire = self._wires[source, target]
-        wire.epoch += 1
+        wire.epoch, wire.watched_since = wire.epoch + 1, self.now - silence
         if self._audible(source, target):
             self.after(self.rng.random(), target, self._change, source, target, wire.epoch, Contact.HEARD)
         elif wire.contact < Contact.SILENT:
             for wait, contact in (QUIET, Contact.QUIET), (TIMEOUT, Contact.SILENT):
-                due = self.now + wait - self.rng.random()  # the last heartbeat came a while ago
+                due = max(self.now, wire.watched_since + wait - self.rng.random())  # a heartbeat came a while before
                 self.at(due + (target.phase - due) % 1, target, self._change, source, target, wire.epoch, contact)
 
     def _change(self, source, target, epoch, contact):
@@ -132,6 +132,8 @@ class Network:
 
     def freeze(self, process):
         audible = [other for other in self._others(process) if self._audible(process, other)]
+        if not process.frozen:
+            self._frozen_at[process] = self.now
         process.frozen += 1
         for other in audible:
             self._watch(process, other)
@@ -141,7 +143,8 @@ class Network:
         if process.frozen or not process.alive:
             return
         for other in self._others(process):
-            self._watch(other, process)  # its peers' silence meanwhile proves nothing
+            # Its peers' silence meanwhile proves nothing.
+            self._watch(other, process, max(0.0, self._frozen_at[process] - self._wires[other, process].watched_since))
             if self._audible(process, other):
                 self._watch(process, other)
         held, process.held = process.held, []
