@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from numpy import ndarray
 
-from .._base.values import DEFAULT, integer
+from .._base.values import DEFAULT, choice, integer
 from .._engine import IN_PLACE, ONLY_IF_PLAIN, SNAPSHOT
 from .._model import collectives, objects
 from .._model.arrays import Array, as_array, empty_like, form_of, plain_gpu_kind, result_of, wire_view
@@ -15,6 +15,7 @@ from .._model.operands import (
     Bundle,
     any_clash,
     bundle,
+    check_compressible,
     check_fit,
     check_output,
     check_outputs,
@@ -50,26 +51,34 @@ class Calls(Starter[R]):
         self._shortcuts = dispatcher.shortcuts
         self.rank, self.size = dispatcher.local.rank, dispatcher.local.size
 
-    def all_reduce(self, x: Any, op: str = "sum", *, out: Any = None, timeout: Timeout = DEFAULT) -> R:
-        """Reduce `x` over all ranks, in place or into `out`. `x` may be a list or a dict of arrays."""
+    def all_reduce(
+        self, x: Any, op: str = "sum", compress: str | None = None, *, out: Any = None, timeout: Timeout = DEFAULT
+    ) -> R:
+        """Reduce `x` over all ranks, in place or into `out`. `x` may be a list or a dict of arrays.
+
+        With `compress`, "bf16" or "int8", a sum or an average of floats crosses between hosts in fewer bits.
+        """
         if type(op) is not str:  # before it becomes part of a key
             op = reduction(op, [])
+        if compress is not None:
+            compress = choice(compress, "compress", collectives.COMPRESSIONS)
         if out is not None:
-            return self._all_reduce_into(x, op, out, timeout)
+            return self._all_reduce_into(x, op, compress, out, timeout)
         if type(x) is ndarray:
-            key: Any = (op, x.dtype, x.shape)
+            key: Any = (op, compress, x.dtype, x.shape)
             known = self._shortcuts.get(key)
             if known and (started := self._start(known.program, None, x, _SHORTCUT, timeout, x)) is not NEEDS_CHECKS:
                 return started
-        elif (started := self._repeat(key := _key(collectives.ALL_REDUCE, op, x), x, timeout, x)) is not NEEDS_CHECKS:
-            return started
+        else:
+            key = _key(collectives.ALL_REDUCE, (op, compress), x)
+            if (started := self._repeat(key, x, timeout, x)) is not NEEDS_CHECKS:
+                return started
         arrays = bundle(x, "x")
         arrays = without_twins(arrays, check_outputs(arrays, "x"))
-        spec = _spec_of(collectives.ALL_REDUCE, arrays, op=reduction(op, arrays.arrays))
-        return self._submit(spec, [], arrays.arrays, IN_PLACE, timeout, x, key)
+        return self._submit(_all_reduce_of(arrays, op, compress), [], arrays.arrays, IN_PLACE, timeout, x, key)
 
-    def _all_reduce_into(self, x: Any, op: str, out: Any, timeout: Timeout) -> R:
-        key = _pair_key(collectives.ALL_REDUCE, op, x, out)
+    def _all_reduce_into(self, x: Any, op: str, compress: str | None, out: Any, timeout: Timeout) -> R:
+        key = _pair_key(collectives.ALL_REDUCE, (op, compress), x, out)
         if (started := self._repeat_into(key, x, out, timeout)) is not NEEDS_CHECKS:
             return started
         inputs, outputs = bundle(x, "x"), bundle(out, "out")
@@ -83,7 +92,7 @@ class Calls(Starter[R]):
         else:
             overlap = any_clash(inputs.arrays, outputs.arrays, twins)
         inputs, outputs = without_twins(inputs, twins), without_twins(outputs, twins)
-        spec = _spec_of(collectives.ALL_REDUCE, outputs, op=reduction(op, inputs.arrays))
+        spec = _all_reduce_of(outputs, op, compress)
         return self._submit(spec, inputs.arrays, outputs.arrays, SNAPSHOT * overlap, timeout, out, key)
 
     def broadcast(self, x: Any, root: int = 0, *, timeout: Timeout = DEFAULT) -> R:
@@ -296,6 +305,10 @@ class Calls(Starter[R]):
         """Start a checked call, on the engine or a backend. With IN_PLACE the `outputs` are its inputs too."""
         dispatcher = self._dispatcher
         if executor := dispatcher.executor_for(arrays := inputs + outputs):
+            if spec.compress:
+                raise ValueError(
+                    f"compress is for arrays on the CPU, and the backend {executor.name!r} does not offer it"
+                )
             program = dispatcher.program(spec, backend=executor.name, ordered=executor.ordered)
             job = executor.job(spec, inputs, outputs, bool(flags & SNAPSHOT), self._orders_streams)
             if shortcut and job.device is not None:
@@ -353,6 +366,13 @@ def _pair_key(collective: Collective, option: Any, x: Any, out: Any) -> Any:
 def _spec_of(collective: Collective, arrays: Bundle, **options: Any) -> Spec:
     numel = arrays.numel
     return Spec(collective, arrays.forms, numel, numel, keys=arrays.keys, ties=arrays.ties, **options)
+
+
+def _all_reduce_of(arrays: Bundle, op: str, compress: str | None) -> Spec:
+    op = reduction(op, arrays.arrays)
+    if compress:
+        check_compressible(op, arrays.arrays)
+    return _spec_of(collectives.ALL_REDUCE, arrays, op=op, compress=compress)
 
 
 def _output(out: Any, like: Array, *shapes: Shape) -> tuple[Array, int, Any]:

@@ -32,7 +32,9 @@ class Dispatcher:
         self.runtime, self.local = runtime, local
         layout = tuple(greeting.first_neighbour for greeting in local.greetings)
         self.program = functools.lru_cache(PROGRAMS_KEPT)(
-            functools.partial(compile_call, rank=local.rank, layout=layout, group_id=local.view.id)
+            functools.partial(
+                compile_call, rank=local.rank, layout=layout, latency=local.latency, group_id=local.view.id
+            )
         )
         self.shortcuts: dict[Any, Shortcut] = {}
         self._lock = threading.Lock()

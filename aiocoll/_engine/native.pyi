@@ -16,6 +16,7 @@ Cause = enum.IntEnum("Cause", "TIMEOUT CANCEL MISMATCH LOST LINK ABORT")
 StartFlag = enum.IntEnum("StartFlag", "IN_PLACE SNAPSHOT ONLY_IF_PLAIN HELD")
 Started = enum.IntEnum("Started", "FINISHED FINISHED_LATE NOT_PLAIN")
 QUIET_SHARE: float
+INT8_BLOCK: int
 
 @final
 class Transports:
@@ -37,6 +38,9 @@ def is_plain(arrays: list[Any], /) -> bool:
 
 def reduce_portably(dtype: str, op: str, inputs: list[Any], out: Any, divisor: int, /) -> None:
     """Run the kernel that a processor without vector extensions would, so that any machine can test it."""
+
+def round_trip(codec: str, floats: Any, portably: bool, /) -> tuple[bytes, float, float]:
+    """For tests and benchmarks: encode float32 and decode it in place. Gives the encoding, and each half's seconds."""
 
 def stop_at_frames_under(prefix: str, /) -> None:
     """Files with this prefix run tasks: a call whose frames lead there has no known site."""

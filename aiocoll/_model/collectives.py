@@ -8,6 +8,8 @@ from .._engine import CallKind
 
 Reduction: TypeAlias = Literal["sum", "avg", "prod", "min", "max", "band", "bor", "bxor"]
 REDUCTIONS: tuple[str, ...] = get_args(Reduction)
+Compression: TypeAlias = Literal["bf16", "int8"]
+COMPRESSIONS: tuple[str, ...] = get_args(Compression)
 
 Payload = enum.Enum("Payload", "ARRAYS OBJECT VOTE NOTHING")  # a vote is a byte, of which the least counts
 

@@ -151,6 +151,13 @@ def reduction(op: Any, arrays: Iterable[Array]) -> str:
     return name
 
 
+def check_compressible(op: str, arrays: Iterable[Array]) -> None:
+    if op not in ("sum", "avg"):
+        raise ValueError(f"compress is only for the ops sum and avg, not for {op!r}")
+    if others := {array.dtype for array in arrays} - {"float16", "bfloat16", "float32", "float64"}:
+        raise TypeError(f"compress is only for floats, not for dtype {min(others)}: reduce that in a call of its own")
+
+
 def rows_of(array: Array, name: str) -> int:
     if not array.data.ndim:
         raise ValueError(f"{name} is 0-d, and has no axis 0 to cut into blocks")

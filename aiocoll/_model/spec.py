@@ -58,6 +58,7 @@ class Spec(NamedTuple):
     peer: int = -1
     tag: int = 0
     backend: str | None = None  # None for the engine
+    compress: str | None = None
 
     @property
     def name(self) -> str:
@@ -67,7 +68,7 @@ class Spec(NamedTuple):
         """Equal on ranks whose calls belong together."""
         name = self.name.replace("recv", "send")
         counts = None if self.collective is ALL_TO_ALL else self.counts  # the engine checks each block's length
-        return digest((name, self.forms, self.op, self.root, self.keys, self.ties, counts, self.backend))
+        return digest((name, self.forms, self.op, self.root, self.keys, self.ties, counts, self.backend, self.compress))
 
     def pair(self, rank: int) -> tuple[int, int] | None:
         """The sender and the receiver of `rank`'s message; None for a collective."""
@@ -84,7 +85,7 @@ class Spec(NamedTuple):
         if self.keys is not None:
             named = [f"{key!r}: {part}" for key, part in zip(self.keys, parts, strict=True)]
             parts = ["{" + _cut(", ".join(named + [f"{key!r}: same as {twin!r}" for key, twin in self.ties])) + "}"]
-        options: dict[str, object] = {"op": self.op, "root": self.root}
+        options: dict[str, object] = {"op": self.op, "root": self.root, "compress": self.compress}
         if self.forms and (VARIES in self.forms[0].shape or self.collective is REDUCE_SCATTER):
             options["send_counts" if self.collective is ALL_TO_ALL else "counts"] = self.counts
             options["recv_counts"] = self.recv_counts

@@ -15,6 +15,7 @@ OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 # Errors that say what this machine lacks, and nothing of the peer.
 _SHORTAGES = (*OUT_OF_DESCRIPTORS, errno.ENOMEM, errno.ENOBUFS)
 _BACKLOG = 8192
+_UP_TO_MIN_RTT, _NEVER_TIMED = struct.Struct("148xI"), 2**32 - 1  # of struct tcp_info, in linux/tcp.h
 
 
 class TurnedAwayError(OSError):
@@ -70,6 +71,13 @@ def prepare(sock: socket.socket) -> None:
 def peer_process(sock: socket.socket) -> tuple[int, int]:
     """The pid and the uid at the other end of a unix socket."""
     return struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[:2]
+
+
+def latency(sock: socket.socket) -> float:
+    """Half the shortest round trip that the kernel has timed on a TCP connection, which no busy process lengthens."""
+    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _UP_TO_MIN_RTT.size)
+    (microseconds,) = _UP_TO_MIN_RTT.unpack(info.ljust(_UP_TO_MIN_RTT.size, b"\0"))
+    return 0.0 if microseconds == _NEVER_TIMED else float(microseconds) / 2e6
 
 
 def pauses() -> Iterator[float]:

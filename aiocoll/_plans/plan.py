@@ -36,7 +36,7 @@ class Span(NamedTuple):
     buffer: Buffer
     offset: int
     length: int
-    encoded: bool = False  # a window that is held and sent in the call's codec, not in its dtype: see widening.py
+    encoded: bool = False  # a window that is held and sent in the call's codec, not in its dtype
 
 
 class Send(NamedTuple):
@@ -51,15 +51,20 @@ class Receive(NamedTuple):
     span: Span
 
 
+Merges: TypeAlias = tuple[tuple[int, int], ...]
+
+
 class Reduce(NamedTuple):
     """Combine inputs, local spans or distinct peers, left to right. An average divides in the final one.
 
-    With a single input it only converts, if one side is encoded.
+    `merges` gives another order: each (i, j) combines input j into input i, and the last gives the result. With a
+    single input it only converts, if one side is encoded.
     """
 
     span: Span
     inputs: tuple[Span | int, ...]
     final: bool = False
+    merges: Merges = ()
 
 
 class Copy(NamedTuple):
@@ -101,7 +106,7 @@ def schedule(plan: Plan, segment: int, lag: int) -> Schedule:
     """Split a plan into its two queues, and work out what each step waits for and the memory that the plan needs."""
     outgoing: list[Task] = []
     incoming: list[Task] = []
-    scratch = windows = 0
+    scratch = windows = longest_window = 0
     window_rounds = []
     for number, steps in enumerate(plan):
         last_out, last_in = len(outgoing) - 1, len(incoming) - 1
@@ -121,6 +126,8 @@ def schedule(plan: Plan, segment: int, lag: int) -> Schedule:
                     scratch = max(scratch, span.offset + span.length)
                 elif span.buffer is Buffer.WINDOW:
                     windows = max(windows, span.offset + 1)
+                    longest_window = max(longest_window, span.length)
                     window_rounds.append(number)
     depth = (window_rounds[-1] - window_rounds[0]) * lag + 1 if windows else 0
+    depth = min(depth, max(1, -(-longest_window // segment)))
     return Schedule(tuple(outgoing), tuple(incoming), segment, lag, scratch, windows, depth)

@@ -35,10 +35,16 @@ class _Stage(NamedTuple):
 
 
 def compile_call(
-    spec: Spec, rank: int, layout: Layout, group_id: str = "", backend: str | None = None, ordered: bool = False
+    spec: Spec,
+    rank: int,
+    layout: Layout,
+    latency: float = 0.0,
+    group_id: str = "",
+    backend: str | None = None,
+    ordered: bool = False,
 ) -> Program:
     """With a `backend` the engine only matches the call and, if it is `ordered`, places it in a GPU's launch order."""
-    spec, hosts = spec._replace(backend=backend), hosts_of(layout)
+    spec, hosts = spec._replace(backend=backend), hosts_of(layout, latency)
     kind, into_blob = spec.collective.kind, spec.collective is RECV_OBJECT
     summary = msgspec.msgpack.encode(spec.summary())
     stream = digest((group_id, spec.pair(rank))) if ordered else None
@@ -91,13 +97,16 @@ def _stages(spec: Spec, rank: int, hosts: Hosts) -> list[_Stage]:
     stages, base = [], 0  # neighbours of one dtype are reduced as one array
     for (dtype, itemsize), forms in itertools.groupby(spec.forms, lambda form: (form.dtype, form.itemsize)):
         count = sum(math.prod(form.shape) for form in forms)
-        stages.append(_Stage(choose(count, itemsize, codec=codec_for(spec, dtype)), dtype, itemsize, base))
+        compressed = spec.compress and tuning.compressed(rank, hosts, count, itemsize, spec.compress)
+        stages.append(
+            _Stage(compressed or choose(count, itemsize, codec=codec_for(spec, dtype)), dtype, itemsize, base)
+        )
         base += count * itemsize
     return stages
 
 
 def _task(task: Task, stage: _Stage, divisor: int) -> tuple[Any, ...]:
-    """As py_call.cpp reads it: (kind, delay, needs, span, peers sent to, inputs, divisor)."""
+    """As py_call.cpp reads it: (kind, delay, needs, span, peers sent to, inputs, divisor, merges)."""
 
     def in_bytes(span: Span) -> tuple[Buffer, int, int, bool]:
         offset = span.offset if span.buffer in (Buffer.WINDOW, Buffer.BLOB) else span.offset * stage.itemsize
@@ -121,4 +130,5 @@ def _task(task: Task, stage: _Stage, divisor: int) -> tuple[Any, ...]:
         step.peers if isinstance(step, Send) else (),
         [(-1, in_bytes(source)) if isinstance(source, Span) else (source, span) for source in sources],
         divisor if isinstance(step, Reduce) and step.final else 1,
+        step.merges if isinstance(step, Reduce) else (),
     )

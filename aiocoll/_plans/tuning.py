@@ -3,14 +3,26 @@
 Each collective has a function of its own name, which program.py calls with the sizes and options that its row implies.
 Every rank must choose alike, so a choice may rest only on what all of them know. Calls that reduce count in elements of
 `itemsize` bytes, and the others in bytes. They take a `codec` if partial results need more bits than the elements.
+
+The size of a call and its hosts decide the usual algorithm, and with that the order of its additions. The latency may
+then put another in its place, which adds in the same order.
 """
 
 from typing import NamedTuple
 
-from .algorithms.all_gather import bruck_all_gather, direct_all_gather, direct_all_gather_object, dissemination_barrier
+from .._engine import INT8_BLOCK
+from .algorithms.all_gather import (
+    bruck_all_gather,
+    direct_all_gather,
+    direct_all_gather_object,
+    direct_barrier,
+    dissemination_barrier,
+)
 from .algorithms.all_reduce import (
+    compressed_all_reduce,
     direct_all_reduce,
     doubling_all_reduce,
+    one_shot_all_reduce,
     pairwise_all_reduce,
     ring_all_reduce,
     split_all_reduce,
@@ -18,9 +30,12 @@ from .algorithms.all_reduce import (
 from .algorithms.all_to_all import bruck_all_to_all, direct_all_to_all
 from .algorithms.gather import binomial_gather, binomial_scatter, direct_gather, direct_gather_object, direct_scatter
 from .algorithms.hosts import Hosts
+from .algorithms.orders import as_doubling, as_halving, as_tree
 from .algorithms.parts import OUT, copy
 from .algorithms.reduce_scatter import direct_reduce_scatter, halving_reduce_scatter
-from .algorithms.trees import Tree, binomial, chain, tree_broadcast, tree_broadcast_object, tree_reduce
+from .algorithms.relays import direct_reduce, relayed_broadcast
+from .algorithms.trees import binomial, chain, star, tree_broadcast, tree_broadcast_object, tree_reduce
+from .costs import NEAR, Cost, cheapest, in_flight
 from .plan import Copy, Plan, Schedule, Span, schedule
 from .widening import WIDE_ITEMSIZE, widen
 
@@ -31,13 +46,18 @@ SHARED_SEGMENT = 256 * KIB
 BROADCAST_SEGMENT = 64 * KIB  # readers idle while the root writes the first one
 SMALLEST_SEGMENT = 32 * KIB
 SHARED_PER_TICK = 512 * KIB  # a rank sends each neighbour a segment a tick, and two ticks should fit in its outbox
-LAG = 1  # ticks between rounds, so that a segment travels while the next is reduced
+FAR_SEGMENT = 64 * KIB  # between distant hosts: a send that waits for room in one socket starves the others
+SEGMENTS_AT_ONCE = 2048 * KIB  # a step that takes a segment from every host holds them all
 
 DIRECT_READS = 128 * KIB  # on one host, one rank reduces whole arrays until they come to this much between them
 DOUBLING_ARRAY = 64 * KIB  # recursive doubling up to this size,
 RING_BLOCK = 8 * KIB  # and beyond it until a ring would have blocks this large
 CHAIN_PER_HOST = 128 * KIB  # a chain takes a segment's time for each host to fill, which a smaller array cannot repay
 LANES_HOST = 3  # with fewer ranks on a host, passing a lane on to the root costs what sharing the work saves
+
+# The route of a compressed call sways its bits, so that is chosen as if for this latency, and not for the measured one.
+COMPRESSED_LATENCY = 10e-3
+COMPRESSIONS = {"bf16": ("bfloat16", 2), "int8": ("blockwise int8", 1)}  # the codec, and about its bytes an element
 
 PACKED_ARRAY = SMALLEST_SEGMENT  # the logarithmic algorithms for blocks pack them, and must fit in one segment
 PACKED_HOSTS = 4  # with fewer hosts they save no messages
@@ -47,6 +67,9 @@ BRUCK_BLOCK = 512  # and small blocks
 SPIN = 200e-6  # seconds; longer than a sleeping peer takes to answer, or two ranks would keep waking each other
 CROWDED_SPIN = 100e-6  # spinning offers the core at each turn, so even here it is several times faster than sleeping
 THROTTLED_SPIN = 50e-6  # under a quota of less than a core a rank, spinning spends time that the program then lacks
+
+
+_TREES = {"direct": star, "binomial": binomial, "chain": chain}
 
 
 class Choice(NamedTuple):
@@ -64,40 +87,72 @@ def all_reduce(rank: int, hosts: Hosts, count: int, itemsize: int, codec: str = 
             return _choice("direct", direct_all_reduce(rank, hosts, count), hosts, count, itemsize)
         block = -(-count // hosts.size)
         return _choice("split", split_all_reduce(rank, hosts, count), hosts, block, itemsize)
-    if size <= max(DOUBLING_ARRAY, RING_BLOCK * len(hosts)):
-        plan = doubling_all_reduce(rank, hosts, count)
-        return _reduction("doubling", plan, hosts, count, itemsize, codec)
-    block = -(-count // (hosts.smallest * len(hosts)))
-    if codec:  # a ring's partial results would travel wide, at twice the size
-        return _reduction("pairwise", pairwise_all_reduce(rank, hosts, count), hosts, block, itemsize, codec)
-    return _choice("ring", ring_all_reduce(rank, hosts, count), hosts, block, itemsize)
+    h = len(hosts)
+    if size <= max(DOUBLING_ARRAY, RING_BLOCK * h):
+        rounds = h.bit_length() - 1 + 2 * (h.bit_count() > 1)
+        costs = {"doubling": Cost(rounds, rounds, rounds * size), **_exchanges(h, size)}
+        merges, block = as_doubling(h), count
+    else:  # a ring's partial results would travel wide, at twice the size
+        costs = {} if codec else {"ring": Cost(2 * (h - 1), 2 * (h - 1), 2 * size * (h - 1) / h)}
+        costs |= _exchanges(h, size, blocks=h)
+        merges, block = (), -(-count // (hosts.smallest * h))
+    match name := cheapest(hosts.latency, costs):
+        case "doubling":
+            return _reduction(name, doubling_all_reduce(rank, hosts, count), hosts, count, itemsize, codec)
+        case "ring":
+            return _choice(name, ring_all_reduce(rank, hosts, count), hosts, block, itemsize)
+    plan = (one_shot_all_reduce if name == "one-shot" else pairwise_all_reduce)(rank, hosts, count, merges)
+    return _reduction(name, plan, hosts, block, itemsize, codec, SEGMENTS_AT_ONCE // h)
+
+
+def compressed(rank: int, hosts: Hosts, count: int, itemsize: int, compression: str) -> Choice | None:
+    """An all-reduce. None if nothing would be saved."""
+    codec, sent_itemsize = COMPRESSIONS[compression]
+    if len(hosts) == 1 or itemsize <= sent_itemsize:
+        return None
+    name = cheapest(COMPRESSED_LATENCY, _exchanges(len(hosts), count * sent_itemsize))
+    one_shot = name == "one-shot" or len(hosts) == 2  # which then sends no more, and rounds less
+    lanes = hosts.smallest if count * itemsize > DOUBLING_ARRAY else 1
+    plan = compressed_all_reduce(rank, hosts, count, lanes, one_shot)
+    block = -(-count // (lanes * (1 if one_shot else len(hosts)))) + INT8_BLOCK
+    sent = _sent_segment(hosts, SEGMENTS_AT_ONCE // len(hosts))
+    segment = min(sent // sent_itemsize, _held_segment(hosts, SHARED_SEGMENT) // itemsize)
+    segment = max(1, segment // INT8_BLOCK) * INT8_BLOCK
+    chosen = _pipelined(plan, hosts, block, segment, segment * sent_itemsize)
+    return Choice("one-shot" if one_shot else "pairwise", chosen, codec)
 
 
 def reduce(rank: int, hosts: Hosts, count: int, itemsize: int, root: int, codec: str = "") -> Choice:
-    size = count * itemsize
+    size, h = count * itemsize, len(hosts)
     if hosts.size == 1:
         return _choice("copy", copy(count), hosts, count, itemsize)
+    costs = _rooted(hosts, size)
+    usual, name = next(iter(costs)), cheapest(hosts.latency, costs)
+    if name != usual:
+        plan = direct_reduce(rank, hosts, count, root, as_tree(_TREES[usual], h), name == "relayed")
+        return _reduction(name, plan, hosts, count, itemsize, codec, SEGMENTS_AT_ONCE // h)
     lanes = hosts.smallest if hosts.smallest >= LANES_HOST and size * hosts.largest > DIRECT_READS else 1
-    name, tree = _tree(hosts, size)
-    if len(hosts) == 1 and lanes > 1:
-        name = "split"
-    plan = tree_reduce(rank, hosts, count, root, tree, lanes)
-    return _reduction(name, plan, hosts, -(-count // lanes), itemsize, codec)
+    plan = tree_reduce(rank, hosts, count, root, binomial if h == 1 else _TREES[name], lanes)
+    return _reduction("split" if h == 1 and lanes > 1 else name, plan, hosts, -(-count // lanes), itemsize, codec)
 
 
 def reduce_scatter(rank: int, hosts: Hosts, counts: tuple[int, ...], itemsize: int, codec: str = "") -> Choice:
     count = sum(counts)
     if hosts.size == 1:
         return _choice("copy", copy(count), hosts, count, itemsize)
-    if _packs(hosts, count * itemsize) and not codec:  # it copies partial results, so it cannot be widened
+    halves = _fits_packed(hosts, count * itemsize) and not codec  # it copies partial results, so it cannot be widened
+    if halves and _packs(hosts, count * itemsize):
         return _choice("halving", halving_reduce_scatter(rank, hosts, counts), hosts, count, itemsize)
-    plan = direct_reduce_scatter(rank, hosts, counts)
+    plan = direct_reduce_scatter(rank, hosts, counts, as_halving(len(hosts)) if halves else ())
     return _reduction("direct", plan, hosts, max(counts), itemsize, codec)
 
 
 def broadcast(rank: int, hosts: Hosts, count: int, root: int) -> Choice:
-    name, tree = _tree(hosts, count)
-    return _choice(name, tree_broadcast(rank, hosts, count, root, tree), hosts, count, most=BROADCAST_SEGMENT)
+    if (name := cheapest(hosts.latency, _rooted(hosts, count))) == "relayed":
+        plan = relayed_broadcast(rank, hosts, count, root)
+    else:
+        plan = tree_broadcast(rank, hosts, count, root, _TREES[name])
+    return _choice(name, plan, hosts, count, most=BROADCAST_SEGMENT if hosts.largest > 1 else SHARED_SEGMENT)
 
 
 def all_gather(rank: int, hosts: Hosts, counts: tuple[int, ...]) -> Choice:
@@ -130,13 +185,14 @@ def all_to_all(
 
 
 def barrier(rank: int, hosts: Hosts) -> Choice:
-    name = "direct" if len(hosts) == 1 else "dissemination"
-    return _choice(name, dissemination_barrier(rank, hosts), hosts, 0)
+    if len(hosts) > 1 and _doubles(hosts, len(hosts)):
+        return _choice("dissemination", dissemination_barrier(rank, hosts), hosts, 0)
+    return _choice("direct", direct_barrier(rank, hosts), hosts, 0)
 
 
 def broadcast_object(rank: int, hosts: Hosts, root: int) -> Choice:
-    name, tree = _tree(hosts, 0)  # only the root knows the size, and most objects are small
-    return _choice(name, tree_broadcast_object(rank, hosts, root, tree), hosts, None)
+    name = cheapest(hosts.latency, _rooted(hosts, 0))  # only the root knows the size, and most objects are small
+    return _choice(name, tree_broadcast_object(rank, hosts, root, _TREES[name]), hosts, None)
 
 
 def all_gather_object(rank: int, hosts: Hosts) -> Choice:
@@ -161,37 +217,74 @@ def admit(rank: int, hosts: Hosts) -> list[Choice]:
     return [all_reduce(rank, hosts, 1, 1)]
 
 
-def _tree(hosts: Hosts, size: int) -> tuple[str, Tree]:
-    if len(hosts) == 1:
-        return "direct", binomial
-    if size >= CHAIN_PER_HOST * len(hosts):
-        return "chain", chain
-    return "binomial", binomial
+def _exchanges(h: int, size: int, blocks: int = 1) -> dict[str, Cost]:
+    """The all-reduces in which every host talks to every other. One shot sends the array in so many `blocks`."""
+    return {
+        "pairwise": Cost(2, 2 * (h - 1), 2 * size * (h - 1) / h),
+        "one-shot": Cost(1, blocks * (h - 1), size * (h - 1)),
+    }
 
 
-def _packs(hosts: Hosts, size: int) -> bool:
+def _rooted(hosts: Hosts, size: int) -> dict[str, Cost]:
+    """The ways to broadcast or to reduce."""
+    h, rounds = len(hosts), (len(hosts) - 1).bit_length()
+    costs = {"direct": Cost(1, h - 1, size * (h - 1))}
+    if h == 1:
+        return costs
+    costs |= {"relayed": Cost(2, 2 * (h - 1), size)} if size else {}
+    if size >= CHAIN_PER_HOST * h:
+        return {"chain": Cost(h - 1, h - 1, size), **costs}
+    return {"binomial": Cost(rounds, rounds, rounds * size), **costs}
+
+
+def _doubles(hosts: Hosts, peers: int) -> bool:
+    """Whether a message in each of log h rounds beats one round with a message for each of so many peers."""
+    rounds = (len(hosts) - 1).bit_length()
+    return cheapest(hosts.latency, {"log": Cost(rounds, rounds, 0), "direct": Cost(1, peers - 1, 0)}) == "log"
+
+
+def _fits_packed(hosts: Hosts, size: int) -> bool:
     return len(hosts) >= PACKED_HOSTS and size <= PACKED_ARRAY
 
 
-def _reduction(name: str, plan: Plan, hosts: Hosts, longest: int, itemsize: int, codec: str) -> Choice:
+def _packs(hosts: Hosts, size: int) -> bool:
+    return _fits_packed(hosts, size) and _doubles(hosts, hosts.size)
+
+
+def _reduction(
+    name: str, plan: Plan, hosts: Hosts, longest: int, itemsize: int, codec: str, most: int = SHARED_SEGMENT
+) -> Choice:
     if not codec or len(hosts) == 1 or hosts.size == 2:  # one host, or two ranks, reduce in a single step
-        return _choice(name, plan, hosts, longest, itemsize)
-    return _choice(name, widen(plan), hosts, longest, WIDE_ITEMSIZE)._replace(codec=codec)
+        return _choice(name, plan, hosts, longest, itemsize, most)
+    return _choice(name, widen(plan), hosts, longest, WIDE_ITEMSIZE, most)._replace(codec=codec)
 
 
 def _choice(
     name: str, plan: Plan, hosts: Hosts, longest: int | None, itemsize: int = 1, most: int = SHARED_SEGMENT
 ) -> Choice:
     """`longest` bounds every step of every rank, in elements; it is None where not all ranks could know it."""
+    size = min(_held_segment(hosts, most), _sent_segment(hosts, most))
+    return Choice(name, _pipelined(plan, hosts, longest, max(1, size // itemsize), size))
+
+
+def _held_segment(hosts: Hosts, most: int) -> int:
+    """What a segment may take in memory."""
     if hosts.largest == 1:
-        size = TCP_SEGMENT
-    else:
-        neighbours = 1 << (hosts.largest - 1).bit_length()  # rounded up, so that segments are whole pages
-        size = max(SMALLEST_SEGMENT, min(most, SHARED_PER_TICK // neighbours))
-    segment = max(1, size // itemsize)
+        return TCP_SEGMENT
+    neighbours = 1 << (hosts.largest - 1).bit_length()  # rounded up, so that segments are whole pages
+    return max(SMALLEST_SEGMENT, min(most, SHARED_SEGMENT, SHARED_PER_TICK // neighbours))
+
+
+def _sent_segment(hosts: Hosts, most: int) -> int:
+    """What it may take on the network."""
+    return max(SMALLEST_SEGMENT, most if hosts.latency < NEAR else min(most, FAR_SEGMENT))
+
+
+def _pipelined(plan: Plan, hosts: Hosts, longest: int | None, segment: int, sent: int) -> Schedule:
+    """A round runs as many ticks behind the last as keep the network busy until the segments for it have come."""
     if longest is not None and longest <= segment:
-        return Choice(name, schedule(plan, max(1, longest), 0))  # no larger than needed, since windows hold segments
-    return Choice(name, schedule(plan, segment, LAG))
+        return schedule(plan, max(1, longest), 0)  # no larger than needed, since windows hold segments
+    return schedule(plan, segment, 1 + in_flight(hosts.latency) // (sent * len(hosts)))
 
 
 def spin_time(ranks: int, cores: int, in_process: int, quota: float) -> float:

@@ -37,7 +37,7 @@ def widen(plan: Plan) -> Plan:
             elif isinstance(step, Reduce):
                 inputs = tuple(place(each, each in partial) if isinstance(each, Span) else each for each in step.inputs)
                 (partial.discard if step.final else partial.add)(step.span)
-                moved.append(Reduce(place(step.span, not step.final), inputs, step.final))
+                moved.append(step._replace(span=place(step.span, not step.final), inputs=inputs))
             else:
                 partial.discard(step.span)
                 moved.append(step._replace(span=place(step.span, False)))

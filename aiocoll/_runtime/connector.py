@@ -14,7 +14,7 @@ from typing import NamedTuple
 from .._base.values import printable
 from .._net.addresses import host_of
 from .._net.handshake import Credentials
-from .._net.sockets import TurnedAwayError, connect, is_shortage, knock, peer_process, recv_exactly
+from .._net.sockets import TurnedAwayError, connect, is_shortage, knock, latency, peer_process, recv_exactly
 from .._rendezvous.peer import Peer
 from ..errors import PeerLostError
 from .endpoint import KEPT, KEY_SIZE, ChannelRequest, Endpoint, request
@@ -52,6 +52,7 @@ class Connector(contextlib.ExitStack):
         self._turns = asyncio.Semaphore(_DIALS_AT_ONCE)
         self.channels: dict[int, NewChannel] = {}
         self.neighbours: dict[int, int] = {}  # the pid, as this process sees it, of each new peer on this host
+        self.latencies: dict[int, float] = {}  # to each of the other new peers
 
     @property
     def missing(self) -> list[int]:
@@ -100,6 +101,7 @@ class Connector(contextlib.ExitStack):
         if sock.family == socket.AF_UNIX:
             self.neighbours[peer] = peer_process(sock)[0]
         else:  # a link-local address needs this host's name for the interface
+            self.latencies[peer] = latency(sock)
             _, percent, interface = host_of(sock.getsockname()).partition("%")
             engine = other.address.partition("%")[0] + percent + interface, other.link_port
         self.channels[peer] = NewChannel(sock, key, engine, dials)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import statistics
 import time
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, NamedTuple
@@ -41,6 +42,7 @@ class Greeting(NamedTuple):
 
     first_neighbour: int
     hosted_store: str | None
+    latency: float  # to its farthest peer
 
 
 class LocalGroup:
@@ -51,12 +53,14 @@ class LocalGroup:
         view: View,
         rank: int,
         neighbours: dict[int, int],
+        latencies: dict[int, float],
         heartbeat: float,
         open_core: Callable[["LocalGroup"], _engine.Group],
     ) -> None:
         self.view, self.rank, self.size = view, rank, len(view.peers)
         self.heartbeat = heartbeat
         self.neighbours = neighbours  # the pid of each rank on this host, as this one sees it
+        self.latencies = latencies  # to each of the other ranks
         self.opened = time.monotonic()  # about the same moment on every rank
         self.members = tuple(Member(peer.id, peer.host, peer.pid) for peer in view.peers)
         self.greetings: list[Greeting] = []
@@ -75,6 +79,11 @@ class LocalGroup:
     @property
     def is_world(self) -> bool:
         return self.view.name == WORLD
+
+    @property
+    def latency(self) -> float:
+        """Of one trip between hosts: the same on every rank, and not swayed by a few that measured badly."""
+        return statistics.median_low(greeting.latency for greeting in self.greetings)
 
     @property
     def successor(self) -> "LocalGroup | None":

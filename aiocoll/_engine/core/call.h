@@ -25,6 +25,7 @@ struct Task {
     int peer;  // -1 for a local span
     Span span;
   };
+  using Merges = std::vector<std::pair<size_t, size_t>>;
   Kind kind;
   size_t delay;  // in ticks
   int needs;
@@ -32,6 +33,7 @@ struct Task {
   std::vector<int> peers;
   std::vector<Input> inputs;
   size_t divisor;
+  Merges merges;
   bool steady = false;  // a send of what nothing writes during the call, to a peer that only copies it
 };
 

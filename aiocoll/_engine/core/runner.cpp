@@ -8,7 +8,6 @@ namespace aiocoll {
 
 // Up to this size, a copy out of staging costs less than a second system call.
 constexpr size_t kReadWithHeader = 16 << 10;
-constexpr size_t kSmallestPart = 8 << 10;  // a multiple of every element's size
 constexpr size_t kSnapshotStep = 256 << 10;
 constexpr size_t kScratchKept = 4 << 20;
 
@@ -29,7 +28,8 @@ void Runner::reset() {
 
 void Runner::free_memory() {
   scratch_ = {};
-  staging_.clear();
+  staging_ = {};
+  combiner_.free_memory();
 }
 
 void Runner::enter(size_t stage) {
@@ -158,70 +158,24 @@ bool Runner::receive() {
   return false;
 }
 
-// An array at a time, so that those of a list are reduced where they lie. Small or strided ones go through staging.
-void Runner::combine(const Task& task, size_t segment) {
-  const size_t count = task.inputs.size();
-  const Region whole = region(task.span, segment);
-  if (staging_.size() <= count) staging_.resize(count + 1);
-  for (size_t at = 0, size; at < whole.size; at += size) {
-    size = whole.size - at;
-    if (!whole.data) size = std::min(size, std::max(kSmallestPart, whole.memory->rest_of_array(whole.offset + at)));
-    for (size_t i = 0; i < count; ++i) {
-      const Task::Input& input = task.inputs[i];
-      if (input.peer < 0) inputs_[i] = region(input.span, segment).part(at, size).gathered(staging_[i + 1]);
-    }
-    const Region into = whole.part(at, size);
-    char* result = into.data ? into.data : staging_[0].at_least(size);
-    stage_->kernel(result, inputs_.data(), count, size, task.divisor);
-    into.write(result);
-    for (const char*& input : inputs_) input += size;
-  }
-}
-
-// In float32, whichever of the inputs and the result are encoded. Small parts keep the converted values in the cache.
-void Runner::combine_encoded(const Task& task, size_t segment) {
-  constexpr size_t kPart = 2048;
-  const size_t count = task.inputs.size();
-  const Region whole = region(task.span, segment);
-  const size_t elements =
-      std::min(stage_->segment, task.span.size - segment * stage_->segment) / stage_->array_codec->size(1);
-  if (staging_.size() < count + 2) staging_.resize(count + 2);
-  Bytes &stored = staging_[count], &unrounded = staging_[count + 1];
-  for (size_t at = 0; at < elements; at += kPart) {
-    const size_t length = std::min(kPart, elements - at), bytes = length * sizeof(float);
-    for (size_t i = 0; i < count; ++i) {
-      const auto& [peer, span] = task.inputs[i];
-      const Codec& codec = stage_->codec_of(peer < 0 ? span.encoded : links_.peek(peer, 0)->kind);
-      Bytes& staging = codec.decode ? stored : staging_[i];
-      inputs_[i] = peer < 0 ? region(span, segment).part(codec.size(at), codec.size(length)).gathered(staging)
-                            : links_.payload(peer) + codec.size(at);
-      if (!codec.decode) continue;
-      codec.decode(staging_[i].at_least(bytes), inputs_[i], length);
-      inputs_[i] = staging_[i].data();
-    }
-    const Codec& codec = stage_->codec_of(task.span.encoded);
-    const Region into = whole.part(codec.size(at), codec.size(length));
-    char* result = into.data ? into.data : stored.at_least(into.size);
-    stage_->kernel(codec.encode ? unrounded.at_least(bytes) : result, inputs_.data(), count, bytes, task.divisor);
-    if (codec.encode) codec.encode(result, unrounded.data(), length);
-    into.write(result);
-  }
-}
-
 bool Runner::reduce() {
   const Task& task = incoming_.task();
-  const size_t segment = incoming_.segment(), count = task.inputs.size();
-  inputs_.resize(count);
-  bool arrived = true;
-  for (size_t i = 0; i < count; ++i) {
-    const int peer = task.inputs[i].peer;
-    if (peer < 0 || (expect(peer, task.span, segment, true) && (inputs_[i] = links_.payload(peer)))) continue;
-    waits_.push_back({peer, false});
-    arrived = false;
+  const size_t segment = incoming_.segment();
+  combiner_.inputs.clear();
+  for (const auto& [peer, span] : task.inputs) {
+    const Header* header = peer < 0 ? nullptr : expect(peer, task.span, segment, true);
+    if (peer < 0) {
+      combiner_.inputs.push_back({region(span, segment), span.encoded});
+    } else if (const char* payload = header ? links_.payload(peer) : nullptr) {
+      combiner_.inputs.push_back({{const_cast<char*>(payload), header->size}, header->kind != 0});
+    } else {
+      waits_.push_back({peer, false});
+    }
   }
-  if (!arrived || !may_write()) return false;
+  if (combiner_.inputs.size() < task.inputs.size() || !may_write()) return false;
   const StandardFloatMode mode;
-  stage_->codec ? combine_encoded(task, segment) : combine(task, segment);
+  const size_t size = std::min(stage_->segment, task.span.size - segment * stage_->segment);
+  combiner_.run(*stage_, task, region(task.span, segment), size);
   for (const Task::Input& input : task.inputs) {
     if (input.peer >= 0) links_.release(input.peer);
   }
@@ -232,8 +186,7 @@ bool Runner::copy() {
   if (!may_write()) return false;
   const Task& task = incoming_.task();
   const Region from = region(task.inputs[0].span, incoming_.segment());
-  if (staging_.empty()) staging_.resize(1);
-  region(task.span, incoming_.segment()).write(from.gathered(staging_[0]));
+  region(task.span, incoming_.segment()).write(from.gathered(staging_));
   return true;
 }
 

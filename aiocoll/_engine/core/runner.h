@@ -1,6 +1,7 @@
 // Runs one collective's stages over the links, by the rules in plan.py. Guarded by the group's lock.
 #pragma once
 
+#include "core/combiner.h"
 #include "core/event_queue.h"
 #include "links/links.h"
 
@@ -46,8 +47,6 @@ class Runner {
   bool send();
   bool receive();
   bool reduce();
-  void combine(const Task& task, size_t segment);
-  void combine_encoded(const Task& task, size_t segment);
   bool copy();
 
   Links& links_;
@@ -55,9 +54,8 @@ class Runner {
   const Stage* stage_ = nullptr;
   Cursor outgoing_{}, incoming_{};
   std::vector<Wait> waits_;
-  std::vector<const char*> inputs_;
-  std::vector<Bytes> staging_;
-  Bytes scratch_, snapshot_;
+  Combiner combiner_;
+  Bytes scratch_, snapshot_, staging_;
   size_t snapshot_taken_ = 0;
 };
 

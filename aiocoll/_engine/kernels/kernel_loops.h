@@ -90,17 +90,6 @@ struct BFloat16 {
   }
 };
 
-// Slower than BFloat16, but its float32 values lie in order, as they must to be sent.
-struct OrderedBFloat16 {
-  static constexpr size_t width = sizeof(Halves);
-  static Floats read(const char* at) { return (Floats)(__builtin_convertvector(load<Halves>(at), Words) << 16); }
-  static void write(char* at, Floats value) {
-    // It may be given any float32, and rounding could carry a NaN into zero, or cut it down to infinity.
-    const Words rounded = value == value ? BFloat16::round(value) : (Words)value | 0x400000;
-    store(at, __builtin_convertvector(rounded >> 16, Halves));
-  }
-};
-
 template <class T>
 struct Complex {
   T real, imag;
@@ -184,16 +173,6 @@ void reduce(char* out, const char* const* inputs, size_t count, size_t bytes, si
   }
 }
 
-template <class From, class To>
-void convert(char* to, const char* from, size_t count) {
-  constexpr size_t lanes = sizeof(Floats) / sizeof(float);
-  for (; count >= lanes; count -= lanes, from += From::width, to += To::width) To::write(to, From::read(from));
-  char padded[sizeof(Floats)] = {};
-  std::memcpy(padded, from, count * From::width / lanes);
-  To::write(padded, From::read(padded));
-  std::memcpy(to, padded, count * To::width / lanes);
-}
-
 bool is(const char* a, const char* b) { return std::strcmp(a, b) == 0; }
 
 Kernel bitwise(const char* op) {
@@ -245,17 +224,6 @@ Kernel choose(const char* dtype, const char* op) {
   if (is(dtype, "complex64")) return complex<float>(op);
   if (is(dtype, "complex128")) return complex<double>(op);
   return nullptr;
-}
-
-template <class Narrow>
-constexpr Codec kNarrow{[](size_t count) { return 2 * count; }, convert<Narrow, Native<Floats>>,
-                        convert<Native<Floats>, Narrow>};
-constexpr Codec kFloat32{[](size_t count) { return 4 * count; }};
-
-const Codec* choose_codec(const char* name) {
-  if (is(name, "float16")) return &kNarrow<Float16>;
-  if (is(name, "bfloat16")) return &kNarrow<OrderedBFloat16>;
-  return is(name, "float32") ? &kFloat32 : nullptr;
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "kernels/kernel_loops.h"
+#include "kernels/codec_loops.h"
 
 namespace aiocoll {
 
@@ -15,11 +15,13 @@ Kernel find_kernel(const char* dtype, const char* op) {
   return find_portable_kernel(dtype, op);
 }
 
+const Codec* find_portable_codec(const char* name) { return choose_codec(name); }
+
 const Codec* find_codec(const char* name) {
 #if defined(__x86_64__)
   if (kHasAvx2) return find_avx2_codec(name);
 #endif
-  return choose_codec(name);
+  return find_portable_codec(name);
 }
 
 void copy_bytes(char* to, const char* from, size_t size, [[maybe_unused]] bool streaming) {

@@ -14,6 +14,9 @@ Kernel find_kernel(const char* dtype, const char* op);
 Kernel find_portable_kernel(const char* dtype, const char* op);
 Kernel find_avx2_kernel(const char* dtype, const char* op);
 
+// Elements that share the scales of blockwise int8. An array can be encoded in parts that begin at multiples of it.
+constexpr size_t kInt8Block = 64;
+
 // One way to hold floats, which are computed with as float32. Nothing need be aligned.
 struct Codec {
   size_t (*size)(size_t count);  // in bytes
@@ -24,6 +27,7 @@ struct Codec {
 
 // These give null for an unknown name.
 const Codec* find_codec(const char* name);
+const Codec* find_portable_codec(const char* name);
 const Codec* find_avx2_codec(const char* name);
 
 // `streaming` writes past the caches, for an array that would only flush them.

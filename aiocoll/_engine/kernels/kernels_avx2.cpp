@@ -1,6 +1,6 @@
 // The same loops, compiled with AVX2 and F16C.
 #if defined(__x86_64__)
-#include "kernels/kernel_loops.h"
+#include "kernels/codec_loops.h"
 
 aiocoll::Kernel aiocoll::find_avx2_kernel(const char* dtype, const char* op) { return choose(dtype, op); }
 

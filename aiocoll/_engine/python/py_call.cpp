@@ -1,5 +1,6 @@
 // Reads Python's side of a call into the engine's: its program, its arrays and where it was made.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -17,8 +18,8 @@ namespace {
 
 // The tuples that program.py builds. Sizes are in bytes, and a negative one stands for a whole buffer.
 using SpanTuple = std::tuple<Buffer, size_t, int64_t, bool>;
-using TaskTuple =
-    std::tuple<Task::Kind, size_t, int, SpanTuple, std::vector<int>, std::vector<std::tuple<int, SpanTuple>>, size_t>;
+using TaskTuple = std::tuple<Task::Kind, size_t, int, SpanTuple, std::vector<int>,
+                             std::vector<std::tuple<int, SpanTuple>>, size_t, Task::Merges>;
 
 Span read_span(Call& call, const SpanTuple& tuple) {
   const auto [buffer, offset, size, encoded] = tuple;
@@ -30,8 +31,8 @@ Span read_span(Call& call, const SpanTuple& tuple) {
 
 std::vector<Task> read_tasks(Call& call, const std::vector<TaskTuple>& tuples) {
   std::vector<Task> tasks;
-  for (const auto& [kind, delay, needs, span, peers, inputs, divisor] : tuples) {
-    Task& task = tasks.emplace_back(Task{kind, delay, needs, read_span(call, span), peers, {}, divisor});
+  for (const auto& [kind, delay, needs, span, peers, inputs, divisor, merges] : tuples) {
+    Task& task = tasks.emplace_back(Task{kind, delay, needs, read_span(call, span), peers, {}, divisor, merges});
     for (const auto& [peer, source] : inputs) task.inputs.push_back({peer, read_span(call, source)});
   }
   return tasks;
@@ -161,6 +162,22 @@ void bind_call(nb::module_& module) {
     std::vector<const char*> pointers;
     for (size_t at = 0; at < from.size(); at += to.size()) pointers.push_back(from.direct(at, to.size()));
     kernel(to.direct(0, to.size()), pointers.data(), pointers.size(), to.size(), divisor);
+  });
+  module.attr("INT8_BLOCK") = kInt8Block;
+  module.def("round_trip", [](const char* name, nb::handle floats, bool portably) {
+    const Codec* codec = portably ? find_portable_codec(name) : find_codec(name);
+    Memory memory;
+    if (!codec || !codec->encode || !append_arrays(memory, floats, true) || !memory.size() || !memory.plain({})) {
+      throw std::invalid_argument("cannot encode these");
+    }
+    const size_t count = memory.size() / sizeof(float);
+    const Bytes encoded(codec->size(count));
+    const Seconds started = now();
+    codec->encode(encoded.data(), memory.direct(0, memory.size()), count);
+    const Seconds half_way = now();
+    codec->decode(memory.direct(0, memory.size()), encoded.data(), count);
+    const Seconds ended = now();
+    return nb::make_tuple(nb::bytes(encoded.data(), encoded.size()), half_way - started, ended - half_way);
   });
   module.def("stop_at_frames_under", [](std::string prefix) {
     sources.loops.push_back(std::move(prefix));

@@ -56,14 +56,25 @@ def bruck_all_gather(rank: int, hosts: Hosts, counts: Sequence[int]) -> Plan:
 def dissemination_barrier(rank: int, hosts: Hosts) -> Plan:
     """Each host reports to its leader; leaders signal at doubling distances; each releases its host.
 
-    ceil(log2(h)) rounds on the network. On one host, 1 round in which every rank hears from every other.
+    ceil(log2(h)) rounds on the network.
     """
-    host, local = hosts.of(rank), hosts.local(rank)
+    return _barrier(rank, hosts, [[distance] for distance in distances(len(hosts))])
+
+
+def direct_barrier(rank: int, hosts: Hosts) -> Plan:
+    """The same with each leader signalling every other, in 1 round. On one host, every rank does."""
+    local = hosts.local(rank)
     if len(hosts) == 1:
         return [[step for peer in local for step in publish(rank, local, peer, NOTHING, NOTHING)]]
+    return _barrier(rank, hosts, [range(1, len(hosts))])
+
+
+def _barrier(rank: int, hosts: Hosts, shifts_by_round: Sequence[Sequence[int]]) -> Plan:
+    host, local = hosts.of(rank), hosts.local(rank)
     leads = rank == local[0]
     plan: list[list[Step]] = [[Receive(peer, NOTHING) for peer in local[1:]] if leads else [Send(local[:1], NOTHING)]]
-    for distance in distances(len(hosts)):
-        behind, ahead = hosts[host - distance][0], hosts[host + distance][0]
-        plan.append([Send((behind,), NOTHING), Receive(ahead, NOTHING)] if leads else [])
+    for shifts in shifts_by_round:
+        plan.append([])
+        for shift in shifts if leads else []:
+            plan[-1] += [Send((hosts[host - shift][0],), NOTHING), Receive(hosts[host + shift][0], NOTHING)]
     return [*plan, publish(rank, local, local[0], NOTHING, NOTHING)]

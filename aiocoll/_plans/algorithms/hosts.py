@@ -7,16 +7,19 @@ from ..plan import Layout
 
 
 class Hosts:
-    """The ranks, grouped by the memory they share. Host numbers wrap round, so that a shift is an addition."""
+    """The ranks, grouped by the memory they share. Host numbers wrap round, so that a shift is an addition.
 
-    def __init__(self, layout: Layout) -> None:
+    `latency` is the seconds of one trip between hosts, as all ranks have agreed on it.
+    """
+
+    def __init__(self, layout: Layout, latency: float) -> None:
         groups: dict[int, list[int]] = {}
         for rank, lowest in enumerate(layout):
             groups.setdefault(lowest, []).append(rank)
         self._ranks = [tuple(group) for group in groups.values()]
         self._host = {rank: host for host, ranks in enumerate(self._ranks) for rank in ranks}
         self._place = {rank: place for place, rank in enumerate(itertools.chain(*self._ranks))}
-        self.size = len(layout)
+        self.size, self.latency = len(layout), latency if len(groups) > 1 else 0.0
         self.smallest = min(map(len, self._ranks))
         self.largest = max(map(len, self._ranks))
 
@@ -49,5 +52,5 @@ class Hosts:
 
 
 @functools.lru_cache(maxsize=64)
-def hosts_of(layout: Layout) -> Hosts:
-    return Hosts(layout)
+def hosts_of(layout: Layout, latency: float = 0.0) -> Hosts:
+    return Hosts(layout, latency)

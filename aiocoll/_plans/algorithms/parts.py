@@ -17,15 +17,21 @@ def blocks(buffer: Buffer, counts: Sequence[int]) -> list[Span]:
     return [Span(buffer, offset, count) for offset, count in zip(offsets, counts, strict=False)]
 
 
-def cut(buffer: Buffer, count: int, parts: int) -> list[Span]:
-    """Blocks whose lengths differ by at most one."""
-    length, longer = divmod(count, parts)
-    return blocks(buffer, [length + (part < longer) for part in range(parts)])
+def cut(buffer: Buffer, count: int, parts: int, unit: int = 1) -> list[Span]:
+    """Blocks that begin at multiples of `unit`, and are as even as that allows."""
+    units, longer = divmod(-(-count // unit), parts)
+    starts = [min(count, unit * (part * units + min(part, longer))) for part in range(parts + 1)]
+    return [Span(buffer, start, stop - start) for start, stop in itertools.pairwise(starts)]
 
 
 def distances(size: int) -> list[int]:
     """The powers of two below `size`: one for each round of a logarithmic algorithm."""
     return [1 << bit for bit in range((size - 1).bit_length())]
+
+
+def ahead_of(me: int, size: int) -> list[int]:
+    """The others, from the next one round. If all send in this order and receive in reverse, none sends to a busy one."""
+    return [*range(me + 1, size), *range(me)]
 
 
 def copy(count: int) -> Plan:

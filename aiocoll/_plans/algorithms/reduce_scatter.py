@@ -2,23 +2,23 @@
 
 from collections.abc import Sequence
 
-from ..plan import Plan, Reduce, Send, Span, Step
+from ..plan import Merges, Plan, Reduce, Send, Span, Step
 from .hosts import Hosts
 from .parts import IN, OUT, SCRATCH, WINDOW, Packing, blocks, combine, copies, distances, distribute
 
 
-def direct_reduce_scatter(rank: int, hosts: Hosts, counts: Sequence[int]) -> Plan:
+def direct_reduce_scatter(rank: int, hosts: Hosts, counts: Sequence[int], merges: Merges = ()) -> Plan:
     """Each host reduces each block at that block's proxy, which sends the sum to the block's rank.
 
     2 rounds, or 1 where there is one host or no shared memory. Each block leaves each host once, and no rank sends more
-    than n. A proxy holds a window for each block that it handles for another host.
+    than n. A proxy holds a window for each block that it handles for another host. With `merges`, a rank takes in all
+    the hosts' sums at once and adds them so.
     """
     host, local = hosts.of(rank), hosts.local(rank)
     sources, target = blocks(IN, counts), Span(OUT, 0, counts[rank])
     alone = len(local) == 1
     within = [step for peer in local for step in combine(rank, local, peer, sources[peer], target, len(hosts) == 1)]
     between: list[Step] = []
-    partial = sources[rank] if alone else target
     windows = 0
     for shift in range(1, len(hosts)):
         for peer in hosts[host + shift]:
@@ -27,7 +27,12 @@ def direct_reduce_scatter(rank: int, hosts: Hosts, counts: Sequence[int]) -> Pla
             if proxy == rank:
                 between.append(Send((peer,), sources[peer] if alone else window))
                 windows += 1
-        between.append(Reduce(target, (partial, hosts.proxy(host - shift, rank)), shift == len(hosts) - 1))
+    partial = sources[rank] if alone else target
+    proxies = [hosts.proxy(host - shift, rank) for shift in range(1, len(hosts))]
+    if merges:
+        return [within, [*between, Reduce(target, (partial, *proxies), True, merges)]]
+    for proxy in proxies:
+        between.append(Reduce(target, (partial, proxy), proxy == proxies[-1]))
         partial = target
     return [within, between]
 

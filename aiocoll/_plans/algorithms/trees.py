@@ -39,6 +39,11 @@ def chain(position: int, size: int) -> Node:
     return Node(size - 1, position, position - 1 if position else None, children)
 
 
+def star(position: int, size: int) -> Node:
+    """1 round, in which the root's host sends to every other."""
+    return Node(1, 1, 0, []) if position else Node(1, 0, None, [(1, child) for child in range(1, size)])
+
+
 def tree_broadcast(rank: int, hosts: Hosts, count: int, root: int, tree: Tree) -> Plan:
     """Each host's leader receives the array, passes it to its children and publishes it: n enters each host."""
     return _broadcast(rank, hosts, root, tree, Span(IN if rank == root else OUT, 0, count))
