@@ -9,6 +9,7 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
+find_package(OpenSSL 1.1.1)  # without it, only encrypt=True is lacking
 
 if(AIOCOLL_SANITIZE)
   add_compile_options(-fsanitize=${AIOCOLL_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g -O1)
@@ -23,6 +24,10 @@ if(AIOCOLL_SANITIZE)
 endif()
 target_include_directories(native PRIVATE aiocoll/_engine)
 target_link_libraries(native PRIVATE Threads::Threads)
+if(OpenSSL_FOUND)
+  target_link_libraries(native PRIVATE OpenSSL::SSL)
+  set_source_files_properties(aiocoll/_engine/links/tls.cpp PROPERTIES COMPILE_DEFINITIONS AIOCOLL_OPENSSL)
+endif()
 # Fused multiply-add would give different bits on different processors.
 target_compile_options(native PRIVATE -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off
                                       $<$<BOOL:${AIOCOLL_WERROR}>:-Werror>)

@@ -1,12 +1,29 @@
+import secrets
+
 import pytest
 from control_support import clear_launcher_variables, reserve_port
 
+from aiocoll._engine import HAS_TLS
 from aiocoll._rendezvous import meeting
 
 
+def pytest_addoption(parser):
+    parser.addoption("--encrypt", action="store_true", help="set AIOCOLL_ENCRYPT and a token for every test")
+
+
 @pytest.fixture(autouse=True)
-def no_launcher(monkeypatch):
+def no_launcher(monkeypatch, request):
     clear_launcher_variables(monkeypatch)
+    if request.config.getoption("encrypt"):
+        request.getfixturevalue("encrypted")
+
+
+@pytest.fixture
+def encrypted(monkeypatch):
+    if not HAS_TLS:
+        pytest.skip("aiocoll was built without OpenSSL")
+    monkeypatch.setenv("AIOCOLL_ENCRYPT", "1")
+    monkeypatch.setenv("AIOCOLL_TOKEN", secrets.token_hex(16))
 
 
 @pytest.fixture
@@ -15,9 +32,11 @@ def port():
         yield sock.getsockname()[1]
 
 
-@pytest.fixture(params=["auto", "tcp"], ids=["shm", "tcp"])
+@pytest.fixture(params=["shm", "tcp", "tls"])
 def transport(request):
-    return request.param
+    if request.param == "tls":
+        request.getfixturevalue("encrypted")
+    return "auto" if request.param == "shm" else "tcp"
 
 
 @pytest.fixture

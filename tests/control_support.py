@@ -59,6 +59,4 @@ def idle(*groups):
 def a_peer(**fields):
     """For meeting at a store, with no listener behind it."""
     known = {"host": "here", "pid": os.getpid(), "process": "", "machine": "", "cores": "1", "quota": None}
-    return Peer(
-        **{**known, "port": 0, "link_port": 0, "local_name": "", "neighbourhood": None, "peer_timeout": 1.0, **fields}
-    )
+    return Peer(**{**known, "port": 0, "local_name": "", "neighbourhood": None, "peer_timeout": 1.0, **fields})

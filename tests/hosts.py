@@ -62,6 +62,33 @@ class Hosts(contextlib.ExitStack):
     def command(self, host, *command):
         return ["ip", "netns", "exec", self._name(host), *map(str, command)]
 
+    def allow_only(self, host, *ports):
+        """A stateful firewall that drops every other new connection."""
+        rules = (
+            f"iif lo accept; ct state established,related accept; tcp dport {{ {', '.join(map(str, ports))} }} accept"
+        )
+        self._nft(host, "wall", f"chain way_in {{ type filter hook input priority 0; policy drop; {rules}; }}")
+
+    def behind_nat(self, gateway, *ports):
+        """A further host on a private network, to which the gateway forwards these ports, and only from outside."""
+        inside = 50 + gateway
+        name, outer = self._name(inside), self._name(gateway)
+        ip("netns add", name)
+        self.callback(ip, "netns delete", name)
+        ip(f"-n {outer} link add private up type veth peer name eth0 netns {name}")
+        ip(f"-n {outer} address add 192.168.7.1/24 dev private")
+        for words in "address add 192.168.7.2/24 dev eth0", "link set eth0 up", "link set lo up":
+            ip(f"-n {name} {words}")
+        ip(f"-n {name} route add default via 192.168.7.1")
+        subprocess.run(self.command(gateway, "sh", "-c", "echo 1 > /proc/sys/net/ipv4/ip_forward"), check=True)
+        forward = f"iifname eth0 tcp dport {{ {', '.join(map(str, ports))} }} dnat to 192.168.7.2"
+        self._nft(gateway, "gate", f"chain way_in {{ type nat hook prerouting priority -100; {forward}; }}")
+        self._nft(gateway, "gate", "chain way_out { type nat hook postrouting priority 100; oifname eth0 masquerade; }")
+        return inside
+
+    def _nft(self, host, table, chain):
+        subprocess.run(self.command(host, "nft", f"table ip {table} {{ {chain}; }}"), check=True)
+
     def cut(self, host):
         """Its packets vanish, and its own interface stays up."""
         ip(f"-n {self._name(self.HUB)} link set port{host} nomaster")

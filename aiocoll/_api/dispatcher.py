@@ -63,6 +63,12 @@ class Dispatcher:
         with self._lock:
             if self._executor is None:
                 backend, context = self._chosen or Nccl(), executor_context(self.runtime, self.local)
+                peers = self.local.view.peers
+                if isinstance(backend, Nccl) and peers[0].encrypts and len({peer.machine for peer in peers}) > 1:
+                    raise ValueError(
+                        "this group has encrypt=True, but NCCL would carry GPU arrays between its machines in the "
+                        "clear. Copy them to the CPU, or use a group on one machine."
+                    )
                 executor = NcclExecutor(context) if isinstance(backend, Nccl) else ThreadedExecutor(backend, context)
                 self.local.attach(executor)
                 self._executor = executor

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from .._base.threads import ControlThread, LoopStoppedError
 from .._net.addresses import LOOPBACK, clean_host
-from .._net.handshake import find_credentials
+from .._net.credentials import find_credentials
 from .._rendezvous.foreign_store import ForeignStore, Notices
 from .._runtime.local_group import CLOSE_PATIENCE, LocalGroup
 from .._runtime.new_groups import assemble, form_world

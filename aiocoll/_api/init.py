@@ -7,7 +7,8 @@ import uvloop
 
 from .._base.opening import Opening
 from .._base.values import Duration
-from .._net.handshake import find_credentials
+from .._net.credentials import find_credentials
+from .._net.reach import Ports, find_reach
 from .._rendezvous.launchers import JobAddress, find_job
 from .._runtime import joining
 from .._runtime.local_group import LocalGroup
@@ -29,6 +30,9 @@ def init(
     op_timeout: Duration = 600.0,
     peer_timeout: Duration = 30.0,
     token: str | None = None,
+    encrypt: bool = False,
+    ports: Ports | None = None,
+    advertise: str | None = None,
     transport: Transport | str = "auto",
     backend: str | Backend | type[Backend] | None = None,
     device: int | None = None,
@@ -39,9 +43,12 @@ def init(
     call, and a peer that is silent for `peer_timeout` counts as lost. `token` is a shared secret, by default
     AIOCOLL_TOKEN. `transport="tcp"` turns shared memory off, as does AIOCOLL_TRANSPORT. With `device`, a CUDA ordinal,
     the GPU communicator is ready on return. Cancelling leaves nothing open.
+
+    `encrypt` puts TLS on every TCP connection, `ports` is where this rank may listen, and `advertise` is how peers
+    reach it behind NAT. AIOCOLL_ENCRYPT, AIOCOLL_PORTS and AIOCOLL_ADVERTISE do the same.
     """
     options = read_options(timeout, op_timeout, peer_timeout, transport, backend, device)
-    job = find_job(init_method, rank, world_size, find_credentials(token))
+    job = find_job(init_method, rank, world_size, find_credentials(token, encrypt), find_reach(ports, advertise))
     return Opening(lambda: _enter(form_world, job, options))
 
 
@@ -52,13 +59,18 @@ def join(
     op_timeout: Duration = 600.0,
     peer_timeout: Duration = 30.0,
     token: str | None = None,
+    encrypt: bool = False,
+    ports: Ports | None = None,
+    advertise: str | None = None,
     transport: Transport | str = "auto",
     backend: str | Backend | type[Backend] | None = None,
     device: int | None = None,
 ) -> Opening[Group]:
     """Wait to be taken into a running job by its next `admit()` or `recover()`. Otherwise like `init`."""
     options = read_options(timeout, op_timeout, peer_timeout, transport, backend, device)
-    job = find_job(init_method, None, None, find_credentials(token), joining=True)
+    job = find_job(
+        init_method, None, None, find_credentials(token, encrypt), find_reach(ports, advertise), joining=True
+    )
     return Opening(lambda: _enter(joining.join, job, options))
 
 

@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         return int(args.handler(args))
-    except Error as error:
+    except (Error, ValueError) as error:  # the latter for a bad variable
         print(f"aiocoll {args.command}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -10,7 +10,7 @@ from .._base.values import name_ranks, printable
 from .._diagnostics.diagnosis import Status
 from .._engine import Presence
 from .._net.addresses import clean_host, show
-from .._net.handshake import find_credentials
+from .._net.credentials import find_credentials
 from .._runtime.status import GroupReport, inquire
 
 _QUIET = 2.5  # heartbeats missed, or seconds if that is longer

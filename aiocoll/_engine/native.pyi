@@ -17,12 +17,30 @@ StartFlag = enum.IntEnum("StartFlag", "IN_PLACE SNAPSHOT ONLY_IF_PLAIN HELD")
 Started = enum.IntEnum("Started", "FINISHED FINISHED_LATE NOT_PLAIN")
 QUIET_SHARE: float
 INT8_BLOCK: int
+HAS_TLS: bool
 
 @final
 class Transports:
     """A group's links of one kind."""
 
-def tcp_links(peers: list[int], /) -> Transports: ...
+@final
+class Tls:
+    """One end of a connection, as in tls.h. Its calls raise as a socket's do, and EBADMSG for what is forged."""
+
+    def shake_hands(self) -> bool:
+        """False if the peer has closed the connection."""
+
+    def send(self, data: bytes | memoryview, /) -> int: ...
+    def recv(self, most: int, /) -> bytes: ...
+
+@final
+class TlsKey:
+    def __init__(self, secret: bytes, /) -> None: ...
+    def start(self, descriptor: int, dials: bool, /) -> Tls: ...
+
+def tcp_links(peers: dict[int, tuple[int, str]], /) -> Transports:
+    """For each: over how many connections this end spreads large messages, and their congestion control, or ""."""
+
 def shm_links(rank: int, pids: dict[int, int], /) -> Transports:
     """`pids` has every rank that shares memory with this one, and this one too."""
 
@@ -117,9 +135,22 @@ class LaunchOrder:
     def withdraw(self, call: int, /) -> list[int]: ...
 
 @final
+class Listener:
+    def fileno(self) -> int:
+        """Readable while `take` has something."""
+
+    def take(self) -> int:
+        """The descriptor of a connection that is for Python. Raises as `socket.accept` does."""
+
+    def close(self) -> None: ...
+
+@final
 class Engine:
-    def listen(self, sock: socket, /) -> None:
-        """Takes over the socket, on which the peers' engines then open links and mend channels."""
+    def listen(self, sock: socket, tls: TlsKey | None, first_byte: int, room: int, /) -> Listener:
+        """Takes over the socket, on which the peers' engines then open links and mend channels.
+
+        Connections that begin with `first_byte` are left to Python. At most `room` wait for that, or to be proven.
+        """
 
     def open_group(
         self,
@@ -128,7 +159,7 @@ class Engine:
         key: int,
         rank: int,
         parent: Group | None,
-        channels: list[int | tuple[socket, bytes, tuple[str, int] | None, bool]],
+        channels: list[int | tuple[socket, bytes, tuple[str, int] | None, bool, TlsKey | None]],
         transports: list[Transports],
         greeting: bytes,
         peer_timeout: float,
@@ -139,7 +170,8 @@ class Engine:
         """`key` names the group on the wire. Takes over the transports.
 
         Each peer's control channel is given as its rank in `parent`, or as a new one: a socket, which is taken over,
-        the pair's key, where the peer's engine listens unless it is on this host, and whether this end dials.
+        the pair's key, where the peer's engine listens unless it is on this host, whether this end dials, and the TLS
+        that it dials with.
         """
 
     def stop(self) -> None: ...

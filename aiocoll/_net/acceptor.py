@@ -9,11 +9,15 @@ import socket
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from .. import _engine
 from .._base import log
 from .._base.values import MAX_RANKS
+from ..errors import AuthError
 from .addresses import host_of, is_loopback, show
-from .handshake import Credentials, challenge, out_of_descriptors
+from .credentials import Credentials
+from .handshake import MAGIC, challenge, out_of_descriptors
 from .sockets import OUT_OF_DESCRIPTORS, is_shortage, prepare
+from .stream import Stream
 
 HANDSHAKE_TIMEOUT = 30.0
 _CROWDED_TIMEOUT = 1.0  # how long an unproven connection keeps its place once another needs it
@@ -23,7 +27,8 @@ _BATCH = 128
 class Acceptor:
     """Owns a listening socket, and runs `serve` as a task for each proven connection, which `serve` then owns.
 
-    `on_shortage` is told whenever a connection waits that this process lacks the means to accept.
+    `on_shortage` is told whenever a connection waits that this process lacks the means to accept. With an `engine`,
+    that shares the port: it accepts every connection, and passes on those that are not from another engine.
     """
 
     def __init__(
@@ -33,30 +38,29 @@ class Acceptor:
         service: str,
         serve: Callable[[socket.socket], Coroutine[Any, Any, object]],
         on_shortage: Callable[[OSError], object] = lambda _: None,
+        engine: _engine.Engine | None = None,
     ) -> None:
         self._on_shortage = on_shortage
-        self._sock, self._credentials, self._service, self._serve = sock, credentials, service, serve
+        self._credentials, self._service, self._serve = credentials, service, serve
+        name = None if sock.family == socket.AF_UNIX else sock.getsockname()
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
         self._unproven: dict[asyncio.Task[Any], tuple[float, socket.socket]] = {}  # oldest first
         # Strangers must leave most of the process's descriptors to the job.
         self._room = min(MAX_RANKS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
         self._spare: int | None = None  # given up for a moment, to tell a client that there are no others
-        self._reported = self._closed = False
+        self._reported = self._warned = self._closed = False
+        self._sock = engine.listen(sock, credentials.engines_key, MAGIC[0], self._room) if engine else sock
         self._resume()
         # A loop that ends cancels its tasks: this one then frees the port.
         self._lifetime = self._loop.create_task(asyncio.Event().wait())
         self._lifetime.add_done_callback(lambda _: self.close())
-        if (
-            not credentials.token
-            and sock.family != socket.AF_UNIX
-            and not is_loopback(host := host_of(sock.getsockname()))
-        ):
+        if not credentials.token and name and not is_loopback(host := host_of(name)):
             log.warning(
                 "the %s listens on %s without a token, so anyone who can reach it can join or disturb the job. "
                 "Set AIOCOLL_TOKEN to the same secret everywhere.",
                 service,
-                show(host, sock.getsockname()[1]),
+                show(host, name[1]),
             )
 
     def close(self) -> None:
@@ -82,7 +86,7 @@ class Acceptor:
         self._loop.call_later(0.005, self._resume)
 
     def _reserve(self) -> None:
-        if self._spare is None:
+        if self._spare is None and isinstance(self._sock, socket.socket):
             with contextlib.suppress(OSError):
                 self._spare = os.open(os.devnull, os.O_RDONLY)
 
@@ -92,7 +96,7 @@ class Acceptor:
                 self._evict()
                 return self._pause()
             try:
-                sock, _ = self._sock.accept()
+                sock = self._next()
             except BlockingIOError:
                 return None
             except OSError as error:
@@ -109,6 +113,10 @@ class Acceptor:
             task.add_done_callback(self._forget)
         return None
 
+    def _next(self) -> Stream:
+        source = self._sock
+        return Stream(fileno=source.accept()[0].detach() if isinstance(source, socket.socket) else source.take())
+
     def _evict(self) -> bool:
         """Drop the connections that have had time enough to prove themselves; whether there were any."""
         before = self._loop.time() - _CROWDED_TIMEOUT
@@ -122,19 +130,24 @@ class Acceptor:
             return
         os.close(self._spare)
         self._spare = None
-        with contextlib.suppress(OSError), self._sock.accept()[0] as sock:
+        with contextlib.suppress(OSError), self._next() as sock:
             sock.send(out_of_descriptors(self._service), socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
             if not self._reported:
                 self._reported = True
                 log.error("the %s has run out of file descriptors; raise `ulimit -n`", self._service)
         self._reserve()
 
-    async def _admit(self, sock: socket.socket) -> None:
+    async def _admit(self, sock: Stream) -> None:
         try:
             prepare(sock)
             async with asyncio.timeout(HANDSHAKE_TIMEOUT):
                 if not await challenge(sock, self._credentials, self._service):
                     return
+        except AuthError as error:  # once, since a stranger could say the same
+            if not self._warned:
+                self._warned = True
+                log.warning("%s", error)
+            return
         except OSError:
             return
         task = asyncio.current_task()

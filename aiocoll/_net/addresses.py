@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import ipaddress
+import re
 import socket
 import struct
 from pathlib import Path
@@ -31,6 +32,13 @@ def _parse(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     except ValueError:
         return None
     return getattr(address, "ipv4_mapped", None) or address
+
+
+def is_host(host: str) -> bool:
+    """Whether it could be the name or address of one machine."""
+    if address := _parse(host):
+        return not (address.is_unspecified or address.is_multicast)
+    return bool(re.fullmatch(r"(?![\d.]+$)\w[\w.-]{0,252}", host))
 
 
 def is_loopback(host: str) -> bool:
@@ -83,16 +91,26 @@ async def bind_address(host: str, *, one_host: bool = False) -> str | None:
         if not one_host:
             return None  # other machines know this name by an address that we cannot tell
         addresses = list(filter(is_loopback, addresses))
-    for address in addresses:
-        with contextlib.suppress(OSError), socket.socket(family_of(address)) as probe:
-            probe.bind(socket_name(address, 0))
-            return address
+    for address in filter(_is_ours, addresses):
+        return address
     raise OSError(f"{host} is not an address of this machine")
+
+
+def _is_ours(address: str) -> bool:
+    with contextlib.suppress(OSError), socket.socket(family_of(address)) as probe:
+        probe.bind(socket_name(address, 0))
+        return True
+    return False
 
 
 def interface_address(interface: str) -> str:
     """The address that AIOCOLL_INTERFACE names: an IP address, or an interface's IPv4 or else global IPv6 one."""
     if _parse(literal := clean_host(interface)):
+        if not _is_ours(literal):
+            raise ValueError(
+                f"AIOCOLL_INTERFACE={literal} is not an address of this machine. If peers reach it by that address, as "
+                "behind NAT, give it as advertise= or in AIOCOLL_ADVERTISE instead."
+            )
         return literal
     with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
         return socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", interface.encode()))[20:24])

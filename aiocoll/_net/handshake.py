@@ -1,8 +1,8 @@
 """Opens connections on which both ends have proved that they hold the token, without sending it.
 
-Each end opens with a nonce; the dialler then sends its proof; the listener gives its verdict and its proof. So a
-stranger learns nothing to guess a token from. Every read is exact: afterwards the socket holds only what the peer
-sent next, and can be handed to the engine.
+Each end opens with a nonce, and says whether it encrypts. If so, TLS starts. The dialler then sends its proof, and the
+listener gives its verdict and its proof. So a stranger learns nothing to guess a token from. Every read is exact:
+afterwards the socket holds only what the peer sent next, and can be handed to the engine.
 """
 
 import asyncio
@@ -12,34 +12,25 @@ import hmac
 import os
 import socket
 import struct
-from dataclasses import dataclass, field
 
 from ..errors import AuthError
 from .addresses import show
-from .sockets import TurnedAwayError, connect, peer_process, recv_exactly, send_all
+from .credentials import Credentials
+from .sockets import TurnedAwayError, connect, peer_process, ready, recv_exactly, send_all
+from .stream import Stream
 
-VERSION = 5
+VERSION = 6
 DIAL_TIMEOUT = 30.0
+MAGIC = b"aiocoll\0"
 
-_MAGIC = b"aiocoll\0"
-_GREETING = struct.Struct("!8sH8s?32s")  # magic, version, service, out of descriptors, nonce
-_OPENING = struct.Struct("!8sH32s")  # magic, version, nonce
+# Their sizes are those of every earlier version, which can therefore be told that it differs.
+_GREETING = struct.Struct("!8sH8sB32s")  # magic, version, service, flags, nonce
+_OPENING = struct.Struct("!8sH?31s")  # magic, version, whether it encrypts, nonce
+_OUT_OF_DESCRIPTORS, _OFFERS_TLS, _REQUIRES_TLS = 1, 2, 4
 _PROOF_SIZE = 32
 _VERDICT = struct.Struct("!?32s")  # accepted, proof
 
-
-@dataclass(frozen=True)
-class Credentials:
-    """What a process needs to be let in. Others pass it along whole, and only this package reads it."""
-
-    token: str | None = field(default=None, repr=False)
-
-
-def find_credentials(token: str | None = None, *, prefix: str = "") -> Credentials:
-    """With the token given, or else AIOCOLL_TOKEN, after a `prefix` for one job. An empty token is none."""
-    if token is not None and not isinstance(token, str):
-        raise TypeError(f"token must be a string, not {type(token).__name__}")
-    return Credentials(prefix + (os.environ.get("AIOCOLL_TOKEN", "") if token is None else token) or None)
+SAME_ENCRYPTION = "Give every process the same encrypt= or AIOCOLL_ENCRYPT."
 
 
 async def dial(address: tuple[str, int] | str, credentials: Credentials, service: str) -> socket.socket:
@@ -63,8 +54,7 @@ async def dial(address: tuple[str, int] | str, credentials: Credentials, service
 
 
 def _proof(credentials: Credentials, role: str, service: str, nonces: bytes) -> bytes:
-    key = (credentials.token or "").encode(errors="surrogateescape")
-    return hmac.digest(key, f"aiocoll {VERSION} {service} {role} ".encode() + nonces, "sha256")
+    return credentials.sign(f"aiocoll {VERSION} {service} {role} ".encode() + nonces)
 
 
 def _same_user(sock: socket.socket) -> bool:
@@ -72,39 +62,72 @@ def _same_user(sock: socket.socket) -> bool:
     return sock.family != socket.AF_UNIX or peer_process(sock)[1] == os.geteuid()
 
 
-async def _prove(sock: socket.socket, credentials: Credentials, service: str, where: str) -> None:
+async def _start_tls(sock: Stream, credentials: Credentials, *, dials: bool) -> bool:
+    """False if the peer has another key. A unix socket never leaves this machine, and stays plain."""
+    if sock.family == socket.AF_UNIX:
+        return True
+    tls = sock.start_tls(credentials.tls_key, dials=dials)
+    while True:
+        try:
+            if tls.shake_hands():
+                return True
+        except BlockingIOError:
+            await ready(sock, write=False)
+        except OSError as error:
+            if error.errno != errno.EBADMSG:
+                raise
+            return False
+        else:
+            raise ConnectionResetError(errno.ECONNRESET, "the peer closed the connection")
+
+
+async def _prove(sock: Stream, credentials: Credentials, service: str, where: str) -> None:
     if not _same_user(sock):
         raise PermissionError(f"{where} belongs to another user")
-    ours = os.urandom(32)
+    ours = os.urandom(31)
     # Speak first. A listener that closes during TCP's handshake may send no reset until data reaches it.
     with contextlib.suppress(BrokenPipeError):  # one that has hung up may have said why
-        await send_all(sock, _OPENING.pack(_MAGIC, VERSION, ours))
-    magic, version, offered, full, theirs = _GREETING.unpack(await recv_exactly(sock, _GREETING.size))
-    if magic == _MAGIC and version != VERSION:
+        await send_all(sock, _OPENING.pack(MAGIC, VERSION, credentials.encrypt, ours))
+    magic, version, offered, flags, theirs = _GREETING.unpack(await recv_exactly(sock, _GREETING.size))
+    if magic == MAGIC and version != VERSION:
         raise AuthError(
             f"the {service} at {where} speaks version {version} of aiocoll's protocol, and this process version "
             f"{VERSION}. Install the same aiocoll everywhere."
         )
-    if magic != _MAGIC or offered.rstrip(b"\0") != service.encode():
+    if magic != MAGIC or offered.rstrip(b"\0") != service.encode():
         raise ConnectionError(f"what answers at {where} is not an aiocoll {service}")
-    if full:
+    if flags & _OUT_OF_DESCRIPTORS:
         problem = f"the {service} at {where} has run out of file descriptors; raise its `ulimit -n`"
         raise TurnedAwayError(errno.EMFILE, problem)
-    await send_all(sock, _proof(credentials, "dialler", service, theirs + ours))
-    accepted, proof = _VERDICT.unpack(await recv_exactly(sock, _VERDICT.size))
-    if not accepted or not hmac.compare_digest(proof, _proof(credentials, "listener", service, theirs + ours)):
-        held = "holds another token, or none" if credentials.token else "wants a token, and this process has none"
-        raise AuthError(f"the {service} at {where} {held}. Give every process the same AIOCOLL_TOKEN or token=.")
+    if credentials.encrypt and not flags & _OFFERS_TLS:
+        raise AuthError(f"the {service} at {where} does not encrypt, and this process does. {SAME_ENCRYPTION}")
+    if flags & _REQUIRES_TLS and not credentials.encrypt:
+        raise AuthError(f"the {service} at {where} encrypts, and this process does not. {SAME_ENCRYPTION}")
+    if not credentials.encrypt or await _start_tls(sock, credentials, dials=True):
+        await send_all(sock, _proof(credentials, "dialler", service, theirs + ours))
+        accepted, proof = _VERDICT.unpack(await recv_exactly(sock, _VERDICT.size))
+        if accepted and hmac.compare_digest(proof, _proof(credentials, "listener", service, theirs + ours)):
+            return
+    held = "holds another token, or none" if credentials.token else "wants a token, and this process has none"
+    raise AuthError(f"the {service} at {where} {held}. Give every process the same AIOCOLL_TOKEN or token=.")
 
 
-async def challenge(sock: socket.socket, credentials: Credentials, service: str) -> bool:
-    """The listener's side: whether the peer proved the token. Cancelling leaves the socket fit only to close."""
+async def challenge(sock: Stream, credentials: Credentials, service: str) -> bool:
+    """The listener's side: whether the peer proved the token. Cancelling leaves the socket fit only to close.
+
+    Raises `AuthError` for a peer that differs about encryption.
+    """
     if not _same_user(sock):
         return False
-    ours = os.urandom(32)
-    await send_all(sock, _GREETING.pack(_MAGIC, VERSION, service.encode(), False, ours))
-    magic, version, theirs = _OPENING.unpack(await recv_exactly(sock, _OPENING.size))
-    if (magic, version) != (_MAGIC, VERSION):
+    ours, flags = os.urandom(32), _OFFERS_TLS * credentials.offers_tls | _REQUIRES_TLS * credentials.encrypt
+    await send_all(sock, _GREETING.pack(MAGIC, VERSION, service.encode(), flags, ours))
+    magic, version, encrypts, theirs = _OPENING.unpack(await recv_exactly(sock, _OPENING.size))
+    if (magic, version) != (MAGIC, VERSION):
+        return False
+    if encrypts not in (credentials.encrypt, credentials.offers_tls):
+        difference = "encrypts" if encrypts else "does not encrypt"
+        raise AuthError(f"the {service} has turned away a process that, unlike it, {difference}. {SAME_ENCRYPTION}")
+    if encrypts and not await _start_tls(sock, credentials, dials=False):
         return False
     proof = await recv_exactly(sock, _PROOF_SIZE)
     accepted = hmac.compare_digest(proof, _proof(credentials, "dialler", service, ours + theirs))
@@ -114,4 +137,4 @@ async def challenge(sock: socket.socket, credentials: Credentials, service: str)
 
 def out_of_descriptors(service: str) -> bytes:
     """The greeting of a listener that cannot keep the connection."""
-    return _GREETING.pack(_MAGIC, VERSION, service.encode(), True, b"")
+    return _GREETING.pack(MAGIC, VERSION, service.encode(), _OUT_OF_DESCRIPTORS, b"")

@@ -10,6 +10,7 @@ from typing import Any
 
 from .._base.fork import close_in_child
 from .addresses import family_of, resolve, socket_name
+from .stream import Stream
 
 OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 # Errors that say what this machine lacks, and nothing of the peer.
@@ -52,8 +53,8 @@ def _listen(family: socket.AddressFamily, name: Any) -> socket.socket:
     return sock
 
 
-def _new_socket(family: socket.AddressFamily) -> socket.socket:
-    sock = socket.socket(family)
+def _new_socket(family: socket.AddressFamily) -> Stream:
+    sock = Stream(family)
     prepare(sock)
     # On diallers too, so that the port the kernel lends one never keeps a store from binding.
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -88,7 +89,7 @@ def pauses() -> Iterator[float]:
         pause = min(pause * 1.3, 0.5)
 
 
-async def knock(address: tuple[str, int], patience: float) -> bool:
+async def knock(address: tuple[str, int] | str, patience: float) -> bool:
     """False if the network did not let it through. Raises `ConnectionRefusedError` if nothing listens there.
 
     The kernel answers, however busy the process is.
@@ -103,7 +104,7 @@ async def knock(address: tuple[str, int], patience: float) -> bool:
     return True
 
 
-async def connect(address: tuple[str, int] | str) -> socket.socket:
+async def connect(address: tuple[str, int] | str) -> Stream:
     if isinstance(address, str):
         return await _connect(socket.AF_UNIX, "\0" + address)
     errors = []
@@ -115,7 +116,7 @@ async def connect(address: tuple[str, int] | str) -> socket.socket:
     raise errors[0]
 
 
-async def _connect(family: socket.AddressFamily, name: Any) -> socket.socket:
+async def _connect(family: socket.AddressFamily, name: Any) -> Stream:
     sock = _new_socket(family)
     try:
         status = sock.connect_ex(name)

@@ -13,9 +13,10 @@ from typing import Any, Protocol
 from .._base.machine import machine_id
 from .._base.threads import ControlThread
 from .._base.values import name_ranks
-from .._net.addresses import LOOPBACK, bind_address, family_of, host_of, interface_address, resolve, show, socket_name
-from .._net.handshake import Credentials, find_credentials
-from .._net.sockets import listen, pauses
+from .._net.addresses import LOOPBACK, bind_address, family_of, host_of, resolve, show, socket_name
+from .._net.credentials import Credentials, find_credentials
+from .._net.reach import ADVICE, chosen_interface, find_reach
+from .._net.sockets import pauses
 from .._store.client import Connection
 from .._store.server import Server
 from ..errors import AuthError, InitTimeoutError
@@ -40,20 +41,23 @@ class Notices:
 
     def __init__(self, store: ForeignStore, store_host: str | None, rank: int, size: int, timeout: float) -> None:
         self._store, self._keys = store, [f"aiocoll/place/{each}" for each in range(size)]
+        reach = find_reach()
+        find_credentials()  # which refuses bad settings before any rank waits for this one
         store.set(self._keys[rank], json.dumps([_machine(), store_host]))
         if rank == 0:
             _await_keys(store, rank, dict(enumerate(self._keys)), time.monotonic() + timeout)
             self._secret, host, port = secrets.token_hex(16), "", 0
         else:
             self._secret, host, port = _read_notice(store, rank, time.monotonic() + timeout)
-        self.job = JobAddress(host, port, rank, size, find_credentials(prefix=self._secret))
+        self.job = JobAddress(host, port, rank, size, find_credentials(prefix=self._secret), reach)
 
     def host_store(self, thread: ControlThread) -> Server:
         """On rank 0, for which it completes `job`. `post` then tells the others."""
 
         async def start(places: list[list[Any]]) -> Server:
-            host, bind_host = await _address(places)
-            server = Server(listen(bind_host, 0), self.job.credentials)
+            reach = self.job.reach
+            host, bind_host = (reach.advertise, None) if reach.advertise else await _address(places)
+            server = Server(reach.listen(bind_host), self.job.credentials)
             self.job = dataclasses.replace(self.job, host=host, port=server.port)
             return server
 
@@ -105,8 +109,7 @@ def _read_notice(store: ForeignStore, rank: int, deadline: float) -> tuple[str, 
             except OSError as error:
                 if time.monotonic() > deadline:
                     raise InitTimeoutError(
-                        f"rank {rank} cannot reach rank 0 at {show(host, port)} ({error}). If that is the wrong "
-                        "network, set AIOCOLL_INTERFACE.",
+                        f"rank {rank} cannot reach rank 0 at {show(host, port)} ({error}). {ADVICE}",
                         [0],
                     ) from None
                 time.sleep(0.05)
@@ -122,8 +125,8 @@ async def _knock(host: str, port: int, credentials: Credentials) -> None:
 
 async def _address(places: list[list[Any]]) -> tuple[str, str | None]:
     """How the others reach rank 0, and where it listens, from each rank's machine and its name for the other store."""
-    if interface := os.environ.get("AIOCOLL_INTERFACE", "").strip():
-        return (address := interface_address(interface)), address
+    if interface := chosen_interface():
+        return interface, interface
     remote = [store_host for machine, store_host in places if machine != places[0][0]]
     if not remote:
         return LOOPBACK, LOOPBACK

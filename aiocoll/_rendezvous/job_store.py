@@ -9,7 +9,6 @@ from collections.abc import Sequence
 import msgspec
 
 from .._net.addresses import LOOPBACK, bind_address, is_loopback, show
-from .._net.handshake import Credentials
 from .._net.sockets import listen, pauses
 from .._store.client import Connection, StoreClient
 from .._store.server import Server
@@ -27,13 +26,13 @@ PROBE_TIMEOUT = 3.0  # for whatever holds the port to prove itself a store, or t
 class JobStore:
     """`store` stays the same object when the job moves to another server. Used on one loop."""
 
-    def __init__(self, connection: Connection, server: Server | None, credentials: Credentials) -> None:
+    def __init__(self, connection: Connection, server: Server | None, job: JobAddress) -> None:
         self.client = StoreClient(connection)
         self.store = Store(self.client)
         self._enlisted: Peer | None = None
         self.choosing = asyncio.Lock()  # groups that recover together choose their stores in turn
         self.jobs_store_id = self.store_id
-        self._server, self._credentials = server, credentials
+        self._server, self._credentials, self.reach = server, job.credentials, job.reach
         self._first_host, self._first_port = connection.remote_host, connection.address[1]
 
     @property
@@ -77,7 +76,7 @@ class JobStore:
     async def host_next(self, bind_host: str | None) -> None:
         """Start a new store here, and move to it. Cancelling stops it again."""
         try:
-            sock = listen(bind_host, 0)
+            sock = self.reach.listen(bind_host)
         except OSError as error:
             raise StoreError(f"cannot host the next store on {bind_host or 'all interfaces'}: {error}") from error
         server = Server(sock, self._credentials)
@@ -140,17 +139,24 @@ class StoreFinder:
         try:
             bind_host = await bind_address(job.host, one_host=job.one_host)
         except OSError as foreign:
+            forwarded = job.rank == 0 and job.host == job.reach.advertise
             try:
-                return await self._connect(job.host, job.port)
+                async with asyncio.timeout(PROBE_TIMEOUT if forwarded else None):
+                    return await self._connect(job.host, job.port)
             except OSError as error:
+                if forwarded:  # NAT seldom leads back to the host behind it
+                    return await self._host_or_share(None, LOOPBACK)
                 if job.rank != 0:
                     raise
-                advice = f"if nothing hosts one there, set MASTER_ADDR to rank 0's host, {socket.gethostname()}"
+                advice = (
+                    f"if nothing hosts one there, set MASTER_ADDR to rank 0's host, {socket.gethostname()}, or "
+                    "behind NAT give rank 0 that address as advertise= (AIOCOLL_ADVERTISE)"
+                )
                 raise OSError(f"{error}; and rank 0 cannot host it, because {foreign}: {advice}") from error
-        return await self._host_or_share(bind_host)
+        return await self._host_or_share(bind_host, job.host)
 
     async def _connect(self, host: str, port: int, server: Server | None = None) -> JobStore:
-        return JobStore(await Connection.open(host, port, self._job.credentials), server, self._job.credentials)
+        return JobStore(await Connection.open(host, port, self._job.credentials), server, self._job)
 
     async def _host(self, host: str, sock: socket.socket) -> JobStore:
         server = Server(sock, self._job.credentials)
@@ -160,8 +166,8 @@ class StoreFinder:
             await server.close()
             raise
 
-    async def _host_or_share(self, bind_host: str | None) -> JobStore:
-        host, port = self._job.host, self._job.port
+    async def _host_or_share(self, bind_host: str | None, host: str) -> JobStore:
+        port = self._job.port
         cannot = f"rank {self._job.rank} cannot host the store at {show(host, port)}"
         deadline = asyncio.get_running_loop().time() + PROBE_TIMEOUT
         for pause in pauses():
@@ -198,9 +204,15 @@ class StoreFinder:
             bind_host = await bind_address(host)
         except OSError:  # the agent's store is on another machine
             host, bind_host = socket.gethostname(), None
-        found = await self._host(host, listen(bind_host, 0))
+        if advertise := self._job.reach.advertise:
+            host, bind_host = LOOPBACK, None
         try:
-            await agent.post(*found.address, found.store_id)
+            sock = self._job.reach.listen(bind_host)
+        except OSError as error:
+            raise StoreError(f"rank 0 cannot host the store: {error}") from error
+        found = await self._host(host, sock)
+        try:
+            await agent.post(advertise or host, found.address[1], found.store_id)
         except BaseException:
             await found.close()
             raise

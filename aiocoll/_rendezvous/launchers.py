@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 from .._base.values import MAX_RANKS, integer
 from .._net.addresses import LOOPBACK, clean_host, is_loopback
-from .._net.handshake import Credentials
+from .._net.credentials import Credentials
+from .._net.reach import ANYWHERE, Reach
 from .._net.sockets import peer_process
 
 _ADVICE = "Start the program with `aiocoll run -n N`, torchrun, mpirun or srun"
@@ -25,6 +26,7 @@ class JobAddress:
     rank: int
     size: int
     credentials: Credentials
+    reach: Reach = ANYWHERE
     behind_agent: bool = False  # torchrun's own store holds the port, and passes our store's address on
     first_on_node: bool = False  # it hosts the store, as rank 0 does, if the address leads to its machine
     one_host: bool = False  # the launcher says that no rank is anywhere else
@@ -150,7 +152,13 @@ def _address_from_url(rest: str) -> tuple[str, int]:
 
 
 def find_job(
-    init_method: str, rank: int | None, world_size: int | None, credentials: Credentials, *, joining: bool = False
+    init_method: str,
+    rank: int | None,
+    world_size: int | None,
+    credentials: Credentials,
+    reach: Reach = ANYWHERE,
+    *,
+    joining: bool = False,
 ) -> JobAddress:
     """Read `init`'s arguments, and the environment for those left out."""
     if not isinstance(init_method, str):
@@ -168,8 +176,8 @@ def find_job(
         size = _given(world_size, "world_size", launcher.size, 1, MAX_RANKS)
         if rank >= size:
             raise ValueError(f"rank {rank} is out of range: a world size of {size} has ranks 0 to {size - 1}")
-    one_host = launched and _all_on_this_host(size) and not _wants_visitors()
+    one_host = launched and _all_on_this_host(size) and not _wants_visitors() and not reach.advertise
     host, port = address or _address_from_environment(launcher)
     behind_agent = _env("TORCHELASTIC_USE_AGENT_STORE") == "True" and str(port) == _env("MASTER_PORT")
     first_on_node = _env("SLURM_LOCALID") == "0" and _env("SLURM_PROCID") == str(rank)
-    return JobAddress(host, port, rank, size, credentials, behind_agent, first_on_node, one_host)
+    return JobAddress(host, port, rank, size, credentials, reach, behind_agent, first_on_node, one_host)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import dataclasses
-import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,8 +11,9 @@ import msgspec
 from .._base import log
 from .._base.values import finite, name_ranks, printable
 from .._diagnostics.diagnosis import raised
-from .._net.addresses import LOOPBACK, interface_address, is_loopback, show
+from .._net.addresses import LOOPBACK, is_loopback, show
 from .._net.messages import typed
+from .._net.reach import chosen_interface
 from .._net.sockets import pauses
 from .._store.client import StoreClient
 from .._store.protocol import MEETING
@@ -59,7 +59,7 @@ async def visit(job: JobAddress, timeout: float, listen: Listen) -> tuple[JobSto
     job_store = await _Search(dataclasses.replace(job, rank=-1), timeout).reach()
     try:
         bind_host = _bind_host(job_store)
-        address = bind_host or job_store.client.connection.hello.reached_at or LOOPBACK
+        address = job.reach.advertise or bind_host or job_store.client.connection.hello.reached_at or LOOPBACK
         return job_store, listen(bind_host).replace(address=address, newcomer=True)
     except BaseException:
         await job_store.close()
@@ -110,14 +110,14 @@ class _Search:
             reporter.cancel()
         raise InitTimeoutError(
             f"{self.who}: no store answered at {where} within {self.timeout:g} s ({problem}). Check that rank 0, "
-            "which hosts it, has started, and that this address leads to it.",
+            "which hosts it, has started, that this address leads to it, and that no firewall bars the port.",
             [0],
         )
 
 
 def _bind_host(job_store: JobStore) -> str | None:
-    if interface := os.environ.get("AIOCOLL_INTERFACE", "").strip():
-        return interface_address(interface)
+    if (interface := chosen_interface()) or job_store.reach.advertise:  # which may lead to any interface
+        return interface
     connection = job_store.client.connection
     # On the store's own machine the way to it may be loopback, which says nothing of how other machines get here.
     return None if is_loopback(connection.local_host) and connection.hello.exposed else connection.local_host
@@ -128,7 +128,7 @@ async def _exchange(job_store: JobStore, search: _Search, listen: Listen) -> lis
     client, job = job_store.client, search.job
     try:
         bind_host = _bind_host(job_store)
-        own = listen(bind_host).replace(id=job.rank, address=bind_host or "")
+        own = listen(bind_host).replace(id=job.rank, address=job.reach.advertise or bind_host or "")
     except Exception as error:
         with contextlib.suppress(StoreError, TimeoutError):
             async with asyncio.timeout(min(FAILURE_STAY, search.remaining())):

@@ -1,13 +1,17 @@
 """What a process tells the others about itself."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
 from .._base.machine import Quota
+from .._base.values import name_ranks, printable
 from .._net.addresses import show
+from .._net.handshake import SAME_ENCRYPTION
 from .._store.client import StoreClient
+from ..errors import AuthError
 
 
 class Peer(msgspec.Struct, frozen=True, kw_only=True):
@@ -20,10 +24,10 @@ class Peer(msgspec.Struct, frozen=True, kw_only=True):
     cores: str  # those that it may run on, as a mask in hexadecimal
     quota: Quota | None
     port: int  # on which it listens
-    link_port: int  # on which its engine does
     local_name: str  # of its unix socket, and no other peer's
     neighbourhood: str | None  # equal for peers that may be able to share memory
     peer_timeout: float
+    encrypts: bool = False
     no_shared_memory: str | None = None  # why, if it has tried and failed
     # These are known only at the store.
     address: str = ""
@@ -33,7 +37,7 @@ class Peer(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def where(self) -> str:
-        return f"{show(self.address, self.port)} and port {self.link_port}"
+        return show(self.address, self.port)
 
     def may_share_memory(self, other: "Peer") -> bool:
         near = self.neighbourhood is not None and self.neighbourhood == other.neighbourhood
@@ -41,6 +45,20 @@ class Peer(msgspec.Struct, frozen=True, kw_only=True):
 
     def replace(self, **changes: Any) -> "Peer":
         return msgspec.structs.replace(self, **changes)
+
+
+def check_compatible(peers: Sequence[Peer]) -> None:
+    """Every rank comes to the same verdict, before any of them dials."""
+    plain = [rank for rank, peer in enumerate(peers) if not peer.encrypts]
+    if 0 < len(plain) < len(peers):
+        raise AuthError(f"some ranks encrypt, but not {name_ranks(plain)}. {SAME_ENCRYPTION}")
+    holders: dict[str, int] = {}
+    for rank, peer in enumerate(peers):
+        if (first := holders.setdefault(peer.where, rank)) != rank:
+            raise ValueError(
+                f"ranks {first} and {rank} both say that they are reached at {printable(peer.where)}. Give each host "
+                "its own advertise= (AIOCOLL_ADVERTISE) or, behind one address, its own ports= (AIOCOLL_PORTS)."
+            )
 
 
 async def read_roster(client: StoreClient, waiting_only: bool = False) -> list[Peer]:

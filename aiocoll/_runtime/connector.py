@@ -12,9 +12,11 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from .._base.values import printable
-from .._net.addresses import host_of
-from .._net.handshake import Credentials
-from .._net.sockets import TurnedAwayError, connect, is_shortage, knock, latency, peer_process, recv_exactly
+from .._engine import TlsKey
+from .._net.addresses import host_of, resolve
+from .._net.credentials import Credentials
+from .._net.reach import ADVICE
+from .._net.sockets import TurnedAwayError, is_shortage, knock, latency, peer_process, recv_exactly
 from .._rendezvous.peer import Peer
 from ..errors import PeerLostError
 from .endpoint import KEPT, KEY_SIZE, ChannelRequest, Endpoint, request
@@ -32,6 +34,7 @@ class NewChannel(NamedTuple):
     key: bytes
     engine: tuple[str, int] | None  # where the peer's listens; None on one host
     dials: bool
+    tls: TlsKey | None
 
 
 class Connector(contextlib.ExitStack):
@@ -87,24 +90,22 @@ class Connector(contextlib.ExitStack):
         other, dials = self._peers[peer], peer > self._rank
         try:
             sock, key = await (self._dial(peer) if dials else self._endpoint.channel(self._group, peer))
+            self.enter_context(sock)
+            engine = None if sock.family == socket.AF_UNIX else (await _numeric_address(other, sock), other.port)
         except OSError as error:
             if is_shortage(error):
                 raise
             who = printable(f"host {other.host}, pid {other.pid}")
             where = f"rank {self._rank} cannot connect to rank {peer} at {self.address(peer)} ({who})"
-            advice = " If that rank is alive, check the firewall, or set AIOCOLL_INTERFACE there."
+            advice = f" That rank may have died. {ADVICE}"
             loss = PeerLostError(f"{where}: {error}.{advice * (not isinstance(error, TurnedAwayError))}", [peer])
             loss.__cause__ = error
             return loss
-        self.enter_context(sock)
-        engine = None
-        if sock.family == socket.AF_UNIX:
-            self.neighbours[peer] = peer_process(sock)[0]
-        else:  # a link-local address needs this host's name for the interface
+        if engine:
             self.latencies[peer] = latency(sock)
-            _, percent, interface = host_of(sock.getsockname()).partition("%")
-            engine = other.address.partition("%")[0] + percent + interface, other.link_port
-        self.channels[peer] = NewChannel(sock, key, engine, dials)
+        else:
+            self.neighbours[peer] = peer_process(sock)[0]
+        self.channels[peer] = NewChannel(sock, key, engine, dials, self._credentials.engines_key)
         return None
 
     async def _dial(self, peer: int) -> tuple[socket.socket, bytes]:
@@ -115,8 +116,6 @@ class Connector(contextlib.ExitStack):
             try:
                 async with self._turns:
                     started = time.monotonic()
-                    if not near:  # the engine needs this port only later, when a firewall would stall a call
-                        (await connect((other.address, other.link_port))).close()
                     return await self._request(other.local_name if near else (other.address, other.port), opening)
             except TimeoutError:
                 pass  # a peer that holds its GIL is only late, and the caller has a deadline
@@ -151,7 +150,21 @@ class Connector(contextlib.ExitStack):
                 await asyncio.gather(*map(self._knock_at, awaited))
 
     async def _knock_at(self, peer: int) -> None:
+        other = self._peers[peer]
+        with contextlib.suppress(ConnectionRefusedError):  # first, since NAT may not lead back to this host
+            if self._peers[self._rank].may_share_memory(other) and await knock(other.local_name, _SLOW_DIAL):
+                return
         try:
-            await knock((self._peers[peer].address, self._peers[peer].port), _SLOW_DIAL)
+            await knock((other.address, other.port), _SLOW_DIAL)
         except ConnectionRefusedError as error:
             self._endpoint.fail(self._group, peer, error)
+
+
+async def _numeric_address(peer: Peer, sock: socket.socket) -> str:
+    """Of the addresses of its name, the one that this connection leads to, if any does."""
+    addresses = [address.partition("%")[0] for address in await resolve(peer.address)]
+    with contextlib.suppress(OSError):  # the engine finds out if the connection has been reset
+        if (connected := host_of(sock.getpeername()).partition("%")[0]) in addresses:
+            addresses = [connected]
+    _, percent, interface = host_of(sock.getsockname()).partition("%")  # this host's name for a link-local one's
+    return addresses[0] + percent + interface

@@ -13,9 +13,11 @@ from typing import Any, NamedTuple, TypeAlias
 from .. import _engine
 from .._base.machine import cpu_quota, machine_id, process_id
 from .._net.acceptor import HANDSHAKE_TIMEOUT, Acceptor
-from .._net.handshake import Credentials, dial
+from .._net.credentials import Credentials
+from .._net.handshake import dial
 from .._net.messages import recv_message, send_message
-from .._net.sockets import OUT_OF_DESCRIPTORS, listen, listen_local
+from .._net.reach import Reach
+from .._net.sockets import OUT_OF_DESCRIPTORS, listen_local
 from .._rendezvous.peer import Peer
 
 SERVICE = "rank"
@@ -63,15 +65,15 @@ class Endpoint:
     def offer(self, service: str, handler: Handler) -> None:
         self._handlers[service] = handler
 
-    def open(self, bind_host: str | None, peer_timeout: float) -> Peer:
+    def open(self, reach: Reach, bind_host: str | None, peer_timeout: float) -> Peer:
         """Listen, and describe this process."""
         self.close()
         self.bind_host = bind_host
-        tcp, name = listen(bind_host, 0), f"aiocoll-{secrets.token_hex(12)}"
-        self._acceptors.append(Acceptor(tcp, self._credentials, SERVICE, self._serve, self._fail_awaited))
-        with listen(bind_host, 0) as links:
-            link_port = links.getsockname()[1]
-            self._engine.listen(links)
+        with reach.listen(bind_host) as tcp:
+            port, name = tcp.getsockname()[1], f"aiocoll-{secrets.token_hex(12)}"
+            self._acceptors.append(
+                Acceptor(tcp, self._credentials, SERVICE, self._serve, self._fail_awaited, self._engine)
+            )
         neighbourhood = no_shared_memory = None
         if self._shared_memory:
             try:
@@ -89,14 +91,14 @@ class Endpoint:
             host=socket.gethostname(),
             pid=os.getpid(),
             process=process_id(),
-            port=tcp.getsockname()[1],
-            link_port=link_port,
+            port=port,
             local_name=name,
             neighbourhood=neighbourhood,
             machine=machine_id(),
             cores=f"{sum(1 << core for core in os.sched_getaffinity(0)):x}",
             quota=cpu_quota(),
             peer_timeout=peer_timeout,
+            encrypts=self._credentials.encrypt,
             no_shared_memory=no_shared_memory,
         )
 

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeAlias
 
 from .._base.values import finite, name_ranks
+from .._net.reach import ADVICE
 from .._net.sockets import OUT_OF_DESCRIPTORS
 from ..errors import GroupError, InitTimeoutError
 from .connector import Connector
@@ -65,7 +66,7 @@ async def form(
         where = f" (the first at {connector.address(missing[0])})" if missing else ""
         raise InitTimeoutError(
             f'rank {rank}: {name_ranks(missing)} of group "{view.name}" did not connect within {timeout:g} s{where}. '
-            "Check that the ranks can reach each other, and set AIOCOLL_INTERFACE if hosts have several addresses.",
+            f"Each rank must reach every other. {ADVICE}",
             missing,
         ) from None
     return group

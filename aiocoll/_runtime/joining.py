@@ -16,7 +16,8 @@ from .._base.threads import unless
 from .._base.values import MAX_RANKS, finite, printable
 from .._net.addresses import show
 from .._net.messages import recv_message, send_message
-from .._net.sockets import connect, is_shortage, knock, ready
+from .._net.reach import ADVICE
+from .._net.sockets import is_shortage, knock, ready
 from .._rendezvous.job_store import ANSWER_PATIENCE
 from .._rendezvous.launchers import JobAddress
 from .._rendezvous.peer import Peer
@@ -70,12 +71,12 @@ class Invitations(contextlib.ExitStack):
         address, problem = (peer.address, peer.port), None
         try:
             async with asyncio.timeout(ANSWER_PATIENCE):
-                (await connect((peer.address, peer.link_port))).close()
                 sock = self.enter_context(await request(address, self._runtime.credentials, "invite"))
                 await send_message(sock, hosts)
                 name, unreachable = await recv_message(sock, 256, _Reply)
         except (OSError, AuthError) as error:
             problem = f"{'cannot be called from here' if is_shortage(error) else 'does not answer'} ({error!r})"
+            problem += f". {ADVICE}" * (isinstance(error, OSError) and not is_shortage(error))
         else:
             if unreachable:
                 problem = f"cannot reach the member at {unreachable}"
@@ -118,7 +119,7 @@ async def join(runtime: Runtime, job: JobAddress) -> LocalGroup:
         async with asyncio.timeout(ANSWER_PATIENCE):
             hosts = await recv_message(sock, MAX_MESSAGE, dict[str, int])
         if unreachable := await _first_unreachable(hosts):
-            obstacle = f"It was invited, but cannot reach the member at {printable(unreachable)}."
+            obstacle = f"It was invited, but cannot reach the member at {printable(unreachable)}. {ADVICE}"
             log.warning("this newcomer cannot join yet. %s", obstacle)
         if unreachable or busy.locked() or admitted.done():
             return await send_message(sock, _Reply(None, unreachable))

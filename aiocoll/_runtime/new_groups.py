@@ -14,6 +14,7 @@ from .._engine import Presence
 from .._net.addresses import show
 from .._net.messages import typed
 from .._rendezvous.launchers import JobAddress
+from .._rendezvous.peer import check_compatible
 from .._store.protocol import FAILURE
 from ..errors import AbortedError, GroupError, InitTimeoutError, MismatchError, PeerLostError, StoreError
 from .forming import form, is_own_failure
@@ -31,6 +32,7 @@ async def form_world(runtime: Runtime, job: JobAddress) -> LocalGroup:
     loop, timeout = asyncio.get_running_loop(), runtime.options.timeout
     deadline = loop.time() + timeout
     peers = await runtime.meet(job)
+    check_compatible(peers)
     if job.rank == 0:
         runtime.job_store.announce(peers)
     view = View(_digest(peers[0].local_name), WORLD, peers, len(peers))

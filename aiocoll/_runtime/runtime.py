@@ -20,9 +20,9 @@ from .._base.values import printable
 from .._diagnostics.diagnosis import raised
 from .._engine import EventKind
 from .._model.spec import digest
-from .._net.handshake import Credentials
+from .._net.credentials import Credentials
 from .._net.messages import pack
-from .._plans.tuning import spin_time
+from .._plans.tuning import spin_time, tcp_settings
 from .._rendezvous import meeting
 from .._rendezvous.job_store import JobStore
 from .._rendezvous.join_queue import JoinQueue
@@ -68,18 +68,18 @@ class Runtime:
 
     async def meet(self, job: JobAddress) -> list[Peer]:
         """Wait at the job's store for all its ranks."""
-        self.job_store, peers = await meeting.meet(job, self.options.timeout, self._listen)
+        self.job_store, peers = await meeting.meet(job, self.options.timeout, self._listen_for(job))
         self.join_queue = JoinQueue(self.job_store)
         return peers
 
     async def visit(self, job: JobAddress) -> Peer:
         """Reach a running job's store as a newcomer."""
-        self.job_store, own = await meeting.visit(job, self.options.timeout, self._listen)
+        self.job_store, own = await meeting.visit(job, self.options.timeout, self._listen_for(job))
         self.join_queue = JoinQueue(self.job_store)
         return own
 
-    def _listen(self, bind_host: str | None) -> Peer:
-        return self.endpoint.open(bind_host, self.options.peer_timeout)
+    def _listen_for(self, job: JobAddress) -> meeting.Listen:
+        return lambda bind_host: self.endpoint.open(job.reach, bind_host, self.options.peer_timeout)
 
     def entered(self) -> None:
         """It has its first group, and from now on ends with its last."""
@@ -107,7 +107,8 @@ class Runtime:
         latencies = _renumbered(parent.latencies if parent else {}, ranks) | connector.latencies
         size, store = len(view.peers), self.job_store
         channels = [connector.channels.get(peer, ranks[peer] if peer < len(ranks) else -1) for peer in range(size)]
-        links = [_engine.shm_links(rank, neighbours), _engine.tcp_links(list(latencies))]
+        far = {peer: tcp_settings(latency, len(latencies)) for peer, latency in latencies.items()}
+        links = [_engine.shm_links(rank, neighbours), _engine.tcp_links(far)]
         farthest = max(latencies.values(), default=0.0)
         greeting = pack(Greeting(min(neighbours), store.store_id if store.hosting else None, farthest))
         heartbeat = max(1.0, size / MOST_BEATS_A_SECOND, parent.heartbeat if parent else 0)

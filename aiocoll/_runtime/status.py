@@ -5,12 +5,13 @@ import contextlib
 import socket
 import time
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from .._diagnostics.diagnosis import Member, Status
+from .._engine import HAS_TLS
 from .._net.addresses import is_loopback, show
-from .._net.handshake import Credentials
+from .._net.credentials import Credentials
 from .._net.messages import recv_message, send_message
 from .._rendezvous.peer import Peer, read_roster
 from .._store.client import Connection, StoreClient
@@ -96,13 +97,16 @@ async def inquire(
     peers = await _peers_at(host, port, credentials, timeout)
     reports: dict[str, GroupReport] = {}
     seen: set[str] = set()  # not by host and pid, which containers share
+    encrypting = replace(credentials, encrypt=HAS_TLS)  # a launcher's store need not be
     turns = asyncio.Semaphore(_AT_ONCE)
 
     async def ask(index: int, surveyed: list[str]) -> None:
         peer = peers[index]
         with contextlib.suppress(OSError, AuthError):
             async with turns, asyncio.timeout(timeout):
-                with await request((peer.address, peer.port), credentials, "status") as sock:
+                with await request(
+                    (peer.address, peer.port), encrypting if peer.encrypts else credentials, "status"
+                ) as sock:
                     await send_message(sock, surveyed)
                     groups: list[_Answer] = await recv_message(sock, MAX_MESSAGE, list[_Answer])
             for id, name, size, own, heartbeat, fault, vote, rows in groups:

@@ -11,7 +11,6 @@ from .._diagnostics.diagnosis import raised
 from .._membership import events
 from .._membership.events import Action
 from .._membership.messages import Draft
-from .._net.addresses import show
 from .._net.messages import typed
 from .._rendezvous.peer import Peer
 from . import joining
@@ -96,8 +95,7 @@ class SuccessorBuilder:
         await self._group.control.until(lambda: machine.acceptor.draft_id != draft.id)
         if len(machine.verdicts.gone) == len(draw.absent):  # no member is to blame, so two newcomers may be
             for peer in newcomers[1:]:
-                where = show(peer.address, peer.port)
-                self._runtime.join_queue.postpone(peer.local_name, f"no group formed with the newcomer at {where}")
+                self._runtime.join_queue.postpone(peer.local_name, f"no group formed with the newcomer at {peer.where}")
 
     async def _form(self, draft: Draft) -> None:
         runtime, group, members = self._runtime, self._group, self._members(draft.absent)

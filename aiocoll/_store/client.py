@@ -12,7 +12,8 @@ from typing import Any, Self
 from .._base.threads import LoopStoppedError, run_on
 from .._base.values import MAX_RANKS, Duration, finite, integer, name_ranks, printable, seconds
 from .._net.addresses import host_of, show
-from .._net.handshake import DIAL_TIMEOUT, Credentials, dial
+from .._net.credentials import Credentials
+from .._net.handshake import DIAL_TIMEOUT, dial
 from .._net.messages import typed
 from .._net.sockets import OUT_OF_DESCRIPTORS, pauses
 from ..errors import InitTimeoutError, StoreError

@@ -12,7 +12,7 @@ from .._base.threads import ControlThread, LoopStoppedError
 from .._base.values import integer
 from .._net.acceptor import Acceptor
 from .._net.addresses import bind_address, clean_host, host_of, is_loopback, show
-from .._net.handshake import Credentials, find_credentials
+from .._net.credentials import Credentials, find_credentials
 from .._net.sockets import listen, pauses
 from ..errors import StoreError
 from .channel import Channel
@@ -114,13 +114,16 @@ class StoreServer:
         await self.close()
 
 
-def serve_store(host: str | None, port: int, token: str | None = None) -> Opening[StoreServer]:
+def serve_store(
+    host: str | None, port: int, token: str | None = None, *, encrypt: bool = False
+) -> Opening[StoreServer]:
     """Host a store. Await the result, or use it with `async with`; cancelling leaves nothing running.
 
-    `host` None or "" means all interfaces, and `port` 0 any free port. `token` defaults to AIOCOLL_TOKEN.
+    `host` None or "" means all interfaces, and `port` 0 any free port. `token` defaults to AIOCOLL_TOKEN. With
+    `encrypt`, or AIOCOLL_ENCRYPT, every client must use TLS.
     """
     name = "" if host is None else clean_host(host)
-    port, credentials = integer(port, "port", 0, 65535), find_credentials(token)
+    port, credentials = integer(port, "port", 0, 65535), find_credentials(token, encrypt)
 
     async def start() -> Server:
         try:

@@ -6,7 +6,7 @@ from typing import Any, Self
 from .._base.opening import Opening
 from .._base.values import Duration, integer, seconds
 from .._net.addresses import clean_host
-from .._net.handshake import find_credentials
+from .._net.credentials import find_credentials
 from .client import TIMEOUT, StoreClient, checked_key, connect_client
 from .protocol import encode
 
@@ -70,12 +70,15 @@ class Store:
         await self.close()
 
 
-def connect_store(host: str, port: int, token: str | None = None, *, timeout: Duration = TIMEOUT) -> Opening[Store]:
+def connect_store(
+    host: str, port: int, token: str | None = None, *, timeout: Duration = TIMEOUT, encrypt: bool = False
+) -> Opening[Store]:
     """Connect to a store, trying for `timeout` until it is up. `token` defaults to AIOCOLL_TOKEN.
 
-    Await the result, or use it with `async with`. Cancelling leaves nothing open.
+    `encrypt`, or AIOCOLL_ENCRYPT, must be as the server has it. Await the result, or use it with `async with`.
+    Cancelling leaves nothing open.
     """
-    host, port, credentials = clean_host(host), integer(port, "port", 1, 65535), find_credentials(token)
+    host, port, credentials = clean_host(host), integer(port, "port", 1, 65535), find_credentials(token, encrypt)
     limit = seconds(timeout, "timeout")
 
     async def connect() -> Store:

@@ -9,7 +9,7 @@ from control_support import clear_launcher_variables
 
 PRELUDE = f"""
 import asyncio, os, signal, subprocess, sys, time
-from aiocoll._net.handshake import find_credentials
+from aiocoll._net.credentials import find_credentials
 from aiocoll._rendezvous.launchers import find_job
 from aiocoll._rendezvous.meeting import meet
 sys.path.append({str(Path(__file__).parents[1])!r})

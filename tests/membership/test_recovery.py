@@ -136,18 +136,18 @@ async def test_a_newcomer_takes_the_place_of_a_rank_that_never_calls_recover(por
     await asyncio.gather(*(group.close() for group in (*old, new[2])))
 
 
-async def test_a_newcomer_whose_links_could_not_open_is_not_let_in(port, monkeypatch, caplog):
+async def test_a_newcomer_that_cannot_be_reached_is_not_let_in(port, monkeypatch, caplog):
     address, real = f"tcp://127.0.0.1:{port}", Endpoint.open
     async with aiocoll.init(address, rank=0, world_size=1) as group:
         with socket.socket() as closed:
             closed.bind(("127.0.0.1", 0))
             wrong = closed.getsockname()[1]
-            monkeypatch.setattr(Endpoint, "open", lambda *args: real(*args).replace(link_port=wrong))
+            monkeypatch.setattr(Endpoint, "open", lambda *args: real(*args).replace(port=wrong))
             joining = asyncio.ensure_future(aiocoll.join(address))
             while not await group.store._client.roster(waiting_only=True):
                 assert not joining.done()
             assert await group.admit() is group
-        assert f"and port {wrong} does not answer" in caplog.text
+        assert f":{wrong} does not answer" in caplog.text and "advertise=" in caplog.text
         joining.cancel()
         await asyncio.wait([joining])
 

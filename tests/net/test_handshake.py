@@ -10,7 +10,8 @@ from control_support import until
 
 from aiocoll._net import acceptor, handshake, sockets
 from aiocoll._net.acceptor import Acceptor
-from aiocoll._net.handshake import Credentials, dial
+from aiocoll._net.credentials import Credentials
+from aiocoll._net.handshake import dial
 from aiocoll._net.messages import recv_message, send_message
 from aiocoll._net.sockets import listen, listen_local
 from aiocoll.errors import AuthError

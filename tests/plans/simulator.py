@@ -25,6 +25,7 @@ class Element(NamedTuple):
     ranks: int  # a bit for each rank whose input it includes
     order: int = 0  # a hash of the order in which they were combined: equal orders give equal bits
     final: bool = False
+    roundings: int = 0  # the most times that any part of it was encoded
 
 
 def elements(rank: int, count: int) -> list[Element]:
@@ -32,14 +33,18 @@ def elements(rank: int, count: int) -> list[Element]:
     return [Element(at, bit, rank) for at in range(count)]
 
 
-def combined(inputs: Sequence[Element], final: bool) -> Element:
-    ranks = 0
-    for element in inputs:
-        assert element.at == inputs[0].at, "reduced elements of different indices"
-        assert not element.ranks & ranks, "reduced a rank's input twice"
-        assert not element.final, "reduced an element after its final step"
-        ranks |= element.ranks
-    return Element(inputs[0].at, ranks, hash(tuple(element.order for element in inputs)), final)
+def combined(inputs: Sequence[Element], step: Reduce) -> Element:
+    """One input is only converted."""
+    partials, into = list(inputs), 0
+    for into, other in step.merges or [(0, other) for other in range(1, len(inputs))]:
+        first, second = partials[into], partials[other]
+        assert first.at == second.at, "reduced elements of different indices"
+        assert not first.ranks & second.ranks, "reduced a rank's input twice"
+        assert not (first.final or second.final), "reduced an element after its final step"
+        order, roundings = hash((first.order, second.order)), max(first.roundings, second.roundings)
+        partials[into] = Element(first.at, first.ranks | second.ranks, order, False, roundings)
+    result = partials[into]
+    return result._replace(final=result.final or step.final, roundings=result.roundings + step.span.encoded)
 
 
 class View(NamedTuple):
@@ -207,7 +212,7 @@ class Simulation:
                 rank.heard.append(rank.heard[-1] if rank.heard else 1 << me)
             if isinstance(step, Reduce):
                 sources = step.inputs
-                assert len(set(sources)) == len(sources) >= 2, f"bad inputs in {task}"
+                assert len(set(sources)) == len(sources) >= 1, f"bad inputs in {task}"
             else:
                 assert isinstance(step, Receive) or (isinstance(step, Copy) and step.span.length != WHOLE)
                 sources = (step.peer if isinstance(step, Receive) else step.source,)
@@ -215,11 +220,11 @@ class Simulation:
             assert all(source.length == step.span.length for source in sources if isinstance(source, Span))
 
             taken = {}
-            for peer in peers:
-                if isinstance(step, Reduce) and self.layout[peer] != self.layout[me]:
-                    while not self.offer(peer, me):
-                        yield False
-                    taken[peer] = self.take(peer, me, label)
+            staged = [peer for peer in peers if isinstance(step, Reduce) and self.layout[peer] != self.layout[me]]
+            while staged:  # in whatever order they come
+                taken |= {peer: self.take(peer, me, label) for peer in staged if self.offer(peer, me)}
+                if staged := [peer for peer in staged if peer not in taken]:
+                    yield False
             awaited = self.awaited(me, task, segment, other)
             if rank.schedule.windows:
                 awaited = max(awaited, bisect.bisect_left(other.order, (tick,)))
@@ -235,7 +240,7 @@ class Simulation:
 
             inputs = [self.read(me, each, segment) if isinstance(each, Span) else taken[each] for each in sources]
             if isinstance(step, Reduce):
-                inputs = [[combined(column, step.final) for column in zip(*inputs, strict=True)]]
+                inputs = [[combined(column, step) for column in zip(*inputs, strict=True)]]
             self.write(me, step.span, segment, inputs[0])
             queue.done += 1
             self.wake(other)

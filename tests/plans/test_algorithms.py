@@ -4,23 +4,27 @@ import gc
 import itertools
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import pytest
 from plans.simulator import Deadlock, Rank, View, elements, simulate, view
 
 from aiocoll._engine import Buffer
-from aiocoll._plans import tuning
+from aiocoll._plans import costs, tuning
+from aiocoll._plans.algorithms import all_reduce
 from aiocoll._plans.algorithms.all_gather import (
     bruck_all_gather,
     direct_all_gather,
     direct_all_gather_object,
+    direct_barrier,
     dissemination_barrier,
 )
 from aiocoll._plans.algorithms.all_reduce import (
+    compressed_all_reduce,
     direct_all_reduce,
     doubling_all_reduce,
+    one_shot_all_reduce,
     pairwise_all_reduce,
     ring_all_reduce,
     split_all_reduce,
@@ -34,8 +38,10 @@ from aiocoll._plans.algorithms.gather import (
     direct_scatter,
 )
 from aiocoll._plans.algorithms.hosts import hosts_of
+from aiocoll._plans.algorithms.orders import as_doubling, as_tree
 from aiocoll._plans.algorithms.reduce_scatter import direct_reduce_scatter, halving_reduce_scatter
-from aiocoll._plans.algorithms.trees import binomial, chain, tree_broadcast, tree_broadcast_object, tree_reduce
+from aiocoll._plans.algorithms.relays import direct_reduce, relayed_broadcast
+from aiocoll._plans.algorithms.trees import binomial, chain, star, tree_broadcast, tree_broadcast_object, tree_reduce
 from aiocoll._plans.plan import Layout, Receive, Reduce, Schedule, Send, Span, schedule
 
 IN, OUT = Buffer.IN, Buffer.OUT
@@ -52,9 +58,10 @@ class Case:
     in_place: bool = False
     even: bool = False
     seed: int = 0
+    latency: float = 0.0
 
     def __post_init__(self):
-        self.hosts = hosts_of(self.layout)
+        self.hosts = hosts_of(self.layout, self.latency)
         self.p, self.h, self.n = len(self.layout), len(self.hosts), sum(self.counts)
         self.log_h = (self.h - 1).bit_length()
         self.starts = [0, *itertools.accumulate(self.counts)]
@@ -153,6 +160,7 @@ class Algorithm(NamedTuple):
     sent: Callable  # case -> the most elements that any rank may send
     crossing: Callable  # case -> the most elements that may pass between hosts, in all
     one_host: bool = False
+    several_hosts: bool = False
     packs: bool = False
     even: bool = False
     quadratic: bool = False
@@ -208,7 +216,52 @@ ALGORITHMS = {
         lambda r, c: pairwise_all_reduce(r, c.hosts, c.n),
         lambda c: 2 * (c.h - 1) * -(-c.n // (c.h * c.hosts.smallest)) + c.n * (c.hosts.largest > 1),
         lambda c: 2 * once_per_host(c),
+        several_hosts=True,
         quadratic=True,
+    ),
+    "one_shot_all_reduce": Algorithm(
+        "all_reduce",
+        lambda r, c: one_shot_all_reduce(r, c.hosts, c.n, as_doubling(c.h) if c.seed % 2 == 0 else ()),
+        lambda c: c.n * c.h,
+        lambda c: c.h * once_per_host(c),
+        several_hosts=True,
+        quadratic=True,
+    ),
+    **{
+        f"compressed_all_reduce{'_in_one_shot' * one_shot}": Algorithm(
+            "all_reduce",
+            lambda r, c, one_shot=one_shot: compressed_all_reduce(r, c.hosts, c.n, c.hosts.smallest, one_shot),
+            lambda c: c.n * (c.h + 1),
+            lambda c, one_shot=one_shot: (c.h if one_shot else 2) * once_per_host(c),
+            several_hosts=True,
+            quadratic=True,
+        )
+        for one_shot in (False, True)
+    },
+    "star_broadcast": Algorithm(
+        "broadcast", lambda r, c: tree_broadcast(r, c.hosts, c.n, c.root, star), lambda c: c.n * c.h, once_per_host
+    ),
+    "relayed_broadcast": Algorithm(
+        "broadcast",
+        lambda r, c: relayed_broadcast(r, c.hosts, c.n, c.root),
+        lambda c: c.n + c.h + c.n * (c.hosts.largest > 1),
+        once_per_host,
+        several_hosts=True,
+        quadratic=True,
+    ),
+    **{
+        f"{'relayed' if relayed else 'direct'}_reduce": Algorithm(
+            "reduce",
+            lambda r, c, relayed=relayed: direct_reduce(r, c.hosts, c.n, c.root, as_tree(chain, c.h), relayed),
+            lambda c: c.n,
+            lambda c, relayed=relayed: once_per_host(c) + c.n * relayed,
+            several_hosts=True,
+            quadratic=relayed,
+        )
+        for relayed in (False, True)
+    },
+    "direct_barrier": Algorithm(
+        "barrier", lambda r, c: direct_barrier(r, c.hosts), lambda c: 0, lambda c: 0, quadratic=True
     ),
     "binomial_broadcast": Algorithm(
         "broadcast",
@@ -322,12 +375,20 @@ def check(algorithm: Algorithm, case: Case, segment: int, lag: int) -> None:
     assert sum(rank.transmitted for rank in ranks) <= algorithm.crossing(case)
 
 
-@pytest.mark.parametrize("lag", [0, 1, 2])
+@pytest.fixture(autouse=True)
+def small_int8_blocks(monkeypatch):
+    monkeypatch.setattr(all_reduce, "INT8_BLOCK", 2)
+    monkeypatch.setattr(tuning, "INT8_BLOCK", 2)
+
+
+@pytest.mark.parametrize("lag", [0, 1, 2, 50])
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_algorithm_is_right_and_within_its_bounds(name, lag):
     algorithm = ALGORITHMS[name]
     for seed in range(1000 * lag, 1000 * lag + 30):
         case = random_case(seed, one_host=algorithm.one_host, even=algorithm.even)
+        if algorithm.several_hosts and case.h == 1:
+            continue
         try:
             check(algorithm, case, segment=(1, 2, 3, 1000)[seed % 4], lag=lag)
         except AssertionError as error:
@@ -357,21 +418,21 @@ def test_algorithm_runs_at_1024_ranks(name, without_gc):
 
 
 CHOICES = {
-    "all_reduce": (lambda r, c: tuning.all_reduce(r, hosts_of(c.layout), c.n, 4), "copy direct split doubling ring"),
-    "reduce": (lambda r, c: tuning.reduce(r, hosts_of(c.layout), c.n, 4, c.root), "copy direct split binomial chain"),
-    "reduce_scatter": (lambda r, c: tuning.reduce_scatter(r, hosts_of(c.layout), c.counts, 4), "copy direct halving"),
-    "broadcast": (lambda r, c: tuning.broadcast(r, hosts_of(c.layout), c.n, c.root), "direct binomial chain"),
-    "all_gather": (lambda r, c: tuning.all_gather(r, hosts_of(c.layout), c.counts), "direct bruck"),
-    "gather": (lambda r, c: tuning.gather(r, hosts_of(c.layout), c.counts, c.root), "direct binomial"),
-    "scatter": (lambda r, c: tuning.scatter(r, hosts_of(c.layout), c.counts, c.root), "direct binomial"),
+    "all_reduce": (lambda r, c: tuning.all_reduce(r, c.hosts, c.n, 4), "copy direct split doubling ring"),
+    "reduce": (lambda r, c: tuning.reduce(r, c.hosts, c.n, 4, c.root), "copy direct split binomial chain"),
+    "reduce_scatter": (lambda r, c: tuning.reduce_scatter(r, c.hosts, c.counts, 4), "copy direct halving"),
+    "broadcast": (lambda r, c: tuning.broadcast(r, c.hosts, c.n, c.root), "direct binomial chain"),
+    "all_gather": (lambda r, c: tuning.all_gather(r, c.hosts, c.counts), "direct bruck"),
+    "gather": (lambda r, c: tuning.gather(r, c.hosts, c.counts, c.root), "direct binomial"),
+    "scatter": (lambda r, c: tuning.scatter(r, c.hosts, c.counts, c.root), "direct binomial"),
     "all_to_all": (
-        lambda r, c: tuning.all_to_all(r, hosts_of(c.layout), c.sends(r), c.sends(r), c.even),
+        lambda r, c: tuning.all_to_all(r, c.hosts, c.sends(r), c.sends(r), c.even),
         "direct bruck",
     ),
-    "barrier": (lambda r, c: tuning.barrier(r, hosts_of(c.layout)), "direct dissemination"),
-    "broadcast_object": (lambda r, c: tuning.broadcast_object(r, hosts_of(c.layout), c.root), "direct binomial"),
-    "all_gather_object": (lambda r, c: tuning.all_gather_object(r, hosts_of(c.layout)), "direct"),
-    "gather_object": (lambda r, c: tuning.gather_object(r, hosts_of(c.layout), c.root), "direct"),
+    "barrier": (lambda r, c: tuning.barrier(r, c.hosts), "direct dissemination"),
+    "broadcast_object": (lambda r, c: tuning.broadcast_object(r, c.hosts, c.root), "direct binomial"),
+    "all_gather_object": (lambda r, c: tuning.all_gather_object(r, c.hosts), "direct"),
+    "gather_object": (lambda r, c: tuning.gather_object(r, c.hosts, c.root), "direct"),
 }
 
 
@@ -379,8 +440,10 @@ CHOICES = {
 def small_thresholds(monkeypatch):
     """So that short arrays cross every one."""
     for name, value in list(vars(tuning).items()):
-        if name.isupper() and value >= 512:
+        if name.isupper() and isinstance(value, int) and value >= 512:
             monkeypatch.setattr(tuning, name, max(1, value // 2048))
+    for name in "FASTEST_RATE", "BYTES_PER_TRIP", "MOST_IN_FLIGHT":
+        monkeypatch.setattr(costs, name, getattr(costs, name) // 2048)
 
 
 @pytest.mark.parametrize("call", CHOICES)
@@ -397,13 +460,73 @@ def test_every_choice_is_right_and_the_same_on_all_ranks(call, small_thresholds)
 
 
 NARROW_CHOICES = {
-    "all_reduce": (lambda r, c, narrow: tuning.all_reduce(r, hosts_of(c.layout), c.n, 2, narrow), "doubling pairwise"),
-    "reduce": (lambda r, c, narrow: tuning.reduce(r, hosts_of(c.layout), c.n, 2, c.root, narrow), "binomial chain"),
+    "all_reduce": (lambda r, c, narrow: tuning.all_reduce(r, c.hosts, c.n, 2, narrow), "doubling pairwise"),
+    "reduce": (lambda r, c, narrow: tuning.reduce(r, c.hosts, c.n, 2, c.root, narrow), "binomial chain"),
     "reduce_scatter": (
-        lambda r, c, narrow: tuning.reduce_scatter(r, hosts_of(c.layout), c.counts, 2, narrow),
+        lambda r, c, narrow: tuning.reduce_scatter(r, c.hosts, c.counts, 2, narrow),
         "direct",
     ),
 }
+
+
+FAR_CHOICES = {
+    "all_reduce": {"one-shot", "pairwise"},
+    "reduce": {"direct", "relayed"},
+    "broadcast": {"direct", "relayed"},
+}
+
+
+@pytest.mark.parametrize(
+    ("call", "codec"), [*((call, None) for call in CHOICES), *((c, "float32") for c in NARROW_CHOICES)]
+)
+def test_the_latency_changes_the_route_and_never_the_order_of_a_sum(call, codec, small_thresholds):
+    choose = (lambda r, c: NARROW_CHOICES[call][0](r, c, codec)) if codec else CHOICES[call][0]
+    replacements = set()
+    for seed in range(60):
+        near = random_case(seed, longest=(0, 1, 1, 4, 20 if "reduce" in call else 150))
+        results, names = [], []
+        for latency in 0, (2e-4, 3e-3, 0.1)[seed % 3]:
+            case = replace(near, latency=latency)
+            choices = [choose(rank, case) for rank in range(case.p)]
+            (name,) = {choice.name for choice in choices}
+            ranks = run(case, call, [choice.schedule for choice in choices])
+            assert not (codec and any(rank.narrowed for rank in ranks)), case
+            results.append([[x.order for x in rank.buffers[OUT].read()] for rank in ranks if OUT in rank.buffers])
+            names.append(name)
+        assert results[0] == results[1], (case, names)
+        replacements |= {names[1]} - {names[0]}
+    already_usual = (NARROW_CHOICES[call][1].split() if codec else []) + ["direct"] * call.endswith("gather_object")
+    assert replacements | set(already_usual) == FAR_CHOICES.get(call, {"direct"}) | set(already_usual)
+
+
+@pytest.mark.parametrize("hosts", [4, 8, 16, 100])
+def test_on_a_long_link_a_small_call_takes_one_trip_and_a_large_one_two(hosts):
+    def trips(*choices):
+        return sum(
+            len({task.round for task in choice.schedule.outgoing + choice.schedule.incoming}) for choice in choices
+        )
+
+    for call, (choose, _) in CHOICES.items():
+        small, large = (Case(tuple(range(hosts)), (block,) * hosts, even=True, latency=0.02) for block in (1, MIB))
+        assert (trips(choose(1, small)), trips(choose(1, large))) in [(1, 1), (1, 2)], call
+    tally, _, barrier = tuning.agree(1, small.hosts)
+    assert trips(tally, barrier, *tuning.admit(1, small.hosts)) == 3
+
+
+def test_compression_rounds_a_value_at_most_twice_however_many_hosts_there_are(small_thresholds):
+    seen = set()
+    for seed in range(60):
+        near = random_case(seed, longest=(0, 1, 4, 40))
+        if near.h == 1:
+            assert tuning.compressed(0, near.hosts, near.n, 4, "int8") is None
+            continue
+        results = []
+        for case in near, replace(near, latency=0.1):
+            choices = [tuning.compressed(rank, case.hosts, case.n, 4, "int8") for rank in range(case.p)]
+            results.append(run(case, "all_reduce", [choice.schedule for choice in choices])[0].buffers[OUT].read())
+        assert results[0] == results[1]
+        seen |= {(choices[0].name, element.roundings) for element in results[0]}
+    assert seen == {("one-shot", 1), ("pairwise", 2)}
 
 
 @pytest.mark.parametrize("call", NARROW_CHOICES)

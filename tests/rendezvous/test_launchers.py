@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from aiocoll._net.handshake import find_credentials
+from aiocoll._net.credentials import find_credentials
 from aiocoll._rendezvous.launchers import find_job
 
 PLAIN = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "a", "MASTER_PORT": "29500"}
@@ -89,7 +89,7 @@ def test_an_explicit_address_bypasses_torchruns_agent(find):
 
 WORKER = f"""
 import asyncio, os, sys
-from aiocoll._net.handshake import find_credentials
+from aiocoll._net.credentials import find_credentials
 from aiocoll._rendezvous.launchers import find_job
 from aiocoll._rendezvous.meeting import meet
 sys.path.append({str(Path(__file__).parents[1])!r})

@@ -8,7 +8,7 @@ import struct
 import pytest
 from control_support import a_peer, descriptors, until
 
-from aiocoll._net.handshake import Credentials
+from aiocoll._net.credentials import Credentials
 from aiocoll._net.sockets import listen
 from aiocoll._rendezvous import job_store, meeting
 from aiocoll._rendezvous.launchers import JobAddress

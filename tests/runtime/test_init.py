@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from control_support import until
+from control_support import reserve_port, until
 from processes import finish, holdings, scripts
 
 import aiocoll
@@ -70,16 +70,16 @@ def test_bad_options_are_refused_at_the_call(options, message):
         aiocoll.init("tcp://127.0.0.1:1", **{"rank": 0, "world_size": 2, **options})
 
 
-@pytest.mark.parametrize("which", ["port", "link_port"])
-async def test_a_failed_connection_names_both_ranks_and_the_address(port, monkeypatch, which):
+async def test_a_failed_connection_names_both_ranks_the_address_and_the_settings(port, monkeypatch):
     real = endpoint.Endpoint.open
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        wrong = closed.getsockname()[1]
-        monkeypatch.setattr(endpoint.Endpoint, "open", lambda *args: real(*args).replace(**{which: wrong}))
+    with reserve_port() as first, reserve_port() as second:
+        wrong = [closed.getsockname()[1] for closed in (first, second)]
+        unused = iter(wrong)
+        monkeypatch.setattr(endpoint.Endpoint, "open", lambda *args: real(*args).replace(port=next(unused)))
         errors = await open_all(f"tcp://127.0.0.1:{port}", 2, transport="tcp", timeout=None)
-    for rank, error in enumerate(errors):
-        assert f"rank {rank} cannot connect to rank {1 - rank} at 127.0.0.1:" in str(error) and str(wrong) in str(error)
+    for rank, error in enumerate(map(str, errors)):
+        assert any(f"rank {rank} cannot connect to rank {1 - rank} at 127.0.0.1:{each}" in error for each in wrong)
+        assert "ports=" in error and "advertise=" in error
 
 
 async def test_a_rank_that_never_dials_is_named_at_the_timeout(port, monkeypatch):

@@ -11,7 +11,8 @@ from control_support import descriptors, until
 
 import aiocoll
 from aiocoll._base.threads import ControlThread
-from aiocoll._net.handshake import Credentials, dial
+from aiocoll._net.credentials import Credentials
+from aiocoll._net.handshake import dial
 from aiocoll._store.channel import Channel
 from aiocoll._store.protocol import MAX_VALUE, frame_start
 from aiocoll._store.server import serve_store

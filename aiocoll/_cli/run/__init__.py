@@ -63,8 +63,10 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         parser.error(f"no such script: {program[0]}")
 
     from ..._base.machine import raise_descriptor_limit
+    from ..._net.reach import find_reach
     from .job import Job
 
+    find_reach()  # so that a bad variable is named once, and not by every rank
     raise_descriptor_limit()
     command = [sys.executable, *(["-m"] if args.module else []), *program]
     try:

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import dataclasses
 import os
 import secrets
 import signal
@@ -12,7 +13,7 @@ from collections.abc import Callable
 from ..._base.machine import usable_cores
 from ..._base.values import finite, name_ranks
 from ..._net.addresses import LOOPBACK
-from ..._net.handshake import find_credentials
+from ..._net.credentials import find_credentials
 from ..._net.sockets import listen
 from ..._store.server import Server
 from ...errors import StoreError
@@ -56,8 +57,10 @@ class Job:
 
     async def _serve(self) -> None:
         token = os.environ.get("AIOCOLL_TOKEN") or secrets.token_hex(16)
+        # Only the program knows whether it encrypts, and this store never listens beyond loopback.
+        credentials = dataclasses.replace(find_credentials(token), tolerant=True)
         try:
-            server = Server(listen(LOOPBACK, self._port), find_credentials(token), self._note_members)
+            server = Server(listen(LOOPBACK, self._port), credentials, self._note_members)
         except OSError as error:
             raise StoreError(f"cannot host the store on port {self._port}: {error}. Choose another --port.") from None
         self._environment = _environment(self._size, server.port, token)

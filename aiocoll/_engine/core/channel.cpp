@@ -16,6 +16,7 @@ Channel::Channel(uint64_t id, std::shared_ptr<Poller> poller, Setup setup)
       poller_(std::move(poller)),
       address_(setup.address),
       dials_(setup.dials),
+      tls_(std::move(setup.tls)),
       socket_(std::move(setup.socket)) {
   poller_->watch(socket_, id);
 }
@@ -37,10 +38,10 @@ void Channel::flush() {
   if (stuck_ && socket_.open() && !socket_.cannot_send()) poller_->remind(now() + kFlushRetry);
 }
 
-void Channel::open_link(uint64_t group, uint8_t purpose) {
-  if (!dials_) return post(group, Frame::kLink, encode(purpose), true);
+void Channel::open_link(uint64_t group, LinkId link) {
+  if (!dials_) return post(group, Frame::kLink, encode(link), true);
   std::lock_guard lock(mutex_);
-  if (address_ && contact_ != Contact::kDead) dial({key, Opening::kLink, group, purpose});
+  if (address_ && contact_ != Contact::kDead) dial({Opening::kLink, key, link, {}, group});
 }
 
 void Channel::limit_heartbeat(Seconds interval) {
@@ -109,7 +110,7 @@ Channel::News Channel::resume(const Opening& opening, Socket socket) {
   }
   drop_redial();
   socket.send(encode(stream_.kept_from()));
-  adopt(std::move(socket), opening.kind, opening.number, news);
+  adopt(std::move(socket), opening.kind, opening.position, news);
   return news;
 }
 
@@ -153,7 +154,7 @@ void Channel::read(News& news) {
 }
 
 void Channel::dial(Opening opening) {
-  Dial& dial = dials_out_.emplace_back(Socket::dial(*address_), opening, now());
+  Dial& dial = dials_out_.emplace_back(Socket::dial(*address_, tls_.get()), opening, now());
   poller_->watch(dial.socket, id, kDialEvents);
 }
 
@@ -165,10 +166,8 @@ bool Channel::advance_dial(Dial& dial, News& news) {
     dial.sent = socket.send({reinterpret_cast<const char*>(&opening), sizeof opening}) == sizeof opening;
   }
   if (!dial.is_redial()) {
-    if (dial.sent) {
-      const std::string purpose = encode<uint8_t>(opening.number);
-      news.messages.push_back({opening.group, Frame::kLink, purpose, poller_->unwatch(socket).release()});
-    }
+    if (dial.sent)
+      news.messages.push_back({opening.group, Frame::kLink, encode(opening.link), Fd(), poller_->unwatch(socket)});
     return dial.sent;
   }
   uint64_t answer = 0;
@@ -176,7 +175,7 @@ bool Channel::advance_dial(Dial& dial, News& news) {
   const bool answered = got == sizeof answer, refused = socket.error() == ECONNREFUSED;
   if (answered && answer != kUnknown && dials_) {
     adopt(poller_->unwatch(socket), opening.kind, answer, news);
-  } else if (refused || answered) {
+  } else if (refused || answered || socket.error() == Tls::kForged) {
     // A firewall can reset and refuse, but only the process's own kernel closes its connection in good order.
     set_contact(refused && !socket_.open() && !end_ ? Contact::kDead : Contact::kRefused, news);
   }
@@ -191,12 +190,13 @@ void Channel::retry_links(Seconds late, News& news) {
     if (dial.is_redial()) continue;
     dial.wanted = std::min(time, dial.wanted + late);
     barred_ |= time - dial.wanted > timeout_;
-    const Seconds patience = std::clamp((dial.started - dial.wanted) / 2, kLeastConnectPatience, kAnswerPatience);
+    const Seconds least = dial.connected() ? kAnswerPatience : kLeastConnectPatience;
+    const Seconds patience = std::clamp((dial.started - dial.wanted) / 2, least, kAnswerPatience);
     if (!dial.socket.cannot_send() && time - dial.started <= patience) continue;
     poller_->unwatch(dial.socket);
     dial.started = time;
     try {
-      poller_->watch(dial.socket = Socket::dial(*address_), id, kDialEvents);
+      poller_->watch(dial.socket = Socket::dial(*address_, tls_.get()), id, kDialEvents);
     } catch (const std::system_error&) {  // for want of a descriptor, which may be free next time
     }
   }
@@ -207,7 +207,7 @@ void Channel::redial(Seconds time) {
   if (time >= next_redial_) {
     redial_pause_ = std::min(heartbeat_, std::max(kFirstRedialPause, 2 * redial_pause_));
     const Dial* last = redialling();
-    const Seconds patience = last && last->sent ? kAnswerPatience : std::max(kLeastConnectPatience, heartbeat_);
+    const Seconds patience = last && last->connected() ? kAnswerPatience : std::max(kLeastConnectPatience, heartbeat_);
     if (!last || time - last->started > patience) start_redial();
     next_redial_ = time + redial_pause_;
   }
@@ -222,7 +222,7 @@ const Channel::Dial* Channel::redialling() const {
 void Channel::start_redial() {
   drop_redial();
   try {
-    dial({key, socket_.open() ? Opening::kAfterSilence : Opening::kAfterEnd, 0, stream_.kept_from()});
+    dial({socket_.open() ? Opening::kAfterSilence : Opening::kAfterEnd, key, {}, {}, 0, stream_.kept_from()});
   } catch (const std::system_error&) {  // for want of a descriptor, which may be free next time
   }
 }

@@ -18,13 +18,15 @@ constexpr double kQuietShare = 0.6;  // of the timeout: a peer that is quiet thi
 
 using Key = std::array<char, 16>;
 
-// What a connection to an engine's listener starts with.
+// What a connection from one engine to another starts with, inside TLS if the job encrypts.
 struct Opening {
-  enum Kind : uint64_t { kLink, kAfterEnd, kAfterSilence };
-  Key key;
+  enum Kind : uint8_t { kLink, kAfterEnd, kAfterSilence };
   Kind kind;
-  uint64_t group;
-  uint64_t number;  // a link's purpose, or the position from which the stream resumes
+  Key key;
+  LinkId link;
+  char padding[5];
+  uint64_t group;     // of a link
+  uint64_t position;  // from which the channel's stream resumes
 };
 
 // Safe from any thread. A group's lock is taken before this one's.
@@ -38,6 +40,7 @@ class Channel {
     Key key;
     std::optional<Address> address;  // none for a unix socket, which ends only with its process
     bool dials;
+    std::shared_ptr<const TlsKey> tls;
   };
   // What the groups must hear of.
   struct News {
@@ -52,7 +55,7 @@ class Channel {
   // Without `flush`, a frame goes out with the next one.
   void post(uint64_t group, Frame kind, std::string_view body, bool flush, std::shared_ptr<const Fd> file = {});
   // The connection comes to both ends' groups as a kLink. Throws if this process cannot open a socket.
-  void open_link(uint64_t group, uint8_t purpose);
+  void open_link(uint64_t group, LinkId link);
   // The shortest that any group asks for counts.
   void limit_heartbeat(Seconds interval);
   void limit_silence(Seconds timeout);
@@ -77,6 +80,7 @@ class Channel {
     Seconds started;
     Seconds wanted = started;  // a link is dialled until it connects
     bool sent = false;
+    bool connected() const { return sent || (socket.tls() && socket.tls()->has_sent()); }
     bool is_redial() const { return opening.kind != Opening::kLink; }
   };
   void advance(News& news);
@@ -97,6 +101,7 @@ class Channel {
   const std::shared_ptr<Poller> poller_;
   const std::optional<Address> address_;
   const bool dials_;
+  const std::shared_ptr<const TlsKey> tls_;
   Socket socket_;
   FrameStream stream_;
   bool stuck_ = false;         // the last flush left something behind

@@ -22,8 +22,8 @@ class Engine {
     hand_over([&] { new_groups_.push_back(std::move(group)); });
   }
 
-  void listen(Socket socket) {
-    hand_over([&] { new_listener_ = std::move(socket); });
+  void listen(std::shared_ptr<Listener> listener) {
+    hand_over([&] { new_listener_ = std::move(listener); });
   }
 
   void stop() {
@@ -32,7 +32,7 @@ class Engine {
     thread_.join();
     switchboard_.close();
     new_groups_.clear();
-    new_listener_ = Socket();
+    if (new_listener_) new_listener_->close();
     poller->epoll = Fd();
     poller->bell = Fd();
   }
@@ -86,7 +86,7 @@ class Engine {
   void take_over() {
     std::lock_guard lock(mutex_);
     has_new_ = false;
-    if (new_listener_.open()) switchboard_.listen(std::exchange(new_listener_, Socket()));
+    if (new_listener_) switchboard_.listen(std::exchange(new_listener_, nullptr));
     for (auto& group : std::exchange(new_groups_, {})) switchboard_.add(group);
   }
 
@@ -115,7 +115,7 @@ class Engine {
   std::atomic<bool> stopping_{false}, has_new_{false};
   std::mutex mutex_;
   std::vector<std::shared_ptr<Group>> new_groups_;  // under mutex_
-  Socket new_listener_;                             // likewise
+  std::shared_ptr<Listener> new_listener_;          // likewise
   Switchboard switchboard_{*poller};                // the thread's own
   std::vector<pollfd> fds_;                         // likewise
   std::thread thread_;

@@ -122,14 +122,13 @@ class FailureDetector {
 
   // A link also ends when its peer dies or leaves. So the peer is told, and breaks the group if it has done neither.
   void check_stalls(Seconds time) {
-    scheduler_.check_stalls(time, peer_timeout_, [&](int peer, Seconds stalled, bool link_failed) {
+    scheduler_.check_stalls(time, peer_timeout_, [&](int peer, Seconds stalled, int link_error) {
       if (peers_.presence(peer) != Presence::kLeft) {
-        if (link_failed)
-          peers_.post(peer, Frame::kLinkDown, encode<int32_t>(stalled > peer_timeout_ ? ETIMEDOUT : ECONNRESET));
+        if (link_error) peers_.post(peer, Frame::kLinkDown, encode<int32_t>(link_error));
         return false;
       }
       // Nothing watches a rank that has left, and what it still owes may have been cut off.
-      if (!link_failed && stalled <= peer_timeout_) return false;
+      if (!link_error && stalled <= peer_timeout_) return false;
       faults_.break_for(peer);
       faults_.tell_peers();
       return true;

@@ -72,6 +72,7 @@ class Faults {
     if (!working() || !peers_.present(peer)) return;
     Fault fault = about(Fault::kLink, peer);
     fault.reason = error ? std::generic_category().message(error) : "Connection closed";
+    if (error == Tls::kForged) fault.reason = "TLS found that bytes had been changed on their way";
     adopt(std::move(fault));
     tell_peers();
   }

@@ -15,7 +15,8 @@ struct Message {
   uint64_t group;
   Frame kind;
   std::string body;
-  Fd descriptor = Fd();
+  Fd file = Fd();
+  Socket socket = Socket();
 };
 
 class FrameStream {
@@ -44,7 +45,7 @@ class FrameStream {
     incoming_.erase(0, std::exchange(parsed_, 0));
     char buffer[16 << 10];
     const size_t got = socket.receive_with(buffer, files_in_), repeated = std::min<uint64_t>(got, to_skip_);
-    drained_ = got < sizeof buffer;
+    drained_ = got < sizeof buffer && !socket.tls();
     to_skip_ -= repeated;
     received_ += got - repeated;
     incoming_.append(buffer + repeated, got - repeated);
@@ -62,7 +63,7 @@ class FrameStream {
     Message message{prefix.group, prefix.kind, std::string(rest.substr(sizeof prefix, prefix.size))};
     if (message.kind != Frame::kFile) return message;
     if (files_in_.empty()) throw ProtocolError("a frame lacks its file");
-    message.descriptor = std::move(files_in_.front());
+    message.file = std::move(files_in_.front());
     files_in_.pop_front();
     return message;
   }

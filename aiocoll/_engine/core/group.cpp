@@ -242,12 +242,13 @@ void Group::after_news() {
 }
 
 void Group::attach(int from, Message& message) {
-  const uint8_t purpose = decode<uint8_t>(message.body);
-  if (purpose >= kPurposes) throw ProtocolError("a link has no known purpose");
+  const auto link = decode<LinkId>(message.body);
+  if (link.purpose >= kPurposes) throw ProtocolError("a link has no known purpose");
   if (!faults_.working()) return;
   faults_.guarded([&] {
-    if (message.kind == Frame::kFile && !message.descriptor) throw std::system_error(EMFILE, std::generic_category());
-    scheduler_.links(static_cast<Purpose>(purpose)).attach(from, std::move(message.descriptor));
+    if (message.kind == Frame::kFile && !message.file) throw std::system_error(EMFILE, std::generic_category());
+    Introduction introduction{link.strand, std::move(message.file), std::move(message.socket)};
+    scheduler_.links(static_cast<Purpose>(link.purpose)).attach(from, std::move(introduction));
   });
 }
 

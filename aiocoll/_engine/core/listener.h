@@ -1,70 +1,100 @@
-// Accepts the connections that peers' engines make, and reads each one's opening. The engine's thread owns it.
+// A rank's one port. The engine's thread accepts every connection, since those of peers' engines must not need the GIL.
+// It reads their openings, and keeps the others, which their first byte tells apart, for Python to take.
 #pragma once
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
 
-#include <functional>
-
 #include "core/channel.h"
 
 namespace aiocoll {
 
+// Safe from any thread.
 class Listener {
  public:
   static constexpr uint64_t kKey = 0;  // in the poller
 
-  Listener(Poller& poller, Socket socket) : poller_(poller), socket_(std::move(socket)) {
-    // The kernel keeps a connection that has sent nothing, so that few ever wait here.
-    const int patience = kPatience;
-    setsockopt(socket_.fd(), IPPROTO_TCP, TCP_DEFER_ACCEPT, &patience, sizeof patience);
-    poller_.watch(socket_, kKey, EPOLLIN | EPOLLET);
-  }
-
-  ~Listener() {
-    poller_.unwatch(socket_);
-    for (Caller& caller : callers_) poller_.unwatch(caller.socket);
-  }
-
-  // Returns the errno if a connection waits that this process lacks the means to accept.
-  int poll(const std::function<void(const Opening&, Socket)>& on_opening) {
-    const auto served = [&](Caller& caller) {
-      const std::span opening(reinterpret_cast<char*>(&caller.opening), sizeof caller.opening);
-      caller.received += caller.socket.receive(opening.subspan(caller.received));
-      if (caller.received < opening.size() && !caller.socket.ended() && now() < caller.deadline) return false;
-      Socket socket = poller_.unwatch(caller.socket);
-      if (caller.received == opening.size()) on_opening(caller.opening, std::move(socket));
-      return true;
-    };
-    callers_.remove_if(served);
-    for (size_t accepted = 0; accepted < kBatch && waiting(); ++accepted) {
-      Caller caller{socket_.accept(), now() + kPatience};
-      if (!caller.socket.open()) break;
-      if (served(caller)) continue;
-      poller_.watch(callers_.emplace_back(std::move(caller)).socket, kKey);
-      if (callers_.size() <= kMostUnknown) continue;
-      poller_.unwatch(callers_.front().socket);
-      callers_.pop_front();
-    }
-    if (!callers_.empty()) poller_.remind(callers_.front().deadline);
-    if (!waiting()) return 0;
-    const int error = socket_.error();
-    const bool lacks = error == EMFILE || error == ENFILE || error == ENOMEM || error == ENOBUFS;
-    poller_.remind(now() + lacks * kRetry);
-    return lacks * error;
-  }
-
- private:
-  static constexpr Seconds kPatience = 30, kRetry = 10e-3;
-  static constexpr size_t kMostUnknown = 64, kBatch = 128;
-
   struct Caller {
     Socket socket;
-    Seconds deadline;
+    Seconds since;
     Opening opening{};
     size_t received = 0;
   };
+  struct News {
+    std::vector<Caller> opened;
+    int shortage = 0;  // the errno, if a connection waits that this process lacks the means to accept
+  };
+
+  // Python's connections begin with `pythons_byte`. Beyond `room` that are unproven, more wait in the kernel.
+  Listener(std::shared_ptr<Poller> poller, Socket socket, std::shared_ptr<const TlsKey> tls, char pythons_byte,
+           size_t room)
+      : poller_(std::move(poller)),
+        tls_(std::move(tls)),
+        pythons_byte_(pythons_byte),
+        room_(room),
+        socket_(std::move(socket)) {
+    // The kernel keeps a connection that has sent nothing, so that few ever wait here.
+    const int patience = kPatience;
+    setsockopt(socket_.fd(), IPPROTO_TCP, TCP_DEFER_ACCEPT, &patience, sizeof patience);
+    poller_->watch(socket_, kKey, EPOLLIN | EPOLLET);
+  }
+  ~Listener() { close(); }
+
+  // Frees the port at once.
+  void close() {
+    std::lock_guard lock(mutex_);
+    poller_->unwatch(socket_);
+    for (Caller& caller : callers_) poller_->unwatch(caller.socket);
+    callers_.clear();
+    for_python_.clear();
+    bell_ = Fd();
+  }
+
+  // Readable while take() has something.
+  int bell() const { return bell_.get(); }
+
+  // Throws what accept(2) would fail with.
+  Fd take() {
+    std::lock_guard lock(mutex_);
+    if (for_python_.empty()) {
+      eventfd_t rings;
+      eventfd_read(bell_.get(), &rings);
+      throw std::system_error(shortage_ ? std::exchange(shortage_, 0) : EAGAIN, std::generic_category());
+    }
+    Fd taken = for_python_.front().release();
+    for_python_.pop_front();
+    return taken;
+  }
+
+  News poll() {
+    std::lock_guard lock(mutex_);
+    News news;
+    if (!socket_.open()) return news;
+    const Seconds patience = crowded() ? kCrowdedPatience : kPatience;
+    callers_.remove_if([&](Caller& caller) { return serve(caller, patience, news); });
+    for (size_t accepted = 0; accepted < kBatch && !crowded() && waiting(); ++accepted) {
+      Caller caller{socket_.accept(), now()};
+      if (!caller.socket.open()) break;
+      if (!serve(caller, kPatience, news)) poller_->watch(callers_.emplace_back(std::move(caller)).socket, kKey);
+    }
+    if (!callers_.empty()) poller_->remind(callers_.front().since + kPatience);
+    shortage_ = 0;
+    if (!waiting()) return news;
+    const int error = socket_.error();
+    if (error == EMFILE || error == ENFILE || error == ENOMEM || error == ENOBUFS) {
+      news.shortage = shortage_ = error;
+      eventfd_write(bell_.get(), 1);
+    }
+    poller_->remind(now() + (shortage_ || crowded() ? kRetry : 0));
+    return news;
+  }
+
+ private:
+  static constexpr Seconds kPatience = 30, kCrowdedPatience = 1, kRetry = 10e-3;
+  static constexpr size_t kBatch = 128;
+
+  bool crowded() const { return callers_.size() + for_python_.size() >= room_; }
 
   // Accepting would not tell: Linux looks for a descriptor before it looks for a connection.
   bool waiting() const {
@@ -72,9 +102,40 @@ class Listener {
     return ::poll(&ready, 1, 0) > 0 && ready.revents & POLLIN;
   }
 
-  Poller& poller_;
+  // Says whether it is done with the caller.
+  bool serve(Caller& caller, Seconds patience, News& news) {
+    Socket& socket = caller.socket;
+    const bool begun = caller.received || socket.tls();
+    const std::optional<char> first = begun ? std::nullopt : socket.peek();
+    if (first == pythons_byte_) {
+      for_python_.push_back(poller_->unwatch(socket));
+      eventfd_write(bell_.get(), 1);
+      return true;
+    }
+    const std::span opening(reinterpret_cast<char*>(&caller.opening), sizeof caller.opening);
+    try {
+      if (first && tls_) socket.accept_tls(*tls_);
+    } catch (const std::system_error&) {  // for want of memory. The peer dials again.
+      poller_->unwatch(socket);
+      return true;
+    }
+    if (begun || first) caller.received += socket.receive(opening.subspan(caller.received));
+    if (caller.received < opening.size() && !socket.ended() && now() < caller.since + patience) return false;
+    socket = poller_->unwatch(socket);
+    if (caller.received == opening.size()) news.opened.push_back(std::move(caller));
+    return true;
+  }
+
+  const std::shared_ptr<Poller> poller_;
+  const std::shared_ptr<const TlsKey> tls_;
+  const char pythons_byte_;
+  const size_t room_;
+  std::mutex mutex_;
   Socket socket_;
+  Fd bell_{checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd")};
   std::list<Caller> callers_;  // oldest first
+  std::deque<Socket> for_python_;
+  int shortage_ = 0;
 };
 
 }  // namespace aiocoll

@@ -62,10 +62,11 @@ class Peers {
   }
 
   Signals signals(Purpose purpose) {
-    const auto introduce = [this, purpose](int peer, std::shared_ptr<const Fd> file) {
+    const auto introduce = [this, purpose](int peer, uint8_t strand, std::shared_ptr<const Fd> file) {
+      const LinkId link{static_cast<uint8_t>(purpose), strand};
       if (!talking(peer)) return;
-      if (!file) return channel(peer)->open_link(key_, purpose);
-      channel(peer)->post(key_, Frame::kFile, encode<uint8_t>(purpose), true, std::move(file));
+      if (!file) return channel(peer)->open_link(key_, link);
+      channel(peer)->post(key_, Frame::kFile, encode(link), true, std::move(file));
     };
     return {[this](int peer) { post(peer, Frame::kWake); }, introduce};
   }

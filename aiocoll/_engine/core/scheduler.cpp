@@ -153,10 +153,12 @@ Seconds Scheduler::next_stall_check() {
 void Scheduler::check_stalls(Seconds time, Seconds peer_timeout, const StallJudge& judge) {
   const auto check = [&](Stall& stall, Links& links, std::vector<Wait> waits, Frame kind, const std::string& body) {
     for (int peer : links.blockers(waits)) {
-      if (judge(peer, time - stall.since, links.failed(peer))) return;
+      const int error = !links.failed(peer) ? 0 : links.tampered_with(peer) ? Tls::kForged : ECONNRESET;
+      if (judge(peer, time - stall.since, error)) return;
     }
     for (int peer = 0; time - stall.since > peer_timeout && peer < peers_.size; ++peer) {
-      if (links.opened(peer) && links.loses_all(peer, peer_timeout) && judge(peer, time - stall.since, true)) return;
+      if (links.opened(peer) && links.loses_all(peer, peer_timeout) && judge(peer, time - stall.since, ETIMEDOUT))
+        return;
     }
     if (kind == Frame::kWake) std::erase_if(waits, [](const Wait& wait) { return !wait.to_send; });
     for (int peer : links.blockers(waits)) peers_.post(peer, kind, body);

@@ -34,8 +34,9 @@ class Scheduler {
   void compare(int peer, CallId call);
   void check_against_own(CallId call) const;
 
-  // Called for each peer that stalled work waits for. Returns true if it has broken the group.
-  using StallJudge = std::function<bool(int peer, Seconds stalled, bool link_failed)>;
+  // Called for each peer that stalled work waits for, with an errno if its link has failed. Returns true if it has
+  // broken the group.
+  using StallJudge = std::function<bool(int peer, Seconds stalled, int link_error)>;
   void note_stalls(bool collectives_moved, bool mail_moved);
   void check_stalls(Seconds time, Seconds peer_timeout, const StallJudge& judge);
   Seconds next_stall_check();

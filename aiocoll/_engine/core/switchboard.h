@@ -10,7 +10,10 @@ namespace aiocoll {
 class Switchboard {
  public:
   explicit Switchboard(Poller& poller) : poller_(poller) {}
-  void listen(Socket socket) { listener_.emplace(poller_, std::move(socket)); }
+  void listen(std::shared_ptr<Listener> listener) {
+    listener_ = std::move(listener);
+    accept();  // the poller tells only once of a connection, and may have done so
+  }
 
   void add(const std::shared_ptr<Group>& group) {
     groups_[group->key] = group;
@@ -25,7 +28,7 @@ class Switchboard {
 
   void close() {
     groups_.clear();
-    listener_.reset();
+    if (listener_) listener_->close();
   }
 
   // By key.
@@ -84,16 +87,18 @@ class Switchboard {
 
   void accept() {
     if (!listener_) return;
-    const int shortage = listener_->poll([&](const Opening& opening, Socket socket) {
+    auto [opened, shortage] = listener_->poll();
+    for (Listener::Caller& caller : opened) {
+      const Opening& opening = caller.opening;
       const auto channel = find(by_key_, opening.key);
       if (!channel) {
-        socket.send(encode(Channel::kUnknown));
+        caller.socket.send(encode(Channel::kUnknown));
       } else if (opening.kind == Opening::kLink) {
-        route(*channel, {opening.group, Frame::kLink, encode<uint8_t>(opening.number), socket.release()});
+        route(*channel, {opening.group, Frame::kLink, encode(opening.link), Fd(), std::move(caller.socket)});
       } else {
-        deliver(*channel, channel->resume(opening, std::move(socket)));
+        deliver(*channel, channel->resume(opening, std::move(caller.socket)));
       }
-    });
+    }
     if (!shortage) return;
     for (auto& [key, group] : groups_) group->on_shortage(shortage);
   }
@@ -110,7 +115,7 @@ class Switchboard {
   }
 
   Poller& poller_;
-  std::optional<Listener> listener_;
+  std::shared_ptr<Listener> listener_;
   std::map<uint64_t, std::shared_ptr<Group>> groups_;
   std::map<uint64_t, std::weak_ptr<Channel>> channels_;  // by id; the groups own them
   std::map<Key, std::weak_ptr<Channel>> by_key_;

@@ -50,6 +50,12 @@ struct Sighting {
   void fields(auto&& visit) { visit(rank, presence, other_end); }
 };
 
+// Names a connection, or a file, among those that a group has between two ranks.
+struct LinkId {
+  uint8_t purpose = 0, strand = 0;
+  void fields(auto&& visit) { visit(purpose, strand); }
+};
+
 // A call as another rank is told of it. An empty summary means that there is none.
 struct CallInfo {
   uint64_t seq = 0, signature = 0;

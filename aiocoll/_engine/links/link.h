@@ -11,6 +11,7 @@
 
 #include "base/memory.h"
 #include "links/message.h"
+#include "links/socket.h"
 
 namespace aiocoll {
 
@@ -26,8 +27,15 @@ struct Wait {
 // What links can ask of the control channels.
 struct Signals {
   std::function<void(int peer)> wake;
-  // The peer's transport gets attach(): with this file, or else with a new connection, whose other end comes here.
-  std::function<void(int peer, std::shared_ptr<const Fd> file)> introduce;
+  // The peer's link gets attach(): with this file, or else with a new connection, whose other end comes here.
+  std::function<void(int peer, uint8_t strand, std::shared_ptr<const Fd> file)> introduce;
+};
+
+// What a peer has introduced. With neither a file nor a socket, it asks this end to open that strand.
+struct Introduction {
+  uint8_t strand;  // which of the link's connections it is, if there are several
+  Fd file;
+  Socket socket;
 };
 
 // Carries messages to and from one peer, in order. It costs next to nothing until one of the two opens it.
@@ -36,8 +44,7 @@ class Link {
   virtual ~Link() = default;
   // Before the first send(), which may fail until the link is up. Opening it again does nothing.
   virtual void open() = 0;
-  // With what the peer has introduced. That is empty if the peer asks this end to open the link.
-  virtual void attach(Fd descriptor) = 0;
+  virtual void attach(Introduction) = 0;
 
   // A `steady` region stays as it is until loans_returned() or recall_loans(), and the peer will receive() it rather
   // than view its payload(). So a link may lend it, and not copy it.
@@ -51,6 +58,8 @@ class Link {
 
   // Whether nothing more will ever move.
   virtual bool failed() const = 0;
+  // Whether that is because bytes were changed on their way.
+  virtual bool tampered_with() const { return false; }
   // Whether nothing that it has sent for so long has arrived, as when a NAT has forgotten it.
   virtual bool loses_all(Seconds) const { return false; }
   // Whether it needs a connection that has yet to come.

@@ -37,7 +37,7 @@ class Links {
     if (!std::exchange(routes_[peer].opened, true)) routes_[peer].link->open();
   }
 
-  void attach(int peer, Fd descriptor) { routes_[peer].link->attach(std::move(descriptor)); }
+  void attach(int peer, Introduction introduction) { routes_[peer].link->attach(std::move(introduction)); }
 
   bool send(std::span<const int> peers, const Header& header, const Region& region, bool steady = false) {
     open(peers[0]);
@@ -66,6 +66,7 @@ class Links {
   }
 
   bool failed(int peer) const { return routes_[peer].link->failed(); }
+  bool tampered_with(int peer) const { return routes_[peer].link->tampered_with(); }
   bool loses_all(int peer, Seconds time) const { return routes_[peer].link->loses_all(time); }
   bool unconnected(int peer) const { return routes_[peer].link->unconnected(); }
   bool mid_message(int peer) const { return routes_[peer].link->mid_message(); }

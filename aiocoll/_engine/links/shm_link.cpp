@@ -23,7 +23,7 @@ class ShmLink final : public Link {
   ShmLink(Transport& transport, int rank, pid_t pid) : transport_(transport), rank_(rank), pid_(pid) {}
 
   void open() override;
-  void attach(Fd file) override;
+  void attach(Introduction introduction) override;
   bool send(const Header& header, const Region& region, bool steady) override;
 
   // Stamps, counts and sleep flags are sequentially consistent: a sleeper either sees the news or is seen to sleep.
@@ -133,7 +133,7 @@ class ShmTransport final : public Transport {
     for (const auto& [peer, link] : links_) {
       (static_cast<ShmLink&>(*link).outgoing_ = &file_->queue(slot++))->reader = peer;
     }
-    for (const auto& [peer, link] : links_) signals().introduce(peer, file);
+    for (const auto& [peer, link] : links_) signals().introduce(peer, 0, file);
   }
 
   void attach(ShmLink& link, const Fd& file) {
@@ -272,7 +272,9 @@ class ShmTransport final : public Transport {
 };
 
 void ShmLink::open() { static_cast<ShmTransport&>(transport_).open(); }
-void ShmLink::attach(Fd file) { static_cast<ShmTransport&>(transport_).attach(*this, file); }
+void ShmLink::attach(Introduction introduction) {
+  static_cast<ShmTransport&>(transport_).attach(*this, introduction.file);
+}
 
 bool ShmLink::send(const Header& header, const Region& region, bool steady) {
   const bool lend =

@@ -58,7 +58,7 @@ Address::Address(const std::string& numeric_host, int port) {
   freeaddrinfo(found);
 }
 
-Socket::Socket(Fd fd) : fd_(std::move(fd)) {
+Socket::Socket(Fd fd, std::unique_ptr<Tls> tls) : fd_(std::move(fd)), tls_(std::move(tls)) {
   if (!fd_) return;
   OpenSockets& sockets = OpenSockets::all();
   std::lock_guard lock(sockets.mutex);
@@ -73,7 +73,7 @@ Fd Socket::release() {
   return std::move(fd_);
 }
 
-Socket Socket::dial(const Address& address) {
+Socket Socket::dial(const Address& address, const TlsKey* key) {
   constexpr int kType = SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC;
   Socket socket(Fd(checked(::socket(address.name.ss_family, kType, 0), "cannot open a connection")));
   enable(socket.fd(), IPPROTO_TCP, TCP_NODELAY);
@@ -81,6 +81,7 @@ Socket Socket::dial(const Address& address) {
   if (connect(socket.fd(), reinterpret_cast<const sockaddr*>(&address.name), address.size) && errno != EINPROGRESS) {
     socket.state_ = {true, true, errno};
   }
+  if (key) socket.tls_ = key->start(socket.fd(), true);
   return socket;
 }
 
@@ -103,6 +104,7 @@ size_t Socket::send_with(std::span<const char> bytes, const Fd& file) {
 }
 
 size_t Socket::receive_with(std::span<char> bytes, std::deque<Fd>& files) {
+  if (tls_) return receive(bytes);
   WithFile parts(bytes);
   const size_t size = moved(recvmsg(fd(), &parts.message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC), state_.ended);
   if (!size) return 0;

@@ -5,10 +5,11 @@
 
 #include <algorithm>
 #include <deque>
+#include <optional>
 #include <span>
 #include <string>
 
-#include "base/base.h"
+#include "links/tls.h"
 
 namespace aiocoll {
 
@@ -22,23 +23,33 @@ struct Address {
 // A forked child lets go of every one: a child that kept them would hide its parent's death from the peers.
 class Socket {
  public:
-  explicit Socket(Fd fd = Fd());
+  explicit Socket(Fd fd = Fd(), std::unique_ptr<Tls> tls = {});
   Socket(Socket&&) = default;
   Socket& operator=(Socket other) noexcept {
     std::swap(fd_, other.fd_);
+    std::swap(tls_, other.tls_);
     std::swap(state_, other.state_);
     return *this;
   }
   ~Socket() { release(); }
   Fd release();
 
-  // Starts to connect. Sending moves nothing until that has succeeded. Throws only for what this process lacks.
-  static Socket dial(const Address& address);
+  // Starts to connect, with TLS if there is a key. Sending moves nothing until that has succeeded. Throws only for what
+  // this process lacks.
+  static Socket dial(const Address& address, const TlsKey* key);
   // Of a listener: a connection, or none with error() saying why.
   Socket accept();
+  // The next byte, which stays to be read.
+  std::optional<char> peek() {
+    char first;
+    return moved(recv(fd(), &first, 1, MSG_DONTWAIT | MSG_PEEK), state_.ended) ? std::optional(first) : std::nullopt;
+  }
+  void accept_tls(const TlsKey& key) { tls_ = key.start(fd(), false); }
+  Tls* tls() const { return tls_.get(); }
 
-  // Both take their two buffers as one, which must not be empty, and say how many bytes moved.
+  // Both take their two buffers as one, which must not be empty, and say how many bytes moved. See also tls.h.
   size_t send(std::span<const char> head, std::span<const char> rest = {}) {
+    if (tls_) return moved(tls_->send(head, rest), state_.cannot_send);
     constexpr int kFlags = MSG_NOSIGNAL | MSG_DONTWAIT;
     if (rest.empty()) return moved(::send(fd(), head.data(), head.size(), kFlags), state_.cannot_send);
     if (head.size() + rest.size() > kFlat)
@@ -48,6 +59,7 @@ class Socket {
   }
 
   size_t receive(std::span<char> head, std::span<char> rest = {}) {
+    if (tls_) return moved(tls_->receive(head, rest), state_.ended);
     if (rest.empty()) return moved(recv(fd(), head.data(), head.size(), MSG_DONTWAIT), state_.ended);
     if (head.size() + rest.size() > kFlat)
       return moved(recvmsg(fd(), Parts(head, rest).get(), MSG_DONTWAIT), state_.ended);
@@ -91,6 +103,7 @@ class Socket {
   }
 
   Fd fd_;
+  std::unique_ptr<Tls> tls_;
   struct {
     bool cannot_send = false, ended = false;
     int error = 0;

@@ -11,13 +11,17 @@ namespace {
 
 // Padded, so that the kernel's copy of the payload does not meet the slow case of `rep movsb` (see kernels.cpp).
 struct Framed : Header {
-  char padding[64 - sizeof(Header)];
+  uint8_t next_strand;  // on which the following message comes
+  char padding[63 - sizeof(Header)];
 };
+
+// Of a whole block. A smaller one is faster on one connection that it has warmed than on several cold ones.
+constexpr size_t kSmallestSpread = 2 << 20;
 
 // Staging buffers go back to the pool between messages, so that memory does not grow with the number of peers.
 class TcpTransport final : public Transport {
  public:
-  explicit TcpTransport(const std::vector<int>& peers);
+  explicit TcpTransport(const std::map<int, TcpSettings>& peers);
 
   char* stage(Bytes& buffer, size_t size) {
     if (!buffer.data() && !pool_.empty()) {
@@ -39,40 +43,51 @@ class TcpTransport final : public Transport {
   std::vector<Bytes> pool_;
 };
 
+// Large messages take turns on several connections, its strands, since TCP's window and a network's limits on a flow
+// bind each alone. They stay in order, because each says where the next is.
 class TcpLink final : public Link {
  public:
-  TcpLink(TcpTransport& transport, int peer) : transport_(transport), peer_(peer) {}
-
-  void open() override {
-    if (!std::exchange(opened_, true)) transport_.signals().introduce(peer_, nullptr);
+  TcpLink(TcpTransport& transport, int peer, TcpSettings settings)
+      : transport_(transport), peer_(peer), settings_(std::move(settings)) {
+    if (!settings_.strands) throw std::invalid_argument("a link needs a strand");
   }
 
-  void attach(Fd descriptor) override {
-    if (!descriptor) return open();
-    if (socket_.open()) throw ProtocolError("a link was opened twice");
-    opened_ = true;
-    socket_ = Socket(std::move(descriptor));
+  void open() override { open(0); }
+
+  void attach(Introduction introduction) override {
+    if (!introduction.socket.open()) return open(introduction.strand);
+    Strand& given = strand(introduction.strand);
+    if (given.socket.open()) throw ProtocolError("a link was opened twice");
+    given = {std::move(introduction.socket), true};
+    if (Tls* tls = given.socket.tls()) tls->read_ahead();
+    // If the kernel lacks it, or keeps it from this user, the host's own choice stays.
+    const std::string& name = settings_.congestion;
+    if (!name.empty()) setsockopt(given.socket.fd(), IPPROTO_TCP, TCP_CONGESTION, name.data(), name.size());
   }
 
   bool send(const Header& plain, const Region& region, bool) override {
-    if (unconnected()) return false;
-    const Framed header{plain, {}};
+    if (!next_out_) next_out_ = plain.total < kSmallestSpread ? out_ : next_strand();
+    Socket& socket = strands_[out_].socket;
+    if (!socket.open()) return false;
+    const Framed header{plain, *next_out_, {}};
     if (!region.data && region.size && !outgoing_.data()) region.read(transport_.stage(outgoing_, region.size));
     const std::span head(reinterpret_cast<const char*>(&header), sizeof header);
     const std::span payload(region.data ? region.data : outgoing_.data(), region.size);
-    sent_ += counted(sent_ < head.size() ? socket_.send(head.subspan(sent_), payload)
-                                         : socket_.send(payload.subspan(sent_ - head.size())));
+    sent_ += counted(sent_ < head.size() ? socket.send(head.subspan(sent_), payload)
+                                         : socket.send(payload.subspan(sent_ - head.size())));
     if (sent_ < sizeof header + region.size) return false;
     sent_ = 0;
+    out_ = *std::exchange(next_out_, std::nullopt);
     transport_.give_back(outgoing_);
     return true;
   }
 
   const Header* peek(size_t ahead) override {
     if (received_ < sizeof header_) {
-      if (unconnected()) return nullptr;
+      Socket& socket = strands_[in_].socket;
+      if (!socket.open()) return nullptr;
       const std::span head = std::span(reinterpret_cast<char*>(&header_), sizeof header_).subspan(received_);
-      received_ += counted(socket_.receive(head, {ahead ? transport_.stage(incoming_, ahead) : nullptr, ahead}));
+      received_ += counted(socket.receive(head, {ahead ? transport_.stage(incoming_, ahead) : nullptr, ahead}));
       if (received_ < sizeof header_) return nullptr;
     }
     if (header_.size > kMaxSegment) throw ProtocolError("a segment is too large");
@@ -92,26 +107,62 @@ class TcpLink final : public Link {
 
   void release() override {
     received_ = 0;
+    strand(header_.next_strand);
+    in_ = header_.next_strand;
     transport_.give_back(incoming_);
   }
 
-  bool failed() const override { return socket_.cannot_send() || socket_.ended(); }
-  bool loses_all(Seconds time) const override {
-    tcp_info info{};
-    socklen_t size = sizeof info;
-    getsockopt(socket_.fd(), IPPROTO_TCP, TCP_INFO, &info, &size);
-    return info.tcpi_unacked && info.tcpi_retransmits && info.tcpi_last_ack_recv > time * 1e3;
+  bool failed() const override {
+    return any([](const Socket& socket) { return socket.cannot_send() || socket.ended(); });
   }
 
-  bool unconnected() const override { return !socket_.open(); }
+  bool tampered_with() const override {
+    return any([](const Socket& socket) { return socket.error() == Tls::kForged; });
+  }
+
+  bool loses_all(Seconds time) const override {
+    return any([&](const Socket& socket) {
+      tcp_info info{};
+      socklen_t size = sizeof info;
+      getsockopt(socket.fd(), IPPROTO_TCP, TCP_INFO, &info, &size);
+      return info.tcpi_unacked && info.tcpi_retransmits && info.tcpi_last_ack_recv > time * 1e3;
+    });
+  }
+
+  bool unconnected() const override { return !strands_[in_].socket.open(); }
   bool mid_message() const override { return received_ > 0; }
   void watch(const Wait& wait, std::vector<pollfd>& fds) const override {
     // A failed socket is always ready. Why it failed comes over the control channel.
-    if (!failed() && !unconnected())
-      fds.push_back({socket_.fd(), static_cast<short>(wait.to_send ? POLLOUT : POLLIN), 0});
+    const Socket& socket = strands_[wait.to_send ? out_ : in_].socket;
+    if (!failed() && socket.open())
+      fds.push_back({socket.fd(), static_cast<short>(wait.to_send ? POLLOUT : POLLIN), 0});
   }
 
  private:
+  struct Strand {
+    Socket socket = Socket();
+    bool asked_for = false;
+  };
+
+  Strand& strand(size_t number) {
+    if (number >= kMostStrands) throw ProtocolError("a link has no such strand");
+    if (number >= strands_.size()) strands_.resize(number + 1);
+    return strands_[number];
+  }
+
+  void open(uint8_t number) {
+    if (!std::exchange(strand(number).asked_for, true)) transport_.signals().introduce(peer_, number, nullptr);
+  }
+
+  // It never waits for one to connect.
+  uint8_t next_strand() {
+    for (size_t number = 1; number < settings_.strands; ++number) open(number);
+    const uint8_t next = (out_ + 1) % settings_.strands;
+    return strands_[next].socket.open() ? next : out_;
+  }
+
+  bool any(auto test) const { return std::ranges::any_of(strands_, test, &Strand::socket); }
+
   size_t counted(size_t bytes) {
     transport_.note_progress(bytes);
     return bytes;
@@ -119,26 +170,28 @@ class TcpLink final : public Link {
 
   bool fill(char* payload) {
     const size_t have = received_ - sizeof header_;
-    if (have < header_.size) received_ += counted(socket_.receive({payload + have, header_.size - have}));
+    if (have < header_.size) received_ += counted(strands_[in_].socket.receive({payload + have, header_.size - have}));
     return received_ >= sizeof header_ + header_.size;
   }
 
   TcpTransport& transport_;
   const int peer_;
-  bool opened_ = false;
-  Socket socket_;
-  size_t sent_ = 0, received_ = 0;  // of the current message, header included
+  const TcpSettings settings_;
+  std::vector<Strand> strands_ = std::vector<Strand>(1);
+  uint8_t out_ = 0, in_ = 0;         // the strands of the current messages
+  std::optional<uint8_t> next_out_;  // chosen once for each message
+  size_t sent_ = 0, received_ = 0;   // of the current message, header included
   Bytes outgoing_, incoming_;
   Framed header_{};
 };
 
-TcpTransport::TcpTransport(const std::vector<int>& peers) {
-  for (int peer : peers) links_[peer] = std::make_unique<TcpLink>(*this, peer);
+TcpTransport::TcpTransport(const std::map<int, TcpSettings>& peers) {
+  for (const auto& [peer, settings] : peers) links_[peer] = std::make_unique<TcpLink>(*this, peer, settings);
 }
 
 }  // namespace
 
-Transports tcp_links(const std::vector<int>& peers) {
+Transports tcp_links(const std::map<int, TcpSettings>& peers) {
   if (peers.empty()) return {"tcp"};
   return {"tcp", {std::make_unique<TcpTransport>(peers), std::make_unique<TcpTransport>(peers)}};
 }

@@ -2,10 +2,17 @@
 #pragma once
 
 #include "links/link.h"
-#include "links/socket.h"
 
 namespace aiocoll {
 
-Transports tcp_links(const std::vector<int>& peers);
+constexpr size_t kMostStrands = 8;
+
+// How this end sends to a peer. The two ends need not agree.
+struct TcpSettings {
+  size_t strands;          // connections over which it spreads large messages
+  std::string congestion;  // the algorithm to ask the kernel for, if any
+};
+
+Transports tcp_links(const std::map<int, TcpSettings>& peers);
 
 }  // namespace aiocoll

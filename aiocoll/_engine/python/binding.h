@@ -18,11 +18,17 @@ struct TransportsHandle {
   std::shared_ptr<Transports> transports;
 };
 
+struct TlsKeyHandle {
+  std::shared_ptr<const TlsKey> key;
+};
+
 void bind_call(nanobind::module_& module);
 void bind_links(nanobind::module_& module);
 
-// Leaves Python's socket closed.
+// Leaves Python's socket closed, and takes its TLS along.
 Socket take_socket(nanobind::handle socket);
+// Null for None.
+std::shared_ptr<const TlsKey> read_key(nanobind::handle key);
 Channel::Setup read_channel(nanobind::handle new_channel);
 
 // Appends an array, a list of arrays, or for None nothing. False if one must be written and cannot be.

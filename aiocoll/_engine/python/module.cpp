@@ -58,6 +58,17 @@ struct EngineHandle {
   Owned<Engine> engine{std::make_shared<Engine>()};
 };
 
+struct ListenerHandle {
+  Owned<Listener> listener;
+};
+
+ListenerHandle listen(EngineHandle& self, nb::handle socket, nb::handle tls, uint8_t pythons_byte, size_t room) {
+  const auto listener =
+      std::make_shared<Listener>(self.engine->poller, take_socket(socket), read_key(tls), pythons_byte, room);
+  self.engine->listen(listener);
+  return {Owned(listener)};
+}
+
 struct GroupHandle {
   Owned<Engine> engine;
   Owned<Group> group;
@@ -317,9 +328,14 @@ NB_MODULE(native, module) {
       .def("decide", &LaunchOrder::decide)
       .def("withdraw", &LaunchOrder::withdraw);
 
+  nb::class_<ListenerHandle>(module, "Listener")
+      .def("fileno", [](ListenerHandle& self) { return self.listener->bell(); })
+      .def("take", [](ListenerHandle& self) { return self.listener->take().release(); })
+      .def("close", [](ListenerHandle& self) { self.listener->close(); });
+
   nb::class_<EngineHandle>(module, "Engine")
       .def(nb::init())
-      .def("listen", [](EngineHandle& self, nb::handle socket) { self.engine->listen(take_socket(socket)); })
+      .def("listen", aiocoll::listen, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("open_group", open_group, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg())
       .def("stop", [](EngineHandle& self) { self.engine->stop(); });

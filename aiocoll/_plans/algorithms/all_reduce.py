@@ -113,7 +113,7 @@ def _ring(me: int, ranks: Sequence[int], sources: Sequence[Span], targets: Seque
 
 def _of_all_hosts(merges: Merges, me: int, ranks: Sequence[int], block: int, source: Span, target: Span) -> Reduce:
     """Without `merges`, a block's sum starts at the host of its own number, as in a ring."""
-    inputs = (*ranks[:me], source, *ranks[me + 1 :])
+    inputs: tuple[Span | int, ...] = (*ranks[:me], source, *ranks[me + 1 :])
     first = 0 if merges else block
     return Reduce(target, inputs[first:] + inputs[:first], True, merges)
 

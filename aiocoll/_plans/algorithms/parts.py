@@ -30,7 +30,7 @@ def distances(size: int) -> list[int]:
 
 
 def ahead_of(me: int, size: int) -> list[int]:
-    """The others, from the next one round. If all send in this order and receive in reverse, none sends to a busy one."""
+    """The others, from the next one round. If all send in this order and receive in reverse, none waits."""
     return [*range(me + 1, size), *range(me)]
 
 

@@ -1,0 +1,60 @@
+"""What a process needs to be let into a job: the token, and whether it encrypts."""
+
+import dataclasses
+import functools
+import hmac
+import os
+
+from .. import _engine
+from .._base.values import choice
+
+_YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+
+
+@dataclasses.dataclass(frozen=True)
+class Credentials:
+    """Others pass it along whole, and only this package reads the token."""
+
+    token: str | None = dataclasses.field(default=None, repr=False)
+    encrypt: bool = False
+    tolerant: bool = False  # as a listener, it also serves those who encrypt although it does not
+
+    def sign(self, message: bytes) -> bytes:
+        return hmac.digest((self.token or "").encode(errors="surrogateescape"), message, "sha256")
+
+    @property
+    def offers_tls(self) -> bool:
+        return self.encrypt or (self.tolerant and _engine.HAS_TLS)
+
+    @functools.cached_property
+    def tls_key(self) -> _engine.TlsKey:
+        return _engine.TlsKey(self.sign(b"aiocoll TLS key"))
+
+    @property
+    def engines_key(self) -> _engine.TlsKey | None:
+        """For the connections that the engine makes and accepts."""
+        return self.tls_key if self.encrypt else None
+
+
+def find_credentials(token: str | None = None, encrypt: bool = False, *, prefix: str = "") -> Credentials:
+    """With the token given, or else AIOCOLL_TOKEN, after a `prefix` for one job. An empty token is none."""
+    if token is not None and not isinstance(token, str):
+        raise TypeError(f"token must be a string, not {type(token).__name__}")
+    if encrypt not in (True, False, None):
+        raise TypeError(f"encrypt must be True or False, not {encrypt!r}")
+    secret = os.environ.get("AIOCOLL_TOKEN", "") if token is None else token
+    asked = "encrypt=True" if encrypt else None
+    if choice(os.environ.get("AIOCOLL_ENCRYPT", "").strip() or "0", "AIOCOLL_ENCRYPT", _YES + _NO) in _YES:
+        asked = asked or "AIOCOLL_ENCRYPT"
+    if asked and not secret:
+        raise ValueError(
+            f"{asked} needs a token, from which the keys come. Give every process the same AIOCOLL_TOKEN or token=, "
+            "such as the output of `openssl rand -hex 16`."
+        )
+    if asked and not _engine.HAS_TLS:
+        raise ValueError(
+            f"{asked} needs OpenSSL, whose headers were missing when aiocoll was built. Install them (libssl-dev on "
+            "Debian and Ubuntu, openssl-devel on Fedora and RHEL, openssl in conda), and then build aiocoll again: "
+            "`pip install --force-reinstall --no-cache-dir`."
+        )
+    return Credentials(prefix + secret or None, bool(asked))

@@ -1,0 +1,220 @@
+import asyncio
+import os
+import shutil
+import socket
+import ssl
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from control_support import clear_launcher_variables
+from relay import relayed_ranks
+
+import aiocoll
+from aiocoll import _engine
+from aiocoll._net import handshake
+from aiocoll.testing import run_in_loop
+
+pytestmark = pytest.mark.skipif(not _engine.HAS_TLS, reason="aiocoll was built without OpenSSL")
+
+SECRETS = [f"this {what} is for the job's eyes only".encode() for what in ("array", "message", "value", "reason")]
+TLS_RECORD, OPENING, GREETING = struct.Struct("!BHH"), 42, 51
+HANDSHAKE, APPLICATION_DATA = 22, 23
+CHOSE_TLS_1_3, CHOSE_THE_SHARED_KEY = bytes.fromhex("002b00020304"), bytes.fromhex("002900020000")  # RFC 8446, 4.2
+
+
+@pytest.fixture
+def plain(monkeypatch):
+    clear_launcher_variables(monkeypatch)
+
+
+def records(stream):
+    """The kind and the body of each, if the stream is nothing but TLS after the fixed start of our own handshake."""
+    at = 0
+    if stream.startswith(handshake.MAGIC):
+        at = GREETING if stream[10:14] in (b"rank", b"stor") else OPENING
+    while at < len(stream):
+        kind, version, size = TLS_RECORD.unpack_from(stream, at)
+        assert 20 <= kind <= APPLICATION_DATA and version >> 8 == 3
+        yield kind, stream[(at := at + TLS_RECORD.size) : (at := at + size)]
+
+
+@pytest.mark.parametrize("mode", ["plain", "encrypted"])
+async def test_a_capture_shows_the_jobs_data_unless_it_encrypts(mode, request, monkeypatch):
+    request.getfixturevalue(mode)
+    array, message, value, reason = SECRETS
+    async with relayed_ranks(2, monkeypatch) as (relay, (first, second)):
+        x = np.frombuffer(array, "uint8")
+        _, got = await asyncio.gather(first.broadcast(x), second.broadcast(np.empty_like(x)))
+        _, heard = await asyncio.gather(second.send_object(message, 0), first.recv_object(1))
+        await first.store.set("key", value)
+        assert [got.tobytes(), heard, await second.store.get("key")] == SECRETS[:3]
+        first.abort(reason.decode())  # which goes over the control channel
+        assert reason.decode() in str(await second.wait_broken())
+    assert [any(secret in stream for stream in relay.streams) for secret in SECRETS] == [mode == "plain"] * 4
+    if mode == "encrypted":
+        hellos = [next(body for kind, body in list(records(stream)) if kind == HANDSHAKE) for stream in relay.streams]
+        answers = [hello for hello in hellos if hello[0] == 2]
+        assert len(answers) == 5  # twice the store, the channel, and two links
+        assert all(CHOSE_TLS_1_3 in hello and CHOSE_THE_SHARED_KEY in hello for hello in answers)
+        assert all(len(hello) > 2 * 32 + 40 for hello in answers), "there is no room for a key share"
+
+
+def flip_once(offset, least):
+    """A bit of the first piece of at least that size."""
+
+    def alter(_, data):
+        if flipped or len(data) < least:
+            return data
+        flipped.append(changed := bytearray(data))
+        changed[offset] ^= 0x10
+        return changed
+
+    flipped = []
+    return alter
+
+
+@pytest.mark.parametrize("offset", [0, 2, 5, 40, 80, 500, -1])
+@pytest.mark.parametrize("length", [1000, 1 << 20])
+async def test_a_flipped_bit_is_an_error_and_the_ranks_recover(offset, length, encrypted, monkeypatch):
+    async def rank(group):
+        await group.barrier()
+        relay.alter = alter
+        with pytest.raises(aiocoll.PeerLostError, match=r"link between .* bytes had been changed"):
+            assert (await group.all_reduce(np.ones(length)) == 2).all()
+            await group.barrier()
+        group = await group.recover()
+        assert (await group.all_reduce(np.ones(length)) == 2).all()
+
+    alter = flip_once(offset, 4000)
+    async with relayed_ranks(2, monkeypatch) as (relay, groups):
+        await asyncio.gather(*map(rank, groups))
+
+
+async def test_a_flipped_bit_never_reaches_the_store(encrypted, monkeypatch):
+    async with relayed_ranks(2, monkeypatch) as (relay, (first, second)):
+        relay.alter = flip_once(1000, 4000)
+        with pytest.raises(aiocoll.StoreError):
+            await first.store.set("key", bytes(5000))
+        assert not await second.store.delete("key")
+
+
+async def test_a_flipped_bit_on_the_control_channel_is_sent_again_whole(encrypted, monkeypatch):
+    async with relayed_ranks(2, monkeypatch) as (relay, (first, second)):
+        relay.alter = flip_once(1000, 4000)
+        first._local.control.tell("topic", bytes(5000), [1])
+        assert "bytes had been changed" in str(await second.wait_broken())
+        assert await second._runtime.thread.call(second._local.control.collect("topic", bytes, [0])) == {0: bytes(5000)}
+
+
+async def test_data_stays_whole_as_keys_are_renewed_and_large_values_fill_the_sockets(encrypted):
+    async def rank(group):
+        for step in range(5):
+            assert (await group.all_reduce(np.full(5 << 20, step)) == 2 * step).all()  # 200 MiB each way
+        await group.store.set(str(group.rank), value)
+        assert await group.store.get(str(1 - group.rank)) == value
+
+    value = os.urandom(15 << 20)
+    await run_in_loop(rank, 2, transport="tcp")
+
+
+@pytest.mark.parametrize("hosts_encrypted", [False, True])
+async def test_a_rank_that_differs_is_told_so_and_can_start_again(hosts_encrypted, port, plain, caplog):
+    def init(rank, encrypt):
+        return aiocoll.init(f"tcp://127.0.0.1:{port}", rank=rank, world_size=2, token="secret", encrypt=encrypt)
+
+    host = asyncio.ensure_future(init(0, hosts_encrypted))
+    with pytest.raises(aiocoll.AuthError, match=r"encrypt.*this process does.*same encrypt="):
+        await init(1, not hosts_encrypted)
+    groups = await asyncio.gather(host, init(1, hosts_encrypted))
+    assert "turned away a process that, unlike it" in caplog.text
+    await asyncio.gather(*(group.close() for group in groups))
+
+
+async def test_another_token_is_an_auth_error(plain):
+    async with aiocoll.serve_store("127.0.0.1", 0, "ours", encrypt=True) as server:
+        with pytest.raises(aiocoll.AuthError, match="another token"):
+            await aiocoll.connect_store("127.0.0.1", server.port, "theirs", encrypt=True)
+        async with aiocoll.connect_store("127.0.0.1", server.port, "ours", encrypt=True) as store:
+            assert await store.add("key", 1) == 1
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs the openssl command")
+async def test_a_server_with_a_certificate_in_place_of_the_token_gets_nothing(tmp_path, plain):
+    def impersonate():
+        with listener.accept()[0] as sock:
+            sock.recv(OPENING, socket.MSG_WAITALL)
+            sock.sendall(struct.pack("!8sH8sB32s", handshake.MAGIC, handshake.VERSION, b"store", 6, b""))
+            with pytest.raises(OSError), context.wrap_socket(sock, server_side=True, suppress_ragged_eofs=False) as tls:
+                tls.recv(1)
+
+    pem = tmp_path / "impostor.pem"
+    making = f"req -x509 -newkey ed25519 -nodes -subj /CN=localhost -keyout {pem} -out {pem}"
+    subprocess.run(["openssl", *making.split()], check=True, capture_output=True)
+    (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(pem)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        impostor = asyncio.ensure_future(asyncio.to_thread(impersonate))
+        with pytest.raises(aiocoll.AuthError):
+            await aiocoll.connect_store(*listener.getsockname(), "secret", encrypt=True)
+        await impostor
+
+
+ENTRANCES = [
+    lambda **options: aiocoll.init("tcp://127.0.0.1:1", rank=0, world_size=1, **options),
+    lambda **options: aiocoll.join("tcp://127.0.0.1:1", **options),
+    lambda **options: aiocoll.serve_store("127.0.0.1", 0, **options),
+    lambda **options: aiocoll.connect_store("127.0.0.1", 1, **options),
+]
+
+
+@pytest.mark.parametrize("enter", ENTRANCES)
+def test_encryption_that_cannot_be_had_is_refused_at_the_call(enter, plain, monkeypatch):
+    with pytest.raises(ValueError, match="encrypt=True needs a token"):
+        enter(encrypt=True)
+    with pytest.raises(TypeError, match="True or False"):
+        enter(encrypt="false", token="secret")
+    monkeypatch.setenv("AIOCOLL_ENCRYPT", "tls")
+    with pytest.raises(ValueError, match="AIOCOLL_ENCRYPT must be one of 1, true"):
+        enter(token="secret")
+    monkeypatch.setenv("AIOCOLL_ENCRYPT", " Yes ")
+    with pytest.raises(ValueError, match="AIOCOLL_ENCRYPT needs a token"):
+        enter(token="")
+    monkeypatch.setattr(_engine, "HAS_TLS", False)
+    with pytest.raises(ValueError, match="libssl-dev"):
+        enter(token="secret")
+
+
+@pytest.mark.parametrize(("encrypts", "said"), [("True", "[2.]"), ("rank == 0", "some ranks encrypt, but not rank 1")])
+def test_under_aiocoll_run_the_program_decides(encrypts, said, tmp_path, plain):
+    (script := tmp_path / "script.py").write_text(f"""
+import os, numpy as np, aiocoll
+async def main(rank):
+    try:
+        async with aiocoll.init(encrypt={encrypts}, transport="tcp") as group:
+            print(await group.all_reduce(np.ones(1)))
+    except aiocoll.AuthError as error:
+        print(error)
+aiocoll.run(main(int(os.environ["RANK"])))
+""")
+    assert subprocess.check_output([sys.executable, "-m", "aiocoll", "run", "-n2", script], text=True).count(said) == 2
+
+
+def test_a_command_names_a_bad_variable_without_a_traceback(plain):
+    env = os.environ | {"AIOCOLL_ENCRYPT": "1"}
+    ended = subprocess.run(
+        [sys.executable, "-m", "aiocoll", "store", "--port=0"], env=env, capture_output=True, text=True
+    )
+    assert ended.returncode == 1 and ended.stderr.startswith("aiocoll store: AIOCOLL_ENCRYPT needs a token")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_build_without_openssl_trains_and_says_what_to_install(tmp_path):
+    root, python = Path(__file__).parents[2], tmp_path / "bin/python"
+    env = os.environ | {"VENV": str(tmp_path), "CMAKE_ARGS": "-DCMAKE_DISABLE_FIND_PACKAGE_OpenSSL=ON"}
+    subprocess.run([root / "scripts/train"], env=env, check=True)
+    asking = "import aiocoll; aiocoll.serve_store('127.0.0.1', 0, 'secret', encrypt=True)"
+    assert "libssl-dev" in subprocess.run([python, "-c", asking], cwd=tmp_path, capture_output=True, text=True).stderr
