@@ -7,11 +7,11 @@ from control_support import reserve_port
 
 import aiocoll
 
-BEHIND, FRONT = "127.0.0.1", "127.0.0.2"
+BEHIND, FRONT, STORE_FRONT = "127.0.0.1", "127.0.0.2", "127.0.0.3"
 
 
 class Relay:
-    """Forwards ports of FRONT to the same of BEHIND. `alter(stream, data)` may change what passes."""
+    """Forwards ports to the same of BEHIND. `alter(stream, data)` may change what passes."""
 
     def __init__(self):
         self.streams = []  # each direction of each connection
@@ -19,7 +19,7 @@ class Relay:
         self._tasks = set()
 
     @contextlib.asynccontextmanager
-    async def forwarding(self, port):
+    async def forwarding(self, front, port):
         async def serve(reader, writer):
             self._tasks.add(asyncio.current_task())
             with contextlib.closing(writer), contextlib.suppress(ConnectionError, asyncio.CancelledError):
@@ -27,7 +27,7 @@ class Relay:
                 with contextlib.closing(far_writer):
                     await asyncio.gather(self._pass_on(reader, far_writer), self._pass_on(far_reader, writer))
 
-        with contextlib.closing(await asyncio.start_server(serve, FRONT, port)):
+        with contextlib.closing(await asyncio.start_server(serve, front, port)):
             try:
                 yield
             finally:
@@ -52,12 +52,12 @@ async def relayed_ranks(size, monkeypatch, **options):
     async with contextlib.AsyncExitStack() as stack:
         store, *ports = (stack.enter_context(reserve_port()).getsockname()[1] for _ in range(size + 1))
         for port in store, *ports:
-            await stack.enter_async_context(relay.forwarding(port))
+            await stack.enter_async_context(relay.forwarding(STORE_FRONT if port == store else FRONT, port))
         await stack.enter_async_context(aiocoll.serve_store(BEHIND, store))
         options |= {"world_size": size, "transport": "tcp", "advertise": FRONT}
         groups = await asyncio.gather(
             *(
-                aiocoll.init(f"tcp://{FRONT}:{store}", rank=rank, ports=port, **options)
+                aiocoll.init(f"tcp://{STORE_FRONT}:{store}", rank=rank, ports=port, **options)
                 for rank, port in enumerate(ports)
             )
         )

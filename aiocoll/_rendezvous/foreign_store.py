@@ -14,13 +14,12 @@ from .._base.machine import machine_id
 from .._base.threads import ControlThread
 from .._base.values import name_ranks
 from .._net.addresses import LOOPBACK, bind_address, family_of, host_of, resolve, show, socket_name
-from .._net.credentials import Credentials, find_credentials
+from .._net.credentials import find_credentials
 from .._net.reach import ADVICE, chosen_interface, find_reach
 from .._net.sockets import pauses
-from .._store.client import Connection
 from .._store.server import Server
 from ..errors import AuthError, InitTimeoutError
-from .job_store import PROBE_TIMEOUT
+from .job_store import PROBE_TIMEOUT, open_connection
 from .launchers import JobAddress
 
 _NOTICE = "aiocoll/store"
@@ -41,15 +40,14 @@ class Notices:
 
     def __init__(self, store: ForeignStore, store_host: str | None, rank: int, size: int, timeout: float) -> None:
         self._store, self._keys = store, [f"aiocoll/place/{each}" for each in range(size)]
-        reach = find_reach()
-        find_credentials()  # which refuses bad settings before any rank waits for this one
+        self.job = JobAddress("", 0, rank, size, find_credentials(), find_reach())
         store.set(self._keys[rank], json.dumps([_machine(), store_host]))
         if rank == 0:
             _await_keys(store, rank, dict(enumerate(self._keys)), time.monotonic() + timeout)
-            self._secret, host, port = secrets.token_hex(16), "", 0
+            self._secret = secrets.token_hex(16)
+            self.job = _noticed(self.job, self._secret, "", 0)
         else:
-            self._secret, host, port = _read_notice(store, rank, time.monotonic() + timeout)
-        self.job = JobAddress(host, port, rank, size, find_credentials(prefix=self._secret), reach)
+            self.job = _read_notice(store, self.job, time.monotonic() + timeout)
 
     def host_store(self, thread: ControlThread) -> Server:
         """On rank 0, for which it completes `job`. `post` then tells the others."""
@@ -93,23 +91,27 @@ def _await_keys(store: ForeignStore, rank: int, keys: dict[int, str], deadline: 
         time.sleep(pause)
 
 
-def _read_notice(store: ForeignStore, rank: int, deadline: float) -> tuple[str, str, int]:
+def _noticed(job: JobAddress, secret: str, host: str, port: int) -> JobAddress:
+    return dataclasses.replace(job, host=host, port=port, credentials=find_credentials(prefix=secret))
+
+
+def _read_notice(store: ForeignStore, job: JobAddress, deadline: float) -> JobAddress:
     """A job that was killed while it met leaves the notice of a dead store, so this tries the address."""
     thread = ControlThread()
     try:
         while True:
-            _await_keys(store, rank, {0: _NOTICE}, deadline)
-            secret, host, port = json.loads(notice := store.get(_NOTICE))
+            _await_keys(store, job.rank, {0: _NOTICE}, deadline)
+            job = _noticed(job, *json.loads(notice := store.get(_NOTICE)))
             try:
-                thread.block_on(_knock(host, port, find_credentials(prefix=secret)))
-                return secret, host, port
+                thread.block_on(_knock(job))
+                return job
             except AuthError:
                 if store.get(_NOTICE) == notice:
                     raise
             except OSError as error:
                 if time.monotonic() > deadline:
                     raise InitTimeoutError(
-                        f"rank {rank} cannot reach rank 0 at {show(host, port)} ({error}). {ADVICE}",
+                        f"rank {job.rank} cannot reach rank 0 at {show(job.host, job.port)} ({error}). {ADVICE}",
                         [0],
                     ) from None
                 time.sleep(0.05)
@@ -118,9 +120,9 @@ def _read_notice(store: ForeignStore, rank: int, deadline: float) -> tuple[str, 
         thread.join()
 
 
-async def _knock(host: str, port: int, credentials: Credentials) -> None:
+async def _knock(job: JobAddress) -> None:
     async with asyncio.timeout(PROBE_TIMEOUT):
-        (await Connection.open(host, port, credentials)).close()
+        (await open_connection(job.host, job.port, job)).close()
 
 
 async def _address(places: list[list[Any]]) -> tuple[str, str | None]:

@@ -23,6 +23,18 @@ LINGER = 5.0
 PROBE_TIMEOUT = 3.0  # for whatever holds the port to prove itself a store, or to let go
 
 
+async def open_connection(host: str, port: int, job: JobAddress) -> Connection:
+    """A store at this rank's own advertised address is looked for on this host first: NAT seldom leads back to it."""
+    if host != job.reach.advertise:
+        return await Connection.open(host, port, job.credentials)
+    with contextlib.suppress(ConnectionError):
+        return await Connection.open(host, port, job.credentials, via=LOOPBACK)
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(PROBE_TIMEOUT):
+            return await Connection.open(host, port, job.credentials)
+    raise TimeoutError(f"{show(host, port)} does not answer")
+
+
 class JobStore:
     """`store` stays the same object when the job moves to another server. Used on one loop."""
 
@@ -32,7 +44,7 @@ class JobStore:
         self._enlisted: Peer | None = None
         self.choosing = asyncio.Lock()  # groups that recover together choose their stores in turn
         self.jobs_store_id = self.store_id
-        self._server, self._credentials, self.reach = server, job.credentials, job.reach
+        self._server, self._job = server, job
         self._first_host, self._first_port = connection.remote_host, connection.address[1]
 
     @property
@@ -76,10 +88,10 @@ class JobStore:
     async def host_next(self, bind_host: str | None) -> None:
         """Start a new store here, and move to it. Cancelling stops it again."""
         try:
-            sock = self.reach.listen(bind_host)
+            sock = self._job.reach.listen(bind_host)
         except OSError as error:
             raise StoreError(f"cannot host the next store on {bind_host or 'all interfaces'}: {error}") from error
-        server = Server(sock, self._credentials)
+        server = Server(sock, self._job.credentials)
         try:
             await self._move(bind_host or LOOPBACK, server.port, server)
         except BaseException:
@@ -103,7 +115,7 @@ class JobStore:
 
     async def _move(self, host: str, port: int, server: Server | None) -> None:
         try:
-            connection = await Connection.open(host, port, self._credentials)
+            connection = await open_connection(host, port, self._job)
         except OSError as error:
             raise StoreError(f"cannot reach the next store at {show(host, port)}: {error}") from error
         self.client.switch_to(connection)
@@ -139,24 +151,22 @@ class StoreFinder:
         try:
             bind_host = await bind_address(job.host, one_host=job.one_host)
         except OSError as foreign:
-            forwarded = job.rank == 0 and job.host == job.reach.advertise
             try:
-                async with asyncio.timeout(PROBE_TIMEOUT if forwarded else None):
-                    return await self._connect(job.host, job.port)
+                return await self._connect(job.host, job.port)
             except OSError as error:
-                if forwarded:  # NAT seldom leads back to the host behind it
-                    return await self._host_or_share(None, LOOPBACK)
                 if job.rank != 0:
                     raise
+                if job.host == job.reach.advertise:
+                    return await self._host_or_share(None)
                 advice = (
                     f"if nothing hosts one there, set MASTER_ADDR to rank 0's host, {socket.gethostname()}, or "
                     "behind NAT give rank 0 that address as advertise= (AIOCOLL_ADVERTISE)"
                 )
                 raise OSError(f"{error}; and rank 0 cannot host it, because {foreign}: {advice}") from error
-        return await self._host_or_share(bind_host, job.host)
+        return await self._host_or_share(bind_host)
 
     async def _connect(self, host: str, port: int, server: Server | None = None) -> JobStore:
-        return JobStore(await Connection.open(host, port, self._job.credentials), server, self._job)
+        return JobStore(await open_connection(host, port, self._job), server, self._job)
 
     async def _host(self, host: str, sock: socket.socket) -> JobStore:
         server = Server(sock, self._job.credentials)
@@ -166,8 +176,8 @@ class StoreFinder:
             await server.close()
             raise
 
-    async def _host_or_share(self, bind_host: str | None, host: str) -> JobStore:
-        port = self._job.port
+    async def _host_or_share(self, bind_host: str | None) -> JobStore:
+        host, port = self._job.host, self._job.port
         cannot = f"rank {self._job.rank} cannot host the store at {show(host, port)}"
         deadline = asyncio.get_running_loop().time() + PROBE_TIMEOUT
         for pause in pauses():
@@ -205,14 +215,14 @@ class StoreFinder:
         except OSError:  # the agent's store is on another machine
             host, bind_host = socket.gethostname(), None
         if advertise := self._job.reach.advertise:
-            host, bind_host = LOOPBACK, None
+            host, bind_host = advertise, None
         try:
             sock = self._job.reach.listen(bind_host)
         except OSError as error:
             raise StoreError(f"rank 0 cannot host the store: {error}") from error
         found = await self._host(host, sock)
         try:
-            await agent.post(advertise or host, found.address[1], found.store_id)
+            await agent.post(*found.address, found.store_id)
         except BaseException:
             await found.close()
             raise

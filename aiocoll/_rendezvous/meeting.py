@@ -58,7 +58,7 @@ async def visit(job: JobAddress, timeout: float, listen: Listen) -> tuple[JobSto
     """Reach a running job's store as a newcomer, and return this process as a peer. Cancelling leaves nothing open."""
     job_store = await _Search(dataclasses.replace(job, rank=-1), timeout).reach()
     try:
-        bind_host = _bind_host(job_store)
+        bind_host = _bind_host(job_store, job)
         address = job.reach.advertise or bind_host or job_store.client.connection.hello.reached_at or LOOPBACK
         return job_store, listen(bind_host).replace(address=address, newcomer=True)
     except BaseException:
@@ -115,8 +115,8 @@ class _Search:
         )
 
 
-def _bind_host(job_store: JobStore) -> str | None:
-    if (interface := chosen_interface()) or job_store.reach.advertise:  # which may lead to any interface
+def _bind_host(job_store: JobStore, job: JobAddress) -> str | None:
+    if (interface := chosen_interface()) or job.reach.advertise:  # which may lead to any interface
         return interface
     connection = job_store.client.connection
     # On the store's own machine the way to it may be loopback, which says nothing of how other machines get here.
@@ -127,7 +127,7 @@ async def _exchange(job_store: JobStore, search: _Search, listen: Listen) -> lis
     """All the peers; None if the store went away first, as the last job's does when it closes."""
     client, job = job_store.client, search.job
     try:
-        bind_host = _bind_host(job_store)
+        bind_host = _bind_host(job_store, job)
         own = listen(bind_host).replace(id=job.rank, address=job.reach.advertise or bind_host or "")
     except Exception as error:
         with contextlib.suppress(StoreError, TimeoutError):

@@ -43,11 +43,14 @@ class Connection:
         self.channel = Channel(sock, self._on_frame, self._on_close, throttled=False)
 
     @classmethod
-    async def open(cls, host: str, port: int, credentials: Credentials) -> Self:
-        """Make one attempt; `OSError` means that another may succeed. Cancelling closes the socket."""
+    async def open(cls, host: str, port: int, credentials: Credentials, via: str | None = None) -> Self:
+        """Make one attempt; `OSError` means that another may succeed. Cancelling closes the socket.
+
+        `via` is dialled in place of `host`, which stays the name that others know it by.
+        """
         try:
             with contextlib.ExitStack() as on_failure:
-                sock = on_failure.enter_context(await dial((host, port), credentials, "store"))
+                sock = on_failure.enter_context(await dial((via or host, port), credentials, "store"))
                 connection = cls(sock, (host, port))
                 on_failure.callback(connection.close)
                 connection.hello = typed(await connection.request(["hello"], b"", DIAL_TIMEOUT), Hello)

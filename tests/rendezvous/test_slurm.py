@@ -51,6 +51,7 @@ async def test_srun_passes_the_variables_on_and_the_job_keeps_to_its_ports(tmp_p
         names.write_text("".join(f"{hosts.address(host)} {name}\n" for host, name in places.items()))
         configuration = CONFIGURATION.format(controller=controller, address=hosts.address(hosts.HUB), folder=tmp_path)
         (tmp_path / "slurm.conf").write_text(configuration)
+        (tmp_path / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1")  # which, unlike v2, needs none until it is used
         (tmp_path / "munge.key").write_bytes(os.urandom(128))
         env = os.environ | {"SLURM_CONF": str(tmp_path / "slurm.conf"), "AIOCOLL_PORTS": "41000-41001"}
         env |= {"MASTER_PORT": "29500"}

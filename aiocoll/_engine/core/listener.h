@@ -43,7 +43,7 @@ class Listener {
 
   // Frees the port at once.
   void close() {
-    std::lock_guard lock(mutex_);
+    std::scoped_lock lock(mutex_, python_mutex_);
     poller_->unwatch(socket_);
     for (Caller& caller : callers_) poller_->unwatch(caller.socket);
     callers_.clear();
@@ -56,7 +56,7 @@ class Listener {
 
   // Throws what accept(2) would fail with.
   Fd take() {
-    std::lock_guard lock(mutex_);
+    std::lock_guard lock(python_mutex_);
     if (for_python_.empty()) {
       eventfd_t rings;
       eventfd_read(bell_.get(), &rings);
@@ -73,28 +73,30 @@ class Listener {
     if (!socket_.open()) return news;
     const Seconds patience = crowded() ? kCrowdedPatience : kPatience;
     callers_.remove_if([&](Caller& caller) { return serve(caller, patience, news); });
-    for (size_t accepted = 0; accepted < kBatch && !crowded() && waiting(); ++accepted) {
+    for (const Seconds end = now() + kLongestTurn; now() < end && !crowded() && waiting();) {
       Caller caller{socket_.accept(), now()};
       if (!caller.socket.open()) break;
       if (!serve(caller, kPatience, news)) poller_->watch(callers_.emplace_back(std::move(caller)).socket, kKey);
     }
     if (!callers_.empty()) poller_->remind(callers_.front().since + kPatience);
-    shortage_ = 0;
-    if (!waiting()) return news;
-    const int error = socket_.error();
-    if (error == EMFILE || error == ENFILE || error == ENOMEM || error == ENOBUFS) {
-      news.shortage = shortage_ = error;
-      eventfd_write(bell_.get(), 1);
+    if (waiting()) {
+      const int error = socket_.error();
+      if (error == EMFILE || error == ENFILE || error == ENOMEM || error == ENOBUFS) news.shortage = error;
+      poller_->remind(now() + (news.shortage || crowded() ? kRetry : 0));
     }
-    poller_->remind(now() + (shortage_ || crowded() ? kRetry : 0));
+    std::lock_guard python_lock(python_mutex_);
+    if ((shortage_ = news.shortage)) eventfd_write(bell_.get(), 1);
     return news;
   }
 
  private:
   static constexpr Seconds kPatience = 30, kCrowdedPatience = 1, kRetry = 10e-3;
-  static constexpr size_t kBatch = 128;
+  static constexpr Seconds kLongestTurn = 2e-3;  // since each key exchange can take as long
 
-  bool crowded() const { return callers_.size() + for_python_.size() >= room_; }
+  bool crowded() {
+    std::lock_guard lock(python_mutex_);
+    return callers_.size() + for_python_.size() >= room_;
+  }
 
   // Accepting would not tell: Linux looks for a descriptor before it looks for a connection.
   bool waiting() const {
@@ -108,6 +110,7 @@ class Listener {
     const bool begun = caller.received || socket.tls();
     const std::optional<char> first = begun ? std::nullopt : socket.peek();
     if (first == pythons_byte_) {
+      std::lock_guard lock(python_mutex_);
       for_python_.push_back(poller_->unwatch(socket));
       eventfd_write(bell_.get(), 1);
       return true;
@@ -134,6 +137,7 @@ class Listener {
   Socket socket_;
   Fd bell_{checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd")};
   std::list<Caller> callers_;  // oldest first
+  std::mutex python_mutex_;    // for these two, so that Python never waits for a key exchange
   std::deque<Socket> for_python_;
   int shortage_ = 0;
 };
