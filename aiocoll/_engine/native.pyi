@@ -38,8 +38,8 @@ class TlsKey:
     def __init__(self, secret: bytes, /) -> None: ...
     def start(self, descriptor: int, dials: bool, /) -> Tls: ...
 
-def tcp_links(peers: dict[int, tuple[int, str]], /) -> Transports:
-    """For each: over how many connections this end spreads large messages, and their congestion control, or ""."""
+def tcp_links(peers: dict[int, tuple[int, str, int]], /) -> Transports:
+    """Each with the fields of `TcpSettings`, in tcp_link.h."""
 
 def shm_links(rank: int, pids: dict[int, int], /) -> Transports:
     """`pids` has every rank that shares memory with this one, and this one too."""

@@ -1,4 +1,4 @@
-"""Which algorithm runs a call, and in what segments: the one place for thresholds. All sizes here are in bytes.
+"""Which algorithm runs a call, and in what segments. All sizes here are in bytes.
 
 Each collective has a function of its own name, which program.py calls with the sizes and options that its row implies.
 Every rank must choose alike, so a choice may rest only on what all of them know. Calls that reduce count in elements of
@@ -63,13 +63,6 @@ PACKED_ARRAY = SMALLEST_SEGMENT  # the logarithmic algorithms for blocks pack th
 PACKED_HOSTS = 4  # with fewer hosts they save no messages
 BRUCK_HOSTS = 8  # Bruck's all-to-all also sends each block several times, so it wants more hosts
 BRUCK_BLOCK = 512  # and small blocks
-
-LONG_LINK = 1e-3  # seconds one way, from which TCP's window holds a sender back
-FLOWS = 4  # that a rank spreads its data over, to all its distant peers together
-
-SPIN = 200e-6  # seconds; longer than a sleeping peer takes to answer, or two ranks would keep waking each other
-CROWDED_SPIN = 100e-6  # spinning offers the core at each turn, so even here it is several times faster than sleeping
-THROTTLED_SPIN = 50e-6  # under a quota of less than a core a rank, spinning spends time that the program then lacks
 
 
 _TREES = {"direct": star, "binomial": binomial, "chain": chain}
@@ -288,26 +281,3 @@ def _pipelined(plan: Plan, hosts: Hosts, longest: int | None, segment: int, sent
     if longest is not None and longest <= segment:
         return schedule(plan, max(1, longest), 0)  # no larger than needed, since windows hold segments
     return schedule(plan, segment, 1 + in_flight(hosts.latency) // (sent * len(hosts)))
-
-
-def tcp_settings(latency: float, peers: int) -> tuple[int, str]:
-    """The connections to a peer that is this far, among so many on other hosts, and their congestion control.
-
-    CUBIC, the usual default, starts slowly again after each pause, and halves its rate for a lost packet.
-    BBR does neither.
-    """
-    if latency < LONG_LINK:
-        return 1, ""
-    return -(-int(__import__("os").environ.get("FL", FLOWS)) // peers), "bbr"
-
-
-def spin_time(ranks: int, cores: int, in_process: int, quota: float) -> float:
-    """How long to look for a peer's answer before sleeping.
-
-    It depends on the ranks on this machine and in this process, and on the cores that a CPU quota leaves each.
-    """
-    if in_process > 1:
-        return 0.0  # the peer cannot call while this rank holds the GIL
-    if quota < 1:
-        return THROTTLED_SPIN
-    return SPIN if ranks <= cores else CROWDED_SPIN

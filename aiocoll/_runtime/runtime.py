@@ -22,7 +22,7 @@ from .._engine import EventKind
 from .._model.spec import digest
 from .._net.credentials import Credentials
 from .._net.messages import pack
-from .._plans.tuning import spin_time, tcp_settings
+from .._plans.pacing import spin_time, tcp_settings
 from .._rendezvous import meeting
 from .._rendezvous.job_store import JobStore
 from .._rendezvous.join_queue import JoinQueue

@@ -12,7 +12,7 @@ import pytest
 from processes import finish, line, scripts
 
 import aiocoll
-from aiocoll._plans import tuning
+from aiocoll._plans import pacing
 
 needs_root = pytest.mark.skipif(not hosts.available(), reason="namespaces need root")
 
@@ -92,7 +92,7 @@ def under_one_core():
 async def test_ranks_that_share_a_quota_spin_less(under_one_core, port):
     async with scripts(SPIN, 2, port, wrap=under_one_core) as ranks:
         for rank in ranks:
-            assert 0 < float((await finish(rank)).split()[1]) < tuning.CROWDED_SPIN
+            assert 0 < float((await finish(rank)).split()[1]) < pacing.CROWDED_SPIN
 
 
 def test_the_launcher_gives_out_no_more_threads_than_its_quota(under_one_core, tmp_path, monkeypatch):

@@ -63,6 +63,8 @@ class TcpLink final : public Link {
     // If the kernel lacks it, or keeps it from this user, the host's own choice stays.
     const std::string& name = settings_.congestion;
     if (!name.empty()) setsockopt(given.socket.fd(), IPPROTO_TCP, TCP_CONGESTION, name.data(), name.size());
+    const int unsent = settings_.most_unsent;
+    if (unsent) setsockopt(given.socket.fd(), IPPROTO_TCP, TCP_NOTSENT_LOWAT, &unsent, sizeof unsent);
   }
 
   bool send(const Header& plain, const Region& region, bool) override {

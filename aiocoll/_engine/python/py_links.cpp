@@ -76,9 +76,10 @@ void bind_links(nb::module_& module) {
       .def("start",
            [](TlsKeyHandle& self, int socket, bool dials) { return TlsHandle{self.key->start(socket, dials)}; });
   nb::class_<TransportsHandle>(module, "Transports");
-  module.def("tcp_links", [](const std::map<int, std::tuple<size_t, std::string>>& peers) {
+  module.def("tcp_links", [](const std::map<int, std::tuple<size_t, std::string, int>>& peers) {
     std::map<int, TcpSettings> settings;
-    for (const auto& [peer, each] : peers) settings[peer] = {std::get<0>(each), std::get<1>(each)};
+    for (const auto& [peer, each] : peers)
+      settings[peer] = std::apply([](auto... values) { return TcpSettings{values...}; }, each);
     return TransportsHandle{std::make_shared<Transports>(tcp_links(settings))};
   });
   module.def("shm_links", [](int rank, const std::map<int, pid_t>& pids) {
