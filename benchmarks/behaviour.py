@@ -19,6 +19,7 @@ import numpy as np
 from compare import CONTENDERS, label, some_of
 from launching import LaunchError, launch
 
+from aiocoll import _engine
 from aiocoll._cli.arguments import bounded
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -46,6 +47,30 @@ def bfloat16(args: argparse.Namespace) -> Rows:
     for name in among(args, "aiocoll", "aiocoll-tcp"):
         for size, (wide, narrow) in zip(sizes, worst(args, ranks.dtypes, name, 2, sizes), strict=True):
             yield name, label(size), f"{size / wide / 1e9:.2f}", f"{size / narrow / 1e9:.2f}", f"{wide / narrow:.0%}"
+
+
+def encryption(args: argparse.Namespace) -> Rows:
+    yield "all_reduce on loopback, 2 ranks", "TCP, us", "TLS, us", "TLS, GB/s each way", "ratio"
+    sizes = [8, 64 * KIB, MIB, 16 * MIB]
+    rounds = [
+        [worst(args, ranks.dtypes, f"aiocoll-tcp{tls}", 2, sizes)[:, 0] for tls in ("", "-tls")] for _ in range(5)
+    ]
+    for size, plain, sealed in zip(sizes, *np.median(rounds, axis=0), strict=True):
+        yield (
+            label(size),
+            f"{plain * 1e6:,.0f}",
+            f"{sealed * 1e6:,.0f}",
+            f"{size / sealed / 1e9:.2f}",
+            f"{sealed / plain:.1f}",
+        )
+
+
+def codecs(_: argparse.Namespace) -> Rows:
+    yield "GB/s of float32, in the cache", "encode", "decode"
+    x = np.random.default_rng(0).normal(size=64 * KIB).astype("float32")
+    for codec, portably in itertools.product(("bfloat16", "blockwise int8"), (False, True)):
+        seconds = np.median([_engine.round_trip(codec, x.copy(), portably)[1:] for _ in range(500)], axis=0)
+        yield codec + ", without AVX2" * portably, *(f"{x.nbytes / each / 1e9:.1f}" for each in seconds)
 
 
 def lists(args: argparse.Namespace) -> Rows:
@@ -146,7 +171,23 @@ def groups(args: argparse.Namespace) -> Rows:
 
 SECTIONS = {
     section.__name__: section
-    for section in (bfloat16, lists, pending, lag, cpu, overlap, memory, startup, store, votes, groups, kill, timeout)
+    for section in (
+        bfloat16,
+        codecs,
+        encryption,
+        lists,
+        pending,
+        lag,
+        cpu,
+        overlap,
+        memory,
+        startup,
+        store,
+        votes,
+        groups,
+        kill,
+        timeout,
+    )
 }
 
 

@@ -74,7 +74,8 @@ async def enter(name: str) -> AsyncIterator[Contender]:
     if library == "aiocoll":
         import aiocoll
 
-        async with aiocoll.init(transport="tcp" if "tcp" in name else "auto") as group:
+        options = {"encrypt": True, "token": "benchmark"} if "tls" in name else {}
+        async with aiocoll.init(transport="tcp" if "tcp" in name else "auto", **options) as group:
             yield Contender(group.rank, group.size, lambda x, out: _aiocoll(group, x, out), awaited=True)
     elif library == "gloo":
         import torch.distributed as dist

@@ -1,7 +1,7 @@
 """Runs a coroutine function as the ranks of a job, started in the way that the contender's library needs.
 
-A contender is a library (aiocoll, gloo, mpi for Open MPI, mpich), then "-tcp" for no shared memory, or "-await" for
-a blocking library as asyncio code must call it: through asyncio.to_thread.
+A contender is a library (aiocoll, gloo, mpi for Open MPI, mpich), then "-tcp" for no shared memory, "-tcp-tls" for
+that with encryption, or "-await" for a blocking library as asyncio code must call it: through asyncio.to_thread.
 """
 
 import importlib

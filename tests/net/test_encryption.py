@@ -16,6 +16,7 @@ from relay import relayed_ranks
 import aiocoll
 from aiocoll import _engine
 from aiocoll._net import handshake
+from aiocoll._runtime import endpoint
 from aiocoll.testing import run_in_loop
 
 pytestmark = pytest.mark.skipif(not _engine.HAS_TLS, reason="aiocoll was built without OpenSSL")
@@ -160,6 +161,12 @@ async def test_a_server_with_a_certificate_in_place_of_the_token_gets_nothing(tm
         with pytest.raises(aiocoll.AuthError):
             await aiocoll.connect_store(*listener.getsockname(), "secret", encrypt=True)
         await impostor
+
+
+async def test_nccl_is_refused_between_machines_since_it_cannot_encrypt(encrypted, monkeypatch):
+    monkeypatch.setattr(endpoint, "machine_id", lambda: os.urandom(8).hex())
+    with pytest.raises(ValueError, match="NCCL would carry GPU arrays between its machines in the clear"):
+        await run_in_loop(lambda group: group.barrier(), 2, backend="nccl")
 
 
 ENTRANCES = [
