@@ -165,6 +165,7 @@ class Engine:
         peer_timeout: float,
         heartbeat: float,
         spin: float,
+        latency: float,
         /,
     ) -> Group:
         """`key` names the group on the wire. Takes over the transports.

@@ -113,7 +113,7 @@ class Runtime:
         greeting = pack(Greeting(min(neighbours), store.store_id if store.hosting else None, farthest))
         heartbeat = max(1.0, size / MOST_BEATS_A_SECOND, parent.heartbeat if parent else 0)
         heartbeat = min(heartbeat, view.peer_timeout / BEATS_PER_TIMEOUT)
-        timing = view.peer_timeout, heartbeat, _spin_time(view.peers[rank], view.peers)
+        timing = view.peer_timeout, heartbeat, _spin_time(view.peers[rank], view.peers), farthest
 
         def open_core(group: LocalGroup) -> _engine.Group:
             source = parent.core if parent else None

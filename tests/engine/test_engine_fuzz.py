@@ -13,6 +13,7 @@ from aiocoll import _engine
 from aiocoll._engine import Cause, EventKind, Presence
 from aiocoll._model import collectives
 from aiocoll._model.spec import Form, Spec
+from aiocoll._net.handshake import MAGIC
 from aiocoll._net.sockets import listen
 from aiocoll._plans.program import compile_call
 
@@ -55,8 +56,8 @@ def control_frame(rng):
         "heartbeat": call[:8],
         "status": status,
         "probe": call,
-        "link": bytes([rng.randrange(3)]),
-        "file": bytes([rng.randrange(3)]),
+        "link": bytes([rng.randrange(3), rng.choice([0, 0, 1, 255])]),
+        "file": bytes([rng.randrange(3), 0]),
         "link down": call[:4],
         "query": call + call[8:],
         "answer": rng.choice([status, b""]),
@@ -76,27 +77,27 @@ class Rig:
     def __init__(self):
         self.engine, self.events, listener = _engine.Engine(), _engine.EventQueue(), listen("127.0.0.1", 0)
         self.address = listener.getsockname()
-        self.engine.listen(listener)
+        self.listener = self.engine.listen(listener, None, MAGIC[0], 100)
 
     def open_group(self):
         (ours, self.control), self.key = socket.socketpair(), os.urandom(16)
-        links = [_engine.tcp_links([1])]
-        group = self.engine.open_group(
-            self.events, "group", GROUP, 0, None, [-1, (ours, self.key, None, False)], links, b"", 0.05, 1.0, 0.0
-        )
+        links = [_engine.tcp_links({1: (1, "", 0)})]
+        channels = [-1, (ours, self.key, None, False, None)]
+        group = self.engine.open_group(self.events, "group", GROUP, 0, None, channels, links, b"", 0.05, 1.0, 0, 0)
         self.control.recv(1)  # its greeting, so it knows the key
         return group
 
-    def dial(self, opening):
+    def dial(self, kind, key, purpose, data=b""):
         sock = socket.create_connection(self.address)
-        sock.sendall(opening)
+        sock.sendall(struct.pack("<B16sBB5xQQ", kind, key, purpose, 0, GROUP, 0) + data)
         return sock
 
 
 def data_message(rng):
     size = rng.choice(NUMBERS)
     total = rng.choice([size, size, 100, 2**40])
-    header = struct.pack("<QQQII32x", rng.randrange(3), rng.choice(SPECS).signature(), total, size, rng.randrange(6))
+    fields = rng.randrange(3), rng.choice(SPECS).signature(), total, size, rng.randrange(6)
+    header = struct.pack("<QQQIIB31x", *fields, rng.choice([0, 0, 0, 1, 255]))  # and the next strand
     return header + rng.randbytes(min(size, 200))
 
 
@@ -119,7 +120,7 @@ def test_garbage_from_a_peer_ends_calls_and_nothing_else(seed):
         for purpose in range(2):
             kind = rng.choice([0] * 9 + [rng.randrange(4)])
             data = damaged(rng, data_message) if rng.random() < 0.5 else b""
-            theirs.append(rig.dial(struct.pack("<16sQQQ", rig.key, kind, GROUP, purpose) + data))
+            theirs.append(rig.dial(kind, rig.key, purpose, data))
         guarded, pending = np.zeros((2, 300), "uint8"), 0
         arrays = (
             (None, guarded[0, 100:200]),
@@ -166,6 +167,6 @@ def test_a_fault_with_an_unknown_presence_loses_its_sender(presence, cause):
 def test_a_connection_without_the_key_gets_no_link():
     rig = Rig()
     group = rig.open_group()
-    with rig.control, rig.dial(struct.pack("<16sQQQ", bytes(16), 0, GROUP, 0)) as stranger:
+    with rig.control, rig.dial(0, bytes(16), 0) as stranger:
         assert stranger.makefile("rb").read() == b"\xff" * 8 and group.working()
     rig.engine.stop()

@@ -18,7 +18,7 @@ Group::Group(uint64_t id, std::shared_ptr<EventQueue> queue, GroupOptions option
       formation_(
           peers_, std::move(options.greeting), [this](Blobs all) { announce(Event::kGreeted, -1, 0, std::move(all)); },
           [this] { announce(Event::kFormed); }),
-      scheduler_(ops_, peers_, options.transports),
+      scheduler_(ops_, peers_, options.transports, options.latency),
       faults_(ops_, peers_, scheduler_, [this] { announce(Event::kBroken); }),
       detector_(
           peers_, scheduler_, faults_, options.peer_timeout, [this] { return advance_calls(); },

@@ -17,7 +17,8 @@ struct GroupOptions {
   std::vector<Transports> transports;
   std::string greeting;
   Seconds peer_timeout, heartbeat;
-  Seconds spin;  // how long to look for a peer's answer before sleeping
+  Seconds spin;     // how long to look for a peer's answer before sleeping
+  Seconds latency;  // to the farthest peer
   std::shared_ptr<Poller> poller;
 };
 

@@ -10,9 +10,10 @@ constexpr Seconds kAttemptTime = 1e-3;
 constexpr Seconds kFirstProbe = 5e-3, kSlowestProbe = 1;
 constexpr size_t kMostWaitsTold = 16;
 
-Scheduler::Scheduler(OpTable& ops, Peers& peers, std::vector<Transports>& transports)
+Scheduler::Scheduler(OpTable& ops, Peers& peers, std::vector<Transports>& transports, Seconds latency)
     : ops_(ops),
       peers_(peers),
+      usual_wait_(std::min(4 * latency, kSlowestProbe)),
       collective_links_(kCollectives, peers.size, transports, traffic_, peers.signals(kCollectives)),
       mail_links_(kMail, peers.size, transports, traffic_, peers.signals(kMail)),
       runner_(collective_links_),
@@ -122,12 +123,12 @@ void Scheduler::check_against_own(CallId call) const {
   if (own && own->label->signature != call.signature) throw Mismatch{call.seq};
 }
 
-void Scheduler::Stall::note(bool busy, bool moved) {
+void Scheduler::Stall::note(bool busy, bool moved, Seconds patience) {
   if (moved || !busy) {
     *this = {};
   } else if (since == kNever) {
     since = now();
-    next = since + kFirstProbe;
+    next = since + patience;
   }
 }
 
@@ -138,8 +139,8 @@ bool Scheduler::Stall::due(Seconds time) {
 }
 
 void Scheduler::note_stalls(bool collectives_moved, bool mail_moved) {
-  collective_stall_.note(runner_.running(), collectives_moved);
-  mail_stall_.note(mailbox_.busy(), mail_moved);
+  collective_stall_.note(runner_.running(), collectives_moved, kFirstProbe + usual_wait_);
+  mail_stall_.note(mailbox_.busy(), mail_moved, kFirstProbe);
 }
 
 Seconds Scheduler::next_stall_check() {

@@ -14,7 +14,7 @@ namespace aiocoll {
 
 class Scheduler {
  public:
-  Scheduler(OpTable& ops, Peers& peers, std::vector<Transports>& transports);
+  Scheduler(OpTable& ops, Peers& peers, std::vector<Transports>& transports, Seconds latency);
 
   void add(Op& op);
   // The caller runs its own op for a bounded time, which for a small one is usually enough.
@@ -59,7 +59,7 @@ class Scheduler {
   // Slows the checks on work that has stopped moving.
   struct Stall {
     Seconds since = kNever, next = kNever;
-    void note(bool busy, bool moved);
+    void note(bool busy, bool moved, Seconds patience);
     bool due(Seconds time);
   };
   Op* next_collective() const;
@@ -68,6 +68,7 @@ class Scheduler {
 
   OpTable& ops_;
   Peers& peers_;
+  const Seconds usual_wait_;  // on a long link, a call that waits two round trips has not stalled
   TrafficByTransport traffic_;
   Links collective_links_, mail_links_;
   Runner runner_;

@@ -203,14 +203,15 @@ int64_t start(GroupHandle& self, const CallHandle& call, nb::handle in, nb::hand
 // A channel is given as a rank of `parent`, whose channel it shares, or as a NewChannel.
 GroupHandle open_group(EngineHandle& self, QueueHandle& queue, nb::handle entry, uint64_t key, int rank,
                        GroupHandle* parent, nb::list channels, const std::vector<TransportsHandle>& transports,
-                       nb::bytes greeting, Seconds peer_timeout, Seconds heartbeat, Seconds spin) {
-  GroupOptions options{key, rank, {}, {}, from_python(greeting), peer_timeout, heartbeat, spin, self.engine->poller};
+                       nb::bytes greeting, Seconds peer_timeout, Seconds heartbeat, Seconds spin, Seconds latency) {
+  const auto& poller = self.engine->poller;
+  GroupOptions options{key, rank, {}, {}, from_python(greeting), peer_timeout, heartbeat, spin, latency, poller};
   const auto inherited = parent ? parent->group->channels() : options.channels;
   for (nb::handle each : channels) {
     std::shared_ptr<Channel>& channel = options.channels.emplace_back();
     if (options.channels.size() == size_t(rank) + 1) continue;
     channel = nb::isinstance<nb::int_>(each) ? inherited.at(nb::cast<size_t>(each))
-                                             : std::make_shared<Channel>(++last_id, options.poller, read_channel(each));
+                                             : std::make_shared<Channel>(++last_id, poller, read_channel(each));
     if (!channel) throw std::runtime_error("the group is closed");
   }
   for (const TransportsHandle& each : transports) options.transports.push_back(std::move(*each.transports));
@@ -337,7 +338,7 @@ NB_MODULE(native, module) {
       .def(nb::init())
       .def("listen", aiocoll::listen, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("open_group", open_group, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(),
-           nb::arg(), nb::arg(), nb::arg(), nb::arg())
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
       .def("stop", [](EngineHandle& self) { self.engine->stop(); });
 
   nb::class_<GroupHandle>(module, "Group")
