@@ -15,6 +15,7 @@ from aiocoll._model import collectives
 from aiocoll._model.spec import Form, Spec
 from aiocoll._net.handshake import MAGIC
 from aiocoll._net.sockets import listen
+from aiocoll._net.stream import Stream
 from aiocoll._plans.program import compile_call
 
 FORM = (Form("uint8", 1, (100,)),)
@@ -82,7 +83,7 @@ class Rig:
     def open_group(self):
         (ours, self.control), self.key = socket.socketpair(), os.urandom(16)
         links = [_engine.tcp_links({1: (1, "", 0)})]
-        channels = [-1, (ours, self.key, None, False, None)]
+        channels = [-1, (Stream(fileno=ours.detach()), self.key, None, False, None)]
         group = self.engine.open_group(self.events, "group", GROUP, 0, None, channels, links, b"", 0.05, 1.0, 0, 0)
         self.control.recv(1)  # its greeting, so it knows the key
         return group
