@@ -52,6 +52,21 @@ def test_int8_neither_overflows_nor_makes_nan_at_the_ends_of_float32():
     np.testing.assert_allclose(through(INT8, [1e-45, 0, -1e-40]), [1e-45, 0, -1e-40], atol=1e-42)
 
 
+def test_int8_never_rounds_a_blocks_largest_float16_up():
+    x = np.arange(0x7C00, dtype="uint16").view("float16")
+    np.testing.assert_array_equal(through(INT8, np.repeat(x, BLOCK))[::BLOCK], x)
+
+
+@pytest.mark.parametrize("hosts", ["ab", "aabb", "abcde"])
+async def test_an_average_of_values_clamped_to_float16_stays_finite(hosts, place):
+    async def rank(group):
+        for length in 3, 500_000:
+            assert (await group.all_reduce(np.full(length, 65504, "float16"), "avg", compress="int8") == 65504).all()
+
+    place(hosts)
+    await run_in_loop(rank, len(hosts))
+
+
 def inputs(rank, length, dtype):
     return (np.random.default_rng(rank).normal(size=length) * np.geomspace(1e-2, 10, length)).astype(dtype)
 

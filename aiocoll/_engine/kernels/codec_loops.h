@@ -33,25 +33,29 @@ void cast(char* __restrict to, const char* __restrict from, size_t count) {
   for (size_t i = 0; i < count; ++i) store(to + i * sizeof(To), static_cast<To>(load<From>(from + i * sizeof(From))));
 }
 
-// A block is two scales, as bfloat16, and then a sign and a 7-bit code for each element. The coarse scale is the
-// block's largest magnitude. The fine one is the largest that the coarse would round to zero, so an outlier does not
-// wipe out its neighbours. Word j holds the codes of elements j, 16 + j, 32 + j and 48 + j, which needs no shuffle.
+// A block is two scales, and then a sign and a 7-bit code for each element. The coarse scale is the block's largest
+// magnitude. The fine one is the largest that the coarse would round to zero, so an outlier does not wipe out its
+// neighbours. Word j holds the codes of elements j, 16 + j, 32 + j and 48 + j, which needs no shuffle.
 struct Int8 {
   using Ints = int32_t __attribute__((vector_size(kVector)));
   static constexpr int kFineSteps = 15, kCoarseSteps = 110;  // codes 0 to 15, and 16 to 125
   static constexpr int kInfinity = 126, kNan = 127;
   static constexpr int32_t kInfinityBits = 0x7f800000;
+  // The scales are float32 without the sign and so many low bits. The coarse one holds any float16 exactly, which
+  // could overflow if it were rounded up.
+  static constexpr int kCoarseCut = 12, kFineCut = 18;
   static constexpr size_t kScales = 4, kBytes = kScales + kInt8Block, kVectors = kInt8Block / kLanes;
 
   static size_t size(size_t count) { return (count + kInt8Block - 1) / kInt8Block * kBytes; }
 
   static Floats steps_of(Ints is_fine) { return is_fine ? Floats{} + kFineSteps : Floats{} + kCoarseSteps; }
 
-  // The bits of a bfloat16 that no lane exceeds, or of the largest there is. Magnitudes order as their bits do.
-  static int32_t ceiling(Ints magnitudes) {
+  // The bits of a scale that no lane exceeds, or of the largest there is. Magnitudes order as their bits do.
+  static int32_t ceiling(Ints magnitudes, int cut) {
+    const int32_t unit = 1 << cut, largest = kInfinityBits - unit;
     int32_t most = 0;
     for (size_t lane = 0; lane < kLanes; ++lane) most = magnitudes[lane] > most ? magnitudes[lane] : most;
-    return most > 0x7f7f0000 ? 0x7f7f0000 : (most + 0xffff) & ~0xffff;
+    return most > largest ? largest : (most + unit - 1) & -unit;
   }
 
   static void encode_block(char* to, const char* floats) {
@@ -61,14 +65,14 @@ struct Int8 {
       finite[i] = magnitude & (magnitude < kInfinityBits);
       most = finite[i] > most ? finite[i] : most;
     }
-    const int32_t coarse = ceiling(most);
+    const int32_t coarse = ceiling(most, kCoarseCut);
     const Ints least_coarse = (Ints)((Floats)(Ints{} + coarse) / (2.0f * kCoarseSteps)) + 1;
     for (const Ints& magnitude : finite) {
       const Ints if_fine = magnitude & (magnitude < least_coarse);
       most_fine = if_fine > most_fine ? if_fine : most_fine;
     }
-    const int32_t fine = ceiling(most_fine);
-    store<uint32_t>(to, coarse | fine >> 16);
+    const int32_t fine = ceiling(most_fine, kFineCut);
+    store<uint32_t>(to, uint32_t(coarse) << 1 | fine >> kFineCut);
 
     const Ints fine_divisor = Ints{} + (fine ? fine : kInfinityBits);
     for (size_t word = 0; word < kVectors / 4; ++word) {
@@ -89,7 +93,8 @@ struct Int8 {
 
   static void decode_block(char* floats, const char* from) {
     const Words scales = Words{} + load<uint32_t>(from);
-    const Floats coarse = (Floats)(scales & 0xffff0000), fine = (Floats)(scales << 16);
+    const Floats coarse = (Floats)(scales >> (kCoarseCut + 1) << kCoarseCut);
+    const Floats fine = (Floats)(scales << (kFineCut + 1) >> 1);
     for (size_t word = 0; word < kVectors / 4; ++word) {
       Words codes = load<Words>(from + kScales + word * kVector);
       for (size_t byte = 0; byte < 4; ++byte, codes >>= 8) {
