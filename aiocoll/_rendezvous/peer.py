@@ -61,6 +61,13 @@ def check_compatible(peers: Sequence[Peer]) -> None:
             )
 
 
+def check_encryption(roster: Sequence[Peer], encrypts: bool) -> None:
+    """For one who comes to a running job. A launcher's store serves both kinds, so reaching it has proved nothing."""
+    if any(peer.encrypts != encrypts and not peer.waiting for peer in roster):
+        how = "does not encrypt, and this process does" if encrypts else "encrypts, and this process does not"
+        raise AuthError(f"the job {how}. {SAME_ENCRYPTION}")
+
+
 async def read_roster(client: StoreClient, waiting_only: bool = False) -> list[Peer]:
     """The peers that are connected to the store, oldest first."""
     peers = []

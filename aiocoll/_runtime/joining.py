@@ -20,7 +20,7 @@ from .._net.reach import ADVICE
 from .._net.sockets import is_shortage, knock, ready
 from .._rendezvous.job_store import ANSWER_PATIENCE
 from .._rendezvous.launchers import JobAddress
-from .._rendezvous.peer import Peer
+from .._rendezvous.peer import Peer, check_encryption, read_roster
 from ..errors import AuthError, InitTimeoutError, StoreError
 from .endpoint import MAX_MESSAGE, request
 from .forming import form, is_own_failure
@@ -141,6 +141,8 @@ async def join(runtime: Runtime, job: JobAddress) -> LocalGroup:
     peer = await runtime.visit(job)
     try:
         async with asyncio.timeout(finite(timeout)):
+            with contextlib.suppress(StoreError):
+                check_encryption(await read_roster(runtime.job_store.client), peer.encrypts)
             await enlist(peer.replace(waiting=True))
             while not admitted.done():
                 if runtime.job_store.client.closed and not busy.locked():  # a survivor may host the next

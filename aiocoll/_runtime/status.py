@@ -13,7 +13,7 @@ from .._engine import HAS_TLS
 from .._net.addresses import is_loopback, show
 from .._net.credentials import Credentials
 from .._net.messages import recv_message, send_message
-from .._rendezvous.peer import Peer, read_roster
+from .._rendezvous.peer import Peer, check_encryption, read_roster
 from .._store.client import Connection, StoreClient
 from ..errors import AuthError, StoreError
 from .endpoint import MAX_MESSAGE, request
@@ -95,6 +95,8 @@ async def inquire(
 ) -> tuple[list[GroupReport], list[Peer]]:
     """The groups of the job at this store, and the peers that are in none or did not answer."""
     peers = await _peers_at(host, port, credentials, timeout)
+    if credentials.encrypt:
+        check_encryption(peers, True)
     reports: dict[str, GroupReport] = {}
     seen: set[str] = set()  # not by host and pid, which containers share
     encrypting = replace(credentials, encrypt=HAS_TLS)  # a launcher's store need not be

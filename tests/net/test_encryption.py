@@ -16,7 +16,11 @@ from relay import relayed_ranks
 import aiocoll
 from aiocoll import _engine
 from aiocoll._net import handshake
+from aiocoll._net.credentials import Credentials
+from aiocoll._net.sockets import listen
 from aiocoll._runtime import endpoint
+from aiocoll._runtime.status import inquire
+from aiocoll._store.server import Server
 from aiocoll.testing import run_in_loop
 
 pytestmark = pytest.mark.skipif(not _engine.HAS_TLS, reason="aiocoll was built without OpenSSL")
@@ -207,6 +211,22 @@ async def main(rank):
 aiocoll.run(main(int(os.environ["RANK"])))
 """)
     assert subprocess.check_output([sys.executable, "-m", "aiocoll", "run", "-n2", script], text=True).count(said) == 2
+
+
+@pytest.mark.parametrize("job_encrypts", [False, True])
+async def test_a_newcomer_or_an_inquirer_that_differs_is_told_so_behind_a_launchers_store(job_encrypts, plain):
+    server = Server(listen("127.0.0.1", 0), Credentials("secret", tolerant=True))
+    address = f"tcp://127.0.0.1:{server.port}"
+    async with aiocoll.init(address, rank=0, world_size=1, token="secret", encrypt=job_encrypts):
+        with pytest.raises(aiocoll.AuthError, match=r"the job .*encrypt.*this process does"):
+            await aiocoll.join(address, token="secret", encrypt=not job_encrypts)
+        asking = inquire("127.0.0.1", server.port, Credentials("secret", not job_encrypts), 30)
+        if job_encrypts:
+            assert (await asking)[0][0].answered == {0}
+        else:
+            with pytest.raises(aiocoll.AuthError, match="the job does not encrypt"):
+                await asking
+    await server.close()
 
 
 def test_a_command_names_a_bad_variable_without_a_traceback(plain):
