@@ -67,7 +67,7 @@ def _setting(value: object, name: str) -> tuple[object, str]:
 def _ports(value: object, name: str) -> range | None:
     if value is None:
         return None
-    wanted = f'{name} must be a range of ports, such as "41000-41100", or a single one'
+    wanted = f'{name} must be a range of ports, such as "29600-29700", or a single one'
     if isinstance(value, str):
         if not (match := _RANGE.fullmatch(value.strip())):
             raise ValueError(f"{wanted}; got {value!r}")

@@ -54,7 +54,7 @@ class Notices:
 
         async def start(places: list[list[Any]]) -> Server:
             reach = self.job.reach
-            host, bind_host = (reach.advertise, None) if reach.advertise else await _address(places)
+            host, bind_host = (reach.advertise, chosen_interface()) if reach.advertise else await _address(places)
             server = Server(reach.listen(bind_host), self.job.credentials)
             self.job = dataclasses.replace(self.job, host=host, port=server.port)
             return server

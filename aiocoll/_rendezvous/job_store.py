@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import msgspec
 
 from .._net.addresses import LOOPBACK, bind_address, is_loopback, show
+from .._net.reach import chosen_interface
 from .._net.sockets import listen, pauses
 from .._store.client import Connection, StoreClient
 from .._store.server import Server
@@ -28,7 +29,7 @@ async def open_connection(host: str, port: int, job: JobAddress) -> Connection:
     if host != job.reach.advertise:
         return await Connection.open(host, port, job.credentials)
     with contextlib.suppress(ConnectionError):
-        return await Connection.open(host, port, job.credentials, via=LOOPBACK)
+        return await Connection.open(host, port, job.credentials, via=chosen_interface() or LOOPBACK)
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(PROBE_TIMEOUT):
             return await Connection.open(host, port, job.credentials)
@@ -157,7 +158,7 @@ class StoreFinder:
                 if job.rank != 0:
                     raise
                 if job.host == job.reach.advertise:
-                    return await self._host_or_share(None)
+                    return await self._host_or_share(chosen_interface())
                 advice = (
                     f"if nothing hosts one there, set MASTER_ADDR to rank 0's host, {socket.gethostname()}, or "
                     "behind NAT give rank 0 that address as advertise= (AIOCOLL_ADVERTISE)"
@@ -215,7 +216,7 @@ class StoreFinder:
         except OSError:  # the agent's store is on another machine
             host, bind_host = socket.gethostname(), None
         if advertise := self._job.reach.advertise:
-            host, bind_host = advertise, None
+            host, bind_host = advertise, chosen_interface()
         try:
             sock = self._job.reach.listen(bind_host)
         except OSError as error:

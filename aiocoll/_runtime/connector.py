@@ -5,6 +5,7 @@ On one host that is a unix socket, over which the engines later pass shared memo
 
 import asyncio
 import contextlib
+import errno
 import os
 import socket
 import time
@@ -97,7 +98,8 @@ class Connector(contextlib.ExitStack):
                 raise
             who = printable(f"host {other.host}, pid {other.pid}")
             where = f"rank {self._rank} cannot connect to rank {peer} at {self.address(peer)} ({who})"
-            advice = f" That rank may have died. {ADVICE}"
+            other_cause = "" if dials else f", or given up on reaching this one at {self.address(self._rank)}"
+            advice = f" That rank may have died{other_cause}. {ADVICE}"
             loss = PeerLostError(f"{where}: {error}.{advice * (not isinstance(error, TurnedAwayError))}", [peer])
             loss.__cause__ = error
             return loss
@@ -109,7 +111,8 @@ class Connector(contextlib.ExitStack):
         return None
 
     async def _dial(self, peer: int) -> tuple[socket.socket, bytes]:
-        other, opening = self._peers[peer], ChannelRequest(self._group, self._rank, os.urandom(KEY_SIZE))
+        other = self._peers[peer]
+        opening = ChannelRequest(self._group, self._rank, other.local_name, os.urandom(KEY_SIZE))
         near = self._peers[self._rank].may_share_memory(other)
         turned_away = None
         while True:
@@ -135,7 +138,8 @@ class Connector(contextlib.ExitStack):
     async def _request(self, address: tuple[str, int] | str, opening: ChannelRequest) -> tuple[socket.socket, bytes]:
         sock = await request(address, self._credentials, opening)
         try:
-            await recv_exactly(sock, len(KEPT))
+            if await recv_exactly(sock, len(KEPT)) != KEPT:
+                raise OSError(errno.EHOSTUNREACH, "that address leads to another process")
         except BaseException:
             sock.close()
             raise

@@ -23,7 +23,7 @@ from .._rendezvous.peer import Peer
 SERVICE = "rank"
 MAX_MESSAGE = 16 << 20
 KEY_SIZE = 16
-KEPT = b"k"  # answers a ChannelRequest
+KEPT, MISDIRECTED = b"k", b"m"  # the answers to a ChannelRequest
 _MAX_OPENING = 1024
 _CHECK_EVERY = 0.5
 
@@ -33,6 +33,7 @@ Handler: TypeAlias = Callable[[socket.socket], Coroutine[Any, Any, None]]
 class ChannelRequest(NamedTuple):
     group: str
     rank: int  # that dials
+    callee: str  # the local name of the peer that it means, since all ranks hold the same token
     key: bytes  # by which the two engines will know each other's connections
 
 
@@ -55,6 +56,7 @@ class Endpoint:
     def __init__(self, credentials: Credentials, engine: _engine.Engine, shared_memory: bool, patience: float) -> None:
         self._engine = engine
         self._handlers: dict[str, Handler] = {}
+        self._name = ""
         self.bind_host: str | None = None
         self._credentials, self._shared_memory, self._patience = credentials, shared_memory, patience
         self._acceptors: list[Acceptor] = []
@@ -68,9 +70,9 @@ class Endpoint:
     def open(self, reach: Reach, bind_host: str | None, peer_timeout: float) -> Peer:
         """Listen, and describe this process."""
         self.close()
-        self.bind_host = bind_host
+        self.bind_host, self._name = bind_host, f"aiocoll-{secrets.token_hex(12)}"
         with reach.listen(bind_host) as tcp:
-            port, name = tcp.getsockname()[1], f"aiocoll-{secrets.token_hex(12)}"
+            port = tcp.getsockname()[1]
             self._acceptors.append(
                 Acceptor(tcp, self._credentials, SERVICE, self._serve, self._fail_awaited, self._engine)
             )
@@ -83,7 +85,7 @@ class Endpoint:
                     raise
                 no_shared_memory = os.strerror(error.errno or 0)
             self._acceptors.append(
-                Acceptor(listen_local(name), self._credentials, SERVICE, self._serve, self._fail_awaited)
+                Acceptor(listen_local(self._name), self._credentials, SERVICE, self._serve, self._fail_awaited)
             )
             # Only a hint of who can share memory: reaching the abstract name is the proof.
             neighbourhood = f"{machine_id()}/{os.stat('/proc/thread-self/ns/net').st_ino}/{os.geteuid()}"
@@ -92,7 +94,7 @@ class Endpoint:
             pid=os.getpid(),
             process=process_id(),
             port=port,
-            local_name=name,
+            local_name=self._name,
             neighbourhood=neighbourhood,
             machine=machine_id(),
             cores=f"{sum(1 << core for core in os.sched_getaffinity(0)):x}",
@@ -170,7 +172,9 @@ class Endpoint:
             async with asyncio.timeout(HANDSHAKE_TIMEOUT):
                 opening = await recv_message(sock, _MAX_OPENING, ChannelRequest | str)
             match opening:
-                case ChannelRequest(group, peer, key) if self._acceptors and len(key) == KEY_SIZE:
+                case ChannelRequest(callee=callee) if callee != self._name:
+                    sock.send(MISDIRECTED, socket.MSG_NOSIGNAL)
+                case ChannelRequest(group, peer, _, key) if self._acceptors and len(key) == KEY_SIZE:
                     kept = self._keep(sock, group, peer, key)
                 case str(name) if name in self._handlers:
                     await self._handlers[name](sock)

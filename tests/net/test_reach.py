@@ -6,6 +6,7 @@ import pytest
 from control_support import reserve_port
 
 import aiocoll
+from aiocoll._net import addresses, handshake
 from aiocoll._net.reach import find_reach
 from aiocoll.testing import ranks
 
@@ -75,3 +76,27 @@ async def test_an_interface_that_the_host_lacks_points_to_advertise(monkeypatch)
     with pytest.raises(ValueError, match=r"not an address of this machine.*advertise="):
         async with ranks(1):
             pass
+
+
+async def test_crossed_ports_are_an_error_and_do_not_swap_two_ranks(port, monkeypatch):
+    with reserve_port() as one, reserve_port() as two:
+        first, second = one.getsockname()[1], two.getsockname()[1]
+        crossed, connect = {first: second, second: first}, handshake.connect
+        monkeypatch.setattr(handshake, "connect", lambda to: connect((to[0], crossed.get(to[1], to[1]))))
+        inits = (
+            aiocoll.init(f"tcp://127.0.0.1:{port}", rank=rank, world_size=3, transport="tcp", ports=ports)
+            for rank, ports in enumerate([None, first, second])
+        )
+        errors = await asyncio.gather(*inits, return_exceptions=True)
+    assert all(isinstance(error, aiocoll.PeerLostError) for error in errors)
+    assert "leads to another process" in str(errors[0]) and "advertise=" in str(errors[0])
+    assert f"given up on reaching this one at 127.0.0.1:{first}" in str(errors[1])
+
+
+async def test_a_store_behind_nat_keeps_to_the_chosen_interface(port, monkeypatch):
+    monkeypatch.setenv("AIOCOLL_INTERFACE", "127.0.0.2")
+    monkeypatch.setattr(addresses, "_is_ours", lambda address: address == "127.0.0.2")
+    async with aiocoll.init(f"tcp://127.0.0.3:{port}", rank=0, world_size=1, advertise="127.0.0.3"):
+        socket.create_connection(("127.0.0.2", port)).close()
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(("127.0.0.1", port))
