@@ -53,6 +53,7 @@ DIRECT_READS = 128 * KIB  # on one host, one rank reduces whole arrays until the
 DOUBLING_ARRAY = 64 * KIB  # recursive doubling up to this size,
 RING_BLOCK = 8 * KIB  # and beyond it until a ring would have blocks this large
 CHAIN_PER_HOST = 128 * KIB  # a chain takes a segment's time for each host to fill, which a smaller array cannot repay
+RELAY_WASTE = 1.2  # relays' flows of unequal rates share each link, and fill it less well than a chain's one flow
 LANES_HOST = 3  # with fewer ranks on a host, passing a lane on to the root costs what sharing the work saves
 
 # The route of a compressed call sways its bits, so that is chosen as if for this latency, and not for the measured one.
@@ -227,7 +228,7 @@ def _rooted(hosts: Hosts, size: int) -> dict[str, Cost]:
     costs = {"direct": Cost(1, h - 1, size * (h - 1))}
     if h == 1:
         return costs
-    costs |= {"relayed": Cost(2, 2 * (h - 1), size)} if size else {}
+    costs |= {"relayed": Cost(2, 2 * (h - 1), RELAY_WASTE * size)} if size else {}
     if size >= CHAIN_PER_HOST * h:
         return {"chain": Cost(h - 1, h - 1, size), **costs}
     return {"binomial": Cost(rounds, rounds, rounds * size), **costs}

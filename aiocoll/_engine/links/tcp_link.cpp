@@ -39,6 +39,8 @@ class TcpTransport final : public Transport {
     if (buffer.data()) pool_.push_back(std::move(buffer));
   }
 
+  int last_sent_on = -1;  // the socket of the latest whole message
+
  private:
   std::vector<Bytes> pool_;
 };
@@ -63,14 +65,13 @@ class TcpLink final : public Link {
     // If the kernel lacks it, or keeps it from this user, the host's own choice stays.
     const std::string& name = settings_.congestion;
     if (!name.empty()) setsockopt(given.socket.fd(), IPPROTO_TCP, TCP_CONGESTION, name.data(), name.size());
-    const int unsent = settings_.most_unsent;
-    if (unsent) setsockopt(given.socket.fd(), IPPROTO_TCP, TCP_NOTSENT_LOWAT, &unsent, sizeof unsent);
   }
 
   bool send(const Header& plain, const Region& region, bool) override {
     if (!next_out_) next_out_ = plain.total < kSmallestSpread ? out_ : next_strand();
     Socket& socket = strands_[out_].socket;
     if (!socket.open()) return false;
+    if (settings_.most_unsent && !sent_) bound_unsent(strands_[out_]);
     const Framed header{plain, *next_out_, {}};
     if (!region.data && region.size && !outgoing_.data()) region.read(transport_.stage(outgoing_, region.size));
     const std::span head(reinterpret_cast<const char*>(&header), sizeof header);
@@ -79,6 +80,7 @@ class TcpLink final : public Link {
                                          : socket.send(payload.subspan(sent_ - head.size())));
     if (sent_ < sizeof header + region.size) return false;
     sent_ = 0;
+    transport_.last_sent_on = socket.fd();
     out_ = *std::exchange(next_out_, std::nullopt);
     transport_.give_back(outgoing_);
     return true;
@@ -144,6 +146,7 @@ class TcpLink final : public Link {
   struct Strand {
     Socket socket = Socket();
     bool asked_for = false;
+    int most_unsent = 0;
   };
 
   Strand& strand(size_t number) {
@@ -154,6 +157,13 @@ class TcpLink final : public Link {
 
   void open(uint8_t number) {
     if (!std::exchange(strand(number).asked_for, true)) transport_.signals().introduce(peer_, number, nullptr);
+  }
+
+  // Only while flows take turns. A lone one would run dry at times, which keeps BBR from learning the link's rate.
+  void bound_unsent(Strand& strand) {
+    const int fd = strand.socket.fd(), most = transport_.last_sent_on == fd ? 0 : settings_.most_unsent;
+    if (std::exchange(strand.most_unsent, most) != most)
+      setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &most, sizeof most);
   }
 
   // It never waits for one to connect.
