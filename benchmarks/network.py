@@ -66,7 +66,7 @@ def read_arguments() -> argparse.Namespace:
     parser.add_argument("-n", dest="hosts", type=int, default=4)
     parser.add_argument("--call", choices=BUSIEST_LINK, default="all_reduce")
     parser.add_argument("--sizes", type=int, nargs="+", default=list(TARGETS), help="bytes in the whole array")
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--repeats", type=int, default=11, help="too few, and TCP's pauses sway the median")
     parser.add_argument("--mbit", type=float, default=200)
     parser.add_argument("--rtt-ms", type=float, default=40)
     parser.add_argument("--mtu", type=int, default=9000)
