@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import sys
 
 import numpy as np
@@ -57,7 +58,8 @@ async def test_ranks_that_only_sent_learn_of_it_at_the_next_call(transport):
 async def test_two_roots_break_the_group_even_if_no_call_follows(transport):
     async with ranks(2, transport=transport) as groups:
         for group in groups:
-            await group.broadcast(ones(3), group.rank)
+            with contextlib.suppress(aiocoll.MismatchError):  # if it waits for a link, it may find out at once
+                await group.broadcast(ones(3), group.rank)
         assert isinstance(await groups[0].wait_broken(), aiocoll.MismatchError)
 
 
