@@ -46,10 +46,15 @@ async def test_calls_that_differ_are_a_mismatch_without_a_timeout(case, size, tr
             assert len(set(error.calls.values())) == 2 and all(call in str(error) for call in error.calls.values())
 
 
+async def broadcast_from_each(groups):
+    for group in groups:
+        with contextlib.suppress(aiocoll.MismatchError):  # if it waits for a link, it may find out at once
+            await group.broadcast(ones(3), group.rank)
+
+
 async def test_ranks_that_only_sent_learn_of_it_at_the_next_call(transport):
     async with ranks(2, transport=transport) as groups:
-        for group in groups:
-            await group.broadcast(ones(3), group.rank)
+        await broadcast_from_each(groups)
         for error in await asyncio.gather(*(group.barrier() for group in groups), return_exceptions=True):
             assert isinstance(error, aiocoll.MismatchError) and error.seq == 1
             assert error.calls == {0: "broadcast(float32[3], root=0)", 1: "broadcast(float32[3], root=1)"}
@@ -57,9 +62,7 @@ async def test_ranks_that_only_sent_learn_of_it_at_the_next_call(transport):
 
 async def test_two_roots_break_the_group_even_if_no_call_follows(transport):
     async with ranks(2, transport=transport) as groups:
-        for group in groups:
-            with contextlib.suppress(aiocoll.MismatchError):  # if it waits for a link, it may find out at once
-                await group.broadcast(ones(3), group.rank)
+        await broadcast_from_each(groups)
         assert isinstance(await groups[0].wait_broken(), aiocoll.MismatchError)
 
 
