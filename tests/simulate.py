@@ -10,6 +10,7 @@ A failure prints its events and its seed, and the status is then 1.
 import argparse
 import collections
 import concurrent.futures
+import functools
 import sys
 
 from membership.simulator.checks import Violation
@@ -32,21 +33,23 @@ def main():
     parser.add_argument("--schedules", type=int, default=1000)
     parser.add_argument("--first", type=int, default=0, help="the first schedule's seed")
     parser.add_argument("--events", action="store_true", help="print the first schedule's events, even if it passes")
+    parser.add_argument("--workers", action="store_true", help="half of the ranks do not vote, and some resign")
     parser.add_argument("--costs", action="store_true", help="print what each call sends, instead")
     options = parser.parse_args()
     if options.costs:
         return print_costs()
     seeds, seen = range(options.first, options.first + options.schedules), collections.Counter()
+    batches = (seeds[at : at + BATCH] for at in range(0, len(seeds), BATCH))
     with concurrent.futures.ProcessPoolExecutor() as pool:
         try:
-            for counts in pool.map(explore, (seeds[at : at + BATCH] for at in range(0, len(seeds), BATCH))):
+            for counts in pool.map(functools.partial(explore, workers=options.workers), batches):
                 seen += counts
         except Violation as violation:
             pool.shutdown(cancel_futures=True)
             print(violation)
             return 1
     if options.events:
-        World(options.first, log := []).run()
+        World(options.first, log := [], workers=options.workers).run()
         print(*log, sep="\n")
     print(
         f"no violation in {len(seeds):,} schedules:", *(f"{what}: {seen[what]:,}" for what in sorted(seen)), sep="\n  "

@@ -1,6 +1,7 @@
 """The calls on a group. Each checks its arguments, describes itself in a `Spec`, and starts."""
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -8,7 +9,7 @@ from numpy import ndarray
 
 from .._base.values import DEFAULT, choice, integer
 from .._engine import IN_PLACE, ONLY_IF_PLAIN, SNAPSHOT
-from .._model import collectives, objects
+from .._model import collectives, objects, states
 from .._model.arrays import Array, as_array, empty_like, form_of, plain_gpu_kind, result_of, wire_view
 from .._model.collectives import Collective
 from .._model.operands import (
@@ -40,8 +41,8 @@ class Calls(Starter[R]):
     """Every call starts at once, and takes its place in the group's order when it is made.
 
     `timeout=` counts from the call: left out it is the group's `op_timeout`, and None waits for ever. A call that times
-    out or is cancelled breaks the group, unless it is a receive that has not begun. Leave a call's arrays alone until
-    it has ended.
+    out or is cancelled breaks the group, unless it is a probe, or a receive on the CPU. Leave a call's arrays alone
+    until it has ended.
     """
 
     _orders_streams = False  # whether a caller's stream may go on from a GPU call's launch, before the call has ended
@@ -275,6 +276,32 @@ class Calls(Starter[R]):
         """The next value from `src` with this tag."""
         spec = Spec(collectives.RECV_OBJECT, peer=self._rank(src, "src"), tag=_tag(tag))
         return self._with_blobs(spec, None, timeout, lambda blobs: objects.decode(blobs[0]))
+
+    def broadcast_state(self, state: Any, root: int = 0, *, timeout: Timeout = DEFAULT) -> R:
+        """The root's `state`: nested values and arrays of any size, as in a `state_dict()`. Elsewhere it is ignored."""
+        spec = Spec(collectives.BROADCAST_STATE, root=(root := self._rank(root, "root")))
+        if root == self.rank:
+            return self._with_state(spec, state, timeout, state)
+        return self._with_blobs(spec, None, timeout, lambda blobs: states.unpack(blobs[root]))
+
+    def send_state(self, state: Any, dst: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
+        """Send a state. Its arrays are not copied: leave them alone until the call has ended."""
+        spec = Spec(collectives.SEND_STATE, peer=self._rank(dst, "dst"), tag=_tag(tag))
+        return self._with_state(spec, state, timeout, None)
+
+    def recv_state(self, src: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
+        """The next state from `src` with this tag, in new memory."""
+        spec = Spec(collectives.RECV_STATE, peer=self._rank(src, "src"), tag=_tag(tag))
+        return self._with_blobs(spec, None, timeout, lambda blobs: states.unpack(blobs[0]))
+
+    def probe(self, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
+        """The rank whose message with this tag has waited longest for a receive. Each message is reported once."""
+        program, sender = self._dispatcher.program(Spec(collectives.PROBE, tag=_tag(tag))), bytearray(4)
+        return self._start(program, None, sender, COMPUTED, timeout, lambda _: int.from_bytes(sender, sys.byteorder))
+
+    def _with_state(self, spec: Spec, state: Any, timeout: Timeout, result: Any) -> R:
+        packed = state if type(state) is states.Packed else states.pack(state)
+        return self._start(self._dispatcher.program(spec), packed.pieces, None, 0, timeout, result)
 
     def _collect(self, collective: Collective, obj: Any, root: int | None, timeout: Timeout) -> R:
         own, rank, size = objects.encode(obj), self.rank, self.size

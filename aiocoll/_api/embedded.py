@@ -41,7 +41,7 @@ def enter(
     store: ForeignStore, store_host: str | None, rank: int, size: int, timeout: float, orders_streams: bool
 ) -> EmbeddedGroup:
     """That store outlives groups and restarts, so rank 0 removes our keys from it before any rank returns."""
-    options = read_options(timeout, timeout, PEER_TIMEOUT, "auto", None, None)
+    options = read_options(timeout, timeout, PEER_TIMEOUT, "auto", None, None, True)
     notices = Notices(store, store_host and clean_host(store_host), rank, size, timeout)
     runtime, server = Runtime(options, notices.job.credentials), None
     try:

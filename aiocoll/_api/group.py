@@ -18,6 +18,7 @@ from .._model import collectives
 from .._model.spec import Spec
 from .._runtime import new_groups
 from .._runtime.changes import Changes
+from .._runtime.companions import Companion
 from .._runtime.local_group import CLOSE_PATIENCE, LocalGroup
 from .._runtime.runtime import Runtime
 from .._store.store import Store
@@ -43,6 +44,7 @@ class Group(AwaitableCalls):
         hide_calls()
         self._runtime, self._local, self._changes = runtime, local, Changes(runtime, local)
         self._admissions = 0
+        self._companions: weakref.WeakSet[Companion] = weakref.WeakSet()
         self._loop_waiter = waiter_of_running_loop(runtime)
         places = [(peer.machine, peer.host) for peer in local.view.peers]
         self.members: tuple[Member, ...] = local.members
@@ -105,6 +107,8 @@ class Group(AwaitableCalls):
             return False
         if self._local.closing:
             raise RuntimeError("the group is closed")
+        for companion in () if ok else self._companions:
+            companion.before_no()
         if (vote := membership.vote(ok)) is None:
             return False
         meeting = self._meet(_AGREE, vote.tally, 0, timeout)
@@ -132,6 +136,8 @@ class Group(AwaitableCalls):
         """
         least = None if min_size is None else integer(min_size, "min_size", 1, MAX_RANKS)
         limit = self._runtime.options.timeout if timeout is DEFAULT else seconds(timeout, "timeout")
+        for companion in self._companions:
+            companion.faults.abort("it called recover()")
         local = self._local.successor or await self._on_control_loop(self._changes.recover(least, limit))
         group = await _open_successor(self._runtime, local)
         # It had to be kept, in case a leader that is now gone had committed it. Every survivor knows that.
@@ -144,7 +150,10 @@ class Group(AwaitableCalls):
 
         Every rank calls it. Groups from `split` and its kin take no newcomers. Cancelling breaks this group.
         """
-        nobody_waits, asks = bytearray([True]), self.rank == 0 and self._local.is_world
+        return await self._admit(True)
+
+    async def _admit(self, look: bool) -> "Group":
+        nobody_waits, asks = bytearray([True]), look and self.rank == 0 and self._local.is_world
         meeting = self._meet(_ADMIT, nobody_waits, StartFlag.HELD * asks, DEFAULT)
         number = self._admissions = self._admissions + 1
         if asks:
@@ -185,9 +194,7 @@ class Group(AwaitableCalls):
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         if error is not None and not (isinstance(error, SystemExit) and not error.code):
-            with contextlib.suppress(RuntimeError):  # in a forked child, where the group is not ours to break
-                for each in self._local.lineage.family():
-                    each.faults.abort(raised(error))
+            abort_family(self, raised(error))
         await self.close()
 
     def _meet(self, spec: Spec, votes: bytearray, flags: int, timeout: Timeout) -> Work[Any]:
@@ -251,6 +258,34 @@ async def _open_successor(runtime: Runtime, local: LocalGroup) -> Group:
 def handle_calls(group: Group) -> HandleCalls:
     """The group's calls, in its order, for threads that have no loop and must not block."""
     return HandleCalls(group._dispatcher)
+
+
+def companion_of(group: Group, dup: Group) -> Companion:
+    """For as long as the result is kept, a no vote or a recovery in `group` frees the ranks that wait in `dup`."""
+    group._companions.add(companion := Companion(group._runtime, group._local, dup._local))
+    return companion
+
+
+async def admit_if(group: Group, look: bool) -> Group:
+    """As `admit`. Unless rank 0 is to `look`, it takes it that nobody waits, which spares a round trip to the store."""
+    return await group._admit(look)
+
+
+def is_working(group: Group) -> bool:
+    return group._local.core.working()
+
+
+def abort_family(group: Group, reason: str) -> None:
+    """Break it, and every group that was made from it."""
+    with contextlib.suppress(RuntimeError):  # in a forked child, where the group is not ours to break
+        for each in group._local.lineage.family():
+            each.faults.abort(reason)
+
+
+def resign(group: Group) -> None:
+    """Before closing it: let the others' quorum do without this rank."""
+    with contextlib.suppress(RuntimeError):
+        group._local.membership.resign()
 
 
 def _dropped(runtime: Runtime, local: LocalGroup) -> None:

@@ -82,8 +82,7 @@ class Handle:
                 while not self.poll_usable(SIGNAL_CHECK):
                     raise_if_cancelled()
             elif not self._ends_within(limit, raise_if_cancelled):
-                self._patience = limit
-                self.give_up()
+                self.give_up(limit)
                 self._ends_within(math.inf)
         except BaseException:
             self.give_up()
@@ -112,8 +111,10 @@ class Handle:
         finally:
             loop.remove_reader(self.events.fileno())
 
-    def give_up(self) -> None:
+    def give_up(self, patience: float | None = None) -> None:
+        """With the `patience` that has run out, it ends as one that timed out."""
         if (request := self._request) is not None:
+            self._patience = self._patience if patience is None else patience
             request.cancel()
 
     def _ends_within(self, limit: float, check: Callable[[], None] = lambda: None) -> bool:
@@ -151,6 +152,10 @@ class HandleCalls(Calls[Handle]):
 
     def _waiter(self) -> Handle:
         return Handle(self)
+
+    @property
+    def op_timeout(self) -> float:
+        return self._op_timeout
 
     def working(self) -> bool:
         return self._core.working()

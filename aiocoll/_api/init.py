@@ -36,6 +36,7 @@ def init(
     transport: Transport | str = "auto",
     backend: str | Backend | type[Backend] | None = None,
     device: int | None = None,
+    voting: bool = True,
 ) -> Opening[Group]:
     """Meet the other ranks. Await the result, or use it with `async with`; it gives a `Group` once all are connected.
 
@@ -46,8 +47,10 @@ def init(
 
     `encrypt` puts TLS on every TCP connection, `ports` is where this rank may listen, and `advertise` is how peers
     reach it behind NAT. AIOCOLL_ENCRYPT, AIOCOLL_PORTS and AIOCOLL_ADVERTISE do the same.
+
+    A rank with `voting=False` takes part in every call, but the quorum of `recover` counts only the others.
     """
-    options = read_options(timeout, op_timeout, peer_timeout, transport, backend, device)
+    options = read_options(timeout, op_timeout, peer_timeout, transport, backend, device, voting)
     job = find_job(init_method, rank, world_size, find_credentials(token, encrypt), find_reach(ports, advertise))
     return Opening(lambda: _enter(form_world, job, options))
 
@@ -65,9 +68,10 @@ def join(
     transport: Transport | str = "auto",
     backend: str | Backend | type[Backend] | None = None,
     device: int | None = None,
+    voting: bool = True,
 ) -> Opening[Group]:
     """Wait to be taken into a running job by its next `admit()` or `recover()`. Otherwise like `init`."""
-    options = read_options(timeout, op_timeout, peer_timeout, transport, backend, device)
+    options = read_options(timeout, op_timeout, peer_timeout, transport, backend, device, voting)
     job = find_job(
         init_method, None, None, find_credentials(token, encrypt), find_reach(ports, advertise), joining=True
     )

@@ -11,7 +11,7 @@ from .._base.values import DEFAULT, Default, Duration, seconds
 from .._engine import FINISHED, NOT_PLAIN, CallKind, Cause, Event, EventKind, EventQueue, StartFlag
 from .._model.pins import Pins, pin
 from .._plans.program import Program
-from ..errors import AbortedError
+from ..errors import AbortedError, GroupError
 from .dispatcher import Dispatcher
 
 R = TypeVar("R", covariant=True)
@@ -20,6 +20,10 @@ Timeout: TypeAlias = Duration | Default
 COMPUTED = 2 * max(StartFlag)  # a flag beside the engine's: `result` is a function of the blobs received
 # What `_start` returns when a shortcut meets arrays that need the full checks.
 NEEDS_CHECKS: Any = object()
+
+
+class SpentGroupError(GroupError, RuntimeError):
+    """Closed by `admit` or by an elastic job. A `GroupError` too, so that other tasks hear of that as of a fault."""
 
 
 class Request(msgspec.Struct, eq=False):
@@ -77,7 +81,10 @@ class Request(msgspec.Struct, eq=False):
             return None, local.faults.reporter.error(fault, at_fault=bool(end.detail))
         call = spec.summary().text
         if end.kind is EventKind.EXPIRED or patience is not None:
-            return None, TimeoutError(f"rank {local.rank}: {call} timed out before rank {spec.peer} sent anything")
+            news = (
+                f"rank {spec.peer} sent anything, or before all of it had come" if spec.peer >= 0 else "a message came"
+            )
+            return None, TimeoutError(f"rank {local.rank}: {call} timed out before {news}")
         return None, AbortedError(local.rank, f"it closed the group while {call} still waited")
 
     def abandon(self, end: Event) -> str | None:
@@ -93,7 +100,7 @@ class Request(msgspec.Struct, eq=False):
 
     def _clear_up(self, end: Event) -> None:
         self.unpin()
-        if end.kind is EventKind.WITHDRAWN:
+        if end.kind in (EventKind.WITHDRAWN, EventKind.EXPIRED) and self.program.spec.peer >= 0:
             self.dispatcher.local.core.rematch(self.program.call)
 
 
@@ -134,9 +141,12 @@ class Starter(Generic[R]):
         waiter = self._waiter()
         try:
             id = self._core.start(program[0], source, target, flags, limit, waiter.events)
-        except RuntimeError:
-            if not self._dispatcher.local.recovered:
+        except RuntimeError as error:
+            local = self._dispatcher.local
+            if not (local.successor or local.lineage.latest.membership.resigning):
                 raise
+            if not local.recovered:
+                raise SpentGroupError(*error.args) from None
         else:
             if id == FINISHED and not flags & COMPUTED:
                 return waiter.ended(result, None)

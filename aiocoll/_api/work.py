@@ -3,21 +3,28 @@
 import asyncio
 import collections
 from collections.abc import Callable
+from contextvars import Context
 from threading import get_ident
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
-from .._engine import Event, EventQueue
+from .._engine import CallKind, Event, EventKind, EventQueue
 from .._runtime.runtime import Runtime
 from .request import Request
+from .scope import current_scope
 
 T = TypeVar("T", covariant=True)  # so that a list may hold the works of different calls
+
+_Callback: TypeAlias = tuple[Callable[[Any], object], "Work[Any]", Context]
+
+_TAKERS = (CallKind.RECEIVE, CallKind.PROBE)
+_RECEIVES_A_TURN = 64
 
 
 class Work(asyncio.Future[T]):  # type: ignore[type-var]
     """A call in flight. It runs whether or not it is awaited. Once it has ended, nothing touches its arrays.
 
-    Cancelling gives the call up, which breaks the group unless the call has in fact finished, or is a receive that has
-    not begun. The future ends, cancelled, a moment later: once the arrays are free and the late rank is known.
+    Cancelling gives the call up, which breaks the group unless the call has in fact finished, or is a probe or a
+    receive on the CPU. The future ends, cancelled, a moment later: once the arrays are free and the late rank is known.
     """
 
     _request: Request | None = None
@@ -40,6 +47,12 @@ class Work(asyncio.Future[T]):  # type: ignore[type-var]
                 self._end(*request.outcome(end))
         except Exception as raised:  # the future must end all the same
             self.set_exception(raised.with_traceback(None))
+
+    def _take_callbacks(self) -> list[_Callback]:
+        callbacks = [(callback, self, context) for callback, context in self._callbacks or ()]
+        for callback, _, _ in callbacks:
+            self.remove_done_callback(callback)
+        return callbacks
 
     def _end(self, value: Any, error: Exception | None) -> None:
         if self._cancelling:
@@ -67,6 +80,7 @@ class LoopWaiter:
         self.thread = 0  # in which the loop was last seen running
         self._pending: dict[int, Work[Any]] = {}
         self._ends: collections.deque[Event] = collections.deque()
+        self._due: collections.deque[_Callback] = collections.deque()
         self.events.mark_turn()
         loop.add_reader(self.events.fileno(), self._deliver)
 
@@ -89,23 +103,40 @@ class LoopWaiter:
         work: Work[Any] = Work(loop=self.loop)
         self._pending[request.id], work._request = work, request
         request.pin()
+        if (scope := current_scope.get()) is not None:
+            scope.add(work, request.program.spec)
         return work
 
     def _deliver(self) -> None:
-        ends = self._ends
+        """A task that awaits a message is woken here. A turn later it may have been cancelled, and would drop it."""
+        ends, due = self._ends, self._due
+        self.events.mark_turn()
         try:
-            ends += self.events.take(0)
-            while ends:
-                # There is none if Ctrl-C came just as the call started.
-                if (work := self._pending.get(ends[0].id)) and (request := work._request):
-                    request.unpin()
-                    if not work.done():  # by its user, or by a delivery that was interrupted
-                        work._settle(request, ends[0])
-                    work._request = None
-                self._pending.pop(ends.popleft().id, None)
+            for _ in range(_RECEIVES_A_TURN):
+                ends += () if ends or due else self.events.take_through_receive()
+                received = self._settle_taken()
+                while due:
+                    _call_back(*due.popleft())
+                if not received:
+                    break
         finally:
-            if ends:  # Ctrl-C came between them, and the loop may run on
+            if ends or due:  # Ctrl-C came between them, and the loop may run on
                 self.loop.call_soon(self._deliver)
+
+    def _settle_taken(self) -> bool:
+        """Whether the last was a receive's or a probe's success, after which the queue may hold more."""
+        ends, received = self._ends, False
+        while ends:
+            # There is none if Ctrl-C came just as the call started.
+            if (work := self._pending.get(ends[0].id)) and (request := work._request):
+                request.unpin()
+                if received := request.program.spec.collective.kind in _TAKERS and ends[0].kind is EventKind.DONE:
+                    self._due += work._take_callbacks()
+                if not work.done():  # by its user, or by a delivery that was interrupted
+                    work._settle(request, ends[0])
+                work._request = None
+            self._pending.pop(ends.popleft().id, None)
+        return received
 
     def close(self) -> None:
         """From any thread, once the engine has ended every call."""
@@ -117,8 +148,16 @@ class LoopWaiter:
 
     def _close(self) -> None:
         self.loop.remove_reader(self.events.fileno())
+        self._ends += self.events.take(0)
         self._deliver()
         self.events.close()
+
+
+def _call_back(callback: Callable[[Any], object], work: Work[Any], context: Context) -> None:
+    try:
+        context.run(callback, work)
+    except Exception as error:
+        work.get_loop().call_exception_handler({"message": f"Exception in callback {callback!r}", "exception": error})
 
 
 def waiter_of_running_loop(runtime: Runtime) -> LoopWaiter:

@@ -4,11 +4,13 @@ import enum
 import math
 import numbers
 import operator
+import os
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any, TypeAlias
 
 MAX_RANKS = 4096
+_YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 Duration: TypeAlias = float | timedelta | None
 
@@ -63,6 +65,10 @@ def choice(value: Any, name: str, options: Iterable[str]) -> str:
     if cleaned not in options:
         raise ValueError(f"{name} must be one of {', '.join(options)}; got {value!r}")
     return cleaned
+
+
+def is_switched_on(variable: str) -> bool:
+    return choice(os.environ.get(variable, "").strip() or "0", variable, _YES + _NO) in _YES
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

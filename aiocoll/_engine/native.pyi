@@ -4,7 +4,8 @@ import enum
 from socket import socket
 from typing import Any, final
 
-CallKind = enum.IntEnum("CallKind", "COLLECTIVE SEND RECEIVE")
+CallKind = enum.IntEnum("CallKind", "COLLECTIVE SEND RECEIVE PROBE")
+Cargo = enum.IntEnum("Cargo", "ARRAYS OBJECT STATE")
 TaskKind = enum.IntEnum("TaskKind", "SEND RECEIVE REDUCE COPY")
 Buffer = enum.IntEnum("Buffer", "IN OUT SCRATCH WINDOW BLOB LAUNCH_TIME")
 EventKind = enum.IntEnum(
@@ -75,7 +76,7 @@ class Call:
         summary: bytes,
         peer: int,
         tag: int,
-        into_blob: bool,
+        cargo: Cargo,
         offloaded: bool,
         stream: int | None,
         /,
@@ -97,13 +98,26 @@ class Call:
     ) -> None: ...
 
 @final
+class Part:
+    """A writable buffer, which frees its pages when it is dropped."""
+
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+@final
+class Blob:
+    """The bytes of a state that has come, where the engine put them."""
+
+    def take(self, offset: int, size: int, /) -> Part:
+        """Each must lie after the last."""
+
+@final
 class Event:
     entry: Any  # what `open_group` was given; on a backend's queue, a weak reference to the job
     id: int
     kind: EventKind
     peer: int
     # Blobs by number. For FAILED, whether this call broke the group, or an exception. For GONE, a Presence, and for
-    # CONTACT a Contact. A NOTE and a REPORT have one blob, and GREETED has each rank's.
+    # CONTACT a Contact. A NOTE and a REPORT have one blob, and GREETED has each rank's. A state's is a Blob.
     detail: Any
 
 @final
@@ -112,7 +126,7 @@ class EventQueue:
 
     def fileno(self) -> int: ...
     def mark_turn(self) -> None:
-        """Its loop has just run other tasks, as `take` also implies. Calls long after that are FINISHED_LATE."""
+        """Its loop has just run other tasks. Calls long after that are FINISHED_LATE."""
 
     def wait(self, seconds: float, /) -> bool:
         """Whether there are events to take."""
@@ -121,6 +135,9 @@ class EventQueue:
         """Wait also for each stream's CUDA events, through `cuEventQuery`. Gives how many are done, and any error."""
 
     def take(self, wait: float, /) -> list[Event]: ...
+    def take_through_receive(self) -> list[Event]:
+        """No further than the first success of a receive or a probe, so that cancelling can still undo the next."""
+
     def close(self) -> None:
         """Free the descriptor."""
 
@@ -184,11 +201,11 @@ class Group:
 
         Flags: IN_PLACE makes the target the source too; SNAPSHOT copies the source aside first; ONLY_IF_PLAIN starts
         nothing unless the arrays are as `is_plain` wants them; HELD has a collective wait in its place for `resume`.
-        For an offloaded call `source` is the job, and `target` is ignored.
+        For an offloaded call `source` is the job, and `target` is ignored. A probe writes an int32 there.
         """
 
     def cancel(self, id: int, queue: EventQueue, /) -> None:
-        """A receive whose success still waits in `queue` puts its message back, and ends withdrawn instead."""
+        """A receive or a probe whose success still waits in `queue` undoes that, and ends withdrawn instead."""
 
     def resume(self, id: int, /) -> None: ...
     def reject(self, id: int, /) -> None:
@@ -201,7 +218,7 @@ class Group:
         """Once the group is broken, and its backend has stopped."""
 
     def rematch(self, receive: Call, /) -> None:
-        """Once a receive has ended withdrawn: let those that still wait have any message that it put back."""
+        """Once a receive has been given up: let those that still wait have any message that it put back."""
 
     def abort(self, reason: bytes, /) -> None: ...
     def post_note(self, peers: list[int], note: bytes, /) -> None: ...

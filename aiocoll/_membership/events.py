@@ -77,7 +77,11 @@ class Admitting(Struct):
 
 
 class Recovering(Struct):
-    min_size: int
+    min_size: int  # as in a Wish
+
+
+class Resigning(Struct):
+    """The user will close the group."""
 
 
 class Impatient(Struct):
@@ -119,6 +123,7 @@ Event: TypeAlias = (
     | Withdrew
     | Admitting
     | Recovering
+    | Resigning
     | Impatient
     | Overdue
     | Tick

@@ -1,25 +1,27 @@
 """One rank's membership of one group: events go in, and actions come out."""
 
 import collections
+from collections.abc import Collection
 
 from . import events, messages
 from .agreement import Teller, Voter
+from .electorate import Electorate
 from .events import Action, Event, Send
 from .followers import Followers
 from .messages import Message, Standing, Wish
-from .succession import Acceptor, Proposer, quorum
+from .succession import Acceptor, Proposer
 from .verdicts import Verdicts
 
 
 class Membership:
     """Messages between two ranks must arrive in order, each once, or else stop for good. Its parts are only to read."""
 
-    def __init__(self, rank: int, size: int, quiet_ticks: float) -> None:
+    def __init__(self, rank: int, size: int, quiet_ticks: float, nonvoters: Collection[int] = ()) -> None:
         """A peer that stops is found quiet within `quiet_ticks`."""
         self._rank = rank
         self._actions: list[Action] = []
         self._own_mail: collections.deque[Message] = collections.deque()
-        self.verdicts = Verdicts(rank, size, quiet_ticks, self._act)
+        self.verdicts = Verdicts(rank, size, quiet_ticks, Electorate(size, nonvoters), self._act)
         self.voter, self.acceptor = Voter(self._act), Acceptor(self.verdicts, self._act)
         self._followers = Followers(self.verdicts)
         self._teller = Teller(self._followers, self._act)
@@ -81,6 +83,8 @@ class Membership:
                 self._act(Send([0], messages.Admit(number)))
             case events.Recovering(min_size):
                 self.acceptor.recover(min_size)
+            case events.Resigning():
+                self.acceptor.resign()
             case events.Impatient() if self._roll is None:
                 self._roll = {}
             case events.Overdue(newcomers) if self.acceptor.wish:
@@ -94,8 +98,9 @@ class Membership:
         """Only if the rest can then recover, since leaving a rank out cannot be undone."""
         late, verdicts = self.absentees(None), self.verdicts
         others = (standing.wish for rank, standing in (self._roll or {}).items() if rank not in verdicts.gone)
-        min_size, rest = max(wish.min_size for wish in (own, *others) if wish), verdicts.count - len(late)
-        if rest >= quorum(verdicts.size, min_size) and rest + newcomers >= min_size:
+        min_size = max(verdicts.electorate.least(wish.min_size) for wish in (own, *others) if wish)
+        enough = verdicts.count - len(late) + newcomers >= min_size
+        if enough and verdicts.electorate.has_quorum([*verdicts.gone, *late], min_size):
             verdicts.exclude(late)
 
     def _receive(self, peer: int, message: Message) -> None:
@@ -120,6 +125,8 @@ class Membership:
                 self.acceptor.on_commit(message)
             case messages.Refusal():
                 self.acceptor.on_refusal(message)
+            case messages.Resignation():
+                self.verdicts.electorate.resign(peer)
             case messages.Shortfall():
                 self._act(message)
 

@@ -19,7 +19,7 @@ class Wish(NamedTuple):
     """A call of `recover`."""
 
     serial: int
-    min_size: int
+    min_size: int  # 0 for a majority of the voters
 
 
 class Failure(NamedTuple):
@@ -103,6 +103,10 @@ class Decline(_Message, frozen=True):
     number: int
 
 
+class Resignation(_Message, frozen=True):
+    """To all, from a rank that is about to close the group: no quorum need count it."""
+
+
 Message: TypeAlias = (
-    Standing | CastVotes | Decision | Proposal | Abandon | Commit | Shortfall | Refusal | Admit | Decline
+    Standing | CastVotes | Decision | Proposal | Abandon | Commit | Shortfall | Refusal | Admit | Decline | Resignation
 )

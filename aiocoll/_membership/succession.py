@@ -10,20 +10,24 @@ from dataclasses import dataclass
 
 from .events import Action, Discard, Draw, Form, Install, Send
 from .followers import Followers
-from .messages import Abandon, Ballot, Commit, Decline, Draft, Failure, Proposal, Refusal, Shortfall, Standing, Wish
+from .messages import (
+    Abandon,
+    Ballot,
+    Commit,
+    Decline,
+    Draft,
+    Failure,
+    Proposal,
+    Refusal,
+    Resignation,
+    Shortfall,
+    Standing,
+    Wish,
+)
 from .verdicts import Verdicts
 
 ATTEMPTS = 5  # at forming a group, before `recover` gives up
 ATTEMPTS_WITH_NEWCOMERS = 2  # unless they are needed, since one of them may be what cannot be reached
-
-
-def majority(size: int) -> int:
-    return size // 2 + 1
-
-
-def quorum(size: int, min_size: int) -> int:
-    """How many of a group's own ranks must take part. Newcomers do not count."""
-    return min(min_size, majority(size))
 
 
 class Acceptor:
@@ -33,7 +37,7 @@ class Acceptor:
         self.wish: Wish | None = None
         self.accepted: Proposal | None = None
         self.failure: Failure | None = None
-        self.replaced = False
+        self.replaced = self.resigned = self._has_accepted = False
         self._forming: Proposal | None = None
 
     @property
@@ -52,7 +56,16 @@ class Acceptor:
             self.wishes += 1
             self.wish = Wish(self.wishes, min_size)
 
+    def resign(self) -> None:
+        """Not once it has accepted a draft, which may be committed by a quorum that counts it."""
+        if not self._has_accepted:
+            self.resigned = True
+            self.discard()
+            self._act(Send(self._verdicts.living(), Resignation()))
+
     def on_proposal(self, proposal: Proposal) -> None:
+        if self.resigned:
+            return
         if self.accepted is None or self.accepted.draft.id != proposal.draft.id:
             self.discard()
             self._forming = proposal
@@ -64,7 +77,7 @@ class Acceptor:
         if self._forming is None or self._forming.draft.id != draft_id:
             return
         if ok:
-            self.accepted, self._forming = self._forming, None
+            self.accepted, self._forming, self._has_accepted = self._forming, None, True
         else:
             self.failure = Failure(self._forming.ballot, self._verdicts.rank, reason)
             self.discard()
@@ -132,10 +145,9 @@ class Proposer:
             return self._propose(attempt, draft)
         self._give_up(attempt)
         if not attempt.admission:
-            wishes = self._wishes()
-            min_size = max(wish.min_size for wish in wishes.values())
-            askers = [rank for rank, wish in wishes.items() if wish.min_size == min_size]
-            self._tell_all(Shortfall(len(wishes), min_size, askers))
+            asked = self._sizes_asked()
+            min_size = max(asked.values())
+            self._tell_all(Shortfall(len(asked), min_size, [rank for rank in asked if asked[rank] == min_size]))
 
     def lead(self, broken: bool) -> None:
         if (stale := self._attempt) and stale.losses != len(self._verdicts.gone):
@@ -157,8 +169,8 @@ class Proposer:
 
     def _recover(self) -> None:
         verdicts, wishes = self._verdicts, self._wishes()
-        min_size = max(wish.min_size for wish in wishes.values())
-        if verdicts.count < quorum(verdicts.size, min_size):
+        min_size = max(self._sizes_asked().values())
+        if not verdicts.electorate.has_quorum(verdicts.gone, min_size):
             self._refuse(wishes, sorted(verdicts.gone))
         elif earlier := self._possibly_committed():
             # Those that it excused were gone, and their news will come.
@@ -214,6 +226,9 @@ class Proposer:
 
     def _wishes(self) -> dict[int, Wish]:
         return {rank: standing.wish for rank, standing in self._followers.living().items() if standing.wish}
+
+    def _sizes_asked(self) -> dict[int, int]:
+        return {rank: self._verdicts.electorate.least(wish.min_size) for rank, wish in self._wishes().items()}
 
     def _tell_all(self, message: Proposal | Abandon | Shortfall | Decline) -> None:
         self._act(Send(self._verdicts.living(), message))

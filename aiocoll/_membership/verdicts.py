@@ -1,21 +1,26 @@
 """Decides who is gone, from what every rank reports that it cannot hear.
 
 A rank is gone if most ranks do not hear it, or if it is beyond a clean partition. Any other silence is a bad link, and
-the leader has one end of each leave. Verdicts are final, and every rank that hears of one adopts it.
+the leader has one end of each leave. Verdicts are final, and every rank that hears of one adopts it. Ranks that
+do not vote cannot outnumber one that does, and are the first to leave.
 """
 
 import collections
 from collections.abc import Callable, Iterable
 
 from .._engine import Contact, Presence
+from .electorate import Electorate
 from .events import Action, Expel, Loss, SetTimer
 
 SETTLING_TICKS = 3  # the two ends of a link notice within a heartbeat of each other, and their reports must travel
 
 
 class Verdicts:
-    def __init__(self, rank: int, size: int, quiet_ticks: float, act: Callable[[Action], None]) -> None:
+    def __init__(
+        self, rank: int, size: int, quiet_ticks: float, electorate: Electorate, act: Callable[[Action], None]
+    ) -> None:
         self.rank, self.size, self._quiet_ticks, self._act = rank, size, quiet_ticks, act
+        self.electorate = electorate
         self.gone: dict[int, Loss] = {}
         self.leader = 0  # the lowest rank that is not gone
         self._quiet: set[int] = set()  # peers that will soon be either heard or suspects
@@ -60,8 +65,8 @@ class Verdicts:
 
     def _on_dismissal(self, peer: int, gone: dict[int, Loss]) -> None:
         """The peer has parted with this rank, and those that it keeps will follow it. The smaller side is out."""
-        kept = sum(rank not in gone for rank in self.living())
-        if 2 * kept >= self.count or gone[self.rank].presence is Presence.EXCLUDED:
+        kept, voters = self.electorate.without([*self.gone, *gone]), self.electorate.without(self.gone)
+        if 2 * kept >= voters or gone[self.rank].presence is Presence.EXCLUDED:
             self.expel({self.rank: gone[self.rank]})
         else:
             self.expel({peer: Loss(Presence.UNLINKED, self.rank)})
@@ -74,7 +79,7 @@ class Verdicts:
             # A claim that its other end does not share may be the last word of a rank that has since fallen silent.
             shared = all((rank, peer) in claims for peer, rank in claims)
             if shared or self._calm_ticks >= SETTLING_TICKS + self._quiet_ticks:
-                losers = _ends_to_drop(claims)
+                losers = _ends_to_drop(claims, self.electorate.nonvoters)
                 self.expel({self.rank: losers[self.rank]} if self.rank in losers else losers)
         self._set_timer()
 
@@ -96,7 +101,7 @@ class Verdicts:
         for rank in suspects:
             accusers = self._accusers.get(rank, set())
             witnesses[rank] = 1 + len(accusers) - len(accusers & suspects.keys())  # this rank, and those that it hears
-        lost = {rank: Loss(suspects[rank]) for rank, count in witnesses.items() if 2 * count > self.count}
+        lost = {rank: Loss(suspects[rank]) for rank, count in witnesses.items() if self._are_most(rank, count)}
         # The smaller side of a partition parts with the whole of the other at once, or those that it spared would
         # adopt its verdicts if the network mended.
         if all(count == self.count - len(suspects) for count in witnesses.values()):
@@ -104,6 +109,14 @@ class Verdicts:
         if lost:
             self.expel(lost)
         self._set_timer()
+
+    def _are_most(self, suspect: int, witnesses: int) -> bool:
+        """Against a voter, only voters count."""
+        nonvoters = self.electorate.nonvoters
+        if not nonvoters or suspect in nonvoters:
+            return 2 * witnesses > self.count
+        unheeded = (nonvoters & {self.rank, *self._accusers.get(suspect, ())}) - self._suspects.keys()
+        return 2 * (witnesses - len(unheeded)) > self.electorate.without(self.gone)
 
     def _set_timer(self) -> None:
         if self.leader == self.rank and (self._suspects or self._accusers) and not self._timer_set:
@@ -137,15 +150,17 @@ class Verdicts:
             self.leader += 1
 
 
-def _ends_to_drop(claims: set[tuple[int, int]]) -> dict[int, Loss]:
-    """One end of every bad link: first the rank with the most of them, then the less heard, then the higher."""
+def _ends_to_drop(claims: set[tuple[int, int]], nonvoters: set[int]) -> dict[int, Loss]:
+    """One end of every bad link: first one with no vote, then the one with the most, the less heard, the higher."""
     links: dict[int, set[int]] = collections.defaultdict(set)
     for peer, rank in claims:
         links[peer].add(rank)
         links[rank].add(peer)
     accusations, losers = collections.Counter(rank for _, rank in claims), {}
     while any(links.values()):
-        loser = max(links, key=lambda rank: (len(links[rank]), accusations[rank], rank))
+        loser = max(
+            filter(links.get, links), key=lambda rank: (rank in nonvoters, len(links[rank]), accusations[rank], rank)
+        )
         others = links.pop(loser)
         losers[loser] = Loss(Presence.UNLINKED, min(others))
         for rank in others:

@@ -45,7 +45,7 @@ def as_array(x: Any, name: str) -> Array:
     """`name` is the argument, for errors."""
     if type(x) is np.ndarray:
         return Array(x, x, _dtype_name(x.dtype))
-    if _is_tensor(x):
+    if is_tensor(x):
         return _from_tensor(x, name)
     if is_cupy(x):
         return Array(x, x, _dtype_name(x.dtype), x.data.device_id)
@@ -64,7 +64,7 @@ def plain_gpu_kind(x: Any) -> tuple[Any, ...] | None:
     """Equal for contiguous CuPy arrays, or CUDA tensors, that pass the same checks. None for anything else."""
     if is_cupy(x):
         return ("cupy", x.data.device_id, x.dtype, x.shape) if x.flags.c_contiguous else None
-    if _is_tensor(x) and x.is_cuda and is_dense(x) and x.is_contiguous():
+    if is_tensor(x) and x.is_cuda and is_dense(x) and x.is_contiguous():
         return "torch", x.device.index, x.dtype, x.shape
     return None
 
@@ -103,7 +103,7 @@ def is_cupy(x: Any) -> bool:
     return isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ()))  # another thread may be importing it
 
 
-def _is_tensor(x: Any) -> bool:
+def is_tensor(x: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(x, torch.Tensor)
 
@@ -117,7 +117,9 @@ def owner_of(x: Any) -> Any:
     if type(x) is Array:
         if x.device is None:
             return owner_of(x.data)
-        return x._source.untyped_storage() if _is_tensor(x._source) else None
+        return x._source.untyped_storage() if is_tensor(x._source) else None
+    if type(x) is tuple and len(x) == 3:  # from `raw_bytes`
+        return x[0]
     base: Any = getattr(x[0] if type(x) is tuple else x, "base", None)
     while hasattr(base, "base"):
         base = base.base
@@ -154,7 +156,7 @@ def check_storage(tensor: Any, name: str) -> None:
         )
 
 
-def _is_jax(x: Any) -> bool:
+def is_jax(x: Any) -> bool:
     jax = sys.modules.get("jax")
     return jax is not None and isinstance(x, jax.Array)
 
@@ -164,7 +166,7 @@ def _from_host_memory(x: Any, name: str) -> Any:
         return np.asarray(x)
     if isinstance(x, list | tuple):
         raise TypeError(f"{name} must be one array, not a {type(x).__name__}: stack or concatenate its blocks")
-    if isinstance(x, np.generic) or _is_jax(x):
+    if isinstance(x, np.generic) or is_jax(x):
         data = np.asarray(x).view()
         data.flags.writeable = False
         return data
@@ -189,7 +191,8 @@ def _dtype_name(dtype: np.dtype[Any]) -> str:
 
 
 @functools.cache
-def _tensor_type(dtype: Any) -> tuple[str, str]:
+def tensor_type(dtype: Any) -> tuple[str, str]:
+    """Its name, and the NumPy type that holds its bits."""
     name = str(dtype).removeprefix("torch.")
     if name.startswith("q"):
         raise TypeError(f"quantized tensors ({dtype}) are not supported: pass tensor.int_repr()")
@@ -204,7 +207,7 @@ def _from_tensor(x: Any, name: str) -> Array:
         raise TypeError(f"{name} must be a dense tensor on the CPU or a CUDA device, not {x.layout} on {x.device}")
     if x.is_conj() or x.is_neg():
         raise ValueError(f"{name} is a lazy conjugate or negation: pass {name}.resolve_conj().resolve_neg()")
-    dtype, typestr = _tensor_type(x.dtype)
+    dtype, typestr = tensor_type(x.dtype)
     shape, address = tuple(x.shape), x.data_ptr()
     strides = None if x.is_contiguous() else tuple(stride * x.element_size() for stride in x.stride())
     storage = x.untyped_storage()  # held in place of the tensor, whose .data may be replaced meanwhile
@@ -216,6 +219,21 @@ def _from_tensor(x: Any, name: str) -> Array:
     return Array(x, np.asarray(_Borrowed(storage, "__array_interface__", address, typestr, shape, strides)), dtype)
 
 
+def raw_bytes(tensor: Any) -> tuple[Any, int, int] | None:
+    """The storage, address and size of a contiguous tensor on the CPU, which the engine takes as an input.
+
+    It is several times quicker than `as_array`, to which it leaves all other tensors, sound or not, by giving None.
+    """
+    if not (tensor.is_cpu and is_dense(tensor) and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
+        return None
+    storage, address, size = tensor.untyped_storage(), tensor.data_ptr(), tensor.nbytes
+    return (
+        (storage, address, size)
+        if size and address and address + size <= storage.data_ptr() + storage.nbytes()
+        else None
+    )
+
+
 def form_of(array: Array) -> Form:
     data, extents = array.data, extents_between_gaps(array.data.dtype)
     return Form(array.dtype, data.itemsize if extents is None else sum(size for _, size in extents), data.shape)
@@ -224,10 +242,10 @@ def form_of(array: Array) -> Form:
 def is_writable(array: Array) -> bool:
     if array.device is None:
         return bool(array.data.flags.writeable)
-    if array._source is array.data or _is_tensor(array._source):
+    if array._source is array.data or is_tensor(array._source):
         return True
     interface = getattr(array._source, "__cuda_array_interface__", None)
-    return not _is_jax(array._source) and not (interface and interface["data"][1])
+    return not is_jax(array._source) and not (interface and interface["data"][1])
 
 
 def geometry(array: Array) -> Any:
@@ -258,7 +276,7 @@ def wire_view(array: Array) -> Any:
 
 def empty_like(array: Array, shape: Shape) -> Array:
     source = array._source
-    if _is_tensor(source):
+    if is_tensor(source):
         return _from_tensor(sys.modules["torch"].empty(shape, dtype=source.dtype, device=source.device), "out")
     if array.device is None:
         gapped = extents_between_gaps(array.data.dtype) is not None  # nothing will write its gaps
@@ -271,7 +289,7 @@ def empty_like(array: Array, shape: Shape) -> Array:
 
 def result_of(output: Array, like: Array) -> tuple[Any, bool]:
     """What the user gets for an `empty_like`, and whether that is a function to call once it has been written."""
-    if not _is_jax(like._source):
+    if not is_jax(like._source):
         return output._source, False
     jnp = sys.modules["jax.numpy"]  # its arrays cannot be written, and so are made afterwards
     return lambda _: jnp.asarray(output.data) if output.device is None else jnp.from_dlpack(output.data), True

@@ -11,7 +11,7 @@ REDUCTIONS: tuple[str, ...] = get_args(Reduction)
 Compression: TypeAlias = Literal["bf16", "int8"]
 COMPRESSIONS: tuple[str, ...] = get_args(Compression)
 
-Payload = enum.Enum("Payload", "ARRAYS OBJECT VOTE NOTHING")  # a vote is a byte, of which the least counts
+Payload = enum.Enum("Payload", "ARRAYS OBJECT STATE VOTE NOTHING")  # a vote is a byte, of which the least counts
 
 COLLECTIVES: dict[str, "Collective"] = {}
 
@@ -53,6 +53,11 @@ ALL_GATHER_OBJECT = Collective("all_gather_object", Payload.OBJECT, gathers=True
 GATHER_OBJECT = Collective("gather_object", Payload.OBJECT, rooted=True, gathers=True)
 SEND_OBJECT = Collective("send_object", Payload.OBJECT, CallKind.SEND)
 RECV_OBJECT = Collective("recv_object", Payload.OBJECT, CallKind.RECEIVE)
+
+BROADCAST_STATE = Collective("broadcast_state", Payload.STATE, rooted=True)
+SEND_STATE = Collective("send_state", Payload.STATE, CallKind.SEND)
+RECV_STATE = Collective("recv_state", Payload.STATE, CallKind.RECEIVE)
+PROBE = Collective("probe", Payload.NOTHING, CallKind.PROBE)
 
 # These methods open with a collective of their own name, which gives them its order, checks and diagnosis.
 SPLIT = Collective("split", Payload.OBJECT, gathers=True)

@@ -4,18 +4,17 @@ Tuples come back as lists, and subclasses of the plain types as those types. An 
 msgpack extension that holds the length of a header, the header, and the elements in C order.
 """
 
-import importlib
+import contextlib
 import math
-import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgpack
 import numpy as np
 
 from .arrays import is_cupy, is_dense
-from .fields import extents_between_gaps
+from .dtypes import build_dtype, build_torch_dtype, describe, with_blank_gaps
 
 MAX_OBJECT_BYTES = 256 * 2**20
 MAX_NESTING = 100
@@ -23,7 +22,6 @@ MAX_NESTING = 100
 _ARRAY, _SCALAR, _TENSOR, _PARAMETER = range(4)  # extension codes
 _PREFIX = 4  # bytes that give the length of an extension's header
 _KEYS = (type(None), int, float, str, bytes, np.generic)
-_FIXED_DTYPE = re.compile(r"[<>|][biufcmMSUV]\d+(\[\w+\])?")
 _BASES: dict[type, Callable[[Any], object]] = {
     dict: lambda value: dict(value.items()),
     list: list,
@@ -50,28 +48,38 @@ def encode(obj: object) -> bytes:
 def decode(data: bytes | bytearray | memoryview) -> Any:
     """Raises `ValueError` for malformed bytes, or if they need a library that is not installed."""
     _check_size(len(data))
-    try:
-        # msgpack allocates a list at its declared length, so first see that the data holds all that it declares.
-        scanner = msgpack.Unpacker(max_buffer_size=len(data) or 1)
-        scanner.feed(data)
-        scanner.skip()
-        del scanner
-        obj = msgpack.unpackb(data, ext_hook=_unpack_extension, strict_map_key=False)
+    with refusing_malformed("object"):
+        obj = unpack_checked(data, ext_hook=_unpack_extension, strict_map_key=False)
         _measure(obj, set())
+    return obj
+
+
+def unpack_checked(data: bytes | bytearray | memoryview, **options: Any) -> Any:
+    """msgpack allocates a list at its declared length, so first see that the data holds all that it declares."""
+    scanner = msgpack.Unpacker(max_buffer_size=len(data) or 1)
+    scanner.feed(data)
+    scanner.skip()
+    del scanner
+    return msgpack.unpackb(data, **options)
+
+
+@contextlib.contextmanager
+def refusing_malformed(what: str) -> Iterator[None]:
+    try:
+        yield
     except ImportError as error:
-        raise ValueError(f"the object received needs {error.name}, which cannot be imported here") from error
+        raise ValueError(f"the {what} received needs {error.name}, which cannot be imported here") from error
     except MemoryError:
         raise
     except Exception as error:  # msgpack, NumPy and torch each refuse bad input with errors of their own
-        raise ValueError(f"the object received is malformed: {str(error) or type(error).__name__}") from error
-    return obj
+        raise ValueError(f"the {what} received is malformed: {str(error) or type(error).__name__}") from error
 
 
 def _check_size(size: int) -> int:
     if size > MAX_OBJECT_BYTES:
         raise ValueError(
             f"the object takes at least {size} bytes, and the limit is {MAX_OBJECT_BYTES}. "
-            "Send large arrays with the array calls, which have no limit."
+            "Send large values with the state calls or the array calls, which have no limit."
         )
     return size
 
@@ -81,7 +89,7 @@ def _measure(obj: Any, parents: set[int]) -> int:
     if isinstance(obj, np.ndarray | np.generic):
         if hasattr(obj, "mask"):
             raise TypeError(f"cannot send a {type(obj).__name__}: send its data and its mask")
-        _describe(obj.dtype)
+        describe(obj.dtype)
         return _check_size(obj.nbytes + 1)
     if obj is None or isinstance(obj, float):
         return 1
@@ -133,12 +141,9 @@ def _measure_container(obj: dict[Any, Any] | list[Any] | tuple[Any, ...], parent
 def _simplify(obj: Any) -> object:
     """msgpack calls this for each value that `_measure` passed and that is not exactly of a plain type."""
     if isinstance(obj, np.ndarray | np.generic):
-        array = np.asarray(obj)
-        if extents_between_gaps(array.dtype) is not None:  # the gaps may hold fields that were not meant to be sent
-            array, fields = np.zeros(array.shape, array.dtype), array
-            array[...] = fields
+        array = with_blank_gaps(np.asarray(obj))
         code = _ARRAY if isinstance(obj, np.ndarray) else _SCALAR
-        return _pack_extension(code, [_describe(array.dtype), array.shape], array.tobytes())
+        return _pack_extension(code, [describe(array.dtype), array.shape], array.tobytes())
     for base, convert in _BASES.items():
         if isinstance(obj, base):
             return convert(obj)
@@ -159,16 +164,13 @@ def _unpack_extension(code: int, data: bytes) -> object:
     start = _PREFIX + int.from_bytes(data[:_PREFIX])
     if start > len(data):
         raise ValueError("an array's header is cut short")
-    scanner = msgpack.Unpacker(max_buffer_size=start)
-    scanner.feed(data[_PREFIX:start])
-    scanner.skip()
-    header, elements = msgpack.unpackb(data[_PREFIX:start]), memoryview(data)[start:]
+    header, elements = unpack_checked(data[_PREFIX:start]), memoryview(data)[start:]
     if code in (_TENSOR, _PARAMETER):
         return _build_tensor(code, header, elements)
     if code not in (_ARRAY, _SCALAR):
         raise ValueError(f"unknown extension {code}")
     description, shape = header
-    dtype = _build_dtype(description)
+    dtype = build_dtype(description)
     _check_shape(shape, dtype.itemsize, elements)
     array: Any = np.ndarray(shape, dtype, bytearray(elements))
     return array[()] if code == _SCALAR else array
@@ -176,10 +178,7 @@ def _unpack_extension(code: int, data: bytes) -> object:
 
 def _build_tensor(code: int, header: Any, elements: memoryview) -> object:
     name, shape, requires_grad = header
-    torch = importlib.import_module("torch")
-    dtype = vars(torch).get(name)
-    if not isinstance(dtype, torch.dtype) or name.startswith("q"):
-        raise ValueError(f"unknown tensor dtype {name!r}")
+    torch, dtype = build_torch_dtype(name)
     _check_shape(shape, dtype.itemsize, elements)
     tensor = torch.empty(shape, dtype=dtype, device="cpu")  # torch's own memory, so that it is aligned and can resize
     if elements:
@@ -192,48 +191,3 @@ def _check_shape(shape: Any, itemsize: int, elements: memoryview) -> None:
         raise ValueError("an array's shape is not a short list of counts")
     if math.prod(shape) * itemsize != len(elements):
         raise ValueError(f"an array of shape {tuple(shape)} came with {len(elements)} bytes")
-
-
-def _describe(dtype: np.dtype[Any]) -> object:
-    """A dtype as plain values. `dtype.str` alone would lose fields, and calls bfloat16 two bytes of void."""
-    if dtype.names is not None and dtype.fields is not None:
-        fields = [[name, _describe(dtype.fields[name][0]), *dtype.fields[name][1:]] for name in dtype.names]
-        if not all(isinstance(title, str) for field in fields for title in field[3:]):
-            raise TypeError(f"cannot send an array of dtype {dtype}: a field's title must be a str")
-        return ["struct", fields, dtype.itemsize, dtype.isalignedstruct]
-    if dtype.subdtype is not None:
-        return ["subarray", _describe(dtype.base), dtype.shape]
-    if dtype.type.__module__ == "ml_dtypes":
-        return ["ml_dtypes", dtype.type.__name__, dtype.str[0]]
-    if dtype.isbuiltin == 2 or not _FIXED_DTYPE.fullmatch(dtype.str):  # 2 marks another library's dtype
-        raise TypeError(f"cannot send an array of dtype {dtype}: its elements are not plain bytes of a known type")
-    return dtype.str
-
-
-def _build_dtype(description: Any) -> np.dtype[Any]:
-    """The inverse of `_describe`. Every leaf is checked, since raw bytes read as objects would be wild pointers."""
-    dtype: np.dtype[Any]
-    match description:
-        case str() if _FIXED_DTYPE.fullmatch(description):
-            dtype = np.dtype(description)
-        case ["struct", list(fields), int(itemsize), bool(aligned)]:
-            layout: Any = {
-                "names": [field[0] for field in fields],
-                "formats": [_build_dtype(field[1]) for field in fields],
-                "offsets": [field[2] for field in fields],
-                "titles": [field[3] if len(field) > 3 else None for field in fields],
-                "itemsize": itemsize,
-            }
-            dtype = np.dtype(layout, align=aligned)
-        case ["subarray", base, list(shape)] if all(type(n) is int for n in shape):
-            dtype = np.dtype((_build_dtype(base), tuple(shape)))
-        case ["ml_dtypes", str(name), "<" | ">" | "|" as order]:
-            kind = vars(importlib.import_module("ml_dtypes")).get(name)
-            if not (isinstance(kind, type) and issubclass(kind, np.generic)):
-                raise ValueError(f"ml_dtypes has no dtype {name!r}")
-            dtype = np.dtype(kind)
-            if dtype.str[0] != order:
-                dtype = dtype.newbyteorder()
-        case _:
-            raise ValueError("an array's dtype is not one that can be sent")
-    return dtype

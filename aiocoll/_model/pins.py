@@ -7,8 +7,10 @@ import contextlib
 import threading
 from typing import Any
 
+from .._base.collector import collector_paused
 from .arrays import is_storage, owner_of, stand_in_for
 
+_MANY = 100
 _locks: dict[int, "_StorageLock"] = {}  # by the address of torch's own storage object
 _guard = threading.RLock()  # re-entrant, because the collector can release pins at any allocation
 
@@ -88,4 +90,7 @@ def pin(*operands: Any) -> Pins | None:
         for array in operand if type(operand) is list else () if operand is None else (operand,):
             if (owner := owner_of(array)) is not None:
                 owners.append(owner)
-    return Pins(owners) if owners else None
+    if len(owners) < _MANY:
+        return Pins(owners) if owners else None
+    with collector_paused():
+        return Pins(owners)

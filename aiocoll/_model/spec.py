@@ -90,7 +90,9 @@ class Spec(NamedTuple):
             options["send_counts" if self.collective is ALL_TO_ALL else "counts"] = self.counts
             options["recv_counts"] = self.recv_counts
         if self.peer >= 0:
-            options |= {"dst" if self.collective.kind is CallKind.SEND else "src": self.peer, "tag": self.tag}
+            options["dst" if self.collective.kind is CallKind.SEND else "src"] = self.peer
+        if self.collective.kind is not CallKind.COLLECTIVE:
+            options["tag"] = self.tag
         options["backend"] = self.backend
         parts += [f"{name}={_cut(str(value))}" for name, value in options.items() if value is not None]
         return f"{self.name}({', '.join(parts)})"

@@ -6,9 +6,7 @@ import hmac
 import os
 
 from .. import _engine
-from .._base.values import choice
-
-_YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+from .._base.values import is_switched_on
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +42,7 @@ def find_credentials(token: str | None = None, encrypt: bool = False, *, prefix:
         raise TypeError(f"encrypt must be True or False, not {encrypt!r}")
     secret = os.environ.get("AIOCOLL_TOKEN", "") if token is None else token
     asked = "encrypt=True" if encrypt else None
-    if choice(os.environ.get("AIOCOLL_ENCRYPT", "").strip() or "0", "AIOCOLL_ENCRYPT", _YES + _NO) in _YES:
+    if is_switched_on("AIOCOLL_ENCRYPT"):
         asked = asked or "AIOCOLL_ENCRYPT"
     if asked and not secret:
         raise ValueError(

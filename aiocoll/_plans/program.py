@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from .. import _engine
-from .._engine import Buffer, CallKind, TaskKind
-from .._model.collectives import ALL_TO_ALL, RECV_OBJECT, Payload
+from .._engine import Buffer, CallKind, Cargo, TaskKind
+from .._model.collectives import ALL_TO_ALL, Payload
 from .._model.spec import VARIES, Spec, digest
 from . import tuning
 from .algorithms.hosts import Hosts, hosts_of
@@ -17,6 +17,7 @@ from .plan import WHOLE, Copy, Layout, Receive, Reduce, Send, Span, Task
 from .widening import codec_for
 
 _TASK_KINDS = {Send: TaskKind.SEND, Receive: TaskKind.RECEIVE, Reduce: TaskKind.REDUCE, Copy: TaskKind.COPY}
+_CARGOES = {Payload.OBJECT: Cargo.OBJECT, Payload.STATE: Cargo.STATE}
 COUNT_BYTES = 8  # a backend's uneven all_to_all first swaps its counts
 
 
@@ -45,10 +46,10 @@ def compile_call(
 ) -> Program:
     """With a `backend` the engine only matches the call and, if it is `ordered`, places it in a GPU's launch order."""
     spec, hosts = spec._replace(backend=backend), hosts_of(layout, latency)
-    kind, into_blob = spec.collective.kind, spec.collective is RECV_OBJECT
+    kind, cargo = spec.collective.kind, _CARGOES.get(spec.collective.payload, Cargo.ARRAYS)
     summary = msgspec.msgpack.encode(spec.summary())
     stream = digest((group_id, spec.pair(rank))) if ordered else None
-    call = _engine.Call(kind, spec.signature(), summary, spec.peer, spec.tag, into_blob, backend is not None, stream)
+    call = _engine.Call(kind, spec.signature(), summary, spec.peer, spec.tag, cargo, backend is not None, stream)
     stages = _stages(spec, rank, hosts) if kind is CallKind.COLLECTIVE else []
     if stages and ordered:
         stages.append(_Stage(tuning.all_reduce(rank, hosts, 1, 8), "uint64", 8, finds_launch_time=True, op="max"))

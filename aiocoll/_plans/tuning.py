@@ -192,6 +192,11 @@ def broadcast_object(rank: int, hosts: Hosts, root: int) -> Choice:
     return _choice(name, tree_broadcast_object(rank, hosts, root, _TREES[name]), hosts, None)
 
 
+def broadcast_state(rank: int, hosts: Hosts, root: int) -> Choice:
+    plan = tree_broadcast_object(rank, hosts, root, chain)  # most states are large
+    return _choice("chain", plan, hosts, None, most=BROADCAST_SEGMENT if hosts.largest > 1 else SHARED_SEGMENT)
+
+
 def all_gather_object(rank: int, hosts: Hosts) -> Choice:
     return _choice("direct", direct_all_gather_object(rank, hosts), hosts, None)
 

@@ -28,6 +28,7 @@ class Peer(msgspec.Struct, frozen=True, kw_only=True):
     neighbourhood: str | None  # equal for peers that may be able to share memory
     peer_timeout: float
     encrypts: bool = False
+    voting: bool = True
     no_shared_memory: str | None = None  # why, if it has tried and failed
     # These are known only at the store.
     address: str = ""

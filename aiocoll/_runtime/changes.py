@@ -13,7 +13,6 @@ from .._base.values import finite, name_ranks, printable
 from .._membership import events
 from .._membership.events import Action
 from .._membership.messages import Refusal, Shortfall
-from .._membership.succession import majority
 from .._rendezvous.meeting import report_intervals
 from ..errors import AbortedError, GroupError, InitTimeoutError, OpTimeoutError, PeerLostError
 from .driver import Vote
@@ -116,7 +115,7 @@ class Changes:
             raise RuntimeError("the group is closed, or has been replaced")
         group.faults.abort("it called recover()")  # so that ranks which wait in a collective come too
         self._refusal = None
-        self._driver.feed_and_notify(events.Recovering(min_size or majority(group.size)))
+        self._driver.feed_and_notify(events.Recovering(min_size or 0))
 
         def over() -> object:
             return group.lineage.latest is not group or (self._refusal and acceptor.wish is None)
@@ -148,12 +147,16 @@ class Changes:
             )
 
     def _refused(self, refusal: Refusal) -> GroupError:
-        group, left = self._group, self._group.size - len(refusal.lost)
+        group, electorate = self._group, self._machine.verdicts.electorate
         if refusal.lost:
+            left, kind = electorate.without(refusal.lost), "voting ranks" if electorate.nonvoters else "ranks"
+            why = (
+                f"{left} of {electorate.size} {kind} are too few to go on, since the others may be running elsewhere. "
+                f"If they cannot be, call recover(min_size={left})."
+            )
             return PeerLostError(
-                f'rank {group.rank}: group "{group.view.name}" lost {name_ranks(refusal.lost)}, and {left} of '
-                f"{group.size} ranks are too few to go on, since the others may be running elsewhere. If they cannot "
-                f"be, call recover(min_size={left}).",
+                f'rank {group.rank}: group "{group.view.name}" lost {name_ranks(refusal.lost)}; '
+                + (why if left else "only ranks with voting=False are left, which cannot go on alone."),
                 refusal.lost,
             )
         if refusal.failure:

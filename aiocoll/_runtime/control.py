@@ -83,6 +83,10 @@ class Control:
     def heard(self, topic: str) -> bool:
         return topic in self._notes
 
+    def notes(self, topic: str, kind: Any) -> dict[int, Any]:
+        """The latest that each rank has sent."""
+        return dict(typed(self._notes.get(topic, {}).copy(), dict[int, kind]))
+
     def unheard(self, topic: str, ranks: Iterable[int] | None = None) -> list[int]:
         """The living ranks whose note has not come."""
         notes, ranks = self._notes.get(topic, {}), range(self.size) if ranks is None else ranks

@@ -41,11 +41,14 @@ class Vote:
 class Driver:
     """Safe from any thread, so that an agreement in a whole group needs no other than its caller's."""
 
-    def __init__(self, core: _engine.Group, control: Control, heartbeat: float, peer_timeout: float) -> None:
+    def __init__(
+        self, core: _engine.Group, control: Control, heartbeat: float, peer_timeout: float, nonvoters: list[int]
+    ) -> None:
         self._core, self._control, self._heartbeat = core, control, heartbeat
         self._loop = asyncio.get_running_loop()
         quiet_ticks = min(_MOST_TICKS, _engine.QUIET_SHARE * peer_timeout / heartbeat)
-        self.machine = Membership(control.rank, control.size, quiet_ticks)
+        self.machine = Membership(control.rank, control.size, quiet_ticks, nonvoters)
+        self.resigning = False
         self._lock = threading.RLock()
         self._votes: dict[int, Vote] = {}  # those without an answer, in order
         self._build: Callable[[Action], None] = lambda _: None
@@ -119,6 +122,11 @@ class Driver:
             vote = self._votes[number] = Vote(number, ok)
             self.feed(events.Voted(ok))
             return vote
+
+    def resign(self) -> None:
+        self._core.working()  # as in `vote`
+        self.resigning = True
+        self.feed(events.Resigning())
 
     def finish(self, vote: Vote) -> bool:
         """The answer, once the engine's call has succeeded."""

@@ -74,7 +74,8 @@ class LocalGroup:
         self.core = open_core(self)
         self.faults = Faults(self.core, Reporter(rank, view.name, self.members))
         self.control = Control(self.core, self.faults, rank, self.size)
-        self.membership = Driver(self.core, self.control, heartbeat, view.peer_timeout)
+        nonvoters = [rank for rank, peer in enumerate(view.peers) if not peer.voting]
+        self.membership = Driver(self.core, self.control, heartbeat, view.peer_timeout, nonvoters)
 
     @property
     def is_world(self) -> bool:

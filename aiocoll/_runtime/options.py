@@ -19,10 +19,17 @@ class Options(NamedTuple):
     shared_memory: bool
     backend: Backend | None
     device: int | None
+    voting: bool
 
 
 def read_options(
-    timeout: Duration, op_timeout: Duration, peer_timeout: Duration, transport: str, backend: Any, device: int | None
+    timeout: Duration,
+    op_timeout: Duration,
+    peer_timeout: Duration,
+    transport: str,
+    backend: Any,
+    device: int | None,
+    voting: bool,
 ) -> Options:
     transport = choice(transport, "transport", TRANSPORTS)
     if transport == "auto":
@@ -31,6 +38,8 @@ def read_options(
         raise ValueError(f"peer_timeout must be at least {SHORTEST_PEER_TIMEOUT} s, got {silence:g}")
     if isinstance(device, str):
         raise TypeError(f"device must be a CUDA ordinal, such as device=0 for 'cuda:0', not {device!r}")
+    if isinstance(voting, str) or voting not in (True, False):
+        raise TypeError(f"voting must be True or False, not {voting!r}")
     return Options(
         timeout=seconds(timeout, "timeout"),
         op_timeout=seconds(op_timeout, "op_timeout"),
@@ -38,4 +47,5 @@ def read_options(
         shared_memory=transport == "auto",
         backend=find_backend(backend),
         device=None if device is None else integer(device, "device", 0, 2**31 - 1),
+        voting=bool(voting),
     )

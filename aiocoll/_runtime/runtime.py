@@ -79,7 +79,10 @@ class Runtime:
         return own
 
     def _listen_for(self, job: JobAddress) -> meeting.Listen:
-        return lambda bind_host: self.endpoint.open(job.reach, bind_host, self.options.peer_timeout)
+        options = self.options
+        return lambda bind_host: self.endpoint.open(job.reach, bind_host, options.peer_timeout).replace(
+            voting=options.voting
+        )
 
     def entered(self) -> None:
         """It has its first group, and from now on ends with its last."""

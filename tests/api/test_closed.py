@@ -16,6 +16,8 @@ CALLS = {
         ["all_reduce", "broadcast", "reduce", "all_gather", "gather", "reduce_scatter", "all_to_all"], (X,)
     ),
     **dict.fromkeys(["broadcast_object", "all_gather_object", "gather_object", "recv_object"], (0,)),
+    **dict.fromkeys(["broadcast_state", "recv_state", "probe"], (0,)),
+    "send_state": (None, 1),
     "scatter": (np.zeros((2, 2)),),
     "send": (X, 1),
     "recv": (X, 1),

@@ -1,6 +1,8 @@
 """However late a receive is cancelled, its message is kept, and in its place."""
 
 import asyncio
+import functools
+import os
 import random
 import signal
 import sys
@@ -9,8 +11,11 @@ import time
 
 import numpy as np
 import pytest
+import uvloop
 from control_support import idle, spin_until
+from processes import line, scripts
 
+import aiocoll
 from aiocoll._api import blocking
 from aiocoll.testing import ranks
 
@@ -37,8 +42,7 @@ async def test_receives_cancelled_too_late_leave_their_messages_in_order(order, 
 async def test_no_pattern_of_cancelled_receives_reorders_or_loses_a_message(seed):
     """Receives are cancelled before their message comes, while it is copied, and after it has come."""
     rng, source = random.Random(seed), seed % 2
-    sizes = [0, 10] if source else [0, 10, 3_000_000]  # cancelling a large one that is on a link breaks the group
-    values = [[i, bytes(rng.choice(sizes))] for i in range(40)]
+    values = [[i, bytes(rng.choice([0, 10, 3_000_000]))] for i in range(40)]
     async with ranks(2) as groups:
         receiver, received = groups[0], []
         sends = [groups[source].send_object(value, 0) for value in values]
@@ -133,3 +137,120 @@ async def test_closing_at_once_while_a_message_is_put_back_breaks_nothing():
         await asyncio.gather(receiver.close(timeout=0), send)
         await asyncio.gather(sender.send_object(None, 2), third.recv_object(0))
         assert work.cancelled()
+
+
+def bytes_received(group):
+    return sum(count for name, count in group.stats().items() if name.startswith("bytes_received"))
+
+
+@pytest.mark.parametrize("kind", ["array", "strided", "object", "state"])
+async def test_a_receive_cancelled_half_way_loses_nothing(kind, transport):
+    x, name = np.arange(1 << 23), {"object": "_object", "state": "_state"}.get(kind, "")
+    async with ranks(2, transport=transport) as (sender, receiver):
+        target = np.zeros(2 * len(x), int)[::2] if kind == "strided" else np.zeros_like(x)
+        work = getattr(receiver, f"recv{name}")(*[target] * (not name), 0)
+        sends = getattr(sender, f"send{name}")(x, 1), sender.send_object("next", 1)
+        spin_until(lambda: bytes_received(receiver) > 1 << 20)
+        assert work.cancel()
+        await asyncio.wait([work])
+        target[:] = -1  # it is the caller's again
+        assert np.array_equal(await getattr(receiver, f"recv{name}")(*[np.zeros_like(x)] * (not name), 0), x)
+        assert await receiver.recv_object(0) == "next" and (target == -1).all()
+        await asyncio.gather(*sends, sender.barrier(), receiver.barrier())
+
+
+async def test_taking_the_first_of_several_receives_and_cancelling_the_rest_loses_nothing(transport):
+    async with ranks(3, transport=transport) as (server, *workers):
+        sends = [worker.send_object([i, bytes(1_000_000)], 0) for i in range(20) for worker in workers]
+        got = {1: [], 2: []}
+        while sum(map(len, got.values())) < len(sends):
+            works = {rank: server.recv_object(rank) for rank in got}
+            await asyncio.wait(works.values(), return_when=asyncio.FIRST_COMPLETED)
+            for rank, work in works.items():
+                if not work.cancel():
+                    got[rank].append(work.result()[0])
+        assert got == {1: list(range(20)), 2: list(range(20))}
+        await asyncio.gather(*sends)
+
+
+@pytest.mark.parametrize("timeout", [0, 0.001])
+async def test_polling_with_a_timeout_gets_every_large_message(timeout, transport):
+    async with ranks(2, transport=transport) as (sender, receiver):
+        sends, x = [sender.send(np.arange(1 << 22) + i, 1) for i in range(4)], np.empty(1 << 22, int)
+        for i in range(4):
+            while True:
+                try:
+                    await receiver.recv(x, 0, timeout=timeout)
+                    break
+                except TimeoutError as error:
+                    assert not isinstance(error, aiocoll.GroupError)
+            assert np.array_equal(x, np.arange(1 << 22) + i)
+        await asyncio.gather(*sends)
+
+
+@pytest.mark.parametrize("call", ["recv", "recv_state"])
+async def test_a_receive_times_out_on_a_sender_that_froze_half_way_and_gets_it_all_later(call, port, transport):
+    source = f"""
+        async def main():
+            async with aiocoll.init(transport={transport!r}) as group:
+                await group.{call.replace("recv", "send")}(np.arange(1 << 25), 0)
+                print("sent")
+        asyncio.run(main())
+    """
+    async with (
+        scripts(source, 2, port, ranks=[1]) as (sender,),
+        aiocoll.init(f"tcp://127.0.0.1:{port}", rank=0, world_size=2, transport=transport) as group,
+    ):
+        arguments = [np.zeros(1 << 25, int)] * (call == "recv")
+        work = getattr(group, call)(*arguments, 1)
+        spin_until(lambda: bytes_received(group))
+        os.kill(sender.pid, signal.SIGSTOP)
+        assert work.cancel()
+        await asyncio.wait([work])
+        with pytest.raises(TimeoutError, match="before all of it had come"):
+            await getattr(group, call)(*arguments, 1, timeout=0.05)
+        work = getattr(group, call)(*arguments, 1)
+        os.kill(sender.pid, signal.SIGCONT)
+        assert np.array_equal(await work, np.arange(1 << 25)) and await line(sender) == "sent"
+
+
+@pytest.mark.parametrize("loop", [asyncio.new_event_loop, uvloop.new_event_loop], ids=["asyncio", "uvloop"])
+@pytest.mark.parametrize("call", ["recv_object", "probe"])
+def test_a_deadline_in_the_turn_that_brings_the_message_does_not_lose_it(call, loop):
+    async def main():
+        async with ranks(2) as (sender, receiver):
+            receive, got = functools.partial(getattr(receiver, call), 0), []
+
+            def send_and_block():
+                sender.blocking.send_object(0, 1)
+                spin_until(idle(receiver))
+                time.sleep(0.003)  # past the deadline
+
+            for _ in range(5):
+                asyncio.get_running_loop().call_soon(send_and_block)
+                try:
+                    async with asyncio.timeout(0.002):
+                        got.append(await receive())
+                except TimeoutError:
+                    got.append(await receive(timeout=20))
+            return got
+
+    with asyncio.Runner(loop_factory=loop) as runner:
+        assert runner.run(main()) == [0] * 5
+
+
+async def test_the_first_task_to_get_a_message_may_cancel_one_whose_message_has_come_too():
+    async with ranks(2) as (sender, receiver):
+
+        async def race(tag):
+            got = await receiver.recv_object(0, tag)
+            tasks[1 - tag].cancel()
+            return got
+
+        tasks = [asyncio.create_task(race(tag)) for tag in range(2)]
+        await asyncio.sleep(0)
+        for tag in range(2):
+            sender.blocking.send_object(tag, 1, tag)
+        spin_until(idle(receiver))
+        await asyncio.wait(tasks)
+        assert tasks[0].result() == 0 and tasks[1].cancelled() and await receiver.recv_object(0, 1, timeout=20) == 1

@@ -1,8 +1,13 @@
 import asyncio
+import os
+import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
 from conformance import same, sample
+from control_support import spin_until
+from processes import freeze
 
 import aiocoll
 from aiocoll.testing import ranks, run_in_loop, run_in_processes
@@ -148,3 +153,64 @@ async def test_a_message_to_oneself_may_overlap_its_receive(length, order):
         calls = [lambda: group.recv(x[shift:], 0), lambda: group.send(x[:-shift], 0)]
         await asyncio.gather(*(call() for call in calls[::order]))
         same(x[shift:], np.arange(length - shift))
+
+
+@pytest.mark.parametrize("hosts", ["a", "aaa", "abcde", "aabbb"])
+async def test_state_calls_take_their_place_among_the_others(hosts, place):
+    place(hosts)
+
+    def state(rank):
+        return {"rank": (rank,), "arrays": [np.full(i * 70_001, rank, "u1") for i in range(9)]}
+
+    async def rank(group):
+        own, last = state(group.rank), group.size - 1
+        works = (
+            group.broadcast_state(own if group.rank == last else object(), last),
+            group.all_reduce(np.ones(1)),
+            group.broadcast_state(group.rank),
+            group.send_state(own, (group.rank + 1) % group.size),
+            group.recv_state((group.rank - 1) % group.size),
+        )
+        lasts, total, first, _, neighbours = await asyncio.gather(*works)
+        np.testing.assert_equal([lasts, neighbours], [state(last), state((group.rank - 1) % group.size)])
+        assert (total, first, lasts is own) == (group.size, 0, group.rank == last)
+
+    await run_in_loop(rank, len(hosts))
+
+
+async def test_a_state_may_be_larger_than_an_object_and_comes_while_the_loop_is_blocked():
+    x = np.arange(35 << 20)
+    async with ranks(2) as (sender, receiver):
+        works = receiver.broadcast_state(None), receiver.recv_state(0)
+        sender.blocking.broadcast_state([x])
+        sender.blocking.send_state([x], 1)
+        assert all(np.array_equal(got[0], x) for got in await asyncio.gather(*works))
+
+
+async def test_a_state_does_not_pair_with_an_object():
+    async with ranks(2) as (sender, receiver):
+        await sender.send_state(1, 1)
+        with pytest.raises(aiocoll.MismatchError, match=r"send_state.*recv_object"):
+            await receiver.recv_object(0)
+
+
+async def serve_beside_a_frozen_rank(group):
+    x = np.ones(1 << 25 if group.rank != 2 else 1 << 20)
+    if group.rank == 1:
+        work = group.recv(x, 0)
+        spin_until(lambda: group.stats()["bytes_received_shm"] + group.stats()["bytes_received_tcp"])
+        freeze()
+        await work
+    elif group.rank == 2:
+        await group.recv(x, 0)
+    else:
+        work, status = group.send(x, 1), Path(f"/proc/{group.members[1].pid}/status")
+        spin_until(lambda: "T (stopped)" in status.read_text())
+        await group.send(x[: 1 << 20], 2, timeout=20)
+        assert not work.done()
+        os.kill(group.members[1].pid, signal.SIGCONT)
+        await work
+
+
+async def test_a_frozen_rank_holds_up_no_message_to_another(transport):
+    await run_in_processes(serve_beside_a_frozen_rank, 3, transport=transport)

@@ -20,6 +20,11 @@ def test_seeded_schedules_violate_nothing():
     assert seen["a healthy majority, which survived"] > 750
 
 
+def test_seeded_schedules_with_workers_and_resignations_violate_nothing():
+    seen = explore(range(700), workers=True)
+    assert seen["fault resign"] > 100 and seen["a healthy majority, which survived"] > 200
+
+
 def test_a_yes_may_overtake_the_news_that_a_rank_which_never_voted_is_dead():
     World(70614, log := []).run()
     events = [entry for entry in log if "rank 3 of group 0" in entry]
@@ -49,16 +54,16 @@ def test_one_fault_costs_no_more_ranks_than_it_must(fault, lost):
 
 # Each replaces one passage of the real code.
 BUGS = {
-    "an accusation is believed at once": (Verdicts._judge, "2 * count > self.count", "True", "healthy rank"),
+    "an accusation is believed at once": (Verdicts._judge, "self._are_most(rank, count)", "True", "healthy rank"),
     "a minority parts with the rest piecemeal": (
         Verdicts._judge,
-        "2 * count > self.count",
-        "2 * count > self.count or count == self.count - len(suspects)",
+        "self._are_most(rank, count)",
+        "self._are_most(rank, count) or count == self.count - len(suspects)",
         "healthy rank",
     ),
-    "a dismissal is always believed": (Verdicts._on_dismissal, "2 * kept >= self.count", "True", "healthy rank"),
+    "a dismissal is always believed": (Verdicts._on_dismissal, "2 * kept >= voters", "True", "healthy rank"),
     "bad links are never judged": (Verdicts.on_tick, "self._calm_ticks += 1", "pass", "no progress"),
-    "there is no quorum": (Proposer._recover, "quorum(verdicts.size, min_size)", "1", "no progress|two groups"),
+    "there is no quorum": (Proposer._recover, "has_quorum(verdicts.gone, min_size)", "size", "no progress|two groups"),
     "an earlier draft is forgotten": (Proposer._recover, "self._possibly_committed()", "None", "two groups"),
     "an abandoned draft comes back": (Proposer.lead, "stale.proposed and not stale.inherited", "False", "twice"),
     "a commit is not passed on": (

@@ -2,11 +2,13 @@
 #pragma once
 
 #include <sched.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <chrono>
 #include <cstdint>
+#include <cstdlib>
 #include <limits>
 #include <memory>
 #include <mutex>
@@ -63,11 +65,24 @@ class Fd {
   int fd_;
 };
 
+inline void advise_whole_pages(char* data, size_t size, int advice) {
+  const uintptr_t page = getpagesize(), address = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t start = (address + page - 1) / page * page, end = (address + size) / page * page;
+  if (start < end) madvise(reinterpret_cast<void*>(start), end - start, advice);
+}
+
 // Heap memory that is not zeroed, so that its pages cost nothing until they are written.
 class Bytes {
  public:
   Bytes() = default;
-  explicit Bytes(size_t size) : data_(new char[size]), size_(size) {}
+  explicit Bytes(size_t size) : Bytes(std::malloc(size), size) {}
+  // Aligned, and if it is large in huge pages, as array libraries allocate.
+  static Bytes for_arrays(size_t size) {
+    void* data = nullptr;
+    Bytes bytes(posix_memalign(&data, 64, size) ? nullptr : data, size);
+    if (size >= 4 << 20) advise_whole_pages(bytes.data(), size, MADV_HUGEPAGE);
+    return bytes;
+  }
   Bytes(Bytes&& other) noexcept : data_(std::move(other.data_)), size_(std::exchange(other.size_, 0)) {}
   Bytes& operator=(Bytes&& other) noexcept {
     data_ = std::move(other.data_);
@@ -83,7 +98,13 @@ class Bytes {
   }
 
  private:
-  std::unique_ptr<char[]> data_;
+  Bytes(void* data, size_t size) : data_(static_cast<char*>(data)), size_(size) {
+    if (!data && size) throw std::bad_alloc();
+  }
+  struct Free {
+    void operator()(char* data) const { std::free(data); }
+  };
+  std::unique_ptr<char, Free> data_;
   size_t size_ = 0;
 };
 

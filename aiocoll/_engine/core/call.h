@@ -55,19 +55,25 @@ struct Label {
 };
 
 struct Call {
-  enum Kind { kCollective, kSend, kReceive };
+  enum Kind { kCollective, kSend, kReceive, kProbe };
+  // What it receives. Objects and states come in blobs, and only a state's may be of any size.
+  enum Cargo { kArrays, kObject, kState };
   Kind kind;
   std::shared_ptr<const Label> label;
   std::vector<Stage> stages;
   size_t in_bytes = 0, out_bytes = 0;  // the least that the stages need
   int peer = -1;                       // for a send or a receive, with its tag
   uint64_t tag = 0;
-  bool into_blob = false;
+  Cargo cargo = kArrays;
   // A backend moves the data: the engine only matches the call, then holds it under its deadline until told.
   bool offloaded = false;
   // Offloaded to a GPU, and so placed in its launch order. A collective's last stage finds the latest time proposed.
   bool ordered = false;
   uint64_t stream = 0;  // names the group's collectives, or one pair's messages, alike on all ranks
+
+  bool into_blob() const { return kind == kReceive && cargo != kArrays; }
+  // Whether its success can be undone, if it is cancelled before Python has heard of that.
+  bool revocable() const { return kind == kProbe || (kind == kReceive && !offloaded); }
 };
 
 }  // namespace aiocoll

@@ -16,10 +16,22 @@ using Parcel = std::vector<Bytes>;
 
 class Copier {
  public:
+  static constexpr size_t kSegment = 128 << 10;  // on the links too, so that each fills one of a parcel's
+
   // A small message may be copied on the spot, so that its op is not busy() afterwards. An empty one always is.
   std::shared_ptr<Parcel> pack(Op& op) {
-    auto parcel = std::make_shared<Parcel>((op.message_size() + kSegment - 1) / kSegment);
+    auto parcel = parcel_for(op);
     begin({&op, parcel, true, 0, parcel->size()});
+    return parcel;
+  }
+
+  // For a receive that has only so many whole segments. A link may have written some of the next, and will write the
+  // rest of it into the parcel, so that one is copied at once.
+  std::shared_ptr<Parcel> pack_first(Op& op, size_t segments) {
+    auto parcel = parcel_for(op);
+    if (parcel->empty()) parcel->emplace_back();  // even an empty message comes as a segment
+    Copy{&op, parcel, true, segments, segments + 1}.step();
+    begin({&op, parcel, true, 0, segments});
     return parcel;
   }
 
@@ -51,8 +63,6 @@ class Copier {
   bool busy(const Op& op) const { return places_.contains(op.id); }
 
  private:
-  static constexpr size_t kSegment = 64 << 10;
-
   struct Copy {
     Op* op;
     std::shared_ptr<Parcel> parcel;
@@ -67,6 +77,10 @@ class Copier {
       return ++next == end;
     }
   };
+
+  static std::shared_ptr<Parcel> parcel_for(const Op& op) {
+    return std::make_shared<Parcel>((op.message_size() + kSegment - 1) / kSegment);
+  }
 
   void begin(Copy copy) {
     if (copy.end <= (busy() ? 0 : 1) && copy.step()) return;

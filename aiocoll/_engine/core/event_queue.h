@@ -4,6 +4,7 @@
 #include <sys/eventfd.h>
 
 #include <condition_variable>
+#include <deque>
 #include <optional>
 
 #include "core/launch_order.h"
@@ -37,6 +38,7 @@ struct Event {
   // For kFailed, whether this op is what broke the group; for kGone, the peer's Presence; for kContact, its Contact.
   int detail = 0;
   std::unique_ptr<Op> receive;  // one that has succeeded, which can be undone until this event is taken
+  bool holds_state = false;     // its blobs go to Python uncopied
 
   static Event blank() { return {kNote, 0}; }  // for nobody: it only wakes the reader
 };
@@ -57,7 +59,7 @@ class EventQueue {
 
   void push(Event event) {
     std::unique_lock lock(mutex_);
-    if (event.receive) receives_.emplace_hint(receives_.end(), event.id, events_.size());
+    if (event.receive) receives_.emplace_hint(receives_.end(), event.id, taken_ + events_.size());
     events_.push_back(std::move(event));
     if (events_.size() > 1) return;  // one wake-up serves all that pile up
     const int bell = bell_.get();
@@ -72,11 +74,18 @@ class EventQueue {
     return arrived_.wait_for(lock, std::chrono::duration<Seconds>(time), [&] { return !events_.empty(); });
   }
 
-  std::vector<Event> take() {
+  // With `one_receive`, those after the first that can be undone are left here, where that is still possible.
+  std::vector<Event> take(bool one_receive) {
     std::lock_guard lock(mutex_);
-    receives_.clear();
-    if (eventfd_t count; bell_) eventfd_read(bell_.get(), &count);
-    return std::exchange(events_, {});
+    std::vector<Event> taken;
+    while (!events_.empty() && !(one_receive && !taken.empty() && taken.back().receive)) {
+      if (events_.front().receive) receives_.erase(events_.front().id);
+      taken.push_back(std::move(events_.front()));
+      events_.pop_front();
+    }
+    taken_ += taken.size();
+    if (eventfd_t count; bell_ && events_.empty()) eventfd_read(bell_.get(), &count);
+    return taken;
   }
 
   // Takes back the event of a receive that has succeeded, if it is still here.
@@ -84,7 +93,7 @@ class EventQueue {
     std::lock_guard lock(mutex_);
     const auto found = receives_.extract(id);
     if (!found) return {};
-    return std::exchange(events_[found.mapped()], Event::blank());
+    return std::exchange(events_[found.mapped() - taken_], Event::blank());
   }
 
   // On a backend's queue. An op that is handed over arrives at once or, if it is ordered, in its turn.
@@ -110,8 +119,9 @@ class EventQueue {
   LaunchOrder order_;
   std::mutex mutex_;
   std::condition_variable arrived_;
-  std::vector<Event> events_;
-  std::map<uint64_t, size_t> receives_;  // where their events are
+  std::deque<Event> events_;
+  size_t taken_ = 0;
+  std::map<uint64_t, size_t> receives_;  // where their events are, counting those taken
   Fd bell_;
 };
 

@@ -48,7 +48,7 @@ class Faults {
     }
   }
 
-  // A receive that has not begun ends alone. Any other op breaks the group.
+  // A probe or a receive ends alone, unless a backend has begun it. Any other op breaks the group.
   void give_up(Op& op, Fault::Kind kind) {
     Mailbox& mailbox = scheduler_.mailbox();
     // A copy within this rank waits for nobody, so it is left to finish. A receive can still give its message back.
@@ -59,6 +59,11 @@ class Faults {
       return;
     }
     if (mailbox.withdraw(op)) return ops_.end(op, kind == Fault::kTimeout ? Event::kExpired : Event::kWithdrawn);
+    if (op.call->revocable()) {
+      ops_.clear_deadline(op);
+      op.expired = kind == Fault::kTimeout;
+      return guarded([&] { mailbox.put_back(op); });
+    }
     op.at_fault = true;
     diagnose({kind, peers_.rank, describe(&op), op.timeout, {}, {scheduler_.status(&op)}}, {op.seq}, op.peer);
   }

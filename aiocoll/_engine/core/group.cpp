@@ -173,7 +173,7 @@ void Group::run_timers(Seconds time) {
 }
 
 // A message may have been put back while the loop, which would have passed it on, is blocked. One that is only offered
-// is left alone: its receive would then have begun, and its timeout would break the group.
+// is left alone: a backend's receive would then have begun, and its timeout would break the group.
 void Group::expire(Op& op) {
   const uint64_t op_id = op.id;
   if (op.call->kind == Call::kReceive)
@@ -304,6 +304,10 @@ void Group::on_frame(int from, Message& message) {
 void Group::close(Seconds patience) {
   Visit visit(*this);
   state_ = std::max(state_, State::kClosing);
+  if (faults_.working()) {  // no peer needs a probe, and whoever waits in one must hear of a new group at once
+    ops_.end_if(Event::kWithdrawn,
+                [&](const Op& op) { return op.call->kind == Call::kProbe && scheduler_.mailbox().withdraw(op); });
+  }
   close_by_ = std::min(close_by_, now() + std::max(patience, state_ == State::kClosing ? 0 : kLinger));
 }
 

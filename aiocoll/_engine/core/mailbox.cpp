@@ -9,7 +9,7 @@ namespace {
 constexpr size_t kEagerBytes = 64 << 10;
 constexpr size_t kCreditBytes = 1 << 20;  // what one peer may leave in this rank's memory unasked
 constexpr size_t kBookkeeping = 128;      // charged for each message, so that empty ones count too
-constexpr size_t kSegment = 128 << 10;
+constexpr size_t kSegment = Copier::kSegment;
 
 template <class Map>
 auto oldest(Map& map, uint64_t tag) {
@@ -36,6 +36,7 @@ bool Mailbox::needs(int rank) const {
 }
 
 void Mailbox::drain(int peer, uint64_t messages) {
+  peers_[peer].left = true;
   if (!messages) return;
   peers_[peer].to_read = messages;
   check(peer);
@@ -46,10 +47,17 @@ void Mailbox::reset() {
   active_.clear();
   waits_.clear();
   copier_.reset();
+  probes_ = {};
 }
 
 void Mailbox::add(Op& op) {
   const Call& call = *op.call;
+  if (call.kind == Call::kProbe) {
+    for (int rank = 0; rank < size_ && !probes_.pending(); ++rank) {
+      if (rank != rank_) check(rank);
+    }
+    return probes_.add(op);
+  }
   Peer& peer = peers_[call.peer];
   if (call.peer != rank_) check(call.peer);
   if (call.kind == Call::kSend) return add_send(peer, op);
@@ -63,20 +71,27 @@ void Mailbox::rematch(int rank, uint64_t tag, bool offers_too) {
     const auto receive = oldest(peer.posted, tag);
     if (message == peer.arrived.end() || receive == peer.posted.end()) return;
     if (message->second.offer && !offers_too) return;
+    if (message->second.coming) {
+      message->second.wanted = true;
+      return;
+    }
     const auto node = peer.arrived.extract(message);
-    const Arrival& arrival = node.mapped();
+    Arrival& arrival = node.mapped();
     peer.kept -= arrival.credit;
     peer.offers_kept -= arrival.offer != 0;
-    match(rank, *peer.posted.extract(receive).mapped(), node.key().second, arrival, arrival.data.data());
+    Op& op = *peer.posted.extract(receive).mapped();
+    op.reported = probes_.on_taken(arrival.envelope);
+    probes_.look_again(tag);
+    match(op, arrival, arrival.data.data());
   }
 }
 
 void Mailbox::add_send(Peer& peer, Op& op) {
   const size_t size = op.input().size();
-  Header header{op.call->tag, op.label->signature, size, 0, kOffer};
+  Header header{op.call->tag, op.label->signature, size, 0, kOffer, wall_time()};
   if (op.call->peer == rank_) {
     if (op.backend) complete_(op);  // first, so that its backend has the message before the receive asks for it
-    arrive(rank_, header.id, {header.signature, size, 0, 0, {}, copier_.pack(op)}, nullptr);
+    arrive(rank_, header, {header.signature, size, 0, 0, {}, copier_.pack(op)}, nullptr);
     if (!op.backend && !copying(op)) complete_(op);
     return;
   }
@@ -92,24 +107,54 @@ void Mailbox::add_send(Peer& peer, Op& op) {
   }
 }
 
+Region Mailbox::Arrival::part(size_t offset, size_t size) {
+  return {parcel ? (*parcel)[offset / kSegment].at_least(size) : data.data() + offset, size};
+}
+
+Mailbox::Arrival& Mailbox::keep(Arrival arrival) {
+  const Envelope envelope = arrival.envelope;
+  return peers_[envelope.sender]
+      .arrived.emplace(Place(envelope.tag, envelope.number), std::move(arrival))
+      .first->second;
+}
+
 void Mailbox::put_back(Op& op) {
   op.returning = true;
-  Arrival message{
-      op.label->signature, op.message_size(), 0, 0, {}, copying(op) ? copier_.repack(op) : copier_.pack(op)};
-  peers_[op.peer].arrived.emplace(Place(op.call->tag, op.message), std::move(message));
+  Peer& peer = peers_[op.message.sender];
+  if (op.call->kind == Call::kProbe) {
+    probes_.take_back(op.message, peer.arrived.contains({op.message.tag, op.message.number}));
+    return complete_(op);
+  }
+  Incoming* incoming = op.offer ? &peer.accepted.at(op.offer) : nullptr;
+  Arrival message{op.label->signature, op.message_size(), 0, 0, {}, nullptr, op.message, incoming != nullptr};
+  if (copying(op)) {
+    message.parcel = copier_.repack(op);
+  } else if (op.call->into_blob()) {
+    message.data = std::move(op.blobs.extract(0).mapped());
+  } else {
+    message.parcel = incoming ? copier_.pack_first(op, incoming->offset / kSegment) : copier_.pack(op);
+  }
+  probes_.on_put_back(op.message, op.reported);
+  Arrival& kept = keep(std::move(message));
+  if (incoming) *incoming = {nullptr, incoming->offset, &kept};
   if (!copying(op)) complete_(op);
 }
 
 bool Mailbox::withdraw(const Op& op) {
+  if (op.call->kind == Call::kProbe) return probes_.withdraw(op);
+  probes_.look_again(op.call->tag);
   return op.call->kind == Call::kReceive && peers_[op.peer].posted.erase({op.call->tag, op.id});
 }
 
-void Mailbox::arrive(int rank, uint64_t tag, Arrival arrival, const char* data) {
+void Mailbox::arrive(int rank, const Header& header, Arrival arrival, const char* data) {
   Peer& peer = peers_[rank];
-  const uint64_t number = ++peer.arrivals;
+  const uint64_t tag = header.id;
+  ++arrivals_;
+  peer.latest = std::max(peer.latest, probes_.believe(header.sent_at));
+  arrival.envelope = {tag, peer.latest, rank, ++peer.arrivals};
   const auto receive = oldest(peer.posted, tag);
   if (receive != peer.posted.end() && oldest(peer.arrived, tag) == peer.arrived.end()) {
-    return match(rank, *peer.posted.extract(receive).mapped(), number, arrival, data);
+    return match(*peer.posted.extract(receive).mapped(), arrival, data);
   }
   peer.kept += arrival.credit;
   peer.offers_kept += arrival.offer != 0;
@@ -117,24 +162,28 @@ void Mailbox::arrive(int rank, uint64_t tag, Arrival arrival, const char* data) 
     throw ProtocolError("a peer sent more than its credit allows");
   }
   if (data) std::memcpy(arrival.data.at_least(arrival.total), data, arrival.total);
-  peer.arrived.emplace(Place(tag, number), std::move(arrival));
+  probes_.on_waiting(keep(std::move(arrival)).envelope);
 }
 
-void Mailbox::match(int rank, Op& op, uint64_t number, const Arrival& arrival, const char* data) {
+void Mailbox::match(Op& op, Arrival& arrival, const char* data) {
   if (arrival.signature != op.label->signature) throw MailMismatch{&op, arrival.signature};
-  if (op.call->into_blob ? arrival.total > kMaxObject : arrival.total != op.out.size()) {
-    throw ProtocolError("a message has the wrong size");
+  op.message = arrival.envelope;
+  if (!op.call->into_blob()) {
+    if (arrival.total != op.out.size()) throw ProtocolError("a message has the wrong size");
+  } else if (data && !arrival.credit) {  // a blob that was put back
+    op.blobs.emplace(0, std::move(arrival.data));
+    return complete_(op);
+  } else {
+    op.add_blob(0, arrival.total);
   }
-  if (op.call->into_blob) op.blobs.emplace(0, arrival.total);
-  op.message = number;
   if (arrival.parcel) {
     copier_.unpack(op, arrival.parcel);
     if (!copying(op)) complete_(op);
     return;
   }
-  Peer& peer = peers_[rank];
+  Peer& peer = peers_[op.peer];
   if (arrival.offer) {
-    peer.accepted.emplace(arrival.offer, Incoming{&op, 0});
+    peer.accepted.emplace(op.offer = arrival.offer, Incoming{&op, 0, nullptr});
     if (op.call->ordered) op.propose();
     peer.queue.push_back({{arrival.offer, op.launch_time, arrival.total, 0, kAccept}, nullptr, 0});
     return;
@@ -163,29 +212,39 @@ bool Mailbox::write(int rank, Peer& peer) {
   return true;
 }
 
+bool Mailbox::read_data(int rank, Peer& peer, const Header& header) {
+  const auto found = peer.accepted.find(header.id);
+  if (found == peer.accepted.end()) throw ProtocolError("data came that was not accepted");
+  const auto [op, offset, arrival] = found->second;
+  const size_t total = op ? op->message_size() : arrival->total, size = std::min(kSegment, total - offset);
+  if (header.size != size) throw ProtocolError("a segment has the wrong size");
+  if (!links_.receive(rank, op ? op->message_part(offset, size) : arrival->part(offset, size))) return false;
+  ++peer.read;
+  if (op) op->launch_time = std::max(op->launch_time, header.signature);
+  if ((found->second.offset += size) < total) return true;
+  peer.accepted.erase(found);
+  if (op) {
+    op->offer = 0;
+    complete_(*op);
+  } else {
+    arrival->coming = false;
+    if (arrival->wanted || peer.left) rematch(rank, arrival->envelope.tag);
+  }
+  return true;
+}
+
 bool Mailbox::read(int rank, Peer& peer) {
   const Header* peeked = links_.peek(rank, 0);
   if (!peeked) return false;
   const Header header = *peeked;
-  if (header.kind == kData) {
-    const auto found = peer.accepted.find(header.id);
-    if (found == peer.accepted.end()) throw ProtocolError("data came that was not accepted");
-    auto& [op, offset] = found->second;
-    const size_t total = op->message_size();
-    if (header.size > total - offset) throw ProtocolError("a message runs past its end");
-    if (!links_.receive(rank, op->message_part(offset, header.size))) return false;
-    ++peer.read;
-    op->launch_time = std::max(op->launch_time, header.signature);
-    if ((offset += header.size) == total) complete_(*peer.accepted.extract(found).mapped().op);
-    return true;
-  }
+  if (header.kind == kData) return read_data(rank, peer, header);
   if (header.size != (header.kind == kEager ? header.total : 0)) throw ProtocolError("a message has the wrong size");
   const char* data = links_.payload(rank);
   if (!data) return false;
   if (header.kind == kEager) {
-    arrive(rank, header.id, {header.signature, header.total, 0, header.total + kBookkeeping, {}}, data);
+    arrive(rank, header, {header.signature, header.total, 0, header.total + kBookkeeping, {}}, data);
   } else if (header.kind == kOffer) {
-    arrive(rank, header.id, {header.signature, header.total, ++peer.offers_seen, 0, {}}, nullptr);
+    arrive(rank, header, {header.signature, header.total, ++peer.offers_seen, 0, {}}, nullptr);
   } else if (header.kind == kAccept && peer.offered.contains(header.id)) {
     Op* op = peer.offered.extract(header.id).mapped();
     op->launch_time = header.signature;
@@ -201,21 +260,31 @@ bool Mailbox::read(int rank, Peer& peer) {
   return true;
 }
 
+bool Mailbox::answer_probes() {
+  const auto has_receive = [&](const Envelope& message) {
+    const auto& posted = peers_[message.sender].posted;
+    return oldest(posted, message.tag) != posted.end();
+  };
+  return probes_.report(has_receive, complete_);
+}
+
 bool Mailbox::advance() {
   waits_.clear();
-  const uint64_t before = links_.progress();
+  const uint64_t before = links_.progress(), arrived = arrivals_;
   for (auto at = active_.begin(); at != active_.end();) {
     const int rank = *at;
     Peer& peer = peers_[rank];
     if (!peer.queue.empty() && !write(rank, peer)) waits_.push_back({rank, true});
     const bool was_read = read(rank, peer);
-    const bool expects = needs(rank) || ((links_.mid_message(rank) || !drained(rank)) && !links_.failed(rank));
+    const bool expects = needs(rank) || (probes_.pending() && !peer.left) ||
+                         ((links_.mid_message(rank) || !drained(rank)) && !links_.failed(rank));
     if (expects && !was_read) waits_.push_back({rank, false});
     // Credit for a peer that has gone is not worth waiting to send.
     const bool owes = !peer.queue.empty() && !links_.failed(rank);
     at = was_read || expects || owes ? std::next(at) : active_.erase(at);
   }
-  if (!copier_.busy()) return links_.progress() != before;
+  const bool answered = probes_.pending() && arrivals_ == arrived && answer_probes();
+  if (!copier_.busy()) return answered || links_.progress() != before;
   if (Op* finished = copier_.advance()) complete_(*finished);
   return true;
 }

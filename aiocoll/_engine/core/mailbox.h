@@ -2,6 +2,7 @@
 //
 // A small message goes at once if the sender has credit, and waits in the receiver's memory until it is asked for. Any
 // other is only offered, and moves once the receiver accepts it. So a link can always be read, whatever is waiting.
+// A receive that is given up after that leaves its message to come into this rank's own memory, and wait there.
 // For a GPU's message, the acceptance carries the receiver's launch time, and the empty data the time decided.
 #pragma once
 
@@ -10,6 +11,7 @@
 #include <unordered_map>
 
 #include "core/copier.h"
+#include "core/probes.h"
 #include "links/links.h"
 
 namespace aiocoll {
@@ -24,17 +26,18 @@ struct MailMismatch {
 
 class Mailbox {
  public:
-  Mailbox(int rank, Links& links, std::function<void(Op&)> complete)
-      : rank_(rank), links_(links), complete_(std::move(complete)) {}
+  Mailbox(int rank, int size, Links& links, std::function<void(Op&)> complete)
+      : rank_(rank), size_(size), links_(links), complete_(std::move(complete)) {}
 
   // These four may complete ops, and throw MailMismatch.
   void add(Op& op);
   bool advance();
-  // Returns a receive's message, or as much as it has unpacked, to its place among those that wait. Receives that are
-  // already posted do not get it until rematch(), or until another is added: they may be about to be cancelled too.
-  void put_back(Op& receive);
+  // Returns the message of a receive that has begun to its place among those that wait, or takes back a probe's report.
+  // Receives that are already posted do not get it until rematch(), or until another is added: they may be about to be
+  // cancelled too.
+  void put_back(Op& op);
   void rematch(int peer, uint64_t tag, bool offers_too = true);
-  // Takes out a receive that has not been matched.
+  // Takes out a receive that has not been matched, or a probe.
   bool withdraw(const Op& op);
   // Has the next advance() read from this peer, though nothing may be waiting for it.
   void check(int peer) { active_.insert(peer); }
@@ -42,7 +45,7 @@ class Mailbox {
   void drain(int peer, uint64_t messages);
   void reset();
 
-  bool busy() const { return !active_.empty() || copier_.busy(); }
+  bool busy() const { return !active_.empty() || copier_.busy() || probes_.pending(); }
   bool copying() const { return copier_.busy(); }
   bool copying(const Op& op) const { return copier_.busy(op); }
   bool full(int peer) const;
@@ -60,15 +63,20 @@ class Mailbox {
   };
   struct Arrival {
     uint64_t signature, total;
-    uint64_t offer;  // 0 if the data is here
+    uint64_t offer;  // 0 if the data is here, or is coming
     size_t credit;
     Bytes data;
-    std::shared_ptr<Parcel> parcel;  // in place of `data`, if it did not come over a link
+    std::shared_ptr<Parcel> parcel;  // in place of `data`, for arrays that were put back and for this rank's own
+    Envelope envelope;
+    bool coming = false;  // it was put back half way, and no receive can have it until the rest is here
+    bool wanted = false;  // one waits for that
+    Region part(size_t offset, size_t size);
   };
   using Place = std::pair<uint64_t, uint64_t>;  // a tag, then a number that grows with time
   struct Incoming {
     Op* op;
     size_t offset;
+    Arrival* arrival;  // in place of the op, once that has been given up
   };
   struct Peer {
     std::deque<Outgoing> queue;
@@ -77,22 +85,28 @@ class Mailbox {
     std::map<Place, Op*> posted;
     std::map<Place, Arrival> arrived;
     size_t sends = 0, spent = 0, owed = 0, kept = 0, offers_kept = 0;
-    uint64_t arrivals = 0;
+    uint64_t arrivals = 0, latest = 0;  // the count, and the time of the last
+    bool left = false;
     uint64_t offers_made = 0, offers_seen = 0, sent = 0, read = 0, to_read = 0;
   };
   const Peer* find(int peer) const;
   void add_send(Peer& peer, Op& op);
-  void arrive(int rank, uint64_t tag, Arrival arrival, const char* data);
-  void match(int rank, Op& op, uint64_t number, const Arrival& arrival, const char* data);
+  void arrive(int rank, const Header& header, Arrival arrival, const char* data);
+  Arrival& keep(Arrival arrival);
+  void match(Op& op, Arrival& arrival, const char* data);
+  bool read_data(int rank, Peer& peer, const Header& header);
+  bool answer_probes();
   bool write(int rank, Peer& peer);
   bool read(int rank, Peer& peer);
 
-  const int rank_;
+  const int rank_, size_;
   Links& links_;
   const std::function<void(Op&)> complete_;
   std::unordered_map<int, Peer> peers_;
   std::set<int> active_;
   Copier copier_;
+  Probes probes_;
+  uint64_t arrivals_ = 0;  // from all peers
   std::vector<Wait> waits_;
 };
 

@@ -9,6 +9,8 @@
 
 namespace aiocoll {
 
+constexpr size_t kMaxObject = 256 << 20;
+
 using Blobs = std::map<size_t, Bytes>;
 
 inline Bytes blob_of(std::string_view bytes) {
@@ -41,6 +43,14 @@ inline CallInfo describe(const Record* record) {
   return {seq, label->signature, peer, label->summary, site.file ? *site.file : "", site.line, now() - started};
 }
 
+// Names a message that has come. Those of one tag sort by age.
+struct Envelope {
+  uint64_t tag = 0, time = 0;
+  int32_t sender = 0;
+  uint64_t number = 0;  // its place among those from that sender
+  auto operator<=>(const Envelope&) const = default;
+};
+
 // Python keeps the arrays alive until it has taken the op's last event.
 struct Op : Record {
   uint64_t id;
@@ -58,15 +68,22 @@ struct Op : Record {
   bool released = false;   // ready, and its backend has finished
   bool at_fault = false;   // giving it up is what broke the group
   bool announced = false;  // an event tells of its end even if that comes on the spot
-  uint64_t message = 0;    // for a receive that has been matched: its message's place among those from that peer
-  bool returning = false;  // a receive that was cancelled too late, and now puts its message back
+  Envelope message;        // that a receive has been matched with, or that a probe reports
+  uint64_t offer = 0;      // by which a receive's message comes, until all of it has
+  bool reported = false;   // a probe has reported this receive's message
+  bool returning = false;  // a receive that was given up after it had begun, and now puts its message back
+  bool expired = false;    // it was given up for its timeout
 
   void propose();
+  void add_blob(size_t number, size_t size) {
+    if (call->cargo != Call::kState && size > kMaxObject) throw ProtocolError("an object is too large");
+    blobs.emplace(number, call->cargo == Call::kState ? Bytes::for_arrays(size) : Bytes(size));
+  }
   const Memory& input() const { return in_place ? out : in; }
   // Of a send, or of a receive that has been matched.
-  size_t message_size() const { return call->into_blob ? blobs.at(0).size() : payload().size(); }
+  size_t message_size() const { return call->into_blob() ? blobs.at(0).size() : payload().size(); }
   Region message_part(size_t offset, size_t size) const {
-    return call->into_blob ? Region{blobs.at(0).data() + offset, size} : Region::of(payload(), offset, size);
+    return call->into_blob() ? Region{blobs.at(0).data() + offset, size} : Region::of(payload(), offset, size);
   }
 
  private:

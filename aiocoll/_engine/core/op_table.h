@@ -22,7 +22,7 @@ class OpTable {
     return added;
   }
 
-  // Takes back a receive whose success still waits in `queue`, or gives null.
+  // Takes back a receive or a probe whose success still waits in `queue`, or gives null.
   Op* revive(uint64_t id, const std::shared_ptr<EventQueue>& queue) {
     std::optional<Event> event = queue->recall(id);
     if (!event) return nullptr;
@@ -45,7 +45,8 @@ class OpTable {
     clear_deadline(op);
     const std::shared_ptr<EventQueue> queue = std::move(op.queue);
     Event event{kind, op.id, -1, succeeded ? std::move(op.blobs) : Blobs{}, op.at_fault};
-    if (succeeded && op.call->kind == Call::kReceive && !op.backend) event.receive = std::move(owned);
+    event.holds_state = op.call->cargo == Call::kState;
+    if (succeeded && op.call->revocable()) event.receive = std::move(owned);
     queue->push(std::move(event));
   }
 

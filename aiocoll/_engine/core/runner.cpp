@@ -108,10 +108,7 @@ const Header* Runner::expect(int peer, const Span& span, size_t segment, bool re
       (!span.whole && header->total != span.size)) {
     throw Mismatch{std::min(header->id, op_->seq)};
   }
-  if (span.whole && !op_->blobs.contains(span.offset)) {
-    if (header->total > kMaxObject) throw ProtocolError("an object is too large");
-    op_->blobs.emplace(span.offset, header->total);
-  }
+  if (span.whole && !op_->blobs.contains(span.offset)) op_->add_blob(span.offset, header->total);
   const bool encoded = header->kind;
   if (reducing ? encoded && !stage_->codec : encoded != span.encoded)
     throw ProtocolError("a segment is in the wrong codec");

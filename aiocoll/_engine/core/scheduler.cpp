@@ -17,7 +17,7 @@ Scheduler::Scheduler(OpTable& ops, Peers& peers, std::vector<Transports>& transp
       collective_links_(kCollectives, peers.size, transports, traffic_, peers.signals(kCollectives)),
       mail_links_(kMail, peers.size, transports, traffic_, peers.signals(kMail)),
       runner_(collective_links_),
-      mailbox_(peers.rank, mail_links_, [this](Op& op) { complete(op); }),
+      mailbox_(peers.rank, peers.size, mail_links_, [this](Op& op) { complete(op); }),
       confirmations_(peers) {}
 
 void Scheduler::add(Op& op) {
@@ -86,7 +86,7 @@ void Scheduler::succeed(Op& op) {
   } else if (!op.returning && !ops_.attempting(op)) {
     mail_is_slow_ = false;
   }
-  ops_.end(op, op.returning ? Event::kWithdrawn : Event::kDone);
+  ops_.end(op, !op.returning ? Event::kDone : op.expired ? Event::kExpired : Event::kWithdrawn);
 }
 
 void Scheduler::finish_confirmed() {
@@ -201,7 +201,7 @@ const Record* Scheduler::find(CallId call) const {
 Status Scheduler::status(const Record* asked) {
   const Op* current = queue_.empty() ? ops_.oldest() : queue_.front();
   std::vector<int> waits_for = collective_links_.blockers(runner_.waits());
-  if (current && !current->seq) waits_for = {current->peer};
+  if (current && current->peer >= 0) waits_for = {current->peer};
   if (current && current->seq && current->released) waits_for = confirmations_.awaited(current->seq);
   waits_for.resize(std::min(waits_for.size(), kMostWaitsTold));
   const CallInfo last = describe(ops_.latest());

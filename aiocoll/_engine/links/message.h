@@ -7,7 +7,6 @@
 namespace aiocoll {
 
 constexpr size_t kMaxSegment = 1 << 20;
-constexpr size_t kMaxObject = 256 << 20;
 
 struct Header {
   uint64_t id;         // a collective's sequence number, or a tag
@@ -15,6 +14,7 @@ struct Header {
   uint64_t total;      // bytes in the whole block
   uint32_t size;       // bytes that follow
   uint32_t kind;       // the mailbox's kind of message; in a collective, whether the segment is encoded
+  uint64_t sent_at;    // of a message, by the wall clock
 };
 
 }  // namespace aiocoll

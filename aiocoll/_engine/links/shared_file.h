@@ -19,9 +19,9 @@ constexpr size_t kSmallestLoan = 32 << 10, kLargestLoan = 256 << 10;
 
 struct alignas(64) Cell {
   std::atomic<uint32_t> stamp;  // the message's number, counted from 1; written last
-  uint32_t offset;              // in the outbox, or kLent
+  uint32_t offset;              // in the outboxes, or kLent
   Header header;
-  char small[24];  // a payload this small shares the cell's cache line, as does a loan's address
+  char small[16];  // a payload this small shares the cell's cache line, as does a loan's address
 };
 
 struct CellQueue {
@@ -40,7 +40,7 @@ struct alignas(128) Notice {
   std::atomic<uintptr_t> address;  // of this field in its own memory, for readers to try fetching
 };
 
-// One rank's file for one purpose, mapped. It holds the outbox, the spare, the notice, and a queue for each slot.
+// One rank's file for one purpose, mapped. It holds the outboxes, the spare, the notice, and a queue for each slot.
 //
 // Where memory is short, touching a page that does not exist yet raises SIGBUS. So the notice and the queues exist from
 // the start, and the owner reserves the rest before it first writes there.
@@ -51,7 +51,7 @@ class SharedFile {
     constexpr unsigned kCloseOnExec = 1;  // glibc names this flag, and wraps the call, only from 2.27
     Fd file(checked(syscall(SYS_memfd_create, "aiocoll", kCloseOnExec), "cannot create shared memory"));
     checked(fchmod(file.get(), 0600), "fchmod");
-    const size_t start = notice_at(purpose);
+    const size_t start = notice_at(purpose, slots);
     do {
       errno = posix_fallocate(file.get(), start, size_for(purpose, slots) - start);
     } while (errno == EINTR);
@@ -59,7 +59,8 @@ class SharedFile {
     return file;
   }
 
-  SharedFile(const Fd& file, Purpose purpose, size_t slots) : purpose_(purpose), size_(size_for(purpose, slots)) {
+  SharedFile(const Fd& file, Purpose purpose, size_t slots)
+      : notice_at_(notice_at(purpose, slots)), size_(size_for(purpose, slots)) {
     struct stat status;
     checked(fstat(file.get(), &status), "fstat");
     if (static_cast<size_t>(status.st_size) < size_) throw ProtocolError("a shared file is too small");
@@ -72,30 +73,31 @@ class SharedFile {
   SharedFile(const SharedFile&) = delete;
   ~SharedFile() { munmap(base_, size_); }
 
-  // Makes the pages before `end` exist. A kernel older than 5.14 cannot, and makes each as it is touched.
-  void reserve(const char* end) {
+  // Makes the pages from the offset `reserved` up to `end` exist, and moves that on. A kernel older than 5.14 cannot,
+  // and makes each as it is touched.
+  void reserve(size_t& reserved, const char* end) {
     constexpr int kPopulateWrite = 23;
-    if (end <= base_ + reserved_) return;
+    if (end <= base_ + reserved) return;
     const size_t page = getpagesize(), wanted = (end - base_ + page - 1) / page * page;
-    if (madvise(base_ + reserved_, wanted - reserved_, kPopulateWrite) && errno != EINVAL) throw std::bad_alloc();
-    reserved_ = wanted;
+    if (madvise(base_ + reserved, wanted - reserved, kPopulateWrite) && errno != EINVAL) throw std::bad_alloc();
+    reserved = wanted;
   }
 
-  std::span<char> outbox() const { return {base_, kOutboxBytes[purpose_]}; }
-  char* spare() const { return base_ + kOutboxBytes[purpose_]; }
-  Notice& notice() const { return *reinterpret_cast<Notice*>(base_ + notice_at(purpose_)); }
+  std::span<char> outboxes() const { return {base_, spare()}; }
+  char* spare() const { return base_ + notice_at_ - kLargestLoan; }
+  Notice& notice() const { return *reinterpret_cast<Notice*>(base_ + notice_at_); }
   CellQueue& queue(size_t slot) const { return reinterpret_cast<CellQueue*>(&notice() + 1)[slot]; }
 
  private:
-  static size_t notice_at(Purpose purpose) { return kOutboxBytes[purpose] + kLargestLoan; }
+  static size_t notice_at(Purpose purpose, size_t slots) {
+    return kOutboxBytes[purpose] * (purpose == kMail ? slots : 1) + kLargestLoan;
+  }
   static size_t size_for(Purpose purpose, size_t slots) {
-    return notice_at(purpose) + sizeof(Notice) + slots * sizeof(CellQueue);
+    return notice_at(purpose, slots) + sizeof(Notice) + slots * sizeof(CellQueue);
   }
 
-  const Purpose purpose_;
-  const size_t size_;
+  const size_t notice_at_, size_;
   char* base_;
-  size_t reserved_ = 0;
 };
 
 }  // namespace aiocoll

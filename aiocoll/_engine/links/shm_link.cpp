@@ -36,9 +36,9 @@ class ShmLink final : public Link {
   const char* payload() override {
     const Cell& cell = incoming_->cells[read_ % kCells];
     if (cell.header.size <= sizeof cell.small) return cell.small;
-    if (size_t{cell.offset} + cell.header.size > file_->outbox().size())
+    if (size_t{cell.offset} + cell.header.size > file_->outboxes().size())
       throw ProtocolError("a cell points outside its outbox");
-    return file_->outbox().data() + cell.offset;
+    return file_->outboxes().data() + cell.offset;
   }
 
   bool receive(const Region& region) override {
@@ -113,7 +113,7 @@ class ShmLink final : public Link {
   bool forgotten_ = false, tried_fetching_ = false;
 };
 
-// Hands out this rank's outbox in order, and takes it back as readers finish.
+// Hands out each of this rank's outboxes in order, and takes it back as readers finish.
 class ShmTransport final : public Transport {
  public:
   ShmTransport(Purpose purpose, int rank, const std::map<int, pid_t>& pids)
@@ -150,29 +150,31 @@ class ShmTransport final : public Transport {
       if (!reader->has_used(reader->written_ + 1 - kCells)) return false;
     }
     const bool small = region.size <= sizeof Cell::small;
-    uint64_t start = head_;
-    if (!small && !lend) {
+    Outbox* outbox = small || lend ? nullptr : &outbox_for(*readers[0]);
+    uint64_t start = 0;
+    if (outbox) {
+      auto& [base, reserved, head, leases] = *outbox;
       const size_t size = (region.size + 63) & ~size_t{63};
       if (size > capacity_) throw std::length_error("a segment does not fit the outbox");
-      if (start % capacity_ + size > capacity_) start += capacity_ - start % capacity_;
-      for (; !leases_.empty() && start + size > leases_.front().start + capacity_; leases_.pop_front()) {
-        if (!leases_.front().reader->has_used(leases_.front().count)) return false;
+      start = head + (head % capacity_ + size > capacity_ ? capacity_ - head % capacity_ : 0);
+      for (; !leases.empty() && start + size > leases.front().start + capacity_; leases.pop_front()) {
+        if (!leases.front().reader->has_used(leases.front().count)) return false;
       }
-      char* slot = file_->outbox().data() + start % capacity_;
-      file_->reserve(slot + size);
+      char* slot = file_->outboxes().data() + base + start % capacity_;
+      file_->reserve(reserved, slot + size);
       fill(slot, region);
-      head_ = start + size;
+      head = start + size;
     }
     for (ShmLink* reader : readers) {
       Cell& cell = reader->outgoing_->cells[reader->written_++ % kCells];
-      cell.offset = lend ? kLent : start % capacity_;
+      cell.offset = outbox ? outbox->base + start % capacity_ : lend ? kLent : 0;
       cell.header = header;
       if (lend) {
         std::memcpy(cell.small, &region.data, sizeof region.data);
       } else if (small) {
         region.read(cell.small);
       } else {
-        leases_.push_back({start, reader, reader->written_});
+        outbox->leases.push_back({start, reader, reader->written_});
       }
       cell.stamp.store(reader->written_);
     }
@@ -188,9 +190,9 @@ class ShmTransport final : public Transport {
     return publish(readers_, header, region, false);
   }
 
-  // A full outbox is the doing of any reader that is behind.
+  // The collectives' full outbox is the doing of any reader that is behind.
   void add_blockers(const Wait& wait, std::vector<int>& peers) override {
-    if (!wait.to_send) return peers.push_back(wait.peer);
+    if (!wait.to_send || purpose_ == kMail) return peers.push_back(wait.peer);
     for (const auto& [peer, link] : links_) {
       if (static_cast<ShmLink&>(*link).has_unread()) peers.push_back(peer);
     }
@@ -224,6 +226,28 @@ class ShmTransport final : public Transport {
     ShmLink* reader;
     int64_t count;
   };
+  struct Outbox {
+    size_t base, reserved;  // offsets in the file
+    uint64_t head = 0;
+    std::deque<Lease> leases;
+  };
+
+  // Collectives share one. Mail takes one for each reader that is behind, so that a frozen reader holds up no other.
+  Outbox& outbox_for(ShmLink& reader) {
+    const auto is_own = [&](const Outbox& each) {
+      return purpose_ == kCollectives || (!each.leases.empty() && each.leases.back().reader == &reader);
+    };
+    if (const auto own = std::ranges::find_if(outboxes_, is_own); own != outboxes_.end()) return *own;
+    for (Outbox& each : outboxes_) {
+      if (!each.leases.empty() && !each.leases.back().reader->has_used(each.leases.back().count)) continue;
+      each.leases.clear();
+      each.head = 0;
+      return each;
+    }
+    const size_t base = outboxes_.size() * capacity_;
+    return outboxes_.emplace_back(Outbox{base, base});
+  }
+
   // If the reader shares a cache with this core, a segment is best left there. If it does not, as across the chiplets
   // of one processor, every line must first be taken back from the reader, and writing straight to memory is twice as
   // fast. The scheduler can change which holds at any time, so both ways are timed as they are used.
@@ -248,7 +272,8 @@ class ShmTransport final : public Transport {
     const Cell& cell = reader.outgoing_->cells[(stamp - 1) % kCells];
     const char* lent;
     std::memcpy(&lent, cell.small, sizeof lent);
-    file_->reserve(file_->spare() + kLargestLoan);
+    spare_reserved_ = std::max(spare_reserved_, file_->outboxes().size());
+    file_->reserve(spare_reserved_, file_->spare() + kLargestLoan);
     copy_bytes(file_->spare(), lent, cell.header.size);
     spare_lease_ = {0, &reader, reader.written_ - (static_cast<uint32_t>(reader.written_) - stamp)};
     reader.outgoing_->spared = stamp;
@@ -260,12 +285,12 @@ class ShmTransport final : public Transport {
   const int rank_;
   std::optional<SharedFile> file_;
   const size_t capacity_;
-  uint64_t head_ = 0;
   struct Timing {
     Seconds cost[2] = {1e-9, 1e-9};  // of a byte, written to the cache or streamed
     uint64_t filled = 0;
   } timings_[2];  // for contiguous segments, and for scattered ones
-  std::deque<Lease> leases_;
+  std::vector<Outbox> outboxes_;
+  size_t spare_reserved_ = 0;
   Lease spare_lease_{};
   std::vector<ShmLink*> readers_, borrowers_;
   bool marked_asleep_ = false;

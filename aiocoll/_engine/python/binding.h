@@ -22,8 +22,11 @@ struct TlsKeyHandle {
   std::shared_ptr<const TlsKey> key;
 };
 
+void bind_blob(nanobind::module_& module);
 void bind_call(nanobind::module_& module);
 void bind_links(nanobind::module_& module);
+
+nanobind::object adopt_blob(Bytes bytes);
 
 // Leaves Python's socket closed, and takes its TLS along.
 Socket take_socket(nanobind::handle socket);

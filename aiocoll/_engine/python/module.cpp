@@ -134,22 +134,21 @@ struct EventHandle {
 };
 
 // If its blobs are too large to copy, that fails their call and no other.
-EventHandle to_python(const Event& event, nb::object entry) {
+EventHandle to_python(Event& event, nb::object entry) {
   if (event.blobs.empty()) return {entry, event.id, event.kind, event.peer, nb::int_(event.detail)};
   nb::dict blobs;
-  for (const auto& [index, blob] : event.blobs) {
-    const nb::object copy = nb::steal(PyBytes_FromStringAndSize(blob.data(), blob.size()));
-    if (!copy.is_valid()) return {entry, event.id, Event::kFailed, event.peer, nb::borrow(nb::python_error().value())};
-    blobs[nb::int_(index)] = copy;
+  for (auto& [index, blob] : event.blobs) {
+    const nb::object bytes = event.holds_state ? adopt_blob(std::move(blob))
+                                               : nb::steal(PyBytes_FromStringAndSize(blob.data(), blob.size()));
+    if (!bytes.is_valid()) return {entry, event.id, Event::kFailed, event.peer, nb::borrow(nb::python_error().value())};
+    blobs[nb::int_(index)] = bytes;
   }
   return {entry, event.id, event.kind, event.peer, blobs};
 }
 
-nb::list take(QueueHandle& self, Seconds time) {
-  if (time > 0) wait_for_events(self, time);
-  self.turned = now();
+nb::list take_events(QueueHandle& self, bool one_receive) {
   nb::list list;
-  for (const Event& event : self.queue->take()) {
+  for (Event& event : self.queue->take(one_receive)) {
     const auto found = self.entries.find(event.id);
     if (found == self.entries.end()) continue;
     const nb::object entry =
@@ -157,6 +156,11 @@ nb::list take(QueueHandle& self, Seconds time) {
     list.append(to_python(event, entry));
   }
   return list;
+}
+
+nb::list take(QueueHandle& self, Seconds time) {
+  if (time > 0) wait_for_events(self, time);
+  return take_events(self, false);
 }
 
 // What start() returns, if not an op's id.
@@ -189,9 +193,9 @@ int64_t start(GroupHandle& self, const CallHandle& call, nb::handle in, nb::hand
   op->queue = queue.queue.get();
   if (backend) op->backend = backend->queue.get();
   // Awaiting a finished future does not yield, so now and then a call must end late, to let other tasks in. A
-  // receive does so by an event, since cancelling can still undo that.
+  // receive does so by an event, since cancelling can still undo that. A probe always does.
   const bool receive = op->call->kind == Call::kReceive;
-  op->announced = receive && op->started - queue.turned > kLongestTurn;
+  op->announced = op->call->kind == Call::kProbe || (receive && op->started - queue.turned > kLongestTurn);
   if (const Seconds ended = group.start(std::move(op)); ended < kNever) {
     return !receive && ended - queue.turned > kLongestTurn ? kFinishedLate : kFinished;
   }
@@ -290,10 +294,12 @@ NB_MODULE(native, module) {
       PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code().value(), error.what()).ptr());
     }
   });
+  bind_blob(module);
   bind_call(module);
   bind_links(module);
   module.attr("QUIET_SHARE") = kQuietShare;
-  BIND_ENUM("CallKind", Call::kCollective, Call::kSend, Call::kReceive);
+  BIND_ENUM("CallKind", Call::kCollective, Call::kSend, Call::kReceive, Call::kProbe);
+  BIND_ENUM("Cargo", Call::kArrays, Call::kObject, Call::kState);
   BIND_ENUM("TaskKind", Task::kSend, Task::kReceive, Task::kReduce, Task::kCopy);
   BIND_ENUM("Buffer", Buffer::kIn, Buffer::kOut, Buffer::kScratch, Buffer::kWindow, Buffer::kBlob, Buffer::kLaunchTime);
   BIND_ENUM("EventKind", Event::kDone, Event::kFailed, Event::kWithdrawn, Event::kExpired, Event::kClosed,
@@ -320,6 +326,7 @@ NB_MODULE(native, module) {
       .def("wait", wait_for_events)
       .def("watch", watch)
       .def("take", take)
+      .def("take_through_receive", [](QueueHandle& self) { return take_events(self, true); })
       .def("close", [](QueueHandle& self) { self.queue->close(); })
       .def("interrupt", [](QueueHandle& self) { self.queue->push(Event::blank()); });
 

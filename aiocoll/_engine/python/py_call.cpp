@@ -38,8 +38,14 @@ std::vector<Task> read_tasks(Call& call, const std::vector<TaskTuple>& tuples) {
   return tasks;
 }
 
-// An array, or one whose elements have gaps in a tuple with the offset and size of each part between them.
+// An array, or one whose elements have gaps in a tuple with the offset and size of each part between them. Or a
+// tuple of an owner, an address and a size.
 bool append_array(Memory& memory, PyObject* array, bool writable) {
+  if (PyTuple_Check(array) && PyTuple_GET_SIZE(array) == 3) {
+    const auto [owner, address, size] = nb::cast<std::tuple<nb::handle, uintptr_t, size_t>>(nb::handle(array));
+    memory.append(reinterpret_cast<char*>(address), size);
+    return !writable;
+  }
   std::vector<Field> fields;
   const bool gapped = PyTuple_Check(array);
   if (gapped) {
@@ -125,9 +131,10 @@ void bind_call(nb::module_& module) {
       .def(
           "__init__",
           [](CallHandle* self, Call::Kind kind, uint64_t signature, nb::bytes summary, int peer, uint64_t tag,
-             bool into_blob, bool offloaded, std::optional<uint64_t> stream) {
+             Call::Cargo cargo, bool offloaded, std::optional<uint64_t> stream) {
             auto label = std::make_shared<Label>(Label{signature, {summary.c_str(), summary.size()}});
-            Call call{kind, label, {}, 0, 0, peer, tag, into_blob, offloaded, stream.has_value(), stream.value_or(0)};
+            Call call{kind, label, {}, 0, 0, peer, tag, cargo, offloaded, stream.has_value(), stream.value_or(0)};
+            if (kind == Call::kProbe) call.out_bytes = sizeof Envelope::sender;
             new (self) CallHandle{std::make_shared<Call>(call)};
           },
           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())

@@ -1,7 +1,7 @@
 """What must always hold. Each check runs as the event that could violate it happens."""
 
 from aiocoll._engine import Presence
-from aiocoll._membership.succession import majority
+from aiocoll._membership.electorate import majority
 
 
 class Violation(Exception):
@@ -28,7 +28,7 @@ class Checks:
         """None unless they are a majority: the others could rightly take a minority for the faulty side."""
         excused = self.blamed | view.deserters.intersection(view.processes[view.members :])  # a newcomer may time out
         healthy = [process for process in view.processes if process not in excused]
-        self.doomed |= len(healthy) < majority(len(view.processes))
+        self.doomed |= len(view.voters().intersection(healthy)) < majority(len(view.voters()))
         return [] if self.doomed else healthy
 
     def on_install(self, old, new):
@@ -37,7 +37,9 @@ class Checks:
         require(
             view.successor is new.view, "two groups:", view.successor.name, "and", new.view.name, "replace", view.name
         )
-        require(new.view.members >= majority(old.size), "two groups could arise:", new.view.name, "lacks a quorum")
+        voters = view.voters() - view.resigned
+        stayed = voters.intersection(new.view.processes)
+        require(len(stayed) >= majority(len(voters)), "two groups could arise:", new.view.name, "lacks a quorum")
         for number, answers in view.answers.items():
             kept = {answer for rank, answer in answers.items() if view.processes[rank] in new.view.processes}
             require(len(kept) < 2, "two answers to agreement", number, "of", view.name, "go on in", new.view.name)

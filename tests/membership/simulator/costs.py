@@ -7,9 +7,9 @@ import msgspec
 
 from aiocoll._engine import Presence
 from aiocoll._membership import events
+from aiocoll._membership.electorate import majority
 from aiocoll._membership.machine import Membership
 from aiocoll._membership.messages import Commit, Draft
-from aiocoll._membership.succession import majority
 from aiocoll._plans import tuning
 from aiocoll._plans.algorithms.hosts import hosts_of
 

@@ -17,17 +17,22 @@ class View:
         self.name, self.processes, self.members = name, processes, members
         self.seats, self.successor = {}, None
         self.deserters = set()  # those that gave up on it while it formed
+        self.resigned = set()
         self.started = collections.defaultdict(dict)  # each rank's input, by call
         self.tallied = collections.Counter()
         self.votes = collections.defaultdict(dict)
         self.answers = collections.defaultdict(dict)
+
+    def voters(self):
+        return set([process for process in self.processes if process.voting] or self.processes)
 
 
 class Seat:
     def __init__(self, process, view):
         self.process, self.view, self.net = process, view, process.net
         self.rank, self.size = view.processes.index(process), len(view.processes)
-        self.machine = Membership(self.rank, self.size, QUIET)
+        nonvoters = [rank for rank, each in enumerate(view.processes) if not each.voting]
+        self.machine = Membership(self.rank, self.size, QUIET, nonvoters)
         self.gone, self.contacts, self.doubted, self.parted = {}, {}, set(), set()
         self.talking, self.greeted = set(range(self.size)) - {self.rank}, {self.rank}
         self.broken = self.told = self.closed = self.reported = self.report_due = False

@@ -2,7 +2,6 @@
 
 from aiocoll._membership import events
 from aiocoll._membership.messages import Draft, Refusal
-from aiocoll._membership.succession import majority
 
 from .checks import require
 from .engine import Seat, View
@@ -17,6 +16,7 @@ class Process:
         self.name, self.phase = f"process {len(self.net.processes)}", self.rng.random()
         self.alive, self.frozen, self.held = True, 0, []
         self.stuck = self.quits = False
+        self.voting = not world.workers or self.rng.random() < 0.5
         self.seats, self.group, self.forming = [], None, None
         self.doing = None  # the call that it waits in
         self.good_step = -1.0  # when the last step began that counted
@@ -126,7 +126,7 @@ class Process:
         later(RECOVER_TIMEOUT, overdue)
         if greedy:  # it asks for a newcomer, and then does without
             later(8, lambda: self._recover(greedy=False))
-        seat.feed(events.Recovering(seat.size + 1 if greedy else majority(seat.size)))
+        seat.feed(events.Recovering(seat.size + 1 if greedy else 0))
 
     def cancel(self):
         """Or time out: either breaks the group, and takes back the vote if it can."""
@@ -141,6 +141,14 @@ class Process:
                 if not seat.machine.voter.is_cast(number):
                     seat.view.votes[number][seat.rank] = False
         self._next(self.rng.choice([self._recover, self._step]))
+
+    def resign(self):
+        if seat := self.group:
+            seat.feed(events.Resigning())
+            if seat.machine.acceptor.resigned:
+                seat.view.resigned.add(self)
+            self.doing = None
+            self.net.after(self.net.delay(), self, self.python, lambda: self.leave("it has resigned"))
 
     def check_timeout(self):
         waits = isinstance(self.doing, tuple) or self.doing == "admit"

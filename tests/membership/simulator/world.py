@@ -46,11 +46,13 @@ class Fuse:
 
 
 class World:
-    def __init__(self, seed, log=None, faults=None, size=None):
+    def __init__(self, seed, log=None, faults=None, size=None, workers=False):
+        """With `workers`, about half of the processes do not vote, and some resign."""
         self.rng = rng = random.Random(seed)
+        self.workers = workers
         self.net, self.checks = Network(rng, log), Checks()
         self.size, self.pace = size or rng.choice(SIZES), rng.choice([2, 5, 10])
-        self.faults = faults or rng.choices(FAULTS, k=rng.randint(1, MOST_FAULTS))
+        self.faults = faults or rng.choices(FAULTS + ("resign",) * 4 * workers, k=rng.randint(1, MOST_FAULTS))
         self.struck, self._reckless = [], self.size == 2 or rng.random() < 0.15
         self.calm, self.calm_at, self._pending, self._fuses = False, 0.0, len(self.faults), []
         first = View("group 0", [Process(self) for _ in range(self.size)], self.size)
@@ -89,7 +91,8 @@ class World:
             if not process.frozen:
                 process.check_timeout()
         active = [process for process in members if not (process.frozen or process.stuck)]
-        if self.calm and all(process.good_step >= self.calm_at for process in active):
+        paused = any(process.frozen and process not in self.checks.blamed for process in members)
+        if self.calm and not paused and all(process.good_step >= self.calm_at for process in active):
             going_on = {process.group.view for process in active if process.group.view.successor is None}
             require(len(going_on) < 2, "two groups go on")
             require(active or self.checks.doomed, "no progress: the job has ended")
@@ -219,6 +222,12 @@ class World:
         """Its user closes the group after the next answer."""
         self.checks.blamed.add(victim)
         victim.quits = True
+        self.calm_at = max(self.calm_at, self.net.now + TIMEOUT)
+
+    def resign(self, victim, _):
+        """Its user leaves an elastic job, at any moment."""
+        self.checks.blamed.add(victim)
+        victim.python(victim.resign)
         self.calm_at = max(self.calm_at, self.net.now + TIMEOUT)
 
     def newcomer(self, *_):

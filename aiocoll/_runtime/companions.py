@@ -1,0 +1,63 @@
+"""Groups that carry a part of another group's step, as a gradient averager's does.
+
+A rank that skips a step's calls and votes no meets the others in the group's order, and they hear of it at once. Those
+that wait in a companion would not. So it tells them how far it has come there.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+import weakref
+
+from .._base.threads import LoopStoppedError
+from .._diagnostics.faults import Faults
+from .local_group import LocalGroup
+from .runtime import Runtime
+
+_VOTING = "voting"
+
+
+class Companion:
+    def __init__(self, runtime: Runtime, parent: LocalGroup, group: LocalGroup) -> None:
+        self._runtime, self._parent, self._group = runtime, parent, group
+        self._turn: contextvars.ContextVar[object] = contextvars.ContextVar("aiocoll.turn", default=None)
+        self._latest_turn = object()
+        self._user: weakref.ref[asyncio.Task[object]] | None = None
+
+    @property
+    def faults(self) -> Faults:
+        return self._group.faults
+
+    def note_user(self) -> None:
+        """The running task waits for this group's calls."""
+        task, self._latest_turn = asyncio.current_task(), object()
+        self._user = weakref.ref(task) if task else None
+        self._turn.set(self._latest_turn)
+
+    def before_no(self) -> None:
+        """Unless the vote is that of a task beside the user's, and so does not keep this rank from its calls."""
+        user = self._user() if self._user else None
+        if user is None or user.done() or self._turn.get() is self._latest_turn:
+            self.before_vote()
+
+    def before_vote(self) -> None:
+        """This rank will start no call here until the parent's next agreement is over."""
+        self._group.control.tell(_VOTING, [self._parent.membership.machine.voter.called + 1, self._calls()])
+
+    async def break_if_skipped(self) -> None:
+        """For a rank that waits here. Cancelling is harmless."""
+        with contextlib.suppress(LoopStoppedError, RuntimeError):  # it has closed
+            await self._runtime.thread.call(self._watch())
+
+    async def _watch(self) -> None:
+        control, voter = self._group.control, self._parent.membership.machine.voter
+
+        def skippers() -> list[int]:
+            notes = control.notes(_VOTING, tuple[int, int]).items()
+            return [rank for rank, (agreement, calls) in notes if agreement > voter.called and calls < self._calls()]
+
+        await control.until(skippers)
+        self.faults.abort(f"it waited for the gradients of rank {skippers()[0]}, which has skipped wait() and voted")
+
+    def _calls(self) -> int:
+        return int(self._group.core.counters()["calls_started"])

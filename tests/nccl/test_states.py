@@ -1,0 +1,32 @@
+"""A state may not hold a GPU's arrays, but an elastic job's may."""
+
+import numpy as np
+import pytest
+from nccl.rig import another_job
+
+import aiocoll
+
+
+async def refusing_and_filling(group, cupy):
+    weights = cupy.asarray(np.arange(3.0) + group.rank)
+    with pytest.raises(TypeError, match=r"state\['w'\]: cannot send a CuPy array"):
+        group.send_state({"w": weights}, 0)
+    async with another_job(group) as options, aiocoll.elastic({"w": weights}, **options) as job:
+        async for step in job.steps(1):
+            async with step as inner:
+                await inner.all_reduce(weights)
+    return weights.get().tolist(), step.committed
+
+
+async def test_an_elastic_job_fills_arrays_on_a_gpu(on):
+    assert await on(refusing_and_filling, 2) == [([0, 2, 4], True)] * 2
+
+
+async def probing(group, cupy):
+    if group.rank:
+        return await group.send(cupy.asarray(np.ones(2)), 0)
+    return (await group.recv(cupy.empty(2, float), await group.probe())).get().tolist()
+
+
+async def test_a_probe_reports_a_gpus_message(on):
+    assert await on(probing, 2) == [[1, 1], None]
