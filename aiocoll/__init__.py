@@ -9,6 +9,8 @@ from ._api.group import Group
 from ._api.init import init, join, run
 from ._api.work import Work
 from ._diagnostics.diagnosis import Member
+from ._elastic.job import Job, elastic
+from ._elastic.step import Step
 from ._store.server import serve_store
 from ._store.store import Store, connect_store
 from .errors import (
@@ -33,15 +35,18 @@ __all__ = [
     "Group",
     "GroupError",
     "InitTimeoutError",
+    "Job",
     "Member",
     "MismatchError",
     "OpTimeoutError",
     "PeerLostError",
+    "Step",
     "Store",
     "StoreError",
     "Work",
     "backend",
     "connect_store",
+    "elastic",
     "init",
     "join",
     "run",

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .._base.values import MAX_RANKS, integer
+from .._base.values import MAX_RANKS, integer, is_switched_on
 from .._net.addresses import LOOPBACK, clean_host, is_loopback
 from .._net.credentials import Credentials
 from .._net.reach import ANYWHERE, Reach
@@ -149,6 +149,13 @@ def _address_from_url(rest: str) -> tuple[str, int]:
     if ":" in host and not (host.startswith("[") and host.endswith("]")):
         raise ValueError(f"an IPv6 address needs brackets: write tcp://[{clean_host(host)}]:{port}")
     return clean_host(host), _number(port, "the port in init_method", 1, 65535)
+
+
+def is_newcomer(rank: int | None, world_size: int | None) -> bool:
+    """Whether this process can only join: its launcher says so, or nothing gives it a rank."""
+    if is_switched_on("AIOCOLL_JOIN"):
+        return True
+    return rank is None and world_size is None and _env(_launcher().rank) is None
 
 
 def find_job(

@@ -1,0 +1,69 @@
+"""Which parameters are averaged together, and how each kind of gradient that autograd makes is readied for that."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._model.arrays import as_array
+
+
+class Parameter(NamedTuple):
+    name: str  # for errors
+    tensor: Tensor
+
+
+def read_parameters(parameters: Iterable[Any]) -> list[Parameter]:
+    """Tensors, or pairs of a name and a tensor. One that comes twice counts once."""
+    if isinstance(parameters, Tensor) or not isinstance(parameters, Iterable):
+        raise TypeError(f"parameters must be such as model.parameters(), not a {type(parameters).__name__}")
+    found: dict[int, Parameter] = {}
+    for index, each in enumerate(parameters.items() if isinstance(parameters, Mapping) else parameters):
+        label, tensor = each if isinstance(each, tuple) and len(each) == 2 else (None, each)
+        name = f"parameter {index}" + ("" if label is None else f" ({label})")
+        if not isinstance(tensor, Tensor) or not tensor.is_leaf:
+            raise TypeError(f"parameters must be leaf tensors, such as those of model.parameters(), and {name} is not")
+        if tensor.requires_grad:
+            as_array(tensor, name)
+        found.setdefault(id(tensor), Parameter(name, tensor))
+    return list(found.values())
+
+
+def fill_buckets(parameters: list[Parameter], chosen: Iterable[int], limit: int) -> list[list[int]]:
+    """Last parameters first, which is about the order in which `backward()` reaches them."""
+    buckets: list[list[int]] = []
+    room = 0
+    for index in sorted(chosen, reverse=True):
+        tensor = parameters[index].tensor
+        if room <= 0 or tensor.device != parameters[buckets[-1][0]].tensor.device:
+            buckets.append([])
+            room = limit
+        buckets[-1].append(index)
+        room -= tensor.nbytes
+    return buckets
+
+
+def stage(parameter: Tensor) -> Tensor:
+    """What is averaged in place: the gradient itself if that is safe, and else a dense copy, or zeros for none."""
+    gradient = parameter.grad
+    if gradient is None:
+        return torch.zeros_like(parameter, dtype=getattr(parameter, "grad_dtype", None))
+    if gradient.layout is not torch.strided:
+        return gradient.detach().to_dense()
+    # Autograd may keep a view as a gradient, while the same memory is another's gradient or has yet to be used.
+    shared = torch._C._storage_Use_Count(gradient.untyped_storage()._cdata) > 2  # the tensor, and this storage object
+    if shared or gradient.requires_grad or gradient.is_conj() or gradient.is_neg():
+        return gradient.detach().clone().resolve_conj().resolve_neg()
+    return gradient
+
+
+def deliver(parameter: Tensor, average: Tensor, sparse_dims: int) -> None:
+    """`sparse_dims` is 0 if any rank's gradient was dense."""
+    gradient = parameter.grad
+    if sparse_dims:
+        parameter.grad = average.to_sparse(sparse_dims)
+    elif gradient is None or gradient.layout is not torch.strided:
+        parameter.grad = average
+    elif gradient is not average:
+        gradient.detach().copy_(average)
