@@ -20,7 +20,7 @@ BLOCKS = {
 def run(*arguments, cwd=ROOT):
     done = subprocess.run([sys.executable, "-m", *map(str, arguments)], cwd=cwd, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    return done.stdout + done.stderr
 
 
 def test_the_smallest_example():
@@ -36,11 +36,21 @@ def test_four_ranks_learn_the_digits_as_one_process_does(tmp_path):
 
 
 def test_elastic_training_replaces_a_rank():
-    output = run("aiocoll", "run", "-n", 4, "--max-restarts", 1, "examples/elastic_training.py")
-    assert re.findall(r"members (.*)", output) == ["[0, 1, 2, 3]", "[0, 1, 2]", "[0, 1, 2, 4]"]
-    assert [float(found) >= 95 for found in re.findall(r"([\d.]+)%, same weights everywhere: True", output)] == [
-        True
-    ] * 4
+    output = run("aiocoll", "run", "-n", 4, "--max-restarts", 1, "examples/elastic_training.py", "--min-size", 4)
+    assert re.search(r"step 200: member 1 .* left and member 4 .* came", output)
+    ends = re.findall(r"step 1000: test accuracy ([\d.]+)%, checksum (.*)", output)
+    assert ends == ends[:1] * 4 and float(ends[0][0]) >= 95
+
+
+def test_diloco_tunes_a_tiny_model(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=384, n_embd=32, n_layer=1, n_head=2, bos_token_id=1, eos_token_id=1)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "tiny")
+    transformers.ByT5Tokenizer().save_pretrained(tmp_path / "tiny")
+    options = "--model", tmp_path / "tiny", "--rate", 3e-3, "--batch", 4, "--save", tmp_path / "tuned"
+    output = run("aiocoll", "run", "-n", 2, "examples/diloco.py", "docs/guarantees.md", *options)
+    first, last = map(float, re.findall(r"held-out loss.*: (\S+)", output))
+    assert last < 0.7 * first and transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
 
 
 @pytest.mark.parametrize("name", BLOCKS)
