@@ -14,6 +14,7 @@ import json
 import os
 import random
 import signal
+import statistics
 import sys
 import time
 from pathlib import Path
@@ -24,6 +25,7 @@ PLACES = (0, 0, 1, 1, 2)
 LONE = 4  # the slot that has a host to itself
 PEER_TIMEOUT = 0.5
 HANG = 60
+QUIET_LOOKS = 9
 
 
 class Job:
@@ -81,8 +83,7 @@ class Job:
                 event and (event["group"], event["size"]) == (events[0]["group"], len(slots)) for event in events
             ):
                 return False
-            whole = zip(slots, events, strict=True) if len(slots) == len(PLACES) else ()
-            return all([self.holds_no_more(slot, event["holds"]) for slot, event in whole])  # noqa: C419
+            return len(slots) < len(PLACES) or all(map(self.holds_no_more, self.baseline))
 
         try:
             async with asyncio.timeout(HANG):
@@ -96,11 +97,17 @@ class Job:
             raise AssertionError(f"a hang or a leak: {slots} show {self.latest}, from {self.baseline}") from None
         assert not self.failure, self.failure
 
-    def holds_no_more(self, slot, holds):
-        """Than the least it ever did: for a moment a rank also holds the group that it is leaving."""
-        least = self.baseline.get(slot, holds)
-        self.baseline[slot] = {kind: min(count, least[kind]) for kind, count in holds.items()}
-        return self.baseline[slot] == holds
+    async def take_baseline(self):
+        """What each rank holds before any fault. One look may catch a socket that is being opened or closed."""
+        looks = []
+        for _ in range(QUIET_LOOKS):
+            await self.together(range(len(PLACES)))
+            looks.append({slot: event["holds"] for slot, event in self.latest.items()})
+        for slot, kinds in looks[0].items():
+            self.baseline[slot] = {kind: statistics.median(look[slot][kind] for look in looks) for kind in kinds}
+
+    def holds_no_more(self, slot):
+        return all(count <= self.baseline[slot][kind] for kind, count in self.latest[slot]["holds"].items())
 
     async def stop(self):
         for process in self.processes.values():
@@ -160,7 +167,7 @@ async def chaos(faults, seed):
         job = Job(hosts)
         try:
             await job.start()
-            await job.together(list(range(len(PLACES))))
+            await job.take_baseline()
             while survived.total() < faults:
                 for fault in rng.sample(kinds, len(kinds))[: faults - survived.total()]:
                     started = time.monotonic()
