@@ -6,22 +6,18 @@ many arrays cost. Each figure is the worst rank's, in the median round.
 
 import argparse
 import asyncio
-import re
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from behaviour_ranks import bytes_of
 
 import aiocoll
 
 TICK = 1e-3
 MOST_TIME, MOST_MEMORY, MOST_LATENESS, MOST_GROWTH = 1.3, 0.1, 5e-3, 12
-
-
-def resident(field: str) -> int:
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
 
 
 def make_state(library: str, count: int, size: int) -> dict[str, Any]:
@@ -44,7 +40,7 @@ async def watch(group: aiocoll.Group, call: Callable[[], Awaitable[Any]]) -> lis
             lateness = max(lateness, time.perf_counter() - due)
 
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = resident("VmRSS")
+    before = bytes_of("status", "VmRSS")
     await group.barrier()
     ticker = asyncio.create_task(tick())
     await asyncio.sleep(0)
@@ -54,7 +50,7 @@ async def watch(group: aiocoll.Group, call: Callable[[], Awaitable[Any]]) -> lis
     await asyncio.sleep(2 * TICK)
     ticker.cancel()
     await group.barrier()
-    grown = resident("VmHWM") - before
+    grown = bytes_of("status", "VmHWM") - before
     del result
     return [seconds, lateness, grown]
 

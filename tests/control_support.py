@@ -52,6 +52,10 @@ def spin_until(condition):
         time.sleep(0)
 
 
+def bytes_received(group):
+    return sum(count for name, count in group.stats().items() if name.startswith("bytes_received"))
+
+
 def idle(*groups):
     return lambda: not any(group.stats()["calls_pending"] for group in groups)
 

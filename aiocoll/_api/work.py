@@ -113,7 +113,8 @@ class LoopWaiter:
         self.events.mark_turn()
         try:
             for _ in range(_RECEIVES_A_TURN):
-                ends += () if ends or due else self.events.take_through_receive()
+                if not ends and not due:
+                    ends += self.events.take_through_receive()
                 received = self._settle_taken()
                 while due:
                     _call_back(*due.popleft())

@@ -23,7 +23,7 @@ def read(value: Any, path: str = "state", depth: int = 0) -> Any:
         return {key: read(each, f"{path}[{key!r}]", depth + 1) for key, each in value.items()}
     if isinstance(value, list | tuple):
         return [read(each, f"{path}[{index}]", depth + 1) for index, each in enumerate(value)]
-    if not (isinstance(value, np.ndarray) or is_tensor(value) or is_cupy(value)):
+    if not _is_array(value):
         raise TypeError(
             f"{path} is of type {type(value).__name__}, which cannot be filled in place. Keep it in an array, such as "
             "numpy.array(0), or in an object with state_dict() and load_state_dict()."
@@ -66,6 +66,10 @@ def _accessors(value: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] 
     return None
 
 
+def _is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or is_tensor(value) or is_cupy(value)
+
+
 def _copy(target: Any, source: Any) -> None:
     if is_tensor(target):
         target.detach().copy_(source.detach())
@@ -77,7 +81,7 @@ def _copy(target: Any, source: Any) -> None:
 
 
 def _show(value: Any) -> str:
-    if isinstance(value, np.ndarray) or is_tensor(value) or is_cupy(value):
+    if _is_array(value):
         return f"{'a tensor' if is_tensor(value) else 'an array'} {form_of(as_array(value, 'it'))}"
     return f"a list of {len(value)}" if type(value) is list else f"a {type(value).__name__}"
 

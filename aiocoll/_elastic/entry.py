@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import inspect
-import itertools
 from typing import Any
 
 from .._api.group import Group
@@ -36,7 +35,8 @@ class Entrance:
         """The group, and whether this process is a newcomer to it. Cancelling leaves nothing open."""
         if (job := self._job) is None:
             return await self._opening(True), True
-        for joining in itertools.cycle([True, False] if await runs_without_this_rank(job) else [False, True]):
+        joining = await runs_without_this_rank(job)
+        while True:
             attempt, watch = asyncio.ensure_future(self._opening(joining)), asyncio.create_task(_changes(job, joining))
             try:
                 await asyncio.wait([attempt, watch], return_when=asyncio.FIRST_COMPLETED)
@@ -48,7 +48,7 @@ class Entrance:
             finally:
                 watch.cancel()
             await _give_up(attempt)
-        raise AssertionError
+            joining = not joining
 
     def _opening(self, joining: bool) -> Any:
         if not joining:

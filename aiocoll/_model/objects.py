@@ -171,7 +171,7 @@ def _unpack_extension(code: int, data: bytes) -> object:
         raise ValueError(f"unknown extension {code}")
     description, shape = header
     dtype = build_dtype(description)
-    _check_shape(shape, dtype.itemsize, elements)
+    check_shape(shape, dtype.itemsize, len(elements))
     array: Any = np.ndarray(shape, dtype, bytearray(elements))
     return array[()] if code == _SCALAR else array
 
@@ -179,15 +179,15 @@ def _unpack_extension(code: int, data: bytes) -> object:
 def _build_tensor(code: int, header: Any, elements: memoryview) -> object:
     name, shape, requires_grad = header
     torch, dtype = build_torch_dtype(name)
-    _check_shape(shape, dtype.itemsize, elements)
+    check_shape(shape, dtype.itemsize, len(elements))
     tensor = torch.empty(shape, dtype=dtype, device="cpu")  # torch's own memory, so that it is aligned and can resize
     if elements:
         tensor.view(-1).view(torch.uint8).copy_(torch.frombuffer(bytearray(elements), dtype=torch.uint8))
     return torch.nn.Parameter(tensor, requires_grad) if code == _PARAMETER else tensor.requires_grad_(requires_grad)
 
 
-def _check_shape(shape: Any, itemsize: int, elements: memoryview) -> None:
+def check_shape(shape: Any, itemsize: int, size: int) -> None:
     if not isinstance(shape, list) or len(shape) > 64 or not all(type(n) is int and n >= 0 for n in shape):
         raise ValueError("an array's shape is not a short list of counts")
-    if math.prod(shape) * itemsize != len(elements):
-        raise ValueError(f"an array of shape {tuple(shape)} came with {len(elements)} bytes")
+    if math.prod(shape) * itemsize != size:
+        raise ValueError(f"an array of shape {tuple(shape)} came with {size} bytes")

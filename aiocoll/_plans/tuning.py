@@ -144,12 +144,16 @@ def reduce_scatter(rank: int, hosts: Hosts, counts: tuple[int, ...], itemsize: i
     return _reduction("direct", plan, hosts, max(counts), itemsize, codec)
 
 
+def _broadcast_segment(hosts: Hosts) -> int:
+    return BROADCAST_SEGMENT if hosts.largest > 1 else SHARED_SEGMENT
+
+
 def broadcast(rank: int, hosts: Hosts, count: int, root: int) -> Choice:
     if (name := cheapest(hosts.latency, _rooted(hosts, count))) == "relayed":
         plan = relayed_broadcast(rank, hosts, count, root)
     else:
         plan = tree_broadcast(rank, hosts, count, root, _TREES[name])
-    return _choice(name, plan, hosts, count, most=BROADCAST_SEGMENT if hosts.largest > 1 else SHARED_SEGMENT)
+    return _choice(name, plan, hosts, count, most=_broadcast_segment(hosts))
 
 
 def all_gather(rank: int, hosts: Hosts, counts: tuple[int, ...]) -> Choice:
@@ -194,7 +198,7 @@ def broadcast_object(rank: int, hosts: Hosts, root: int) -> Choice:
 
 def broadcast_state(rank: int, hosts: Hosts, root: int) -> Choice:
     plan = tree_broadcast_object(rank, hosts, root, chain)  # most states are large
-    return _choice("chain", plan, hosts, None, most=BROADCAST_SEGMENT if hosts.largest > 1 else SHARED_SEGMENT)
+    return _choice("chain", plan, hosts, None, most=_broadcast_segment(hosts))
 
 
 def all_gather_object(rank: int, hosts: Hosts) -> Choice:

@@ -9,7 +9,6 @@ import contextlib
 import contextvars
 import weakref
 
-from .._base.threads import LoopStoppedError
 from .._diagnostics.faults import Faults
 from .local_group import LocalGroup
 from .runtime import Runtime
@@ -46,7 +45,7 @@ class Companion:
 
     async def break_if_skipped(self) -> None:
         """For a rank that waits here. Cancelling is harmless."""
-        with contextlib.suppress(LoopStoppedError, RuntimeError):  # it has closed
+        with contextlib.suppress(RuntimeError):  # it has closed
             await self._runtime.thread.call(self._watch())
 
     async def _watch(self) -> None:

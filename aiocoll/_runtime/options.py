@@ -38,7 +38,7 @@ def read_options(
         raise ValueError(f"peer_timeout must be at least {SHORTEST_PEER_TIMEOUT} s, got {silence:g}")
     if isinstance(device, str):
         raise TypeError(f"device must be a CUDA ordinal, such as device=0 for 'cuda:0', not {device!r}")
-    if isinstance(voting, str) or voting not in (True, False):
+    if voting not in (True, False):
         raise TypeError(f"voting must be True or False, not {voting!r}")
     return Options(
         timeout=seconds(timeout, "timeout"),

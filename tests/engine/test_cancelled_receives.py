@@ -12,7 +12,7 @@ import time
 import numpy as np
 import pytest
 import uvloop
-from control_support import idle, spin_until
+from control_support import bytes_received, idle, spin_until
 from processes import line, scripts
 
 import aiocoll
@@ -137,10 +137,6 @@ async def test_closing_at_once_while_a_message_is_put_back_breaks_nothing():
         await asyncio.gather(receiver.close(timeout=0), send)
         await asyncio.gather(sender.send_object(None, 2), third.recv_object(0))
         assert work.cancelled()
-
-
-def bytes_received(group):
-    return sum(count for name, count in group.stats().items() if name.startswith("bytes_received"))
 
 
 @pytest.mark.parametrize("kind", ["array", "strided", "object", "state"])

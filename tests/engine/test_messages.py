@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from conformance import same, sample
-from control_support import spin_until
+from control_support import bytes_received, spin_until
 from processes import freeze
 
 import aiocoll
@@ -41,7 +41,7 @@ async def test_unasked_messages_block_nothing_and_are_not_all_taken_in(transport
         assert await third.recv(np.empty_like(x), 0) is not None
         assert await receiver.recv_object(0, tag=2) == "other tag"
         await asyncio.gather(*other, *(group.barrier() for group in groups))
-        assert sum(receiver.stats()[f"bytes_received_{link}"] for link in ("tcp", "shm")) < 2 << 20
+        assert bytes_received(receiver) < 2 << 20
         for y in await asyncio.gather(*(receiver.recv(np.empty_like(x), 0, tag=1) for _ in unasked)):
             same(y, x)
         await asyncio.gather(*unasked)
@@ -198,7 +198,7 @@ async def serve_beside_a_frozen_rank(group):
     x = np.ones(1 << 25 if group.rank != 2 else 1 << 20)
     if group.rank == 1:
         work = group.recv(x, 0)
-        spin_until(lambda: group.stats()["bytes_received_shm"] + group.stats()["bytes_received_tcp"])
+        spin_until(lambda: bytes_received(group))
         freeze()
         await work
     elif group.rank == 2:

@@ -149,9 +149,8 @@ bool Mailbox::withdraw(const Op& op) {
 void Mailbox::arrive(int rank, const Header& header, Arrival arrival, const char* data) {
   Peer& peer = peers_[rank];
   const uint64_t tag = header.id;
-  ++arrivals_;
   peer.latest = std::max(peer.latest, probes_.believe(header.sent_at));
-  arrival.envelope = {tag, peer.latest, rank, ++peer.arrivals};
+  arrival.envelope = {tag, peer.latest, rank, ++arrivals_};
   const auto receive = oldest(peer.posted, tag);
   if (receive != peer.posted.end() && oldest(peer.arrived, tag) == peer.arrived.end()) {
     return match(*peer.posted.extract(receive).mapped(), arrival, data);

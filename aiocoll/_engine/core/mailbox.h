@@ -85,7 +85,7 @@ class Mailbox {
     std::map<Place, Op*> posted;
     std::map<Place, Arrival> arrived;
     size_t sends = 0, spent = 0, owed = 0, kept = 0, offers_kept = 0;
-    uint64_t arrivals = 0, latest = 0;  // the count, and the time of the last
+    uint64_t latest = 0;  // the time of the last arrival
     bool left = false;
     uint64_t offers_made = 0, offers_seen = 0, sent = 0, read = 0, to_read = 0;
   };

@@ -47,7 +47,7 @@ inline CallInfo describe(const Record* record) {
 struct Envelope {
   uint64_t tag = 0, time = 0;
   int32_t sender = 0;
-  uint64_t number = 0;  // its place among those from that sender
+  uint64_t number = 0;  // its place in the order of arrival
   auto operator<=>(const Envelope&) const = default;
 };
 

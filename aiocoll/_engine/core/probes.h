@@ -35,7 +35,8 @@ class Probes {
 
   // The message may meanwhile be with a receive, which may yet put it back.
   void take_back(const Envelope& message, bool waits) {
-    waits ? on_waiting(message) : void(taken_back_.insert(message));
+    if (waits) return on_waiting(message);
+    taken_back_.insert(message);
   }
   void on_put_back(const Envelope& message, bool reported) {
     if (taken_back_.erase(message) || !reported) on_waiting(message);

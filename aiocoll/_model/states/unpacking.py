@@ -2,7 +2,6 @@
 
 import collections
 import importlib
-import math
 from typing import Any
 
 import msgpack
@@ -11,7 +10,7 @@ import numpy as np
 from ..._base.collector import collector_paused
 from ..._engine import Blob
 from ..dtypes import build_dtype, build_torch_dtype
-from ..objects import refusing_malformed, unpack_checked
+from ..objects import check_shape, refusing_malformed, unpack_checked
 from .layout import ALIGNMENT, BIG_INTEGER, COLLECTIONS, DEFAULT_FACTORIES, LENGTH_BYTES, MAPPINGS, Kind
 
 
@@ -126,8 +125,7 @@ class _Unpacker:
 
     def _fitting(self, buffer: int, shape: list[int], itemsize: int) -> Any:
         memory, size = self._buffers[buffer]
-        if len(shape) > 64 or math.prod(map(int, shape)) * itemsize != size:
-            raise ValueError(f"an array's shape does not fit its {size} bytes")
+        check_shape(shape, itemsize, size)
         return memory
 
 
