@@ -28,28 +28,30 @@ async def test_memory_is_flat_over_a_million_small_calls():
     assert max(growth) < MIB
 
 
-async def growth_over_cycles(outer, port, cycles):
-    sizes = []
+async def growth_over_cycles(outer, port, spans, cycles):
+    looks = []
     await outer.barrier()  # which opens its links, before anything is counted
-    for _ in range(2):
-        for _ in range(cycles // 2):
+    for _ in range(spans):
+        for _ in range(cycles):
             async with aiocoll.init(f"tcp://127.0.0.1:{port}", rank=outer.rank, world_size=2) as group:
                 await group.all_reduce(np.ones(1000))
         del group
         gc.collect()
         ctypes.CDLL(None).malloc_trim(0)  # what the allocator keeps in reserve is no leak
-        sizes.append((resident_bytes(), sys.getallocatedblocks(), holdings()))
+        looks.append((resident_bytes(), sys.getallocatedblocks(), holdings()))
         await outer.barrier()  # a peer that left before the count would take a descriptor with it
-    (resident, blocks, held), (resident_after, blocks_after, held_after) = sizes
-    assert held_after == held
-    assert blocks_after - blocks < cycles // 2, "a Python object leaks in each cycle"
-    return resident_after - resident
+    resident, blocks, held = zip(*looks, strict=True)
+    assert held[-1] == held[0]
+    assert blocks[-1] - blocks[0] < (spans - 1) * cycles, "a Python object leaks in each cycle"
+    return np.diff(resident).tolist()
 
 
 async def test_memory_is_flat_over_a_thousand_inits(port):
-    growth = await run_in_processes(growth_over_cycles, 2, port, 1000)
-    print("growth in bytes over the second half:", growth)
-    assert max(growth) < MIB
+    cycles = 170
+    growth = await run_in_processes(growth_over_cycles, 2, port, 6, cycles)
+    print("growth in bytes over each span after the first:", growth)
+    # A leak shows in every span. Python's table of interned strings grows by most of a MiB in just one.
+    assert np.median(growth, axis=1).max() < 2048 * cycles
 
 
 def peak_bytes():
