@@ -8,6 +8,8 @@ from torch import Tensor
 
 from .._model.arrays import as_array
 
+_NUMPY_FLOATS = (torch.float32, torch.float64, torch.float16)
+
 
 class Parameter(NamedTuple):
     name: str  # for errors
@@ -56,6 +58,12 @@ def stage(parameter: Tensor) -> Tensor:
     if shared or gradient.requires_grad or gradient.is_conj() or gradient.is_neg():
         return gradient.detach().clone().resolve_conj().resolve_neg()
     return gradient
+
+
+def operand(staged: Tensor, name: str) -> Any:
+    """What the all-reduce is given: a NumPy view where there is one, since a repeated call on those starts sooner."""
+    real = torch.view_as_real(staged) if staged.is_complex() else staged
+    return as_array(real, name).data if real.is_cpu and real.dtype in _NUMPY_FLOATS else real
 
 
 def deliver(parameter: Tensor, average: Tensor, sparse_dims: int) -> None:

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from .._api.group import Group, companion_of, handle_calls
@@ -19,7 +18,7 @@ from .._base.values import DEFAULT, choice, finite, integer, seconds
 from .._elastic.job import Job, follow, is_in_step, unfollow
 from .._model.collectives import COMPRESSIONS
 from ..errors import OpTimeoutError
-from .buckets import Parameter, deliver, fill_buckets, read_parameters, stage
+from .buckets import Parameter, deliver, fill_buckets, operand, read_parameters, stage
 
 _SLOW = 0.02  # a wait this long begins to look out for a rank that has skipped the step
 
@@ -165,15 +164,19 @@ class GradientAverager:
 
     def _start(self, bucket: list[int]) -> None:
         staged = {index: stage(self._parameters[index].tensor) for index in bucket}
-        arrays = {
-            self._parameters[index].name: torch.view_as_real(tensor) if tensor.is_complex() else tensor
-            for index, tensor in staged.items()
-        }
+        arrays = {(name := self._parameters[index].name): operand(tensor, name) for index, tensor in staged.items()}
         self._round.calls.append(self._calls.all_reduce(arrays, "avg", self._compress, timeout=None))
         self._round.staged |= staged
 
     async def _finish(self, deadline: float, limit: float) -> None:
-        calls, watches = self._round.calls, []
+        calls = self._round.calls
+        if not all(call.poll() for call in calls):
+            await self._end_by(deadline, limit)
+        if errors := [call.error for call in calls if call.error]:
+            raise min(errors, key=lambda error: not isinstance(error, OpTimeoutError))
+
+    async def _end_by(self, deadline: float, limit: float) -> None:
+        watches = []
         timer = asyncio.get_running_loop().call_later(
             _SLOW, lambda: watches.append(asyncio.create_task(self._companion.break_if_skipped()))
         )
@@ -181,15 +184,13 @@ class GradientAverager:
             async with asyncio.timeout_at(finite(deadline)):
                 await self._all_ended()
         except TimeoutError:
-            for call in calls:
+            for call in self._round.calls:
                 call.give_up(limit)
             await self._all_ended()
         finally:
             timer.cancel()
             for watch in watches:
                 watch.cancel()
-        if errors := [call.error for call in calls if call.error]:
-            raise min(errors, key=lambda error: not isinstance(error, OpTimeoutError))
 
     async def _give_up(self) -> None:
         try:

@@ -45,6 +45,24 @@ async def test_ranks_may_use_other_parameters_in_another_order(bucket_bytes):
     same(await run_in_loop(rank, 2), [expected] * 2)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.complex64])
+async def test_later_steps_may_have_gradients_of_another_layout_and_free_them(dtype):
+    async def rank(group):
+        weights = parameters(dtype, dtype)
+        async with average_gradients(group, weights) as grads:
+            for step in range(4):
+                for index, weight in enumerate(weights):
+                    own = slope(group.rank, index + step).to(dtype)
+                    weight.grad = own.T.contiguous().T if step == 2 + group.rank else own
+                await grads.wait()
+                for index, weight in enumerate(weights):
+                    same(weight.grad, ((slope(0, index + step) + slope(1, index + step)) / 2).to(dtype))
+                    gradient, weight.grad = weight.grad, None
+                    assert gradient.untyped_storage().resize_(0).nbytes() == 0
+
+    await run_in_loop(rank, 2)
+
+
 async def test_buckets_start_during_backward_and_not_while_accumulating():
     async def rank(group):
         weights, started = parameters(torch.float32, torch.float32), []
