@@ -1,23 +1,25 @@
-"""PyTorch: importing this registers the `torch.distributed` backend "aiocoll".
+"""PyTorch. Importing this registers the `torch.distributed` backend "aiocoll", which torch 2.14 finds by itself.
 
 For training loops that await, there is `average_gradients`.
 """
 
-import os
-
-import torch
 import torch.distributed
 
-from . import _engine
-from ._api.dynamo import hide_calls
-from ._torch import launcher, process_group
+from ._torch import registration as _registration
 from ._torch.gradients import GradientAverager, average_gradients
 
-__all__ = ["GradientAverager", "average_gradients"]
+__all__ = ["GradientAverager", "average_gradients", "stats"]
 
-torch.distributed.Backend.register_backend(
-    process_group.NAME, process_group.create, extended_api=True, devices=["cpu", "cuda"]
-)
-_engine.skip_frames_under(os.path.dirname(torch.__file__) + os.sep)
-launcher.share_port()
-hide_calls()
+
+def stats(group: torch.distributed.ProcessGroup | None = None) -> dict[str, float]:
+    """This rank's counters in a process group, by default the world. They are those of `Group.stats`."""
+    if group is None and (group := torch.distributed.group.WORLD) is None:
+        raise ValueError("there is no process group yet: call torch.distributed.init_process_group first")
+    if not isinstance(group, torch.distributed.ProcessGroup):
+        raise TypeError(f"group must be a process group of which this rank is a member, not {group!r}")
+    if (backend := _registration.backend_of(group)) is None:
+        raise ValueError(f"this process group is on {group.name()}, not on aiocoll")
+    return backend.stats()
+
+
+_registration.register()

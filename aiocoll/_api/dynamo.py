@@ -7,9 +7,9 @@ import sys
 from .calls import Calls
 
 
-def hide_calls() -> None:
-    """Make each call a graph break that runs as plain Python. That takes full effect only once torch is imported."""
-    for name, method in vars(Calls).items():
+def hide_calls(cls: type = Calls) -> None:
+    """Make each public method a graph break that runs as plain Python. That takes full effect once torch is loaded."""
+    for name, method in vars(cls).items():
         if inspect.isfunction(method) and not name.startswith("_"):
             vars(method)["_torchdynamo_disable"] = True  # not inlined into the caller's graph
             with contextlib.suppress(KeyError, AttributeError):  # nor compiled by itself, nor what it calls

@@ -1,17 +1,24 @@
 """Groups for a framework that has a store of its own and no event loop, as torch.distributed does."""
 
 import contextlib
+import os
 from datetime import timedelta
+from typing import IO
 
+from .._base import log
 from .._base.threads import ControlThread, LoopStoppedError
-from .._net.addresses import LOOPBACK, clean_host
+from .._net.addresses import LOOPBACK, clean_host, show
 from .._net.credentials import find_credentials
 from .._rendezvous.foreign_store import ForeignStore, Notices
+from .._rendezvous.job_store import ANSWER_PATIENCE
 from .._runtime.local_group import CLOSE_PATIENCE, LocalGroup
 from .._runtime.new_groups import assemble, form_world
 from .._runtime.options import read_options
 from .._runtime.runtime import Runtime
 from .._store.client import connect_client
+from .._store.protocol import SIGNPOST
+from .._store.store import Store
+from ..errors import Error
 from .dispatcher import Dispatcher
 from .handles import HandleCalls
 
@@ -24,17 +31,46 @@ class EmbeddedGroup(HandleCalls):
     def __init__(self, runtime: Runtime, local: LocalGroup, orders_streams: bool) -> None:
         super().__init__(Dispatcher(runtime, local), orders_streams=orders_streams)
         self._runtime, self._local = runtime, local
+        self._token_file: IO[bytes] | None = None
 
-    def new_group(self, ranks: list[int], orders_streams: bool) -> "EmbeddedGroup":
+    def new_group(self, ranks: list[int], timeout: float, orders_streams: bool) -> "EmbeddedGroup":
         """It shares this group's threads and store."""
-        local = self._runtime.thread.block_on(assemble(self._runtime, self._local, ranks))
+        local = self._runtime.thread.block_on(assemble(self._runtime, self._local, ranks, timeout))
         return EmbeddedGroup(self._runtime, local, orders_streams)
+
+    def tell_how_to_ask(self) -> None:
+        """As a warning, which shows without any setup: once a job hangs, nothing else gives its port and its token."""
+        address = self._runtime.job_store.address
+        with contextlib.suppress(OSError, Error):  # the job needs neither
+            variables, self._token_file = self._runtime.credentials.share_with_user()
+            host = self._local.members[self.rank].host
+            log.warning(
+                "to see what this job waits for, run on %s: %s aiocoll status %s", host, variables, show(*address)
+            )
+            if port := launchers_port():
+                self._runtime.thread.block_on(_put_up_signpost(port, address))
+
+    def stats(self) -> dict[str, float]:
+        return self._core.counters()
 
     def abort(self, reason: str) -> None:
         self._local.faults.abort(reason)
 
     def close(self) -> None:
         self._runtime.close_blocking(self._local, CLOSE_PATIENCE)
+        if self._token_file is not None:
+            self._token_file.close()
+
+
+def launchers_port() -> int:
+    """That of the store of `aiocoll run`, or 0 under any other launcher."""
+    return int(os.environ.get("AIOCOLL_RUN_PORT") or 0)
+
+
+async def _put_up_signpost(port: int, address: tuple[str, int]) -> None:
+    client = await connect_client(LOOPBACK, port, find_credentials(), ANSWER_PATIENCE)
+    with contextlib.closing(client.connection):
+        await Store(client).set(SIGNPOST, address, timeout=ANSWER_PATIENCE)
 
 
 def enter(
@@ -47,7 +83,7 @@ def enter(
     try:
         if rank == 0:
             server = notices.host_store(runtime.thread)
-            notices.post()
+            notices.post(server)
         local = runtime.thread.block_on(form_world(runtime, notices.job))
         if server is not None:
             runtime.job_store.take_over(server)
@@ -60,7 +96,10 @@ def enter(
                 runtime.thread.block_on(server.close())
         runtime.begin_close()
         raise
-    return EmbeddedGroup(runtime, local, orders_streams)
+    group = EmbeddedGroup(runtime, local, orders_streams)
+    if rank == 0 and size > 1:
+        group.tell_how_to_ask()
+    return group
 
 
 def broadcast_port(store_port: int, rank: int, size: int, port: int | None, timeout: timedelta) -> int:

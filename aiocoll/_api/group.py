@@ -93,7 +93,7 @@ class Group(AwaitableCalls):
             raise ValueError(f"ranks names a rank twice: {chosen}")
         if self.rank not in chosen:
             raise ValueError(f"rank {self.rank} is not in {chosen}: only the members call new_group")
-        return await self._make(new_groups.assemble(self._runtime, self._local, chosen))
+        return await self._make(new_groups.assemble(self._runtime, self._local, chosen, self._runtime.options.timeout))
 
     async def agree(self, ok: object, *, timeout: Timeout = DEFAULT) -> bool:
         """Whether every living rank passed true: the same answer on every survivor, on a broken group too.

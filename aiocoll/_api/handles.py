@@ -27,6 +27,7 @@ class Handle:
     def __init__(self, calls: "HandleCalls") -> None:
         self.events, self._calls = EventQueue(), calls
         self.done = self.followed = False
+        self.value: Any = None
         self.error: Exception | None = None
         self._request: Request | None = None  # until it has ended
         self._job: GpuJob | None = None  # likewise, if it orders streams
@@ -34,7 +35,7 @@ class Handle:
         self._patience: float | None = None  # of the wait that gave it up
 
     def ended(self, value: Any, error: Exception | None, slowly: bool = False) -> "Handle":
-        self.error, self._request, self._job, self.done = error, None, None, True
+        self.value, self.error, self._request, self._job, self.done = value, error, None, None, True
         return self
 
     def track(self, request: Request) -> "Handle":
@@ -166,7 +167,7 @@ class HandleCalls(Calls[Handle]):
             if handle.followed:
                 handle.wait(math.inf)
 
-    def sweep(self, most_unfinished: int = 16) -> None:
+    def sweep(self, most_unfinished: float = 16) -> None:
         """Let go of the tensors of calls that have ended, even if nobody waited for them.
 
         Those that have not go to the back, and a few of them end the sweep, so that its cost does not grow with theirs.

@@ -5,8 +5,10 @@ from typing import Any, TypeVar
 
 import uvloop
 
+from .._base import log
 from .._base.opening import Opening
 from .._base.values import Duration
+from .._net.addresses import show
 from .._net.credentials import find_credentials
 from .._net.reach import Ports, find_reach
 from .._rendezvous.launchers import JobAddress, find_job
@@ -92,4 +94,6 @@ async def _enter(
     except BaseException:
         await runtime.close_from_outside(None, 0)
         raise
+    if way_in is form_world and local.rank == 0:  # most launchers leave the port to us, so the user cannot know it
+        log.info("the job has formed; to see it, run: aiocoll status %s", show(*runtime.job_store.address))
     return await open_group(runtime, local, even_if_broken=way_in is joining.join)

@@ -138,6 +138,9 @@ class EventQueue:
     def take_through_receive(self) -> list[Event]:
         """No further than the first success of a receive or a probe, so that cancelling can still undo the next."""
 
+    def relay_once(self, to: EventQueue, entry: Any, /) -> None:
+        """As soon as this queue holds anything, `to` gets an event with `entry`. Nothing else may use `to`."""
+
     def close(self) -> None:
         """Free the descriptor."""
 

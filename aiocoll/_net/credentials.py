@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import hmac
 import os
+import tempfile
+from typing import IO
 
 from .. import _engine
 from .._base.values import is_switched_on
@@ -33,9 +35,19 @@ class Credentials:
         """For the connections that the engine makes and accepts."""
         return self.tls_key if self.encrypt else None
 
+    def share_with_user(self) -> tuple[str, IO[bytes]]:
+        """Variables that give a shell command these credentials, on this host and until the file is closed.
 
-def find_credentials(token: str | None = None, encrypt: bool = False, *, prefix: str = "") -> Credentials:
-    """With the token given, or else AIOCOLL_TOKEN, after a `prefix` for one job. An empty token is none."""
+        They are fit for a log: the token is in a file with no name, which only this process's user can read.
+        """
+        file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        file.write(os.fsencode(self.token or ""))
+        token = f"AIOCOLL_TOKEN=$(cat /proc/{os.getpid()}/fd/{file.fileno()})"
+        return token + " AIOCOLL_ENCRYPT=1" * self.encrypt, file
+
+
+def find_credentials(token: str | None = None, encrypt: bool = False, *, default: str = "") -> Credentials:
+    """With the token given, or else AIOCOLL_TOKEN, or else the `default`. An empty token is none."""
     if token is not None and not isinstance(token, str):
         raise TypeError(f"token must be a string, not {type(token).__name__}")
     if encrypt not in (True, False, None):
@@ -55,4 +67,4 @@ def find_credentials(token: str | None = None, encrypt: bool = False, *, prefix:
             "Debian and Ubuntu, openssl-devel on Fedora and RHEL, openssl in conda), and then build aiocoll again: "
             "`pip install --force-reinstall --no-cache-dir`."
         )
-    return Credentials(prefix + secret or None, bool(asked))
+    return Credentials(secret or default or None, bool(asked))

@@ -35,7 +35,7 @@ class ForeignStore(Protocol):
 class Notices:
     """Making it blocks until rank 0 has heard from every rank, and on the others until they have reached its store.
 
-    Anyone who can reach the foreign store can read the job's secret there, so the token also holds AIOCOLL_TOKEN.
+    The token is AIOCOLL_TOKEN. Without that it is a secret in the notice, which anyone at the foreign store can read.
     """
 
     def __init__(self, store: ForeignStore, store_host: str | None, rank: int, size: int, timeout: float) -> None:
@@ -61,8 +61,8 @@ class Notices:
 
         return thread.block_on(start([json.loads(self._store.get(key)) for key in self._keys]))
 
-    def post(self) -> None:
-        self._store.set(_NOTICE, json.dumps([self._secret, self.job.host, self.job.port]))
+    def post(self, server: Server) -> None:
+        self._store.set(_NOTICE, json.dumps([self._secret, self.job.host, self.job.port, server.id]))
 
     def remove(self) -> None:
         for key in [_NOTICE, *self._keys]:
@@ -92,7 +92,7 @@ def _await_keys(store: ForeignStore, rank: int, keys: dict[int, str], deadline: 
 
 
 def _noticed(job: JobAddress, secret: str, host: str, port: int) -> JobAddress:
-    return dataclasses.replace(job, host=host, port=port, credentials=find_credentials(prefix=secret))
+    return dataclasses.replace(job, host=host, port=port, credentials=find_credentials(default=secret))
 
 
 def _read_notice(store: ForeignStore, job: JobAddress, deadline: float) -> JobAddress:
@@ -101,9 +101,10 @@ def _read_notice(store: ForeignStore, job: JobAddress, deadline: float) -> JobAd
     try:
         while True:
             _await_keys(store, job.rank, {0: _NOTICE}, deadline)
-            job = _noticed(job, *json.loads(notice := store.get(_NOTICE)))
+            posted = json.loads(notice := store.get(_NOTICE))
+            job = _noticed(job, *posted[:3])
             try:
-                thread.block_on(_knock(job))
+                thread.block_on(_knock(job, posted[-1]))
                 return job
             except AuthError:
                 if store.get(_NOTICE) == notice:
@@ -120,9 +121,11 @@ def _read_notice(store: ForeignStore, job: JobAddress, deadline: float) -> JobAd
         thread.join()
 
 
-async def _knock(job: JobAddress) -> None:
+async def _knock(job: JobAddress, store_id: str) -> None:
     async with asyncio.timeout(PROBE_TIMEOUT):
-        (await open_connection(job.host, job.port, job)).close()
+        (connection := await open_connection(job.host, job.port, job)).close()
+    if connection.hello.id != store_id:
+        raise ConnectionRefusedError("another job's store answers there")
 
 
 async def _address(places: list[list[Any]]) -> tuple[str, str | None]:

@@ -6,12 +6,10 @@ import hashlib
 from collections.abc import Awaitable
 from typing import Any
 
-from .._base import log
 from .._base.threads import unless
 from .._base.values import finite, name_ranks, printable
 from .._diagnostics.diagnosis import raised
 from .._engine import Presence
-from .._net.addresses import show
 from .._net.messages import typed
 from .._rendezvous.launchers import JobAddress
 from .._rendezvous.peer import check_compatible
@@ -52,8 +50,6 @@ async def form_world(runtime: Runtime, job: JobAddress) -> LocalGroup:
                 raise group.faults.error() from None
             raise
     runtime.entered()
-    if group.rank == 0:  # most launchers leave the port to us, so the user cannot know it
-        log.info("the job has formed; to see it, run: aiocoll status %s", show(*runtime.job_store.address))
     return group
 
 
@@ -120,10 +116,10 @@ async def derive(runtime: Runtime, parent: LocalGroup, ranks: list[int], label: 
     return group
 
 
-async def assemble(runtime: Runtime, parent: LocalGroup, ranks: list[int]) -> LocalGroup:
+async def assemble(runtime: Runtime, parent: LocalGroup, ranks: list[int], timeout: float) -> LocalGroup:
     """The group of `ranks`, once they have all asked for it."""
     parent.check_open()
-    label, timeout = parent.control.next_label(f"ranks-{_digest(sorted(ranks))[:8]}."), runtime.options.timeout
+    label = parent.control.next_label(f"ranks-{_digest(sorted(ranks))[:8]}.")
     try:
         async with asyncio.timeout(finite(timeout)):
             orders = await parent.control.unless_broken(parent.control.exchange(label, ranks, list[int], ranks))

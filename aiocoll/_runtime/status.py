@@ -6,15 +6,17 @@ import socket
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._diagnostics.diagnosis import Member, Status
 from .._engine import HAS_TLS
 from .._net.addresses import is_loopback, show
 from .._net.credentials import Credentials
-from .._net.messages import recv_message, send_message
+from .._net.messages import recv_message, send_message, typed
 from .._rendezvous.peer import Peer, check_encryption, read_roster
 from .._store.client import Connection, StoreClient
+from .._store.protocol import SIGNPOST
+from .._store.store import Store
 from ..errors import AuthError, StoreError
 from .endpoint import MAX_MESSAGE, request
 from .local_group import LocalGroup
@@ -74,20 +76,29 @@ class GroupReport:
     answered: set[int] = field(default_factory=set)
 
 
+async def _read_store(host: str, port: int, credentials: Credentials) -> tuple[list[Peer], Any]:
+    """Its roster, and its signpost if it has one."""
+    with contextlib.closing(connection := await Connection.open(host, port, credentials)):
+        peers, signpost = await read_roster(client := StoreClient(connection)), None
+        with contextlib.suppress(TimeoutError):
+            signpost = await Store(client).get(SIGNPOST, timeout=0)
+    if not is_loopback(there := connection.remote_host):  # so their loopback is not ours
+        peers = [peer.replace(address=there) if is_loopback(peer.address) else peer for peer in peers]
+    return peers, signpost
+
+
 async def _peers_at(host: str, port: int, credentials: Credentials, timeout: float) -> list[Peer]:
     try:
         async with asyncio.timeout(timeout):
-            connection = await Connection.open(host, port, credentials)
-            try:
-                peers = await read_roster(StoreClient(connection))
-            finally:
-                connection.close()
+            peers, signpost = await _read_store(host, port, credentials)
+            if signpost:
+                host, port = typed(signpost, tuple[str, int])
+                with contextlib.suppress(ConnectionError):  # that job has ended
+                    peers += (await _read_store(host, port, credentials))[0]
     except OSError as error:
         why = str(error) or f"nothing came in {timeout:g} s; the process that hosts it may be frozen or hold the GIL"
         raise StoreError(f"no store answers at {show(host, port)}: {why}") from None
-    if is_loopback(there := connection.remote_host):
-        return peers
-    return [peer.replace(address=there) if is_loopback(peer.address) else peer for peer in peers]  # not our loopback
+    return peers
 
 
 async def inquire(

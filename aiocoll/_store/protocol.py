@@ -21,6 +21,7 @@ OK, REFUSED, TIMED_OUT = range(3)
 OURS = "aiocoll/"  # starts the names of the library's own keys and barriers
 MEETING = OURS + "init"  # the gather in which a job forms
 FAILURE = OURS + "failure/"  # starts the key under which a rank says why it could not connect to the others
+SIGNPOST = OURS + "signpost"  # at a launcher's store: the address of the store that its torch job uses instead
 
 _LENGTHS = struct.Struct("!II")
 

@@ -1,85 +1,106 @@
-"""Notices when calls that nobody waits for become usable, so that their futures complete."""
+"""Notices when calls that nobody waits for become usable, and so runs their callbacks."""
 
-import contextlib
+import collections
 import os
-import select
 import threading
+import time
 
 from .._api.handles import Handle
 from .._base import at_exit, log
+from .._engine import EventQueue
 
-_ONCE = select.EPOLLIN | select.EPOLLONESHOT
+STALL = 1e-3  # for each thread, with no callback ending, before one more thread starts
+_IDLE_WAIT = 3600.0
 
 
 class Watcher:
-    """One thread is always kept free, since a future's callback may wait for another future, as PowerSGD's does."""
+    """One thread, the leader, runs callbacks in the order in which their calls end.
+
+    A callback may wait for another future, as PowerSGD's does. So a second thread replaces a leader that is stuck.
+    """
 
     def __init__(self) -> None:
         self._pid, self._lock = os.getpid(), threading.Lock()
-        self._ops: dict[int, Handle] = {}
-        self._threads: list[threading.Thread] = []
-        self._free = 0
+        self._events = EventQueue()
+        self._watched: set[Handle] = set()
+        self._ready: collections.deque[Handle] = collections.deque()
+        self._threads: set[threading.Thread] = set()
+        self._leader: threading.Thread | None = None
+        self._busy = threading.Event()  # the leader may be in a callback
+        self._polls = 0
         self._closed = False
 
     def watch(self, op: Handle) -> None:
         if op.poll_usable():
             return
-        fd = op.events.fileno()
         with self._lock:
-            if self._closed or fd in self._ops:
+            if self._closed or op in self._watched:
                 return
-            if not self._threads:
-                self._epoll, self._stop = select.epoll(), os.eventfd(0)
-                self._epoll.register(self._stop, select.EPOLLIN)
+            if self._leader is None:
                 at_exit.after_handlers(self.close)  # a thread that the exit ends inside torch aborts the process
-                self._add_thread()
-            self._ops[fd] = op
-            self._epoll.register(fd, _ONCE)
-        op.when_usable(lambda: self._forget(fd))
+                self._threads.add(standby := threading.Thread(target=self._stand_by, name="aiocoll-spare", daemon=True))
+                standby.start()
+                self._appoint_leader()
+            self._watched.add(op)
+        self._listen_to(op)
 
     def close(self) -> None:
         if os.getpid() != self._pid:
             return
         with self._lock:
-            was_closed, self._closed = self._closed, True
-        if was_closed or not self._threads:
-            return
+            self._closed, threads = True, self._threads - {threading.current_thread()}
+            self._busy.set()
         at_exit.withdraw(self.close)
-        os.eventfd_write(self._stop, 1)
-        for thread in self._threads:
-            if thread is not threading.current_thread():
-                thread.join(at_exit.PATIENCE)
-        for op in list(self._ops.values()):
-            op.poll()
-        if not any(thread.is_alive() for thread in self._threads):
-            self._epoll.close()
-            os.close(self._stop)
+        self._events.interrupt()
+        deadline = time.monotonic() + at_exit.PATIENCE
+        for thread in threads:
+            thread.join(deadline - time.monotonic())
+        while self._watched:
+            self._watched.pop().poll()
+        self._ready.clear()
+        self._events.take(0)
 
-    def _forget(self, fd: int) -> None:
-        with self._lock:
-            del self._ops[fd]
-            if not self._closed:
-                self._epoll.unregister(fd)
+    def _listen_to(self, op: Handle) -> None:
+        op.events.relay_once(self._events, op)
+        if op.usable:  # another thread may have taken the last event
+            op.events.interrupt()
 
-    def _add_thread(self) -> None:
-        self._free += 1
-        self._threads.append(threading.Thread(target=self._serve, name="aiocoll-futures", daemon=True))
-        self._threads[-1].start()
+    def _appoint_leader(self) -> None:
+        self._leader = threading.Thread(target=self._lead, name="aiocoll-futures", daemon=True)
+        self._threads.add(self._leader)
+        self._busy.clear()
+        self._leader.start()
 
-    def _serve(self) -> None:
-        while (fd := self._epoll.poll(maxevents=1)[0][0]) != self._stop:
-            with self._lock:
-                self._free -= 1
-                if not self._free and not self._closed:
-                    self._add_thread()
+    def _lead(self) -> None:
+        while op := self._next():
             try:
-                self._poll(fd)
+                if op.poll_usable():
+                    self._watched.discard(op)
+                else:
+                    self._listen_to(op)
             except Exception:
                 log.exception("completing a future failed")
-            with self._lock:
-                self._free += 1
+            self._polls += 1
 
-    def _poll(self, fd: int) -> None:
-        if (op := self._ops.get(fd)) and not op.poll_usable():
-            with contextlib.suppress(FileNotFoundError):  # a waiting thread took the event, and has ended the call
-                self._epoll.modify(fd, _ONCE)
+    def _next(self) -> Handle | None:
+        """None if this thread is to end."""
+        while True:
+            with self._lock:
+                if self._closed:
+                    return None
+                if self._leader is not threading.current_thread():
+                    self._threads.remove(threading.current_thread())
+                    return None
+                if self._ready:
+                    self._busy.set()
+                    return self._ready.popleft()
+                self._busy.clear()
+            self._ready += (event.entry for event in self._events.take(_IDLE_WAIT))
+
+    def _stand_by(self) -> None:
+        while self._busy.wait() and not self._closed:
+            polls = self._polls
+            time.sleep(STALL * len(self._threads))
+            with self._lock:
+                if self._busy.is_set() and self._polls == polls and not self._closed:
+                    self._appoint_leader()

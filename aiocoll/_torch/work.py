@@ -1,48 +1,73 @@
-"""What `async_op=True` returns."""
+"""What `async_op=True` returns.
 
+As on Gloo, a work *settles* by itself once its calls have ended: its outputs are written, its future completes, and the
+callbacks of that run. All of it comes before `wait` returns, and before a later barrier ends.
+"""
+
+import contextlib
+import heapq
+import math
 import threading
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C._distributed_c10d import Work as BaseWork
 from torch.futures import Future
 
-from .._api.handles import Handle, HandleCalls
+from .._api.handles import HandleCalls
+from .._base import log
 from .._base.values import seconds
-from .._model.arrays import check_storage
+from .errors import as_torchs
+from .translation import Started
 from .watcher import Watcher
 
 _c10d: Any = torch._C._distributed_c10d
 
-# Outputs that the calls could not write directly, each with the flat tensor that they wrote instead.
-Copies: TypeAlias = list[tuple[Tensor, Tensor]]
+
+class Backlog:
+    """A group's collectives that have not settled, and have something to do then."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._works: dict[int, Work] = {}
+        self._numbers: list[int] = []  # a heap, whose top is in `_works`
+
+    def add(self, number: int, work: "Work") -> None:
+        with self._lock:
+            self._works[number] = work
+            heapq.heappush(self._numbers, number)
+
+    def discard(self, number: int) -> None:
+        with self._lock:
+            self._works.pop(number, None)
+            while self._numbers and self._numbers[0] not in self._works:
+                heapq.heappop(self._numbers)
+
+    def oldest_before(self, number: int) -> "Work | None":
+        with self._lock:
+            return self._works[self._numbers[0]] if self._numbers and self._numbers[0] < number else None
 
 
 class Work(BaseWork):
-    """One or more calls. `outputs` is the value of its future."""
+    """`number` is its place among the group's collectives, or 0 for a message."""
 
     def __init__(
-        self,
-        calls: HandleCalls,
-        watcher: Watcher,
-        ops: list[Handle],
-        outputs: list[Tensor],
-        copies: Copies,
-        peer: int = -1,
+        self, calls: HandleCalls, watcher: Watcher, backlog: Backlog, started: Started, number: int, is_barrier: bool
     ) -> None:
         super().__init__()
-        self._calls = calls
-        self._watcher, self._ops, self._outputs, self._copies, self._peer = watcher, ops, outputs, copies, peer
-        self._lock = threading.RLock()
+        self._calls, self._watcher, self._backlog, self._number = calls, watcher, backlog, number
+        self._ops, self._outputs, last_step, self._source = started
+        self._last_step = last_step or None
+        self._is_barrier = is_barrier
+        self._lock = threading.RLock()  # held while it settles
         self._future: Future[list[Tensor]] | None = None
-        self._copied: Any = None  # on a GPU, the event behind the copies
-        self._ticket: _Ticket | None = None
-        if _c10d._allow_inflight_collective_as_graph_input():  # wait_tensor() must then find it, by its outputs
-            self._ticket = _Ticket(self)
-            for output in outputs:
-                _c10d._register_work(output, self._ticket)
+        self._on_settling: list[Callable[[], object]] = []
+        self._unregister: Callable[[], object] | None = None
+        self._listed = False
+        self._error: Exception | None = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """On a GPU it makes the current stream wait, and blocks only until the launch, unless it has a timeout.
@@ -52,79 +77,144 @@ class Work(BaseWork):
         limit = seconds(timeout, "timeout") if timeout else None
         for op in self._ops:
             op.wait(limit)
+        self._settle()
         self._calls.sweep()  # the caller may now know earlier calls to have ended, and resize their tensors
+        if unregister := self._unregister:
+            self._unregister = None
+            unregister()
         self._finish()
         return True
 
     def is_completed(self) -> bool:
-        ended = all(op.poll() for op in self._ops)
-        if ended and self.exception() is None:
-            self._finish()
-        return ended
+        if completed := all(op.poll() for op in self._ops) and self._settle(blocking=False):
+            self._try_to_finish()
+        return completed
 
     def is_success(self) -> bool:
         return self.exception() is None
 
     def exception(self) -> Exception | None:
-        return next((op.error for op in self._ops if op.poll_usable() and op.error), None)
+        if self._error is None and (
+            error := next((op.error for op in self._ops if op.poll_usable() and op.error), None)
+        ):
+            self._error = as_torchs(error)
+        return self._error
 
     def result(self) -> list[Tensor]:
         self.wait()
         return self._outputs
 
-    def _source_rank(self) -> int:
-        return self._peer
+    def source_rank(self) -> int:
+        sender = self._source if self._source >= 0 or not self._ops else self._ops[0].value
+        return sender if isinstance(sender, int) else -1
+
+    _source_rank = source_rank
 
     def get_future(self) -> Future[list[Tensor]]:
-        with self._lock:
-            if self._future is not None:
-                return self._future
-            # Only an error raised in a callback reaches torch's C++ side, such as DDP's reducer, as an error.
-            # With `devices`, each callback gets a stream of its own, and its users wait for that.
-            ended: Future[Any] = Future(devices=list({output.device for output in self._outputs if output.is_cuda}))
-            self._future = future = ended.then(lambda _: self._finish())
-        self._after(0, ended)
-        return future
+        if self._future is None:
+            with self._lock:
+                if self._future is None:
+                    # Only an error raised in a callback reaches torch's C++ side, such as DDP's reducer, as an error.
+                    # With `devices`, each callback gets a stream of its own, and its users wait for that.
+                    ended: Future[Any] = Future(devices=list({x.device for x in self._outputs if x.is_cuda}))
+                    self._future = ended.then(lambda _: self._finish())
+                    self._on_settling.append(lambda: ended.set_result(None))
+            self._settle_by_itself()
+        return self._future
 
-    def _after(self, index: int, ended: Future[Any]) -> None:
+    def when_settled(self, callback: Callable[[], object]) -> None:
+        self._on_settling.append(callback)
+        self._settle_by_itself()
+
+    def may_go_unawaited(self) -> None:
+        """On a GPU the last step would hold up the watcher's stream, so there it is left to a wait or a barrier."""
+        if self._last_step is None:
+            return
+        if any(output.is_cuda for output in self._outputs):
+            self._list()
+        else:
+            self.when_settled(self._try_to_finish)
+
+    def _list(self) -> None:
+        if self._number:
+            self._listed = True
+            self._backlog.add(self._number, self)
+
+    def _settle_by_itself(self) -> None:
+        self._list()
+        self._settle_after(0)
+
+    def _settle_after(self, index: int) -> None:
         while index < len(self._ops) and self._ops[index].poll_usable():
             index += 1
         if index == len(self._ops):
-            ended.set_result(None)
+            self._settle()
         else:
-            self._ops[index].when_usable(lambda: self._after(index + 1, ended))
+            self._ops[index].when_usable(lambda: self._settle_after(index + 1))
             self._watcher.watch(self._ops[index])
 
+    def _settle(self, blocking: bool = True) -> bool:
+        """Once its calls are usable. False if that would have meant waiting for another thread."""
+        if self._is_barrier and self.exception() is None and not self._settle_earlier(blocking):
+            return False
+        if not self._lock.acquire(blocking):
+            return False
+        try:
+            while self._on_settling:
+                self._on_settling.pop(0)()
+        finally:
+            if self._listed:
+                self._backlog.discard(self._number)
+            self._lock.release()
+        return True
+
+    def _settle_earlier(self, blocking: bool) -> bool:
+        while earlier := self._backlog.oldest_before(self._number):
+            for op in earlier._ops:
+                op.wait()
+            if not earlier._settle(blocking):
+                return False
+            earlier._try_to_finish()
+        self._calls.sweep(math.inf)
+        return True
+
     def _finish(self) -> list[Tensor]:
+        """Make the outputs ready for the caller's stream, or raise."""
         for op in self._ops:
             op.follow()
-        if (error := self.exception()) is not None:
-            raise error
-        if self._copies:
-            self._copy()
-        if self._copied is not None:  # perhaps on another stream
-            torch.cuda.current_stream(self._copied.device).wait_event(self._copied)
-        if self._ticket is not None:
-            self._ticket.work = None
+        if self.exception() is None and self._last_step is not None:
+            try:
+                self._last_step()
+            except Exception as error:
+                log.error("rank %d: the outputs of a call could not be written: %s", self._calls.rank, error)
+                self._error = as_torchs(error)
+        if self._error is not None:
+            raise self._error
         return self._outputs
 
-    def _copy(self) -> None:
-        with self._lock, torch.inference_mode():  # in which any tensor may be written
-            stream = None
-            for output, flat in self._copies:
-                check_storage(output, "an output")  # the call did not hold it
-                output.copy_(flat.view(output.shape))
-                if flat.is_cuda:
-                    flat.record_stream(stream := torch.cuda.current_stream(flat.device))
-            if stream is not None:
-                self._copied = stream.record_event()
-            self._copies = []
+    def _try_to_finish(self) -> None:
+        with contextlib.suppress(Exception):  # which is kept for whoever asks
+            self._finish()
+
+    def register_as_graph_input(self, wrapper: BaseWork | None) -> None:
+        """Lets `wait_tensor` find it by its outputs, until it is waited for. torch has done that for its `wrapper`."""
+        if wrapper is None:
+            ticket = _Ticket(self)
+            for output in self._outputs:
+                _c10d._register_work(output, ticket)
+        self._unregister = ticket.let_go if wrapper is None else wrapper.synchronize
 
 
-def parts_of(works: list[Work]) -> tuple[list[Handle], list[Tensor], Copies]:
+def joined(works: list[Work]) -> Started:
     """What one work that stands for them all is made from."""
+    steps = [work._last_step for work in works if work._last_step is not None]
+
+    def take_steps() -> None:
+        for step in steps:
+            step()
+
     ops, outputs = [op for work in works for op in work._ops], [x for work in works for x in work._outputs]
-    return ops, outputs, [copy for work in works for copy in work._copies]
+    return Started(ops, outputs, take_steps if steps else None)
 
 
 class _Ticket(BaseWork):
@@ -132,7 +222,10 @@ class _Ticket(BaseWork):
 
     def __init__(self, work: Work) -> None:
         super().__init__()
-        self.work: Work | None = work
+        self._work: Work | None = work
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        return (work := self.work) is None or work.wait(timeout)
+        return (work := self._work) is None or work.wait(timeout)
+
+    def let_go(self) -> None:
+        self._work = None

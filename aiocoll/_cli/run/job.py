@@ -25,6 +25,10 @@ FAILURE_GRACE = 2.0  # for the other ranks to notice a failure and print their o
 OUTSIDERS_GRACE = 5.0  # for processes that are no part of the job, and so have nothing to save
 QUIET_GRACE = 2.0  # of the grace period passes before the launcher says whom it waits for
 
+# Holds an entry point by which `import torch` moves torch's store off our port. torch 2.14 loads a backend's own entry
+# point only after binding that, and one that was installed with the package would load us in every program.
+_TORCH_HOOK = os.path.join(os.path.dirname(__file__), "torch_hook")
+
 # Reads lists of process groups, and kills those of the last list when the launcher's end of the pipe closes.
 # Unlike a parent-death signal, this also reaches the ranks' own children. A scheduler may signal every process.
 _REAPER = (
@@ -258,11 +262,12 @@ def _environment(size: int, port: int, token: str) -> dict[str, str]:
     return {
         "OMP_NUM_THREADS": str(max(1, int(usable_cores() / size))),
         **inherited,
+        "PYTHONPATH": os.pathsep.join(filter(None, [inherited.get("PYTHONPATH"), _TORCH_HOOK])),
         "PYTHONUNBUFFERED": "1",
         "WORLD_SIZE": str(size),
         "LOCAL_WORLD_SIZE": str(size),
         "MASTER_ADDR": LOOPBACK,
         "MASTER_PORT": str(port),
-        "AIOCOLL_RUN_PORT": str(port),  # tells aiocoll.torch that torch cannot bind it
+        "AIOCOLL_RUN_PORT": str(port),  # which torch cannot bind
         "AIOCOLL_TOKEN": token,
     }

@@ -63,9 +63,22 @@ class EventQueue {
     events_.push_back(std::move(event));
     if (events_.size() > 1) return;  // one wake-up serves all that pile up
     const int bell = bell_.get();
+    const auto [relay, id] = std::exchange(relay_, {});
     lock.unlock();
     if (bell >= 0) eventfd_write(bell, 1);
     arrived_.notify_one();
+    if (relay) relay->push({Event::kReady, id});
+  }
+
+  // Tells `to`, once, when there is something to take here. So one reader can watch many queues, with no descriptors.
+  void relay_once(std::shared_ptr<EventQueue> to, uint64_t id) {
+    std::unique_lock lock(mutex_);
+    if (events_.empty()) {
+      relay_ = {std::move(to), id};
+    } else {
+      lock.unlock();
+      to->push({Event::kReady, id});
+    }
   }
 
   bool wait(Seconds time) {
@@ -123,6 +136,7 @@ class EventQueue {
   size_t taken_ = 0;
   std::map<uint64_t, size_t> receives_;  // where their events are, counting those taken
   Fd bell_;
+  std::pair<std::shared_ptr<EventQueue>, uint64_t> relay_;
 };
 
 inline void Op::propose() { launch_time = std::max(launch_time, backend->propose(*this)); }

@@ -158,6 +158,12 @@ nb::list take_events(QueueHandle& self, bool one_receive) {
   return list;
 }
 
+void relay_once(QueueHandle& self, QueueHandle& to, nb::handle entry) {
+  const auto id = reinterpret_cast<uintptr_t>(&self);
+  if (to.entries.try_emplace(id, entry.ptr()).second) entry.inc_ref();
+  self.queue->relay_once(to.queue.get(), id);
+}
+
 nb::list take(QueueHandle& self, Seconds time) {
   if (time > 0) wait_for_events(self, time);
   return take_events(self, false);
@@ -327,6 +333,7 @@ NB_MODULE(native, module) {
       .def("watch", watch)
       .def("take", take)
       .def("take_through_receive", [](QueueHandle& self) { return take_events(self, true); })
+      .def("relay_once", relay_once)
       .def("close", [](QueueHandle& self) { self.queue->close(); })
       .def("interrupt", [](QueueHandle& self) { self.queue->push(Event::blank()); });
 

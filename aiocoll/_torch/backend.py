@@ -1,0 +1,194 @@
+"""One process group's backend. From torch 2.14 it is a `Backend` of torch's; before that Python cannot derive one."""
+
+import itertools
+import os
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch._C._distributed_c10d import BarrierOptions, Store
+from torch.utils._pytree import tree_leaves
+
+from .._api.dynamo import hide_calls
+from .._api.embedded import EmbeddedGroup
+from .._base import at_exit
+from ..errors import OpTimeoutError
+from .errors import as_torchs
+from .inbox import Inbox
+from .translation import Started, Translation
+from .watcher import Watcher
+from .work import Backlog, Work, joined
+
+NAME = "aiocoll"
+_VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
+IS_TORCHS = _VERSION >= (2, 14)
+
+_c10d: Any = torch._C._distributed_c10d
+_Base: Any = _c10d.Backend if IS_TORCHS else object
+
+# torch's name for each call, with Gloo's in a profile, and the argument whose shapes go there.
+CALLS = {
+    "allreduce": ("all_reduce", 0),
+    "allreduce_sparse": ("all_reduce", 0),
+    "allreduce_coalesced": ("all_reduce", 0),
+    "broadcast": ("broadcast", 0),
+    "reduce": ("reduce", 0),
+    "allgather": ("all_gather", 1),
+    "allgather_coalesced": ("all_gather", 1),
+    "all_gather_single": ("all_gather", 1),
+    "all_gather_single_coalesced": ("all_gather", 1),
+    "gather": ("gather", 1),
+    "gather_single": ("gather", 1),
+    "scatter": ("scatter", 1),
+    "reduce_scatter": ("reduce_scatter", 1),
+    "reduce_scatter_single": ("reduce_scatter", 1),
+    "reduce_scatter_single_coalesced": ("reduce_scatter", 1),
+    "alltoall": ("all_to_all", 1),
+    "all_to_all_single": ("all_to_all", 1),
+    "barrier": ("barrier", 0),
+    "send": ("send", 0),
+    "recv": ("recv", 0),
+    "recv_anysource": ("recvAnySource", 0),
+}
+_MESSAGES = {"send", "recv", "recv_anysource"}
+
+
+class _Collector(threading.local):
+    works: list[Work] | None = None
+
+
+_collector = _Collector()
+
+
+class Backend(_Base):  # type: ignore[misc]
+    """torch finds its methods by name. It also has one for each of `CALLS`."""
+
+    supports_coalescing = False  # as on Gloo: `batch_isend_irecv` then gives a work for each message
+    supports_splitting = _VERSION >= (2, 16)  # before that torch splits only a GPU's group, and has `new_group` too
+
+    def __init__(self, calls: EmbeddedGroup, timeout: timedelta) -> None:
+        if IS_TORCHS:
+            super().__init__(calls.rank, calls.size)
+        self._calls, self._watcher, self._backlog = calls, Watcher(), Backlog()
+        self._translation = Translation(calls, Inbox(calls, self._watcher), timeout.total_seconds())
+        self._numbers, self._number = itertools.count(1), 0
+        self._batch: list[Work] | None = None
+        self._pid = os.getpid()
+        at_exit.after_handlers(self._finish_calls)
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    @property
+    def options(self) -> Any:
+        return _c10d.Backend.Options(NAME, timedelta(seconds=self._translation.timeout))
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._translation.set_timeout(timeout)
+
+    def stats(self) -> dict[str, float]:
+        return self._calls.stats()
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._number
+
+    def new_group(self, ranks: list[int], timeout: timedelta) -> "Backend":
+        try:
+            return Backend(self._calls.new_group(ranks, timeout.total_seconds(), orders_streams()), timeout)
+        except Exception as error:
+            raise as_torchs(error) from error.__cause__
+
+    def split(self, store: Store, ranks: list[int], options: Any) -> "Backend | None":
+        return self.new_group(ranks, options._timeout) if self._calls.rank in ranks else None
+
+    def perform_nocolor_split(self, device: torch.device) -> None:
+        """torch calls this on the ranks that a new group leaves out, which have nothing to do."""
+
+    def abort(self) -> None:
+        at_exit.withdraw(self._finish_calls)
+        self._calls.abort("its process group was aborted")
+
+    def shutdown(self) -> None:
+        at_exit.withdraw(self._finish_calls)
+        self._finish_calls()
+        self._calls.close()
+        self._watcher.close()
+        self._calls.sweep()
+
+    def _finish_calls(self) -> None:
+        if os.getpid() == self._pid:
+            self._calls.finish_followed()
+
+    def monitored_barrier(self, opts: BarrierOptions, wait_all_ranks: bool = False) -> None:
+        """As on Gloo, rank 0 keeps the time, and the error starts with the words that programs look for."""
+        limit = opts.timeout.total_seconds() if opts.timeout.days >= 0 else self._translation.timeout
+        op = self._calls.barrier(timeout=max(limit, self._translation.timeout) if self._calls.rank else limit)
+        try:
+            self._work(Started([op], []), "barrier").wait()
+        except OpTimeoutError as error:
+            late = error.missing if wait_all_ranks else error.missing[:1]
+            lead = f"Rank {error.rank} timed out in monitoredBarrier"
+            if late and limit:
+                lead = f"Rank{'s' * (len(late) > 1)} {', '.join(map(str, late))} failed to pass monitoredBarrier"
+            error.args = (f"{lead}: {error}",)
+            raise
+
+    def start_coalescing(self) -> None:
+        self._batch = []
+
+    def end_coalescing(self) -> Work:
+        works, self._batch = self._batch or [], None
+        return self._work(joined(works), "coalesced")
+
+    def _work(self, started: Started, name: str) -> Work:
+        number = 0
+        if name not in _MESSAGES:
+            self._number = number = next(self._numbers)
+        work = Work(self._calls, self._watcher, self._backlog, started, number, name == "barrier")
+        for collected in self._batch, _collector.works:
+            if collected is not None:
+                collected.append(work)
+        return work
+
+
+def _method(name: str, title: str, inputs: int) -> Callable[..., Work]:
+    translate = getattr(Translation, name)
+
+    def call(self: Backend, *args: Any, **options: Any) -> Work:
+        end_event = _begin_event(title, args[inputs : inputs + 1]) if torch.autograd._profiler_enabled() else None
+        try:
+            work = self._work(translate(self._translation, *args, **options), name)
+        except Exception as error:
+            raise as_torchs(error) from error.__cause__
+        if end_event is not None:
+            work.when_settled(end_event)
+        if getattr(args[-1] if args else options.get("opts"), "asyncOp", True):
+            work.may_go_unawaited()
+        return work
+
+    return call
+
+
+def _begin_event(title: str, inputs: Any) -> Callable[[], None]:
+    tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
+    event = torch.autograd._record_function_with_args_enter(f"{NAME}:{title}", *tensors)
+    return lambda: torch.autograd._record_function_with_args_exit(event)
+
+
+for _name, _event in CALLS.items():
+    setattr(Backend, _name, _method(_name, *_event))
+hide_calls(Backend)
+hide_calls(Work)
+
+
+def collect_works(works: list[Work] | None) -> list[Work] | None:
+    """From now on this thread adds each work that it makes to `works`. Returns the list that it used before."""
+    before, _collector.works = _collector.works, works
+    return before
+
+
+def orders_streams() -> bool:
+    """Unless torch's own switch is on, by the values that torch takes for true."""
+    return os.environ.get("TORCH_NCCL_BLOCKING_WAIT", "").strip().lower() not in ("1", "y", "yes", "t", "true")

@@ -1,0 +1,117 @@
+"""The process group before torch 2.14, which knows no backend in Python. So this hands it the calls by itself."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
+
+from .._api.dynamo import hide_calls
+from .backend import CALLS, NAME, Backend
+
+_c10d: Any = torch._C._distributed_c10d
+_Base: Any = dist.ProcessGroup
+
+_NAMES_BEFORE_2_13 = {
+    "_allgather_base": "all_gather_single",
+    "allgather_into_tensor_coalesced": "all_gather_single_coalesced",
+    "_reduce_scatter_base": "reduce_scatter_single",
+    "reduce_scatter_tensor_coalesced": "reduce_scatter_single_coalesced",
+    "alltoall_base": "all_to_all_single",
+}
+
+
+class OldProcessGroup(_Base):  # type: ignore[misc]
+    """Takes the place of `plain`, to which it leaves the devices that already have a backend there."""
+
+    def __init__(self, plain: Any, backend: Backend) -> None:
+        super().__init__(plain.rank(), plain.size())
+        self._plain, self._backend = plain, backend
+        self._others = {device.type for device in plain._device_types}
+        self._name = self._description = ""
+        self.bound_device_id = plain.bound_device_id
+        for device in {"cpu", "cuda", *self._others}:
+            self._register_backend(torch.device(device), _Base.CUSTOM, None)  # only so that torch lists it
+
+    def __repr__(self) -> str:
+        return f"<aiocoll process group {self._name!r}: rank {self.rank()} of {self.size()}>"
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def get_group_store(self) -> Any:
+        return self._plain.get_group_store()
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self._plain._get_backend(device) if device.type in self._others else self._backend
+
+    get_backend = _get_backend
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._backend._get_sequence_number_for_group()
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._backend.set_timeout(timeout)
+        self._plain.set_timeout(timeout)
+
+    def abort(self) -> None:
+        self._backend.abort()
+        self._plain.abort()
+
+    def shutdown(self) -> None:
+        self._backend.shutdown()
+        self._plain.shutdown()
+
+    def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
+        opts = _c10d.BarrierOptions()
+        opts.timeout = opts.timeout if timeout is None else timeout
+        if "cpu" in self._others:
+            self._plain.monitored_barrier(opts.timeout, wait_all_ranks)
+        else:
+            self._backend.monitored_barrier(opts, wait_all_ranks)
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        self._plain._start_coalescing(device) if device.type in self._others else self._backend.start_coalescing()
+
+    def _end_coalescing(self, device: torch.device) -> Any:
+        return self._plain._end_coalescing(device) if device.type in self._others else self._backend.end_coalescing()
+
+
+def _device_of(arguments: Any) -> str:
+    for leaf in tree_leaves(arguments):
+        if isinstance(device := getattr(leaf, "device", None), torch.device):  # a tensor's, or a barrier's
+            return device.type
+    return "cpu"
+
+
+def _method(name: str, ours: str) -> Callable[..., Any]:
+    start = getattr(Backend, ours)
+
+    def call(self: OldProcessGroup, *args: Any, **options: Any) -> Any:
+        if self._others and _device_of((args, options)) in self._others:
+            return getattr(self._plain, name)(*args, **options)
+        work = start(self._backend, *args, **options)
+        if _c10d._allow_inflight_collective_as_graph_input():
+            work.register_as_graph_input(None)
+        return work
+
+    return call
+
+
+for _name in (*CALLS, *_NAMES_BEFORE_2_13):
+    setattr(OldProcessGroup, _name, _method(_name, _NAMES_BEFORE_2_13.get(_name, _name)))
+hide_calls(OldProcessGroup)

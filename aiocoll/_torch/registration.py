@@ -1,0 +1,90 @@
+"""How torch comes by the backend: from 2.14 it calls `register` through an entry point."""
+
+import functools
+import os
+import sys
+import warnings
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+
+from .. import _engine
+from .._api import embedded
+from .._api.dynamo import hide_calls
+from .backend import IS_TORCHS, NAME, Backend, orders_streams
+from .errors import as_torchs
+from .launcher import share_port
+from .old_process_group import OldProcessGroup
+from .process_group import ProcessGroup
+
+_DEVICES = ["cpu", "cuda"]
+
+
+@functools.cache
+def register() -> None:
+    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=_DEVICES)
+    _engine.skip_frames_under(os.path.dirname(torch.__file__) + os.sep)
+    share_port()
+    hide_calls()
+
+
+def backend_of(group: Any) -> Backend | None:
+    for device in group._device_types:
+        if IS_TORCHS or isinstance(group, OldProcessGroup):
+            backend = group.get_backend(device)
+            if isinstance(backend := getattr(backend, "wrapped_pg", backend), Backend):  # as in torch's debug mode
+                return backend
+    return None
+
+
+def _create(options: Any, _: Any) -> Any:
+    """Called by `init_process_group` and `new_group`, on the members only.
+
+    torch makes each device's backend in turn, and stops if it is given a process group. Only its variables say whether
+    another backend is still to come and, before 2.14, which group holds those that it has made.
+    """
+    variables = sys._getframe(1).f_locals
+    plain = options.process_group if IS_TORCHS else variables["pg"]
+    backend = backend_of(plain) or _make_backend(options)
+    if (config := variables.get("backend_config")) is None:
+        return backend
+    made = {device.type for device in plain._device_types}
+    wanted = {device: name for device, name in config.get_device_backend_map().items() if device not in made}
+    if later := set(wanted.values()) - {NAME}:
+        _advise_order(config.get_device_backend_map())
+    if not IS_TORCHS:
+        return OldProcessGroup(plain, backend)
+    if later:
+        return backend
+    for device in {*_DEVICES, *wanted} - made:
+        plain._register_backend(torch.device(device), plain.CUSTOM, backend)
+    return ProcessGroup(plain)
+
+
+def _advise_order(devices: dict[str, str]) -> None:
+    if IS_TORCHS:
+        harm = "works may not tell whether they have completed or succeeded, nor who sent a message"
+    else:
+        harm = "this version of torch never makes the backends after it, so aiocoll takes their devices too"
+    pairs = [f"{device}:{name}" for device, name in sorted(devices.items(), key=lambda pair: pair[1] == NAME)]
+    warnings.warn(f'Name aiocoll last, as in "{",".join(pairs)}". Otherwise {harm}.', stacklevel=1)
+
+
+def _make_backend(options: Any) -> Backend:
+    ranks, world = options.global_ranks_in_group, dist.group.WORLD
+    if ranks and (parent := backend_of(world)):
+        return parent.new_group(ranks, options.timeout)
+    place = _store_host(options.store), options.group_rank, options.group_size
+    try:
+        calls = embedded.enter(options.store, *place, options.timeout.total_seconds(), orders_streams())
+    except Exception as error:
+        raise as_torchs(error) from error.__cause__
+    return Backend(calls, options.timeout)
+
+
+def _store_host(store: Store) -> str | None:
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    return store.host if isinstance(store, TCPStore) else None

@@ -1,0 +1,75 @@
+"""torch's tensors as the flat ones that a call is given, since in torch only dtypes and sizes must agree."""
+
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._model.arrays import check_storage
+
+
+class Copies:
+    """Outputs that a call cannot write directly. Calling it fills them, once, from the stand-ins that it wrote."""
+
+    def __init__(self) -> None:
+        self._pairs: list[tuple[Tensor, Tensor]] = []
+        self._lock = threading.Lock()
+        self._copied: Any = None  # on a GPU, the event behind the copies
+
+    def __bool__(self) -> bool:
+        return bool(self._pairs)
+
+    def add(self, output: Tensor, flat: Tensor) -> None:
+        self._pairs.append((output.data, flat))  # autograd must not see a write that comes at no known moment
+
+    def __call__(self) -> None:
+        with self._lock, torch.inference_mode():  # in which any tensor may be written
+            stream = None
+            for output, flat in self._pairs:
+                check_storage(output, "an output")  # the call did not hold it
+                output.copy_(flat.view(output.shape))
+                if flat.is_cuda:
+                    flat.record_stream(stream := torch.cuda.current_stream(flat.device))
+            if stream is not None:
+                self._copied = stream.record_event()
+            self._pairs = []
+        if self._copied is not None:  # perhaps on another stream
+            torch.cuda.current_stream(self._copied.device).wait_event(self._copied)
+
+
+def flat_input(tensor: Tensor) -> Tensor:
+    if tensor.layout is not torch.strided:
+        raise TypeError(
+            f"this call takes dense tensors, not {tensor.layout}: pass tensor.to_dense(). Only all_reduce takes a "
+            "sparse one, in the COO layout."
+        )
+    return tensor if tensor.dim() == 1 else tensor.detach().reshape(-1)
+
+
+def flat_output(tensor: Tensor, copies: Copies, keep: bool = False) -> Tensor:
+    """A flat view, or else a stand-in to be copied back. With `keep` that starts with the tensor's values."""
+    if tensor.layout is not torch.strided or tensor.dim() == 1 or tensor.is_contiguous():
+        return flat_input(tensor)
+    flat = tensor.detach().contiguous().view(-1) if keep else tensor.new_empty(tensor.numel())
+    copies.add(tensor, flat)
+    return flat
+
+
+def joined_input(blocks: list[Tensor]) -> Tensor:
+    _check_one_dtype(blocks)
+    return torch.cat([flat_input(block).detach() for block in blocks])
+
+
+def joined_output(blocks: list[Tensor], copies: Copies) -> Tensor:
+    _check_one_dtype(blocks)
+    counts = [block.numel() for block in blocks]
+    whole = blocks[0].new_empty(sum(counts))
+    for block, part in zip(blocks, whole.split_with_sizes(counts), strict=True):
+        copies.add(block, part)
+    return whole
+
+
+def _check_one_dtype(blocks: list[Tensor]) -> None:
+    if len(dtypes := {str(block.dtype) for block in blocks}) != 1:
+        raise TypeError(f"the tensors of a list must have one dtype, not {sorted(dtypes)}")

@@ -1,0 +1,221 @@
+"""`torch.distributed`'s calls in terms of ours. The methods are named as torch's, which passes tensors in lists."""
+
+import functools
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._api.handles import Handle, HandleCalls
+from .._model import collectives
+from .inbox import Inbox
+from .sparse import SparseSum
+from .tensors import Copies, flat_input, flat_output, joined_input, joined_output
+
+Tensors = list[Tensor]
+
+_FOLDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "sum": torch.add,
+    "avg": torch.add,
+    "prod": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "band": torch.bitwise_and,
+    "bor": torch.bitwise_or,
+    "bxor": torch.bitwise_xor,
+}
+
+
+class Started(NamedTuple):
+    """`last_step`, unless it is None or empty, writes the outputs once the `ops` have ended. It may be called again."""
+
+    ops: list[Handle]
+    outputs: Tensors
+    last_step: Callable[[], None] | None = None
+    source: int = -1  # of a receive, if it is known
+
+
+class Translation:
+    def __init__(self, calls: HandleCalls, inbox: Inbox, timeout: float) -> None:
+        self._calls, self._inbox, self.timeout = calls, inbox, timeout
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.timeout = timeout.total_seconds()
+
+    def allreduce(self, tensors: Tensors | Tensor, opts: Any = None, *_: Any) -> Started:
+        """Several tensors are reduced with each other too, as if each were a rank's."""
+        if len(tensors := _listed(tensors)) > 1:
+            return self._allreduce_several(tensors, opts)
+        if not _only(tensors).is_sparse:
+            return self.allreduce_coalesced(tensors, opts)
+        if _op(opts) != "sum":
+            raise ValueError("sparse tensors can only be summed")
+        total = SparseSum(self._calls, tensors[0], self._limit(opts))
+        return Started(total.ops, tensors, total)
+
+    allreduce_sparse = allreduce
+
+    def _allreduce_several(self, tensors: Tensors, opts: Any) -> Started:
+        if len({(tensor.dtype, tensor.shape) for tensor in tensors}) > 1:
+            raise ValueError("the tensors must have one dtype and shape: to reduce each alone, use allreduce_coalesced")
+        flat, copies = functools.reduce(_FOLDS[_op(opts)], [flat_input(x).detach() for x in tensors]), Copies()
+        for tensor in tensors:
+            copies.add(tensor, flat)
+        if _op(opts) == "avg":
+            flat /= len(tensors)
+        return Started([self._start(collectives.ALL_REDUCE, opts, flat)], tensors, copies)
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Started:
+        copies = Copies()
+        flats = [flat_output(tensor, copies, keep=True) for tensor in tensors]
+        op = self._start(collectives.ALL_REDUCE, opts, flats[0] if len(flats) == 1 else flats)
+        return Started([op], tensors, copies)
+
+    def broadcast(self, tensors: Tensors | Tensor, opts: Any = 0) -> Started:
+        tensor, copies = _only(_listed(tensors)), Copies()
+        flat = flat_input(tensor) if _root(opts) == self._calls.rank else flat_output(tensor, copies)
+        return Started([self._start(collectives.BROADCAST, opts, flat)], [tensor], copies)
+
+    def reduce(self, tensors: Tensors, opts: Any) -> Started:
+        tensor, root, copies = _only(tensors), opts.rootRank, Copies()
+        flat = flat_output(tensor, copies, keep=True) if root == self._calls.rank else flat_input(tensor)
+        return Started([self._start(collectives.REDUCE, opts, flat)], tensors, copies)
+
+    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Started:
+        ops, copies = list[Handle](), Copies()
+        for blocks, block in zip(outputs, inputs, strict=True):
+            whole, counts = joined_output(blocks, copies), self._counts(blocks)
+            ops.append(self._start(collectives.ALL_GATHER, opts, flat_input(block), out=whole, counts=counts))
+        return Started(ops, [block for blocks in outputs for block in blocks], copies)
+
+    def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Started:
+        started = self.allgather([list(blocks) for blocks in zip(*outputs, strict=True)], inputs, opts)
+        return started._replace(outputs=[block for blocks in outputs for block in blocks])
+
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Started:
+        ops, copies = list[Handle](), Copies()
+        for whole, block in zip(outputs, inputs, strict=True):
+            ops.append(self._start(collectives.ALL_GATHER, opts, flat_input(block), out=flat_output(whole, copies)))
+        return Started(ops, outputs, copies)
+
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Started:
+        return self.all_gather_single_coalesced([output], [input], opts)
+
+    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Started:
+        blocks, copies = _only(outputs) if opts.rootRank == self._calls.rank else [], Copies()
+        whole = joined_output(blocks, copies) if blocks else None
+        return Started([self._start(collectives.GATHER, opts, flat_input(_only(inputs)), out=whole)], blocks, copies)
+
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Started:
+        copies = Copies()
+        whole = flat_output(output, copies) if opts.rootRank == self._calls.rank else None
+        return Started([self._start(collectives.GATHER, opts, flat_input(input), out=whole)], [output], copies)
+
+    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Started:
+        whole, copies = joined_input(_only(inputs)) if opts.rootRank == self._calls.rank else None, Copies()
+        op = self._start(collectives.SCATTER, opts, whole, out=flat_output(_only(outputs), copies))
+        return Started([op], outputs, copies)
+
+    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Started:
+        return self._reduce_scatter(outputs, [(joined_input(each), self._counts(each)) for each in inputs], opts)
+
+    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Started:
+        equal = [[block.numel()] * self._calls.size for block in outputs]
+        return self._reduce_scatter(outputs, list(zip(map(flat_input, inputs), equal, strict=True)), opts)
+
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Started:
+        return self.reduce_scatter_single_coalesced([output], [input], opts)
+
+    def _reduce_scatter(self, outputs: Tensors, inputs: list[tuple[Tensor, list[int]]], opts: Any) -> Started:
+        copies = Copies()
+        ops = [
+            self._start(collectives.REDUCE_SCATTER, opts, whole, out=flat_output(block, copies), counts=counts)
+            for block, (whole, counts) in zip(outputs, inputs, strict=True)
+        ]
+        return Started(ops, outputs, copies)
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Started:
+        sent, received, copies = self._counts(inputs), self._counts(outputs), Copies()
+        source, target = joined_input(inputs), joined_output(outputs, copies)
+        op = self._start(collectives.ALL_TO_ALL, opts, source, out=target, send_counts=sent, recv_counts=received)
+        return Started([op], outputs, copies)
+
+    def all_to_all_single(
+        self, output: Tensor, input: Tensor, output_rows: list[int], input_rows: list[int], opts: Any = None
+    ) -> Started:
+        sent, received, copies = self._split(input, input_rows), self._split(output, output_rows), Copies()
+        source, target = flat_input(input), flat_output(output, copies)
+        op = self._start(collectives.ALL_TO_ALL, opts, source, out=target, send_counts=sent, recv_counts=received)
+        return Started([op], [output], copies)
+
+    def send(self, tensors: Tensors, dst: int, tag: int = 0) -> Started:
+        return Started([self._calls.send(flat_input(_only(tensors)), dst, tag, timeout=self.timeout)], tensors)
+
+    def recv(self, tensors: Tensors, src: int | None, tag: int = 0) -> Started:
+        copies = Copies()
+        op = self._inbox.receive(flat_output(_only(tensors), copies), src, tag, self.timeout)
+        return Started([op], tensors, copies, -1 if src is None else src)
+
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Started:
+        if self._calls.size == 2:
+            return self.recv(tensors, 1 - self._calls.rank, tag)
+        if _only(tensors).is_cuda:
+            raise NotImplementedError("NCCL cannot receive from any rank: pass src=")
+        return self.recv(tensors, None, tag)
+
+    def barrier(self, opts: Any = None) -> Started:
+        return Started([self._start(collectives.BARRIER, opts)], [])
+
+    def _start(self, collective: collectives.Collective, opts: Any, *arrays: Any, **options: Any) -> Handle:
+        """Start it with the root, the reduction and the timeout of torch's `opts`."""
+        if collective.rooted:
+            options["root"] = _root(opts)
+        if collective.reduces:
+            options["op"] = _op(opts)
+        handle: Handle = getattr(self._calls, collective.name)(*arrays, **options, timeout=self._limit(opts))
+        return handle
+
+    def _limit(self, opts: Any) -> float:
+        own: timedelta | None = getattr(opts, "timeout", None)  # negative unless it was given
+        return own.total_seconds() if own and own.days >= 0 else self.timeout
+
+    def _counts(self, blocks: Tensors) -> list[int]:
+        if len(blocks) != self._calls.size:
+            raise ValueError(f"the list must hold a tensor for each of the {self._calls.size} ranks, not {len(blocks)}")
+        return [block.numel() for block in blocks]
+
+    def _split(self, tensor: Tensor, rows: Sequence[int] | None) -> list[int]:
+        """Elements for each rank, from rows of axis 0."""
+        size = self._calls.size
+        if not rows and len(tensor) % size:
+            raise ValueError(f"{size} ranks cannot share {len(tensor)} rows equally: give split sizes")
+        return [count * tensor.shape[1:].numel() for count in rows or [len(tensor) // size] * size]
+
+
+def _root(opts: Any) -> int:
+    return opts if isinstance(opts, int) else int(opts.rootRank)
+
+
+def _op(opts: Any) -> str:
+    """From options, or from the bare reduction that `group.allreduce(tensors, op)` takes."""
+    op = dist.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
+    name: str = getattr(op, "op", op).name
+    ours = "prod" if name == "PRODUCT" else name.lower()
+    if ours not in collectives.REDUCTIONS:
+        raise ValueError(
+            f"the aiocoll backend has no ReduceOp.{name}: it has SUM, AVG, PRODUCT, MIN, MAX, BAND, BOR and BXOR"
+        )
+    return ours
+
+
+def _listed(tensors: Tensors | Tensor) -> Tensors:
+    return [tensors] if isinstance(tensors, Tensor) else tensors
+
+
+def _only(items: list[Any]) -> Any:
+    if len(items) != 1:
+        raise ValueError(f"the aiocoll backend takes one tensor, or one list, for each rank, not {len(items)}")
+    return items[0]
