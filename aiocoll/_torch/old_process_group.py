@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,6 +21,18 @@ _NAMES_BEFORE_2_13 = {
     "_reduce_scatter_base": "reduce_scatter_single",
     "reduce_scatter_tensor_coalesced": "reduce_scatter_single_coalesced",
     "alltoall_base": "all_to_all_single",
+}
+
+# Instead of lists and options these also take so many bare operands, and then the arguments named here.
+_SHORT_FORMS = {
+    "allreduce": (1, ["op", "timeout"]),
+    "broadcast": (1, ["root", "timeout"]),
+    "reduce": (1, ["root", "op", "timeout"]),
+    "allgather": (2, ["timeout"]),
+    "gather": (2, ["root", "timeout"]),
+    "scatter": (2, ["root", "timeout"]),
+    "reduce_scatter": (2, ["op", "timeout"]),
+    "barrier": (0, ["timeout"]),
 }
 
 
@@ -98,12 +111,25 @@ def _device_of(arguments: Any) -> str:
     return "cpu"
 
 
+def _long_form(name: str, args: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    count, names = _SHORT_FORMS[name]
+    given = dict(zip(names, args[count:], strict=False)) | options
+    opts = SimpleNamespace(
+        rootRank=given.get("root", 0), reduceOp=given.get("op", dist.ReduceOp.SUM), timeout=given.get("timeout")
+    )
+    if any(isinstance(operand, torch.Tensor) for operand in args[:count]):
+        return (*([operand] for operand in args[:count]), opts), {}
+    return (*args[:count], opts), {}
+
+
 def _method(name: str, ours: str) -> Callable[..., Any]:
     start = getattr(Backend, ours)
 
     def call(self: OldProcessGroup, *args: Any, **options: Any) -> Any:
         if self._others and _device_of((args, options)) in self._others:
             return getattr(self._plain, name)(*args, **options)
+        if name in _SHORT_FORMS and "opts" not in options and not (args and hasattr(args[-1], "timeout")):
+            args, options = _long_form(name, args, options)
         work = start(self._backend, *args, **options)
         if _c10d._allow_inflight_collective_as_graph_input():
             work.register_as_graph_input(None)

@@ -12,7 +12,8 @@ from .._model.arrays import check_storage
 class Copies:
     """Outputs that a call cannot write directly. Calling it fills them, once, from the stand-ins that it wrote."""
 
-    def __init__(self) -> None:
+    def __init__(self, divisor: int = 1) -> None:
+        self._divisor = divisor
         self._pairs: list[tuple[Tensor, Tensor]] = []
         self._lock = threading.Lock()
         self._copied: Any = None  # on a GPU, the event behind the copies
@@ -28,7 +29,8 @@ class Copies:
             stream = None
             for output, flat in self._pairs:
                 check_storage(output, "an output")  # the call did not hold it
-                output.copy_(flat.view(output.shape))
+                values = flat if self._divisor == 1 else flat.div(self._divisor, rounding_mode="trunc")
+                output.copy_(values.view(output.shape))
                 if flat.is_cuda:
                     flat.record_stream(stream := torch.cuda.current_stream(flat.device))
             if stream is not None:

@@ -45,18 +45,27 @@ class Translation:
     def set_timeout(self, timeout: timedelta) -> None:
         self.timeout = timeout.total_seconds()
 
-    def allreduce(self, tensors: Tensors | Tensor, opts: Any = None, *_: Any) -> Started:
+    def allreduce(self, tensors: Tensors, opts: Any = None) -> Started:
         """Several tensors are reduced with each other too, as if each were a rank's."""
-        if len(tensors := _listed(tensors)) > 1:
+        if len(tensors) > 1:
             return self._allreduce_several(tensors, opts)
-        if not _only(tensors).is_sparse:
-            return self.allreduce_coalesced(tensors, opts)
+        if (tensor := _only(tensors)).is_sparse:
+            return self.allreduce_sparse(tensors, opts)
+        if not (tensor.is_floating_point() or tensor.is_complex()) and _op(opts) == "avg":
+            return self._average_integers(tensor, opts)
+        return self.allreduce_coalesced(tensors, opts)
+
+    def allreduce_sparse(self, tensors: Tensors, opts: Any = None) -> Started:
         if _op(opts) != "sum":
             raise ValueError("sparse tensors can only be summed")
-        total = SparseSum(self._calls, tensors[0], self._limit(opts))
+        total = SparseSum(self._calls, _only(tensors), self._limit(opts))
         return Started(total.ops, tensors, total)
 
-    allreduce_sparse = allreduce
+    def _average_integers(self, tensor: Tensor, opts: Any) -> Started:
+        """Rounded towards zero, as by NCCL. Lightning asks every backend but Gloo for it."""
+        total, copies = flat_input(tensor).to(torch.int64, copy=True), Copies(divisor=self._calls.size)
+        copies.add(tensor, total)
+        return Started([self._calls.all_reduce(total, timeout=self._limit(opts))], [tensor], copies)
 
     def _allreduce_several(self, tensors: Tensors, opts: Any) -> Started:
         if len({(tensor.dtype, tensor.shape) for tensor in tensors}) > 1:
@@ -74,10 +83,10 @@ class Translation:
         op = self._start(collectives.ALL_REDUCE, opts, flats[0] if len(flats) == 1 else flats)
         return Started([op], tensors, copies)
 
-    def broadcast(self, tensors: Tensors | Tensor, opts: Any = 0) -> Started:
-        tensor, copies = _only(_listed(tensors)), Copies()
-        flat = flat_input(tensor) if _root(opts) == self._calls.rank else flat_output(tensor, copies)
-        return Started([self._start(collectives.BROADCAST, opts, flat)], [tensor], copies)
+    def broadcast(self, tensors: Tensors, opts: Any) -> Started:
+        tensor, copies = _only(tensors), Copies()
+        flat = flat_input(tensor) if opts.rootRank == self._calls.rank else flat_output(tensor, copies)
+        return Started([self._start(collectives.BROADCAST, opts, flat)], tensors, copies)
 
     def reduce(self, tensors: Tensors, opts: Any) -> Started:
         tensor, root, copies = _only(tensors), opts.rootRank, Copies()
@@ -172,7 +181,7 @@ class Translation:
     def _start(self, collective: collectives.Collective, opts: Any, *arrays: Any, **options: Any) -> Handle:
         """Start it with the root, the reduction and the timeout of torch's `opts`."""
         if collective.rooted:
-            options["root"] = _root(opts)
+            options["root"] = opts.rootRank
         if collective.reduces:
             options["op"] = _op(opts)
         handle: Handle = getattr(self._calls, collective.name)(*arrays, **options, timeout=self._limit(opts))
@@ -195,13 +204,8 @@ class Translation:
         return [count * tensor.shape[1:].numel() for count in rows or [len(tensor) // size] * size]
 
 
-def _root(opts: Any) -> int:
-    return opts if isinstance(opts, int) else int(opts.rootRank)
-
-
 def _op(opts: Any) -> str:
-    """From options, or from the bare reduction that `group.allreduce(tensors, op)` takes."""
-    op = dist.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
+    op = dist.ReduceOp.SUM if opts is None else opts.reduceOp
     name: str = getattr(op, "op", op).name
     ours = "prod" if name == "PRODUCT" else name.lower()
     if ours not in collectives.REDUCTIONS:
@@ -209,10 +213,6 @@ def _op(opts: Any) -> str:
             f"the aiocoll backend has no ReduceOp.{name}: it has SUM, AVG, PRODUCT, MIN, MAX, BAND, BOR and BXOR"
         )
     return ours
-
-
-def _listed(tensors: Tensors | Tensor) -> Tensors:
-    return [tensors] if isinstance(tensors, Tensor) else tensors
 
 
 def _only(items: list[Any]) -> Any:

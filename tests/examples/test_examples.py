@@ -14,6 +14,7 @@ BLOCKS = {
     f"{page.name}-{number}": block
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
     for number, block in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE), 1)
+    if not re.search("accelerate|lightning", block)  # torch_integration/ runs those, beside Gloo
 }
 
 

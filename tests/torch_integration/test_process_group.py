@@ -15,8 +15,11 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="n
 PROGRAMS = Path(__file__).parent / "programs"
 LAUNCHERS = {
     "collectives": ["aiocoll", "run", "-n", "3"],
+    "trainers": ["aiocoll", "run", "-n", "2"],
+    "works": ["aiocoll", "run", "-n", "2"],
     "training": ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node", "2"],
 }
+FRAMEWORKS = ["accelerate", "lightning", "transformers"]
 CHECKS = [
     (program, check)
     for program in LAUNCHERS
@@ -39,6 +42,8 @@ def run(*arguments):
 def launch(tmp_path_factory):
     @functools.cache
     def launch(program):
+        if program == "trainers" and not all(map(importlib.util.find_spec, FRAMEWORKS)):
+            pytest.skip(f"needs {', '.join(FRAMEWORKS)}")
         directory = tmp_path_factory.mktemp(program)
         status, output = run(*LAUNCHERS[program], PROGRAMS / f"{program}.py", directory)
         return status, output, [json.loads(file.read_text()) for file in sorted(directory.glob("*.json"))]

@@ -6,6 +6,10 @@ import sys
 import traceback
 from pathlib import Path
 
+import torch
+
+IS_NEW = torch.__version__ >= "2.14"
+
 
 def run_checks(namespace):
     outcomes = {}

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import gc
 import operator
+import pickle
 import threading
 import weakref
 from datetime import timedelta
@@ -11,7 +12,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from checks import run_checks
+from checks import IS_NEW, run_checks
 from torch.distributed import ReduceOp
 
 import aiocoll
@@ -22,6 +23,8 @@ dist.init_process_group("aiocoll", timeout=TIMEOUT)
 rank, size = dist.get_rank(), dist.get_world_size()
 ranks, left, right = range(size), (rank - 1) % size, (rank + 1) % size
 same = torch.testing.assert_close
+if not hasattr(dist, "all_gather_single"):  # before torch 2.13
+    dist.all_gather_single, dist.reduce_scatter_single = dist.all_gather_into_tensor, dist.reduce_scatter_tensor
 
 
 def of(rank, *shape, dtype=torch.float32):
@@ -45,6 +48,8 @@ def check_every_reduction():
         same(x, functools.reduce(fold, [of(other, 2, 5, dtype=torch.int64) for other in ranks]))
     dist.all_reduce(x := of(rank, 300_000), ReduceOp.AVG)
     same(x, total(300_000) / size)
+    dist.all_reduce(x := torch.tensor([100, -rank * rank], dtype=torch.int8), ReduceOp.AVG)
+    assert x.tolist() == [100, -1]
 
 
 def check_dtypes_and_layouts():
@@ -67,11 +72,11 @@ def check_bad_calls_are_refused_and_harm_nothing():
     with pytest.raises(ValueError, match=r"no ReduceOp\.PREMUL_SUM"):
         dist.all_reduce(torch.ones(2), dist._make_nccl_premul_sum(2.0))
     with pytest.raises(TypeError, match="dense"):
-        dist.all_reduce(torch.ones(2).to_sparse())
+        dist.all_gather([torch.ones(2)] * size, torch.ones(2).to_sparse())
+    with pytest.raises(RuntimeError, match="only be summed"):
+        dist.all_reduce(torch.ones(2).to_sparse(), ReduceOp.MAX)
     with pytest.raises(ValueError, match="each of the 3 ranks"):
         dist.all_gather([torch.ones(2)], torch.ones(2))
-    with pytest.raises(NotImplementedError, match="src="):
-        dist.recv(torch.ones(2))
     dist.barrier()
 
 
@@ -133,6 +138,35 @@ def check_coalesced_calls():
         same(blocks, [total(size * n).chunk(size)[rank] for n in (1, 2)])
 
 
+def check_the_short_forms_of_a_groups_methods():
+    world = dist.group.WORLD
+    world.allreduce(x := of(rank, 3), ReduceOp.MAX).wait()
+    world.broadcast(y := of(rank, 3), 1).wait()
+    same([x, y], [of(2, 3), of(1, 3)])
+    world.reduce(x := of(rank, 3), root=1).wait()
+    same(x, total(3) if rank == 1 else of(rank, 3))
+    world.allgather(blocks := [torch.empty(3) for _ in ranks], of(rank, 3)).wait()
+    same(blocks, [of(other, 3) for other in ranks])
+    world.reduce_scatter(x, blocks, ReduceOp.MIN).wait()
+    same(x, of(rank, 3))
+    world.barrier(TIMEOUT).wait()
+    world.allreduce(several := [of(rank, 3), of(rank, 3) * 2]).wait()
+    same(several, [total(3) * 3] * 2)
+
+
+def check_sparse_sums():
+    def own(rank):  # with a row twice, and none at all on rank 1
+        rows = [] if rank == 1 else [rank, 4, 4]
+        return torch.sparse_coo_tensor(torch.tensor([rows], dtype=torch.int64), of(rank, len(rows), 2), (5, 2))
+
+    works = [dist.all_reduce(x := own(rank), async_op=True), dist.all_reduce(y := of(rank, 2), async_op=True)]
+    dist.barrier()
+    same([x.to_dense(), y], [sum(own(other).to_dense() for other in ranks), total(2)])
+    assert x.is_coalesced() and works[0].get_future().value()[0].is_sparse
+    with pytest.raises(aiocoll.MismatchError, match=r"rank 0 .* shape \(1,\).* rank 1 .* shape \(2,\)"):
+        dist.all_reduce(torch.ones(rank + 1).to_sparse())
+
+
 def check_objects():
     dist.all_gather_object(found := [None] * size, {rank})
     assert found == [{0}, {1}, {2}]
@@ -157,6 +191,32 @@ def check_messages_pair_by_tag():
     for work in dist.batch_isend_irecv(batch):
         work.wait()
     same(x, of(left, 4))
+
+
+def check_receives_from_any_rank_take_messages_in_the_order_of_posting():
+    if rank == 0:
+        boxes = [torch.zeros(100_000) for _ in range(4)]
+        works = [dist.irecv(box, src, tag=5) for box, src in zip(boxes, [None, 1, None, None], strict=True)]
+    for sender in (1, 2):
+        dist.barrier()
+        for number in (0, 1) if rank == sender else ():
+            dist.send(torch.full((100_000,), 10.0 * rank + number), 0, tag=5)
+        if rank == 0:
+            works[2 * sender - 1].get_future().wait()
+    if rank == 0:
+        assert all(work.wait() for work in works) and [work._source_rank() for work in works] == [1, 1, 2, 2]
+        assert [box.unique().item() for box in boxes] == [10, 11, 20, 21]
+
+
+def check_receives_from_any_rank_that_time_out_lose_nothing():
+    first, second = dist.irecv(torch.empty(1), tag=6), dist.irecv(torch.empty(1), left, tag=6)
+    for work in second, first:
+        with pytest.raises(TimeoutError, match="timed out"):
+            work.wait(timedelta(milliseconds=20))
+    dist.barrier()
+    dist.send(of(rank, 1), right, tag=6)
+    sender = dist.recv(x := torch.empty(1), tag=6)
+    same((sender, x), (left, of(left, 1)))
 
 
 def check_futures_complete_without_a_wait():
@@ -216,12 +276,44 @@ def check_timeouts_name_the_late_rank_and_the_users_line():
                 work.wait(timedelta(seconds=0 if own_timeout else 0.2))
             assert caught.value.missing == [1, 2]
             assert "at collectives.py:" in str(caught.value)
+            for error in caught.value, pickle.loads(pickle.dumps(caught.value)):
+                assert isinstance(error, dist.DistBackendError) and error.missing == [1, 2]
+            assert not work.is_success() and work.exception() is caught.value
             with pytest.raises(RuntimeError, match="has not called it"):
                 future.wait()
         dist.barrier()
         with pytest.raises(aiocoll.AbortedError, match="rank 0 gave up"):
             dist.barrier(group)
         dist.destroy_process_group(group)
+
+
+def check_a_monitored_barrier_names_the_late_ranks():
+    monitored_barrier = dist.monitored_barrier if IS_NEW else lambda group, *args: group.monitored_barrier(*args)
+    monitored_barrier(dist.group.WORLD, TIMEOUT)
+    for late, wait_all_ranks, text in ([2], False, "Rank 2 failed"), ([1, 2], True, "Ranks 1, 2 failed"):
+        group = dist.new_group()
+        if rank == 1 and rank not in late:
+            work = dist.barrier(group, async_op=True)
+        dist.barrier()
+        if rank == 0:
+            with pytest.raises(RuntimeError, match=rf"^{text} to pass monitoredBarrier: .*\(host .* has not called it"):
+                monitored_barrier(group, timedelta(seconds=0.1), wait_all_ranks)
+        elif rank not in late:
+            with pytest.raises(RuntimeError, match=r"Rank 2 .* has not called it"):
+                work.wait()
+        dist.barrier()
+        dist.destroy_process_group(group)
+
+
+def check_the_counters():
+    group = dist.new_group()
+    before = aiocoll.torch.stats(group)
+    dist.all_reduce(torch.ones(100_000), group=group)
+    after = aiocoll.torch.stats(group)
+    assert after["calls_completed"] == before["calls_completed"] + 1 and after["bytes_sent_shm"] >= 400_000
+    assert aiocoll.torch.stats()["calls_completed"] > after["calls_completed"]
+    with pytest.raises(ValueError, match="on gloo"):
+        aiocoll.torch.stats(dist.new_group(backend="gloo"))
 
 
 def check_a_receive_that_times_out_breaks_nothing():

@@ -6,21 +6,27 @@ import os
 import socket
 import sys
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from checks import run_checks
+import torch.distributed.checkpoint as checkpoint
+from checks import IS_NEW, run_checks
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+from torch.distributed.tensor.debug import CommDebugMode
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, TensorDataset
 
 import aiocoll
 import aiocoll.torch
+from aiocoll._torch.registration import backend_of
 
 TIMEOUT = timedelta(seconds=60)
 rank = int(os.environ["RANK"])
@@ -90,7 +96,7 @@ def check_env_again_and_again():
             dist.destroy_process_group()
         dist.init_process_group("aiocoll", timeout=TIMEOUT)
         same(torch_sum(), TOTAL)
-    assert {peer.address for peer in dist.group.WORLD._calls._local.view.peers} == {"127.0.0.1"}
+    assert {peer.address for peer in backend_of(dist.group.WORLD)._calls._local.view.peers} == {"127.0.0.1"}
 
 
 def check_ddp_matches_gloo():
@@ -102,6 +108,59 @@ def check_ddp_matches_gloo():
     hooked = DistributedDataParallel(network())
     hooked.register_comm_hook(None, fp16_compress_hook)
     same(losses(hooked), theirs, rtol=0.01, atol=0.01)
+
+
+def check_compiled_ddp_matches_gloo():
+    models = (DistributedDataParallel(network(), process_group=g) for g in (None, dist.new_group(backend="gloo")))
+    same(*(losses(torch.compile(model, backend="aot_eager")) for model in models))
+
+
+def check_sparse_embeddings_match_gloo():
+    def weights(group):
+        torch.manual_seed(0)
+        model = DistributedDataParallel(nn.Embedding(10, 3, sparse=True), process_group=group)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(3):
+            optimizer.zero_grad()
+            model(torch.arange(step, 3 + 4 * rank)).square().sum().backward()
+            assert model.module.weight.grad.is_sparse
+            optimizer.step()
+        return model.module.weight
+
+    same(weights(None), weights(dist.new_group(backend="gloo")))
+
+
+def check_a_pipeline_gives_the_gradients_of_one_process():
+    torch.manual_seed(0)
+    whole, x, y = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)), torch.randn(8, 4), torch.randn(8, 1)
+    expected = torch.autograd.grad(nn.functional.mse_loss(whole(x), y), whole[rank].weight)[0]
+    schedule = ScheduleGPipe(PipelineStage(whole[rank], rank, 2, torch.device("cpu")), 2, nn.functional.mse_loss)
+    schedule.step(target=y) if rank else schedule.step(x)
+    same(whole[rank].weight.grad, expected)
+
+
+def check_checkpoints():
+    torch.manual_seed(rank)
+    model, options = nn.Linear(8, 301), StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(model, {} if rank else network()[0].state_dict(), options=options)
+    same(model.state_dict(), network()[0].state_dict())
+    checkpoint.async_save(model.state_dict(), checkpoint_id=(directory := f"{sys.argv[1]}/checkpoint")).result()
+    checkpoint.load(loaded := nn.Linear(8, 301).state_dict(), checkpoint_id=directory)
+    same(loaded, model.state_dict())
+
+
+def check_each_device_is_on_its_own_backend():
+    def calls_on_ours(backend):
+        same(torch_sum(group := dist.new_group(backend=backend)), TOTAL)
+        dist.barrier(group)
+        count = aiocoll.torch.stats(group)["calls_completed"]
+        dist.destroy_process_group(group)
+        return count
+
+    assert calls_on_ours("cpu:gloo,cuda:aiocoll") == 0
+    assert calls_on_ours("cuda:gloo,cpu:aiocoll") == 2
+    with pytest.warns(UserWarning, match='as in "cuda:gloo,cpu:aiocoll"'):
+        assert calls_on_ours("cpu:aiocoll,cuda:gloo") == 2
 
 
 def check_ddp_goes_on_with_forked_loader_workers():
@@ -157,12 +216,45 @@ def check_functional_collectives_under_compile():
             same(waiting(x), TOTAL.repeat(500_000) + 1)
 
 
+def check_a_bound_device():
+    """With an accelerator that is only said to be there."""
+    port, device = free_port(), torch.device("cuda", 0)
+    dist.destroy_process_group()
+    with (
+        mock.patch("torch.accelerator.current_accelerator", return_value=torch.device("cuda")),
+        mock.patch("torch.accelerator.device_count", return_value=1),
+    ):
+        store = dist.TCPStore("127.0.0.1", port, 2, rank == 0)
+        dist.init_process_group("aiocoll", store=store, rank=rank, world_size=2, timeout=TIMEOUT, device_id=device)
+        alone = dist.new_group([0])
+    assert dist.group.WORLD.bound_device_id == device
+    same(torch_sum(), TOTAL)
+    if rank == 0:
+        same(torch_sum(alone), mine())
+    dist.destroy_process_group()
+    dist.init_process_group("aiocoll", timeout=TIMEOUT)
+
+
+def check_torch_sees_a_backend():
+    assert torch.device("cpu") in dist.group.WORLD._device_types and dist.group.WORLD.name() == "aiocoll"
+    if IS_NEW:
+        assert isinstance(dist.group.WORLD._get_backend(torch.device("cpu")), torch._C._distributed_c10d.Backend)
+        with CommDebugMode() as mode:
+            same(torch_sum(), TOTAL)
+        assert mode.get_total_counts() == 1
+    if torch.__version__ >= "2.16":
+        assert isinstance(group := dist.split_group(split_ranks=[[1]]), dist.ProcessGroup) == (rank == 1)
+        if rank == 1:
+            assert (work := dist.all_reduce(mine(), group=group, async_op=True)).wait() and work.is_completed()
+        same(torch_sum(dist.split_group(split_ranks=[[1, 0]])), TOTAL)
+
+
 def check_tcp_file_and_store():
     port, directory = free_port(), sys.argv[1]
     del os.environ["TORCHELASTIC_USE_AGENT_STORE"]  # or torch would expect the agent at the new port
     store, notice = dist.FileStore(f"{directory}/store", 2), "0//cpu//aiocoll/store"
     if rank == 0:  # as a job that was killed while it met leaves it
-        store.set(notice, json.dumps(["old", "127.0.0.1", port]))
+        store.set(notice, json.dumps(["old", "127.0.0.1", port, "its id"]))
     dist.barrier()
     for way in ({"store": store}, {"init_method": f"tcp://127.0.0.1:{port}"}, {"init_method": f"file://{directory}/f"}):
         dist.destroy_process_group()
@@ -172,10 +264,22 @@ def check_tcp_file_and_store():
     dist.destroy_process_group()
 
 
+def check_a_new_group_waits_as_long_as_its_own_timeout():
+    store = dist.FileStore(f"{sys.argv[1]}/impatient", 2)
+    dist.init_process_group("aiocoll", store=store, rank=rank, world_size=2, timeout=(short := timedelta(seconds=2)))
+    if rank == 1:
+        with pytest.raises(TimeoutError):
+            dist.irecv(torch.empty(1), 0).wait(short * 2)  # which the world's timeout ends
+        with pytest.raises(TimeoutError):
+            dist.irecv(torch.empty(1), 0).wait(short / 4)
+    same(torch_sum(dist.new_group(timeout=TIMEOUT)), TOTAL)
+    dist.destroy_process_group()
+
+
 def check_a_rank_that_never_comes_is_named():
     with pytest.raises(aiocoll.InitTimeoutError) as caught:
         dist.init_process_group("aiocoll", store=dist.HashStore(), rank=rank, world_size=2, timeout=timedelta(0, 0.1))
-    assert caught.value.missing == [1 - rank]
+    assert caught.value.missing == [1 - rank] and isinstance(caught.value, dist.DistBackendError)
 
 
 run_checks(globals())

@@ -1,0 +1,57 @@
+"""The manual's recipes for training frameworks, each beside Gloo, on two ranks of `aiocoll run`."""
+
+import os
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import transformers
+from accelerate.state import AcceleratorState
+from checks import run_checks
+
+import aiocoll.torch
+
+ROOT = Path(__file__).parents[3]
+os.chdir(sys.argv[1])
+
+
+def compare_recipe_with_gloo(package):
+    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/pytorch.md").read_text(), re.DOTALL | re.MULTILINE)
+    (recipe,) = (block for block in blocks if re.search(rf"^(import|from) {package}", block, re.MULTILINE))
+    weights = []
+    for backend in "aiocoll", "gloo":
+        torch.manual_seed(0)
+        exec(recipe.replace('"aiocoll"', f'"{backend}"').replace("dist.destroy_process_group()", ""), names := {})
+        assert dist.get_backend() == backend and (backend == "gloo" or aiocoll.torch.stats()["calls_completed"] >= 8)
+        weights.append(list(names["model"].parameters()))
+        dist.destroy_process_group()
+        AcceleratorState._reset_state(reset_partial_state=True)
+    torch.testing.assert_close(*weights)
+
+
+def check_accelerate():
+    compare_recipe_with_gloo("accelerate")
+
+
+def check_lightning():
+    compare_recipe_with_gloo("lightning")
+
+
+def check_a_compiled_trainer():
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=384, n_embd=32, n_layer=1, n_head=2, bos_token_id=1, eos_token_id=1)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tiny := f"tiny{os.environ['RANK']}")
+    transformers.ByT5Tokenizer().save_pretrained(tiny)
+    example = runpy.run_path(ROOT / "examples/finetune.py")
+    options = [str(ROOT / "docs/guarantees.md"), "--model", tiny, "--rate", "0.01", "--compiler", "aot_eager"]
+    ours, theirs = (
+        example["finetune"](example["parser"].parse_args([*options, "--backend", name])) for name in ("aiocoll", "gloo")
+    )
+    torch.testing.assert_close(ours, theirs)
+    assert len(ours) == 6 and ours[-1] < ours[0] and torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+run_checks(globals())
