@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from torch._C._distributed_c10d import BarrierOptions, Store
+from torch._C._distributed_c10d import Store
 from torch.utils._pytree import tree_leaves
 
 from .._api.dynamo import hide_calls
@@ -26,6 +26,7 @@ _VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
 IS_TORCHS = _VERSION >= (2, 14)
 
 _c10d: Any = torch._C._distributed_c10d
+_autograd: Any = torch.autograd
 _Base: Any = _c10d.Backend if IS_TORCHS else object
 
 # torch's name for each call, with Gloo's in a profile, and the argument whose shapes go there.
@@ -121,10 +122,12 @@ class Backend(_Base):  # type: ignore[misc]
         if os.getpid() == self._pid:
             self._calls.finish_followed()
 
-    def monitored_barrier(self, opts: BarrierOptions, wait_all_ranks: bool = False) -> None:
+    def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
         """As on Gloo, rank 0 keeps the time, and the error starts with the words that programs look for."""
-        limit = opts.timeout.total_seconds() if opts.timeout.days >= 0 else self._translation.timeout
-        op = self._calls.barrier(timeout=max(limit, self._translation.timeout) if self._calls.rank else limit)
+        limit = usual = self._translation.timeout
+        if opts.timeout is not None and opts.timeout.days >= 0:
+            limit = opts.timeout.total_seconds()
+        op = self._calls.barrier(timeout=max(limit, usual) if self._calls.rank else limit)
         try:
             self._work(Started([op], []), "barrier").wait()
         except OpTimeoutError as error:
@@ -132,8 +135,7 @@ class Backend(_Base):  # type: ignore[misc]
             lead = f"Rank {error.rank} timed out in monitoredBarrier"
             if late and limit:
                 lead = f"Rank{'s' * (len(late) > 1)} {', '.join(map(str, late))} failed to pass monitoredBarrier"
-            error.args = (f"{lead}: {error}",)
-            raise
+            raise as_torchs(OpTimeoutError(f"{lead}: {error}", **vars(op.error))) from None
 
     def start_coalescing(self) -> None:
         self._batch = []
@@ -157,7 +159,7 @@ def _method(name: str, title: str, inputs: int) -> Callable[..., Work]:
     translate = getattr(Translation, name)
 
     def call(self: Backend, *args: Any, **options: Any) -> Work:
-        end_event = _begin_event(title, args[inputs : inputs + 1]) if torch.autograd._profiler_enabled() else None
+        end_event = _begin_event(title, args[inputs : inputs + 1]) if _autograd._profiler_enabled() else None
         try:
             work = self._work(translate(self._translation, *args, **options), name)
         except Exception as error:
@@ -173,8 +175,8 @@ def _method(name: str, title: str, inputs: int) -> Callable[..., Work]:
 
 def _begin_event(title: str, inputs: Any) -> Callable[[], None]:
     tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
-    event = torch.autograd._record_function_with_args_enter(f"{NAME}:{title}", *tensors)
-    return lambda: torch.autograd._record_function_with_args_exit(event)
+    event = _autograd._record_function_with_args_enter(f"{NAME}:{title}", *tensors)
+    return lambda: _autograd._record_function_with_args_exit(event)
 
 
 for _name, _event in CALLS.items():

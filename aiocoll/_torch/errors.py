@@ -10,17 +10,22 @@ def as_torchs(error: Exception) -> Exception:
     """The same error, of a class that derives from both its own and torch's."""
     if isinstance(error, RuntimeError):
         return error
-    twin = (kind := _joint_class(type(error))).__new__(kind, *error.args)
-    twin.args, twin.__cause__ = error.args, error.__cause__
-    vars(twin).update(vars(error), _original=error)
-    if isinstance(error, OSError) and error.errno is not None:
-        OSError.__init__(twin, *error.args)
+    own_class: Any = type(error)
+    twin: Exception = _joint_class(own_class)(error)
     return twin.with_traceback(error.__traceback__)
 
 
 @functools.cache
-def _joint_class(ours: type[Exception]) -> Any:
-    def reduce(twin: Any) -> tuple[Any, ...]:  # pickle could not find the class by its name
-        return as_torchs, (twin._original,)
+def _joint_class(own_class: Any) -> Any:
+    class Joint(own_class, DistBackendError):  # type: ignore[misc]
+        def __init__(self, original: Exception) -> None:
+            built_in: Any = OSError if isinstance(original, OSError) else Exception  # our own take other arguments
+            built_in.__init__(self, *original.args)
+            self.__dict__.update(vars(original))
+            self._original = original
 
-    return type(ours.__name__, (ours, DistBackendError), {"__module__": ours.__module__, "__reduce__": reduce})
+        def __reduce__(self) -> tuple[Any, ...]:  # pickle could not find this class by its name
+            return as_torchs, (self._original,)
+
+    Joint.__module__, Joint.__name__, Joint.__qualname__ = own_class.__module__, *[own_class.__name__] * 2
+    return Joint

@@ -16,7 +16,7 @@ class _Receive(Handle):
         self, calls: HandleCalls, lock: threading.Lock, tensor: Tensor, src: int | None, tag: int, timeout: float
     ) -> None:
         super().__init__(calls)
-        self._lock, self._tensor, self._src, self._tag, self._timeout = lock, tensor, src, tag, timeout
+        self._lock, self._tensor, self._src, self._tag, self._limit = lock, tensor, src, tag, timeout
         self._probe: Handle | None = None
         self._call: Handle | None = None
 
@@ -26,13 +26,13 @@ class _Receive(Handle):
             return None
         try:
             if self._src is None:
-                self._probe = probe = self._probe or self._calls.probe(self._tag, timeout=self._timeout)
+                self._probe = probe = self._probe or self._calls.probe(self._tag, timeout=self._limit)
                 if not probe.done:
                     return probe
                 if probe.error:
                     raise probe.error
                 self._src = probe.value
-            self._call = self._calls.recv(self._tensor, self._src, self._tag, timeout=self._timeout)
+            self._call = self._calls.recv(self._tensor, self._src, self._tag, timeout=self._limit)
         except Exception as error:
             self._call = Handle(self._calls).ended(None, error.with_traceback(None))
         return None

@@ -8,11 +8,13 @@ from datetime import timedelta
 from typing import Any
 from urllib.parse import parse_qsl, urlparse
 
-import torch.distributed as dist
+import torch.distributed
 
 from .._api.embedded import broadcast_port, launchers_port
 from .._net.addresses import LOOPBACK
 from .._net.sockets import listen
+
+dist: Any = torch.distributed  # which has next to nothing in a build without it
 
 
 @functools.cache
@@ -24,17 +26,19 @@ def share_port() -> None:
     usual = handlers["env"]
 
     def meet(url: str, timeout: timedelta = dist.default_pg_timeout, **options: Any) -> Iterator[Any]:
-        if os.environ.get("MASTER_PORT") != str(ours):  # the program, or an inner launcher, has chosen another
+        given = dict(parse_qsl(urlparse(url).query))
+        place = [given.get(name) or os.environ.get(name.upper(), "") for name in ("rank", "world_size")]
+        # The program or an inner launcher may have chosen another port. torch names a variable that is missing.
+        if os.environ.get("MASTER_PORT") != str(ours) or not all(place):
             yield from usual(url, timeout=timeout, **options)
             return
-        given = dict(parse_qsl(urlparse(url).query))
-        rank, size = (int(given.get(name) or os.environ[name.upper()]) for name in ("rank", "world_size"))
+        rank, size = map(int, place)
         yield _open_store(ours, rank, size, timeout), rank, size
 
     handlers["env"] = meet
 
 
-def _open_store(our_port: int, rank: int, size: int, timeout: timedelta) -> "dist.Store":
+def _open_store(our_port: int, rank: int, size: int, timeout: timedelta) -> Any:
     store = None
     if rank == 0:
         sock = listen(LOOPBACK, 0)  # left to itself, torch listens on every interface

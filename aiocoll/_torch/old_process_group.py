@@ -90,12 +90,10 @@ class OldProcessGroup(_Base):  # type: ignore[misc]
         self._plain.shutdown()
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
-        opts = _c10d.BarrierOptions()
-        opts.timeout = opts.timeout if timeout is None else timeout
         if "cpu" in self._others:
-            self._plain.monitored_barrier(opts.timeout, wait_all_ranks)
+            self._plain.monitored_barrier(timeout, wait_all_ranks)
         else:
-            self._backend.monitored_barrier(opts, wait_all_ranks)
+            self._backend.monitored_barrier(SimpleNamespace(timeout=timeout), wait_all_ranks)
 
     def _start_coalescing(self, device: torch.device) -> None:
         self._plain._start_coalescing(device) if device.type in self._others else self._backend.start_coalescing()

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from .._api.dynamo import hide_calls
-from .backend import CALLS, NAME, collect_works
+from .backend import CALLS, NAME, Backend, collect_works
 from .work import Work
 
 _c10d: Any = torch._C._distributed_c10d
@@ -19,17 +19,18 @@ _Base: Any = dist.ProcessGroup
 
 
 class ProcessGroup(_Base):  # type: ignore[misc]
-    """Takes the place of `plain`, and its backends."""
+    """Takes the place of `plain`, with its backends, and those `added` by device."""
 
-    def __init__(self, plain: Any) -> None:
-        super().__init__(plain.get_group_store(), plain.rank(), plain.size())
+    def __init__(self, plain: Any, added: dict[str, Backend]) -> None:
+        backends = added | {device.type: plain.get_backend(device) for device in plain._device_types}
+        first: Any = next(iter(backends.values()))
+        super().__init__(plain.get_group_store(), first.rank(), first.size())
         types, default = dist.Backend.backend_type_map, plain.name()
         self._default_name = NAME if default == "custom" else default
         self._set_default_backend(types[self._default_name])
         self.bound_device_id = plain.bound_device_id
-        for device in plain._device_types:
-            backend = plain.get_backend(device)
-            self._register_backend(device, types.get(backend.name(), _Base.CUSTOM), backend)
+        for device, backend in backends.items():
+            self._register_backend(torch.device(device), types.get(backend.name(), _Base.CUSTOM), backend)
 
     def __repr__(self) -> str:
         return f"<aiocoll process group {self.group_name!r}: rank {self.rank()} of {self.size()}>"
@@ -40,7 +41,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     def split_group(self, *args: Any, **options: Any) -> "ProcessGroup | None":
         if (plain := super().split_group(*args, **options)) is None:
             return None
-        group = ProcessGroup(plain)
+        group = ProcessGroup(plain, {})
         group._set_group_desc(plain.group_desc)
         return group
 

@@ -51,16 +51,12 @@ def _create(options: Any, _: Any) -> Any:
     if (config := variables.get("backend_config")) is None:
         return backend
     made = {device.type for device in plain._device_types}
-    wanted = {device: name for device, name in config.get_device_backend_map().items() if device not in made}
-    if later := set(wanted.values()) - {NAME}:
-        _advise_order(config.get_device_backend_map())
+    wanted = config.get_device_backend_map()
+    if later := any(name != NAME and device not in made for device, name in wanted.items()):
+        _advise_order(wanted)
     if not IS_TORCHS:
         return OldProcessGroup(plain, backend)
-    if later:
-        return backend
-    for device in {*_DEVICES, *wanted} - made:
-        plain._register_backend(torch.device(device), plain.CUSTOM, backend)
-    return ProcessGroup(plain)
+    return backend if later else ProcessGroup(plain, dict.fromkeys([*_DEVICES, *wanted], backend))
 
 
 def _advise_order(devices: dict[str, str]) -> None:

@@ -205,8 +205,13 @@ class Translation:
 
 
 def _op(opts: Any) -> str:
-    op = dist.ReduceOp.SUM if opts is None else opts.reduceOp
-    name: str = getattr(op, "op", op).name
+    op: Any = dist.ReduceOp.SUM if opts is None else opts.reduceOp
+    return _op_numbered(int(op.op if hasattr(op, "op") else op))
+
+
+@functools.cache  # torch searches for the name each time
+def _op_numbered(number: int) -> str:
+    name: str = dist.ReduceOp.RedOpType(number).name
     ours = "prod" if name == "PRODUCT" else name.lower()
     if ours not in collectives.REDUCTIONS:
         raise ValueError(

@@ -70,6 +70,7 @@ async def test_a_ddp_job_restarts_under_either_launcher_to_the_same_weights(laun
     sums = []
     for dying, launcher in enumerate([["aiocoll", "run", "-n", 2], TORCHRUN]):
         job = await launch(*launcher, "--max-restarts", 1, EXAMPLE, tmp_path / f"{dying}.pt", "--kill", dying)
-        assert (output := await finish(job)).count("resuming at step 50") == 2, output
+        output = await finish(job)
+        assert output.count("resuming at step 50") == 2, output
         sums += re.findall(r"weights sum to ([\d.]+)", output)
     assert sums == sums[:1] * 4 and float(sums[0]) == pytest.approx(8, abs=0.1)

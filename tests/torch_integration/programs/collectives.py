@@ -71,7 +71,7 @@ def check_dtypes_and_layouts():
 def check_bad_calls_are_refused_and_harm_nothing():
     with pytest.raises(ValueError, match=r"no ReduceOp\.PREMUL_SUM"):
         dist.all_reduce(torch.ones(2), dist._make_nccl_premul_sum(2.0))
-    with pytest.raises(TypeError, match="dense"):
+    with pytest.raises(RuntimeError, match="SparseCPU" if IS_NEW else "dense"):
         dist.all_gather([torch.ones(2)] * size, torch.ones(2).to_sparse())
     with pytest.raises(RuntimeError, match="only be summed"):
         dist.all_reduce(torch.ones(2).to_sparse(), ReduceOp.MAX)

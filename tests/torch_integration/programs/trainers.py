@@ -36,10 +36,6 @@ def check_accelerate():
     compare_recipe_with_gloo("accelerate")
 
 
-def check_lightning():
-    compare_recipe_with_gloo("lightning")
-
-
 def check_a_compiled_trainer():
     torch.manual_seed(0)
     config = transformers.GPT2Config(vocab_size=384, n_embd=32, n_layer=1, n_head=2, bos_token_id=1, eos_token_id=1)
@@ -52,6 +48,10 @@ def check_a_compiled_trainer():
     )
     torch.testing.assert_close(ours, theirs)
     assert len(ours) == 6 and ours[-1] < ours[0] and torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def check_lightning():  # last, since it removes WORLD_SIZE
+    compare_recipe_with_gloo("lightning")
 
 
 run_checks(globals())
