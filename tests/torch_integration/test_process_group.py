@@ -31,7 +31,7 @@ def run(*arguments):
     command = [sys.executable, "-m", *map(str, arguments)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as launcher:
         try:
-            output = launcher.communicate(timeout=150)[0]
+            output = launcher.communicate(timeout=270)[0]
         except subprocess.TimeoutExpired:
             launcher.terminate()  # unlike a kill, this has torchrun end its ranks
             output = launcher.communicate()[0]

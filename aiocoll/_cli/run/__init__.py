@@ -27,7 +27,7 @@ def add_parser(subparsers: Any) -> None:
         type=bounded(0, sys.maxsize),
         default=0,
         metavar="K",
-        help="keep the survivors running, and replace up to K failed ranks by processes with AIOCOLL_JOIN=1",
+        help="keep the survivors running, and replace up to K failed ranks",
     )
     parser.add_argument(
         "--grace",
