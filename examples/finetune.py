@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments, default_data_collator
 
 import aiocoll.torch  # noqa: F401  # not needed from torch 2.14
 
@@ -37,7 +37,7 @@ def finetune(args: argparse.Namespace) -> list[float]:
             logging_steps=1,
             save_strategy="no",
         )
-        trainer = Trainer(model, options, train_dataset=dataset, processing_class=tokenizer)
+        trainer = Trainer(model, options, default_data_collator, dataset, processing_class=tokenizer)
         trainer.train()
         if args.save:
             trainer.save_model(args.save)
