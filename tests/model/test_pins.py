@@ -105,7 +105,8 @@ async def test_a_tensor_in_shared_memory_stays_shared(torch):
 
 async def test_torchs_backend_frees_the_tensors_of_calls_that_nobody_waited_for(port, torch):
     source = """
-        import torch, torch.distributed as dist, aiocoll.torch
+        import logging, torch, torch.distributed as dist, aiocoll.torch
+        logging.getLogger("aiocoll").setLevel("ERROR")
         dist.init_process_group("aiocoll")
         for later in dist.barrier, lambda: dist.all_reduce(torch.ones(1)):
             tensors = [torch.ones(1 << 21) for _ in range(20)]

@@ -148,7 +148,8 @@ async def test_clean_up_registered_before_the_import_can_still_communicate(call,
 async def test_a_torch_future_completes_in_late_clean_up(port):
     pytest.importorskip("torch")
     source = """
-        import atexit, torch, torch.distributed as dist, aiocoll.torch
+        import atexit, logging, torch, torch.distributed as dist, aiocoll.torch
+        logging.getLogger("aiocoll").setLevel("ERROR")
 
         def total():
             if RANK:

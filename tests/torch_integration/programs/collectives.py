@@ -268,7 +268,7 @@ def check_subgroups():
 def check_timeouts_name_the_late_rank_and_the_users_line():
     for own_timeout in (False, True):
         group = dist.new_group(timeout=timedelta(seconds=0.2) if own_timeout else TIMEOUT)
-        dist.barrier(group, timeout=TIMEOUT)
+        group.barrier(TIMEOUT).wait()
         if rank == 0:
             work = dist.all_reduce(torch.ones(4), group=group, async_op=True)
             future = work.get_future()
