@@ -83,3 +83,6 @@ def test_an_installed_copy_runs_the_main_job(source, tmp_path):
     assert next((tmp_path / "venv").rglob("aiocoll/py.typed")).exists()
     command = [tools / "aiocoll", "run", "-n", "4", ROOT / "examples/train_digits.py"]
     assert "ranks: True" in subprocess.check_output(command, cwd=tmp_path, env=env, text=True)
+    script = tmp_path / "hook.py"
+    script.write_text("import importlib.metadata as m; print(m.entry_points(group='torch.backends'))")
+    assert "share_port" in subprocess.check_output([*command[:-1], script], cwd=tmp_path, env=env, text=True)

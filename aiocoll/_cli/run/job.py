@@ -27,6 +27,7 @@ QUIET_GRACE = 2.0  # of the grace period passes before the launcher says whom it
 
 # Holds an entry point by which `import torch` moves torch's store off our port. torch 2.14 loads a backend's own entry
 # point only after binding that, and one that was installed with the package would load us in every program.
+# It is an `.egg-info` because a wheel's builder drops a `.dist-info`.
 _TORCH_HOOK = os.path.join(os.path.dirname(__file__), "torch_hook")
 
 # Reads lists of process groups, and kills those of the last list when the launcher's end of the pipe closes.
