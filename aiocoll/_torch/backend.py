@@ -15,7 +15,7 @@ from .._api.dynamo import hide_calls
 from .._api.embedded import EmbeddedGroup
 from .._base import at_exit
 from ..errors import OpTimeoutError
-from .errors import as_torchs
+from .errors import as_dist_error
 from .inbox import Inbox
 from .translation import Started, Translation
 from .watcher import Watcher
@@ -23,11 +23,11 @@ from .work import Backlog, Work, joined
 
 NAME = "aiocoll"
 _VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
-IS_TORCHS = _VERSION >= (2, 14)
+HAS_PYTHON_BACKENDS = _VERSION >= (2, 14)
 
 _c10d: Any = torch._C._distributed_c10d
 _autograd: Any = torch.autograd
-_Base: Any = _c10d.Backend if IS_TORCHS else object
+_Base: Any = _c10d.Backend if HAS_PYTHON_BACKENDS else object
 
 # torch's name for each call, with Gloo's in a profile, and the argument whose shapes go there.
 CALLS = {
@@ -70,7 +70,7 @@ class Backend(_Base):  # type: ignore[misc]
     supports_splitting = _VERSION >= (2, 16)  # before that torch splits only a GPU's group, and has `new_group` too
 
     def __init__(self, calls: EmbeddedGroup, timeout: timedelta) -> None:
-        if IS_TORCHS:
+        if HAS_PYTHON_BACKENDS:
             super().__init__(calls.rank, calls.size)
         self._calls, self._watcher, self._backlog = calls, Watcher(), Backlog()
         self._translation = Translation(calls, Inbox(calls, self._watcher), timeout.total_seconds())
@@ -99,7 +99,7 @@ class Backend(_Base):  # type: ignore[misc]
         try:
             return Backend(self._calls.new_group(ranks, timeout.total_seconds(), orders_streams()), timeout)
         except Exception as error:
-            raise as_torchs(error) from error.__cause__
+            raise as_dist_error(error) from error.__cause__
 
     def split(self, store: Store, ranks: list[int], options: Any) -> "Backend | None":
         return self.new_group(ranks, options._timeout) if self._calls.rank in ranks else None
@@ -135,7 +135,7 @@ class Backend(_Base):  # type: ignore[misc]
             lead = f"Rank {error.rank} timed out in monitoredBarrier"
             if late and limit:
                 lead = f"Rank{'s' * (len(late) > 1)} {', '.join(map(str, late))} failed to pass monitoredBarrier"
-            raise as_torchs(OpTimeoutError(f"{lead}: {error}", **vars(op.error))) from None
+            raise as_dist_error(OpTimeoutError(f"{lead}: {error}", **vars(op.error))) from None
 
     def start_coalescing(self) -> None:
         self._batch = []
@@ -163,7 +163,7 @@ def _method(name: str, title: str, inputs: int) -> Callable[..., Work]:
         try:
             work = self._work(translate(self._translation, *args, **options), name)
         except Exception as error:
-            raise as_torchs(error) from error.__cause__
+            raise as_dist_error(error) from error.__cause__
         if end_event is not None:
             work.when_settled(end_event)
         if getattr(args[-1] if args else options.get("opts"), "asyncOp", True):

@@ -6,7 +6,7 @@ from typing import Any
 from torch.distributed import DistBackendError
 
 
-def as_torchs(error: Exception) -> Exception:
+def as_dist_error(error: Exception) -> Exception:
     """The same error, of a class that derives from both its own and torch's."""
     if isinstance(error, RuntimeError):
         return error
@@ -25,7 +25,7 @@ def _joint_class(own_class: Any) -> Any:
             self._original = original
 
         def __reduce__(self) -> tuple[Any, ...]:  # pickle could not find this class by its name
-            return as_torchs, (self._original,)
+            return as_dist_error, (self._original,)
 
     Joint.__module__, Joint.__name__, Joint.__qualname__ = own_class.__module__, *[own_class.__name__] * 2
     return Joint

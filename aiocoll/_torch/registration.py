@@ -13,8 +13,8 @@ from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 from .. import _engine
 from .._api import embedded
 from .._api.dynamo import hide_calls
-from .backend import IS_TORCHS, NAME, Backend, orders_streams
-from .errors import as_torchs
+from .backend import HAS_PYTHON_BACKENDS, NAME, Backend, orders_streams
+from .errors import as_dist_error
 from .launcher import share_port
 from .old_process_group import OldProcessGroup
 from .process_group import ProcessGroup
@@ -32,7 +32,7 @@ def register() -> None:
 
 def backend_of(group: Any) -> Backend | None:
     for device in group._device_types:
-        if IS_TORCHS or isinstance(group, OldProcessGroup):
+        if HAS_PYTHON_BACKENDS or isinstance(group, OldProcessGroup):
             backend = group.get_backend(device)
             if isinstance(backend := getattr(backend, "wrapped_pg", backend), Backend):  # as in torch's debug mode
                 return backend
@@ -46,7 +46,7 @@ def _create(options: Any, _: Any) -> Any:
     another backend is still to come and, before 2.14, which group holds those that it has made.
     """
     variables = sys._getframe(1).f_locals
-    plain = options.process_group if IS_TORCHS else variables["pg"]
+    plain = options.process_group if HAS_PYTHON_BACKENDS else variables["pg"]
     backend = backend_of(plain) or _make_backend(options)
     if (config := variables.get("backend_config")) is None:
         return backend
@@ -54,13 +54,13 @@ def _create(options: Any, _: Any) -> Any:
     wanted = config.get_device_backend_map()
     if later := any(name != NAME and device not in made for device, name in wanted.items()):
         _advise_order(wanted)
-    if not IS_TORCHS:
+    if not HAS_PYTHON_BACKENDS:
         return OldProcessGroup(plain, backend)
     return backend if later else ProcessGroup(plain, dict.fromkeys([*_DEVICES, *wanted], backend))
 
 
 def _advise_order(devices: dict[str, str]) -> None:
-    if IS_TORCHS:
+    if HAS_PYTHON_BACKENDS:
         harm = "works may not tell whether they have completed or succeeded, nor who sent a message"
     else:
         harm = "this version of torch never makes the backends after it, so aiocoll takes their devices too"
@@ -76,7 +76,7 @@ def _make_backend(options: Any) -> Backend:
     try:
         calls = embedded.enter(options.store, *place, options.timeout.total_seconds(), orders_streams())
     except Exception as error:
-        raise as_torchs(error) from error.__cause__
+        raise as_dist_error(error) from error.__cause__
     return Backend(calls, options.timeout)
 
 

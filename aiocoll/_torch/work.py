@@ -20,7 +20,7 @@ from torch.futures import Future
 from .._api.handles import HandleCalls
 from .._base import log
 from .._base.values import seconds
-from .errors import as_torchs
+from .errors import as_dist_error
 from .translation import Started
 from .watcher import Watcher
 
@@ -97,7 +97,7 @@ class Work(BaseWork):
         if self._error is None and (
             error := next((op.error for op in self._ops if op.poll_usable() and op.error), None)
         ):
-            self._error = as_torchs(error)
+            self._error = as_dist_error(error)
         return self._error
 
     def result(self) -> list[Tensor]:
@@ -187,7 +187,7 @@ class Work(BaseWork):
                 self._last_step()
             except Exception as error:
                 log.error("rank %d: the outputs of a call could not be written: %s", self._calls.rank, error)
-                self._error = as_torchs(error)
+                self._error = as_dist_error(error)
         if self._error is not None:
             raise self._error
         return self._outputs
