@@ -73,7 +73,8 @@ def describe(report: GroupReport) -> Iterator[str]:
             age = f"{call.age:.1f} s" if status.current else "-"
             doing = [call.title if status.current else f"none; last was {call.title}", call.site, age]
         waited = name_ranks(waits[rank]) if waits[rank] else "-"
-        row = [rank, member.host, member.pid, *doing, waited, _note(report, status)]
+        place = rank if member.id == rank else f"{rank} (member {member.id})"
+        row = [place, member.host, member.pid, *doing, waited, _note(report, status)]
         table.append([printable(str(cell)) for cell in row])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for cells in table:

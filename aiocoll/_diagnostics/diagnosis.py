@@ -161,7 +161,8 @@ class Reporter(NamedTuple):
         return " ".join(sentences)
 
     def name(self, rank: int) -> str:
-        return f"rank {rank} (host {self.members[rank].host}, pid {self.members[rank].pid})"
+        id, host, pid = self.members[rank]
+        return f"rank {rank} ({f'member {id}, ' * (id != rank)}host {host}, pid {pid})"
 
     def _timeout_line(self, fault: Fault) -> str:
         call = fault.call
