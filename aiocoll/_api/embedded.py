@@ -1,12 +1,13 @@
 """Groups for a framework that has a store of its own and no event loop, as torch.distributed does."""
 
+import asyncio
 import contextlib
 import os
 from datetime import timedelta
 from typing import IO
 
 from .._base import log
-from .._base.threads import ControlThread, LoopStoppedError
+from .._base.threads import ControlThread, LoopStoppedError, unless
 from .._net.addresses import LOOPBACK, clean_host, show
 from .._net.credentials import find_credentials
 from .._rendezvous.foreign_store import ForeignStore, Notices
@@ -16,9 +17,9 @@ from .._runtime.new_groups import assemble, form_world
 from .._runtime.options import read_options
 from .._runtime.runtime import Runtime
 from .._store.client import connect_client
-from .._store.protocol import SIGNPOST
+from .._store.protocol import FINISHED, SIGNPOST
 from .._store.store import Store
-from ..errors import Error
+from ..errors import Error, PeerLostError
 from .dispatcher import Dispatcher
 from .handles import HandleCalls
 
@@ -107,7 +108,20 @@ def broadcast_port(store_port: int, rank: int, size: int, port: int | None, time
 
     async def swap() -> int:
         with contextlib.closing((client := await connect_client(LOOPBACK, store_port, find_credentials())).connection):
-            return int((await client.gather("aiocoll/torch", rank, size, port, timeout))[0])
+            finished = asyncio.create_task(finished_rank(Store(client)))
+            try:
+                ports = await unless(
+                    client.gather("aiocoll/torch", rank, size, port, timeout), finished, finished.result
+                )
+            finally:
+                finished.cancel()
+            return int(ports[0])
+
+    async def finished_rank(store: Store) -> Exception:
+        """As when a rank dies after the job's last call, and its replacement comes alone."""
+        if (other := await store.get(FINISHED, timeout=None)) >= size:
+            await asyncio.Future()
+        return PeerLostError(f"rank {rank}: no process group can form, since rank {other} has finished", [other])
 
     thread = ControlThread()
     try:

@@ -22,6 +22,7 @@ OURS = "aiocoll/"  # starts the names of the library's own keys and barriers
 MEETING = OURS + "init"  # the gather in which a job forms
 FAILURE = OURS + "failure/"  # starts the key under which a rank says why it could not connect to the others
 SIGNPOST = OURS + "signpost"  # at a launcher's store: the address of the store that its torch job uses instead
+FINISHED = OURS + "finished"  # at a launcher's store: a rank that has ended well, and so will not be replaced
 
 _LENGTHS = struct.Struct("!II")
 

@@ -16,7 +16,7 @@ from .._net.credentials import Credentials, find_credentials
 from .._net.sockets import listen, pauses
 from ..errors import StoreError
 from .channel import Channel
-from .protocol import MEETING, Hello
+from .protocol import MEETING, Hello, encode
 from .state import Client, OnMembers, StoreState
 
 _FLUSH_TIMEOUT = 2.0
@@ -46,6 +46,9 @@ class Server:
 
         if port != self.port and self._claim is None:
             self._claim = asyncio.create_task(keep_trying())
+
+    def set(self, key: str, value: Any) -> None:
+        self.state.handle(Client(lambda *_: None), [0, "set", key], encode(value))
 
     async def _serve(self, sock: socket.socket) -> None:
         def handle(head: list[Any], body: bytes) -> None:

@@ -23,6 +23,16 @@ if dist.get_rank() == 1:
 dist.all_reduce(torch.ones(4))
 dist.destroy_process_group()
 """
+DIES_AT_THE_END = """
+import os, sys, torch.distributed as dist, aiocoll.torch
+if "AIOCOLL_RESTART" in os.environ:
+    open(sys.argv[1], "w").close()
+dist.init_process_group("aiocoll")
+dist.destroy_process_group()
+if os.environ["RANK"] == "1":
+    sys.exit(9)
+open(sys.argv[1]).read()  # until the replacement has started
+"""
 
 
 @pytest.fixture
@@ -74,3 +84,10 @@ async def test_a_ddp_job_restarts_under_either_launcher_to_the_same_weights(laun
         assert output.count("resuming at step 50") == 2, output
         sums += re.findall(r"weights sum to ([\d.]+)", output)
     assert sums == sums[:1] * 4 and float(sums[0]) == pytest.approx(8, abs=0.1)
+
+
+async def test_a_replacement_that_comes_after_the_jobs_end_fails_at_once(launch, tmp_path):
+    (script := tmp_path / "late.py").write_text(DIES_AT_THE_END)
+    os.mkfifo(gate := tmp_path / "gate")
+    output = await finish(await launch("aiocoll", "run", "-n", 2, "--max-restarts", 1, script, gate), status=1)
+    assert "no process group can form, since rank 0 has finished" in output

@@ -15,6 +15,7 @@ from ..._base.values import finite, name_ranks
 from ..._net.addresses import LOOPBACK
 from ..._net.credentials import find_credentials
 from ..._net.sockets import listen
+from ..._store.protocol import FINISHED
 from ..._store.server import Server
 from ...errors import StoreError
 from . import signals
@@ -65,7 +66,7 @@ class Job:
         # Only the program knows whether it encrypts, and this store never listens beyond loopback.
         credentials = dataclasses.replace(find_credentials(token), tolerant=True)
         try:
-            server = Server(listen(LOOPBACK, self._port), credentials, self._note_members)
+            self._server = server = Server(listen(LOOPBACK, self._port), credentials, self._note_members)
         except OSError as error:
             raise StoreError(f"cannot host the store on port {self._port}: {error}. Choose another --port.") from None
         self._environment = _environment(self._size, server.port, token)
@@ -165,6 +166,8 @@ class Job:
         for rank in ended:
             rank.signal(signal.SIGKILL)  # whatever it left running
             self._live.remove(rank)
+            if not rank.process.returncode:
+                self._server.set(FINISHED, rank.number)
         self._tell_reaper()
         # Of ranks that end together, one that was killed is the likelier cause.
         for rank in sorted(ended, key=lambda rank: rank.process.returncode > 0):
