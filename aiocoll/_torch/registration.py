@@ -20,6 +20,7 @@ from .old_process_group import OldProcessGroup
 from .process_group import ProcessGroup
 
 _DEVICES = ["cpu", "cuda"]
+_WRAPPED = "works may not tell whether they have completed or succeeded, nor who sent a message"
 
 
 @functools.cache
@@ -49,6 +50,7 @@ def _create(options: Any, _: Any) -> Any:
     plain = options.process_group if HAS_PYTHON_BACKENDS else variables["pg"]
     backend = backend_of(plain) or _make_backend(options)
     if (config := variables.get("backend_config")) is None:
+        warnings.warn(f"aiocoll does not know how this torch makes groups, so {_WRAPPED}.", stacklevel=1)
         return backend
     made = {device.type for device in plain._device_types}
     wanted = config.get_device_backend_map()
@@ -61,7 +63,7 @@ def _create(options: Any, _: Any) -> Any:
 
 def _advise_order(devices: dict[str, str]) -> None:
     if HAS_PYTHON_BACKENDS:
-        harm = "works may not tell whether they have completed or succeeded, nor who sent a message"
+        harm = _WRAPPED
     else:
         harm = "this version of torch never makes the backends after it, so aiocoll takes their devices too"
     pairs = [f"{device}:{name}" for device, name in sorted(devices.items(), key=lambda pair: pair[1] == NAME)]

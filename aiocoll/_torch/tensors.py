@@ -22,6 +22,8 @@ class Copies:
         return bool(self._pairs)
 
     def add(self, output: Tensor, flat: Tensor) -> None:
+        if not output.is_contiguous() and any(not output.stride(axis) and n > 1 for axis, n in enumerate(output.shape)):
+            raise ValueError("an output is expanded, so its elements share memory: pass tensor.contiguous()")
         self._pairs.append((output.data, flat))  # autograd must not see a write that comes at no known moment
 
     def __call__(self) -> None:
@@ -51,7 +53,7 @@ def flat_input(tensor: Tensor) -> Tensor:
 
 def flat_output(tensor: Tensor, copies: Copies, keep: bool = False) -> Tensor:
     """A flat view, or else a stand-in to be copied back. With `keep` that starts with the tensor's values."""
-    if tensor.layout is not torch.strided or tensor.dim() == 1 or tensor.is_contiguous():
+    if tensor.layout is not torch.strided or tensor.is_contiguous() or (tensor.dim() == 1 and tensor.stride(0)):
         return flat_input(tensor)
     flat = tensor.detach().contiguous().view(-1) if keep else tensor.new_empty(tensor.numel())
     copies.add(tensor, flat)

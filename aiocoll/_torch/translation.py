@@ -1,6 +1,7 @@
 """`torch.distributed`'s calls in terms of ours. The methods are named as torch's, which passes tensors in lists."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -36,6 +37,7 @@ class Started(NamedTuple):
     outputs: Tensors
     last_step: Callable[[], None] | None = None
     source: int = -1  # of a receive, if it is known
+    patience: float | None = None  # of a wait, where the `ops` have no timeout of their own
 
 
 class Translation:
@@ -114,8 +116,10 @@ class Translation:
         return self.all_gather_single_coalesced([output], [input], opts)
 
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Started:
-        blocks, copies = _only(outputs) if opts.rootRank == self._calls.rank else [], Copies()
-        whole = joined_output(blocks, copies) if blocks else None
+        blocks, whole, copies = [], None, Copies()
+        if opts.rootRank == self._calls.rank:
+            self._check_equal(blocks := _only(outputs), _only(inputs))
+            whole = joined_output(blocks, copies)
         return Started([self._start(collectives.GATHER, opts, flat_input(_only(inputs)), out=whole)], blocks, copies)
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Started:
@@ -124,7 +128,10 @@ class Translation:
         return Started([self._start(collectives.GATHER, opts, flat_input(input), out=whole)], [output], copies)
 
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Started:
-        whole, copies = joined_input(_only(inputs)) if opts.rootRank == self._calls.rank else None, Copies()
+        whole, copies = None, Copies()
+        if opts.rootRank == self._calls.rank:
+            self._check_equal(_only(inputs), _only(outputs))
+            whole = joined_input(_only(inputs))
         op = self._start(collectives.SCATTER, opts, whole, out=flat_output(_only(outputs), copies))
         return Started([op], outputs, copies)
 
@@ -161,12 +168,13 @@ class Translation:
         return Started([op], [output], copies)
 
     def send(self, tensors: Tensors, dst: int, tag: int = 0) -> Started:
-        return Started([self._calls.send(flat_input(_only(tensors)), dst, tag, timeout=self.timeout)], tensors)
+        timeout, patience = self._message_limits(tensor := _only(tensors))
+        return Started([self._calls.send(flat_input(tensor), dst, tag, timeout=timeout)], tensors, patience=patience)
 
     def recv(self, tensors: Tensors, src: int | None, tag: int = 0) -> Started:
-        copies = Copies()
-        op = self._inbox.receive(flat_output(_only(tensors), copies), src, tag, self.timeout)
-        return Started([op], tensors, copies, -1 if src is None else src)
+        (timeout, patience), copies = self._message_limits(tensor := _only(tensors)), Copies()
+        op = self._inbox.receive(flat_output(tensor, copies), src, tag, timeout)
+        return Started([op], tensors, copies, -1 if src is None else src, patience)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Started:
         if self._calls.size == 2:
@@ -191,6 +199,15 @@ class Translation:
         own: timedelta | None = getattr(opts, "timeout", None)  # negative unless it was given
         return own.total_seconds() if own and own.days >= 0 else self.timeout
 
+    def _message_limits(self, tensor: Tensor) -> tuple[float, float | None]:
+        """From the call, as on torch's NCCL backend, or from a wait, as on Gloo, so that a receive can stand by."""
+        return (self.timeout, None) if tensor.is_cuda else (math.inf, self.timeout)
+
+    def _check_equal(self, blocks: Tensors, own: Tensor) -> None:
+        for rank, count in enumerate(self._counts(blocks)):
+            if count != own.numel():
+                raise ValueError(f"the list's tensor for rank {rank} has {count} elements, and must have {own.numel()}")
+
     def _counts(self, blocks: Tensors) -> list[int]:
         if len(blocks) != self._calls.size:
             raise ValueError(f"the list must hold a tensor for each of the {self._calls.size} ranks, not {len(blocks)}")
@@ -199,6 +216,8 @@ class Translation:
     def _split(self, tensor: Tensor, rows: Sequence[int] | None) -> list[int]:
         """Elements for each rank, from rows of axis 0."""
         size = self._calls.size
+        if not tensor.dim():
+            raise ValueError("all_to_all_single splits axis 0, and a scalar has none")
         if not rows and len(tensor) % size:
             raise ValueError(f"{size} ranks cannot share {len(tensor)} rows equally: give split sizes")
         return [count * tensor.shape[1:].numel() for count in rows or [len(tensor) // size] * size]

@@ -1,7 +1,8 @@
 """What `async_op=True` returns.
 
 As on Gloo, a work *settles* by itself once its calls have ended: its outputs are written, its future completes, and the
-callbacks of that run. All of it comes before `wait` returns, and before a later barrier ends.
+callbacks of that run, in the watcher's thread. All of it comes before `wait` returns and, for a collective, before a
+later barrier ends.
 """
 
 import contextlib
@@ -59,11 +60,13 @@ class Work(BaseWork):
     ) -> None:
         super().__init__()
         self._calls, self._watcher, self._backlog, self._number = calls, watcher, backlog, number
-        self._ops, self._outputs, last_step, self._source = started
+        self._ops, self._outputs, last_step, self._source, self._patience = started
         self._last_step = last_step or None
         self._is_barrier = is_barrier
         self._lock = threading.RLock()  # held while it settles
+        self._settling = False
         self._future: Future[list[Tensor]] | None = None
+        self._called_back: threading.Event | None = None  # if the future was pending when it was handed out
         self._on_settling: list[Callable[[], object]] = []
         self._unregister: Callable[[], object] | None = None
         self._listed = False
@@ -74,7 +77,7 @@ class Work(BaseWork):
 
         A timeout gives the call up, as it does everywhere in aiocoll. For torch, zero means that none was given.
         """
-        limit = seconds(timeout, "timeout") if timeout else None
+        limit = seconds(timeout, "timeout") if timeout else self._patience
         for op in self._ops:
             op.wait(limit)
         self._settle()
@@ -114,17 +117,26 @@ class Work(BaseWork):
         if self._future is None:
             with self._lock:
                 if self._future is None:
-                    # Only an error raised in a callback reaches torch's C++ side, such as DDP's reducer, as an error.
-                    # With `devices`, each callback gets a stream of its own, and its users wait for that.
-                    ended: Future[Any] = Future(devices=list({x.device for x in self._outputs if x.is_cuda}))
-                    self._future = ended.then(lambda _: self._finish())
-                    self._on_settling.append(lambda: ended.set_result(None))
-            self._settle_by_itself()
+                    self._future = self._make_future()
         return self._future
+
+    def _make_future(self) -> Future[list[Tensor]]:
+        # Only an error raised in a callback reaches torch's C++ side, such as DDP's reducer, as an error.
+        # With `devices`, each callback gets a stream of its own, and its users wait for that.
+        ended: Future[Any] = Future(devices=list({x.device for x in self._outputs if x.is_cuda}))
+        future = ended.then(lambda _: self._finish())
+        if self._settle_if_ready():
+            ended.set_result(None)
+        else:
+            self._called_back = threading.Event()
+            self.when_settled(lambda: ended.set_result(None))
+        return future
 
     def when_settled(self, callback: Callable[[], object]) -> None:
         self._on_settling.append(callback)
-        self._settle_by_itself()
+        if not self._settle_if_ready():
+            self._list()
+            self._watch_from(0)
 
     def may_go_unawaited(self) -> None:
         """On a GPU the last step would hold up the watcher's stream, so there it is left to a wait or a barrier."""
@@ -140,33 +152,44 @@ class Work(BaseWork):
             self._listed = True
             self._backlog.add(self._number, self)
 
-    def _settle_by_itself(self) -> None:
-        self._list()
-        self._settle_after(0)
+    def _settle_if_ready(self) -> bool:
+        return all(op.poll_usable() for op in self._ops) and self._settle(blocking=False)
 
-    def _settle_after(self, index: int) -> None:
+    def _watch_from(self, index: int) -> None:
         while index < len(self._ops) and self._ops[index].poll_usable():
             index += 1
         if index == len(self._ops):
-            self._settle()
+            self._watcher.run(self._settle)
         else:
-            self._ops[index].when_usable(lambda: self._settle_after(index + 1))
+            self._ops[index].when_usable(lambda: self._watch_from(index + 1))
             self._watcher.watch(self._ops[index])
 
     def _settle(self, blocking: bool = True) -> bool:
         """Once its calls are usable. False if that would have meant waiting for another thread."""
         if self._is_barrier and self.exception() is None and not self._settle_earlier(blocking):
             return False
+        if self._called_back is not None and not self._watcher.may_run_here():
+            return self._called_back.wait(None if blocking else 0)
         if not self._lock.acquire(blocking):
             return False
+        try:
+            if not self._settling:  # or one of its own callbacks asks
+                self._call_back()
+        finally:
+            self._lock.release()
+        return True
+
+    def _call_back(self) -> None:
+        self._settling = True
         try:
             while self._on_settling:
                 self._on_settling.pop(0)()
         finally:
+            self._settling = False
             if self._listed:
                 self._backlog.discard(self._number)
-            self._lock.release()
-        return True
+            if self._called_back is not None:
+                self._called_back.set()
 
     def _settle_earlier(self, blocking: bool) -> bool:
         while earlier := self._backlog.oldest_before(self._number):
@@ -175,6 +198,7 @@ class Work(BaseWork):
             if not earlier._settle(blocking):
                 return False
             earlier._try_to_finish()
+            self._backlog.discard(earlier._number)  # it is still there if its own callback called this barrier
         self._calls.sweep(math.inf)
         return True
 
@@ -214,7 +238,8 @@ def joined(works: list[Work]) -> Started:
             step()
 
     ops, outputs = [op for work in works for op in work._ops], [x for work in works for x in work._outputs]
-    return Started(ops, outputs, take_steps if steps else None)
+    patience = max((work._patience for work in works if work._patience is not None), default=None)
+    return Started(ops, outputs, take_steps if steps else None, patience=patience)
 
 
 class _Ticket(BaseWork):

@@ -77,6 +77,15 @@ def check_bad_calls_are_refused_and_harm_nothing():
         dist.all_reduce(torch.ones(2).to_sparse(), ReduceOp.MAX)
     with pytest.raises(ValueError, match="each of the 3 ranks"):
         dist.all_gather([torch.ones(2)], torch.ones(2))
+    uneven = [torch.ones(length) for length in (1, 2, 3)]
+    for call in dist.gather, dist.scatter:
+        with pytest.raises(ValueError, match="rank 0 has 1 elements, and must have 2"):
+            call(torch.ones(2), uneven, rank)
+    for shape in (4,), (2, 2):
+        with pytest.raises(ValueError, match="expanded"):
+            dist.all_reduce(torch.ones(1).expand(shape))
+    with pytest.raises(ValueError, match="scalar"):
+        dist.all_to_all_single(torch.ones(()), torch.ones(()))
     dist.barrier()
 
 
@@ -263,6 +272,14 @@ def check_subgroups():
     for group in (gloo, None):
         dist.all_reduce(x := of(rank, 2), group=group)
         same(x, total(2))
+
+
+def check_an_error_in_a_subgroup_gives_the_global_rank_too():
+    group = dist.new_group([1, 2])
+    if rank == 1:
+        with pytest.raises(aiocoll.OpTimeoutError, match=r"Rank 1 \(member 2, host .* has not called it"):
+            dist.barrier(group, async_op=True).wait(timedelta(seconds=0.1))
+    dist.barrier()
 
 
 def check_timeouts_name_the_late_rank_and_the_users_line():

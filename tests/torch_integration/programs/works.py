@@ -1,11 +1,14 @@
 """What is true of Gloo's works, on two ranks of `aiocoll run`. Each check runs on Gloo too, which shows it to be so."""
 
 import functools
+import gc
 import os
 import sys
 import threading
+import weakref
 from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
 from checks import IS_NEW, run_checks
@@ -38,6 +41,11 @@ def in_flight(start):
     return started
 
 
+def poll(work):
+    while not work.is_completed():
+        os.sched_yield()
+
+
 def check_no_import_was_needed():
     assert ("aiocoll.torch" in sys.modules) != IS_NEW
 
@@ -66,10 +74,6 @@ def check_outputs_are_written_with_no_further_call(group):
 
 @on_both
 def check_callbacks_have_run_when_a_wait_a_poll_or_a_barrier_says_so(group):
-    def poll(work):
-        while not work.is_completed():
-            os.sched_yield()
-
     def start(x):
         work = dist.all_reduce(x, group=group, async_op=True)
         return work, work.get_future().then(lambda done: done.value()[0].div_(2))
@@ -79,6 +83,50 @@ def check_callbacks_have_run_when_a_wait_a_poll_or_a_barrier_says_so(group):
         work, halved = in_flight(functools.partial(start, x := torch.ones(100_000)))
         end(work)
         assert halved.done() and work.is_completed() and x.max() == 1
+
+
+@on_both
+def check_callbacks_never_run_in_a_thread_that_waits_or_polls(group):
+    def start():
+        work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
+        return work, work.get_future().then(lambda _: threading.current_thread())
+
+    for end in (lambda work: work.wait(), poll, lambda _: dist.barrier(group)) * 50:
+        work, thread = in_flight(start)
+        end(work)
+        assert rank == 1 or thread.wait() is not threading.current_thread()
+
+
+def check_a_callback_may_wait_for_its_own_work_and_call_a_barrier():
+    def start():
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        return work.get_future().then(lambda _: (work.wait(), dist.barrier()))
+
+    in_flight(start).wait()
+
+
+def check_an_idle_group_keeps_no_output():
+    x = torch.ones(3)
+    in_flight(lambda: dist.all_reduce(x, async_op=True).get_future()).wait()  # noqa: F821
+    reference = weakref.ref(x)
+    del x
+    dist.barrier()
+    while reference() is not None:
+        gc.collect()
+
+
+def check_the_timeout_of_a_message_counts_from_its_wait():
+    for name in GROUPS:
+        group, clock = (dist.new_group(backend=name, timeout=timedelta(seconds=limit)) for limit in (2, 2.1))
+        x = torch.full((1 << 22,), float(rank))
+        if rank == 0:
+            works = dist.isend(torch.full_like(x, 5), 1, group), dist.irecv(x, 1, group)
+            with pytest.raises(RuntimeError, match=r"(?i)timed out"):
+                dist.recv(torch.empty(1), 1, clock)
+        dist.barrier()
+        if rank == 1:
+            works = dist.isend(torch.full_like(x, 5), 0, group), dist.irecv(x, 0, group)
+        assert all(work.wait() for work in works) and (x == 5).all()
 
 
 @on_both
