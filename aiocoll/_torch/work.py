@@ -170,10 +170,12 @@ class Work(BaseWork):
             return False
         if self._called_back is not None and not self._watcher.may_run_here():
             return self._called_back.wait(None if blocking else 0)
+        if not (self._on_settling or self._listed or self._settling):
+            return True
         if not self._lock.acquire(blocking):
             return False
         try:
-            if not self._settling:  # or one of its own callbacks asks
+            if (self._on_settling or self._listed) and not self._settling:  # it is, if its own callback asks
                 self._call_back()
         finally:
             self._lock.release()
@@ -185,11 +187,10 @@ class Work(BaseWork):
             while self._on_settling:
                 self._on_settling.pop(0)()
         finally:
-            self._settling = False
-            if self._listed:
-                self._backlog.discard(self._number)
+            self._settling = self._listed = False
             if self._called_back is not None:
                 self._called_back.set()
+            self._backlog.discard(self._number)
 
     def _settle_earlier(self, blocking: bool) -> bool:
         while earlier := self._backlog.oldest_before(self._number):

@@ -238,7 +238,7 @@ def check_futures_complete_without_a_wait():
         dist.barrier()
     when_done(chained)
     same(chained.value(), [of(left, 2), of(left, 2) * 2])
-    assert first.is_completed() and first.is_success()
+    assert first.wait() and first.is_completed() and first.is_success()
     future = dist.all_gather([torch.empty(9) for _ in ranks], of(rank, 9), async_op=True).get_future()
     when_done(future)
     same(future.value(), [of(other, 9) for other in ranks])
