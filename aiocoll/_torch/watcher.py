@@ -121,6 +121,8 @@ class Watcher:
 
     def _stand_by(self) -> None:
         while self._busy.wait() and not self._closed:
+            if not self._busy.is_set():  # most callbacks have ended before this thread has the GIL
+                continue
             polls = self._polls
             time.sleep(STALL * len(self._threads))
             with self._lock:

@@ -129,14 +129,14 @@ class Work(BaseWork):
             ended.set_result(None)
         else:
             self._called_back = threading.Event()
-            self.when_settled(lambda: ended.set_result(None))
+            self._on_settling.append(lambda: ended.set_result(None))
+            self._settle_later()
         return future
 
     def when_settled(self, callback: Callable[[], object]) -> None:
         self._on_settling.append(callback)
         if not self._settle_if_ready():
-            self._list()
-            self._watch_from(0)
+            self._settle_later()
 
     def may_go_unawaited(self) -> None:
         """On a GPU the last step would hold up the watcher's stream, so there it is left to a wait or a barrier."""
@@ -154,6 +154,10 @@ class Work(BaseWork):
 
     def _settle_if_ready(self) -> bool:
         return all(op.poll_usable() for op in self._ops) and self._settle(blocking=False)
+
+    def _settle_later(self) -> None:
+        self._list()
+        self._watch_from(0)
 
     def _watch_from(self, index: int) -> None:
         while index < len(self._ops) and self._ops[index].poll_usable():
