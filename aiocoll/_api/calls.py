@@ -10,7 +10,7 @@ from numpy import ndarray
 from .._base.values import DEFAULT, choice, integer
 from .._engine import IN_PLACE, ONLY_IF_PLAIN, SNAPSHOT
 from .._model import collectives, objects, states
-from .._model.arrays import Array, as_array, empty_like, form_of, plain_gpu_kind, result_of, wire_view
+from .._model.arrays import Array, as_array, empty_like, form_of, plain_kind, result_of, wire_view
 from .._model.collectives import Collective
 from .._model.operands import (
     Bundle,
@@ -359,6 +359,8 @@ class Calls(Starter[R]):
             job = self._dispatcher.executor().job(spec, inputs, outputs, False, self._orders_streams)
             return self._start(program, job, one, 0, timeout, result)
         arrays = x if spec.keys is None else [x[key] for key in spec.keys]
+        if spec.keys is None and type(x) is not ndarray:  # a tensor
+            arrays = as_array(x, "x").data
         return self._start(program, None, arrays, _SHORTCUT, timeout, result)
 
     def _repeat_into(self, key: Any, x: Any, out: Any, timeout: Timeout) -> R:
@@ -371,11 +373,11 @@ class Calls(Starter[R]):
 
 
 def _key(collective: Collective, option: Any, x: Any) -> Any:
-    """Tells apart the kinds of call on plain NumPy arrays, or on one plain array of a GPU's; None for others."""
+    """Tells apart the kinds of call on plain NumPy arrays, or on one plain tensor or CuPy array; None for others."""
     if type(x) is ndarray:
         return collective, option, x.dtype, x.shape
     if not isinstance(x, (list, tuple, dict)):
-        return (kind := plain_gpu_kind(x)) and (collective, option, kind)
+        return (kind := plain_kind(x)) and (collective, option, kind)
     keys, arrays = (tuple(x), x.values()) if isinstance(x, dict) else (None, x)
     if set(map(type, arrays)) != {ndarray}:
         return None

@@ -60,12 +60,12 @@ def as_array(x: Any, name: str) -> Array:
     return Array(x, data, _dtype_name(data.dtype))
 
 
-def plain_gpu_kind(x: Any) -> tuple[Any, ...] | None:
-    """Equal for contiguous CuPy arrays, or CUDA tensors, that pass the same checks. None for anything else."""
+def plain_kind(x: Any) -> tuple[Any, ...] | None:
+    """Equal for contiguous CuPy arrays, or tensors, that pass the same checks. None for anything else."""
     if is_cupy(x):
         return ("cupy", x.data.device_id, x.dtype, x.shape) if x.flags.c_contiguous else None
-    if is_tensor(x) and x.is_cuda and is_dense(x) and x.is_contiguous():
-        return "torch", x.device.index, x.dtype, x.shape
+    if is_tensor(x) and is_dense(x) and x.is_contiguous():
+        return "torch", x.device, x.dtype, x.shape
     return None
 
 

@@ -164,3 +164,21 @@ async def test_the_buffer_under_a_numpy_array_cannot_go_until_its_call_has_ended
             await asyncio.gather(work, other.broadcast(np.ones(LENGTH - 1, "uint8"), 1))
             assert x.all()
             take_away()
+
+
+async def test_a_repeated_call_on_a_tensor_keeps_its_checks_and_its_pin(torch):
+    async with ranks(2) as (group, other):
+        for _ in range(3):
+            work = group.all_reduce(x := torch.ones(LENGTH, dtype=torch.complex64))
+            if hasattr(x.untyped_storage(), "_swap_data_ptr_"):
+                with pytest.raises(RuntimeError, match="not resizable"):
+                    x.untyped_storage().resize_(0)
+            await asyncio.gather(work, other.all_reduce(torch.ones(2 * LENGTH, dtype=x.dtype)[::2]))
+            assert await work is x and (x == 2).all()
+        with pytest.raises(ValueError, match="lazy conjugate"):
+            group.all_reduce(x.conj())
+        with pytest.raises(TypeError, match="on meta"):
+            group.all_reduce(x.to("meta"))
+        x.untyped_storage().resize_(0)
+        with pytest.raises(ValueError, match="no memory of its own"):
+            group.all_reduce(x)

@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import time
+from collections import namedtuple
 from types import SimpleNamespace
 
 import numpy as np
@@ -277,7 +278,7 @@ async def test_missing_software_is_named(on_standin):
 class Tensor:
     """What `as_array` asks of a CUDA tensor, so that one can be passed where torch has no CUDA."""
 
-    layout, dtype, shape, device = "strided", np.dtype("float32"), (4,), SimpleNamespace(index=0)
+    layout, dtype, shape, device = "strided", np.dtype("float32"), (4,), namedtuple("device", "index")(0)
     is_cuda, is_cpu, is_nested, __dlpack__ = True, False, False, None
     is_conj = is_neg = storage_offset = lambda self: False
     numel = element_size = lambda self: 4
