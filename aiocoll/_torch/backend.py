@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch._C._distributed_c10d import Store
+from torch.futures import Future
 from torch.utils._pytree import tree_leaves
 
 from .._api.dynamo import hide_calls
@@ -176,7 +177,9 @@ def _method(name: str, title: str, inputs: int) -> Callable[..., Work]:
 def _begin_event(title: str, inputs: Any) -> Callable[[], None]:
     tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
     event = _autograd._record_function_with_args_enter(f"{NAME}:{title}", *tensors)
-    return lambda: _autograd._record_function_with_args_exit(event)
+    ended: Future[None] = Future()  # through which another thread can end it in this thread's profiler
+    torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(event, ended)
+    return lambda: ended.set_result(None)
 
 
 for _name, _event in CALLS.items():

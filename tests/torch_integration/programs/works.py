@@ -167,10 +167,13 @@ def check_the_profiler_has_an_event_for_each_call():
     for name, group in GROUPS.items():
         with torch.profiler.profile(record_shapes=True) as profile:
             dist.all_reduce(torch.ones(5), group=group)
-            dist.all_gather([torch.ones(2), torch.ones(2)], torch.ones(2), group, async_op=True)
+            blocks = [torch.ones(2), torch.ones(2)]
+            dist.all_gather(blocks, torch.ones(2), group, async_op=True).get_future().wait()
             dist.barrier(group)
             dist.send(torch.ones(3), peer, group) if rank else dist.recv(torch.ones(3), peer, group)
         found = [event for event in profile.events() if event.name.startswith(f"{name}:")]
+        spans = {event.name.removeprefix(f"{name}:"): event.time_range for event in found}
+        assert name == "gloo" or spans["all_gather"].end < spans["barrier"].start  # another thread ends it
         events[name] = sorted((event.name.removeprefix(name), event.input_shapes) for event in found)
     assert events["aiocoll"] == events["gloo"] and (":all_reduce", [[5]]) in events["gloo"], events
 
