@@ -358,9 +358,13 @@ class Calls(Starter[R]):
             inputs, outputs = (one, []) if known.out_shape is None else ([], one)
             job = self._dispatcher.executor().job(spec, inputs, outputs, False, self._orders_streams)
             return self._start(program, job, one, 0, timeout, result)
-        arrays = x if spec.keys is None else [x[key] for key in spec.keys]
-        if spec.keys is None and type(x) is not ndarray:  # a tensor
+        arrays: Any
+        if type(x) is ndarray:
+            arrays = x
+        elif spec.keys is None:  # a tensor
             arrays = as_array(x, "x").data
+        else:
+            arrays = [x[key] for key in spec.keys]
         return self._start(program, None, arrays, _SHORTCUT, timeout, result)
 
     def _repeat_into(self, key: Any, x: Any, out: Any, timeout: Timeout) -> R:

@@ -10,13 +10,14 @@ from .watcher import Watcher
 
 
 class _Receive(Handle):
-    """One that cannot start when it is posted. Its value is the sender. The inbox's lock guards its stages."""
+    """One that cannot start when it is posted. Its value is the sender. The inbox's lock guards its stages.
 
-    def __init__(
-        self, calls: HandleCalls, lock: threading.Lock, tensor: Tensor, src: int | None, tag: int, timeout: float
-    ) -> None:
+    It is on the CPU, so only a wait has a timeout.
+    """
+
+    def __init__(self, calls: HandleCalls, lock: threading.Lock, tensor: Tensor, src: int | None, tag: int) -> None:
         super().__init__(calls)
-        self._lock, self._tensor, self._src, self._tag, self._limit = lock, tensor, src, tag, timeout
+        self._lock, self._tensor, self._src, self._tag = lock, tensor, src, tag
         self._probe: Handle | None = None
         self._call: Handle | None = None
 
@@ -26,13 +27,13 @@ class _Receive(Handle):
             return None
         try:
             if self._src is None:
-                self._probe = probe = self._probe or self._calls.probe(self._tag, timeout=self._limit)
+                self._probe = probe = self._probe or self._calls.probe(self._tag, timeout=None)
                 if not probe.done:
                     return probe
                 if probe.error:
                     raise probe.error
                 self._src = probe.value
-            self._call = self._calls.recv(self._tensor, self._src, self._tag, timeout=self._limit)
+            self._call = self._calls.recv(self._tensor, self._src, self._tag, timeout=None)
         except Exception as error:
             self._call = Handle(self._calls).ended(None, error.with_traceback(None))
         return None
@@ -72,7 +73,7 @@ class Inbox:
             first = tag not in self._queues
             if src is not None and (first or tensor.is_cuda):
                 return self._calls.recv(tensor, src, tag, timeout=timeout)
-            receive = _Receive(self._calls, self._lock, tensor, src, tag, timeout)
+            receive = _Receive(self._calls, self._lock, tensor, src, tag)
             self._queues.setdefault(tag, collections.deque()).append(receive)
         if first:
             self._advance(tag)
