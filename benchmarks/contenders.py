@@ -20,6 +20,7 @@ class Contender:
     calls: Callable[[Any, Any], dict[str, Callable[..., Any]]]  # each collective, bound to an input and an output
     awaited: bool
     threaded: bool = False
+    empty: Callable[..., Any] = np.empty
 
     def bind(self, collective: str, x: Any, out: Any = None) -> Call:
         call = self.calls(x, out)[collective]
@@ -76,7 +77,8 @@ async def enter(name: str) -> AsyncIterator[Contender]:
 
         options = {"encrypt": True, "token": "benchmark"} if "tls" in name else {}
         async with aiocoll.init(transport="tcp" if "tcp" in name else "auto", **options) as group:
-            yield Contender(group.rank, group.size, lambda x, out: _aiocoll(group, x, out), awaited=True)
+            empty = group.empty if "shared" in name else np.empty
+            yield Contender(group.rank, group.size, lambda x, out: _aiocoll(group, x, out), awaited=True, empty=empty)
     elif library == "gloo":
         import torch.distributed as dist
 

@@ -1,7 +1,8 @@
 """Runs a coroutine function as the ranks of a job, started in the way that the contender's library needs.
 
 A contender is a library (aiocoll, gloo, mpi for Open MPI, mpich), then "-tcp" for no shared memory, "-tcp-tls" for
-that with encryption, or "-await" for a blocking library as asyncio code must call it: through asyncio.to_thread.
+that with encryption, "-shared" for arrays from `group.empty`, or "-await" for a blocking library as asyncio code must
+call it: through asyncio.to_thread.
 """
 
 import importlib
@@ -18,7 +19,7 @@ from typing import Any
 
 _OPEN_MPI = "--allow-run-as-root --oversubscribe --bind-to none --mca pml ob1"
 _OPEN_MPI_TCP = "--mca btl self,tcp --mca btl_tcp_if_include lo --mca coll ^sm,xhc"
-_LIMIT = 600
+LIMIT = 600
 
 
 class LaunchError(Exception):
@@ -32,8 +33,13 @@ def launch(
     *args: Any,
     mpich_python: str | None = None,
     killed: int | None = None,
+    limit: float = LIMIT,
+    until: Callable[[], bool] = lambda: False,
 ) -> list[Any]:
-    """What `function(contender, *args)` returns on each rank, through JSON. The rank `killed` is expected to die."""
+    """What `function(contender, *args)` returns on each rank, through JSON. The rank `killed` is expected to die.
+
+    The job is ended after `limit` seconds, or as soon as `until()` is true.
+    """
     library = contender.partition("-")[0]
     python = Path(mpich_python if library == "mpich" and mpich_python else sys.executable).absolute()
     env = {"PATH": f"{python.parent}:{os.environ['PATH']}", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -52,7 +58,7 @@ def launch(
             for command, variables in jobs:
                 streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
                 processes.append(subprocess.Popen(command, env={**os.environ, **variables}, **streams))
-            _wait([process for rank, process in enumerate(processes) if rank != killed])
+            _wait([process for rank, process in enumerate(processes) if rank != killed], limit, until)
             return [json.loads(Path(directory, str(rank)).read_text()) for rank in range(ranks) if rank != killed]
         except OSError as error:
             log.seek(0)
@@ -64,13 +70,13 @@ def launch(
                 process.wait()
 
 
-def _wait(processes: list[subprocess.Popen[bytes]]) -> None:
-    deadline = time.monotonic() + _LIMIT
+def _wait(processes: list[subprocess.Popen[bytes]], limit: float, until: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + limit
     while (statuses := {process.poll() for process in processes}) != {0}:
         if failed := statuses - {0, None}:
             raise ChildProcessError(f"a process ended with status {failed.pop()}")
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"it took more than {_LIMIT} s")
+        if time.monotonic() > deadline or until():
+            raise TimeoutError("it took too long")
         time.sleep(0.05)
 
 
