@@ -6,7 +6,7 @@ set(AIOCOLL_SANITIZE "" CACHE STRING "Value for -fsanitize, such as address,unde
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 find_package(OpenSSL 1.1.1)  # without it, only encrypt=True is lacking
@@ -23,7 +23,7 @@ if(AIOCOLL_SANITIZE)
   target_compile_options(nanobind-static PRIVATE -fno-sanitize=nonnull-attribute)
 endif()
 target_include_directories(native PRIVATE aiocoll/_engine)
-target_link_libraries(native PRIVATE Threads::Threads)
+target_link_libraries(native PRIVATE Python::NumPy Threads::Threads)
 if(OpenSSL_FOUND)
   target_link_libraries(native PRIVATE OpenSSL::SSL)
   set_source_files_properties(aiocoll/_engine/links/tls.cpp PROPERTIES COMPILE_DEFINITIONS AIOCOLL_OPENSSL)

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from .._engine import Event, EventQueue
+from .dispatcher import Dispatcher
 from .request import Request
 from .signatures import BlockingCalls
 
@@ -47,7 +48,12 @@ class _BlockingWaiter(msgspec.Struct):  # which is made faster than a plain clas
 class Blocking(BlockingCalls):
     """Each call returns its result, and shares the group's order. Safe from any thread; Ctrl-C cancels the call."""
 
-    _waiter = _BlockingWaiter
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        super().__init__(dispatcher)
+        self._shortcuts.give_values()
+
+    def _waiter(self) -> _BlockingWaiter:
+        return _BlockingWaiter()
 
 
 def raise_if_cancelled() -> None:

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 from numpy import ndarray
 
 from .._base.values import DEFAULT, choice, integer
-from .._engine import IN_PLACE, ONLY_IF_PLAIN, SNAPSHOT
+from .._engine import IN_PLACE, SNAPSHOT
 from .._model import collectives, objects, states
-from .._model.arrays import Array, as_array, empty_like, form_of, plain_kind, result_of, wire_view
+from .._model.arrays import Array, as_array, empty_like, form_of, result_of
 from .._model.collectives import Collective
 from .._model.operands import (
     Bundle,
@@ -29,11 +29,11 @@ from .._model.operands import (
 )
 from .._model.spec import VARIES, Shape, Spec
 from .dispatcher import Dispatcher
-from .request import COMPUTED, NEEDS_CHECKS, R, Starter, Timeout
+from .request import COMPUTED
+from .starter import R, Starter, Timeout, repeatable
 
 Counts: TypeAlias = Sequence[int] | ndarray[Any, Any] | None
 
-_SHORTCUT = IN_PLACE | ONLY_IF_PLAIN
 _BARRIER = Spec(collectives.BARRIER)
 
 
@@ -45,13 +45,11 @@ class Calls(Starter[R]):
     until it has ended.
     """
 
-    _orders_streams = False  # whether a caller's stream may go on from a GPU call's launch, before the call has ended
-
     def __init__(self, dispatcher: Dispatcher) -> None:
         super().__init__(dispatcher)
-        self._shortcuts = dispatcher.shortcuts
         self.rank, self.size = dispatcher.local.rank, dispatcher.local.size
 
+    @repeatable
     def all_reduce(
         self, x: Any, op: str = "sum", compress: str | None = None, *, out: Any = None, timeout: Timeout = DEFAULT
     ) -> R:
@@ -59,29 +57,15 @@ class Calls(Starter[R]):
 
         With `compress`, "bf16" or "int8", a sum or an average of floats crosses between hosts in fewer bits.
         """
-        if type(op) is not str:  # before it becomes part of a key
-            op = reduction(op, [])
         if compress is not None:
             compress = choice(compress, "compress", collectives.COMPRESSIONS)
         if out is not None:
             return self._all_reduce_into(x, op, compress, out, timeout)
-        if type(x) is ndarray:
-            key: Any = (op, compress, x.dtype, x.shape)
-            known = self._shortcuts.get(key)
-            if known and (started := self._start(known.program, None, x, _SHORTCUT, timeout, x)) is not NEEDS_CHECKS:
-                return started
-        else:
-            key = _key(collectives.ALL_REDUCE, (op, compress), x)
-            if (started := self._repeat(key, x, timeout, x)) is not NEEDS_CHECKS:
-                return started
         arrays = bundle(x, "x")
         arrays = without_twins(arrays, check_outputs(arrays, "x"))
-        return self._submit(_all_reduce_of(arrays, op, compress), [], arrays.arrays, IN_PLACE, timeout, x, key)
+        return self._submit(_all_reduce_of(arrays, op, compress), [], arrays.arrays, IN_PLACE, timeout, x)
 
     def _all_reduce_into(self, x: Any, op: str, compress: str | None, out: Any, timeout: Timeout) -> R:
-        key = _pair_key(collectives.ALL_REDUCE, (op, compress), x, out)
-        if (started := self._repeat_into(key, x, out, timeout)) is not NEEDS_CHECKS:
-            return started
         inputs, outputs = bundle(x, "x"), bundle(out, "out")
         if inputs.keys != outputs.keys:
             raise ValueError("out must hold the same keys as x, with the same dtypes")
@@ -94,20 +78,20 @@ class Calls(Starter[R]):
             overlap = any_clash(inputs.arrays, outputs.arrays, twins)
         inputs, outputs = without_twins(inputs, twins), without_twins(outputs, twins)
         spec = _all_reduce_of(outputs, op, compress)
-        return self._submit(spec, inputs.arrays, outputs.arrays, SNAPSHOT * overlap, timeout, out, key)
+        return self._submit(spec, inputs.arrays, outputs.arrays, SNAPSHOT * overlap, timeout, out)
 
+    @repeatable
     def broadcast(self, x: Any, root: int = 0, *, timeout: Timeout = DEFAULT) -> R:
         """Give every rank the root's `x`, which may be a list or a dict of arrays."""
         root = self._rank(root, "root")
-        if (started := self._repeat(key := _key(collectives.BROADCAST, root, x), x, timeout, x)) is not NEEDS_CHECKS:
-            return started
         arrays = bundle(x, "x")
         spec = _spec_of(collectives.BROADCAST, arrays, root=root)
         if root == self.rank:
-            return self._submit(spec, arrays.arrays, [], 0, timeout, x, key)
+            return self._submit(spec, arrays.arrays, [], 0, timeout, x)
         check_outputs(arrays, "x")
-        return self._submit(spec, [], arrays.arrays, 0, timeout, x, key)
+        return self._submit(spec, [], arrays.arrays, 0, timeout, x)
 
+    @repeatable
     def reduce(self, x: Any, root: int = 0, op: str = "sum", *, timeout: Timeout = DEFAULT) -> R:
         """Reduce `x` in place on the root. Elsewhere it is unchanged."""
         array, root = as_array(x, "x"), self._rank(root, "root")
@@ -117,10 +101,12 @@ class Calls(Starter[R]):
         check_output(array, "x")
         return self._submit(spec, [], [array], IN_PLACE, timeout, x)
 
+    @repeatable
     def all_gather(self, x: Any, *, out: Any = None, counts: Counts = None, timeout: Timeout = DEFAULT) -> R:
         """Every rank's `x`, stacked to `(size, *x.shape)`; with each rank's `counts`, joined along axis 0."""
         return self._gather(collectives.ALL_GATHER, x, None, out, counts, timeout)
 
+    @repeatable
     def gather(self, x: Any, root: int = 0, *, out: Any = None, counts: Counts = None, timeout: Timeout = DEFAULT) -> R:
         """As `all_gather` on the root. Elsewhere the result is None, and `out` is ignored."""
         return self._gather(collectives.GATHER, x, self._rank(root, "root"), out, counts, timeout)
@@ -128,17 +114,15 @@ class Calls(Starter[R]):
     def _gather(
         self, collective: Collective, x: Any, root: int | None, out: Any, counts: Counts, timeout: Timeout
     ) -> R:
-        key = _pair_key(collective, root, x, out) if counts is None else None
-        if (started := self._repeat_into(key, x, out, timeout)) is not NEEDS_CHECKS:
-            return started
         block = as_array(x, "x")
         spec, shapes, offset = self._blocks(collective, block, "x", root, counts)
         if root not in (None, self.rank):
-            return self._submit(spec._replace(numel_out=0), [block], [], 0, timeout, None)
+            return self._submit(spec._replace(numel_out=0), [block], [], 0, timeout, None, ignored=out)
         whole, flags, result = _output(out, block, *shapes)
         flags |= SNAPSHOT * (out is not None and clashes(block, whole, offset))
-        return self._submit(spec, [block], [whole], flags, timeout, result, key)
+        return self._submit(spec, [block], [whole], flags, timeout, result)
 
+    @repeatable
     def scatter(self, x: Any, root: int = 0, *, out: Any, counts: Counts = None, timeout: Timeout = DEFAULT) -> R:
         """The inverse of `gather`: each rank's block of the root's `x`, into `out`. Elsewhere `x` is ignored."""
         block, root = as_array(out, "out"), self._rank(root, "root")
@@ -146,7 +130,7 @@ class Calls(Starter[R]):
         spec, shapes, offset = self._blocks(collectives.SCATTER, block, "out", root, counts)
         spec = spec._replace(numel_in=spec.numel_out * (root == self.rank), numel_out=spec.numel_in)
         if root != self.rank:
-            return self._submit(spec, [], [block], 0, timeout, out)
+            return self._submit(spec, [], [block], 0, timeout, out, ignored=x)
         whole = as_array(x, "x")
         check_fit(whole, "x", block, *shapes)
         return self._submit(spec, [whole], [block], SNAPSHOT * clashes(block, whole, offset), timeout, out)
@@ -168,15 +152,11 @@ class Calls(Starter[R]):
         spec = Spec(collective, (form,), numel, sum(rows) * row, root=root, counts=rows, row=row)
         return spec, shapes, sum(rows[: self.rank]) * row
 
+    @repeatable
     def reduce_scatter(
         self, x: Any, op: str = "sum", *, out: Any = None, counts: Counts = None, timeout: Timeout = DEFAULT
     ) -> R:
         """This rank's block of axis 0 of the reduced `x`, cut by `counts` or as `numpy.array_split` cuts."""
-        if type(op) is not str:
-            op = reduction(op, [])
-        key = _pair_key(collectives.REDUCE_SCATTER, op, x, out) if counts is None else None
-        if (started := self._repeat_into(key, x, out, timeout)) is not NEEDS_CHECKS:
-            return started
         whole = as_array(x, "x")
         total, rest, op = rows_of(whole, "x"), whole.data.shape[1:], reduction(op, [whole])
         if counts is None:
@@ -189,8 +169,9 @@ class Calls(Starter[R]):
         spec = Spec(
             collectives.REDUCE_SCATTER, (form_of(whole),), total * row, block.data.size, op, counts=rows, row=row
         )
-        return self._submit(spec, [whole], [block], flags, timeout, result, key)
+        return self._submit(spec, [whole], [block], flags, timeout, result)
 
+    @repeatable
     def all_to_all(
         self,
         x: Any,
@@ -201,9 +182,6 @@ class Calls(Starter[R]):
         timeout: Timeout = DEFAULT,
     ) -> R:
         """Send block i of axis 0 to rank i, and join the blocks received. Blocks are equal unless counts are given."""
-        key = _pair_key(collectives.ALL_TO_ALL, None, x, out) if send_counts is None and recv_counts is None else None
-        if (started := self._repeat_into(key, x, out, timeout)) is not NEEDS_CHECKS:
-            return started
         source = as_array(x, "x")
         total, rest, form = rows_of(source, "x"), source.data.shape[1:], form_of(source)
         if send_counts is None:
@@ -226,31 +204,29 @@ class Calls(Starter[R]):
         flags |= SNAPSHOT * (out is not None and clashes(source, target, None))
         numel_in, numel_out, row = source.data.size, target.data.size, math.prod(rest)
         spec = Spec(collectives.ALL_TO_ALL, (form,), numel_in, numel_out, counts=sent, recv_counts=received, row=row)
-        return self._submit(spec, [source], [target], flags, timeout, result, key)
+        return self._submit(spec, [source], [target], flags, timeout, result)
 
+    @repeatable
     def send(self, x: Any, dst: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
         """Send an array, or a list or dict of them. It ends once `x` may be reused, perhaps before it is received."""
         dst, tag = self._rank(dst, "dst"), _tag(tag)
-        key = _key(collectives.SEND, (dst, tag), x)
-        if (started := self._repeat(key, x, timeout, None)) is not NEEDS_CHECKS:
-            return started
         arrays = bundle(x, "x")
         spec = _spec_of(collectives.SEND, arrays, peer=dst, tag=tag)._replace(numel_out=0)
-        return self._submit(spec, arrays.arrays, [], 0, timeout, None, key)
+        return self._submit(spec, arrays.arrays, [], 0, timeout, None)
 
+    @repeatable
     def recv(self, x: Any, src: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
         """Receive the next message from `src` with this tag into `x`, whose dtypes and shapes must be the sender's."""
         src, tag = self._rank(src, "src"), _tag(tag)
-        if (started := self._repeat(key := _key(collectives.RECV, (src, tag), x), x, timeout, x)) is not NEEDS_CHECKS:
-            return started
         arrays = bundle(x, "x")
         check_outputs(arrays, "x")
         spec = _spec_of(collectives.RECV, arrays, peer=src, tag=tag)._replace(numel_in=0)
-        return self._submit(spec, [], arrays.arrays, 0, timeout, x, key)
+        return self._submit(spec, [], arrays.arrays, 0, timeout, x)
 
+    @repeatable
     def barrier(self, *, timeout: Timeout = DEFAULT) -> R:
         """Ends once every rank has called it."""
-        return self._start(self._dispatcher.program(_BARRIER), None, None, 0, timeout, None)
+        return self._submit(_BARRIER, [], [], 0, timeout, None)
 
     def broadcast_object(self, obj: Any, root: int = 0, *, timeout: Timeout = DEFAULT) -> R:
         """The root's `obj`, a msgpack value that may hold arrays. Elsewhere `obj` is ignored."""
@@ -318,82 +294,6 @@ class Calls(Starter[R]):
 
     def _rank(self, value: Any, name: str) -> int:
         return integer(value, name, 0, self.size - 1)
-
-    def _submit(
-        self,
-        spec: Spec,
-        inputs: list[Array],
-        outputs: list[Array],
-        flags: int,
-        timeout: Timeout,
-        result: Any,
-        shortcut: Any = None,
-    ) -> R:
-        """Start a checked call, on the engine or a backend. With IN_PLACE the `outputs` are its inputs too."""
-        dispatcher = self._dispatcher
-        if executor := dispatcher.executor_for(arrays := inputs + outputs):
-            if spec.compress:
-                raise ValueError(
-                    f"compress is for arrays on the CPU, and the backend {executor.name!r} does not offer it"
-                )
-            program = dispatcher.program(spec, backend=executor.name, ordered=executor.ordered)
-            job = executor.job(spec, inputs, outputs, bool(flags & SNAPSHOT), self._orders_streams)
-            if shortcut and job.device is not None:
-                dispatcher.remember(shortcut, program, outputs)
-            return self._start(program, job, arrays, flags & COMPUTED, timeout, result)
-        program = dispatcher.program(spec)
-        source, target = list(map(wire_view, inputs)), list(map(wire_view, outputs))
-        views = zip(source + target, inputs + outputs, strict=True)
-        if shortcut and not spec.ties and all(view is array.data for view, array in views):
-            dispatcher.remember(shortcut, program, outputs)
-        return self._start(program, source, target, flags, timeout, result)
-
-    def _repeat(self, key: Any, x: Any, timeout: Timeout, result: Any) -> R:
-        """Start an in-place call on arrays like those of an earlier call, which passed the checks."""
-        known = self._shortcuts.get(key)
-        if not known:
-            return NEEDS_CHECKS  # type: ignore[no-any-return]
-        if (spec := (program := known.program).spec).backend is not None:
-            one = [as_array(x, "x")]
-            inputs, outputs = (one, []) if known.out_shape is None else ([], one)
-            job = self._dispatcher.executor().job(spec, inputs, outputs, False, self._orders_streams)
-            return self._start(program, job, one, 0, timeout, result)
-        arrays: Any
-        if type(x) is ndarray:
-            arrays = x
-        elif spec.keys is None:  # a tensor
-            arrays = as_array(x, "x").data
-        else:
-            arrays = [x[key] for key in spec.keys]
-        return self._start(program, None, arrays, _SHORTCUT, timeout, result)
-
-    def _repeat_into(self, key: Any, x: Any, out: Any, timeout: Timeout) -> R:
-        """The same for a call from one array into another."""
-        known = self._shortcuts.get(key)
-        if not known:
-            return NEEDS_CHECKS  # type: ignore[no-any-return]
-        out = ndarray(known.out_shape or (), x.dtype) if out is None else out
-        return self._start(known.program, x, out, ONLY_IF_PLAIN, timeout, out)
-
-
-def _key(collective: Collective, option: Any, x: Any) -> Any:
-    """Tells apart the kinds of call on plain NumPy arrays, or on one plain tensor or CuPy array; None for others."""
-    if type(x) is ndarray:
-        return collective, option, x.dtype, x.shape
-    if not isinstance(x, (list, tuple, dict)):
-        return (kind := plain_kind(x)) and (collective, option, kind)
-    keys, arrays = (tuple(x), x.values()) if isinstance(x, dict) else (None, x)
-    if set(map(type, arrays)) != {ndarray}:
-        return None
-    return collective, option, keys, tuple([array.dtype for array in arrays]), tuple([array.shape for array in arrays])
-
-
-def _pair_key(collective: Collective, option: Any, x: Any, out: Any) -> Any:
-    if type(x) is not ndarray:
-        return None
-    if out is None:
-        return collective, option, x.dtype, x.shape
-    return (collective, option, x.dtype, x.shape, out.dtype, out.shape) if type(out) is ndarray else None
 
 
 def _spec_of(collective: Collective, arrays: Bundle, **options: Any) -> Spec:

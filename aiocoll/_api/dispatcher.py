@@ -2,29 +2,18 @@
 
 import functools
 import threading
-from typing import Any
-
-import msgspec
 
 from .._backends.executor import Executor
 from .._backends.registry import Nccl
 from .._backends.threaded import ThreadedExecutor
 from .._model.arrays import Array
-from .._model.spec import Shape
 from .._nccl.executor import NcclExecutor
-from .._plans.program import Program, compile_call
+from .._plans.program import compile_call
 from .._runtime.backend_context import executor_context
 from .._runtime.local_group import LocalGroup
 from .._runtime.runtime import Runtime
 
 PROGRAMS_KEPT = 512
-
-
-class Shortcut(msgspec.Struct):
-    """Lets a call skip its checks, because one on arrays like its own has passed them."""
-
-    program: Program
-    out_shape: Shape | None  # None if it writes nothing
 
 
 class Dispatcher:
@@ -36,15 +25,9 @@ class Dispatcher:
                 compile_call, rank=local.rank, layout=layout, latency=local.latency, group_id=local.view.id
             )
         )
-        self.shortcuts: dict[Any, Shortcut] = {}
         self._lock = threading.Lock()
         self._executor: Executor | None = None
         self._chosen = runtime.options.backend
-
-    def remember(self, key: Any, program: Program, outputs: list[Array]) -> None:
-        if len(self.shortcuts) >= PROGRAMS_KEPT:
-            self.shortcuts.clear()
-        self.shortcuts[key] = Shortcut(program, outputs[0].data.shape if outputs else None)
 
     def executor_for(self, arrays: list[Array]) -> Executor | None:
         """None if the engine moves these arrays itself."""

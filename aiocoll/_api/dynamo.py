@@ -3,16 +3,30 @@
 import contextlib
 import inspect
 import sys
+from typing import Any
 
 from .calls import Calls
+from .starter import CALLED_BY_SHORTCUTS
 
 
-def hide_calls(cls: type = Calls) -> None:
+def hide_calls(cls: type) -> None:
     """Make each public method a graph break that runs as plain Python. That takes full effect once torch is loaded."""
     for name, method in vars(cls).items():
-        if inspect.isfunction(method) and not name.startswith("_"):
-            vars(method)["_torchdynamo_disable"] = True  # not inlined into the caller's graph
-            with contextlib.suppress(KeyError, AttributeError):  # nor compiled by itself, nor what it calls
-                frames = sys.modules["torch"]._C._dynamo.eval_frame
-                skip = frames._FrameAction.SKIP
-                frames.set_code_exec_strategy(method.__code__, frames._FrameExecStrategy(skip, skip))
+        if not name.startswith("_") and inspect.isfunction(getattr(method, "__wrapped__", method)):
+            _hide(method)
+
+
+def hide_group_calls() -> None:
+    hide_calls(Calls)
+    for cls in Calls.__subclasses__():
+        for name in CALLED_BY_SHORTCUTS:
+            _hide(getattr(cls, name))
+
+
+def _hide(method: Any) -> None:
+    vars(method)["_torchdynamo_disable"] = True  # not inlined into the caller's graph
+    with contextlib.suppress(KeyError, AttributeError):  # nor compiled by itself, nor what it calls
+        frames = sys.modules["torch"]._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        function = method if inspect.isfunction(method) else method.__wrapped__
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))

@@ -25,10 +25,10 @@ from .._store.store import Store
 from ..errors import GroupError, InitTimeoutError, OpTimeoutError
 from .blocking import Blocking
 from .dispatcher import Dispatcher
-from .dynamo import hide_calls
+from .dynamo import hide_group_calls
 from .handles import HandleCalls
-from .request import Timeout
 from .signatures import AwaitableCalls
+from .starter import Timeout
 from .work import LoopWaiter, Work, is_cancelling, resumer, waiter_of_running_loop
 
 T = TypeVar("T")
@@ -41,7 +41,8 @@ class Group(AwaitableCalls):
 
     def __init__(self, runtime: Runtime, local: LocalGroup) -> None:
         super().__init__(Dispatcher(runtime, local))
-        hide_calls()
+        self._shortcuts.give_futures(Work)
+        hide_group_calls()
         self._runtime, self._local, self._changes = runtime, local, Changes(runtime, local)
         self._admissions = 0
         self._companions: weakref.WeakSet[Companion] = weakref.WeakSet()
@@ -101,7 +102,7 @@ class Group(AwaitableCalls):
         It takes its place in the group's order. A rank that made another call there gets `MismatchError`, and may then
         vote. A timeout or cancelling breaks the group, and counts as a no unless every rank had already come.
         """
-        limit = self._op_timeout if timeout is DEFAULT else seconds(timeout, "timeout")
+        limit = self._limit(timeout)
         ok, membership, started = bool(ok), self._local.membership, time.monotonic()
         if self._local.successor:  # perhaps unknown to a caller who gave up waiting for it, and must now recover()
             return False

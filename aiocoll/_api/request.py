@@ -1,29 +1,19 @@
-"""The one way to start a call, and what its end means. Futures, blocking calls and torch differ only in waiting."""
+"""A call in flight, and what its end means. Futures, blocking calls and torch differ only in waiting."""
 
 import contextlib
-from typing import Any, Generic, Protocol, TypeAlias, TypeVar
+from typing import Any
 
 import msgspec
 
 from .._backends.job import Job
 from .._base import log
-from .._base.values import DEFAULT, Default, Duration, seconds
-from .._engine import FINISHED, NOT_PLAIN, CallKind, Cause, Event, EventKind, EventQueue, StartFlag
+from .._engine import CallKind, Cause, Event, EventKind, EventQueue, StartFlag
 from .._model.pins import Pins, pin
 from .._plans.program import Program
-from ..errors import AbortedError, GroupError
+from ..errors import AbortedError
 from .dispatcher import Dispatcher
 
-R = TypeVar("R", covariant=True)
-Timeout: TypeAlias = Duration | Default
-
 COMPUTED = 2 * max(StartFlag)  # a flag beside the engine's: `result` is a function of the blobs received
-# What `_start` returns when a shortcut meets arrays that need the full checks.
-NEEDS_CHECKS: Any = object()
-
-
-class SpentGroupError(GroupError, RuntimeError):
-    """Closed by `admit` or by an elastic job. A `GroupError` too, so that other tasks hear of that as of a fault."""
 
 
 class Request(msgspec.Struct, eq=False):
@@ -67,7 +57,7 @@ class Request(msgspec.Struct, eq=False):
         local, spec = self.dispatcher.local, self.program.spec
         self._clear_up(end)
         if end.kind is EventKind.DONE:
-            return (None, self.moved) if self.moved else _value(self.result, self.flags, end.detail)
+            return (None, self.moved) if self.moved else value_of(self.result, self.flags, end.detail)
         if end.kind is EventKind.FAILED:
             if isinstance(end.detail, Exception):
                 return None, end.detail
@@ -104,7 +94,7 @@ class Request(msgspec.Struct, eq=False):
             self.dispatcher.local.core.rematch(self.program.call)
 
 
-def _value(result: Any, flags: int, blobs: Any) -> tuple[Any, Exception | None]:
+def value_of(result: Any, flags: int, blobs: Any) -> tuple[Any, Exception | None]:
     try:
         return result(blobs) if flags & COMPUTED else result, None
     except Exception as error:  # such as an object that this rank cannot decode
@@ -114,45 +104,3 @@ def _value(result: Any, flags: int, blobs: Any) -> tuple[Any, Exception | None]:
 def _log_line(line: str) -> None:
     with contextlib.suppress(Exception):  # a log handler that fails must not hide the call's own error
         log.error("%s", line)
-
-
-class Waiter(Protocol[R]):
-    """One way of waiting. For each call one of the two methods is used, and gives what the caller gets."""
-
-    events: EventQueue
-
-    def ended(self, value: Any, error: Exception | None, slowly: bool = False) -> R:
-        """The call ended within its start. If `slowly`, a loop's other tasks are due a turn."""
-
-    def track(self, request: Request) -> R:
-        """Its end will come to `events`."""
-
-
-class Starter(Generic[R]):
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher, self._core = dispatcher, dispatcher.local.core
-        self._op_timeout = dispatcher.runtime.options.op_timeout
-
-    def _waiter(self) -> Waiter[R]:
-        raise NotImplementedError
-
-    def _start(self, program: Program, source: Any, target: Any, flags: int, timeout: Timeout, result: Any) -> R:
-        limit = self._op_timeout if timeout is DEFAULT else seconds(timeout, "timeout")
-        waiter = self._waiter()
-        try:
-            id = self._core.start(program[0], source, target, flags, limit, waiter.events)
-        except RuntimeError as error:
-            local = self._dispatcher.local
-            if not (local.successor or local.lineage.latest.membership.resigning):
-                raise
-            if not local.recovered:
-                raise SpentGroupError(*error.args) from None
-        else:
-            if id == FINISHED and not flags & COMPUTED:
-                return waiter.ended(result, None)
-            if id == NOT_PLAIN:
-                return NEEDS_CHECKS  # type: ignore[no-any-return]
-            if id <= FINISHED:
-                return waiter.ended(*_value(result, flags, None), True)
-            return waiter.track(Request(self._dispatcher, program, source, target, flags, result, waiter.events, id))
-        return waiter.ended(None, self._dispatcher.local.faults.error())

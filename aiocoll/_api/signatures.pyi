@@ -4,7 +4,7 @@ from typing import Any, Protocol, TypeAlias, TypedDict, TypeVar, Unpack, overloa
 
 from .._model.collectives import Compression, Reduction
 from .calls import Calls, Counts
-from .request import Timeout
+from .starter import Timeout
 from .work import Work
 
 _T = TypeVar("_T")

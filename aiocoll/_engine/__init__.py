@@ -7,5 +7,4 @@ from .native import *  # noqa: F403
 from .native import Started, StartFlag
 
 # As plain integers, which are several times faster: they are on the path of every call.
-IN_PLACE, SNAPSHOT, ONLY_IF_PLAIN = int(StartFlag.IN_PLACE), int(StartFlag.SNAPSHOT), int(StartFlag.ONLY_IF_PLAIN)
-FINISHED, NOT_PLAIN = int(Started.FINISHED), int(Started.NOT_PLAIN)
+IN_PLACE, SNAPSHOT, FINISHED = int(StartFlag.IN_PLACE), int(StartFlag.SNAPSHOT), int(Started.FINISHED)

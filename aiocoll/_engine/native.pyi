@@ -1,6 +1,7 @@
 """What the binding in python/ offers. Its enums' values come from the C++."""
 
 import enum
+from collections.abc import Callable
 from socket import socket
 from typing import Any, final
 
@@ -14,8 +15,8 @@ EventKind = enum.IntEnum(
 Contact = enum.IntEnum("Contact", "HEARD QUIET SILENT REFUSED DEAD")
 Presence = enum.IntEnum("Presence", "PRESENT UNANSWERED LEFT DEAD SILENT REFUSED UNLINKED EXCLUDED")
 Cause = enum.IntEnum("Cause", "TIMEOUT CANCEL MISMATCH LOST LINK ABORT")
-StartFlag = enum.IntEnum("StartFlag", "IN_PLACE SNAPSHOT ONLY_IF_PLAIN HELD")
-Started = enum.IntEnum("Started", "FINISHED FINISHED_LATE NOT_PLAIN")
+StartFlag = enum.IntEnum("StartFlag", "IN_PLACE SNAPSHOT HELD")
+Started = enum.IntEnum("Started", "FINISHED FINISHED_LATE")
 QUIET_SHARE: float
 INT8_BLOCK: int
 HAS_TLS: bool
@@ -202,8 +203,8 @@ class Group:
     def start(self, call: Call, source: Any, target: Any, flags: int, timeout: float, to: EventQueue, /) -> int:
         """The op's id if events follow, or else a `Started`. Until the last is taken, `to` keeps the arrays alive.
 
-        Flags: IN_PLACE makes the target the source too; SNAPSHOT copies the source aside first; ONLY_IF_PLAIN starts
-        nothing unless the arrays are as `is_plain` wants them; HELD has a collective wait in its place for `resume`.
+        Flags: IN_PLACE makes the target the source too; SNAPSHOT copies the source aside first; HELD has a
+        collective wait in its place for `resume`.
         For an offloaded call `source` is the job, and `target` is ignored. A probe writes an int32 there.
         """
 
@@ -246,3 +247,42 @@ class Group:
         """Recent and pending calls as (seq, peer, summary, file, line, started, ended, failed), in monotonic time."""
 
     def counters(self) -> dict[str, float]: ...
+
+@final
+class Repeatable:
+    """Stands in for a method of a `Starter`, which it runs only if that one's `Shortcuts` know no call like this."""
+
+    def __init__(self, method: Callable[..., Any], /) -> None: ...
+    def __call__(self, *arguments: Any, **named: Any) -> Any: ...
+
+@final
+class Shortcuts:
+    """How a `Starter` has started its calls. Two are alike if all but their `timeout` and their arrays' contents are.
+
+    That can be told of None, integers, strings and contiguous arrays of numbers that do not overlap, also in a list, a
+    tuple or a dict. A repeated call comes back to the `Starter` only for what it cannot do itself.
+    """
+
+    def __init__(self, group: Group, op_timeout: float, /) -> None: ...
+    def give_values(self) -> None:
+        """A call that ends within its start returns its result."""
+
+    def give_futures(self, kind: type[Any], /) -> None:
+        """Such a call returns a finished future of this kind, which belongs to its waiter's `loop`."""
+
+    def learn(
+        self,
+        program: tuple[Call, Any],
+        inputs: list[Any],
+        outputs: list[Any],
+        flags: int,
+        result: Any,
+        ignored: Any,
+        maker_of: Callable[[Any], Callable[[], Any]],
+        /,
+    ) -> None:
+        """From a `Repeatable`'s method, whose arguments have passed its checks. The arrays are the caller's objects.
+
+        `result` is None, an argument, or a new output, and then `maker_of(result)` will make the next. Nothing is
+        learnt unless each array among the arguments is an input, an output or the one that is `ignored`.
+        """

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -60,12 +61,17 @@ def as_array(x: Any, name: str) -> Array:
     return Array(x, data, _dtype_name(data.dtype))
 
 
-def plain_kind(x: Any) -> tuple[Any, ...] | None:
-    """Equal for contiguous CuPy arrays, or tensors, that pass the same checks. None for anything else."""
-    if is_cupy(x):
-        return ("cupy", x.data.device_id, x.dtype, x.shape) if x.flags.c_contiguous else None
-    if is_tensor(x) and is_dense(x) and x.is_contiguous():
-        return "torch", x.device, x.dtype, x.shape
+def source_of(array: Array) -> Any:
+    return array._source
+
+
+def describe_on_device(x: Any) -> tuple[str, int, int] | None:
+    """For a contiguous CuPy array or CUDA tensor: a text that is equal for all that pass the same checks, its address,
+    and its size."""
+    if is_cupy(x) and x.flags.c_contiguous and x.dtype.names is None:
+        return f"cupy {x.data.device_id} {x.dtype.num} {x.dtype.str} {x.shape}", x.data.ptr, x.nbytes
+    if is_tensor(x) and not hasattr(x, "wait") and x.is_cuda and is_dense(x) and x.is_contiguous():
+        return f"torch {x.device} {x.dtype} {x.shape}", x.data_ptr(), x.nbytes
     return None
 
 
@@ -285,6 +291,13 @@ def empty_like(array: Array, shape: Shape) -> Array:
         with on_device(array.device):
             data = import_cupy().empty(shape, array.data.dtype)
     return Array(data, data, array.dtype, array.device)
+
+
+def maker_of(x: Any) -> Callable[[], Any]:
+    """What makes more outputs like this NumPy array or tensor."""
+    if is_tensor(x):
+        return functools.partial(sys.modules["torch"].empty, x.shape, dtype=x.dtype, device=x.device)
+    return functools.partial(np.empty, x.shape, x.dtype)
 
 
 def result_of(output: Array, like: Array) -> tuple[Any, bool]:

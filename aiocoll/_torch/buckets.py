@@ -8,8 +8,6 @@ from torch import Tensor
 
 from .._model.arrays import as_array
 
-_NUMPY_FLOATS = (torch.float32, torch.float64, torch.float16)
-
 
 class Parameter(NamedTuple):
     name: str  # for errors
@@ -60,10 +58,8 @@ def stage(parameter: Tensor) -> Tensor:
     return gradient
 
 
-def operand(staged: Tensor, name: str) -> Any:
-    """What the all-reduce is given: a NumPy view where there is one, since a repeated call on those starts sooner."""
-    real = torch.view_as_real(staged) if staged.is_complex() else staged
-    return as_array(real, name).data if real.is_cpu and real.dtype in _NUMPY_FLOATS else real
+def as_real(staged: Tensor) -> Tensor:
+    return torch.view_as_real(staged) if staged.is_complex() else staged
 
 
 def deliver(parameter: Tensor, average: Tensor, sparse_dims: int) -> None:

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from .._api.group import Group, companion_of, handle_calls
 from .._api.handles import Handle
-from .._api.request import Timeout
+from .._api.starter import Timeout
 from .._base.opening import Opening
 from .._base.values import DEFAULT, choice, finite, integer, seconds
 from .._elastic.job import Job, follow, is_in_step, unfollow
 from .._model.collectives import COMPRESSIONS
 from ..errors import OpTimeoutError
-from .buckets import Parameter, deliver, fill_buckets, operand, read_parameters, stage
+from .buckets import Parameter, as_real, deliver, fill_buckets, read_parameters, stage
 
 _SLOW = 0.02  # a wait this long begins to look out for a rank that has skipped the step
 
@@ -164,7 +164,7 @@ class GradientAverager:
 
     def _start(self, bucket: list[int]) -> None:
         staged = {index: stage(self._parameters[index].tensor) for index in bucket}
-        arrays = {(name := self._parameters[index].name): operand(tensor, name) for index, tensor in staged.items()}
+        arrays = {self._parameters[index].name: as_real(tensor) for index, tensor in staged.items()}
         self._round.calls.append(self._calls.all_reduce(arrays, "avg", self._compress, timeout=None))
         self._round.staged |= staged
 

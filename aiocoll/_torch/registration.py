@@ -12,7 +12,7 @@ from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from .. import _engine
 from .._api import embedded
-from .._api.dynamo import hide_calls
+from .._api.dynamo import hide_group_calls
 from .backend import HAS_PYTHON_BACKENDS, NAME, Backend, orders_streams
 from .errors import as_dist_error
 from .launcher import share_port
@@ -28,7 +28,7 @@ def register() -> None:
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=_DEVICES)
     _engine.skip_frames_under(os.path.dirname(torch.__file__) + os.sep)
     share_port()
-    hide_calls()
+    hide_group_calls()
 
 
 def backend_of(group: Any) -> Backend | None:

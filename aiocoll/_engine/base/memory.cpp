@@ -17,7 +17,14 @@ inline void copy_run(char* to, const char* from, size_t size, bool streaming = f
 
 }  // namespace
 
-void Memory::append(char* data, size_t size) { append(data, size, {}); }
+bool any_overlap(std::vector<std::pair<char*, char*>>& extents) {
+  std::ranges::sort(extents);
+  return std::ranges::adjacent_find(extents, [](auto& a, auto& b) { return a.second > b.first; }) != extents.end();
+}
+
+void Memory::append(char* data, size_t size) {
+  if (size) pieces_.push_back({data, std::exchange(size_, size_ + size), size, size});
+}
 
 void Memory::append(char* data, size_t itemsize, std::vector<Axis> axes) {
   size_t size = itemsize, run = itemsize;
@@ -58,8 +65,7 @@ bool Memory::plain(const Memory& other) const {
       extents.emplace_back(piece.data, piece.data + piece.size);
     }
   }
-  std::ranges::sort(extents);
-  return std::ranges::adjacent_find(extents, [](auto& a, auto& b) { return a.second > b.first; }) == extents.end();
+  return !any_overlap(extents);
 }
 
 const Memory::Piece* Memory::find(size_t offset) const {

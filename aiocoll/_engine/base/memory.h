@@ -18,6 +18,9 @@ struct Field {
   size_t offset, size;
 };
 
+// Each is a start and an end. They are left sorted.
+bool any_overlap(std::vector<std::pair<char*, char*>>& extents);
+
 class Memory {
  public:
   void append(char* data, size_t size);

@@ -56,7 +56,7 @@ void Group::publish() {
 
 Seconds Group::start(std::unique_ptr<Op> owned) {
   Visit visit(*this);
-  if (state_ != State::kOpen) throw std::runtime_error("the group is closed, or admit() has replaced it");
+  if (state_ != State::kOpen) throw Closed("the group is closed, or admit() has replaced it");
   if (owned->call->kind == Call::kSend && scheduler_.mailbox().full(owned->peer)) {
     throw std::length_error(std::to_string(kMaxOffers) + " sends to that rank already wait to be received");
   }

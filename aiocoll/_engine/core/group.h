@@ -22,6 +22,11 @@ struct GroupOptions {
   std::shared_ptr<Poller> poller;
 };
 
+// A group takes no more calls, and has started nothing of this one.
+struct Closed : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 class Group {
  public:
   Group(uint64_t id, std::shared_ptr<EventQueue> queue, GroupOptions options);

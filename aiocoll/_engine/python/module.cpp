@@ -8,51 +8,14 @@
 
 #include <ranges>
 #include <sstream>
-#include <unordered_map>
 
 #include "core/device_watch.h"
-#include "core/engine.h"
-#include "python/binding.h"
+#include "python/handles.h"
 
 namespace nb = nanobind;
 
 namespace aiocoll {
 namespace {
-
-// How long calls that finish at once may keep the loop from other tasks.
-constexpr Seconds kLongestTurn = 500e-6;
-
-uint64_t last_id = 0;
-uint64_t forks = 0;
-
-// A forked child has the parent's objects but not its threads, and their locks may be held: it must not touch them,
-// even to destroy them.
-template <class T>
-class Owned {
- public:
-  explicit Owned(std::shared_ptr<T> object) : object_(std::move(object)) {}
-  Owned(const Owned&) = default;
-  ~Owned() {
-    if (inherited()) new std::shared_ptr<T>(std::move(object_));
-  }
-  bool inherited() const { return born_ != forks; }
-  const std::shared_ptr<T>& get() const {
-    if (inherited()) throw std::runtime_error("this group belongs to the parent process: a forked child cannot use it");
-    return object_;
-  }
-  T* operator->() const { return get().get(); }
-
- private:
-  std::shared_ptr<T> object_;
-  uint64_t born_ = forks;
-};
-
-struct QueueHandle {
-  Owned<EventQueue> queue{std::make_shared<EventQueue>()};
-  // What each id stands for, arrays included. If the queue goes first these leak, for the engine may still use them.
-  std::unordered_map<uint64_t, PyObject*> entries;
-  Seconds turned = kNever;  // when its loop last ran other tasks; without a loop, none are due
-};
 
 struct EngineHandle {
   Owned<Engine> engine{std::make_shared<Engine>()};
@@ -68,11 +31,6 @@ ListenerHandle listen(EngineHandle& self, nb::handle socket, nb::handle tls, uin
   self.engine->listen(listener);
   return {Owned(listener)};
 }
-
-struct GroupHandle {
-  Owned<Engine> engine;
-  Owned<Group> group;
-};
 
 nb::bytes to_python(const std::string& bytes) { return nb::bytes(bytes.data(), bytes.size()); }
 
@@ -169,42 +127,19 @@ nb::list take(QueueHandle& self, Seconds time) {
   return take_events(self, false);
 }
 
-// What start() returns, if not an op's id.
-enum Started : int64_t { kFinished = 0, kFinishedLate = -1, kNotPlain = -2 };
-enum Flags { kInPlace = 1, kSnapshot = 2, kOnlyIfPlain = 4, kHeld = 8 };
-
 int64_t start(GroupHandle& self, const CallHandle& call, nb::handle in, nb::handle out, int flags, Seconds timeout,
               QueueHandle& queue) {
-  Group& group = *self.group.get();
   auto op = std::make_unique<Op>();
-  op->started = now();
   // For an offloaded call `in` is the job, which says where it is to go and what the engine swaps first.
   QueueHandle* backend = call.call->offloaded ? nb::cast<QueueHandle*>(in.attr("queue")) : nullptr;
   nb::object job = backend ? nb::weakref(in) : nb::object();
   append_arrays(op->in, backend ? in.attr("source") : nb::borrow(in), false);
-  const bool writable = append_arrays(op->out, backend ? in.attr("target") : nb::borrow(out), true);
-  if (flags & kOnlyIfPlain && !(writable && op->out.plain(op->in))) return kNotPlain;
-  op->in_place = flags & kInPlace;
-  op->snapshot = flags & kSnapshot;
-  op->held = flags & kHeld;
-  op->call = call.call;
-  if (!writable || op->input().size() < op->call->in_bytes || op->out.size() < op->call->out_bytes) {
+  if (!append_arrays(op->out, backend ? in.attr("target") : nb::borrow(out), true)) {
     throw std::invalid_argument("the arrays do not fit the call");
   }
-  const uint64_t id = op->id = ++last_id;
-  op->label = op->call->label;
-  op->peer = op->call->peer;
-  op->site = call_site();
-  op->timeout = timeout;
-  op->queue = queue.queue.get();
   if (backend) op->backend = backend->queue.get();
-  // Awaiting a finished future does not yield, so now and then a call must end late, to let other tasks in. A
-  // receive does so by an event, since cancelling can still undo that. A probe always does.
-  const bool receive = op->call->kind == Call::kReceive;
-  op->announced = op->call->kind == Call::kProbe || (receive && op->started - queue.turned > kLongestTurn);
-  if (const Seconds ended = group.start(std::move(op)); ended < kNever) {
-    return !receive && ended - queue.turned > kLongestTurn ? kFinishedLate : kFinished;
-  }
+  const int64_t id = start_op(self, std::move(op), call, flags, timeout, queue);
+  if (id <= kFinished) return id;
   queue.entries.emplace(id, (backend ? nb::make_tuple(in) : nb::make_tuple(in, out)).release().ptr());
   if (backend) backend->entries.emplace(id, job.release().ptr());
   return id;
@@ -303,6 +238,7 @@ NB_MODULE(native, module) {
   bind_blob(module);
   bind_call(module);
   bind_links(module);
+  bind_shortcuts(module);
   module.attr("QUIET_SHARE") = kQuietShare;
   BIND_ENUM("CallKind", Call::kCollective, Call::kSend, Call::kReceive, Call::kProbe);
   BIND_ENUM("Cargo", Call::kArrays, Call::kObject, Call::kState);
@@ -315,8 +251,8 @@ NB_MODULE(native, module) {
   BIND_ENUM("Presence", Presence::kPresent, Presence::kUnanswered, Presence::kLeft, Presence::kDead, Presence::kSilent,
             Presence::kRefused, Presence::kUnlinked, Presence::kExcluded);
   BIND_ENUM("Cause", Fault::kTimeout, Fault::kCancel, Fault::kMismatch, Fault::kLost, Fault::kLink, Fault::kAbort);
-  BIND_ENUM("StartFlag", kInPlace, kSnapshot, kOnlyIfPlain, kHeld);
-  BIND_ENUM("Started", kFinished, kFinishedLate, kNotPlain);
+  BIND_ENUM("StartFlag", kInPlace, kSnapshot, kHeld);
+  BIND_ENUM("Started", kFinished, kFinishedLate);
 
   nb::class_<EventHandle>(module, "Event")
       .def_ro("entry", &EventHandle::entry)
