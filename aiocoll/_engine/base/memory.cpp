@@ -69,6 +69,7 @@ bool Memory::plain(const Memory& other) const {
 }
 
 const Memory::Piece* Memory::find(size_t offset) const {
+  if (pieces_.size() == 1) return pieces_.data();
   return &*std::prev(std::ranges::upper_bound(pieces_, offset, {}, &Piece::start));
 }
 

@@ -27,6 +27,10 @@ class Memory {
   // Axes are outermost first, with strides in bytes.
   void append(char* data, size_t itemsize, std::vector<Axis> axes);
   void append(char* data, std::vector<Field> fields, std::vector<Axis> axes);
+  void clear() {
+    pieces_.clear();
+    size_ = 0;
+  }
 
   size_t size() const { return size_; }
   // Whether every array, here and in `other`, is contiguous, and no two of them overlap.

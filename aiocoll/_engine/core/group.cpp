@@ -54,7 +54,7 @@ void Group::publish() {
   if (timer != next_timer_.load()) next_timer_.store(timer);
 }
 
-Seconds Group::start(std::unique_ptr<Op> owned) {
+std::unique_ptr<Op> Group::start(std::unique_ptr<Op> owned) {
   Visit visit(*this);
   if (state_ != State::kOpen) throw Closed("the group is closed, or admit() has replaced it");
   if (owned->call->kind == Call::kSend && scheduler_.mailbox().full(owned->peer)) {
@@ -63,16 +63,16 @@ Seconds Group::start(std::unique_ptr<Op> owned) {
   Op& op = ops_.add(std::move(owned));
   if (faults_.broken()) {
     if (!faults_.diagnosing()) ops_.end(op, Event::kFailed);
-    return kNever;
+    return nullptr;
   }
   const uint64_t op_id = op.id;  // any of the next steps may end the op
   ops_.begin_attempt(op);
   faults_.guarded([&] { scheduler_.add(op); });
   detector_.check_leavers();
   if (faults_.working()) faults_.guarded([&] { scheduler_.attempt(op_id, spin); });
-  if (ops_.end_attempt()) return ops_.last_end();
+  if ((owned = ops_.end_attempt())) return owned;
   if (faults_.working() && ops_.live(op_id)) ops_.set_deadline(op);
-  return kNever;
+  return nullptr;
 }
 
 void Group::cancel(uint64_t op_id, const std::shared_ptr<EventQueue>& queue) {

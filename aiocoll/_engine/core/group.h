@@ -31,8 +31,8 @@ class Group {
  public:
   Group(uint64_t id, std::shared_ptr<EventQueue> queue, GroupOptions options);
 
-  // From any thread; native.pyi says what each does. If no event is to follow, start() says when the op succeeded.
-  Seconds start(std::unique_ptr<Op> op);
+  // From any thread; native.pyi says what each does. If no event is to follow, start() gives the op back.
+  std::unique_ptr<Op> start(std::unique_ptr<Op> op);
   void cancel(uint64_t id, const std::shared_ptr<EventQueue>& queue);
   void resume(uint64_t id);
   void reject(uint64_t id);

@@ -51,8 +51,23 @@ struct Envelope {
   auto operator<=>(const Envelope&) const = default;
 };
 
+// What befalls an op between its start and its end.
+struct Progress {
+  uint64_t launch_time = 0;  // if ordered: the latest that this rank knows to be proposed
+  bool held = false;         // a collective that has its place in the order, and waits for its input
+  bool ready = false;        // offloaded, matched, and handed to its backend
+  bool released = false;     // ready, and its backend has finished
+  bool at_fault = false;     // giving it up is what broke the group
+  bool announced = false;    // an event tells of its end even if that comes on the spot
+  bool reported = false;     // a probe has reported this receive's message
+  bool returning = false;    // a receive that was given up after it had begun, and now puts its message back
+  bool expired = false;      // it was given up for its timeout
+  Envelope message;          // that a receive has been matched with, or that a probe reports
+  uint64_t offer = 0;        // by which a receive's message comes, until all of it has
+};
+
 // Python keeps the arrays alive until it has taken the op's last event.
-struct Op : Record {
+struct Op : Record, Progress {
   uint64_t id;
   std::shared_ptr<const Call> call;
   Memory in, out;
@@ -61,19 +76,16 @@ struct Op : Record {
   Seconds timeout;
   std::shared_ptr<EventQueue> queue;
   std::shared_ptr<EventQueue> backend;  // if offloaded: where it goes once it is ready
-  uint64_t launch_time = 0;             // if ordered: the latest that this rank knows to be proposed
   Blobs blobs;
-  bool held = false;       // a collective that has its place in the order, and waits for its input
-  bool ready = false;      // offloaded, matched, and handed to its backend
-  bool released = false;   // ready, and its backend has finished
-  bool at_fault = false;   // giving it up is what broke the group
-  bool announced = false;  // an event tells of its end even if that comes on the spot
-  Envelope message;        // that a receive has been matched with, or that a probe reports
-  uint64_t offer = 0;      // by which a receive's message comes, until all of it has
-  bool reported = false;   // a probe has reported this receive's message
-  bool returning = false;  // a receive that was given up after it had begun, and now puts its message back
-  bool expired = false;    // it was given up for its timeout
 
+  // Readies one that succeeded on the spot for the next call. That allocates nothing, and seldom counts a reference.
+  void renew() {
+    static_cast<Progress&>(*this) = {};
+    seq = 0;
+    ended = kNever;
+    in.clear();
+    out.clear();
+  }
   void propose();
   void add_blob(size_t number, size_t size) {
     if (call->cargo != Call::kState && size > kMaxObject) throw ProtocolError("an object is too large");

@@ -16,10 +16,12 @@ struct OpCounts {
 class OpTable {
  public:
   Op& add(std::unique_ptr<Op> op) {
-    const uint64_t id = op->id;
-    Op& added = *live_.emplace_hint(live_.end(), id, std::move(op))->second;
     ++counts_.started;
-    return added;
+    const uint64_t id = op->id;
+    if (!attempted_) return *live_.emplace_hint(live_.end(), id, std::move(op))->second;
+    attempted_.key() = id;
+    attempted_.mapped() = std::move(op);
+    return *live_.insert(live_.end(), std::move(attempted_))->second;
   }
 
   // Takes back a receive or a probe whose success still waits in `queue`, or gives null.
@@ -34,19 +36,20 @@ class OpTable {
 
   // Nothing else in the group may point to the op or to its arrays by now.
   void end(Op& op, Event::Kind kind) {
-    std::unique_ptr<Op> owned = std::move(live_.extract(op.id).mapped());
+    Table::node_type node = live_.extract(op.id);
     if (op.ended == kNever) record(op, kind);  // one that puts its message back may have ended before
     if (op.backend && !op.ready) op.backend->withdraw(op);
     const bool succeeded = kind == Event::kDone;
     if (attempting(op) && succeeded && op.blobs.empty() && !op.announced) {
       attempting_ = 0;
+      attempted_ = std::move(node);
       return;
     }
     clear_deadline(op);
     const std::shared_ptr<EventQueue> queue = std::move(op.queue);
     Event event{kind, op.id, -1, succeeded ? std::move(op.blobs) : Blobs{}, op.at_fault};
     event.holds_state = op.call->cargo == Call::kState;
-    if (succeeded && op.call->revocable()) event.receive = std::move(owned);
+    if (succeeded && op.call->revocable()) event.receive = std::move(node.mapped());
     queue->push(std::move(event));
   }
 
@@ -56,11 +59,11 @@ class OpTable {
     }
   }
 
-  // A caller first tries to finish its op itself. If that succeeds, as end_attempt() says, no event follows.
+  // A caller first tries to finish its op itself. If that succeeds, end_attempt() gives the op back, and no event
+  // follows.
   void begin_attempt(const Op& op) { attempting_ = op.id; }
   bool attempting(const Op& op) const { return op.id == attempting_; }
-  Seconds last_end() const { return history_[(recorded_ - 1) % kHistory].ended; }
-  bool end_attempt() { return !std::exchange(attempting_, 0); }
+  std::unique_ptr<Op> end_attempt() { return std::exchange(attempting_, 0) ? nullptr : std::move(attempted_.mapped()); }
 
   void set_deadline(const Op& op) { deadlines_.emplace(op.started + op.timeout, op.id); }
   void clear_deadline(const Op& op) { deadlines_.erase({op.started + op.timeout, op.id}); }
@@ -118,7 +121,9 @@ class OpTable {
     history_[recorded_++ % kHistory] = op;
   }
 
-  std::map<uint64_t, std::unique_ptr<Op>> live_;
+  using Table = std::map<uint64_t, std::unique_ptr<Op>>;
+  Table live_;
+  Table::node_type attempted_;  // of the last op that succeeded on the spot, to be used for the next
   std::set<std::pair<Seconds, uint64_t>> deadlines_;
   std::vector<Record> history_;  // a ring
   size_t recorded_ = 0;

@@ -5,7 +5,8 @@
 #include <numpy/arrayobject.h>
 
 #include <algorithm>
-#include <cstring>
+
+#include "base/memory.h"
 
 namespace nb = nanobind;
 
@@ -28,8 +29,6 @@ bool is_plain_tensor(PyObject* value) {
   return Py_IS_TYPE(value, tensor_type) || Py_IS_TYPE(value, parameter_type);
 }
 
-nb::object get(nb::handle object, PyObject* name) { return owned(PyObject_GetAttr(object.ptr(), name)); }
-nb::object call(nb::handle object, PyObject* name) { return owned(PyObject_CallMethodNoArgs(object.ptr(), name)); }
 bool is_true(nb::handle value) { return value.ptr() == Py_True; }
 
 size_t as_size(nb::handle value) {
@@ -39,11 +38,6 @@ size_t as_size(nb::handle value) {
 }
 
 }  // namespace
-
-Arguments::Arguments(nb::handle calls) : calls_(calls) {
-  key.reserve(32);
-  leaves.reserve(4);
-}
 
 void Arguments::import_numpy() {
   if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
@@ -79,7 +73,7 @@ bool Arguments::read_item(PyObject* value) {
 
 bool Arguments::read_array(PyObject* value) {
   if (PyArray_CheckExact(value)) return read_numpy(value);
-  return is_plain_tensor(value) && is_true(get(value, NAME(is_cpu))) ? read_tensor(value) : read_on_device(value);
+  return is_plain_tensor(value) && is_true(attribute(value, NAME(is_cpu))) ? read_tensor(value) : read_on_device(value);
 }
 
 bool Arguments::read_integer(PyObject* value) {
@@ -123,20 +117,20 @@ bool Arguments::read_numpy(PyObject* value) {
 
 // A tensor that is not dense has no shape or no address, and asking for those raises.
 bool Arguments::read_tensor(nb::handle tensor) {
-  if (!is_true(call(tensor, NAME(is_contiguous)))) return false;
-  if (is_true(call(tensor, NAME(is_conj))) || is_true(call(tensor, NAME(is_neg)))) return false;
-  const nb::object shape = get(tensor, NAME(shape)), storage = call(tensor, NAME(untyped_storage));
-  const size_t address = as_size(call(tensor, NAME(data_ptr))), size = as_size(get(tensor, NAME(nbytes)));
-  const size_t end = as_size(call(storage, NAME(data_ptr))) + as_size(call(storage, NAME(nbytes)));
+  if (!is_true(call_method(tensor, NAME(is_contiguous)))) return false;
+  if (is_true(call_method(tensor, NAME(is_conj))) || is_true(call_method(tensor, NAME(is_neg)))) return false;
+  const nb::object shape = attribute(tensor, NAME(shape)), storage = call_method(tensor, NAME(untyped_storage));
+  const size_t address = as_size(call_method(tensor, NAME(data_ptr))), size = as_size(attribute(tensor, NAME(nbytes)));
+  const size_t end = as_size(call_method(storage, NAME(data_ptr))) + as_size(call_method(storage, NAME(nbytes)));
   if (size && (!address || address + size > end)) return false;  // its storage was freed or shrunk
   add(kTensor);
-  add(reinterpret_cast<uintptr_t>(get(tensor, NAME(dtype)).ptr()));  // torch has one object for each, for good
+  add(reinterpret_cast<uintptr_t>(attribute(tensor, NAME(dtype)).ptr()));  // torch has one object for each, for good
   leaves.push_back({nb::borrow(tensor), storage, reinterpret_cast<char*>(address), size});
   return read(shape.ptr());
 }
 
 bool Arguments::read_on_device(nb::handle array) {
-  const nb::object facts = owned(PyObject_CallMethodOneArg(calls_.ptr(), NAME(_describe), array.ptr()));
+  const nb::object facts = call_method(calls_, NAME(_describe), array);
   if (facts.is_none()) return false;
   add(kOnDevice);
   leaves.push_back({nb::borrow(array), {}, reinterpret_cast<char*>(as_size(facts[1])), as_size(facts[2])});

@@ -1,10 +1,9 @@
 // A call's arguments, read as far as its checks depend on them: two calls with one key pass the same checks.
 #pragma once
 
-#include <memory_resource>
 #include <vector>
 
-#include "python/binding.h"
+#include "python/calling.h"
 
 namespace aiocoll {
 
@@ -17,9 +16,17 @@ class Arguments {
     size_t size;
   };
 
-  // `calls` is the method's `self`, which describes arrays on a GPU.
-  explicit Arguments(nanobind::handle calls);
+  std::vector<uint64_t> key;
+  uint64_t hash = 0;
+  std::vector<Leaf> leaves;
+
   static void import_numpy();
+  // `calls` is the method's `self`, which describes arrays on a GPU.
+  void begin(nanobind::handle calls) {
+    calls_ = calls;
+    key.clear();
+    hash = 0;
+  }
 
   // Each is false for what the key cannot describe. Such a call is left to Python, which also finds any error.
   bool read(PyObject* value);
@@ -40,26 +47,7 @@ class Arguments {
   bool read_tensor(nanobind::handle tensor);
   bool read_on_device(nanobind::handle array);
 
-  const nanobind::handle calls_;
-  char room_[768];  // so that most calls allocate nothing
-  std::pmr::monotonic_buffer_resource memory_{room_, sizeof room_};
-
- public:
-  std::pmr::vector<uint64_t> key{&memory_};
-  std::pmr::vector<Leaf> leaves{&memory_};
-  uint64_t hash = 0;
+  nanobind::handle calls_;
 };
-
-// The name, interned once. It is never freed.
-#define NAME(name)                                                       \
-  ([] {                                                                  \
-    static PyObject* const interned = PyUnicode_InternFromString(#name); \
-    return interned;                                                     \
-  }())
-
-inline nanobind::object owned(PyObject* result) {
-  if (!result) throw nanobind::python_error();
-  return nanobind::steal(result);
-}
 
 }  // namespace aiocoll

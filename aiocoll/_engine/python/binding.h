@@ -38,7 +38,7 @@ Channel::Setup read_channel(nanobind::handle new_channel);
 // Appends an array, a list of arrays, or for None nothing. False if one must be written and cannot be.
 bool append_arrays(Memory& memory, nanobind::handle arrays, bool writable);
 
-// The innermost frame of the user's own code.
-Site call_site();
+// Sets it to the innermost frame of the user's own code.
+void find_site(Site& site);
 
 }  // namespace aiocoll

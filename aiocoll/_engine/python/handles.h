@@ -50,7 +50,8 @@ enum Started : int64_t { kFinished = 0, kFinishedLate = -1 };
 enum Flags { kInPlace = 1, kSnapshot = 2, kHeld = 4 };
 
 // `op` has its arrays. If an id comes back, the caller puts what keeps them alive among the queue's entries.
-inline int64_t start_op(GroupHandle& self, std::unique_ptr<Op> op, const CallHandle& call, int flags, Seconds timeout,
+// Otherwise it still has the op.
+inline int64_t start_op(GroupHandle& self, std::unique_ptr<Op>& op, const CallHandle& call, int flags, Seconds timeout,
                         QueueHandle& queue) {
   constexpr Seconds kLongestTurn = 500e-6;  // for which calls that finish at once may keep the loop from other tasks
   Group& group = *self.group.get();
@@ -65,16 +66,16 @@ inline int64_t start_op(GroupHandle& self, std::unique_ptr<Op> op, const CallHan
   const uint64_t id = op->id = ++last_id;
   op->label = op->call->label;
   op->peer = op->call->peer;
-  op->site = call_site();
+  find_site(op->site);
   op->timeout = timeout;
   op->queue = queue.queue.get();
   // Awaiting a finished future does not yield, so now and then a call must end late, to let other tasks in. A
   // receive does so by an event, since cancelling can still undo that. A probe always does.
   const bool receive = op->call->kind == Call::kReceive;
   op->announced = op->call->kind == Call::kProbe || (receive && op->started - queue.turned > kLongestTurn);
-  const Seconds ended = group.start(std::move(op));
-  if (ended == kNever) return id;
-  return !receive && ended - queue.turned > kLongestTurn ? kFinishedLate : kFinished;
+  op = group.start(std::move(op));
+  if (!op) return id;
+  return !receive && op->ended - queue.turned > kLongestTurn ? kFinishedLate : kFinished;
 }
 
 }  // namespace aiocoll

@@ -4,12 +4,12 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 #include <pthread.h>
-#include <unistd.h>
 
 #include <ranges>
 #include <sstream>
 
 #include "core/device_watch.h"
+#include "python/calling.h"
 #include "python/handles.h"
 
 namespace nb = nanobind;
@@ -56,16 +56,10 @@ nb::object to_python(const Fault* fault) {
                         to_python(fault->statuses));
 }
 
-// An exiting interpreter ends a daemon thread that asks for the GIL, by an unwinding that crashes nanobind's handlers.
-// So the thread stays here until the process is gone.
 auto without_gil(auto wait) {
   PyThreadState* state = PyEval_SaveThread();
   auto result = wait();
-  try {
-    PyEval_RestoreThread(state);
-  } catch (...) {
-    while (true) pause();
-  }
+  into_python(PyEval_RestoreThread, state);
   return result;
 }
 
@@ -138,7 +132,7 @@ int64_t start(GroupHandle& self, const CallHandle& call, nb::handle in, nb::hand
     throw std::invalid_argument("the arrays do not fit the call");
   }
   if (backend) op->backend = backend->queue.get();
-  const int64_t id = start_op(self, std::move(op), call, flags, timeout, queue);
+  const int64_t id = start_op(self, op, call, flags, timeout, queue);
   if (id <= kFinished) return id;
   queue.entries.emplace(id, (backend ? nb::make_tuple(in) : nb::make_tuple(in, out)).release().ptr());
   if (backend) backend->entries.emplace(id, job.release().ptr());

@@ -86,7 +86,7 @@ struct Sources {
   std::vector<std::string> libraries, loops;
   std::unordered_map<Key, Entry, Hash> sites;
 
-  Site site_of(PyFrameObject* frame) {
+  const Site& site_of(PyFrameObject* frame) {
     const nb::object code = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
     const Key key(code.ptr(), PyFrame_GetLasti(frame));
     if (const auto found = sites.find(key); found != sites.end()) return found->second.site;
@@ -101,8 +101,7 @@ struct Sources {
       site.line = PyFrame_GetLineNumber(frame);
     }
     if (sites.size() >= kMostKept) std::exchange(sites, {});
-    sites.emplace(key, Entry{code, site});
-    return site;
+    return sites.emplace(key, Entry{code, site}).first->second.site;
   }
 }& sources = *new Sources;
 
@@ -117,13 +116,13 @@ bool append_arrays(Memory& memory, nb::handle arrays, bool writable) {
   return true;
 }
 
-Site call_site() {
+void find_site(Site& site) {
   nb::object held = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
   while (auto* frame = reinterpret_cast<PyFrameObject*>(held.ptr())) {
-    if (Site site = sources.site_of(frame); site.file) return site;
+    if (site = sources.site_of(frame); site.file) return;
     held = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
   }
-  return {};
+  site = {};
 }
 
 void bind_call(nb::module_& module) {

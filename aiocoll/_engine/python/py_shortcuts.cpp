@@ -75,17 +75,19 @@ class Shortcuts {
   }
 
   nb::object call(const Invocation& call, PyObject* function) {
-    Arguments arguments(call.self());
+    const Loan kit(spare_);
+    Arguments& arguments = kit->arguments;
     Seconds timeout = op_timeout_;
-    const bool plain = read(call, arguments, timeout);
-    if (const auto found = known_.find(arguments.hash); plain && found != known_.end()) {
-      const std::shared_ptr<const Shortcut> shortcut = found->second;  // Python may run, and empty the table
-      if (std::ranges::equal(shortcut->key, arguments.key)) {
-        if (nb::object result = repeat(call, *shortcut, arguments, timeout); result.is_valid()) return result;
-        return run(call, function, {});
+    if (!read(call, arguments, timeout)) return run(call, function, {});
+    if (!kit->shortcut || kit->shortcut->key != arguments.key) {
+      const auto found = known_.find(arguments.hash);
+      if (found == known_.end() || found->second->key != arguments.key) {
+        return run(call, function, lesson_from(call, arguments));
       }
+      kit->shortcut = found->second;
     }
-    return run(call, function, plain ? std::optional(lesson_from(call, arguments)) : std::nullopt);
+    nb::object result = repeat(call, *kit, timeout);
+    return result.is_valid() ? std::move(result) : run(call, function, {});
   }
 
   void learn(nb::object program, nb::list inputs, nb::list outputs, int flags, nb::handle result, nb::handle ignored,
@@ -123,23 +125,42 @@ class Shortcuts {
   static int traverse(PyObject* self, visitproc visit, void* arg) {
     Py_VISIT(Py_TYPE(self));
     if (!nb::inst_ready(self)) return 0;
-    const Waiter& waiter = nb::inst_ptr<Shortcuts>(self)->waiter_;
-    for (const nb::object* each : {&waiter.object, &waiter.loop, &waiter.keywords}) Py_VISIT(each->ptr());
+    if (const auto& kit = nb::inst_ptr<Shortcuts>(self)->spare_) {
+      for (const nb::object* each : {&kit->waiter, &kit->loop, &kit->keywords}) Py_VISIT(each->ptr());
+    }
     return 0;
   }
   static int clear(PyObject* self) {
-    std::exchange(nb::inst_ptr<Shortcuts>(self)->waiter_, {});
+    nb::inst_ptr<Shortcuts>(self)->spare_.reset();
     return 0;
   }
 
  private:
-  struct Waiter {
-    nb::object object, loop, keywords;  // the last makes a future of that loop
+  // What a call needs and the next can use again. It is taken out meanwhile, since Python may make another call.
+  struct Kit {
+    Arguments arguments;
+    std::shared_ptr<const Shortcut> shortcut;
+    std::unique_ptr<Op> op;
+    nb::object waiter, loop, keywords;  // the last makes a future of that loop
     QueueHandle* queue = nullptr;
-    unsigned long thread = 0;
+    std::pair<uint64_t, uint64_t> step;  // in which the loop was last seen to run
+  };
+  class Loan {
+   public:
+    explicit Loan(std::unique_ptr<Kit>& home) : home_(home), kit_(home ? std::move(home) : std::make_unique<Kit>()) {}
+    ~Loan() {
+      kit_->arguments.leaves.clear();
+      home_ = std::move(kit_);
+    }
+    Kit& operator*() const { return *kit_; }
+    Kit* operator->() const { return kit_.get(); }
+
+   private:
+    std::unique_ptr<Kit>&home_, kit_;
   };
 
   bool read(const Invocation& call, Arguments& arguments, Seconds& timeout) const {
+    arguments.begin(call.self());
     arguments.add(reinterpret_cast<uintptr_t>(call.method));
     arguments.add(call.positional);
     try {
@@ -163,11 +184,11 @@ class Shortcuts {
     if (PyFloat_CheckExact(value) && PyFloat_AS_DOUBLE(value) >= 0) return PyFloat_AS_DOUBLE(value);
     if (int seconds; PyLong_CheckExact(value) && nb::try_cast(nb::handle(value), seconds) && seconds >= 0)
       return seconds;
-    return nb::cast<Seconds>(self.attr(NAME(_limit))(nb::handle(value)));
+    return nb::cast<Seconds>(call_method(self, NAME(_limit), nb::handle(value)));
   }
 
   static Lesson lesson_from(const Invocation& call, const Arguments& arguments) {
-    Lesson lesson{PyThread_get_thread_ident(), arguments.hash, {arguments.key.begin(), arguments.key.end()}};
+    Lesson lesson{PyThread_get_thread_ident(), arguments.hash, arguments.key};
     for (size_t i = 1; i < call.size(); ++i) {
       if (!is_timeout(call, i)) lesson.arguments.push_back(call.values[i]);
     }
@@ -178,9 +199,9 @@ class Shortcuts {
   // A call that comes in between, from a signal handler or another thread, only costs this one its lesson.
   nb::object run(const Invocation& call, PyObject* function, std::optional<Lesson> lesson) {
     lesson_ = std::move(lesson);
-    PyObject* result = PyObject_Vectorcall(function, call.values, call.positional, call.names);
+    PyObject* result = into_python(PyObject_Vectorcall, function, call.values, call.positional, call.names);
     lesson_.reset();
-    return owned(result);
+    return result ? nb::steal(result) : throw nb::python_error();
   }
 
   static nb::handle argument(const Invocation& call, int index) {
@@ -190,66 +211,69 @@ class Shortcuts {
   }
 
   // Null if it has started nothing, and the method must say why.
-  nb::object repeat(const Invocation& call, const Shortcut& shortcut, Arguments& arguments, Seconds timeout) {
+  nb::object repeat(const Invocation& call, Kit& kit, Seconds timeout) {
+    const Shortcut& shortcut = *kit.shortcut;
+    Arguments& arguments = kit.arguments;
     nb::object result = shortcut.result >= 0 ? nb::borrow(argument(call, shortcut.result)) : nb::none();
     if (shortcut.call.call->offloaded) {
-      return call.self().attr(NAME(_repeat_offloaded))(shortcut.program, held(arguments, shortcut.inputs, false),
-                                                       held(arguments, shortcut.outputs, false), timeout, result);
+      return call_method(call.self(), NAME(_repeat_offloaded), shortcut.program,
+                         held(arguments, shortcut.inputs, false), held(arguments, shortcut.outputs, false),
+                         nb::float_(timeout), result);
     }
     if (shortcut.result == Shortcut::kNewOutput) {
-      result = owned(PyObject_CallNoArgs(shortcut.make_output.ptr()));
+      result = result_of(PyObject_CallNoArgs, shortcut.make_output.ptr());
       if (!arguments.read_array(result.ptr())) return {};
     }
-    auto op = std::make_unique<Op>();
+    find_waiter(call.self(), kit);
+    std::unique_ptr<Op>& op = kit.op;
+    op ? op->renew() : void(op = std::make_unique<Op>());
     for (size_t index : shortcut.inputs) op->in.append(arguments.leaves[index].data, arguments.leaves[index].size);
     for (size_t index : shortcut.outputs) op->out.append(arguments.leaves[index].data, arguments.leaves[index].size);
-    Waiter waiter = take_waiter(call.self());
     int64_t id;
     try {
-      id = start_op(group_, std::move(op), shortcut.call, shortcut.flags, timeout, *waiter.queue);
+      id = start_op(group_, op, shortcut.call, shortcut.flags, timeout, *kit.queue);
     } catch (const Closed&) {
       return {};
     }
-    if (id == kFinished && (gives_values_ || future_type_.is_valid())) {
-      if (!gives_values_) result = finished_future(waiter, result);
-      waiter_ = std::move(waiter);
-      return result;
-    }
+    if (id == kFinished && gives_values_) return result;
+    if (id == kFinished && kit.loop.is_valid()) return finished_future(kit, result);
     nb::object inputs = nb::none(), outputs = nb::none();
     if (id > kFinished) {
       inputs = held(arguments, shortcut.inputs, true);
       outputs = held(arguments, shortcut.outputs, true);
-      waiter.queue->entries.emplace(id, nb::make_tuple(inputs, outputs).release().ptr());
+      kit.queue->entries.emplace(id, nb::make_tuple(inputs, outputs).release().ptr());
     }
-    if (future_type_.is_valid()) waiter_ = waiter;
-    return call.self().attr(NAME(_started))(id, waiter.object, shortcut.program, inputs, outputs, shortcut.flags,
-                                            result);
+    // A loop's waiter serves every call from that loop. Any other serves until a call has had to wait with it.
+    const nb::object waiter = kit.loop.is_valid() ? kit.waiter : std::exchange(kit.waiter, {});
+    return call_method(call.self(), NAME(_started), nb::int_(id), waiter, shortcut.program, inputs, outputs,
+                       nb::int_(shortcut.flags), result);
   }
 
-  // A loop's waiter serves every call from that loop. Any other serves until a call has to wait with it.
-  Waiter take_waiter(nb::handle self) {
-    Waiter waiter = std::exchange(waiter_, {});
-    const unsigned long thread = PyThread_get_thread_ident();
-    if (waiter.queue && (gives_values_ || (waiter.thread == thread && is_running(waiter.loop)))) return waiter;
-    waiter = {self.attr(NAME(_waiter))()};
-    waiter.queue = nb::cast<QueueHandle*>(waiter.object.attr(NAME(events)));
-    waiter.thread = thread;
-    if (future_type_.is_valid()) {
-      waiter.keywords = nb::dict();
-      waiter.keywords[NAME(loop)] = waiter.loop = waiter.object.attr(NAME(loop));
+  // A loop runs each callback in a context. So it still runs if this thread has neither entered nor left one since.
+  void find_waiter(nb::handle self, Kit& kit) const {
+    const PyThreadState& thread = *PyThreadState_Get();
+    const std::pair step(thread.id, thread.context_ver);
+    if (kit.waiter.is_valid() && (gives_values_ || kit.step == step)) return;
+    const bool same_thread = kit.waiter.is_valid() && kit.step.first == thread.id;
+    if (!same_thread || !kit.loop.is_valid() || call_method(kit.loop, NAME(is_running)).ptr() != Py_True) {
+      kit.waiter.reset();
+      nb::object waiter = call_method(self, NAME(_waiter));
+      kit.queue = nb::cast<QueueHandle*>(waiter.attr(NAME(events)));
+      if (future_type_.is_valid()) {
+        kit.keywords = nb::dict();
+        kit.keywords[NAME(loop)] = kit.loop = waiter.attr(NAME(loop));
+      }
+      kit.waiter = std::move(waiter);
     }
-    return waiter;
+    kit.step = step;
   }
 
-  // Cheaper than asking for the running loop, which makes a system call on Python 3.11.
-  static bool is_running(nb::handle loop) {
-    return owned(PyObject_CallMethodNoArgs(loop.ptr(), NAME(is_running))).ptr() == Py_True;
-  }
-
-  nb::object finished_future(const Waiter& waiter, nb::handle result) const {
-    const nb::object future = owned(PyObject_Call(future_type_.ptr(), no_arguments_.ptr(), waiter.keywords.ptr()));
+  nb::object finished_future(const Kit& kit, nb::handle result) const {
+    auto* type = reinterpret_cast<PyTypeObject*>(future_type_.ptr());
+    nb::object future = result_of(type->tp_new, type, no_arguments_.ptr(), nullptr);
+    if (into_python(type->tp_init, future.ptr(), no_arguments_.ptr(), kit.keywords.ptr()) < 0) throw nb::python_error();
     PyObject* const arguments[] = {future.ptr(), result.ptr()};
-    owned(PyObject_Vectorcall(set_result_.ptr(), arguments, 2, nullptr));
+    result_of(PyObject_Vectorcall, set_result_.ptr(), +arguments, 2, nullptr);
     return future;
   }
 
@@ -257,7 +281,7 @@ class Shortcuts {
   const Seconds op_timeout_;
   std::unordered_map<uint64_t, std::shared_ptr<const Shortcut>> known_;  // by the hash of their keys
   std::optional<Lesson> lesson_;
-  Waiter waiter_;
+  std::unique_ptr<Kit> spare_;
   bool gives_values_ = false;
   nb::object future_type_, set_result_;
   const nb::tuple no_arguments_;
@@ -288,7 +312,7 @@ struct Repeatable {
     const Invocation call{self, values, static_cast<size_t>(PyVectorcall_NARGS(count)), names};
     if (!call.positional) return PyObject_Vectorcall(function, values, count, names);
     try {
-      const nb::object shortcuts = owned(PyObject_GetAttr(values[0], NAME(_shortcuts)));
+      const nb::object shortcuts = attribute(values[0], NAME(_shortcuts));
       return nb::cast<Shortcuts&>(shortcuts).call(call, function).release().ptr();
     } catch (nb::python_error& error) {
       error.restore();
@@ -339,7 +363,7 @@ void bind_shortcuts(nb::module_& module) {
   PyType_Spec spec{
       "aiocoll._engine.native.Repeatable", sizeof(Repeatable), 0,
       Py_TPFLAGS_DEFAULT | Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR, slots};
-  module.attr("Repeatable") = owned(PyType_FromSpec(&spec));
+  module.attr("Repeatable") = result_of(PyType_FromSpec, &spec);
 }
 
 }  // namespace aiocoll
