@@ -5,16 +5,20 @@ import contextlib
 import time
 import warnings
 import weakref
-from collections.abc import Coroutine, Iterable
+from collections.abc import Coroutine, Iterable, Sequence
 from threading import get_ident
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, Self, SupportsIndex, TypeAlias, TypeVar, overload
+
+import numpy as np
+from numpy.typing import NDArray
 
 from .._base.threads import LoopStoppedError, in_daemon_thread
 from .._base.values import DEFAULT, MAX_RANKS, Duration, finite, integer, seconds
 from .._diagnostics.diagnosis import Member, raised
 from .._engine import IN_PLACE, StartFlag
 from .._model import collectives
+from .._model.arrays import empty_shared
 from .._model.spec import Spec
 from .._runtime import new_groups
 from .._runtime.changes import Changes
@@ -32,6 +36,8 @@ from .starter import Timeout
 from .work import LoopWaiter, Work, is_cancelling, resumer, waiter_of_running_loop
 
 T = TypeVar("T")
+_Scalar = TypeVar("_Scalar", bound=np.generic)
+_Shape: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
 _AGREE, _ADMIT = Spec(collectives.AGREE), Spec(collectives.ADMIT)
 
@@ -65,6 +71,18 @@ class Group(AwaitableCalls):
         if waiter.thread != get_ident() or not waiter.loop.is_running():
             waiter = self._loop_waiter = waiter_of_running_loop(self._runtime)
         return waiter
+
+    @overload
+    def empty(self, shape: _Shape, dtype: type[_Scalar] | np.dtype[_Scalar]) -> NDArray[_Scalar]: ...
+    @overload
+    def empty(self, shape: _Shape, dtype: object) -> Any: ...
+    def empty(self, shape: _Shape, dtype: object) -> Any:
+        """As `numpy.empty`, or `torch.empty` for a torch dtype, in memory that the other ranks on this host can map.
+
+        Collectives on it, or on a view of it, then skip the copies between those ranks. It is no collective: other
+        ranks may pass ordinary arrays. It serves any group, and outlives this one.
+        """
+        return empty_shared(shape, dtype)
 
     async def split(self, color: int | str | None, key: int | None = None) -> "Group | None":
         """A new group of the ranks that give the same colour, ordered by key and then by rank; None for no colour.

@@ -95,6 +95,7 @@ class Call:
         dtype: str,
         op: str,
         codec: str,
+        writes_back: bool,
         /,
     ) -> None: ...
 
@@ -103,6 +104,15 @@ class Part:
     """A writable buffer, which frees its pages when it is dropped."""
 
     def __buffer__(self, flags: int, /) -> memoryview: ...
+
+@final
+class SharedPages:
+    """A writable buffer in this process's heap, which the other ranks on its host can map."""
+
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+def shared_pages(size: int, /) -> SharedPages | None:
+    """None if they would be too few to lend, or cannot be had."""
 
 @final
 class Blob:

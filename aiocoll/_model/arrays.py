@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .._engine import shared_pages
 from ..errors import DeviceError
 from .cuda import device_at, import_cupy, on_device
 from .fields import extents_between_gaps
@@ -291,6 +292,21 @@ def empty_like(array: Array, shape: Shape) -> Array:
         with on_device(array.device):
             data = import_cupy().empty(shape, array.data.dtype)
     return Array(data, data, array.dtype, array.device)
+
+
+def empty_shared(shape: Any, dtype: Any) -> Any:
+    """In the process's heap, unless that would gain nothing or has no room."""
+    # The library's own array comes first. It costs nothing until it is touched, and checks both arguments.
+    torch: Any = sys.modules.get("torch")
+    if torch is not None and isinstance(dtype, torch.dtype):
+        tensor_type(dtype)
+        tensor = torch.empty(shape, dtype=dtype, device="cpu")
+        if pages := shared_pages(tensor.nbytes):
+            tensor.set_(torch.frombuffer(pages, dtype=torch.uint8).untyped_storage(), 0, tensor.shape)
+        return tensor
+    _dtype_name(np.dtype(dtype))
+    array = np.empty(shape, dtype)
+    return np.ndarray(array.shape, array.dtype, pages) if (pages := shared_pages(array.nbytes)) else array
 
 
 def maker_of(x: Any) -> Callable[[], Any]:

@@ -8,6 +8,7 @@ A plan is rounds of steps over whole blocks. The engine cuts every step into seg
   order written. A send and its receive must therefore be in the same round, and in the same order on both ranks.
 - Segment i of a step waits for segment i of the other queue's earlier rounds. A reduce also waits, before it writes,
   for a send of its own round that reads one of its inputs, since the input may be the memory it writes.
+- Any other send of the caller's arrays is steady: whatever later writes there must depend on its having been read.
 - With windows, the incoming queue writes in tick t only once the sends of the ticks before t have left.
 
 Links promise little buffering: TCP none, except that a reduce takes in a segment from each of its inputs before it
@@ -83,6 +84,7 @@ class Task(NamedTuple):
     step: Step
     round: int
     needs: int
+    steady: bool = False  # a send that its readers may read where it lies, at any time up to their own step
 
 
 class Schedule(NamedTuple):
@@ -111,11 +113,13 @@ def schedule(plan: Plan, segment: int, lag: int) -> Schedule:
     for number, steps in enumerate(plan):
         last_out, last_in = len(outgoing) - 1, len(incoming) - 1
         sent: dict[Span, int] = {}
+        used = {span for step in steps if isinstance(step, Reduce) for span in spans_of(step)}
         for step in steps:
             if isinstance(step, Send):
                 if step.span.length:  # empty neighbours are equal spans, but share no memory
                     sent[step.span] = len(outgoing)
-                outgoing.append(Task(step, number, last_in))
+                steady = step.span.buffer in (Buffer.IN, Buffer.OUT) and step.span.length > 0 and step.span not in used
+                outgoing.append(Task(step, number, last_in, steady))
         for step in steps:
             spans = spans_of(step)
             if not isinstance(step, Send):

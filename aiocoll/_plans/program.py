@@ -66,6 +66,7 @@ def compile_call(
             stage.dtype,
             op,
             stage.choice.codec,
+            stage.choice.writes_back,
         )
     return Program(call, spec)
 
@@ -107,7 +108,7 @@ def _stages(spec: Spec, rank: int, hosts: Hosts) -> list[_Stage]:
 
 
 def _task(task: Task, stage: _Stage, divisor: int) -> tuple[Any, ...]:
-    """As py_call.cpp reads it: (kind, delay, needs, span, peers sent to, inputs, divisor, merges)."""
+    """As py_call.cpp reads it: (kind, delay, needs, span, peers sent to, inputs, divisor, merges, steady)."""
 
     def in_bytes(span: Span) -> tuple[Buffer, int, int, bool]:
         offset = span.offset if span.buffer in (Buffer.WINDOW, Buffer.BLOB) else span.offset * stage.itemsize
@@ -132,4 +133,5 @@ def _task(task: Task, stage: _Stage, divisor: int) -> tuple[Any, ...]:
         [(-1, in_bytes(source)) if isinstance(source, Span) else (source, span) for source in sources],
         divisor if isinstance(step, Reduce) and step.final else 1,
         step.merges if isinstance(step, Reduce) else (),
+        task.steady,
     )

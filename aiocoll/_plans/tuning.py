@@ -73,6 +73,7 @@ class Choice(NamedTuple):
     name: str
     schedule: Schedule
     codec: str = ""  # of the encoded spans in the schedule
+    writes_back: bool = False  # each rank that is sent a block of the input reduces it, and sends back the result
 
 
 def all_reduce(rank: int, hosts: Hosts, count: int, itemsize: int, codec: str = "") -> Choice:
@@ -83,7 +84,7 @@ def all_reduce(rank: int, hosts: Hosts, count: int, itemsize: int, codec: str = 
         if size * hosts.size <= DIRECT_READS:
             return _choice("direct", direct_all_reduce(rank, hosts, count), hosts, count, itemsize)
         block = -(-count // hosts.size)
-        return _choice("split", split_all_reduce(rank, hosts, count), hosts, block, itemsize)
+        return _choice("split", split_all_reduce(rank, hosts, count), hosts, block, itemsize)._replace(writes_back=True)
     h = len(hosts)
     if size <= max(DOUBLING_ARRAY, RING_BLOCK * h):
         rounds = h.bit_length() - 1 + 2 * (h.bit_count() > 1)

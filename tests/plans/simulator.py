@@ -71,6 +71,7 @@ class Message:
     heard: int
     span: Span
     data: list | None
+    steady: bool
 
 
 @dataclass
@@ -188,7 +189,7 @@ class Simulation:
             while other.done < awaited or (shared and rank.outbox):
                 yield False
             heard = rank.heard[task.needs] if task.needs >= 0 else 1 << me
-            message = Message(set(peers), (task.round, segment, queue.lengths[index]), heard, span, None)
+            message = Message(set(peers), (task.round, segment, queue.lengths[index]), heard, span, None, task.steady)
             for peer in peers:
                 self.wake(self.incoming[peer])
             if shared:
@@ -256,6 +257,8 @@ class Simulation:
         if label[1] == 0:
             self.ranks[me].heard[-1] |= message.heard
         message.readers.remove(me)
+        if message.steady and message.data is not None:  # the engine may have lent it
+            assert self.read(peer, message.span, label[1]) == message.data, f"rank {peer} wrote over a steady send"
         if message.data is None:
             message.data = self.read(peer, message.span, label[1])
             sender.transmitted += len(message.data)

@@ -65,6 +65,8 @@ class Fd {
   int fd_;
 };
 
+inline size_t round_up_to_page(size_t size) { return (size + getpagesize() - 1) / getpagesize() * getpagesize(); }
+
 inline void advise_whole_pages(char* data, size_t size, int advice) {
   const uintptr_t page = getpagesize(), address = reinterpret_cast<uintptr_t>(data);
   const uintptr_t start = (address + page - 1) / page * page, end = (address + size) / page * page;

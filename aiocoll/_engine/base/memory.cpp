@@ -80,6 +80,14 @@ char* Memory::direct(size_t offset, size_t size) const {
                                                                          : nullptr;
 }
 
+bool Memory::owns_pages(size_t offset, size_t size) const {
+  const auto start = reinterpret_cast<uintptr_t>(direct(offset, size));
+  if (!start) return false;
+  const Piece& piece = *find(offset);
+  const auto array = reinterpret_cast<uintptr_t>(piece.data);
+  return start >= round_up_to_page(array) && round_up_to_page(start + size) <= array + piece.size;
+}
+
 size_t Memory::rest_of_array(size_t offset) const {
   const Piece& piece = *find(offset);
   return piece.start + piece.size - offset;

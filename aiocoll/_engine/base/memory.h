@@ -37,6 +37,8 @@ class Memory {
   bool plain(const Memory& other) const;
   // The bytes' address if they lie side by side, else null.
   char* direct(size_t offset, size_t size) const;
+  // Whether they lie side by side, in pages that hold nothing but their array.
+  bool owns_pages(size_t offset, size_t size) const;
   // How many bytes, from this one on, belong to the same array.
   size_t rest_of_array(size_t offset) const;
   void read(size_t offset, size_t size, char* to, bool streaming = false) const;

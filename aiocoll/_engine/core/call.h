@@ -34,7 +34,8 @@ struct Task {
   std::vector<Input> inputs;
   size_t divisor;
   Merges merges;
-  bool steady = false;  // a send of what nothing writes during the call, to a peer that only copies it
+  bool steady;             // a send of what is not written until its readers have read it
+  bool fetchable = false;  // see Terms
 };
 
 // One schedule. A list of mixed dtypes is reduced in one stage for each.
@@ -44,6 +45,9 @@ struct Stage {
   Kernel kernel;
   // If any span is encoded: how it is, and how the arrays hold their floats. The kernel is then that of float32.
   const Codec *codec, *array_codec;
+  // Each send of the input is reduced by its reader, who sends the result back for the same place in the output. So
+  // the reader may write it there itself.
+  bool writes_back;
 
   const Codec& codec_of(bool encoded) const { return *(encoded ? codec : array_codec); }
   size_t encoded_size(size_t size) const { return codec ? codec->size(size / array_codec->size(1)) : size; }

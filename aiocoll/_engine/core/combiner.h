@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstring>
 
 #include "base/memory.h"
 #include "core/call.h"
@@ -14,7 +15,8 @@ class Combiner {
     Region region;
     bool encoded;
   };
-  std::vector<Operand> inputs;  // the task's, which the caller fills in
+  std::vector<Operand> inputs;     // the task's, which the caller fills in
+  std::vector<char*> write_backs;  // likewise: more places for the result, if nothing is encoded
 
   // `size` is what the segment takes in the array.
   void run(const Stage& stage, const Task& task, const Region& result, size_t size) {
@@ -26,18 +28,21 @@ class Combiner {
   void free_memory() { *this = {}; }
 
  private:
-  static constexpr size_t kPart = 8 << 10;  // stays in the nearest cache, and is whole elements and whole blocks
+  static constexpr size_t kPart = 8 << 10;         // stays in the nearest cache, and is whole elements and whole blocks
+  static constexpr size_t kWrittenBack = 2 << 10;  // so little at a time that the reads of the next go on meanwhile
 
   // An array at a time, so that those of a list are reduced where they lie. Small or strided ones go through staging.
   void run_plain(const Stage& stage, const Task& task, const Region& whole) {
     for (size_t at = 0, size; at < whole.size; at += size) {
       size = task.merges.empty() ? whole.size - at : std::min(kPart, whole.size - at);
+      if (!write_backs.empty()) size = std::min(kWrittenBack, size);
       if (!whole.data) size = std::min(size, std::max(kPart, whole.memory->rest_of_array(whole.offset + at)));
       for (size_t i = 0; i < inputs.size(); ++i) pointers_[i] = inputs[i].region.part(at, size).gathered(staging_[i]);
       const Region into = whole.part(at, size);
       char* result = into.data ? into.data : stored_.at_least(size);
       fold(stage, task, result, size);
       into.write(result);
+      for (char* place : write_backs) std::memcpy(place + at, result, size);
     }
   }
 

@@ -11,6 +11,8 @@ constexpr size_t kReadWithHeader = 16 << 10;
 constexpr size_t kSnapshotStep = 256 << 10;
 constexpr size_t kScratchKept = 4 << 20;
 
+enum Form : uint32_t { kPlain, kEncoded, kWrittenBack };
+
 void Runner::begin(Op& op) {
   op_ = &op;
   snapshot_taken_ = 0;
@@ -109,7 +111,9 @@ const Header* Runner::expect(int peer, const Span& span, size_t segment, bool re
     throw Mismatch{std::min(header->id, op_->seq)};
   }
   if (span.whole && !op_->blobs.contains(span.offset)) op_->add_blob(span.offset, header->total);
-  const bool encoded = header->kind;
+  const bool encoded = header->kind == kEncoded;
+  if (header->kind > (stage_->writes_back && !reducing ? kWrittenBack : kEncoded))
+    throw ProtocolError("a segment has no known form");
   if (reducing ? encoded && !stage_->codec : encoded != span.encoded)
     throw ProtocolError("a segment is in the wrong codec");
   const size_t plain = std::min(stage_->segment, size_of(span) - at);
@@ -138,11 +142,18 @@ bool Runner::send() {
   const Task& task = outgoing_.task();
   if (!links_.opened(task.peers[0])) open_links();
   const Region from = region(task.span, outgoing_.segment());
-  const Header header{op_->seq, op_->label->signature, size_of(task.span), static_cast<uint32_t>(from.size),
-                      task.span.encoded};
-  if (links_.send(task.peers, header, from, task.steady)) return true;
-  waits_.push_back({task.peers[0], true});
-  return false;
+  Terms terms{task.steady, task.fetchable};
+  const bool result = stage_->writes_back && task.span.buffer == Buffer::kOut;
+  if (stage_->writes_back && !result)
+    terms.write_back = Region::of(op_->out, task.span.offset + outgoing_.segment() * stage_->segment, from.size);
+  const Form form = result && written_back_.front() ? kWrittenBack : task.span.encoded ? kEncoded : kPlain;
+  const Header header{op_->seq, op_->label->signature, size_of(task.span), static_cast<uint32_t>(from.size), form};
+  if (!links_.send(task.peers, header, form == kWrittenBack ? Region{} : from, terms)) {
+    waits_.push_back({task.peers[0], true});
+    return false;
+  }
+  if (result) written_back_.pop_front();
+  return true;
 }
 
 bool Runner::receive() {
@@ -150,7 +161,9 @@ bool Runner::receive() {
   const Task& task = incoming_.task();
   const int peer = task.inputs[0].peer;
   const size_t segment = incoming_.segment();
-  if (expect(peer, task.span, segment, false) && links_.receive(peer, region(task.span, segment))) return true;
+  const Header* header = expect(peer, task.span, segment, false);
+  if (header && header->kind == kWrittenBack) return links_.release(peer), true;
+  if (header && links_.receive(peer, region(task.span, segment))) return true;
   waits_.push_back({peer, false});
   return false;
 }
@@ -164,7 +177,7 @@ bool Runner::reduce() {
     if (peer < 0) {
       combiner_.inputs.push_back({region(span, segment), span.encoded});
     } else if (const char* payload = header ? links_.payload(peer) : nullptr) {
-      combiner_.inputs.push_back({{const_cast<char*>(payload), header->size}, header->kind != 0});
+      combiner_.inputs.push_back({{const_cast<char*>(payload), header->size}, header->kind == kEncoded});
     } else {
       waits_.push_back({peer, false});
     }
@@ -172,11 +185,26 @@ bool Runner::reduce() {
   if (combiner_.inputs.size() < task.inputs.size() || !may_write()) return false;
   const StandardFloatMode mode;
   const size_t size = std::min(stage_->segment, task.span.size - segment * stage_->segment);
+  find_write_backs(task);
   combiner_.run(*stage_, task, region(task.span, segment), size);
-  for (const Task::Input& input : task.inputs) {
-    if (input.peer >= 0) links_.release(input.peer);
+  for (const auto& [peer, span] : task.inputs) {
+    if (peer >= 0 && !links_.intact(peer)) return false;
   }
+  for (const auto& [peer, span] : task.inputs) {
+    if (peer >= 0) links_.release(peer);
+  }
+  if (stage_->writes_back) written_back_.push_back(!combiner_.write_backs.empty());
   return true;
+}
+
+// To all the peers or to none, since one message then serves them all.
+void Runner::find_write_backs(const Task& task) {
+  std::vector<char*>& places = combiner_.write_backs;
+  places.clear();
+  if (!stage_->writes_back) return;
+  for (const auto& [peer, span] : task.inputs) {
+    if (peer >= 0 && !places.emplace_back(links_.write_back(peer))) return places.clear();
+  }
 }
 
 bool Runner::copy() {

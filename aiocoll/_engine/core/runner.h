@@ -47,6 +47,7 @@ class Runner {
   bool send();
   bool receive();
   bool reduce();
+  void find_write_backs(const Task& task);
   bool copy();
 
   Links& links_;
@@ -55,6 +56,7 @@ class Runner {
   Cursor outgoing_{}, incoming_{};
   std::vector<Wait> waits_;
   Combiner combiner_;
+  std::deque<bool> written_back_;  // for each segment that has been reduced, and has yet to be sent back
   Bytes scratch_, snapshot_, staging_;
   size_t snapshot_taken_ = 0;
 };

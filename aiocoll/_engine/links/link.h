@@ -38,6 +38,13 @@ struct Introduction {
   Socket socket;
 };
 
+// What a link may do with a segment rather than copy it. All of it holds until loans_returned() or recall_loans().
+struct Terms {
+  bool steady = false;     // it stays as it is until the peer has read it, so it may be lent
+  bool fetchable = false;  // steady, and worth a system call of the peer's, which will receive() it
+  Region write_back;       // where the peer may put what it reduces it to
+};
+
 // Carries messages to and from one peer, in order. It costs next to nothing until one of the two opens it.
 class Link {
  public:
@@ -46,15 +53,17 @@ class Link {
   virtual void open() = 0;
   virtual void attach(Introduction) = 0;
 
-  // A `steady` region stays as it is until loans_returned() or recall_loans(), and the peer will receive() it rather
-  // than view its payload(). So a link may lend it, and not copy it.
-  virtual bool send(const Header& header, const Region& region, bool steady) = 0;
+  virtual bool send(const Header& header, const Region& region, const Terms& terms) = 0;
   // The next message's header, if it has come. `ahead` bytes of its payload, which it must have, may be read with it.
   virtual const Header* peek(size_t ahead) = 0;
   // After peek(), one of these two, and then release().
   virtual const char* payload() = 0;
   virtual bool receive(const Region& region) = 0;
   virtual void release() = 0;
+  // After payload(): the sender's `write_back`, which may be written until release(), or else null.
+  virtual char* write_back() { return nullptr; }
+  // Whether the payload, which has just been read, was the sender's all that time. If not, its call can only fail.
+  virtual bool intact() { return true; }
 
   // Whether nothing more will ever move.
   virtual bool failed() const = 0;
@@ -86,7 +95,7 @@ class Transport {
   const Signals& signals() const { return activity_->signals; }
 
   // Plans ask for this only among ranks that share memory.
-  virtual bool multicast(std::span<const int>, const Header&, const Region&) {
+  virtual bool multicast(std::span<const int>, const Header&, const Region&, const Terms&) {
     throw std::logic_error("a plan publishes to a rank on another host");
   }
   // Adds the peers that can end a wait.

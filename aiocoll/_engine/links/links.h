@@ -39,19 +39,21 @@ class Links {
 
   void attach(int peer, Introduction introduction) { routes_[peer].link->attach(std::move(introduction)); }
 
-  bool send(std::span<const int> peers, const Header& header, const Region& region, bool steady = false) {
+  bool send(std::span<const int> peers, const Header& header, const Region& region, const Terms& terms = {}) {
     open(peers[0]);
     const auto& [link, transport, traffic, _] = routes_[peers[0]];
-    if (!(peers.size() == 1 ? link->send(header, region, steady) : transport->multicast(peers, header, region))) {
+    if (!(peers.size() == 1 ? link->send(header, region, terms) : transport->multicast(peers, header, region, terms))) {
       return false;
     }
     ++activity_.progress;
-    traffic->sent += region.size;
+    traffic->sent += header.size;
     return true;
   }
 
   const Header* peek(int peer, size_t ahead) { return routes_[peer].link->peek(ahead); }
   const char* payload(int peer) { return routes_[peer].link->payload(); }
+  char* write_back(int peer) { return routes_[peer].link->write_back(); }
+  bool intact(int peer) { return routes_[peer].link->intact(); }
 
   bool receive(int peer, const Region& region) {
     if (!routes_[peer].link->receive(region)) return false;

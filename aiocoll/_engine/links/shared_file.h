@@ -1,32 +1,38 @@
 // The layout of the file in which a rank publishes to the others on its host. shm_link.h says how it is used.
 #pragma once
 
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <sys/syscall.h>
-
 #include <atomic>
 
+#include "base/memory_file.h"
 #include "links/link.h"
 
 namespace aiocoll {
 
 constexpr size_t kOutboxBytes[kPurposes] = {1 << 20, 512 << 10};
 constexpr uint32_t kCells = 128;
-constexpr uint32_t kLent = UINT32_MAX;
+constexpr uint32_t kLent = UINT32_MAX, kInHeap = kLent - 1;
+constexpr uint64_t kNowhere = UINT64_MAX;
 constexpr size_t kSmallestLoan = 32 << 10, kLargestLoan = 256 << 10;
 
 struct alignas(64) Cell {
   std::atomic<uint32_t> stamp;  // the message's number, counted from 1; written last
-  uint32_t offset;              // in the outboxes, or kLent
+  uint32_t offset;              // in the outboxes, or kLent, or kInHeap
   Header header;
-  char small[16];  // a payload this small shares the cell's cache line, as does a loan's address
+  struct Places {
+    uint64_t loan;        // an address in the sender if kLent, and an offset if kInHeap
+    uint64_t write_back;  // an offset in the sender's heap, or kNowhere
+  };
+  union {
+    char small[sizeof(Places)];  // a payload this small shares the cell's cache line
+    Places places;
+  };
 };
 
 struct CellQueue {
   alignas(128) std::atomic<uint32_t> used;
+  std::atomic<uint32_t> writing;           // the cell, counted from 1, for which the reader is writing back; or 0
   alignas(128) std::atomic<bool> borrows;  // set by a reader that can fetch
+  std::atomic<bool> maps;                  // set by one that has the owner's heap
   std::atomic<uint32_t> refused, spared;   // stamps: of a loan that it could not fetch, and of one copied instead
   int32_t reader;                          // its rank
   alignas(128) Cell cells[kCells];
@@ -46,28 +52,17 @@ struct alignas(128) Notice {
 // the start, and the owner reserves the rest before it first writes there.
 class SharedFile {
  public:
-  // With no name. Not left to Python, which lacks the call if it was built against an old glibc.
   static Fd create(Purpose purpose, size_t slots) {
-    constexpr unsigned kCloseOnExec = 1;  // glibc names this flag, and wraps the call, only from 2.27
-    Fd file(checked(syscall(SYS_memfd_create, "aiocoll", kCloseOnExec), "cannot create shared memory"));
-    checked(fchmod(file.get(), 0600), "fchmod");
+    Fd file = nameless_file("aiocoll");
     const size_t start = notice_at(purpose, slots);
-    do {
-      errno = posix_fallocate(file.get(), start, size_for(purpose, slots) - start);
-    } while (errno == EINTR);
-    checked(-errno, "cannot reserve shared memory");
+    checked(-(errno = make_pages(file, start, size_for(purpose, slots) - start)), "cannot reserve shared memory");
     return file;
   }
 
   SharedFile(const Fd& file, Purpose purpose, size_t slots)
       : notice_at_(notice_at(purpose, slots)), size_(size_for(purpose, slots)) {
-    struct stat status;
-    checked(fstat(file.get(), &status), "fstat");
-    if (static_cast<size_t>(status.st_size) < size_) throw ProtocolError("a shared file is too small");
-    void* base = mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
-    checked(base == MAP_FAILED ? -1 : 0, "cannot map shared memory");
-    base_ = static_cast<char*>(base);
-    madvise(base_, size_, MADV_DONTFORK);
+    if (size_of(file) < size_) throw ProtocolError("a shared file is too small");
+    base_ = map_shared(file, size_);
   }
 
   SharedFile(const SharedFile&) = delete;
@@ -78,7 +73,7 @@ class SharedFile {
   void reserve(size_t& reserved, const char* end) {
     constexpr int kPopulateWrite = 23;
     if (end <= base_ + reserved) return;
-    const size_t page = getpagesize(), wanted = (end - base_ + page - 1) / page * page;
+    const size_t wanted = round_up_to_page(end - base_);
     if (madvise(base_ + reserved, wanted - reserved, kPopulateWrite) && errno != EINVAL) throw std::bad_alloc();
     reserved = wanted;
   }

@@ -8,9 +8,12 @@
 #include <optional>
 
 #include "kernels/kernels.h"
+#include "links/heap.h"
 
 namespace aiocoll {
 namespace {
+
+constexpr uint8_t kHeapStrand = 1;
 
 bool fetch(pid_t pid, uintptr_t from, char* to, size_t size) {
   const iovec local{to, size}, remote{reinterpret_cast<void*>(from), size};
@@ -24,7 +27,7 @@ class ShmLink final : public Link {
 
   void open() override;
   void attach(Introduction introduction) override;
-  bool send(const Header& header, const Region& region, bool steady) override;
+  bool send(const Header& header, const Region& region, const Terms& terms) override;
 
   // Stamps, counts and sleep flags are sequentially consistent: a sleeper either sees the news or is seen to sleep.
   const Header* peek(size_t) override {
@@ -36,6 +39,11 @@ class ShmLink final : public Link {
   const char* payload() override {
     const Cell& cell = incoming_->cells[read_ % kCells];
     if (cell.header.size <= sizeof cell.small) return cell.small;
+    if (cell.offset == kInHeap) {
+      if (notice_->recalled.load()) return nullptr;
+      if (cell.places.write_back != kNowhere) in_heap(cell.places.write_back, cell);  // now, since that may move it
+      return in_heap(cell.places.loan, cell);
+    }
     if (size_t{cell.offset} + cell.header.size > file_->outboxes().size())
       throw ProtocolError("a cell points outside its outbox");
     return file_->outboxes().data() + cell.offset;
@@ -43,6 +51,11 @@ class ShmLink final : public Link {
 
   bool receive(const Region& region) override {
     const Cell& cell = incoming_->cells[read_ % kCells];
+    if (cell.offset == kInHeap) {
+      const char* lent = payload();
+      if (lent) region.write(lent);
+      return intact();
+    }
     if (cell.offset != kLent) {
       if (region.size >= kSmallestLoan && !std::exchange(tried_fetching_, true)) {
         uintptr_t address = notice_->address.load(), found = 0;
@@ -61,12 +74,10 @@ class ShmLink final : public Link {
       region.write(file_->spare());
       return true;
     }
-    uintptr_t address;
-    std::memcpy(&address, cell.small, sizeof address);
     char* to = region.data ? region.data : staging_.at_least(region.size);
     // The sender recalls before its caller may touch the array, so bytes fetched before that are the right ones. The
     // fence keeps the fetch before the check: outside x86, even a sequentially consistent load may overtake plain ones.
-    const bool fetched = fetch(pid_, address, to, region.size);
+    const bool fetched = fetch(pid_, cell.places.loan, to, region.size);
     std::atomic_thread_fence(std::memory_order_acquire);
     if (!fetched || notice_->recalled.load()) {
       incoming_->borrows = false;
@@ -76,7 +87,23 @@ class ShmLink final : public Link {
     return true;
   }
 
+  char* write_back() override {
+    const Cell& cell = incoming_->cells[read_ % kCells];
+    if (cell.header.size <= sizeof cell.small || cell.places.write_back == kNowhere) return nullptr;
+    char* place = in_heap(cell.places.write_back, cell);
+    incoming_->writing.store(read_ % kCells + 1);
+    return notice_->recalled.load() ? nullptr : place;
+  }
+
+  // The fence is for the same reason as that after a fetch.
+  bool intact() override {
+    if (incoming_->cells[read_ % kCells].offset != kInHeap) return true;
+    std::atomic_thread_fence(std::memory_order_acquire);
+    return !notice_->recalled.load();
+  }
+
   void release() override {
+    incoming_->writing.store(0, std::memory_order_release);
     incoming_->used.store(++read_);
     wake_if_asleep();
   }
@@ -90,6 +117,17 @@ class ShmLink final : public Link {
   friend class ShmTransport;
   void wake_if_asleep() {
     if (!notice_ || (notice_->asleep.load() && notice_->asleep.exchange(0))) transport_.signals().wake(rank_);
+  }
+
+  char* in_heap(uint64_t offset, const Cell& cell) {
+    if (!heap_) throw ProtocolError("a cell points into a heap that has not come");
+    return heap_->at(offset, cell.header.size);
+  }
+
+  // Whether the peer has this process's heap. The first time of asking sends it.
+  bool maps_heap() {
+    if (!std::exchange(sent_heap_, true)) transport_.signals().introduce(rank_, kHeapStrand, Heap::get().file());
+    return outgoing_->maps.load();
   }
 
   bool has_unread() { return !has_used(written_); }
@@ -106,11 +144,13 @@ class ShmLink final : public Link {
   CellQueue* incoming_ = nullptr;
   Notice* notice_ = nullptr;
   CellQueue* outgoing_ = nullptr;  // in this rank's, once that is made
+  std::optional<PeerHeap> heap_;
+  std::vector<Region> write_backs_;  // by cell, once any has been offered
   const pid_t pid_;
   Bytes staging_;
   int64_t written_ = 0, known_used_ = 0;  // wider than stamps, since a lease can outlive 2^32 small messages
   uint32_t read_ = 0;
-  bool forgotten_ = false, tried_fetching_ = false;
+  bool forgotten_ = false, tried_fetching_ = false, sent_heap_ = false;
 };
 
 // Hands out each of this rank's outboxes in order, and takes it back as readers finish.
@@ -145,12 +185,13 @@ class ShmTransport final : public Transport {
     if (link.incoming_->reader != rank_) throw ProtocolError("the ranks differ on who shares memory");
   }
 
-  bool publish(std::span<ShmLink* const> readers, const Header& header, const Region& region, bool lend) {
+  bool publish(std::span<ShmLink* const> readers, const Header& header, const Region& region, const Terms& terms) {
     for (ShmLink* reader : readers) {
       if (!reader->has_used(reader->written_ + 1 - kCells)) return false;
     }
     const bool small = region.size <= sizeof Cell::small;
-    Outbox* outbox = small || lend ? nullptr : &outbox_for(*readers[0]);
+    const auto [loan, places] = arrange(readers, region, terms);
+    Outbox* outbox = small || loan ? nullptr : &outbox_for(*readers[0]);
     uint64_t start = 0;
     if (outbox) {
       auto& [base, reserved, head, leases] = *outbox;
@@ -167,27 +208,26 @@ class ShmTransport final : public Transport {
     }
     for (ShmLink* reader : readers) {
       Cell& cell = reader->outgoing_->cells[reader->written_++ % kCells];
-      cell.offset = outbox ? outbox->base + start % capacity_ : lend ? kLent : 0;
+      cell.offset = outbox ? outbox->base + start % capacity_ : loan;
       cell.header = header;
-      if (lend) {
-        std::memcpy(cell.small, &region.data, sizeof region.data);
-      } else if (small) {
-        region.read(cell.small);
-      } else {
-        outbox->leases.push_back({start, reader, reader->written_});
+      small ? region.read(cell.small) : void(cell.places = places);
+      if (outbox) outbox->leases.push_back({start, reader, reader->written_});
+      if (places.write_back != kNowhere) {
+        reader->write_backs_.resize(kCells);
+        reader->write_backs_[(reader->written_ - 1) % kCells] = terms.write_back;
       }
       cell.stamp.store(reader->written_);
+      if (loan && std::ranges::find(borrowers_, reader) == borrowers_.end()) borrowers_.push_back(reader);
     }
-    if (lend && std::ranges::find(borrowers_, readers[0]) == borrowers_.end()) borrowers_.push_back(readers[0]);
     for (ShmLink* reader : readers) reader->wake_if_asleep();
     return true;
   }
 
   // One copy into the outbox serves them all.
-  bool multicast(std::span<const int> peers, const Header& header, const Region& region) override {
+  bool multicast(std::span<const int> peers, const Header& header, const Region& region, const Terms& terms) override {
     readers_.clear();
     for (int peer : peers) readers_.push_back(static_cast<ShmLink*>(links_.at(peer).get()));
-    return publish(readers_, header, region, false);
+    return publish(readers_, header, region, terms);
   }
 
   // The collectives' full outbox is the doing of any reader that is behind.
@@ -214,10 +254,16 @@ class ShmTransport final : public Transport {
   }
 
   void recall_loans() override {
-    if (borrowers_.empty()) return;
+    if (!file_) return;
     file_->notice().recalled = true;
     // Pairs with the fence in ShmLink::receive: whoever sees a later write to a lent array also sees the recall.
     std::atomic_thread_fence(std::memory_order_release);
+    for (const auto& [peer, link] : links_) {
+      ShmLink& reader = static_cast<ShmLink&>(*link);
+      const std::vector<Region> offered = std::exchange(reader.write_backs_, {});
+      const uint32_t cell = reader.outgoing_->writing.load() - 1;
+      if (cell < offered.size()) Heap::get().withdraw(offered[cell].data, offered[cell].size);
+    }
   }
 
  private:
@@ -231,6 +277,26 @@ class ShmTransport final : public Transport {
     uint64_t head = 0;
     std::deque<Lease> leases;
   };
+
+  // How the segment is lent, or 0 if it is not, and the places for its cells.
+  static std::pair<uint32_t, Cell::Places> arrange(std::span<ShmLink* const> readers, const Region& region,
+                                                   const Terms& terms) {
+    if (region.size < kSmallestLoan) return {0, {0, kNowhere}};
+    const auto mapped = [&](const char* data) {
+      const std::optional<uint64_t> offset = Heap::get().find(data, region.size);
+      const auto ready = [](ShmLink* reader) { return reader->maps_heap(); };
+      return offset && std::ranges::count_if(readers, ready) == std::ssize(readers) ? *offset : kNowhere;
+    };
+    // Pages are withdrawn whole, and must take nothing else along.
+    const Region& back = terms.write_back;
+    const uint64_t write_back =
+        back.data && back.memory->owns_pages(back.offset, back.size) ? mapped(back.data) : kNowhere;
+    const uint64_t offset = terms.steady && region.data ? mapped(region.data) : kNowhere;
+    if (offset != kNowhere) return {kInHeap, {offset, write_back}};
+    const bool fetched = terms.fetchable && region.data && region.size <= kLargestLoan && readers.size() == 1 &&
+                         readers[0]->outgoing_->borrows.load();
+    return {fetched ? kLent : 0, {reinterpret_cast<uintptr_t>(region.data), write_back}};
+  }
 
   // Collectives share one. Mail takes one for each reader that is behind, so that a frozen reader holds up no other.
   Outbox& outbox_for(ShmLink& reader) {
@@ -270,11 +336,9 @@ class ShmTransport final : public Transport {
     if (stamp == reader.outgoing_->spared.load()) return;
     if (spare_lease_.reader && !spare_lease_.reader->has_used(spare_lease_.count)) return;
     const Cell& cell = reader.outgoing_->cells[(stamp - 1) % kCells];
-    const char* lent;
-    std::memcpy(&lent, cell.small, sizeof lent);
     spare_reserved_ = std::max(spare_reserved_, file_->outboxes().size());
     file_->reserve(spare_reserved_, file_->spare() + kLargestLoan);
-    copy_bytes(file_->spare(), lent, cell.header.size);
+    copy_bytes(file_->spare(), reinterpret_cast<char*>(cell.places.loan), cell.header.size);
     spare_lease_ = {0, &reader, reader.written_ - (static_cast<uint32_t>(reader.written_) - stamp)};
     reader.outgoing_->spared = stamp;
     note_progress(cell.header.size);
@@ -298,13 +362,15 @@ class ShmTransport final : public Transport {
 
 void ShmLink::open() { static_cast<ShmTransport&>(transport_).open(); }
 void ShmLink::attach(Introduction introduction) {
-  static_cast<ShmTransport&>(transport_).attach(*this, introduction.file);
+  if (introduction.strand != kHeapStrand)
+    return static_cast<ShmTransport&>(transport_).attach(*this, introduction.file);
+  if (!introduction.file || !incoming_ || heap_) throw ProtocolError("a heap is missing, or came out of turn");
+  heap_.emplace(std::move(introduction.file));
+  incoming_->maps = true;
 }
 
-bool ShmLink::send(const Header& header, const Region& region, bool steady) {
-  const bool lend =
-      steady && region.data && region.size >= kSmallestLoan && region.size <= kLargestLoan && outgoing_->borrows.load();
-  return static_cast<ShmTransport&>(transport_).publish(std::array{this}, header, region, lend);
+bool ShmLink::send(const Header& header, const Region& region, const Terms& terms) {
+  return static_cast<ShmTransport&>(transport_).publish(std::array{this}, header, region, terms);
 }
 
 }  // namespace

@@ -6,6 +6,11 @@
 // fetches it with one copy rather than two. That needs the kernel's permission, so each reader tries it out first.
 // If a fetch is refused all the same, the sender copies that segment to a spare place, and lends to that reader no
 // more.
+//
+// A segment in the sender's heap (heap.h) is lent by its offset, and read where it lies, once the reader has been given
+// that file. A cell can also name a place in the heap for the reader to write its reduction back to. The reader says
+// that it is writing and then looks for a recall, and a rank whose group breaks recalls and then looks for writers. So
+// either nothing is written, or the owner knows which pages to withdraw from under the writer.
 #pragma once
 
 #include "links/shared_file.h"

@@ -67,7 +67,7 @@ class TcpLink final : public Link {
     if (!name.empty()) setsockopt(given.socket.fd(), IPPROTO_TCP, TCP_CONGESTION, name.data(), name.size());
   }
 
-  bool send(const Header& plain, const Region& region, bool) override {
+  bool send(const Header& plain, const Region& region, const Terms&) override {
     if (!next_out_) next_out_ = plain.total < kSmallestSpread ? out_ : next_strand();
     Socket& socket = strands_[out_].socket;
     if (!socket.open()) return false;

@@ -24,6 +24,7 @@ struct TlsKeyHandle {
 
 void bind_blob(nanobind::module_& module);
 void bind_call(nanobind::module_& module);
+void bind_heap(nanobind::module_& module);
 void bind_links(nanobind::module_& module);
 void bind_shortcuts(nanobind::module_& module);
 

@@ -1,4 +1,4 @@
-// Calls from the binding into Python.
+// Calls from the binding into Python, and waits without it.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -23,7 +23,14 @@ auto into_python(auto function, auto... arguments) {
   }
 }
 
-// The same for one that gives a new reference, or raises.
+auto without_gil(auto wait) {
+  PyThreadState* state = PyEval_SaveThread();
+  auto result = wait();
+  into_python(PyEval_RestoreThread, state);
+  return result;
+}
+
+// As into_python(), for one that gives a new reference, or raises.
 nanobind::object result_of(auto function, auto... arguments) {
   PyObject* result = into_python(function, arguments...);
   if (!result) throw nanobind::python_error();

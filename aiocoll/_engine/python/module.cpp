@@ -56,13 +56,6 @@ nb::object to_python(const Fault* fault) {
                         to_python(fault->statuses));
 }
 
-auto without_gil(auto wait) {
-  PyThreadState* state = PyEval_SaveThread();
-  auto result = wait();
-  into_python(PyEval_RestoreThread, state);
-  return result;
-}
-
 bool wait_for_events(QueueHandle& self, Seconds time) {
   EventQueue& queue = *self.queue.get();
   return without_gil([&] { return queue.wait(time); });
@@ -231,6 +224,7 @@ NB_MODULE(native, module) {
   });
   bind_blob(module);
   bind_call(module);
+  bind_heap(module);
   bind_links(module);
   bind_shortcuts(module);
   module.attr("QUIET_SHARE") = kQuietShare;

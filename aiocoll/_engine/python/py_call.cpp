@@ -19,7 +19,7 @@ namespace {
 // The tuples that program.py builds. Sizes are in bytes, and a negative one stands for a whole buffer.
 using SpanTuple = std::tuple<Buffer, size_t, int64_t, bool>;
 using TaskTuple = std::tuple<Task::Kind, size_t, int, SpanTuple, std::vector<int>,
-                             std::vector<std::tuple<int, SpanTuple>>, size_t, Task::Merges>;
+                             std::vector<std::tuple<int, SpanTuple>>, size_t, Task::Merges, bool>;
 
 Span read_span(Call& call, const SpanTuple& tuple) {
   const auto [buffer, offset, size, encoded] = tuple;
@@ -31,8 +31,9 @@ Span read_span(Call& call, const SpanTuple& tuple) {
 
 std::vector<Task> read_tasks(Call& call, const std::vector<TaskTuple>& tuples) {
   std::vector<Task> tasks;
-  for (const auto& [kind, delay, needs, span, peers, inputs, divisor, merges] : tuples) {
-    Task& task = tasks.emplace_back(Task{kind, delay, needs, read_span(call, span), peers, {}, divisor, merges});
+  for (const auto& [kind, delay, needs, span, peers, inputs, divisor, merges, steady] : tuples) {
+    Task& task =
+        tasks.emplace_back(Task{kind, delay, needs, read_span(call, span), peers, {}, divisor, merges, steady});
     for (const auto& [peer, source] : inputs) task.inputs.push_back({peer, read_span(call, source)});
   }
   return tasks;
@@ -139,16 +140,17 @@ void bind_call(nb::module_& module) {
           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("add_stage", [](CallHandle& self, const std::vector<TaskTuple>& outgoing,
                            const std::vector<TaskTuple>& incoming, size_t segment, size_t scratch, size_t windows,
-                           size_t depth, const char* dtype, const char* op, const char* codec) {
+                           size_t depth, const char* dtype, const char* op, const char* codec, bool writes_back) {
         if (!segment || segment > kMaxSegment) throw std::length_error("a segment's size is out of range");
         Call& call = *self.call;
         call.stages.push_back({read_tasks(call, outgoing), read_tasks(call, incoming), segment, scratch, windows, depth,
-                               find_kernel(*codec ? "float32" : dtype, op), find_codec(codec), find_codec(dtype)});
+                               find_kernel(*codec ? "float32" : dtype, op), find_codec(codec), find_codec(dtype),
+                               writes_back});
         Stage& stage = call.stages.back();
         if (*codec && !(stage.codec && stage.array_codec)) throw std::invalid_argument("no such codec for this dtype");
         // A rank that only sends does better to copy, while its reader copies the segment before.
         const bool lends = !stage.kernel && !stage.incoming.empty();
-        for (Task& task : stage.outgoing) task.steady = lends && task.span.buffer == Buffer::kIn && !task.span.whole;
+        for (Task& task : stage.outgoing) task.fetchable = lends && task.steady && task.span.buffer == Buffer::kIn;
       });
 
   module.def("is_plain", [](nb::list arrays) {
