@@ -43,7 +43,7 @@ def repeatable(method: _Method) -> _Method:
 
 
 class Starter(Generic[R]):
-    __slots__ = ("_shortcuts", "__dict__", "__weakref__")  # a slot is the quickest for the binding to read
+    __slots__ = ("__dict__", "__weakref__", "_shortcuts")  # a slot is the quickest for the binding to read
     _orders_streams = False  # whether a caller's stream may go on from a GPU call's launch, before the call has ended
 
     def __init__(self, dispatcher: Dispatcher) -> None:

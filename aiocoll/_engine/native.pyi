@@ -43,8 +43,8 @@ class TlsKey:
 def tcp_links(peers: dict[int, tuple[int, str, int]], /) -> Transports:
     """Each with the fields of `TcpSettings`, in tcp_link.h."""
 
-def shm_links(rank: int, pids: dict[int, int], /) -> Transports:
-    """`pids` has every rank that shares memory with this one, and this one too."""
+def shm_links(rank: int, peers: list[int], /) -> Transports:
+    """`peers` share memory with this rank."""
 
 def check_shared_memory() -> None:
     """Raises `OSError` unless this process can make a shared file."""

@@ -17,7 +17,7 @@ from .._engine import TlsKey
 from .._net.addresses import host_of, resolve
 from .._net.credentials import Credentials
 from .._net.reach import ADVICE
-from .._net.sockets import TurnedAwayError, is_shortage, knock, latency, peer_process, recv_exactly
+from .._net.sockets import TurnedAwayError, is_shortage, knock, latency, recv_exactly
 from .._rendezvous.peer import Peer
 from ..errors import PeerLostError
 from .endpoint import KEPT, KEY_SIZE, ChannelRequest, Endpoint, request
@@ -55,8 +55,7 @@ class Connector(contextlib.ExitStack):
         self._group, self._rank, self._peers, self._known = group, rank, peers, known
         self._turns = asyncio.Semaphore(_DIALS_AT_ONCE)
         self.channels: dict[int, NewChannel] = {}
-        self.neighbours: dict[int, int] = {}  # the pid, as this process sees it, of each new peer on this host
-        self.latencies: dict[int, float] = {}  # to each of the other new peers
+        self.latencies: dict[int, float] = {}  # to each new peer that shares no memory with this rank
 
     @property
     def missing(self) -> list[int]:
@@ -105,8 +104,6 @@ class Connector(contextlib.ExitStack):
             return loss
         if engine:
             self.latencies[peer] = latency(sock)
-        else:
-            self.neighbours[peer] = peer_process(sock)[0]
         self.channels[peer] = NewChannel(sock, key, engine, dials, self._credentials.engines_key)
         return None
 

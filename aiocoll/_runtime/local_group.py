@@ -52,15 +52,13 @@ class LocalGroup:
         self,
         view: View,
         rank: int,
-        neighbours: dict[int, int],
         latencies: dict[int, float],
         heartbeat: float,
         open_core: Callable[["LocalGroup"], _engine.Group],
     ) -> None:
         self.view, self.rank, self.size = view, rank, len(view.peers)
         self.heartbeat = heartbeat
-        self.neighbours = neighbours  # the pid of each rank on this host, as this one sees it
-        self.latencies = latencies  # to each of the other ranks
+        self.latencies = latencies  # to each rank that shares no memory with this one
         self.opened = time.monotonic()  # about the same moment on every rank
         self.members = tuple(Member(peer.id, peer.host, peer.pid) for peer in view.peers)
         self.greetings: list[Greeting] = []

@@ -11,7 +11,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from .. import _engine
 from .._base import at_exit, log
@@ -34,8 +34,6 @@ from .endpoint import Endpoint
 from .local_group import CLOSE_PATIENCE, Greeting, LocalGroup, View
 from .options import Options
 from .tracing import trace_directory, write_trace
-
-T = TypeVar("T")
 
 BEATS_PER_TIMEOUT = 10
 MOST_BEATS_A_SECOND = 64  # to all peers together, unless peer_timeout needs more
@@ -106,14 +104,15 @@ class Runtime:
         if self._ending:
             raise RuntimeError("the group is closed")
         self._warn_of_tcp(view.peers, rank)
-        neighbours = _renumbered(parent.neighbours if parent else {}, ranks) | {**connector.neighbours, rank: self._pid}
-        latencies = _renumbered(parent.latencies if parent else {}, ranks) | connector.latencies
+        known = parent.latencies if parent else {}
+        latencies = {new: known[old] for new, old in enumerate(ranks) if old in known} | connector.latencies
         size, store = len(view.peers), self.job_store
         channels = [connector.channels.get(peer, ranks[peer] if peer < len(ranks) else -1) for peer in range(size)]
         far = {peer: tcp_settings(latency, len(latencies)) for peer, latency in latencies.items()}
+        neighbours = [peer for peer in range(size) if peer != rank and peer not in latencies]
         links = [_engine.shm_links(rank, neighbours), _engine.tcp_links(far)]
         farthest = max(latencies.values(), default=0.0)
-        greeting = pack(Greeting(min(neighbours), store.store_id if store.hosting else None, farthest))
+        greeting = pack(Greeting(min([rank, *neighbours]), store.store_id if store.hosting else None, farthest))
         heartbeat = max(1.0, size / MOST_BEATS_A_SECOND, parent.heartbeat if parent else 0)
         heartbeat = min(heartbeat, view.peer_timeout / BEATS_PER_TIMEOUT)
         timing = view.peer_timeout, heartbeat, _spin_time(view.peers[rank], view.peers), farthest
@@ -124,7 +123,7 @@ class Runtime:
                 self._events, group, digest(view.id), rank, source, list(channels), links, greeting, *timing
             )
 
-        self.groups.add(group := LocalGroup(view, rank, neighbours, latencies, heartbeat, open_core))
+        self.groups.add(group := LocalGroup(view, rank, latencies, heartbeat, open_core))
         return group
 
     def _warn_of_tcp(self, peers: Sequence[Peer], rank: int) -> None:
@@ -213,10 +212,6 @@ class Runtime:
             return False
         group.begin_close(CLOSE_PATIENCE)
         return True
-
-
-def _renumbered(by_old_rank: dict[int, T], ranks: Sequence[int]) -> dict[int, T]:
-    return {new: by_old_rank[old] for new, old in enumerate(ranks) if old in by_old_rank}
 
 
 def _spin_time(own: Peer, peers: Sequence[Peer]) -> float:

@@ -34,8 +34,7 @@ struct Task {
   std::vector<Input> inputs;
   size_t divisor;
   Merges merges;
-  bool steady;             // a send of what is not written until its readers have read it
-  bool fetchable = false;  // see Terms
+  bool steady;  // a send of what is not written until its readers have read it
 };
 
 // One schedule. A list of mixed dtypes is reduced in one stage for each.

@@ -142,7 +142,7 @@ bool Runner::send() {
   const Task& task = outgoing_.task();
   if (!links_.opened(task.peers[0])) open_links();
   const Region from = region(task.span, outgoing_.segment());
-  Terms terms{task.steady, task.fetchable};
+  Terms terms{task.steady};
   const bool result = stage_->writes_back && task.span.buffer == Buffer::kOut;
   if (stage_->writes_back && !result)
     terms.write_back = Region::of(op_->out, task.span.offset + outgoing_.segment() * stage_->segment, from.size);
@@ -219,7 +219,6 @@ bool Runner::advance() {
   waits_.clear();
   if (take_snapshot()) return true;
   const uint64_t before = links_.progress();
-  links_.copy_refused_loans();
   bool stepped = false;
   const auto step = [&](Cursor& cursor) {
     ++cursor.index;

@@ -40,9 +40,8 @@ struct Introduction {
 
 // What a link may do with a segment rather than copy it. All of it holds until loans_returned() or recall_loans().
 struct Terms {
-  bool steady = false;     // it stays as it is until the peer has read it, so it may be lent
-  bool fetchable = false;  // steady, and worth a system call of the peer's, which will receive() it
-  Region write_back;       // where the peer may put what it reduces it to
+  bool steady = false;  // it stays as it is until the peer has read it, so it may be lent
+  Region write_back;    // where the peer may put what it reduces it to
 };
 
 // Carries messages to and from one peer, in order. It costs next to nothing until one of the two opens it.
@@ -101,9 +100,8 @@ class Transport {
   // Adds the peers that can end a wait.
   virtual void add_blockers(const Wait& wait, std::vector<int>& peers) { peers.push_back(wait.peer); }
   virtual void set_asleep(bool) {}
-  // For links that lend: whether the peers have read all that was lent, and the two ways to end a loan early.
+  // For links that lend: whether the peers have read all that was lent, and the end of all loans for good.
   virtual bool loans_returned(std::vector<Wait>&) { return true; }
-  virtual void copy_refused_loans() {}
   virtual void recall_loans() {}
 
  protected:

@@ -93,7 +93,6 @@ class Links {
   }
 
   // clang-format off
-  void copy_refused_loans() { for (auto& each : transports_) each->copy_refused_loans(); }
   void recall_loans() { for (auto& each : transports_) each->recall_loans(); }
   void set_asleep(bool asleep) { for (auto& each : transports_) each->set_asleep(asleep); }
   // clang-format on

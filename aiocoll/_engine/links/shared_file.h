@@ -10,17 +10,16 @@ namespace aiocoll {
 
 constexpr size_t kOutboxBytes[kPurposes] = {1 << 20, 512 << 10};
 constexpr uint32_t kCells = 128;
-constexpr uint32_t kLent = UINT32_MAX, kInHeap = kLent - 1;
+constexpr uint32_t kLent = UINT32_MAX;
 constexpr uint64_t kNowhere = UINT64_MAX;
-constexpr size_t kSmallestLoan = 32 << 10, kLargestLoan = 256 << 10;
+constexpr size_t kSmallestLoan = 32 << 10;
 
 struct alignas(64) Cell {
   std::atomic<uint32_t> stamp;  // the message's number, counted from 1; written last
-  uint32_t offset;              // in the outboxes, or kLent, or kInHeap
+  uint32_t offset;              // in the outboxes, or kLent
   Header header;
   struct Places {
-    uint64_t loan;        // an address in the sender if kLent, and an offset if kInHeap
-    uint64_t write_back;  // an offset in the sender's heap, or kNowhere
+    uint64_t loan, write_back;  // offsets in the sender's heap, or kNowhere
   };
   union {
     char small[sizeof(Places)];  // a payload this small shares the cell's cache line
@@ -30,11 +29,9 @@ struct alignas(64) Cell {
 
 struct CellQueue {
   alignas(128) std::atomic<uint32_t> used;
-  std::atomic<uint32_t> writing;           // the cell, counted from 1, for which the reader is writing back; or 0
-  alignas(128) std::atomic<bool> borrows;  // set by a reader that can fetch
-  std::atomic<bool> maps;                  // set by one that has the owner's heap
-  std::atomic<uint32_t> refused, spared;   // stamps: of a loan that it could not fetch, and of one copied instead
-  int32_t reader;                          // its rank
+  std::atomic<uint32_t> writing;        // the cell, counted from 1, for which the reader is writing back; or 0
+  alignas(128) std::atomic<bool> maps;  // set by a reader that has the owner's heap
+  int32_t reader;                       // its rank
   alignas(128) Cell cells[kCells];
 };
 
@@ -42,11 +39,10 @@ struct CellQueue {
 struct alignas(128) Notice {
   // Set when it is about to sleep; whoever then gives it something to do clears this, and wakes it.
   std::atomic<uint32_t> asleep;
-  std::atomic<bool> recalled;      // its group broke, so what it lent may have changed
-  std::atomic<uintptr_t> address;  // of this field in its own memory, for readers to try fetching
+  std::atomic<bool> recalled;  // its group broke, so what it lent may have changed
 };
 
-// One rank's file for one purpose, mapped. It holds the outboxes, the spare, the notice, and a queue for each slot.
+// One rank's file for one purpose, mapped. It holds the outboxes, the notice, and a queue for each slot.
 //
 // Where memory is short, touching a page that does not exist yet raises SIGBUS. So the notice and the queues exist from
 // the start, and the owner reserves the rest before it first writes there.
@@ -78,14 +74,13 @@ class SharedFile {
     reserved = wanted;
   }
 
-  std::span<char> outboxes() const { return {base_, spare()}; }
-  char* spare() const { return base_ + notice_at_ - kLargestLoan; }
+  std::span<char> outboxes() const { return {base_, notice_at_}; }
   Notice& notice() const { return *reinterpret_cast<Notice*>(base_ + notice_at_); }
   CellQueue& queue(size_t slot) const { return reinterpret_cast<CellQueue*>(&notice() + 1)[slot]; }
 
  private:
   static size_t notice_at(Purpose purpose, size_t slots) {
-    return kOutboxBytes[purpose] * (purpose == kMail ? slots : 1) + kLargestLoan;
+    return kOutboxBytes[purpose] * (purpose == kMail ? slots : 1);
   }
   static size_t size_for(Purpose purpose, size_t slots) {
     return notice_at(purpose, slots) + sizeof(Notice) + slots * sizeof(CellQueue);

@@ -1,13 +1,9 @@
 #include "links/shm_link.h"
 
-#include <sys/uio.h>
-
 #include <algorithm>
-#include <cstring>
 #include <deque>
 #include <optional>
 
-#include "kernels/kernels.h"
 #include "links/heap.h"
 
 namespace aiocoll {
@@ -15,15 +11,10 @@ namespace {
 
 constexpr uint8_t kHeapStrand = 1;
 
-bool fetch(pid_t pid, uintptr_t from, char* to, size_t size) {
-  const iovec local{to, size}, remote{reinterpret_cast<void*>(from), size};
-  return process_vm_readv(pid, &local, 1, &remote, 1, 0) == static_cast<ssize_t>(size);
-}
-
 // This rank's ends of the queues to and from one peer.
 class ShmLink final : public Link {
  public:
-  ShmLink(Transport& transport, int rank, pid_t pid) : transport_(transport), rank_(rank), pid_(pid) {}
+  ShmLink(Transport& transport, int rank) : transport_(transport), rank_(rank) {}
 
   void open() override;
   void attach(Introduction introduction) override;
@@ -39,7 +30,7 @@ class ShmLink final : public Link {
   const char* payload() override {
     const Cell& cell = incoming_->cells[read_ % kCells];
     if (cell.header.size <= sizeof cell.small) return cell.small;
-    if (cell.offset == kInHeap) {
+    if (cell.offset == kLent) {
       if (notice_->recalled.load()) return nullptr;
       if (cell.places.write_back != kNowhere) in_heap(cell.places.write_back, cell);  // now, since that may move it
       return in_heap(cell.places.loan, cell);
@@ -50,41 +41,8 @@ class ShmLink final : public Link {
   }
 
   bool receive(const Region& region) override {
-    const Cell& cell = incoming_->cells[read_ % kCells];
-    if (cell.offset == kInHeap) {
-      const char* lent = payload();
-      if (lent) region.write(lent);
-      return intact();
-    }
-    if (cell.offset != kLent) {
-      if (region.size >= kSmallestLoan && !std::exchange(tried_fetching_, true)) {
-        uintptr_t address = notice_->address.load(), found = 0;
-        incoming_->borrows = fetch(pid_, address, reinterpret_cast<char*>(&found), sizeof found) && found == address;
-      }
-      region.write(payload());
-      return true;
-    }
-    if (region.size > kLargestLoan) throw ProtocolError("a loan is too large");
-    if (!incoming_->borrows.load()) {
-      if (incoming_->spared.load() != read_ + 1) {
-        incoming_->refused = read_ + 1;
-        wake_if_asleep();  // to copy what could not be fetched
-        return false;
-      }
-      region.write(file_->spare());
-      return true;
-    }
-    char* to = region.data ? region.data : staging_.at_least(region.size);
-    // The sender recalls before its caller may touch the array, so bytes fetched before that are the right ones. The
-    // fence keeps the fetch before the check: outside x86, even a sequentially consistent load may overtake plain ones.
-    const bool fetched = fetch(pid_, cell.places.loan, to, region.size);
-    std::atomic_thread_fence(std::memory_order_acquire);
-    if (!fetched || notice_->recalled.load()) {
-      incoming_->borrows = false;
-      return receive(region);
-    }
-    region.write(to);
-    return true;
+    if (const char* bytes = payload()) region.write(bytes);
+    return intact();
   }
 
   char* write_back() override {
@@ -95,9 +53,11 @@ class ShmLink final : public Link {
     return notice_->recalled.load() ? nullptr : place;
   }
 
-  // The fence is for the same reason as that after a fetch.
+  // The sender recalls before its caller may touch the array, so bytes read before that are the right ones. The fence
+  // keeps the reading before the check: outside x86, even a sequentially consistent load may overtake plain ones.
   bool intact() override {
-    if (incoming_->cells[read_ % kCells].offset != kInHeap) return true;
+    const Cell& cell = incoming_->cells[read_ % kCells];
+    if (cell.offset != kLent) return true;
     std::atomic_thread_fence(std::memory_order_acquire);
     return !notice_->recalled.load();
   }
@@ -145,30 +105,25 @@ class ShmLink final : public Link {
   Notice* notice_ = nullptr;
   CellQueue* outgoing_ = nullptr;  // in this rank's, once that is made
   std::optional<PeerHeap> heap_;
-  std::vector<Region> write_backs_;  // by cell, once any has been offered
-  const pid_t pid_;
-  Bytes staging_;
+  std::vector<Region> write_backs_;       // by cell, once any has been offered
   int64_t written_ = 0, known_used_ = 0;  // wider than stamps, since a lease can outlive 2^32 small messages
   uint32_t read_ = 0;
-  bool forgotten_ = false, tried_fetching_ = false, sent_heap_ = false;
+  bool forgotten_ = false, sent_heap_ = false;
 };
 
 // Hands out each of this rank's outboxes in order, and takes it back as readers finish.
 class ShmTransport final : public Transport {
  public:
-  ShmTransport(Purpose purpose, int rank, const std::map<int, pid_t>& pids)
+  ShmTransport(Purpose purpose, int rank, const std::vector<int>& peers)
       : purpose_(purpose), rank_(rank), capacity_(kOutboxBytes[purpose]) {
-    for (const auto& [peer, pid] : pids) {
-      if (peer != rank) links_[peer] = std::make_unique<ShmLink>(*this, peer, pid);
-    }
+    for (int peer : peers) links_[peer] = std::make_unique<ShmLink>(*this, peer);
   }
 
   // A file has a slot for each of the other ranks, in their order.
   void open() {
     if (file_) return;
     const auto file = std::make_shared<const Fd>(SharedFile::create(purpose_, links_.size()));
-    Notice& notice = file_.emplace(*file, purpose_, links_.size()).notice();
-    notice.address = reinterpret_cast<uintptr_t>(&notice.address);
+    file_.emplace(*file, purpose_, links_.size());
     size_t slot = 0;
     for (const auto& [peer, link] : links_) {
       (static_cast<ShmLink&>(*link).outgoing_ = &file_->queue(slot++))->reader = peer;
@@ -190,8 +145,9 @@ class ShmTransport final : public Transport {
       if (!reader->has_used(reader->written_ + 1 - kCells)) return false;
     }
     const bool small = region.size <= sizeof Cell::small;
-    const auto [loan, places] = arrange(readers, region, terms);
-    Outbox* outbox = small || loan ? nullptr : &outbox_for(*readers[0]);
+    const Cell::Places places = places_in_heap(readers, region, terms);
+    const bool lend = places.loan != kNowhere;
+    Outbox* outbox = small || lend ? nullptr : &outbox_for(*readers[0]);
     uint64_t start = 0;
     if (outbox) {
       auto& [base, reserved, head, leases] = *outbox;
@@ -208,7 +164,7 @@ class ShmTransport final : public Transport {
     }
     for (ShmLink* reader : readers) {
       Cell& cell = reader->outgoing_->cells[reader->written_++ % kCells];
-      cell.offset = outbox ? outbox->base + start % capacity_ : loan;
+      cell.offset = outbox ? outbox->base + start % capacity_ : lend ? kLent : 0;
       cell.header = header;
       small ? region.read(cell.small) : void(cell.places = places);
       if (outbox) outbox->leases.push_back({start, reader, reader->written_});
@@ -217,7 +173,7 @@ class ShmTransport final : public Transport {
         reader->write_backs_[(reader->written_ - 1) % kCells] = terms.write_back;
       }
       cell.stamp.store(reader->written_);
-      if (loan && std::ranges::find(borrowers_, reader) == borrowers_.end()) borrowers_.push_back(reader);
+      if (lend && std::ranges::find(borrowers_, reader) == borrowers_.end()) borrowers_.push_back(reader);
     }
     for (ShmLink* reader : readers) reader->wake_if_asleep();
     return true;
@@ -249,14 +205,10 @@ class ShmTransport final : public Transport {
     return borrowers_.empty();
   }
 
-  void copy_refused_loans() override {
-    for (ShmLink* reader : borrowers_) copy_if_refused(*reader);
-  }
-
   void recall_loans() override {
     if (!file_) return;
     file_->notice().recalled = true;
-    // Pairs with the fence in ShmLink::receive: whoever sees a later write to a lent array also sees the recall.
+    // Pairs with the fence in ShmLink::intact: whoever sees a later write to a lent array also sees the recall.
     std::atomic_thread_fence(std::memory_order_release);
     for (const auto& [peer, link] : links_) {
       ShmLink& reader = static_cast<ShmLink&>(*link);
@@ -278,24 +230,16 @@ class ShmTransport final : public Transport {
     std::deque<Lease> leases;
   };
 
-  // How the segment is lent, or 0 if it is not, and the places for its cells.
-  static std::pair<uint32_t, Cell::Places> arrange(std::span<ShmLink* const> readers, const Region& region,
-                                                   const Terms& terms) {
-    if (region.size < kSmallestLoan) return {0, {0, kNowhere}};
-    const auto mapped = [&](const char* data) {
+  static Cell::Places places_in_heap(std::span<ShmLink* const> readers, const Region& region, const Terms& terms) {
+    if (region.size < kSmallestLoan) return {kNowhere, kNowhere};
+    const auto place_of = [&](const char* data) {
       const std::optional<uint64_t> offset = Heap::get().find(data, region.size);
-      const auto ready = [](ShmLink* reader) { return reader->maps_heap(); };
-      return offset && std::ranges::count_if(readers, ready) == std::ssize(readers) ? *offset : kNowhere;
+      return offset && std::ranges::count_if(readers, &ShmLink::maps_heap) == std::ssize(readers) ? *offset : kNowhere;
     };
     // Pages are withdrawn whole, and must take nothing else along.
     const Region& back = terms.write_back;
-    const uint64_t write_back =
-        back.data && back.memory->owns_pages(back.offset, back.size) ? mapped(back.data) : kNowhere;
-    const uint64_t offset = terms.steady && region.data ? mapped(region.data) : kNowhere;
-    if (offset != kNowhere) return {kInHeap, {offset, write_back}};
-    const bool fetched = terms.fetchable && region.data && region.size <= kLargestLoan && readers.size() == 1 &&
-                         readers[0]->outgoing_->borrows.load();
-    return {fetched ? kLent : 0, {reinterpret_cast<uintptr_t>(region.data), write_back}};
+    return {terms.steady && region.data ? place_of(region.data) : kNowhere,
+            back.data && back.memory->owns_pages(back.offset, back.size) ? place_of(back.data) : kNowhere};
   }
 
   // Collectives share one. Mail takes one for each reader that is behind, so that a frozen reader holds up no other.
@@ -331,20 +275,6 @@ class ShmTransport final : public Transport {
     cost[streaming] = std::min((now() - started) / region.size, kFastestRise * cost[streaming] + 1e-12);
   }
 
-  void copy_if_refused(ShmLink& reader) {
-    const uint32_t stamp = reader.outgoing_->refused.load();
-    if (stamp == reader.outgoing_->spared.load()) return;
-    if (spare_lease_.reader && !spare_lease_.reader->has_used(spare_lease_.count)) return;
-    const Cell& cell = reader.outgoing_->cells[(stamp - 1) % kCells];
-    spare_reserved_ = std::max(spare_reserved_, file_->outboxes().size());
-    file_->reserve(spare_reserved_, file_->spare() + kLargestLoan);
-    copy_bytes(file_->spare(), reinterpret_cast<char*>(cell.places.loan), cell.header.size);
-    spare_lease_ = {0, &reader, reader.written_ - (static_cast<uint32_t>(reader.written_) - stamp)};
-    reader.outgoing_->spared = stamp;
-    note_progress(cell.header.size);
-    reader.wake_if_asleep();
-  }
-
   const Purpose purpose_;
   const int rank_;
   std::optional<SharedFile> file_;
@@ -354,8 +284,6 @@ class ShmTransport final : public Transport {
     uint64_t filled = 0;
   } timings_[2];  // for contiguous segments, and for scattered ones
   std::vector<Outbox> outboxes_;
-  size_t spare_reserved_ = 0;
-  Lease spare_lease_{};
   std::vector<ShmLink*> readers_, borrowers_;
   bool marked_asleep_ = false;
 };
@@ -375,11 +303,11 @@ bool ShmLink::send(const Header& header, const Region& region, const Terms& term
 
 }  // namespace
 
-Transports shm_links(int rank, const std::map<int, pid_t>& pids) {
-  if (pids.size() < 2) return {"shm"};
+Transports shm_links(int rank, const std::vector<int>& peers) {
+  if (peers.empty()) return {"shm"};
   return {
       "shm",
-      {std::make_unique<ShmTransport>(kCollectives, rank, pids), std::make_unique<ShmTransport>(kMail, rank, pids)}};
+      {std::make_unique<ShmTransport>(kCollectives, rank, peers), std::make_unique<ShmTransport>(kMail, rank, peers)}};
 }
 
 }  // namespace aiocoll

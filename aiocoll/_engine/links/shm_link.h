@@ -2,12 +2,7 @@
 // and a cell that points to it goes to the queue of every reader. Readers write back only how many cells they used.
 // The first rank to send makes its file and passes it to the rest of its host, and each of them answers with its own.
 //
-// A large segment that is only copied can instead be lent: the cell holds its address in the sender, and the reader
-// fetches it with one copy rather than two. That needs the kernel's permission, so each reader tries it out first.
-// If a fetch is refused all the same, the sender copies that segment to a spare place, and lends to that reader no
-// more.
-//
-// A segment in the sender's heap (heap.h) is lent by its offset, and read where it lies, once the reader has been given
+// A segment in the sender's heap (heap.h) is instead lent: it is read where it lies, once the reader has been given
 // that file. A cell can also name a place in the heap for the reader to write its reduction back to. The reader says
 // that it is writing and then looks for a recall, and a rank whose group breaks recalls and then looks for writers. So
 // either nothing is written, or the owner knows which pages to withdraw from under the writer.
@@ -17,7 +12,7 @@
 
 namespace aiocoll {
 
-// `pids` has every rank on this host, this one too.
-Transports shm_links(int rank, const std::map<int, pid_t>& pids);
+// `peers` are the other ranks on this host.
+Transports shm_links(int rank, const std::vector<int>& peers);
 
 }  // namespace aiocoll

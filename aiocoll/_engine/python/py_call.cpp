@@ -148,9 +148,6 @@ void bind_call(nb::module_& module) {
                                writes_back});
         Stage& stage = call.stages.back();
         if (*codec && !(stage.codec && stage.array_codec)) throw std::invalid_argument("no such codec for this dtype");
-        // A rank that only sends does better to copy, while its reader copies the segment before.
-        const bool lends = !stage.kernel && !stage.incoming.empty();
-        for (Task& task : stage.outgoing) task.fetchable = lends && task.steady && task.span.buffer == Buffer::kIn;
       });
 
   module.def("is_plain", [](nb::list arrays) {

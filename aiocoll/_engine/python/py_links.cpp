@@ -3,6 +3,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 #include "links/shm_link.h"
 #include "links/tcp_link.h"
@@ -82,8 +83,8 @@ void bind_links(nb::module_& module) {
       settings[peer] = std::apply([](auto... values) { return TcpSettings{values...}; }, each);
     return TransportsHandle{std::make_shared<Transports>(tcp_links(settings))};
   });
-  module.def("shm_links", [](int rank, const std::map<int, pid_t>& pids) {
-    return TransportsHandle{std::make_shared<Transports>(shm_links(rank, pids))};
+  module.def("shm_links", [](int rank, const std::vector<int>& peers) {
+    return TransportsHandle{std::make_shared<Transports>(shm_links(rank, peers))};
   });
   module.def("check_shared_memory", [] { SharedFile(SharedFile::create(kCollectives, 1), kCollectives, 1); });
 }

@@ -14,7 +14,7 @@ def direct_all_gather(rank: int, hosts: Hosts, counts: Sequence[int]) -> Plan:
     """
     source, targets = Span(IN, 0, counts[rank]), blocks(OUT, counts)
     first, second = _through_proxies(rank, hosts, source, targets)
-    return [[Copy(targets[rank], source), *first], second]
+    return [[*first, Copy(targets[rank], source)], second]
 
 
 def direct_all_gather_object(rank: int, hosts: Hosts) -> Plan:

@@ -9,11 +9,11 @@ from .parts import IN, OUT, SCRATCH, blocks, copies, distances
 def direct_all_to_all(rank: int, send_counts: Sequence[int], recv_counts: Sequence[int]) -> Plan:
     """Send to the rank 1 ahead, 2 ahead and so on, and receive likewise from behind: 1 round, each block moves once."""
     size, sources, targets = len(send_counts), blocks(IN, send_counts), blocks(OUT, recv_counts)
-    steps: list[Step] = [Copy(targets[rank], sources[rank])]
+    steps: list[Step] = []
     for shift in range(1, size):
         ahead, behind = (rank + shift) % size, (rank - shift) % size
         steps += [Send((ahead,), sources[ahead]), Receive(behind, targets[behind])]
-    return [steps]
+    return [[*steps, Copy(targets[rank], sources[rank])]]
 
 
 def bruck_all_to_all(rank: int, size: int, length: int) -> Plan:
