@@ -14,6 +14,7 @@ import numpy as np
 from processes import holdings
 
 import aiocoll
+from aiocoll._engine import shared_pages
 from aiocoll._rendezvous import join_queue
 
 LENGTHS = (1, 1000, 40_000, 700_000)
@@ -35,19 +36,26 @@ def start_calls(group, step):
     """Each call's work, the array that it writes, and what that must then hold."""
     rng, rank, size = random.Random(step), group.rank, group.size
     base = PATTERN[: rng.choice(LENGTHS)] + step
-    total, copy, letter = base + rank, base * (rank + 1), np.zeros_like(base)
-    rows = np.zeros((size, min(len(base), 50_000)), base.dtype)
+    sharers = rng.choice([(), range(size), range(size), range(0, size, 2)])
+
+    def placed(values):
+        return np.positive(values, out=group.empty(values.shape, values.dtype)) if rank in sharers else values
+
+    total, copy, letter = placed(base + rank), placed(base * (rank + 1)), placed(np.zeros_like(base))
+    rows = placed(np.zeros((size, min(len(base), 50_000)), base.dtype))
     root, row = step % size, base[: rows.shape[1]]
     calls = [
         (group.all_reduce(total), total, base * size + sum(range(size))),
         (group.broadcast(copy, root), copy, base * (root + 1)),
-        (group.all_gather(row + rank, out=rows), rows, row + np.arange(size)[:, None]),
+        (group.all_gather(placed(row + rank), out=rows), rows, row + np.arange(size)[:, None]),
         (group.send(base - rank, (rank + 1) % size), base, base),
         (group.recv(letter, (rank - 1) % size), letter, base - (rank - 1) % size),
     ]
     if step == 0:  # open every link, so that what a rank holds does not depend on its place in the group
-        ones, got = np.ones(size, int), np.zeros((size + 1, size), int)
-        calls.append((group.all_to_all(ones, out=got[size]), got[size], ones))
+        ones, got = np.ones(size, int), np.zeros((size, size), int)
+        blocks, swapped = group.empty((size, 1 << 13), int), np.zeros((size, 1 << 13), int)  # which passes on the heap
+        blocks[:] = 1
+        calls.append((group.all_to_all(blocks, out=swapped), swapped, blocks))
         for peer in range(size):
             calls += (group.send(ones, peer, 1), ones, ones), (group.recv(got[peer], peer, 1), got[peer], ones)
     return calls
@@ -117,6 +125,7 @@ async def main():
     options = {"peer_timeout": float(sys.argv[1]), "timeout": 120, "op_timeout": None}
     way_in = aiocoll.init if "RANK" in os.environ else aiocoll.join
     join_queue.RETRY_AFTER = 0.5  # or each cut would keep its rank out for ten seconds more
+    shared_pages(1 << 20)  # the heap is the process's for good
     bare = holdings()
     while True:
         group = await way_in(**options)

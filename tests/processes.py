@@ -27,7 +27,7 @@ def holdings():
         "descriptors": len(os.listdir("/proc/self/fd")),
         "threads": sum(map(is_engine, Path("/proc/self/task").iterdir()))
         + sum(thread.name.startswith("aiocoll") for thread in threading.enumerate()),
-        "mappings": Path("/proc/self/maps").read_text().count("memfd:aiocoll"),
+        "mappings": Path("/proc/self/maps").read_text().count("memfd:aiocoll "),
     }
 
 

@@ -306,7 +306,8 @@ def empty_shared(shape: Any, dtype: Any) -> Any:
         return tensor
     _dtype_name(np.dtype(dtype))
     array = np.empty(shape, dtype)
-    return np.ndarray(array.shape, array.dtype, pages) if (pages := shared_pages(array.nbytes)) else array
+    pages: Any = shared_pages(array.nbytes)
+    return np.ndarray(array.shape, array.dtype, pages) if pages else array
 
 
 def maker_of(x: Any) -> Callable[[], Any]:

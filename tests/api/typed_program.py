@@ -18,6 +18,8 @@ Row = np.ndarray[tuple[int], np.dtype[np.float32]]
 
 async def futures(x: Floats, row: Row, tensor: Tensor, weight: Parameter, state: dict[str, Tensor], op: str) -> None:
     async with aiocoll.init(transport="tcp") as group:
+        assert_type(group.empty((2, 3), np.float32), Floats)
+        assert_type(group.empty(tensor.shape, tensor.dtype), Any)
         assert_type(group.all_reduce(x), Work[Floats])
         assert_type(await group.all_reduce(x, "avg", timeout=None), Floats)
         assert_type(await asyncio.wait_for(group.all_reduce(tensor, op), 1), Tensor)

@@ -19,9 +19,12 @@ def assembly(file, function):
     return re.search(rf"^_ZN\w*{function}\w*:$(.*?)\.cfi_endproc", text, re.DOTALL | re.MULTILINE)[1]
 
 
-def test_a_borrower_fetches_before_it_looks_for_a_recall():
-    fetch = r"\bbl\s+(\w*fetch\w*|process_vm_readv)\n"  # the latter if it is inlined
-    assert re.search(fetch + r"((?!ldar).)*dmb\s+ish", assembly("links/shm_link.cpp", "ShmLink7receive"), re.DOTALL)
+def test_a_borrower_reads_before_it_looks_for_a_recall():
+    assert re.search(r"dmb\s+ish.*ldarb", assembly("links/shm_link.cpp", "ShmLink6intact"), re.DOTALL)
+
+
+def test_a_borrower_says_that_it_writes_before_it_looks_for_a_recall():
+    assert re.search(r"stlr\s.*ldarb", assembly("links/shm_link.cpp", "ShmLink10write_back"), re.DOTALL)
 
 
 def test_a_lender_recalls_before_its_caller_can_write():

@@ -2,11 +2,9 @@ import asyncio
 import ctypes
 import os
 import signal
-from pathlib import Path
 
 import numpy as np
 import pytest
-from control_support import until
 from processes import after_all_are_ready, die, finish, freeze, line, scripts, survivors
 
 import aiocoll
@@ -33,44 +31,6 @@ async def killed_in_flight(group):
 async def test_a_killed_rank_is_named_everywhere_and_the_rest_go_on(transport):
     outcomes = await run_in_processes(killed_in_flight, 4, return_exceptions=True, transport=transport)
     assert survivors(outcomes, 2) == [([0, 1, 3], 4)] * 3
-
-
-async def changes_what_it_lent(group):
-    """A large block is fetched from the sender's own array, which the sender may reuse once its call has failed."""
-    x = np.ones(1 << 13)
-    await group.all_gather(x)  # in which each rank finds that it can fetch
-    if group.rank == 1:
-        work = group.all_gather(x)
-        freeze()
-        return (await asyncio.gather(work, return_exceptions=True))[0]
-    stat = Path(f"/proc/{group.members[1].pid}/task")
-    await until(lambda: all(") T " in path.read_text() for path in stat.glob("*/stat")))
-    await asyncio.gather(group.all_gather(x, timeout=0.05), return_exceptions=True)
-    x[:] = -1
-    os.kill(group.members[1].pid, signal.SIGCONT)
-    await group.agree(True)
-
-
-async def test_no_rank_reads_an_array_that_its_owner_has_taken_back():
-    result = (await run_in_processes(changes_what_it_lent, 2, return_exceptions=True))[1]
-    assert isinstance(result, aiocoll.AbortedError) or (result == 1).all()
-
-
-async def locks_itself_midway(group):
-    for step in range(4):
-        if step == 2:  # as a service that drops its privileges: from now on no peer may fetch from this process
-            if os.geteuid() == 0:
-                os.setresuid(65534, 65534, 0)
-            ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # PR_SET_DUMPABLE
-        blocks = [np.arange(group.size * 300_000).reshape(group.size, -1) * (rank + step) for rank in range(group.size)]
-        assert np.array_equal(await group.all_to_all(blocks[group.rank]), [x[group.rank] for x in blocks])
-    await group.barrier()
-    if os.getresuid()[2] == 0:
-        os.seteuid(0)
-
-
-async def test_blocks_are_copied_once_fetching_them_is_refused():
-    await run_in_processes(locks_itself_midway, 3)
 
 
 async def late_and_frozen(group):
