@@ -12,7 +12,7 @@ from .starter import CALLED_BY_SHORTCUTS
 def hide_calls(cls: type) -> None:
     """Make each public method a graph break that runs as plain Python. That takes full effect once torch is loaded."""
     for name, method in vars(cls).items():
-        if not name.startswith("_") and inspect.isfunction(getattr(method, "__wrapped__", method)):
+        if not name.startswith("_") and inspect.isfunction(method):
             _hide(method)
 
 
@@ -28,5 +28,4 @@ def _hide(method: Any) -> None:
     with contextlib.suppress(KeyError, AttributeError):  # nor compiled by itself, nor what it calls
         frames = sys.modules["torch"]._C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP
-        function = method if inspect.isfunction(method) else method.__wrapped__
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        frames.set_code_exec_strategy(method.__code__, frames._FrameExecStrategy(skip, skip))

@@ -1,6 +1,5 @@
 """Starts a call that has passed its checks, and has the engine's binding learn to start the next like it alone."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar, cast
 
@@ -39,7 +38,7 @@ class Waiter(Protocol[R]):
 
 def repeatable(method: _Method) -> _Method:
     """For a call that ends in `_submit`, and whose checks depend on nothing but its arguments and the group's ranks."""
-    return cast(_Method, functools.update_wrapper(Repeatable(method), method))
+    return cast(_Method, Repeatable(method))
 
 
 class Starter(Generic[R]):

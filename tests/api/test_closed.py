@@ -33,7 +33,7 @@ def call(target, name):
 
 def test_these_are_all_the_calls():
     methods = {name for name, _ in inspect.getmembers(aiocoll.Group, inspect.isfunction) if name[0] != "_"}
-    assert methods == {*CALLS, *GROUP_CALLS, "abort", "close", "stats", "wait_broken"}
+    assert methods == {*CALLS, *GROUP_CALLS, "abort", "close", "empty", "stats", "wait_broken"}
 
 
 async def assert_refuses_all(group, names=CALLS):

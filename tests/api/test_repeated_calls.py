@@ -9,6 +9,7 @@ import weakref
 from collections import OrderedDict
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -214,6 +215,10 @@ async def test_the_methods_still_describe_themselves(group):
     assert (group.reduce.__name__, group.reduce.__self__) == ("reduce", group)
     text = pydoc.render_doc(aiocoll.Group, renderer=pydoc.plaintext)
     assert "reduce(self, x: Any, root: int = 0" in text and "Elsewhere it is unchanged" in text
+    double = mock.create_autospec(aiocoll.Group, instance=True)
+    double.reduce(1)
+    with pytest.raises(TypeError, match="missing a required argument"):
+        double.reduce()
 
 
 async def test_an_interpreter_can_exit_while_daemon_threads_repeat_calls(port):

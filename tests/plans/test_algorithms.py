@@ -452,7 +452,7 @@ def test_every_choice_is_right_and_the_same_on_all_ranks(call, small_thresholds)
     seen = set()
     for seed in range(120):
         case = random_case(seed, smallest=1, longest=(0, 1, 1, 4, 20 if "reduce" in call else 150))
-        names, schedules, _ = zip(*(choose(rank, case) for rank in range(case.p)), strict=True)
+        names, schedules, *_ = zip(*(choose(rank, case) for rank in range(case.p)), strict=True)
         assert len(set(names)) == 1
         run(case, call, schedules)
         seen.add(names[0])
@@ -547,7 +547,7 @@ def test_narrow_floats_keep_every_partial_result_wide(call, small_thresholds):
 def test_wide_segments_fit_the_links_and_their_windows_stay_small(call):
     for layout, block in itertools.product(layouts_of_eight(), (100, 60 * KIB, 2**33)):
         for rank in range(8):
-            _, chosen, widened = NARROW_CHOICES[call][0](rank, Case(layout, (block,) * 8, root=3), "float32")
+            _, chosen, widened, _ = NARROW_CHOICES[call][0](rank, Case(layout, (block,) * 8, root=3), "float32")
             segment = chosen.segment * (4 if widened else 2)
             assert segment <= 256 * KIB and chosen.windows * chosen.depth * segment <= 4 * MIB
 

@@ -287,11 +287,12 @@ class Shortcuts {
   const nb::tuple no_arguments_;
 };
 
-// Written against Python's own interface, because nanobind's methods cannot take over a function's signature.
+// It passes for its function in every attribute, `__class__` too, so that help, mocks and torch.compile treat it as
+// one.
 struct Repeatable {
   PyObject ob_base;
   vectorcallfunc vectorcall;
-  PyObject *function, *attributes;
+  PyObject* function;
 
   static PyObject* make(PyTypeObject* type, PyObject* arguments, PyObject*) {
     PyObject* function;
@@ -305,6 +306,14 @@ struct Repeatable {
 
   static PyObject* bind(PyObject* self, PyObject* object, PyObject*) {
     return object ? PyMethod_New(self, object) : Py_NewRef(self);
+  }
+
+  static PyObject* get(PyObject* self, PyObject* name) {
+    return PyObject_GetAttr(reinterpret_cast<Repeatable*>(self)->function, name);
+  }
+
+  static int set(PyObject* self, PyObject* name, PyObject* value) {
+    return PyObject_SetAttr(reinterpret_cast<Repeatable*>(self)->function, name, value);
   }
 
   static PyObject* call(PyObject* self, PyObject* const* values, size_t count, PyObject* names) {
@@ -326,7 +335,6 @@ struct Repeatable {
   static void free(PyObject* self) {
     PyTypeObject* type = Py_TYPE(self);
     Py_XDECREF(reinterpret_cast<Repeatable*>(self)->function);
-    Py_XDECREF(reinterpret_cast<Repeatable*>(self)->attributes);
     type->tp_free(self);
     Py_DECREF(type);
   }
@@ -349,16 +357,18 @@ void bind_shortcuts(nb::module_& module) {
       .def("learn", &Shortcuts::learn, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(),
            nb::arg());
 
-  static PyMemberDef members[] = {{"__vectorcalloffset__", T_PYSSIZET, offsetof(Repeatable, vectorcall), READONLY},
-                                  {"__dictoffset__", T_PYSSIZET, offsetof(Repeatable, attributes), READONLY},
-                                  {}};
-  static PyGetSetDef properties[] = {{"__dict__", PyObject_GenericGetDict}, {}};
-  PyType_Slot slots[] = {slot(Py_tp_new, Repeatable::make),
+  static PyMemberDef members[] = {{"__vectorcalloffset__", T_PYSSIZET, offsetof(Repeatable, vectorcall), READONLY}, {}};
+  // pydoc goes round tp_getattro for this one.
+  static PyGetSetDef properties[] = {
+      {"__doc__", [](PyObject* self, void*) { return Repeatable::get(self, NAME(__doc__)); }}, {}};
+  PyType_Slot slots[] = {slot(Py_tp_getset, properties),
+                         slot(Py_tp_new, Repeatable::make),
                          slot(Py_tp_descr_get, Repeatable::bind),
                          slot(Py_tp_call, PyVectorcall_Call),
                          slot(Py_tp_dealloc, Repeatable::free),
                          slot(Py_tp_members, members),
-                         slot(Py_tp_getset, properties),
+                         slot(Py_tp_getattro, Repeatable::get),
+                         slot(Py_tp_setattro, Repeatable::set),
                          {}};
   PyType_Spec spec{
       "aiocoll._engine.native.Repeatable", sizeof(Repeatable), 0,
