@@ -298,6 +298,7 @@ def empty_shared(shape: Any, dtype: Any) -> Any:
     """In the process's heap, unless that would gain nothing or has no room."""
     # The library's own array comes first. It costs nothing until it is touched, and checks both arguments.
     torch: Any = sys.modules.get("torch")
+    pages: Any  # NumPy's types for Python 3.11 know no buffers but their own
     if torch is not None and isinstance(dtype, torch.dtype):
         tensor_type(dtype)
         tensor = torch.empty(shape, dtype=dtype, device="cpu")
@@ -306,7 +307,7 @@ def empty_shared(shape: Any, dtype: Any) -> Any:
         return tensor
     _dtype_name(np.dtype(dtype))
     array = np.empty(shape, dtype)
-    pages: Any = shared_pages(array.nbytes)
+    pages = shared_pages(array.nbytes)
     return np.ndarray(array.shape, array.dtype, pages) if pages else array
 
 
