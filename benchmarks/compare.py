@@ -53,22 +53,27 @@ def label(nbytes: float) -> str:
 def collect(args: argparse.Namespace, names: list[str]) -> Samples:
     """Removes from `names` the contenders that fail."""
     samples: Samples = defaultdict(list)
+    alive = {name: contextlib.ExitStack() for name in names}
 
     @contextlib.contextmanager
     def left_out_if_it_fails(name: str) -> Iterator[None]:
         try:
-            yield
+            with contextlib.ExitStack() as on_failure:
+                on_failure.push(alive[name])  # a job that hangs may spin, and spoil the others' turns
+                yield
+                on_failure.pop_all()
         except LaunchError as error:
             print(f"{name} is left out: {error}", file=sys.stderr)
             names.remove(name)
 
     for number in range(args.rounds):
         print(f"round {number + 1} of {args.rounds}", file=sys.stderr)
-        with contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as on_error:
             jobs = {}
             for name in list(names):
                 with left_out_if_it_fails(name):
-                    jobs[name] = stack.enter_context(job(take_turns, name, args.ranks, mpich_python=args.mpich_python))
+                    launched = job(take_turns, name, args.ranks, mpich_python=args.mpich_python)
+                    jobs[name] = on_error.push(alive[name]).enter_context(launched)
             for case in itertools.product(args.collectives, args.sizes):
                 for name in list(names):
                     with left_out_if_it_fails(name):
@@ -77,6 +82,9 @@ def collect(args: argparse.Namespace, names: list[str]) -> Samples:
                     for name in names[:: -1 if turn % 2 else 1]:
                         with left_out_if_it_fails(name):
                             samples[name, *case].append(max(jobs[name].ask()))
+            for name in list(names):
+                with left_out_if_it_fails(name):
+                    alive[name].close()
     return samples
 
 

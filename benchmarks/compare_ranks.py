@@ -29,16 +29,16 @@ async def checked_call(we: Contender, name: str, collective: str, nbytes: int) -
     x = we.empty(count if collective == "all_gather" else count * blocks, np.float32)
     out = x if in_place else we.empty(count if collective == "reduce_scatter" else count * blocks, np.float32)
     ramp = np.resize(np.arange(PERIOD, dtype=np.uint8), count * blocks)
-    out[:] = -1
-    np.add(ramp[: x.size], np.float32(rank), out=x)
-    call = we.bind(collective, x, out)
-    await we.repeat(call)
-    start = rank * count if collective in ("reduce_scatter", "all_to_all") else 0
-    for origin, block in enumerate(out.reshape(-1, count)):
-        # Undoing the arithmetic in place spares large temporaries, whose page faults would take longest.
-        block -= sum(range(size)) if "reduce" in collective else origin
-        block /= size if "reduce" in collective else 1
-        if not np.array_equal(block, ramp[start : start + count]):
-            raise RuntimeError(f"{name} gave a wrong result for {collective} of {nbytes} bytes")
+    call, start = we.bind(collective, x, out), rank * count * (collective in ("reduce_scatter", "all_to_all"))
+    for root in 0, 1 % size:  # a first call takes another path than those that are timed
+        out[:] = -1
+        np.add(ramp[: x.size], np.float32(rank), out=x)
+        await we.repeat(call)
+        for origin, block in enumerate(out.reshape(-1, count)):
+            # Undoing the arithmetic in place spares large temporaries, whose page faults would take longest.
+            block -= sum(range(size)) if "reduce" in collective else root if collective == "broadcast" else origin
+            block /= size if "reduce" in collective else 1
+            if not np.array_equal(block, ramp[start : start + count]):
+                raise RuntimeError(f"{name} gave a wrong result for {collective} of {nbytes} bytes")
     x[:] = 0  # sums in place would overflow
     return call

@@ -9,6 +9,7 @@ import math
 import select
 import socket
 import tempfile
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -43,7 +44,10 @@ def job(function: Callable[..., Awaitable[Any]], contender: str, ranks: int, **o
         server = stack.enter_context(socket.create_server(path, family=socket.AF_UNIX, backlog=ranks))
         launched = pool.submit(launch, function, contender, ranks, path, limit=math.inf, until=over.done, **options)
         streams: list[IO[str]] = []
+        deadline = time.monotonic() + LIMIT
         while len(streams) < ranks:
+            if time.monotonic() > deadline:
+                raise LaunchError(f"{contender} did not start in {LIMIT} s")
             if launched.done():
                 raise launched.exception() or LaunchError(f"{contender} ended early")
             if select.select([server], [], [], 0.05)[0]:
@@ -54,7 +58,7 @@ def job(function: Callable[..., Awaitable[Any]], contender: str, ranks: int, **o
         yield Job(launched, streams)
         for stream in streams:
             _close(stream)
-        launched.exception(LIMIT)
+        launched.result(LIMIT)
 
 
 def _close(stream: IO[str]) -> None:

@@ -19,8 +19,9 @@ def hide_calls(cls: type) -> None:
 def hide_group_calls() -> None:
     hide_calls(Calls)
     for cls in Calls.__subclasses__():
-        for name in CALLED_BY_SHORTCUTS:
-            _hide(getattr(cls, name))
+        for name in *CALLED_BY_SHORTCUTS, "empty":
+            if method := getattr(cls, name, None):
+                _hide(method)
 
 
 def _hide(method: Any) -> None:

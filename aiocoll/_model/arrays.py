@@ -296,19 +296,18 @@ def empty_like(array: Array, shape: Shape) -> Array:
 
 def empty_shared(shape: Any, dtype: Any) -> Any:
     """In the process's heap, unless that would gain nothing or has no room."""
-    # The library's own array comes first. It costs nothing until it is touched, and checks both arguments.
     torch: Any = sys.modules.get("torch")
-    pages: Any  # NumPy's types for Python 3.11 know no buffers but their own
-    if torch is not None and isinstance(dtype, torch.dtype):
-        tensor_type(dtype)
-        tensor = torch.empty(shape, dtype=dtype, device="cpu")
-        if pages := shared_pages(tensor.nbytes):
-            tensor.set_(torch.frombuffer(pages, dtype=torch.uint8).untyped_storage(), 0, tensor.shape)
-        return tensor
-    _dtype_name(np.dtype(dtype))
-    array = np.empty(shape, dtype)
-    pages = shared_pages(array.nbytes)
-    return np.ndarray(array.shape, array.dtype, pages) if pages else array
+    as_tensor = torch is not None and isinstance(dtype, torch.dtype)
+    bits = np.dtype(tensor_type(dtype)[1] if as_tensor else dtype)
+    _dtype_name(bits)
+    ordinary = np.empty(shape, bits)  # which checks the shape, and costs nothing until it is touched
+    pages: Any = shared_pages(ordinary.nbytes)
+    if not as_tensor:
+        return np.ndarray(ordinary.shape, ordinary.dtype, pages) if pages else ordinary
+    tensor = torch.empty(ordinary.shape, dtype=dtype, device="cpu")
+    if pages:
+        tensor.set_(torch.frombuffer(pages, dtype=torch.uint8).untyped_storage(), 0, tensor.shape)
+    return tensor
 
 
 def maker_of(x: Any) -> Callable[[], Any]:

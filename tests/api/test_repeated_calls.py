@@ -1,10 +1,14 @@
 """A call like an earlier one is started by the binding alone, and must do just what that one's checks would have."""
 
 import asyncio
+import contextlib
+import copy
 import gc
 import inspect
+import pickle
 import pydoc
 import sys
+import threading
 import weakref
 from collections import OrderedDict
 from datetime import timedelta
@@ -163,7 +167,9 @@ async def test_the_same_for_tensors(group):
     torch = pytest.importorskip("torch")
     x = torch.ones(4, dtype=torch.complex64)
     await group.all_reduce(x)
-    for other, words in (x.conj(), "conjugate"), (x.to_sparse(), "dense"), (x.to("meta"), "dense"):
+    shrunk = x.clone()
+    shrunk.untyped_storage().resize_(24)
+    for other, words in (torch._neg_view(x), "negation"), (x.to_sparse(), "dense"), (shrunk, "freed or shrunk"):
         with pytest.raises((TypeError, ValueError), match=words):
             group.all_reduce(other)
 
@@ -193,6 +199,51 @@ async def test_its_future_belongs_to_the_loop_that_made_the_call(group):
     assert [await call(), *await asyncio.to_thread(two_loops), await call()] == [True] * 4
 
 
+def test_a_loop_that_has_moved_to_another_thread_is_not_taken_for_this_ones():
+    loop, stack = asyncio.new_event_loop(), contextlib.AsyncExitStack()
+
+    async def begin():
+        (group,) = await stack.enter_async_context(ranks(1))
+        await asyncio.gather(group.barrier(), group.barrier())
+        return group
+
+    async def check():
+        await group.all_gather_object(None)
+
+    group, thread = loop.run_until_complete(begin()), threading.Thread(target=loop.run_forever)
+    thread.start()
+    try:
+        asyncio.run_coroutine_threadsafe(check(), loop).result()
+        with pytest.raises(RuntimeError, match="no event loop"):
+            group.barrier()
+    finally:
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.run_until_complete(stack.aclose())
+        loop.close()
+
+
+async def test_a_new_array_has_its_own_calls_dtype(group):
+    for metadata in {"unit": "cm"}, {"unit": "inch"}, None:
+        dtype = np.dtype("f4", metadata=metadata) if metadata else np.dtype("f4")
+        assert (await group.all_gather(np.ones(2, dtype))).dtype.metadata == metadata
+
+
+async def test_a_call_that_had_to_wait_lets_go_of_its_arrays(make):
+    async with ranks(2) as (group, other):
+        for _ in range(3):
+            x, nothing = make([1.0]), make([])
+            work, reference = group.all_reduce([x, nothing]), weakref.ref(x)
+            if make is not np.array:
+                nothing.resize_(1)  # as on a first call, which pins no empty tensor
+            del x
+            await other.all_reduce([make([1.0]), make([])])
+            assert (await work)[0].tolist() == [2]
+            del work
+            await asyncio.sleep(0)
+            assert reference() is None
+
+
 async def test_it_keeps_nothing_alive(group, make):
     gc.disable()
     try:
@@ -219,6 +270,9 @@ async def test_the_methods_still_describe_themselves(group):
     double.reduce(1)
     with pytest.raises(TypeError, match="missing a required argument"):
         double.reduce()
+    assert weakref.WeakMethod(group.reduce)() == group.reduce
+    assert pickle.loads(pickle.dumps(aiocoll.Group.reduce)) is copy.deepcopy(aiocoll.Group.reduce)
+    assert isinstance(aiocoll.Group.barrier(mock.MagicMock()), mock.MagicMock)
 
 
 async def test_an_interpreter_can_exit_while_daemon_threads_repeat_calls(port):

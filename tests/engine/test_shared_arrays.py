@@ -281,6 +281,8 @@ async def tensors(group):
         assert (x.dtype, x.shape) == (dtype, torch.empty(shape).shape)
         for total in 3, 6:
             assert await group.all_reduce(x) is x and (x == total).all()
+    with pytest.raises(ValueError, match="negative"):
+        group.empty(-1, torch.float32)
     view = x.view(torch.uint8)[1:]
     del x
     return shared_bytes(view.numpy()) == view.nbytes

@@ -23,8 +23,9 @@ SPIN = """
 
     async def main():
         async with aiocoll.init() as group:
-            x = np.full(1 << 20, RANK)
-            for _ in range(3):  # large enough to be fetched from the peer's memory, which needs its pid
+            x = group.empty(1 << 20, int)
+            x[:] = RANK
+            for _ in range(3):  # the later ones are read from the peer's heap
                 assert (await group.all_gather(x) == [[0], [1]]).all()
     asyncio.run(main())
 """

@@ -98,13 +98,13 @@ bool Arguments::read_text(PyObject* value) {
   return true;
 }
 
-// Only of the dtypes that their number describes in full: not strings, dates or records.
+// Only of the dtypes that their number describes in full: not strings, dates or records, nor any with metadata.
 bool Arguments::read_numpy(PyObject* value) {
   auto* array = reinterpret_cast<PyArrayObject*>(value);
   const uint64_t type = PyArray_TYPE(array), axes = PyArray_NDIM(array);
   const bool numeric = PyTypeNum_ISNUMBER(type) || PyTypeNum_ISUSERDEF(static_cast<int>(type));
   if (!numeric || !PyArray_ISNOTSWAPPED(array) || !PyArray_IS_C_CONTIGUOUS(array)) return false;
-  if (PyDataType_HASFIELDS(PyArray_DESCR(array))) return false;
+  if (PyDataType_HASFIELDS(PyArray_DESCR(array)) || PyDataType_METADATA(PyArray_DESCR(array))) return false;
   add(kNumpy | PyArray_ISWRITEABLE(array) << 8 | axes << 16 | type << 32);
   size_t size = PyArray_ITEMSIZE(array);
   for (size_t axis = 0; axis < axes; ++axis) {

@@ -22,11 +22,25 @@ struct TlsKeyHandle {
   std::shared_ptr<const TlsKey> key;
 };
 
+// One call of a method, as vectorcall passes it: `self`, the positional arguments, then those that are named.
+struct Invocation {
+  PyObject* method;
+  PyObject* const* values;
+  size_t positional;
+  PyObject* names;
+  size_t size() const { return positional + (names ? PyTuple_GET_SIZE(names) : 0); }
+  nanobind::handle self() const { return values[0]; }
+};
+
 void bind_blob(nanobind::module_& module);
 void bind_call(nanobind::module_& module);
 void bind_heap(nanobind::module_& module);
 void bind_links(nanobind::module_& module);
+void bind_repeatable(nanobind::module_& module);
 void bind_shortcuts(nanobind::module_& module);
+
+// By a shortcut of its `self`, or else by `function`.
+nanobind::object call_with_shortcuts(const Invocation& call, PyObject* function);
 
 nanobind::object adopt_blob(Bytes bytes);
 

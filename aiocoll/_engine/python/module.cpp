@@ -226,6 +226,7 @@ NB_MODULE(native, module) {
   bind_call(module);
   bind_heap(module);
   bind_links(module);
+  bind_repeatable(module);
   bind_shortcuts(module);
   module.attr("QUIET_SHARE") = kQuietShare;
   BIND_ENUM("CallKind", Call::kCollective, Call::kSend, Call::kReceive, Call::kProbe);

@@ -1,10 +1,6 @@
 // A call like one that has passed its checks is recognised, started and, if it is quick, finished here, with no Python.
-//
-// A `Repeatable` stands in a class in place of a method. It reads the arguments into a key. If it knows no shortcut
-// for that, it runs the method, which ends by telling `Shortcuts.learn` what it made of them. native.pyi has the rest.
-#include <Python.h>
-#include <structmember.h>
-
+// The arguments are read into a key. If there is no shortcut for that, the method runs, and ends by telling `learn`
+// what it made of them. native.pyi has the rest.
 #include <algorithm>
 #include <optional>
 
@@ -17,16 +13,6 @@ namespace aiocoll {
 namespace {
 
 constexpr size_t kShortcutsKept = 512;
-
-// One call of a method, as vectorcall passes it: `self`, the positional arguments, then those that are named.
-struct Invocation {
-  PyObject* method;
-  PyObject* const* values;
-  size_t positional;
-  PyObject* names;
-  size_t size() const { return positional + (names ? PyTuple_GET_SIZE(names) : 0); }
-  nb::handle self() const { return values[0]; }
-};
 
 struct Shortcut {
   static constexpr int kNothing = -1, kNewOutput = -2;
@@ -58,7 +44,7 @@ nb::list held(const Arguments& arguments, const std::vector<size_t>& chosen, boo
   nb::list list;
   for (size_t index : chosen) {
     const auto& [array, storage, data, size] = arguments.leaves[index];
-    const bool by_storage = as_storages && storage.is_valid();
+    const bool by_storage = as_storages && storage.is_valid() && size;
     list.append(by_storage ? nb::object(nb::make_tuple(storage, reinterpret_cast<uintptr_t>(data), size)) : array);
   }
   return list;
@@ -71,6 +57,7 @@ class Shortcuts {
   void give_values() { gives_values_ = true; }
   void give_futures(nb::object type) {
     set_result_ = type.attr("set_result");
+    running_loop_ = nb::module_::import_("asyncio").attr("_get_running_loop");
     future_type_ = std::move(type);
   }
 
@@ -254,8 +241,8 @@ class Shortcuts {
     const PyThreadState& thread = *PyThreadState_Get();
     const std::pair step(thread.id, thread.context_ver);
     if (kit.waiter.is_valid() && (gives_values_ || kit.step == step)) return;
-    const bool same_thread = kit.waiter.is_valid() && kit.step.first == thread.id;
-    if (!same_thread || !kit.loop.is_valid() || call_method(kit.loop, NAME(is_running)).ptr() != Py_True) {
+    if (!kit.waiter.is_valid() || !kit.loop.is_valid() ||
+        !result_of(PyObject_CallNoArgs, running_loop_.ptr()).is(kit.loop)) {
       kit.waiter.reset();
       nb::object waiter = call_method(self, NAME(_waiter));
       kit.queue = nb::cast<QueueHandle*>(waiter.attr(NAME(events)));
@@ -283,97 +270,30 @@ class Shortcuts {
   std::optional<Lesson> lesson_;
   std::unique_ptr<Kit> spare_;
   bool gives_values_ = false;
-  nb::object future_type_, set_result_;
+  nb::object future_type_, set_result_, running_loop_;
   const nb::tuple no_arguments_;
 };
 
-// It passes for its function in every attribute, `__class__` too, so that help, mocks and torch.compile treat it as
-// one.
-struct Repeatable {
-  PyObject ob_base;
-  vectorcallfunc vectorcall;
-  PyObject* function;
-
-  static PyObject* make(PyTypeObject* type, PyObject* arguments, PyObject*) {
-    PyObject* function;
-    if (!PyArg_ParseTuple(arguments, "O", &function)) return nullptr;
-    auto* self = reinterpret_cast<Repeatable*>(type->tp_alloc(type, 0));
-    if (!self) return nullptr;
-    self->vectorcall = call;
-    self->function = Py_NewRef(function);
-    return &self->ob_base;
-  }
-
-  static PyObject* bind(PyObject* self, PyObject* object, PyObject*) {
-    return object ? PyMethod_New(self, object) : Py_NewRef(self);
-  }
-
-  static PyObject* get(PyObject* self, PyObject* name) {
-    return PyObject_GetAttr(reinterpret_cast<Repeatable*>(self)->function, name);
-  }
-
-  static int set(PyObject* self, PyObject* name, PyObject* value) {
-    return PyObject_SetAttr(reinterpret_cast<Repeatable*>(self)->function, name, value);
-  }
-
-  static PyObject* call(PyObject* self, PyObject* const* values, size_t count, PyObject* names) {
-    PyObject* function = reinterpret_cast<Repeatable*>(self)->function;
-    const Invocation call{self, values, static_cast<size_t>(PyVectorcall_NARGS(count)), names};
-    if (!call.positional) return PyObject_Vectorcall(function, values, count, names);
-    try {
-      const nb::object shortcuts = attribute(values[0], NAME(_shortcuts));
-      return nb::cast<Shortcuts&>(shortcuts).call(call, function).release().ptr();
-    } catch (nb::python_error& error) {
-      error.restore();
-    } catch (const std::exception&) {  // so that it becomes what it would from any other function of the engine
-      PyObject_CallNoArgs(
-          nb::cpp_function([thrown = std::current_exception()] { std::rethrow_exception(thrown); }).ptr());
-    }
-    return nullptr;
-  }
-
-  static void free(PyObject* self) {
-    PyTypeObject* type = Py_TYPE(self);
-    Py_XDECREF(reinterpret_cast<Repeatable*>(self)->function);
-    type->tp_free(self);
-    Py_DECREF(type);
-  }
-};
-
-template <class Pointer>
-PyType_Slot slot(int number, Pointer pointer) {
-  return {number, reinterpret_cast<void*>(pointer)};
-}
-
 }  // namespace
+
+nb::object call_with_shortcuts(const Invocation& call, PyObject* function) {
+  const nb::object found = nb::getattr(call.self(), NAME(_shortcuts), nb::none());
+  if (Shortcuts* shortcuts = nullptr; nb::try_cast(found, shortcuts, false) && shortcuts)
+    return shortcuts->call(call, function);
+  return result_of(PyObject_Vectorcall, function, call.values, call.positional, call.names);  // as on a mock
+}
 
 void bind_shortcuts(nb::module_& module) {
   Arguments::import_numpy();
-  static PyType_Slot collected[] = {slot(Py_tp_traverse, Shortcuts::traverse), slot(Py_tp_clear, Shortcuts::clear), {}};
+  static PyType_Slot collected[] = {{Py_tp_traverse, reinterpret_cast<void*>(Shortcuts::traverse)},
+                                    {Py_tp_clear, reinterpret_cast<void*>(Shortcuts::clear)},
+                                    {}};
   nb::class_<Shortcuts>(module, "Shortcuts", nb::type_slots(collected))
       .def(nb::init<const GroupHandle&, Seconds>())
       .def("give_values", &Shortcuts::give_values)
       .def("give_futures", &Shortcuts::give_futures)
       .def("learn", &Shortcuts::learn, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(),
            nb::arg());
-
-  static PyMemberDef members[] = {{"__vectorcalloffset__", T_PYSSIZET, offsetof(Repeatable, vectorcall), READONLY}, {}};
-  // pydoc goes round tp_getattro for this one.
-  static PyGetSetDef properties[] = {
-      {"__doc__", [](PyObject* self, void*) { return Repeatable::get(self, NAME(__doc__)); }}, {}};
-  PyType_Slot slots[] = {slot(Py_tp_getset, properties),
-                         slot(Py_tp_new, Repeatable::make),
-                         slot(Py_tp_descr_get, Repeatable::bind),
-                         slot(Py_tp_call, PyVectorcall_Call),
-                         slot(Py_tp_dealloc, Repeatable::free),
-                         slot(Py_tp_members, members),
-                         slot(Py_tp_getattro, Repeatable::get),
-                         slot(Py_tp_setattro, Repeatable::set),
-                         {}};
-  PyType_Spec spec{
-      "aiocoll._engine.native.Repeatable", sizeof(Repeatable), 0,
-      Py_TPFLAGS_DEFAULT | Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR, slots};
-  module.attr("Repeatable") = result_of(PyType_FromSpec, &spec);
 }
 
 }  // namespace aiocoll
