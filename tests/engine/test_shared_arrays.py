@@ -135,7 +135,7 @@ async def is_frozen(group, rank):
 
 async def peer_freezes_while_it_writes(group):
     """A signal finds the peer between two segments now and then, so this goes on until it has caught it writing."""
-    for _ in range(50):
+    for _ in range(200):
         twin, whole = await group.dup(), filled(group, np.ones(4 << 20))
         x = whole[100:-100]
         await introduce_heaps(twin)
