@@ -29,7 +29,7 @@ class Combiner {
 
  private:
   static constexpr size_t kPart = 8 << 10;         // stays in the nearest cache, and is whole elements and whole blocks
-  static constexpr size_t kWrittenBack = 2 << 10;  // so little at a time that the reads of the next go on meanwhile
+  static constexpr size_t kWrittenBack = 4 << 10;  // so little at a time that the reads of the next go on meanwhile
 
   // An array at a time, so that those of a list are reduced where they lie. Small or strided ones go through staging.
   void run_plain(const Stage& stage, const Task& task, const Region& whole) {
