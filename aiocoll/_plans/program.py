@@ -108,7 +108,7 @@ def _stages(spec: Spec, rank: int, hosts: Hosts) -> list[_Stage]:
 
 
 def _task(task: Task, stage: _Stage, divisor: int) -> tuple[Any, ...]:
-    """As py_call.cpp reads it: (kind, delay, needs, span, peers sent to, inputs, divisor, merges, steady)."""
+    """As py_call.cpp reads it: (kind, delay, needs, span, peers sent to, inputs, divisor, merges, may lend)."""
 
     def in_bytes(span: Span) -> tuple[Buffer, int, int, bool]:
         offset = span.offset if span.buffer in (Buffer.WINDOW, Buffer.BLOB) else span.offset * stage.itemsize
@@ -133,5 +133,5 @@ def _task(task: Task, stage: _Stage, divisor: int) -> tuple[Any, ...]:
         [(-1, in_bytes(source)) if isinstance(source, Span) else (source, span) for source in sources],
         divisor if isinstance(step, Reduce) and step.final else 1,
         step.merges if isinstance(step, Reduce) else (),
-        task.steady,
+        task.steady and (bool(stage.choice.schedule.incoming) or span[2] <= tuning.LONE_LOAN),
     )

@@ -49,6 +49,7 @@ SHARED_PER_TICK = 512 * KIB  # a rank sends each neighbour a segment a tick, and
 FAR_SEGMENT = 64 * KIB  # between distant hosts: a send that waits for room in one socket starves the others
 SEGMENTS_AT_ONCE = 2048 * KIB  # a step that takes a segment from every host holds them all
 
+LONE_LOAN = 4096 * KIB  # a rank that only sends does better to stage more than this, and so share the copying
 DIRECT_READS = 128 * KIB  # on one host, one rank reduces whole arrays until they come to this much between them
 DOUBLING_ARRAY = 64 * KIB  # recursive doubling up to this size,
 RING_BLOCK = 8 * KIB  # and beyond it until a ring would have blocks this large

@@ -115,7 +115,7 @@ async def stages_nothing(group):
     await introduce_heaps(group)
     x, before = filled(group, np.ones(1 << 20)), outbox_kib()
     await group.all_reduce(x)
-    await group.broadcast(x)
+    await group.broadcast(x[: 1 << 19])
     await group.reduce_scatter(x)
     await group.all_gather(x)
     shared = outbox_kib() - before
