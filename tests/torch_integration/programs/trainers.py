@@ -1,5 +1,6 @@
 """The manual's recipes for training frameworks, each beside Gloo, on two ranks of `aiocoll run`."""
 
+import gc
 import os
 import re
 import runpy
@@ -27,6 +28,9 @@ def compare_recipe_with_gloo(package):
         exec(recipe.replace('"aiocoll"', f'"{backend}"').replace("dist.destroy_process_group()", ""), names := {})
         assert dist.get_backend() == backend and (backend == "gloo" or aiocoll.torch.stats()["calls_completed"] >= 8)
         weights.append(list(names["model"].parameters()))
+        # The model goes first. If it is the last to hold a Gloo group, it joins Gloo's threads while they need its GIL.
+        names.clear()
+        gc.collect()
         dist.destroy_process_group()
         AcceleratorState._reset_state(reset_partial_state=True)
     torch.testing.assert_close(*weights)
