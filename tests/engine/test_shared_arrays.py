@@ -30,8 +30,12 @@ def shared_bytes(x):
     return sum(max(0, min(end, high) - max(start, low)) for low, high in heap_mappings())
 
 
-def heap_status():
-    return next(path for path in Path("/proc/self/fd").iterdir() if path.exists() and HEAP in os.readlink(path)).stat()
+def heap_under(x):
+    """The descriptor of the file that holds `x`. A peer's heap has the same name, and may have a lower number."""
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    inode = next(int(line.split()[4]) for line in lines if int(line.partition("-")[0], 16) == x.ctypes.data)
+    heaps = (path for path in Path("/proc/self/fd").iterdir() if path.exists() and HEAP in os.readlink(path))
+    return next(path for path in heaps if path.stat().st_ino == inode)
 
 
 def filled(group, values):
@@ -209,10 +213,11 @@ async def comes_and_goes(group):
         arrays[turn] = filled(group, np.full(rng.randrange(5_000, 100_000), turn))
         probe = filled(group, np.ones(20_000 + 100 * turn))
         assert (await group.all_reduce(probe) == 2).all()
-    assert heap_status().st_size < 32 << 20
+    heap = heap_under(probe)
+    assert heap.stat().st_size < 32 << 20
     del arrays, probe
     await asyncio.sleep(0)  # the future that woke this task still has its result
-    return heap_status().st_blocks
+    return heap.stat().st_blocks
 
 
 async def test_the_memory_of_a_dropped_array_is_given_back_and_its_place_used_again():
