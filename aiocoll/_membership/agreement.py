@@ -5,20 +5,29 @@ No rank gets an answer before every living rank has cast that very vote. So it m
 In a whole group the engine sees to that: an all-reduce gives each rank the tally for its vote, and a barrier follows.
 In a broken group the leader does. It waits until all have come, has them cast their votes, has them all vote no if one
 did, and then decides.
+
+The vote on a step is a *commit*, which asks more of a yes. Only a tally proves that the ranks which are gone voted for
+it, so without one a rank casts a no. And the leader needs a quorum that has parted with the same ranks as it has: any
+other side that could go on then lies among those, and so says yes too.
 """
 
 import collections
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from .._engine import Presence
 from .events import Action, Answer, Send
 from .followers import Followers
 from .messages import CastVotes, Decision, Standing
+from .verdicts import Verdicts
+
+_CERTAIN = (Presence.DEAD, Presence.LEFT)  # such a rank is on no side
 
 
 @dataclass(slots=True)
 class _Vote:
     ok: bool
+    min_size: int | None  # for a commit
     cast: bool = False  # others may have acted on it, so it cannot be withdrawn
 
 
@@ -36,11 +45,16 @@ class Voter:
     def vote(self) -> bool | None:
         return self._open[0].ok if self._open and self._open[0].cast else None
 
+    @property
+    def commit_size(self) -> int | None:
+        """The `min_size` of a commit for which this rank has cast a yes."""
+        return self._open[0].min_size if self.vote else None
+
     def is_cast(self, number: int) -> bool:
         return number <= self.decided or self._find(number).cast
 
-    def call(self, ok: bool) -> None:
-        self._open.append(_Vote(ok))
+    def call(self, ok: bool, min_size: int | None) -> None:
+        self._open.append(_Vote(ok, min_size))
 
     def withdraw(self, number: int) -> None:
         if not self.is_cast(number):
@@ -48,13 +62,15 @@ class Voter:
 
     def on_tally(self, number: int, answer: bool, final: bool) -> None:
         if not self.is_cast(number):
-            self._open[number - self.decided - 1] = _Vote(answer, cast=True)
+            self._open[number - self.decided - 1] = _Vote(answer, self._find(number).min_size, cast=True)
         if final:
             self.on_decision(number, answer)
 
     def on_cast_votes(self, number: int, against: bool) -> None:
         if number == self.decided + 1 and self._open:
-            self._open[0] = _Vote(self._open[0].ok and not against, cast=True)
+            vote = self._open[0]
+            lacks_tally = vote.min_size is not None and not vote.cast
+            self._open[0] = _Vote(vote.ok and not against and not lacks_tally, vote.min_size, cast=True)
 
     def on_decision(self, number: int, answer: bool) -> None:
         if number == self.decided + 1 and self._open:
@@ -69,8 +85,8 @@ class Voter:
 class Teller:
     """The leader's part. No rank that waits is ever more than one agreement behind another."""
 
-    def __init__(self, followers: Followers, act: Callable[[Action], None]) -> None:
-        self._followers, self._act = followers, act
+    def __init__(self, verdicts: Verdicts, followers: Followers, act: Callable[[Action], None]) -> None:
+        self._verdicts, self._followers, self._act = verdicts, followers, act
         self._last = Decision(0, False)
         self._wanted = 0  # the latest agreement that any rank has called
         self._asked = CastVotes(0, False)
@@ -89,11 +105,23 @@ class Teller:
         if not followers.all("cast", lambda _, s: s.vote is not None or _abstains(s)):
             self._ask(CastVotes(number, False))
         elif followers.all("for", lambda _, s: s.vote):
-            self._announce(Decision(number, True))
+            self._decide_for(number)
         elif followers.all("against", lambda _, s: not s.vote):
             self._announce(Decision(number, False))
         else:
             self._ask(CastVotes(number, True))
+
+    def _decide_for(self, number: int) -> None:
+        """Every living rank has cast a yes."""
+        verdicts, followers = self._verdicts, self._followers
+        if followers.standings[verdicts.rank].commit_size is not None:
+            parted = {rank for rank, loss in verdicts.gone.items() if loss.presence not in _CERTAIN}
+            if not followers.all("parted", lambda _, s: parted.issubset(s.gone)):
+                return
+            min_size = max(verdicts.electorate.least(s.commit_size or 0) for s in followers.living().values())
+            if not verdicts.electorate.has_quorum(verdicts.gone, min_size):
+                return self._ask(CastVotes(number, True))
+        self._announce(Decision(number, True))
 
     def _ask(self, request: CastVotes) -> None:
         if request != self._asked:

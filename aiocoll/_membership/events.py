@@ -54,6 +54,7 @@ class Voted(Struct):
     """A call of `agree`. They are numbered from 1."""
 
     ok: bool
+    min_size: int | None = None  # as in a Wish, if it is a commit
 
 
 class Tallied(Struct):
@@ -78,6 +79,7 @@ class Admitting(Struct):
 
 class Recovering(Struct):
     min_size: int  # as in a Wish
+    invite: bool = True
 
 
 class Resigning(Struct):

@@ -24,7 +24,7 @@ class Membership:
         self.verdicts = Verdicts(rank, size, quiet_ticks, Electorate(size, nonvoters), self._act)
         self.voter, self.acceptor = Voter(self._act), Acceptor(self.verdicts, self._act)
         self._followers = Followers(self.verdicts)
-        self._teller = Teller(self._followers, self._act)
+        self._teller = Teller(self.verdicts, self._followers, self._act)
         self._proposer = Proposer(self.verdicts, self._followers, self._act)
         self._broken = False
         self._told = Standing(0)
@@ -61,12 +61,14 @@ class Membership:
 
     def _take(self, event: Event) -> None:
         match event:
-            case events.Voted(ok):
-                self.voter.call(ok)
+            case events.Voted(ok, min_size):
+                self.voter.call(ok, min_size)
             case events.Tallied(number, answer, final):
                 self.voter.on_tally(number, answer, final)
             case events.Received(peer, message) if peer not in self.verdicts.gone:
                 self._receive(peer, message)
+            case events.ContactChanged() | events.Reported() | events.Tick() if self.acceptor.replaced:
+                pass  # the next group judges for itself. Here the ranks that have moved on would count for nothing.
             case events.ContactChanged(peer, contact) if peer not in self.verdicts.gone:
                 self.verdicts.on_contact(peer, contact)
             case events.Reported(peer, unheard, gone) if peer not in self.verdicts.gone:
@@ -81,8 +83,8 @@ class Membership:
                 self.voter.withdraw(number)
             case events.Admitting(number):
                 self._act(Send([0], messages.Admit(number)))
-            case events.Recovering(min_size):
-                self.acceptor.recover(min_size)
+            case events.Recovering(min_size, invite):
+                self.acceptor.recover(min_size, invite)
             case events.Resigning():
                 self.acceptor.resign()
             case events.Impatient() if self._roll is None:
@@ -177,6 +179,8 @@ class Membership:
             acceptor.accepted,
             acceptor.failure,
             self._roll is not None,
+            voter.commit_size,
+            () if voter.commit_size is None else tuple(self.verdicts.gone),
         )
 
     def _act(self, action: Action) -> None:

@@ -20,6 +20,7 @@ class Wish(NamedTuple):
 
     serial: int
     min_size: int  # 0 for a majority of the voters
+    invite: bool = True  # newcomers, even if they are not needed for that size
 
 
 class Failure(NamedTuple):
@@ -53,6 +54,8 @@ class Standing(_Message, frozen=True):
     accepted: Proposal | None = None
     failure: Failure | None = None
     roll_call: bool = False  # it went to every rank, and all are to send theirs so
+    commit_size: int | None = None  # if its vote is a yes to a commit: the `min_size` of that
+    gone: tuple[int, ...] = ()  # and then, the ranks that it has parted with
 
 
 class CastVotes(_Message, frozen=True):

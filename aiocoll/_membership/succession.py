@@ -51,10 +51,10 @@ class Acceptor:
         """Whether ranks of the group that has replaced this one were gone before it was committed."""
         return self.replaced and self.accepted is not None and self.accepted.excused != self.accepted.draft.absent
 
-    def recover(self, min_size: int) -> None:
+    def recover(self, min_size: int, invite: bool) -> None:
         if self.wish is None or self.wish.min_size != min_size:
             self.wishes += 1
-            self.wish = Wish(self.wishes, min_size)
+            self.wish = Wish(self.wishes, min_size, invite)
 
     def resign(self) -> None:
         """Not once it has accepted a draft, which may be committed by a quorum that counts it."""
@@ -199,7 +199,8 @@ class Proposer:
 
     def _draw(self, min_size: int, admission: int = 0) -> None:
         self._begin(admission)
-        invite = len(self._failures) < ATTEMPTS_WITH_NEWCOMERS or self._verdicts.count < min_size
+        welcome = len(self._failures) < ATTEMPTS_WITH_NEWCOMERS and all(wish.invite for wish in self._wishes().values())
+        invite = welcome or self._verdicts.count < min_size
         self._act(Draw(self._attempts, sorted(self._verdicts.gone), min_size, invite, not admission))
 
     def _propose(self, attempt: _Attempt, draft: Draft) -> None:

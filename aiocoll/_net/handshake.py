@@ -19,7 +19,7 @@ from .credentials import Credentials
 from .sockets import TurnedAwayError, connect, peer_process, ready, recv_exactly, send_all
 from .stream import Stream
 
-VERSION = 8
+VERSION = 9
 DIAL_TIMEOUT = 30.0
 MAGIC = b"aiocoll\0"
 

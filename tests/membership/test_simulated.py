@@ -9,7 +9,11 @@ from membership.simulator.checks import Violation
 from membership.simulator.costs import costs
 from membership.simulator.world import FAULTS, World, explore
 
+from aiocoll._engine import Presence
+from aiocoll._membership import events
 from aiocoll._membership.agreement import Teller, Voter
+from aiocoll._membership.machine import Membership
+from aiocoll._membership.messages import Standing
 from aiocoll._membership.succession import Acceptor, Proposer
 from aiocoll._membership.verdicts import Verdicts
 
@@ -18,6 +22,7 @@ def test_seeded_schedules_violate_nothing():
     seen = explore(range(1500))
     assert seen.keys() >= {f"fault {fault}" for fault in FAULTS} | {f"{size:2} ranks" for size in range(2, 17)}
     assert seen["a healthy majority, which survived"] > 750
+    assert seen["a commit made with a quorum"] and seen["a commit refused without a quorum"]
 
 
 def test_seeded_schedules_with_workers_and_resignations_violate_nothing():
@@ -27,14 +32,29 @@ def test_seeded_schedules_with_workers_and_resignations_violate_nothing():
 
 def test_a_yes_may_overtake_the_news_that_a_rank_which_never_voted_is_dead():
     World(70614, log := []).run()
-    events = [entry for entry in log if "rank 3 of group 0" in entry]
-    answered = next(at for at, entry in enumerate(events) if "Answer(number=1, answer=True)" in entry)
-    assert any("Expel(losses={1:" in entry for entry in events[answered:])
+    own = [entry for entry in log if "rank 3 of group 0" in entry]
+    answered = next(at for at, entry in enumerate(own) if "Answer(number=1, answer=True)" in entry)
+    assert any("Expel(losses={1:" in entry for entry in own[answered:])
 
 
 def test_a_deaf_rank_that_pauses_between_two_accusations_costs_no_other_rank():
     world = World(96573)
     assert len(world.run()) == world.size - 1
+
+
+def test_a_rank_that_is_late_for_the_next_group_does_not_expel_itself_from_the_last():
+    assert len(World(65511).run()) == 3
+
+
+def test_a_leader_commits_only_once_its_quorum_has_parted_with_the_same_ranks():
+    """Until then rank 1 could still go on with rank 2, which may have no tally."""
+    leader, loss = Membership(0, 3, 6), events.Loss(Presence.SILENT)
+    for event in events.Voted(True, 0), events.Tallied(1, True, False), events.Broke():
+        leader.handle(event)
+    leader.verdicts.expel({2: loss})
+    for gone in (), (2,):
+        actions = leader.handle(events.Received(1, Standing(0, called=1, vote=True, commit_size=0, gone=gone)))
+        assert (events.Answer(1, True) in actions) == bool(gone)
 
 
 def test_a_seed_fixes_every_event():
@@ -74,6 +94,8 @@ BUGS = {
     ),
     "a tallied vote can be withdrawn": (Voter.on_tally, "cast=True", "cast=False", "two answers|a wrong answer"),
     "a no is final before all have it": (Teller.lead, "not s.vote)", "True)", "two answers"),
+    "a commit needs no tally": (Voter.on_cast_votes, "and not lacks_tally", "", "lacks a vote|commit is lost"),
+    "a commit needs no quorum": (Teller._decide_for, "has_quorum(verdicts.gone, min_size)", "size", "lacks a quorum"),
     "a new leader ignores earlier answers": (
         Teller.on_standing,
         "standing.decided > self._last.number",

@@ -19,8 +19,14 @@ def _seen_to_end(view, rank):
     return any(loss and loss.presence in (Presence.DEAD, Presence.LEFT) for loss in losses)
 
 
+def _has_quorum(seat):
+    electorate = seat.machine.verdicts.electorate
+    return electorate.has_quorum(seat.machine.verdicts.gone, majority(electorate.size))
+
+
 class Checks:
-    def __init__(self):
+    def __init__(self, commits):
+        self.commits, self.commits_seen = commits, set()
         self.blamed = set()  # the processes that a fault entitles the others to expel
         self.doomed = False  # some group has had no majority of healthy ranks, and so may end
 
@@ -43,13 +49,18 @@ class Checks:
         for number, answers in view.answers.items():
             kept = {answer for rank, answer in answers.items() if view.processes[rank] in new.view.processes}
             require(len(kept) < 2, "two answers to agreement", number, "of", view.name, "go on in", new.view.name)
+            lost = self.commits and kept == {False} and any(answers.values())
+            require(not lost, "a commit is lost:", new.view.name, "goes on without agreement", number, "of", view.name)
 
     def on_answer(self, seat, number, answer):
         gone, votes, answers = seat.machine.verdicts.gone, seat.view.votes[number], seat.view.answers[number]
         for rank, other in answers.items():  # only a rank that had parted with this one may have another answer
             apart = seat.rank in seat.view.seats[rank].machine.verdicts.gone
+            apart |= self.commits and not _has_quorum(seat.view.seats[rank] if answer else seat)  # which refuses all
             require(other == answer or apart, "two answers to agreement", number, "at", seat, "and rank", rank)
-        if answer:
+        if self.commits:
+            self._on_commit(seat, number, answer)
+        elif answer:
             against = [rank for rank in range(seat.size) if rank not in gone and not votes.get(rank)]
             against = [rank for rank in against if not _seen_to_end(seat.view, rank)]
             require(not against, "a wrong answer:", seat, "got yes to agreement", number, "without ranks", against)
@@ -57,6 +68,23 @@ class Checks:
             retired = any(each.machine.acceptor.wishes for each in seat.view.seats.values())
             require(retired or not all(votes.values()), "a wrong answer:", seat, "got no to agreement", number)
         answers[seat.rank] = answer
+
+    def _on_commit(self, seat, number, answer):
+        view, votes = seat.view, seat.view.votes[number]
+        unanimous = len(votes) == seat.size and all(votes.values())
+        # A rank that has done its share, and is left out while it takes its yes back, has still voted for it.
+        done = view.withdrawn[number].intersection(seat.machine.verdicts.gone)
+        against = [rank for rank in range(seat.size) if not votes.get(rank) and rank not in done]
+        require(not (answer and against), "a commit lacks a vote:", seat, "got yes to", number, "without", against)
+        require(answer or not unanimous or seat.broken, "a wrong answer:", seat, "got no to agreement", number)
+        # The engine's own yes needs every rank, and a later one only repeats the first.
+        if seat.broken and number not in seat.finished and not any(view.answers[number].values()):
+            voters = view.voters() - view.resigned
+            side = voters.intersection(view.processes[rank] for rank in seat.machine.verdicts.living())
+            quorum = len(side) >= majority(len(voters))
+            require(quorum or not answer, "a commit lacks a quorum:", seat, "got yes to agreement", number)
+            if unanimous and seat.machine.verdicts.gone:
+                self.commits_seen.add(f"a commit {'made' if answer else 'refused'} with{'out' * (not quorum)} a quorum")
 
     def on_expel(self, seat, losses):
         healthy = self.healthy(seat.view)

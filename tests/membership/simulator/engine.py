@@ -21,6 +21,7 @@ class View:
         self.started = collections.defaultdict(dict)  # each rank's input, by call
         self.tallied = collections.Counter()
         self.votes = collections.defaultdict(dict)
+        self.withdrawn = collections.defaultdict(set)  # the ranks that took a yes back
         self.answers = collections.defaultdict(dict)
 
     def voters(self):
@@ -37,6 +38,7 @@ class Seat:
         self.talking, self.greeted = set(range(self.size)) - {self.rank}, {self.rank}
         self.broken = self.told = self.closed = self.reported = self.report_due = False
         self.called, self.running, self.tallies, self.agreements = 0, {}, {}, 0
+        self.finished = set()  # the agreements that its engine has seen to their end
         view.seats[self.rank] = self
         process.seats.append(self)
         self.tell_all("on_greeting")
@@ -226,6 +228,7 @@ class Seat:
 
     def _on_end(self, seq, answer):
         if not self.broken and not self.closed:
+            self.finished.add(self.running[seq][1])
             # The user's loop and the control loop hear of things in either order.
             self.net.after(self.net.delay(), self.process, self.python, self.running.pop(seq)[2], answer)
             if self.running:

@@ -68,7 +68,7 @@ class Process:
             seat.agreements = number = seat.agreements + 1
             seat.view.votes[number][seat.rank] = ok
             self.doing = "agree", number
-            seat.feed(events.Voted(ok))
+            seat.feed(events.Voted(ok, 0 if self.world.commits else None))
             seat.start(ok, number, lambda answer, number=number: self._on_tallied(seat, number, answer))
 
     def _on_tallied(self, seat, number, answer):
@@ -126,7 +126,8 @@ class Process:
         later(RECOVER_TIMEOUT, overdue)
         if greedy:  # it asks for a newcomer, and then does without
             later(8, lambda: self._recover(greedy=False))
-        seat.feed(events.Recovering(seat.size + 1 if greedy else 0))
+        invite = not (self.world.commits and seat.view.members < seat.size and self.steps < 2)  # as a job does
+        seat.feed(events.Recovering(seat.size + 1 if greedy else 0, invite))
 
     def cancel(self):
         """Or time out: either breaks the group, and takes back the vote if it can."""
@@ -138,7 +139,8 @@ class Process:
                 if number in seat.tallies:
                     seat.feed(events.Tallied(number, seat.tallies[number], number + 1 in seat.tallies))
                 seat.feed(events.Withdrew(number))
-                if not seat.machine.voter.is_cast(number):
+                if not seat.machine.voter.is_cast(number) and seat.view.votes[number][seat.rank]:
+                    seat.view.withdrawn[number].add(seat.rank)
                     seat.view.votes[number][seat.rank] = False
         self._next(self.rng.choice([self._recover, self._step]))
 

@@ -50,7 +50,8 @@ class World:
         """With `workers`, about half of the processes do not vote, and some resign."""
         self.rng = rng = random.Random(seed)
         self.workers = workers
-        self.net, self.checks = Network(rng, log), Checks()
+        self.commits = seed % 4 in (0, 3)  # its agreements are those of an elastic job's steps
+        self.net, self.checks = Network(rng, log), Checks(self.commits)
         self.size, self.pace = size or rng.choice(SIZES), rng.choice([2, 5, 10])
         self.faults = faults or rng.choices(FAULTS + ("resign",) * 4 * workers, k=rng.randint(1, MOST_FAULTS))
         self.struck, self._reckless = [], self.size == 2 or rng.random() < 0.15
@@ -253,4 +254,5 @@ def explore(seeds, **focus):
                 raise Violation("\n".join([*log, f"seed {seed}: {error!r}"])) from error
         survival = "no healthy majority" if world.checks.doomed else "a healthy majority, which survived"
         seen.update([*(f"fault {fault}" for fault in world.struck), f"{world.size:2} ranks", survival])
+        seen.update(world.checks.commits_seen)
     return seen
