@@ -106,7 +106,7 @@ class Starter(Generic[R]):
                 raise SpentGroupError(*error.args) from None
         else:
             return self._started(id, waiter, program, source, target, flags, result)
-        return waiter.ended(None, self._dispatcher.local.faults.error())
+        return waiter.ended(None, self._dispatcher.local.faults.error(), True)  # or a retry would spin
 
     def _started(
         self, id: int, waiter: Waiter[R], program: Program, source: Any, target: Any, flags: int, result: Any

@@ -234,6 +234,21 @@ class Group:
     def rematch(self, receive: Call, /) -> None:
         """Once a receive has been given up: let those that still wait have any message that it put back."""
 
+    def seal(self, sealed: bool, /) -> dict[int, int]:
+        """Stop moving sends, or go on. Gives how many messages of the links each peer has been sent, for `drain`."""
+
+    def drain(self, sent: dict[int, int], /) -> bool:
+        """Read all that the peers had sent to this rank when they sealed the group. Says whether that is done."""
+
+    def unreceived(self, peer: int, /) -> int:
+        """How many of its sends have succeeded and been read, and wait for a receive."""
+
+    def inherit(self, predecessor: Group, ranks: list[int], /) -> None:
+        """Take over the unreceived messages of a group that was sealed, and then broke.
+
+        `ranks` gives the new rank for each of its ranks, or -1 for one whose messages are dropped.
+        """
+
     def abort(self, reason: bytes, /) -> None: ...
     def post_note(self, peers: list[int], note: bytes, /) -> None: ...
     def expel(self, verdicts: list[tuple[int, Presence, int]], /) -> None:

@@ -62,7 +62,7 @@ class LocalGroup:
         self.opened = time.monotonic()  # about the same moment on every rank
         self.members = tuple(Member(peer.id, peer.host, peer.pid) for peer in view.peers)
         self.greetings: list[Greeting] = []
-        self.closing = self._formed = False
+        self.closing = self._formed = self._sealed = False
         self.waits: list[tuple[str, float]] = []  # in `agree` or `recover`, since when
         self._loop = asyncio.get_running_loop()
         self._executor: Executor | None = None
@@ -151,7 +151,16 @@ class LocalGroup:
             self._aborting = self.control.spawn(in_daemon_thread(self._executor.abort))
             self._aborting.add_done_callback(lambda _: self.core.release_all())
 
+    def seal(self, sealed: bool) -> dict[int, int]:
+        """Stop moving sends, so that a successor can take over the messages that have come; or go on."""
+        self._sealed = sealed
+        return self.core.seal(sealed)
+
     def hand_over_to(self, successor: "LocalGroup") -> None:
+        if self._sealed:  # its pending calls cannot end any more, and what they wait for comes in the next group
+            self.faults.abort("the job has moved to a new group")
+            ranks = {member: rank for rank, member in enumerate(successor.members)}
+            successor.core.inherit(self.core, [ranks.get(member, -1) for member in self.members])
         self.lineage.add_successor(successor.lineage)
         if self.closing:  # the user closed this one meanwhile, and with it all that are made from it
             successor.begin_close(0)

@@ -61,6 +61,9 @@ class Copier {
 
   bool busy() const { return !queue_.empty(); }
   bool busy(const Op& op) const { return places_.contains(op.id); }
+  bool busy(const Parcel& parcel) const {
+    return std::ranges::any_of(queue_, [&](const Copy& copy) { return copy.parcel.get() == &parcel; });
+  }
 
  private:
   struct Copy {

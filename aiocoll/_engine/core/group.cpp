@@ -113,6 +113,36 @@ void Group::rematch(const Call& receive) {
   if (faults_.working()) faults_.guarded([&] { scheduler_.mailbox().rematch(receive.peer, receive.tag); });
 }
 
+std::map<int, uint64_t> Group::seal(bool sealed) {
+  Visit visit(*this);
+  Mailbox& mailbox = scheduler_.mailbox();
+  mailbox.seal(sealed);
+  poller_->wake();  // the engine may sleep on a mailbox that was busy all along
+  std::map<int, uint64_t> sent;
+  for (int peer = 0; peer < size; ++peer) {
+    if (const uint64_t messages = mailbox.sent_to(peer)) sent.emplace(peer, messages);
+  }
+  return sent;
+}
+
+bool Group::drain(const std::map<int, uint64_t>& sent) {
+  Visit visit(*this);
+  if (!faults_.working()) return true;
+  Mailbox& mailbox = scheduler_.mailbox();
+  for (const auto& [peer, messages] : sent) mailbox.expect(peer, messages);
+  return !mailbox.copying() && std::ranges::all_of(sent, [&](const auto& each) { return mailbox.drained(each.first); });
+}
+
+void Group::inherit(Group& predecessor, const std::vector<int>& ranks) {
+  Mailbox::Unreceived messages;
+  {
+    std::lock_guard lock(predecessor.lock_);
+    messages = predecessor.scheduler_.mailbox().bequeath();
+  }
+  Visit visit(*this);
+  if (faults_.working()) scheduler_.mailbox().inherit(std::move(messages), ranks);
+}
+
 void Group::post_note(const std::vector<int>& peers, std::string_view note) {
   if (note.size() > kMaxFrame) throw std::length_error("a note is too large");
   std::lock_guard lock(lock_);

@@ -39,6 +39,9 @@ class Group {
   void release(const std::vector<uint64_t>& ids);
   void release_all();
   void rematch(const Call& receive);
+  std::map<int, uint64_t> seal(bool sealed);
+  bool drain(const std::map<int, uint64_t>& sent);
+  void inherit(Group& predecessor, const std::vector<int>& ranks);
   void close(Seconds patience);
   void post_note(const std::vector<int>& peers, std::string_view note);
   std::vector<std::shared_ptr<Channel>> channels();
@@ -48,6 +51,7 @@ class Group {
   void expel(std::vector<Sighting> verdicts) { Visit visit(*this); detector_.expel(std::move(verdicts)); }
   std::vector<int> awaited() { std::lock_guard lock(lock_); return formation_.awaited(); }
   void flag_faults_at(volatile int* flag) { std::lock_guard lock(lock_); faults_.flag_at(flag); }
+  size_t unreceived(int peer) { std::lock_guard lock(lock_); return scheduler_.mailbox().waiting_from(peer); }
   bool working() { std::lock_guard lock(lock_); return faults_.working(); }
   std::shared_ptr<const Fault> fault() { std::lock_guard lock(lock_); return faults_.fault(); }
   std::vector<Record> history() { std::lock_guard lock(lock_); return ops_.history(); }

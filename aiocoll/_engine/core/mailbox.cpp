@@ -30,6 +30,11 @@ bool Mailbox::drained(int peer) const { return !find(peer) || find(peer)->read >
 
 uint64_t Mailbox::sent_to(int peer) const { return find(peer) ? find(peer)->sent : 0; }
 
+size_t Mailbox::waiting_from(int rank) const {
+  const Peer* peer = find(rank);
+  return peer ? std::ranges::count_if(peer->arrived, [](const auto& each) { return each.second.whole(); }) : 0;
+}
+
 bool Mailbox::needs(int rank) const {
   const Peer* peer = find(rank);
   return peer && (peer->sends || !peer->posted.empty() || !peer->accepted.empty());
@@ -37,12 +42,36 @@ bool Mailbox::needs(int rank) const {
 
 void Mailbox::drain(int peer, uint64_t messages) {
   peers_[peer].left = true;
+  expect(peer, messages);
+}
+
+void Mailbox::expect(int peer, uint64_t messages) {
   if (!messages) return;
   peers_[peer].to_read = messages;
   check(peer);
 }
 
+void Mailbox::inherit(Unreceived messages, const std::vector<int>& ranks) {
+  uint64_t number = 0;
+  for (Arrival& message : messages) {
+    if ((message.envelope.sender = ranks.at(message.envelope.sender)) < 0) continue;
+    message.envelope.number = ++number;
+    message.credit = 0;  // which was the old group's
+    probes_.on_waiting(keep(std::move(message)).envelope);
+  }
+}
+
 void Mailbox::reset() {
+  if (sealed_) {
+    for (auto& [rank, peer] : peers_) {
+      for (auto& [place, message] : peer.arrived) {
+        if (message.whole() && !(message.parcel && copier_.busy(*message.parcel))) {
+          unreceived_.push_back(std::move(message));
+        }
+      }
+    }
+    std::ranges::sort(unreceived_, {}, [](const Arrival& message) { return message.envelope.number; });
+  }
   peers_.clear();
   active_.clear();
   waits_.clear();
@@ -273,7 +302,7 @@ bool Mailbox::advance() {
   for (auto at = active_.begin(); at != active_.end();) {
     const int rank = *at;
     Peer& peer = peers_[rank];
-    if (!peer.queue.empty() && !write(rank, peer)) waits_.push_back({rank, true});
+    if (!peer.queue.empty() && !sealed_ && !write(rank, peer)) waits_.push_back({rank, true});
     const bool was_read = read(rank, peer);
     const bool expects = needs(rank) || (probes_.pending() && !peer.left) ||
                          ((links_.mid_message(rank) || !drained(rank)) && !links_.failed(rank));

@@ -3,6 +3,7 @@
 // A small message goes at once if the sender has credit, and waits in the receiver's memory until it is asked for. Any
 // other is only offered, and moves once the receiver accepts it. So a link can always be read, whatever is waiting.
 // A receive that is given up after that leaves its message to come into this rank's own memory, and wait there.
+// A group that is to be replaced can be sealed: it sends no more, and what has come passes to the next group's mailbox.
 // For a GPU's message, the acceptance carries the receiver's launch time, and the empty data the time decided.
 #pragma once
 
@@ -25,7 +26,11 @@ struct MailMismatch {
 };
 
 class Mailbox {
+  struct Arrival;
+
  public:
+  using Unreceived = std::vector<Arrival>;
+
   Mailbox(int rank, int size, Links& links, std::function<void(Op&)> complete)
       : rank_(rank), size_(size), links_(links), complete_(std::move(complete)) {}
 
@@ -45,6 +50,14 @@ class Mailbox {
   void drain(int peer, uint64_t messages);
   void reset();
 
+  void seal(bool sealed) { sealed_ = sealed; }
+  // The peer has sealed its mailbox after sending this many messages. They are all read, asked for or not.
+  void expect(int peer, uint64_t messages);
+  // What waited here when it was reset, if it was sealed by then. In the order of arrival.
+  Unreceived bequeath() { return std::exchange(unreceived_, {}); }
+  // `ranks` gives each sender's rank in this group, or -1.
+  void inherit(Unreceived messages, const std::vector<int>& ranks);
+
   bool busy() const { return !active_.empty() || copier_.busy() || probes_.pending(); }
   bool copying() const { return copier_.busy(); }
   bool copying(const Op& op) const { return copier_.busy(op); }
@@ -52,6 +65,8 @@ class Mailbox {
   bool drained(int peer) const;
   bool needs(int peer) const;
   uint64_t sent_to(int peer) const;
+  // How many of a peer's messages are here whole, and wait for a receive.
+  size_t waiting_from(int peer) const;
   const std::vector<Wait>& waits() const { return waits_; }
 
  private:
@@ -70,6 +85,7 @@ class Mailbox {
     Envelope envelope;
     bool coming = false;  // it was put back half way, and no receive can have it until the rest is here
     bool wanted = false;  // one waits for that
+    bool whole() const { return !offer && !coming; }
     Region part(size_t offset, size_t size);
   };
   using Place = std::pair<uint64_t, uint64_t>;  // a tag, then a number that grows with time
@@ -106,7 +122,9 @@ class Mailbox {
   std::set<int> active_;
   Copier copier_;
   Probes probes_;
-  uint64_t arrivals_ = 0;  // from all peers
+  uint64_t arrivals_ = uint64_t{1} << 32;  // from all peers. Lower numbers are for inherited messages.
+  bool sealed_ = false;
+  Unreceived unreceived_;
   std::vector<Wait> waits_;
 };
 

@@ -187,6 +187,16 @@ void post_note(GroupHandle& self, const std::vector<int>& peers, nb::bytes note)
   self.group->post_note(peers, {note.c_str(), note.size()});
 }
 
+bool drain(GroupHandle& self, const std::map<int, uint64_t>& sent) {
+  for (const auto& [peer, messages] : sent) valid_rank(self, peer);
+  return self.group->drain(sent);
+}
+
+void inherit(GroupHandle& self, GroupHandle& predecessor, const std::vector<int>& ranks) {
+  for (int rank : ranks) valid_rank(self, std::max(rank, 0));
+  self.group->inherit(*predecessor.group.get(), ranks);
+}
+
 void expel(GroupHandle& self, const std::vector<std::tuple<int, Presence, int>>& verdicts) {
   std::vector<Sighting> gone;
   for (const auto& [rank, presence, other_end] : verdicts)
@@ -289,6 +299,10 @@ NB_MODULE(native, module) {
       .def("release", [](GroupHandle& self, const std::vector<uint64_t>& ids) { self.group->release(ids); })
       .def("release_all", [](GroupHandle& self) { self.group->release_all(); })
       .def("rematch", [](GroupHandle& self, const CallHandle& receive) { self.group->rematch(*receive.call); })
+      .def("seal", [](GroupHandle& self, bool sealed) { return self.group->seal(sealed); })
+      .def("drain", drain)
+      .def("unreceived", [](GroupHandle& self, int peer) { return self.group->unreceived(peer); })
+      .def("inherit", inherit)
       .def("abort", [](GroupHandle& self, nb::bytes reason) { self.group->abort(from_python(reason)); })
       .def("post_note", post_note)
       .def("expel", expel)
