@@ -9,6 +9,7 @@ from ._api.group import Group
 from ._api.init import init, join, run
 from ._api.work import Work
 from ._diagnostics.diagnosis import Member
+from ._elastic.checkpoint_files import load_checkpoint
 from ._elastic.job import Job, elastic
 from ._elastic.step import Step
 from ._store.server import serve_store
@@ -16,10 +17,13 @@ from ._store.store import Store, connect_store
 from .errors import (
     AbortedError,
     AuthError,
+    CheckpointError,
     DeviceError,
+    DivergedError,
     Error,
     GroupError,
     InitTimeoutError,
+    LeftError,
     MismatchError,
     OpTimeoutError,
     PeerLostError,
@@ -30,12 +34,15 @@ __version__ = "0.1.0"
 __all__ = [
     "AbortedError",
     "AuthError",
+    "CheckpointError",
     "DeviceError",
+    "DivergedError",
     "Error",
     "Group",
     "GroupError",
     "InitTimeoutError",
     "Job",
+    "LeftError",
     "Member",
     "MismatchError",
     "OpTimeoutError",
@@ -49,6 +56,7 @@ __all__ = [
     "elastic",
     "init",
     "join",
+    "load_checkpoint",
     "run",
     "serve_store",
 ]

@@ -6,10 +6,13 @@ from typing import Any
 __all__ = [
     "AbortedError",
     "AuthError",
+    "CheckpointError",
     "DeviceError",
+    "DivergedError",
     "Error",
     "GroupError",
     "InitTimeoutError",
+    "LeftError",
     "MismatchError",
     "OpTimeoutError",
     "PeerLostError",
@@ -49,6 +52,27 @@ class StoreError(Error):
 
 class DeviceError(Error):
     """A GPU, or the software that drives it, is missing or failed."""
+
+
+class DivergedError(Error):
+    """The ranks of an elastic job hold different states. `path` is the first value that differs, on `ranks`."""
+
+    def __init__(self, message: str, path: str, ranks: Iterable[int]) -> None:
+        super().__init__(message)
+        self.path = path
+        self.ranks = sorted(ranks)
+
+
+class LeftError(Error):
+    """This rank has left its elastic job, and has no more steps. The job's `async with` absorbs it."""
+
+
+class CheckpointError(Error):
+    """The checkpoint at `path`, a file or a folder, is damaged or could not be written."""
+
+    def __init__(self, message: str, path: str) -> None:
+        super().__init__(message)
+        self.path = path
 
 
 class GroupError(Error):

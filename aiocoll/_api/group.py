@@ -40,6 +40,8 @@ _Scalar = TypeVar("_Scalar", bound=np.generic)
 _Shape: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
 _AGREE, _ADMIT = Spec(collectives.AGREE), Spec(collectives.ADMIT)
+# An elastic job's. They differ from those, so that no call of the user's can pass for one.
+_COMMIT, _BETWEEN_STEPS = Spec(collectives.AGREE, op="commit"), Spec(collectives.ADMIT, op="between steps")
 
 
 class Group(AwaitableCalls):
@@ -120,6 +122,9 @@ class Group(AwaitableCalls):
         It takes its place in the group's order. A rank that made another call there gets `MismatchError`, and may then
         vote. A timeout or cancelling breaks the group, and counts as a no unless every rank had already come.
         """
+        return await self._agree(ok, None, timeout)
+
+    async def _agree(self, ok: object, commit_size: int | None, timeout: Timeout) -> bool:
         limit = self._limit(timeout)
         ok, membership, started = bool(ok), self._local.membership, time.monotonic()
         if self._local.successor:  # perhaps unknown to a caller who gave up waiting for it, and must now recover()
@@ -128,9 +133,9 @@ class Group(AwaitableCalls):
             raise RuntimeError("the group is closed")
         for companion in () if ok else self._companions:
             companion.before_no()
-        if (vote := membership.vote(ok)) is None:
+        if (vote := membership.vote(ok, commit_size)) is None:
             return False
-        meeting = self._meet(_AGREE, vote.tally, 0, timeout)
+        meeting = self._meet(_AGREE if commit_size is None else _COMMIT, vote.tally, 0, timeout)
         vote.withdraw_if(lambda: is_cancelling(meeting))
         try:
             try:
@@ -153,15 +158,18 @@ class Group(AwaitableCalls):
         newcomers. Ranks that have not called it after `timeout`, by default that of `init`, are left out. Cancelling
         ends only the wait: a later `recover` of this group gives the one that has replaced it.
         """
+        return await self._recover(min_size, timeout, True)
+
+    async def _recover(self, min_size: int | None, timeout: Timeout, invite: bool) -> "Group":
         least = None if min_size is None else integer(min_size, "min_size", 1, MAX_RANKS)
         limit = self._runtime.options.timeout if timeout is DEFAULT else seconds(timeout, "timeout")
         for companion in self._companions:
             companion.faults.abort("it called recover()")
-        local = self._local.successor or await self._on_control_loop(self._changes.recover(least, limit))
+        local = self._local.successor or await self._on_control_loop(self._changes.recover(least, limit, invite))
         group = await _open_successor(self._runtime, local)
         # It had to be kept, in case a leader that is now gone had committed it. Every survivor knows that.
         if self._local.membership.machine.acceptor.successor_is_stale and local.lineage.follows(self._local.lineage):
-            return await group.recover(min_size, timeout)
+            return await group._recover(min_size, timeout, invite)
         return group
 
     async def admit(self) -> "Group":
@@ -169,10 +177,7 @@ class Group(AwaitableCalls):
 
         Every rank calls it. Groups from `split` and its kin take no newcomers. Cancelling breaks this group.
         """
-        return await self._admit(True)
-
-    async def _admit(self, look: bool) -> "Group":
-        nobody_waits, asks = bytearray([True]), look and self.rank == 0 and self._local.is_world
+        nobody_waits, asks = bytearray([True]), self.rank == 0 and self._local.is_world
         meeting = self._meet(_ADMIT, nobody_waits, StartFlag.HELD * asks, DEFAULT)
         number = self._admissions = self._admissions + 1
         if asks:
@@ -285,9 +290,56 @@ def companion_of(group: Group, dup: Group) -> Companion:
     return companion
 
 
-async def admit_if(group: Group, look: bool) -> Group:
-    """As `admit`. Unless rank 0 is to `look`, it takes it that nobody waits, which spares a round trip to the store."""
-    return await group._admit(look)
+async def commit(group: Group, ok: bool, min_size: int | None, timeout: Timeout = DEFAULT) -> bool:
+    """As `agree`, but true only if the ranks that are gone passed true too, and only on a side that can `recover`."""
+    return await group._agree(ok, min_size or 0, timeout)
+
+
+async def all_ready(group: Group, ready: bool) -> bool:
+    """Whether every rank passed true. It takes one round where `agree` takes two, and fails as any collective does."""
+    await group._meet(_BETWEEN_STEPS, votes := bytearray([ready]), 0, DEFAULT)
+    return bool(votes[0])
+
+
+async def newcomers_wait(group: Group) -> bool:
+    """Ask the store whether `admit` would find any. It is no collective."""
+    return await group._on_control_loop(group._changes.newcomers_wait())
+
+
+async def recover(group: Group, min_size: int | None, invite: bool) -> Group:
+    """As `Group.recover`. Unless all ranks `invite` newcomers, it takes in none but to reach `min_size`."""
+    return await group._recover(min_size, DEFAULT, invite)
+
+
+def seal_mail(group: Group, sealed: bool) -> dict[int, int]:
+    """Stop moving its sends, or go on. The group that replaces a sealed one keeps the messages that have been read.
+
+    Returns a count for each peer that has been sent anything, which that one passes to `drain_mail`.
+    """
+    return group._local.seal(sealed)
+
+
+def drain_mail(group: Group, counts: dict[int, int]) -> bool:
+    """Whether all that the peers had sent when they sealed the group has been read. Reading goes on if not."""
+    return group._local.core.drain(counts)
+
+
+def unreceived_from(group: Group, rank: int) -> int:
+    return group._local.core.unreceived(rank)
+
+
+def announce(group: Group, topic: str, value: object) -> None:
+    """Leave a small value with every rank, without waiting. It is no collective, and works on a broken group."""
+    group._local.control.tell(topic, value)
+
+
+def announcements(group: Group, topic: str, kind: type[T]) -> list[T]:
+    return list(group._local.control.notes(topic, kind).values())
+
+
+def id_of(group: Group) -> str:
+    """The same on all its ranks, and that of no other group."""
+    return group._local.view.id
 
 
 def is_working(group: Group) -> bool:

@@ -31,5 +31,5 @@ class Opening(Coroutine[Any, Any, T]):
         self._result = await self._coroutine
         return self._result
 
-    async def __aexit__(self, *error: Any) -> None:
-        await self._result.__aexit__(*error)
+    async def __aexit__(self, *error: Any) -> bool | None:
+        return await self._result.__aexit__(*error)

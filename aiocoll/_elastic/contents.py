@@ -1,95 +1,128 @@
-"""Reads a state out of the user's objects and arrays, and fills them in place with another rank's."""
+"""What a job's state may hold, and how to read that out as a tree of values that can be sent and saved."""
 
+import collections
 import random
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
 
+from .._model import states
 from .._model.arrays import as_array, form_of, is_cupy, is_tensor
-from .._model.cuda import import_cupy, on_device
 from .._model.operands import check_output
 from .._model.states.layout import MAX_NESTING
 
+PLAIN = frozenset([type(None), bool, int, float, str])
+SEQUENCES = (list, tuple, collections.deque)
+_PLAIN_VALUE = "a plain value"
+_COPIED_KEYS = {"state", "param_groups"}, {"base_lrs", "last_epoch"}  # of an optimizer's state_dict(), a scheduler's
 
-def read(value: Any, path: str = "state", depth: int = 0) -> Any:
-    """Raises `TypeError` for a value that could not be filled in place."""
+
+def check(state: Any) -> None:
+    """Refuse now a state that would fail when the first newcomer comes."""
+    if not isinstance(state, MutableMapping):
+        raise TypeError(f'state must be a dict, such as {{"model": model}}, not {type(state).__name__}')
+    for path, value in walk(state):
+        if is_array(value):
+            check_output(as_array(value, path), path)
+        elif isinstance(value, dict) and any(keys <= value.keys() for keys in _COPIED_KEYS):
+            raise TypeError(f"{path} is a state_dict(), which training does not update: give the object itself")
+    states.pack(read(state), from_gpu=True)
+
+
+def walk(value: Any, path: str = "state", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """The value and all that it contains, with their paths. Objects are not opened, and plain items are left out."""
+    _check_depth(depth)
+    yield path, value
+    if accessors(value):
+        return
+    if isinstance(value, Mapping):
+        for key, each in value.items():
+            yield from walk(each, f"{path}[{key!r}]", depth + 1)
+    elif isinstance(value, SEQUENCES) and not PLAIN.issuperset(map(type, value)):
+        for index, each in enumerate(value):
+            if type(each) not in PLAIN:
+                yield from walk(each, f"{path}[{index}]", depth + 1)
+
+
+def read(value: Any, depth: int = 0) -> Any:
+    """With each object's state in place of the object. Arrays are not copied."""
+    if type(value) in PLAIN:
+        return value
+    _check_depth(depth)
+    if found := accessors(value):
+        return found[0]()
+    if isinstance(value, Mapping):
+        items = {key: read(each, depth + 1) for key, each in value.items()}
+        return collections.Counter(items) if type(value) is collections.Counter else items
+    if isinstance(value, SEQUENCES):
+        return like(value, [read(each, depth + 1) for each in value])
+    return as_array(value, "an array in the state").data if isinstance(value, np.ndarray) else value
+
+
+def like(sequence: Any, items: list[Any]) -> Any:
+    """The items in the built-in kind of that sequence."""
+    if isinstance(sequence, collections.deque):
+        return collections.deque(items, sequence.maxlen)
+    return tuple(items) if isinstance(sequence, tuple) else items
+
+
+def _check_depth(depth: int) -> None:
     if depth > MAX_NESTING:
         raise ValueError(f"the state is nested more than {MAX_NESTING} deep, or contains itself")
-    if accessors := _accessors(value):
-        return accessors[0]()
-    if isinstance(value, Mapping):
-        return {key: read(each, f"{path}[{key!r}]", depth + 1) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [read(each, f"{path}[{index}]", depth + 1) for index, each in enumerate(value)]
-    if not _is_array(value):
-        raise TypeError(
-            f"{path} is of type {type(value).__name__}, which cannot be filled in place. Keep it in an array, such as "
-            "numpy.array(0), or in an object with state_dict() and load_state_dict()."
-        )
-    check_output(array := as_array(value, path), path)
-    return array.data if isinstance(value, np.ndarray) else value
 
 
-def fill(value: Any, given: Any, path: str = "state") -> None:
-    """Raises `ValueError` if the other rank's state is of another make."""
-    if accessors := _accessors(value):
-        try:
-            accessors[1](given)
-        except Exception as error:
-            error.add_note(f"aiocoll was loading {path} with the job's state.")
-            raise
-    elif isinstance(value, Mapping):
-        _require_alike(path, _show_keys(value), _show_keys(given) if type(given) is dict else _show(given))
-        for key, each in value.items():
-            fill(each, given[key], f"{path}[{key!r}]")
-    elif isinstance(value, list | tuple):
-        _require_alike(path, f"a list of {len(value)}", _show(given))
-        for index, each in enumerate(value):
-            fill(each, given[index], f"{path}[{index}]")
-    else:
-        _require_alike(path, _show(value), _show(given))
-        _copy(value, given)
-
-
-def _accessors(value: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
+def accessors(value: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
+    """How to get and set the state of an object that has one."""
+    if type(value) in PLAIN or type(value) is dict or type(value) is np.ndarray:
+        return None
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
         return value.state_dict, value.load_state_dict
     if isinstance(value, np.random.Generator):
         return lambda: value.bit_generator.state, lambda state: setattr(value.bit_generator, "state", state)
-    if isinstance(value, random.Random):
+    if isinstance(value, random.Random) or value is random:
         return value.getstate, value.setstate
     generators: Any = np.random.RandomState, getattr(sys.modules.get("torch"), "Generator", ())
-    if isinstance(value, generators):
+    if isinstance(value, generators) or value is np.random:
         return value.get_state, value.set_state
     return None
 
 
-def _is_array(value: Any) -> bool:
+def is_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) or is_tensor(value) or is_cupy(value)
 
 
-def _copy(target: Any, source: Any) -> None:
-    if is_tensor(target):
-        target.detach().copy_(source.detach())
-    elif is_cupy(target):
-        with on_device(target.data.device_id):
-            target[...] = import_cupy().asarray(source)
-    else:
-        target[...] = source
+def is_module(value: Any) -> bool:
+    return (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.nn.Module)
 
 
-def _show(value: Any) -> str:
-    if _is_array(value):
-        return f"{'a tensor' if is_tensor(value) else 'an array'} {form_of(as_array(value, 'it'))}"
-    return f"a list of {len(value)}" if type(value) is list else f"a {type(value).__name__}"
+def is_optimizer(value: Any) -> bool:
+    return (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.optim.Optimizer)
 
 
-def _show_keys(mapping: Mapping[Any, Any]) -> str:
-    return f"a dict with the keys {', '.join(sorted(map(repr, mapping)))}"
+def form(array: Any) -> str:
+    return f"{'a tensor' if is_tensor(array) else 'an array'} {form_of(as_array(array, 'it'))}"
 
 
-def _require_alike(path: str, own: str, given: str) -> None:
-    if own != given:
-        raise ValueError(f"{path} is {own} on this rank, but {given} in the job: every rank must build the same state")
+def blueprint_of(state: Any) -> dict[str, str]:
+    """What kind of value is at each path. Ranks that run the same program begin with the same blueprint."""
+    kinds = {}
+    for path, value in walk(state):
+        if accessors(value):
+            kinds[path] = "an object with a state"
+        elif is_array(value):
+            kinds[path] = form(value)
+        elif not isinstance(value, Mapping):
+            kinds[path] = _PLAIN_VALUE
+    return kinds
+
+
+def check_blueprint(own: dict[str, str], first: dict[str, str], latest: dict[str, str], where: str) -> None:
+    """Each value that a rank has built must be as the job's was at first, or as that is now."""
+    for path in {**own, **first}:
+        if own.get(path) not in (first.get(path), latest.get(path)):
+            raise ValueError(
+                f"{path} is {own.get(path, 'missing')} on this rank, but {first.get(path, 'missing')} in {where}: "
+                "every rank must build the same state"
+            )

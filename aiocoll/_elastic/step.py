@@ -1,37 +1,56 @@
 """One attempt at a step: it counts on every survivor, or on none."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Mapping
 from types import TracebackType
-from typing import Protocol
+from typing import Any, Protocol, TypeVar, cast
 
-from .._api.group import Group, abort_family, is_working
+from .._api.group import Group, abort_family, commit, is_working
 from .._api.scope import CallScope
 from .._diagnostics.diagnosis import raised
 from ..errors import GroupError
 
+_Items = TypeVar("_Items")
 _PARTING_VOTE = 1.0  # how long an interrupted rank waits to vote. Peers that come later find the group broken.
 
 
 class Follower(Protocol):
     """Has calls of its own in each step, on a group that it makes from the job's."""
 
+    @property
+    def parameters(self) -> Iterable[Any]:
+        """Those whose gradients it changes."""
+
     async def attach(self, group: Group) -> None:
         """Every rank calls it, before the first step in that group."""
 
-    async def end_step(self, failed: bool) -> None:
-        """See its calls to their end."""
+    def on_share(self, own: int, total: int, size: int) -> None:
+        """This rank has taken so many of a batch's items."""
+
+    async def before_vote(self) -> None:
+        """See its calls to their end. The block has raised nothing."""
+
+    async def end_step(self, committed: bool) -> bool:
+        """End what still runs. Returns whether it has made calls that the program had skipped."""
+
+
+class Host(Protocol):
+    """What a step needs of its job."""
+
+    followers: list[Follower]
+    min_size: int | None
+
+    async def before_vote(self) -> None: ...
+    def on_step_end(self, committed: bool, error: BaseException | None, skipped: bool) -> None: ...
 
 
 class Step:
     """Use it with `async with`, which gives the group. Afterwards `committed` says whether to apply the step."""
 
-    def __init__(
-        self, number: int, group: Group, followers: Sequence[Follower], on_end: Callable[[bool, str], None]
-    ) -> None:
+    def __init__(self, number: int, group: Group, host: Host) -> None:
         self.number: int = number
-        self._committed = self._inside = False
-        self._group, self._followers, self._on_end = group, followers, on_end
+        self._committed = self._inside = self._skipped = False
+        self._group, self._host = group, host
         self._scope: CallScope | None = None
 
     def __repr__(self) -> str:
@@ -39,10 +58,32 @@ class Step:
 
     @property
     def committed(self) -> bool:
-        """The same on every survivor."""
+        """Whether every rank that began the step has voted for it. It is the same on all that go on."""
         if self._inside:
             raise RuntimeError("step.committed is known only once the step has ended: read it after `async with step`")
         return self._committed
+
+    def share(self, items: _Items) -> _Items:
+        """This rank's slice of a batch: a sequence, an array, or a dict of those. It may be empty.
+
+        `average_gradients` weights the next `backward()` by it, so that a mean over the share gives the gradient of the
+        mean over the batch.
+        """
+        columns: Any = items.values() if isinstance(items, Mapping) else [items]
+        for column in columns:
+            if isinstance(column, str | Mapping) or not (hasattr(column, "__len__") and hasattr(column, "__getitem__")):
+                raise TypeError(
+                    f"step.share() takes a sequence, an array or a dict of those, not {type(column).__name__}"
+                )
+        if len(lengths := set(map(len, columns))) != 1:
+            raise ValueError(f"the values of a dict to share must have one length, and these have {sorted(lengths)}")
+        total, rank = lengths.pop(), self._group.rank
+        least, spare = divmod(total, self._group.size)
+        start, own = rank * least + min(rank, spare), least + (rank < spare)
+        shares: Any = [column[start : start + own] for column in columns]
+        for follower in self._host.followers:
+            follower.on_share(own, total, self._group.size)
+        return cast(_Items, dict(zip(items, shares, strict=True)) if isinstance(items, Mapping) else shares[0])
 
     async def __aenter__(self) -> Group:
         if self._scope is not None:
@@ -62,51 +103,48 @@ class Step:
                     await self._finish_calls(self._scope)
                 except BaseException as raised_now:
                     error = raised_now
-            self._committed = await self._vote(self._scope, error)
+            await self._vote(self._scope, error)
         finally:  # a rank that is interrupted here applies nothing, and so gets the state again if the others have
             self._inside = False
-            self._on_end(self._committed, "" if error is None else _describe(error))
-        if error is None or _is_absorbed(error):
+            self._host.on_step_end(self._committed, error, self._skipped)
+        if error is None or is_absorbed(error):
             return True
         if error is own:
             return False
         raise error
 
     async def _finish_calls(self, scope: CallScope) -> None:
-        for follower in self._followers:
-            await follower.end_step(False)
+        for follower in self._host.followers:
+            await follower.before_vote()
+        await self._host.before_vote()
         await scope.finish_needed()
         if not is_working(self._group):
             raise await self._group.wait_broken()
 
-    async def _vote(self, scope: CallScope, error: BaseException | None) -> bool:
+    async def _vote(self, scope: CallScope, error: BaseException | None) -> None:
         """Receives stay posted until all have voted, since the others' sends may need them."""
-        committed = False
+        committed, min_size = False, self._host.min_size
         try:
             if error is not None:  # which ends the calls here, and frees the ranks that wait for this one
                 abort_family(self._group, raised(error))
-                for follower in self._followers:
-                    await follower.end_step(True)
             with contextlib.suppress(GroupError):
                 if error is None or isinstance(error, Exception):
-                    committed = await self._group.agree(error is None)
+                    committed = await commit(self._group, error is None, min_size)
                 else:
-                    await self._group.agree(False, timeout=_PARTING_VOTE)
+                    await commit(self._group, False, min_size, _PARTING_VOTE)
         finally:
-            await scope.cancel_rest(f"step {self.number}" if committed else None)
-        return committed
+            try:
+                for follower in self._host.followers:
+                    self._skipped |= await follower.end_step(committed)
+            finally:
+                await scope.cancel_rest(f"step {self.number}" if committed else None)
+        self._committed = committed
 
 
 def has_begun(step: Step) -> bool:
     return step._scope is not None
 
 
-def _is_absorbed(error: BaseException) -> bool:
+def is_absorbed(error: BaseException, kind: type[Exception] = GroupError) -> bool:
     """A `TaskGroup` raises its tasks' errors together."""
-    return (
-        error.split(GroupError)[1] is None if isinstance(error, BaseExceptionGroup) else isinstance(error, GroupError)
-    )
-
-
-def _describe(error: BaseException) -> str:
-    return str(error) if isinstance(error, GroupError) else raised(error)
+    return error.split(kind)[1] is None if isinstance(error, BaseExceptionGroup) else isinstance(error, kind)

@@ -85,10 +85,13 @@ class Changes:
         log.error("%s", line)
         return line
 
+    async def newcomers_wait(self) -> bool:
+        return bool(await self._builder.newcomers())
+
     async def look_for_newcomers(self, nobody_waits: bytearray, then: Callable[[], None]) -> None:
         """Rank 0 does so for every `admit`, while the engine holds that call in its place."""
         try:
-            nobody_waits[0] = not await self._builder.newcomers()
+            nobody_waits[0] = not await self.newcomers_wait()
         finally:
             then()
 
@@ -107,7 +110,7 @@ class Changes:
             raise group.faults.error()
         return None
 
-    async def recover(self, min_size: int | None, timeout: float) -> LocalGroup:
+    async def recover(self, min_size: int | None, timeout: float, invite: bool) -> LocalGroup:
         group, acceptor = self._group, self._machine.acceptor
         if group.successor:
             return group.successor
@@ -115,7 +118,7 @@ class Changes:
             raise RuntimeError("the group is closed, or has been replaced")
         group.faults.abort("it called recover()")  # so that ranks which wait in a collective come too
         self._refusal = None
-        self._driver.feed_and_notify(events.Recovering(min_size or 0))
+        self._driver.feed_and_notify(events.Recovering(min_size or 0, invite))
 
         def over() -> object:
             return group.lineage.latest is not group or (self._refusal and acceptor.wish is None)

@@ -1,7 +1,8 @@
 """Groups that carry a part of another group's step, as a gradient averager's does.
 
 A rank that skips a step's calls and votes no meets the others in the group's order, and they hear of it at once. Those
-that wait in a companion would not. So it tells them how far it has come there.
+that wait in a companion would not. So it tells them how far it has come there. In an elastic job it is the other way
+round: ranks that have waited for a while say so, and one that has skipped the calls makes them after all.
 """
 
 import asyncio
@@ -13,7 +14,7 @@ from .._diagnostics.faults import Faults
 from .local_group import LocalGroup
 from .runtime import Runtime
 
-_VOTING = "voting"
+_VOTING, _WAITING = "voting", "waiting"
 
 
 class Companion:
@@ -37,11 +38,18 @@ class Companion:
         """Unless the vote is that of a task beside the user's, and so does not keep this rank from its calls."""
         user = self._user() if self._user else None
         if user is None or user.done() or self._turn.get() is self._latest_turn:
-            self.before_vote()
+            # This rank will start no call here until the parent's next agreement is over.
+            self._group.control.tell(_VOTING, [self._parent.membership.machine.voter.called + 1, self._calls()])
 
-    def before_vote(self) -> None:
-        """This rank will start no call here until the parent's next agreement is over."""
-        self._group.control.tell(_VOTING, [self._parent.membership.machine.voter.called + 1, self._calls()])
+    def say_waiting(self) -> None:
+        self._group.control.tell(_WAITING, self._calls())
+
+    async def until_waited_for(self) -> None:
+        """Returns once a rank waits in a call that this one has not made. Raises `RuntimeError` if the group closes."""
+        control = self._group.control
+        await self._runtime.thread.call(
+            control.until(lambda: max(control.notes(_WAITING, int).values(), default=0) > self._calls())
+        )
 
     async def break_if_skipped(self) -> None:
         """For a rank that waits here. Cancelling is harmless."""

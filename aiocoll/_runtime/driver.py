@@ -112,7 +112,7 @@ class Driver:
                         self.feed(events.Withdrew(vote.number))
                 self.feed(events.Broke())
 
-    def vote(self, ok: bool) -> Vote | None:
+    def vote(self, ok: bool, min_size: int | None) -> Vote | None:
         """Before the engine's call starts. None once this rank has called `recover`, and so votes no."""
         self._core.working()  # refuses a forked child, whose copy of the lock may be held for ever
         with self._lock:
@@ -120,7 +120,7 @@ class Driver:
                 return None
             number = self.machine.voter.called + 1
             vote = self._votes[number] = Vote(number, ok)
-            self.feed(events.Voted(ok))
+            self.feed(events.Voted(ok, min_size))
             return vote
 
     def resign(self) -> None:

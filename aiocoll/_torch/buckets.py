@@ -14,10 +14,12 @@ class Parameter(NamedTuple):
     tensor: Tensor
 
 
-def read_parameters(parameters: Iterable[Any]) -> list[Parameter]:
-    """Tensors, or pairs of a name and a tensor. One that comes twice counts once."""
+def read_parameters(parameters: torch.nn.Module | Iterable[Any]) -> list[Parameter]:
+    """A module's, or tensors, or pairs of a name and a tensor. One that comes twice counts once."""
+    if isinstance(parameters, torch.nn.Module):
+        parameters = parameters.named_parameters()
     if isinstance(parameters, Tensor) or not isinstance(parameters, Iterable):
-        raise TypeError(f"parameters must be such as model.parameters(), not a {type(parameters).__name__}")
+        raise TypeError(f"parameters must be a module or its parameters(), not a {type(parameters).__name__}")
     found: dict[int, Parameter] = {}
     for index, each in enumerate(parameters.items() if isinstance(parameters, Mapping) else parameters):
         label, tensor = each if isinstance(each, tuple) and len(each) == 2 else (None, each)
@@ -44,9 +46,8 @@ def fill_buckets(parameters: list[Parameter], chosen: Iterable[int], limit: int)
     return buckets
 
 
-def stage(parameter: Tensor) -> Tensor:
+def stage(parameter: Tensor, gradient: Tensor | None) -> Tensor:
     """What is averaged in place: the gradient itself if that is safe, and else a dense copy, or zeros for none."""
-    gradient = parameter.grad
     if gradient is None:
         return torch.zeros_like(parameter, dtype=getattr(parameter, "grad_dtype", None))
     if gradient.layout is not torch.strided:
@@ -56,6 +57,33 @@ def stage(parameter: Tensor) -> Tensor:
     if shared or gradient.requires_grad or gradient.is_conj() or gradient.is_neg():
         return gradient.detach().clone().resolve_conj().resolve_neg()
     return gradient
+
+
+class InFlight(Tensor):
+    """Stands in `.grad` while that is being averaged, so that a program which touches it too early is told."""
+
+    label = ""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        label = next((each.label for each in args if isinstance(each, cls)), "a parameter")
+        raise RuntimeError(too_early(label))
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"<the gradient of {self.label}, which is being averaged until wait()>"
+
+    @classmethod
+    def standing_for(cls, gradient: Tensor, label: str) -> "InFlight":
+        guard = torch.zeros((), dtype=gradient.dtype, device=gradient.device).expand(gradient.shape).as_subclass(cls)
+        guard.label = label
+        return guard
+
+
+def too_early(label: str) -> str:
+    return (
+        f"the gradient of {label} was used while it was being averaged. Await the averager's wait() after backward(), "
+        "before anything reads, clips, zeroes or applies gradients."
+    )
 
 
 def as_real(staged: Tensor) -> Tensor:

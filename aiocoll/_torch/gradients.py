@@ -8,42 +8,45 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from .._api.group import Group, companion_of, handle_calls
-from .._api.handles import Handle
 from .._api.starter import Timeout
 from .._base.opening import Opening
 from .._base.values import DEFAULT, choice, finite, integer, seconds
-from .._elastic.job import Job, follow, is_in_step, unfollow
+from .._elastic.buffers import BufferSharer
+from .._elastic.job import Job, follow, is_in_step, tensors_in_state, unfollow
+from .._model.arrays import is_dense
 from .._model.collectives import COMPRESSIONS
-from ..errors import OpTimeoutError
-from .buckets import Parameter, as_real, deliver, fill_buckets, read_parameters, stage
+from ..errors import GroupError, OpTimeoutError
+from .buckets import InFlight, Parameter, fill_buckets, read_parameters
+from .rounds import Round, drop_gradients
+from .weights import Weights
 
 _SLOW = 0.02  # a wait this long begins to look out for a rank that has skipped the step
-
-
-class _Round:
-    """The averaging of one step's gradients."""
-
-    def __init__(self, buckets: list[list[int]]) -> None:
-        self.waiting = [set(bucket) for bucket in buckets]  # the parameters that each bucket still lacks
-        self.touched = False
-        self.calls: list[Handle] = []  # one for each bucket, and then others
-        self.staged: dict[int, Tensor] = {}
 
 
 class GradientAverager:
     """Made by `average_gradients`. Every rank awaits `wait()` once for each step."""
 
-    def __init__(self, parameters: list[Parameter], bucket_bytes: int, compress: str | None, job: Job | None) -> None:
-        self._parameters, self._bucket_bytes, self._compress, self._job = parameters, bucket_bytes, compress, job
+    def __init__(
+        self,
+        parameters: list[Parameter],
+        module: torch.nn.Module | None,
+        bucket_bytes: int,
+        compress: str | None,
+        job: Job | None,
+    ) -> None:
+        self._parameters, self._module, self._bucket_bytes, self._compress = parameters, module, bucket_bytes, compress
+        self._job = job
         self._lock = threading.Lock()
         self._group: Group | None = None
         self._accumulating = self._closed = False
-        self._waited = False  # in this step of a job
+        self._touched = False  # by a backward() since the last averaging
         self._hooks: dict[int, list[Any]] = {}
-        self._follower = _Follower(self)
+        self._guards: dict[int, InFlight] = {}
+        self._weights, self._follower = Weights(), _Follower(self)
         self._lay_out([])
 
     @contextlib.contextmanager
@@ -58,37 +61,18 @@ class GradientAverager:
     async def wait(self, timeout: Timeout = DEFAULT) -> None:
         """Return once every `.grad` is the average over the ranks, for which a rank without one counts as zero.
 
-        A parameter with no gradient on any rank keeps None. `timeout` counts from here, and is by default the group's
-        `op_timeout`. It and cancelling give the averaging up, which breaks it on every rank, and end once the gradients
-        are no longer written to.
+        A parameter with no gradient on any rank keeps None. A module's buffers are then rank 0's. `timeout` counts from
+        here, and is by default the group's `op_timeout`. It and cancelling give the averaging up, which breaks it on
+        every rank, and end once the gradients are no longer written to.
         """
         if self._closed:
             raise RuntimeError("the gradient averager is closed")
         if not self._is_active():
             raise RuntimeError("a job's gradients are averaged only inside `async with step`")
         limit = self._calls.op_timeout if timeout is DEFAULT else seconds(timeout, "timeout")
-        deadline, facts = asyncio.get_running_loop().time() + limit, self._facts()
-        self._waited = True
         self._companion.note_user()
-        try:
-            with self._lock:
-                for bucket in self._buckets[len(self._round.calls) :]:
-                    self._start(bucket)
-                self._round.calls.append(self._calls.all_reduce(facts, "max", timeout=None))
-            await self._finish(deadline, limit)
-            trainable, dense, sparse_dims = facts.tolist()
-            used = [index for index in range(len(dense)) if dense[index] or sparse_dims[index]]
-            if unfrozen := [index for index in used if trainable[index] and index not in self._round.staged]:
-                for bucket in fill_buckets(self._parameters, unfrozen, self._bucket_bytes):
-                    self._start(bucket)
-                await self._finish(deadline, limit)
-            for index in self._round.staged.keys() & used:
-                dims = 0 if dense[index] else int(sparse_dims[index])
-                deliver(self._parameters[index].tensor, self._round.staged[index], dims)
-            self._lay_out(trainable)
-        except BaseException:
-            await self._give_up()
-            raise
+        averaging = self._follower.take_over() or self._average(limit, self._weights.scale, self._weights.claim)
+        (await averaging).deliver(self._calls.size)
 
     async def close(self) -> None:
         """Remove the hooks. If this is cancelled, closing goes on in the background."""
@@ -104,69 +88,97 @@ class GradientAverager:
                 hook.remove()
         if self._job:
             unfollow(self._job, self._follower)
-        if self._group:
-            await self._group.__aexit__(*error)
-            self._calls.sweep()
+        try:
+            if self._group:
+                await self._group.__aexit__(*error)
+                self._calls.sweep()
+        finally:
+            self._round.restore()
 
     async def _attach(self, parent: Group) -> None:
         """On a `dup()`, since ranks start their buckets at different points among their other calls."""
         if self._group:
             await self._group.close(timeout=0)
-        self._group = await parent.dup()
-        self._calls = handle_calls(self._group)  # autograd runs a GPU's hooks in a thread that has no loop
-        self._companion = companion_of(parent, self._group)
-        self._lay_out((await self._group.all_reduce(self._facts()[0], "max")).tolist())
+        group = self._group = await parent.dup()
+        self._calls = handle_calls(group)  # autograd runs a GPU's hooks in a thread that has no loop
+        self._companion, self._buffers = companion_of(parent, group), BufferSharer(group)
+        trained = await group.all_reduce(np.array([each.tensor.requires_grad for each in self._parameters]), "max")
+        self._lay_out(np.flatnonzero(trained).tolist())
+        await self._start_from_rank_0(group)
+
+    async def _start_from_rank_0(self, group: Group) -> None:
+        kept_equal = set(map(id, tensors_in_state(self._job))) if self._job else set()
+        tensors = [each.tensor for each in self._parameters]
+        chosen = [
+            index
+            for index, tensor in enumerate(tensors)
+            if id(tensor) not in kept_equal and is_dense(tensor) and not tensor.is_quantized and tensor.numel()
+        ]
+        for bucket in fill_buckets(self._parameters, chosen, self._bucket_bytes):
+            await group.broadcast({self._parameters[index].name: tensors[index].data for index in bucket})
+        await self._share_buffers(DEFAULT)
+
+    async def _share_buffers(self, timeout: Timeout) -> None:
+        if self._module is not None and (buffers := dict(self._module.named_buffers())):
+            await self._buffers.share(buffers, timeout)
 
     def _is_active(self) -> bool:
         return self._job is None or is_in_step(self._job)
 
-    def _facts(self) -> Any:
-        """For each parameter: whether it is trained, whether its gradient is dense, and else its sparse dimensions."""
-        tensors = [each.tensor for each in self._parameters]
-        gradients = [tensor.grad for tensor in tensors]
-        trainable = [tensor.requires_grad for tensor in tensors]
-        dense = [each is not None and not each.is_sparse for each in gradients]
-        sparse_dims = [each.sparse_dim() if each is not None and each.is_sparse else 0 for each in gradients]
-        return np.array([trainable, dense, sparse_dims], np.float32)
-
-    def _lay_out(self, trainable: list[float]) -> None:
+    def _lay_out(self, trained: list[int]) -> None:
         """Ready the next round, for the parameters that any rank trains."""
-        chosen = [index for index, trained in enumerate(trainable) if trained]
-        if not chosen or chosen != self._chosen:
-            self._chosen: list[int] = chosen
-            self._buckets = fill_buckets(self._parameters, chosen, self._bucket_bytes)
+        if not trained or trained != self._trained:
+            self._trained: list[int] = trained
+            self._buckets = fill_buckets(self._parameters, trained, self._bucket_bytes)
             self._bucket_of = {index: number for number, bucket in enumerate(self._buckets) for index in bucket}
-        self._round = _Round(self._buckets)
-        for index in chosen:
+        self._round, self._touched = Round(self._parameters, self._buckets, self._guards, self._compress), False
+        self._weights.restart()
+        for index in trained:
             if index not in self._hooks and (tensor := self._parameters[index].tensor).requires_grad:
                 self._hooks[index] = [
                     tensor.register_hook(functools.partial(self._before_gradient, index)),  # type: ignore[no-untyped-call]
                     tensor.register_post_accumulate_grad_hook(functools.partial(self._after_gradient, index)),  # type: ignore[no-untyped-call]
                 ]
 
-    def _before_gradient(self, index: int, _: Tensor) -> None:
-        if index in self._round.staged:
+    def _before_gradient(self, index: int, gradient: Tensor) -> Tensor | None:
+        stands_in = self._follower.stands_in
+        if self._weights.latest if stands_in else index in self._round.staged:
             raise RuntimeError(
                 f"backward() reached {self._parameters[index].name}, whose gradient is already being averaged. Await "
                 "wait() first, or accumulate gradients inside no_sync()."
             )
+        if self._job is None:
+            return None
+        with self._lock:
+            if not stands_in and self._weights.on_backward():
+                drop_gradients(self._parameters)
+        return self._weights.adjust(gradient)
 
     def _after_gradient(self, index: int, _: Tensor) -> None:
-        if self._accumulating or index not in self._bucket_of or not self._is_active():
+        if index not in self._bucket_of or not self._is_active() or self._follower.stands_in:
             return
         with self._lock:
-            current = self._round
-            current.touched = True
-            current.waiting[self._bucket_of[index]].discard(index)
-            # Buckets start in one order on all ranks, in whatever order they fill.
-            while (turn := len(current.calls)) < len(self._buckets) and not current.waiting[turn]:
-                self._start(self._buckets[turn])
+            self._touched = True
+            if not self._accumulating:
+                self._round.on_gradient(index, self._bucket_of[index], self._calls, self._weights.scale)
 
-    def _start(self, bucket: list[int]) -> None:
-        staged = {index: stage(self._parameters[index].tensor) for index in bucket}
-        arrays = {self._parameters[index].name: as_real(tensor) for index, tensor in staged.items()}
-        self._round.calls.append(self._calls.all_reduce(arrays, "avg", self._compress, timeout=None))
-        self._round.staged |= staged
+    async def _average(self, limit: float, scale: float, claim: float) -> Round:
+        """Take the round to its end, all but the delivery."""
+        current, deadline = self._round, asyncio.get_running_loop().time() + limit
+        try:
+            with self._lock:
+                current.start_rest(self._calls, scale, claim)
+            await self._finish(deadline, limit)
+            if unfrozen := current.unfrozen():
+                for bucket in fill_buckets(self._parameters, unfrozen, self._bucket_bytes):
+                    current.start(bucket, self._calls, scale)
+                await self._finish(deadline, limit)
+            await self._share_buffers(limit)
+        except BaseException:
+            await self._give_up()
+            raise
+        self._lay_out(current.trained())
+        return current
 
     async def _finish(self, deadline: float, limit: float) -> None:
         calls = self._round.calls
@@ -177,9 +189,14 @@ class GradientAverager:
 
     async def _end_by(self, deadline: float, limit: float) -> None:
         watches = []
-        timer = asyncio.get_running_loop().call_later(
-            _SLOW, lambda: watches.append(asyncio.create_task(self._companion.break_if_skipped()))
-        )
+
+        def look_for_skippers() -> None:
+            if self._job:
+                self._companion.say_waiting()
+            else:
+                watches.append(asyncio.create_task(self._companion.break_if_skipped()))
+
+        timer = asyncio.get_running_loop().call_later(_SLOW, look_for_skippers)
         try:
             async with asyncio.timeout_at(finite(deadline)):
                 await self._all_ended()
@@ -198,7 +215,8 @@ class GradientAverager:
                 call.give_up()
             await self._all_ended()
         finally:
-            self._round = _Round(self._buckets)
+            self._round.restore()
+            self._lay_out(self._trained)
 
     async def _all_ended(self) -> None:
         for call in self._round.calls:
@@ -206,32 +224,102 @@ class GradientAverager:
 
 
 class _Follower:
-    """What a job asks of an averager, and users do not."""
+    """What a job asks of an averager, and users do not.
+
+    A program may skip `backward()` and `wait()` where it has no data. Once other ranks wait for it, this stands in for
+    it, with no weight. It looks out for that from an empty share on, and from the end of the step's block.
+    """
 
     def __init__(self, averager: GradientAverager) -> None:
         self._averager = averager
+        self._timer: asyncio.TimerHandle | None = None
+        self._lookout: asyncio.Task[None] | None = None
+        self._stand_in: asyncio.Task[Round] | None = None
+
+    @property
+    def parameters(self) -> Iterable[Tensor]:
+        return (each.tensor for each in self._averager._parameters)
+
+    @property
+    def stands_in(self) -> bool:
+        return self._stand_in is not None
 
     async def attach(self, group: Group) -> None:
+        self._loop = asyncio.get_running_loop()
         await self._averager._attach(group)
 
-    async def end_step(self, failed: bool) -> None:
-        if failed:
-            await self._averager._give_up()
-        elif self._averager._round.touched:
+    def on_share(self, own: int, total: int, size: int) -> None:
+        self._averager._weights.on_share(own, total, size)
+        if not own:  # perhaps in a thread to which the step has handed its work
+            self._loop.call_soon_threadsafe(self._look_out_if_empty)
+
+    def _look_out_if_empty(self) -> None:
+        if not self._averager._weights.latest:
+            self._look_out(sure=False)
+
+    async def before_vote(self) -> None:
+        if self._averager._touched:
             await self._averager.wait()
-        elif not self._averager._waited:
-            self._averager._companion.before_vote()
-        self._averager._waited = False
+        self._stop_looking()
+        self._look_out(sure=True)
+
+    def _look_out(self, sure: bool) -> None:
+        def begin() -> None:
+            self._lookout = asyncio.create_task(self._stand_in_when_waited_for(sure))
+
+        self._timer = self._timer or self._loop.call_later(_SLOW, begin)
+
+    async def _stand_in_when_waited_for(self, sure: bool) -> None:
+        """Unless the block is `sure` to have ended, only for as long as this rank has no share."""
+        averager = self._averager
+        with contextlib.suppress(RuntimeError, GroupError):  # the step hears of that anyway
+            while True:
+                await averager._companion.until_waited_for()
+                if not sure and (averager._weights.latest or averager._weights.scale):
+                    return
+                if self._stand_in is None or self._stand_in.done():
+                    self._stand_in = asyncio.create_task(averager._average(averager._calls.op_timeout, 0, 0))
+                await asyncio.shield(self._stand_in)
+
+    def _stop_looking(self) -> None:
+        for waiting in self._timer, self._lookout:
+            if waiting is not None:
+                waiting.cancel()
+        self._timer = self._lookout = None
+
+    def take_over(self) -> "asyncio.Task[Round] | None":
+        """The program waits after all. Gives the round in which this has stood in for it, if there is one."""
+        self._stop_looking()
+        stand_in, self._stand_in = self._stand_in, None
+        return stand_in
+
+    async def end_step(self, committed: bool) -> bool:
+        averager, stand_in = self._averager, self.take_over()
+        averager._weights.end_step()
+        if stand_in is not None:
+            if not committed:
+                stand_in.cancel()
+            await asyncio.wait([stand_in])
+            if not stand_in.cancelled() and stand_in.exception() is None:
+                stand_in.result().deliver(averager._calls.size)
+        if not committed:
+            await averager._give_up()
+        return stand_in is not None
 
 
 def average_gradients(
-    group: Group | Job, parameters: Iterable[Any], *, bucket_bytes: int = 8 << 20, compress: str | None = None
+    group: Group | Job,
+    parameters: torch.nn.Module | Iterable[Any],
+    *,
+    bucket_bytes: int = 8 << 20,
+    compress: str | None = None,
 ) -> Opening[GradientAverager]:
-    """Have `backward()` start averaging the gradients of `parameters`, in place, a bucket at a time.
+    """Have `backward()` start averaging the gradients of a module, or of some parameters, a bucket at a time.
 
-    Every rank calls it, with the same parameters in the same order; `named_parameters()` gives errors their names.
-    Await the result, or use it with `async with`. It works on a `dup()` of `group`, so other calls may come at any
-    time. Given an elastic job, it follows that from group to group. Cancelling breaks the group.
+    Every rank calls it, with the same parameters in the same order. As with DDP, all then start from rank 0's values,
+    and a module's buffers stay equal. Await the result, or use it with `async with`. It works on a `dup()` of `group`,
+    so other calls may come at any time. Given an elastic job, it follows that from group to group, and weights each
+    rank by its `step.share`. Cancelling breaks the group.
     """
     if not isinstance(group, Group | Job):
         raise TypeError(f"group must be a Group, or the job that elastic() gives, not {type(group).__name__}")
@@ -242,9 +330,13 @@ def average_gradients(
         compress = choice(compress, "compress", COMPRESSIONS)
         if on_gpu := next((each for each in found if each.tensor.is_cuda), None):
             raise ValueError(f"compress is for tensors on the CPU, and {on_gpu.name} is on {on_gpu.tensor.device}")
+    module, job = (
+        parameters if isinstance(parameters, torch.nn.Module) else None,
+        group if isinstance(group, Job) else None,
+    )
 
     async def make() -> GradientAverager:
-        averager = GradientAverager(found, bucket_bytes, compress, group if isinstance(group, Job) else None)
+        averager = GradientAverager(found, module, bucket_bytes, compress, job)
         try:
             await (follow(group, averager._follower) if isinstance(group, Job) else averager._attach(group))
         except BaseException as error:

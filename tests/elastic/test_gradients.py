@@ -33,15 +33,54 @@ async def test_a_rank_that_fails_half_way_through_backward_costs_one_attempt(wai
     assert await jobs.run(run, 3) == [[average, False, average]] * 3
 
 
-async def test_a_rank_that_skips_the_averaging_fails_the_step_at_once(jobs, caplog):
-    async def run(job):
-        weight, seen = torch.nn.Parameter(torch.zeros(2)), []
-        async with average_gradients(job, [weight]) as gradients:
-            async for step in job.steps(2):
-                async with step as group:
-                    if step.number and (group.rank == 0 or False in seen):  # in step 0 all skip it, which is no fault
-                        await gradients.wait()
-                seen.append(step.committed)
-        return seen
+def batches(*lengths):
+    return [torch.arange(length, dtype=torch.float64).square() + 1 for length in lengths]
 
-    assert await jobs.run(run, 2) == [[True, False, True]] * 2 and "rank 1, which has skipped wait()" in caplog.text
+
+@pytest.mark.parametrize("lengths", [(7, 4), (2, 7), (7, 1, 5), (0, 4)])
+@pytest.mark.parametrize("across_steps", [False, True])
+@pytest.mark.parametrize("skips", [False, True])
+async def test_accumulated_batches_are_each_weighted_by_their_own_shares(lengths, across_steps, skips, jobs):
+    async def run(job):
+        weight = torch.nn.Parameter(torch.ones((), dtype=torch.float64))
+        weight.grad = torch.tensor(100.0, dtype=torch.float64)
+        async with average_gradients(job, [weight]) as gradients:
+            async for step in job.steps(len(lengths) if across_steps else 1):
+                async with step:
+                    for batch in batches(*lengths)[step.number :][: 1 if across_steps else None]:
+                        with gradients.no_sync():
+                            if len(mine := step.share(batch)) or not skips:
+                                (weight * mine.mean()).backward()
+                assert step.committed
+        return weight.grad.item()
+
+    expected = 100 + sum(batch.mean().item() for batch in batches(*lengths) if len(batch))
+    assert await jobs.run(run, 3) == pytest.approx([expected] * 3)
+
+
+async def test_it_is_an_error_if_it_matters_which_share_a_backward_is_for(jobs):
+    async def run(job):
+        weight = torch.nn.Parameter(torch.ones(()))
+        async with average_gradients(job, [weight]):
+            async for step in job.steps(3):
+                async with step:
+                    mine = step.share(torch.ones(4))
+                    with torch.set_grad_enabled(step.number > 0):
+                        step.share(range([5, 6, 5][step.number]))
+                    (weight * mine.mean()).backward()
+
+    for error in await jobs.run(run, 2):
+        assert isinstance(error, RuntimeError) and "batches of [4, 5] items" in str(error)
+
+
+async def test_a_step_that_averages_nothing_leaves_the_gradients_alone(jobs):
+    async def run(job):
+        weight = torch.nn.Parameter(torch.zeros(()))
+        weight.grad = torch.tensor(float(job.group.rank))
+        async with average_gradients(job, [weight]):
+            async for step in job.steps(2):
+                async with step:
+                    step.share([1])
+        return weight.grad.item()
+
+    assert await jobs.run(run, 2) == [0, 1]

@@ -9,7 +9,6 @@ import pytest
 from processes import finish, line, scripts
 
 import aiocoll
-from aiocoll._elastic.handover import Version, choose_source
 
 
 def counting(state, until):
@@ -89,25 +88,6 @@ async def test_rank_0_may_load_a_checkpoint_but_a_newcomers_does_not_count(jobs)
     await stepped.wait()
     tasks.append(jobs.start(loading(states[2], 10**9), states[2]))
     assert len(set(ends := await asyncio.gather(*tasks))) == 1 and 500 < ends[0] < 10**9
-
-
-@pytest.mark.parametrize(
-    ("versions", "source", "version"),
-    [
-        ([(0, 0), (0, 0)], 0, (1, 0)),
-        ([(0, 0), (1, 0), (-1, 0)], 1, (1, 0)),  # rank 0 died having reached only one
-        ([(1, 7), (1, 8)], 1, (1, 8)),  # an agreement timed out on one
-        ([(1, 3, True), (1, 8)], 0, (2, 3)),
-        ([(1, 3), (1, 8, True)], 0, (1, 3)),
-    ],
-)
-def test_whose_state_counts(versions, source, version):
-    assert choose_source([Version(*each) for each in versions]) == (source, Version(*version))
-
-
-def test_newcomers_alone_do_not_start_afresh_in_silence():
-    with pytest.raises(aiocoll.Error, match="state is lost"):
-        choose_source([Version(-1, 0)] * 2)
 
 
 async def test_a_newcomer_with_another_state_is_told_and_the_job_goes_on(jobs):
@@ -215,20 +195,27 @@ async def test_a_rank_that_comes_early_for_the_next_job_does_not_wait_for_the_la
 
 
 DYING = """
-    class Fuse:
-        '''Kills this process while a state is on its way to or from it.'''
-        armed = False
+    import logging
 
-        def state_dict(self):
-            if self.armed and os.environ["DIES"] == "sending":
+    class Fuse(logging.Handler):
+        '''Kills this process while a state is on its way to or from it.'''
+        armed, owner = False, RANK
+
+        def emit(self, record):
+            if self.armed and os.environ["DIES"] == "sending" and "giving the state" in record.getMessage():
                 asyncio.get_running_loop().call_soon(os.kill, os.getpid(), signal.SIGKILL)
 
-        def load_state_dict(self, _):
+        def state_dict(self):
+            return self.owner
+
+        def load_state_dict(self, owner):
+            self.owner = owner
             if os.environ["DIES"] == "receiving":
                 os.kill(os.getpid(), signal.SIGKILL)
 
     async def main():
         state = {"fuse": Fuse(), "x": np.full(1 << 24, RANK + 10)}
+        logging.basicConfig(level=logging.INFO, handlers=[state["fuse"]])
         entering = aiocoll.elastic(state)
         state["fuse"].armed = "AT_ONCE" in os.environ
         async with entering as job:

@@ -180,7 +180,12 @@ async def test_a_step_must_be_entered_and_only_once(jobs):
     ("state", "options", "error", "message"),
     [
         ([np.ones(1)], {}, TypeError, "state must be a dict"),
-        ({"a": {"epoch": 3}}, {}, TypeError, r"state\['a'\]\['epoch'\] is of type int"),
+        ({"a": {"loss": len}}, {}, TypeError, r"state\['a'\]\['loss'\]: cannot send a value of type builtin"),
+        ({"o": {"state": {}, "param_groups": []}}, {}, TypeError, r"state\['o'\] is a state_dict"),
+        ({}, {"checkpoint_every": 5}, ValueError, "needs checkpoint"),
+        ({}, {"checkpoint": "a", "checkpoint_every": 0}, ValueError, "checkpoint_every must be from 1"),
+        ({}, {"checkpoint": "a", "checkpoint_every": 0.5}, TypeError, "a number of steps or a timedelta"),
+        ({}, {"checkpoint": ""}, TypeError, "path of a folder"),
         ({"a": [np.broadcast_to(1, 3)]}, {}, ValueError, r"state\['a'\]\[0\] is read-only"),
         ({}, {"min_size": 0}, ValueError, "min_size"),
         ({}, {"peer_timout": 1}, TypeError, "peer_timout"),

@@ -92,6 +92,24 @@ async def test_cancelling_breaks_the_averaging_on_every_rank():
             await second.wait()
 
 
+async def test_a_module_starts_from_rank_0s_and_its_buffers_stay_equal():
+    async def rank(group):
+        model, seen = torch.nn.BatchNorm1d(2), []
+        model.bias.requires_grad_(False).fill_(group.rank + 1)
+        model.register_buffer("mask", torch.full([1 << 15], group.rank + 5.0), persistent=False)
+        model.register_buffer("cache", torch.full([group.rank + 1], group.rank), persistent=False)
+        async with average_gradients(group, model) as grads:
+            for _ in range(2):
+                model.mask += 1
+                model(torch.eye(2) + group.rank).sum().backward()
+                await grads.wait()
+                seen.append((model.running_mean[0].item(), model.mask.unique().item()))
+        return model.bias.tolist(), model.cache.tolist(), seen
+
+    seen = [pytest.approx(each) for each in ((0.05, 6), (0.095, 7))]
+    assert await run_in_loop(rank, 2) == [([1, 1], [0], seen), ([1, 1], [1, 1], seen)]
+
+
 async def test_bad_parameters_are_refused_at_the_call():
     async with ranks(1) as (group,):
         with pytest.raises(ValueError, match="requires a gradient"):

@@ -2,20 +2,26 @@
 
 import collections
 import importlib
-from typing import Any
+from typing import Any, Protocol
 
 import msgpack
 import numpy as np
 
 from ..._base.collector import collector_paused
-from ..._engine import Blob
 from ..dtypes import build_dtype, build_torch_dtype
 from ..objects import check_shape, refusing_malformed, unpack_checked
 from .layout import ALIGNMENT, BIG_INTEGER, COLLECTIONS, DEFAULT_FACTORIES, LENGTH_BYTES, MAPPINGS, Kind
 
 
+class Source(Protocol):
+    """A message that the engine has received, or a file."""
+
+    def take(self, offset: int, size: int, /) -> Any:
+        """A writable buffer of those bytes. Each must lie after the last."""
+
+
 @collector_paused()
-def unpack(blob: Blob) -> Any:
+def unpack(blob: Source) -> Any:
     """Raises `ValueError` for malformed bytes, or if they need a library that is not installed."""
     with refusing_malformed("state"):
         length = int.from_bytes(blob.take(0, LENGTH_BYTES))

@@ -1,0 +1,89 @@
+"""Gives a job's steps out, one attempt at a time, and counts or undoes each."""
+
+from .._base import log
+from .._diagnostics.diagnosis import raised
+from ..errors import GroupError
+from .buffers import BufferSharer, persistent_buffers
+from .replica import Replica
+from .roster import Roster
+from .step import Follower, Step, is_absorbed
+from .undo import Snapshot
+
+
+class Attempts:
+    def __init__(self, roster: Roster, replica: Replica) -> None:
+        self._roster, self._replica, self.min_size = roster, replica, roster.min_size
+        self.followers: list[Follower] = []
+        self.step: Step | None = None  # from when it is given out until it has ended
+        self._snapshot: Snapshot | None = None  # and, if it has failed, until the program comes for the next
+        self._group, self._buffers = roster.group, BufferSharer(roster.group)
+        self._attached: list[Follower] = []  # to that group
+
+    async def attach_followers(self) -> bool:
+        """False if the group has broken."""
+        try:
+            await self.attach_now()
+        except GroupError as error:
+            self._roster.fail(str(error))
+        except BaseException:
+            self._roster.fail("It was interrupted.")
+            raise
+        return self._roster.fault is None
+
+    async def attach_now(self) -> None:
+        if self._group is not (group := self._roster.group):
+            self._group, self._buffers, self._attached = group, BufferSharer(group), []
+        for follower in self.followers:
+            if follower not in self._attached:
+                await follower.attach(group)
+                self._attached.append(follower)
+
+    def drop(self, follower: Follower) -> None:
+        for followers in self.followers, self._attached:
+            if follower in followers:
+                followers.remove(follower)
+
+    def begin(self) -> Step:
+        self._snapshot = self._replica.snapshot(each for follower in self.followers for each in follower.parameters)
+        self.step = Step(self._replica.step, self._group, self)
+        return self.step
+
+    async def sit_out(self) -> None:
+        """Take part in a step with an empty share, in place of a program whose loop has no step left."""
+        self._replica.doubt()
+        self.step = Step(self._replica.step, self._group, self)
+        async with self.step:
+            self.step.share(())
+
+    def withdraw(self) -> None:
+        """The program has gone on to other things, and what it does now is no part of the last step."""
+        if self._snapshot is not None:
+            self._snapshot.release()
+        self.step = self._snapshot = None
+
+    async def before_vote(self) -> None:
+        if buffers := persistent_buffers(self._replica.state):
+            await self._buffers.share(buffers)
+
+    def on_step_end(self, committed: bool, error: BaseException | None, skipped: bool) -> None:
+        snapshot, self.step, self._snapshot = self._snapshot, None, None
+        if committed:
+            self._roster.on_commit()
+            self._replica.commit(snapshot, skipped)
+            return
+        cause = "another rank voted no." if error is None else str(error) if is_absorbed(error) else raised(error)
+        # A new group also keeps this attempt's messages from the next.
+        self._roster.fail(f"It was not committed, and comes again: {cause}")
+        if snapshot is not None:
+            self._replica.roll_back(snapshot)
+            if error is None or is_absorbed(error):  # a program that catches an error may mean to change the state
+                self._snapshot = snapshot
+
+    def undo_aftermath(self) -> None:
+        """Undo what the program has done since a step failed, as if that had been committed."""
+        if self.step is None and (snapshot := self._snapshot) is not None:
+            self._snapshot = None
+            if path := self._replica.roll_back(snapshot):
+                log.warning(
+                    "step %d was not committed, so the change to %s after it is undone", self._replica.step, path
+                )

@@ -1,0 +1,251 @@
+"""A folder of checkpoints, one file for each step. The manual has the format. All of this blocks."""
+
+import contextlib
+import enum
+import os
+import re
+import struct
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+import xxhash
+
+from .._base.values import printable
+from .._model import states
+from .._model.pins import Pins
+from ..errors import CheckpointError
+from .leaves import bytes_of
+
+FORMAT_VERSION = 1
+_MAGIC = b"AIOCOLLC"
+_HEADER = struct.Struct(">8sIIQQQ24x")  # magic, version, flags, step, the state's digest, the payload's length
+_CHECKSUM_BYTES = 8
+_ENDED = 1  # a flag
+_NAME = re.compile(r"step-(\d+)\.(ckpt|\w+\.partial)")
+_KEPT = 2
+_CHUNK = 1 << 20  # small enough to stay in the cache from its copy to its write
+_FLUSH_EVERY = 16 << 20
+_STALLED, _LOOK_EVERY = 10.0, 0.02  # when waiting for another rank's file
+
+
+class Label(NamedTuple):
+    """What a file's header says of its state."""
+
+    step: int
+    digest: int
+    ended: bool  # as in a meeting's report
+
+
+def load_checkpoint(path: str | os.PathLike[str]) -> tuple[int, Any]:
+    """The step and the state of the latest checkpoint in a folder, or of one file in it.
+
+    The state has each object's `state_dict()` in place of the object. Raises `FileNotFoundError` if there is none, and
+    `CheckpointError` if the file is damaged. It blocks, and needs no job.
+    """
+    file = Path(path).expanduser()
+    while file.is_dir():
+        if not (found := list_files(file)):
+            raise FileNotFoundError(f"there is no checkpoint in {file}")
+        try:
+            return load_checkpoint(latest := found[max(found)])
+        except FileNotFoundError:
+            if os.path.lexists(latest):  # or a running job has replaced it meanwhile
+                raise
+    label, contents = read(file)
+    return label.step, contents["state"]
+
+
+def list_files(folder: Path) -> dict[int, Path]:
+    return {step: file for step, file in _entries(folder) if file.suffix == ".ckpt"}
+
+
+def _entries(folder: Path) -> Iterator[tuple[int, Path]]:
+    return ((int(match[1]), folder / name) for name in os.listdir(folder) if (match := _NAME.fullmatch(name)))
+
+
+def read(file: Path) -> tuple[Label, Any]:
+    with open(file, "rb") as stream:
+        try:
+            label, length = _verify(stream)
+            return label, states.unpack(_Payload(stream, length))
+        except (OSError, ValueError) as error:
+            named = _NAME.fullmatch(file.name)
+            earlier = {step: each for step, each in list_files(file.parent).items() if named and step < int(named[1])}
+            advice = f" Move it out of the folder to use {earlier[max(earlier)].name} instead." if earlier else ""
+            message = f"the checkpoint {file} cannot be used: {printable(str(error))}.{advice}"
+            raise CheckpointError(message, str(file)) from error
+
+
+def _verify(stream: BinaryIO) -> tuple[Label, int]:
+    """Returns the payload's length too."""
+    header, size = stream.read(_HEADER.size), os.fstat(stream.fileno()).st_size
+    if not _MAGIC.startswith(header[: len(_MAGIC)]):
+        raise ValueError("it is damaged, or was not written by aiocoll")
+    if len(header) < _HEADER.size:
+        raise ValueError(f"it is cut off after {size} bytes")
+    _, version, flags, step, digest, length = _HEADER.unpack(header)
+    if version != FORMAT_VERSION:
+        raise ValueError(f"it is damaged, or is in format {version}, which needs a later release of aiocoll")
+    if size != (expected := _HEADER.size + length + _CHECKSUM_BYTES):
+        raise ValueError(f"it is {'cut off' if size < expected else 'damaged'}: it has {size} of {expected} bytes")
+    checksum = xxhash.xxh3_64(header)
+    for start in range(0, length, _CHUNK):
+        checksum.update(stream.read(min(_CHUNK, length - start)))
+    if stream.read() != checksum.digest():
+        raise ValueError("it is damaged: its checksum is wrong")
+    return Label(step, digest, bool(flags & _ENDED)), length
+
+
+class _Payload:
+    """Gives each array memory of its own, so that a small one does not keep the whole file's."""
+
+    def __init__(self, stream: BinaryIO, length: int) -> None:
+        self._stream, self._length, self._taken = stream, length, 0
+
+    def take(self, offset: int, size: int, /) -> Any:
+        if not self._taken <= offset <= offset + size <= self._length:
+            raise ValueError("an array lies outside its place")
+        self._taken, part = offset + size, np.empty(size, np.uint8).data
+        self._stream.seek(_HEADER.size + offset)
+        if self._stream.readinto(part) != size:  # type: ignore[attr-defined]
+            raise ValueError("it was cut off while it was read")
+        return part
+
+
+class LaterStepError(Exception):
+    """The folder holds a later step than the one that was to be saved."""
+
+
+class Claim(enum.Enum):
+    WON = enum.auto()
+    LOST = enum.auto()  # to another rank, which is writing
+    NEEDLESS = enum.auto()  # the file is there
+
+
+class Writer:
+    """One attempt to put a step in a folder. Of the ranks that share the folder and the `attempt`, one writes.
+
+    A rank that is `alone` cannot ask the others how they fared, and so waits for a file that another is writing.
+    """
+
+    def __init__(self, folder: Path, label: Label, attempt: str, alone: bool) -> None:
+        self._folder, self._label, self._alone = folder, label, alone
+        self._file = folder / f"step-{label.step:09}.ckpt"
+        self._partial = self._file.with_suffix(f".{attempt}.partial")
+        self._owns = self._released = False
+
+    def claim(self) -> Claim:
+        while not self._is_saved():
+            try:
+                self._partial.touch(exist_ok=False)
+            except FileExistsError:
+                if not self._alone:
+                    return Claim.LOST
+                self._await_other_writer()
+            else:
+                self._owns = True
+                if self._released:
+                    self.release()
+                # Another rank may have finished just before.
+                return Claim.NEEDLESS if self._is_saved() else Claim.WON
+        return Claim.NEEDLESS
+
+    def write(self, packed: states.Packed, pins: Pins | None) -> None:
+        """It holds the `pins` of the state's memory, since it may outlive its caller's wait."""
+        self._remove_leftovers()
+        with open(self._partial, "r+b", buffering=0) as stream:
+            if not self._stream_out(stream, packed):
+                return
+            os.fsync(stream.fileno())
+        os.rename(self._partial, self._file)
+        self._owns = False
+        sync_folder(self._folder)
+        files = list_files(self._folder)
+        for step in sorted(files)[:-_KEPT]:
+            files[step].unlink(missing_ok=True)
+
+    def release(self) -> None:
+        """From any thread, before the state may change. What is not yet written whole is dropped."""
+        self._released = True
+        if self._owns:
+            self._owns = False
+            with contextlib.suppress(OSError):
+                self._partial.unlink()
+
+    def _is_saved(self) -> bool:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        if (latest := max(list_files(self._folder), default=-1)) > self._label.step:
+            raise LaterStepError(f"it holds step {latest}, which is later")
+        with contextlib.suppress(FileNotFoundError, struct.error), open(self._file, "rb") as stream:
+            _, _, _, step, digest, length = _HEADER.unpack(stream.read(_HEADER.size))
+            whole = os.fstat(stream.fileno()).st_size == _HEADER.size + length + _CHECKSUM_BYTES
+            return bool(whole and (step, digest) == self._label[:2])
+        return False
+
+    def _await_other_writer(self) -> None:
+        size, grown = -1, time.monotonic()
+        with contextlib.suppress(FileNotFoundError):
+            while time.monotonic() < grown + _STALLED:
+                if size != (size := self._partial.stat().st_size):
+                    grown = time.monotonic()
+                time.sleep(_LOOK_EVERY)
+            self._partial = self._file.with_suffix(f".{os.urandom(8).hex()}.partial")  # that rank may yet wake
+
+    def _remove_leftovers(self) -> None:
+        """Of savers that died. They go first, since they may be what fills the disk."""
+        for step, file in _entries(self._folder):
+            # A rank that is alone may have been left out by ranks that are saving this very step.
+            if file.suffix == ".partial" and file != self._partial and step <= self._label.step - self._alone:
+                file.unlink(missing_ok=True)
+
+    def _stream_out(self, stream: BinaryIO, packed: states.Packed) -> bool:
+        length = sum(piece[2] if type(piece) is tuple else _size(piece) for piece in packed.pieces)
+        step, digest, ended = self._label
+        header = _HEADER.pack(_MAGIC, FORMAT_VERSION, _ENDED * ended, step, digest, length)
+        checksum, written, flushed = xxhash.xxh3_64(), 0, 0
+        for chunk in _chunks([header, *packed.pieces]):
+            if self._released:
+                return False
+            checksum.update(chunk)
+            _write_all(stream, chunk)
+            if (written := written + len(chunk)) - flushed >= _FLUSH_EVERY:
+                # Has the disk start on the new pages while the rest is copied, and frees those that it has written.
+                os.posix_fadvise(stream.fileno(), 0, written, os.POSIX_FADV_DONTNEED)
+                flushed = written
+        _write_all(stream, memoryview(checksum.digest()))
+        return True
+
+
+def _size(piece: Any) -> int:
+    return int(piece.nbytes) if isinstance(piece, np.ndarray) else len(piece)
+
+
+def _chunks(pieces: list[Any]) -> Iterator[memoryview]:
+    """Copies, so that the checksum is of the bytes that are written, even if another thread changes the state."""
+    chunk, filled = np.empty(_CHUNK, np.uint8), 0
+    for piece in pieces:
+        data = np.frombuffer(bytes_of(piece), np.uint8)
+        while len(data):
+            part, data = data[: _CHUNK - filled], data[_CHUNK - filled :]
+            chunk[filled : filled + len(part)] = part
+            if (filled := filled + len(part)) == _CHUNK:
+                yield chunk.data
+                filled = 0
+    yield chunk[:filled].data
+
+
+def _write_all(stream: BinaryIO, data: memoryview) -> None:
+    while data:
+        data = data[stream.write(data) :]
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the names in it survive a power cut."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

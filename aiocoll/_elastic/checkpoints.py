@@ -1,0 +1,141 @@
+"""When a job saves, and how its ranks share that work."""
+
+import functools
+import os
+import tempfile
+import time
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+
+from .._api.group import Group, id_of
+from .._base import log
+from .._base.threads import in_daemon_thread
+from .._base.values import integer, printable
+from .._model.pins import pin
+from .._net.messages import typed
+from ..errors import CheckpointError
+from .checkpoint_files import Claim, Label, LaterStepError, Writer, list_files, read, sync_folder
+from .meeting import Intent, Report, Version
+from .replica import Replica
+
+_EVERY = timedelta(minutes=10)
+
+
+class _Outcome(NamedTuple):
+    saved: bool = False
+    failure: str | None = None
+    lasting: bool = False  # the fault is the state's, so no later save would succeed either
+
+
+class Checkpoints:
+    """One rank's view of its folder, which other ranks may or may not share."""
+
+    def __init__(self, folder: str | os.PathLike[str], every: int | timedelta | None) -> None:
+        if not isinstance(folder, str | os.PathLike) or not str(folder).strip():
+            raise TypeError(f"checkpoint must be the path of a folder, not {folder!r}")
+        every = _EVERY if every is None else every
+        if not isinstance(every, timedelta):
+            if not hasattr(every, "__index__"):
+                raise TypeError(f"checkpoint_every must be a number of steps or a timedelta, not {every!r}")
+            every = integer(every, "checkpoint_every", 1, 2**63 - 1)
+        elif every <= timedelta(0):
+            raise ValueError(f"checkpoint_every must be positive, got {every}")
+        self.folder, self._every = Path(folder).expanduser().absolute(), every
+        self.found = -1  # the latest step that the folder held when this rank entered
+        self._loaded = False
+        self._restart_clock(0)
+
+    async def open(self) -> None:
+        """Make the folder. One that cannot be written is an error now, and not at the first save."""
+        self.found = await in_daemon_thread(self._open)
+
+    def _open(self) -> int:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.folder).close()
+            if not (found := list_files(self.folder)):
+                sync_folder(self.folder.parent)
+        except OSError as error:
+            reason = "it is a file" if self.folder.is_file() else error.strerror
+            raise CheckpointError(f"{self.folder} cannot hold checkpoints: {reason}", str(self.folder)) from error
+        return max(found, default=-1)
+
+    async def load(self) -> tuple[Label, Any]:
+        """The checkpoint that was found."""
+
+        def load() -> tuple[Label, Any]:
+            if (file := list_files(self.folder).get(self.found)) is None:
+                raise CheckpointError(f"step {self.found} has vanished from {self.folder}", str(self.folder))
+            return read(file)
+
+        self._loaded = True
+        return await in_daemon_thread(load)
+
+    def is_loaded(self, version: Version) -> bool:
+        return self._loaded and version == Version(0, self.found)
+
+    def check_entry(self, version: Version) -> None:
+        """Once this rank has the job's state."""
+        if Version(0, self.found) > version:
+            raise CheckpointError(
+                f"{self.folder} holds step {self.found}, but the job that this rank has joined is at step "
+                f"{version.step}. Start the job again with this rank in it, or give it another folder.",
+                str(self.folder),
+            )
+        self._restart_clock(version.step)
+
+    def _restart_clock(self, step: int, provisional: bool = False) -> None:
+        """A `provisional` save was made before the program had got to the next step, and may have to be made again."""
+        self._step, self._time, self._provisional = step, time.monotonic(), provisional
+
+    def is_due(self, step: int) -> bool:
+        if step == self._step:
+            return self._provisional
+        if isinstance(self._every, timedelta):
+            return time.monotonic() - self._time >= self._every.total_seconds()
+        return step // self._every > self._step // self._every
+
+    async def save(self, group: Group, replica: Replica, source: Report, holds: bool, explicit: bool) -> None:
+        """Every rank calls it. Each folder is written by one of the ranks that use it and hold the source's state.
+
+        If none could, that is raised where the save was `explicit`. Otherwise the job goes on, and tries again later.
+        """
+        own = await self._write(group, replica, source, alone=False) if holds else _Outcome()
+        # A saver that dies or freezes is noticed anyway, and one that lives may take as long as its disk does.
+        outcomes: list[_Outcome] = typed(await group.all_gather_object(own, timeout=None), list[_Outcome])
+        self._restart_clock(source.version.step, provisional=source.intent is not Intent.STEP)
+        self._conclude(own, outcomes, explicit)
+
+    async def save_alone(self, group: Group, replica: Replica, own: Report, explicit: bool) -> None:
+        outcome = await self._write(group, replica, own, alone=True)
+        self._restart_clock(own.version.step, provisional=True)
+        self._conclude(outcome._replace(lasting=False), [outcome._replace(lasting=False)], explicit)
+
+    def _conclude(self, own: _Outcome, outcomes: list[_Outcome], explicit: bool) -> None:
+        failed = [] if any(each.saved for each in outcomes) else [each for each in (own, *outcomes) if each.failure]
+        if failed and (explicit or failed[0].lasting):
+            raise CheckpointError(printable(failed[0].failure or ""), str(self.folder))
+        if own.failure:
+            log.error("%s", own.failure)
+
+    async def _write(self, group: Group, replica: Replica, report: Report, alone: bool) -> _Outcome:
+        """Cancelling drops the file, unless it is complete."""
+        label = Label(report.version.step, report.digest, report.ended)
+        writer = Writer(self.folder, label, xxhash.xxh3_64_hexdigest(id_of(group).encode()), alone)
+        failure = f"step {label.step} could not be saved in {self.folder}: "
+        try:
+            if (claim := await in_daemon_thread(writer.claim)) is Claim.WON:
+                packed = replica.pack()
+                await in_daemon_thread(functools.partial(writer.write, packed, pin(packed.pieces)))
+        except LaterStepError as error:
+            return _Outcome(saved=True) if alone else _Outcome(failure=failure + str(error))
+        except OSError as error:
+            return _Outcome(failure=failure + (error.strerror or str(error)))
+        except (TypeError, ValueError) as error:
+            return _Outcome(failure=failure + str(error), lasting=True)
+        finally:
+            writer.release()
+        return _Outcome(saved=claim is not Claim.LOST)

@@ -1,0 +1,115 @@
+"""Makes a state equal to a tree that was read from another: in place where it can, and else by assignment."""
+
+import collections
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+
+from .._model.arrays import is_cupy, is_tensor
+from .._model.cuda import import_cupy, on_device
+from .contents import SEQUENCES, accessors, form, is_array, is_optimizer, like
+from .leaves import differing
+
+
+def fill(state: MutableMapping[Any, Any], given: dict[Any, Any]) -> None:
+    _Filler().fill(state, given, "state")
+
+
+def load(owner: Any, given: Any, path: str) -> None:
+    """Give an object that state, unless it has it already: loading replaces parts that the program may hold on to."""
+    found = accessors(owner)
+    assert found is not None
+    if not any(differing(found[0](), given)):
+        return
+    try:
+        _load_optimizer(owner, given) if is_optimizer(owner) else found[1](given)
+    except Exception as error:
+        error.add_note(f"aiocoll was loading {path} with the job's state.")
+        raise
+
+
+def _load_optimizer(optimizer: Any, given: Any) -> None:
+    """torch makes new `param_groups`, and casts the moments to their parameter's dtype. This undoes both."""
+    groups = list(optimizer.param_groups)
+    optimizer.load_state_dict(given)
+    for index, (old, new) in enumerate(zip(groups, optimizer.param_groups, strict=False)):
+        if old is not new:
+            old.clear()
+            old.update(new)
+            optimizer.param_groups[index] = old
+    loaded = optimizer.state_dict().get("state", {})  # whose inner dicts are the optimizer's own
+    for number, moments in given.get("state", {}).items():
+        for name, moment in moments.items() if isinstance(moments, dict) else ():
+            if is_tensor(moment) and is_tensor(cast := loaded[number].get(name)) and cast.dtype != moment.dtype:
+                loaded[number][name] = moment.to(cast.device)
+
+
+def copy_into(target: Any, source: Any) -> None:
+    if is_tensor(target):
+        target.detach().copy_(source.detach())
+    elif is_cupy(target):
+        with on_device(target.data.device_id):
+            target[...] = import_cupy().asarray(source)
+    else:
+        target[...] = source
+
+
+class _Filler:
+    def __init__(self) -> None:
+        # What each array was filled from. One that stands at two paths cannot take two different values.
+        self._sources: dict[int, tuple[Any, Any]] = {}
+
+    def fill(self, own: Any, given: Any, path: str) -> Any:
+        """Returns what is to stand at that path."""
+        if accessors(own):
+            load(own, given, path)
+            return own
+        if isinstance(own, Mapping) and isinstance(given, dict):
+            return self._fill_mapping(own, given, path)
+        if isinstance(own, SEQUENCES) and isinstance(given, SEQUENCES):
+            return self._fill_sequence(own, given, path)
+        if isinstance(own, set) and isinstance(given, set):
+            own.clear()
+            own.update(given)
+            return own
+        if is_array(own) and is_array(given):
+            return self._fill_array(own, given)
+        return given
+
+    def _fill_mapping(self, own: Mapping[Any, Any], given: dict[Any, Any], path: str) -> Any:
+        items = {
+            key: self.fill(own[key], each, f"{path}[{key!r}]") if key in own else each for key, each in given.items()
+        }
+        if own.keys() == items.keys() and all(own[key] is each for key, each in items.items()):
+            return own
+        if not isinstance(own, MutableMapping):
+            return items
+        for key in list(own):
+            del own[key]
+        for key, each in items.items():  # not update(), with which a Counter adds
+            own[key] = each
+        return own
+
+    def _fill_sequence(self, own: Any, given: Any, path: str) -> Any:
+        pairs = enumerate(zip(own, given, strict=False))
+        items = [self.fill(mine, each, f"{path}[{index}]") for index, (mine, each) in pairs] + list(given)[len(own) :]
+        if isinstance(own, list | collections.deque):
+            own.clear()
+            own.extend(items)
+            return own
+        if len(own) != len(items):
+            return like(given, items)
+        if all(mine is each for mine, each in zip(own, items, strict=True)):
+            return own
+        return type(own)(*items) if hasattr(own, "_fields") else like(given, items)
+
+    def _fill_array(self, own: Any, given: Any) -> Any:
+        writable = not isinstance(own, np.ndarray) or own.flags.writeable
+        if writable and form(own) == form(given) and self._sources.setdefault(id(own), (own, given))[1] is given:
+            copy_into(own, given)
+            return own
+        if is_cupy(own) and isinstance(given, np.ndarray):
+            with on_device(own.data.device_id):
+                return import_cupy().asarray(given)
+        return given.to(own.device) if is_tensor(own) and is_tensor(given) else given

@@ -1,0 +1,108 @@
+"""The gradients of a job's parameters, which no `state_dict()` holds, though the next step may add to them.
+
+A gradient that has been applied is *spent*: nearly every program drops or zeroes it before the next `backward()`. A
+large one is therefore neither copied nor sent, unless the program turns out to add to it.
+"""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+from .._model.arrays import is_dense, is_tensor
+from .contents import accessors, is_module, is_optimizer
+from .marks import copy_of, is_large, mark_of, sample_of
+
+
+def find_parameters(values: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """By a name that is the same on every rank. `values` is the walk of a state."""
+    found: dict[int, tuple[str, Any]] = {}
+    for path, value in values:
+        owners = [(path, value)]
+        if not (is_module(value) or is_optimizer(value)) and accessors(value):  # such as a trainer of the user's own
+            owners = [(f"{path}.{name}", each) for name, each in getattr(value, "__dict__", {}).items()]
+        for name, owner in owners:
+            for index, tensor in enumerate(_parameters_of(owner)):
+                if id(tensor) not in found:
+                    found[id(tensor)] = f"{name}:{index}", tensor
+    return dict(found.values())
+
+
+def _parameters_of(value: Any) -> Iterable[Any]:
+    if is_optimizer(value):
+        return [tensor for group in value.param_groups for tensor in group["params"]]
+    if is_module(value):
+        return list(value.parameters())
+    return [value] if is_tensor(value) and value.requires_grad and value.is_leaf else []
+
+
+class Gradients:
+    """Knows from step to step which gradients are spent."""
+
+    def __init__(self) -> None:
+        self._marks: dict[int, object] = {}  # of the large parameters, by id, when the last step was committed
+        self._carried: bool | None = None  # whether the program adds to spent gradients, once that has been seen
+
+    def on_commit(self, parameters: Iterable[Any]) -> None:
+        self._marks = {id(each): mark_of(each) for each in parameters if each.grad is not None and is_large(each)}
+
+    def note_habit(self, carried: bool) -> None:
+        """Whether the program has added to a spent gradient, or dropped it."""
+        self._carried = self._carried or carried
+
+    def is_spent(self, parameter: Any) -> bool:
+        mark = None if self._carried or not is_dense(parameter.grad) else self._marks.get(id(parameter))
+        return mark is not None and mark != mark_of(parameter)
+
+    def read(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        """Those that the next step may add to: each as a dense tensor, and its number of sparse dimensions."""
+        return {
+            name: (each.grad.detach().to_dense(), 0 if is_dense(each.grad) else each.grad.sparse_dim())
+            for name, each in parameters.items()
+            if each.grad is not None and (self._carried is None or not self.is_spent(each))
+        }
+
+    def fill(self, parameters: dict[str, Any], given: dict[str, Any]) -> None:
+        self._marks = {}
+        for name, parameter in parameters.items():
+            gradient, sparse_dims = given.get(name, (None, 0))
+            if gradient is not None:
+                gradient = copy_of(gradient.to(parameter.device))
+            parameter.grad = gradient.to_sparse(sparse_dims) if sparse_dims else gradient
+
+
+class GradientSnapshot:
+    """The gradients before a step. It holds no reference to a spent one, which `zero_grad()` is about to free."""
+
+    def __init__(self, gradients: Gradients, parameters: Iterable[Any]) -> None:
+        self._gradients = gradients
+        self._copies: list[tuple[Any, Any]] = []  # None for a gradient that is to be dropped
+        self._zeroed: list[Any] = []
+        self._hooks: dict[int, Any] = {}  # until backward() reaches the parameter
+        for parameter in parameters:
+            if (gradient := parameter.grad) is None:
+                self._copies.append((parameter, None))
+            elif not gradients.is_spent(parameter):
+                self._copies.append((parameter, copy_of(gradient)))
+            elif gradient.is_cpu and not any(sample_of(gradient)):
+                self._zeroed.append(parameter)
+                gradients.note_habit(carried=False)
+            elif parameter.requires_grad:
+                self._hooks[id(parameter)] = parameter.register_hook(functools.partial(self._on_reached, parameter))
+
+    def _on_reached(self, parameter: Any, _: Any) -> None:
+        self._hooks.pop(id(parameter)).remove()
+        carried = parameter.grad is not None and any(sample_of(parameter.grad))
+        self._gradients.note_habit(carried)
+        self._copies.append((parameter, copy_of(parameter.grad) if carried else None))
+
+    def release(self) -> None:
+        """Once the step's block has ended."""
+        while self._hooks:
+            self._hooks.popitem()[1].remove()
+
+    def restore(self) -> None:
+        for parameter, copy in self._copies:
+            parameter.grad = None if copy is None else copy_of(copy)
+        for parameter in self._zeroed:
+            if parameter.grad is not None:
+                parameter.grad.detach().zero_()

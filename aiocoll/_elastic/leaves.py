@@ -1,0 +1,153 @@
+"""Compares states, leaf by leaf: by a hash, bit for bit, or allowing for rounding.
+
+What does not affect a result is ignored: an array's layout and device, a dict's order, and the kinds of containers.
+"""
+
+import asyncio
+import ctypes
+import math
+import sys
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from .._model import states
+from .._model.arrays import as_array, is_cupy, is_dense, is_jax, is_tensor, raw_bytes
+from .._model.dtypes import with_blank_gaps
+from .._model.pins import pin
+from .._model.states.layout import MAX_NESTING
+from .contents import PLAIN, SEQUENCES, is_array
+
+_A_TURN = 8 << 20  # bytes to hash before the loop's other tasks run
+_CHUNK = 1 << 20  # elements to compare at a time, which bounds the temporary arrays
+_ULPS_A_STEP, _MOST_ROUNDING = 16, 0.02
+
+
+def flatten(value: Any, path: str = "state", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """The leaves, with their paths. An empty dict has none, since merely reading `optimizer.state[p]` makes one."""
+    if depth > MAX_NESTING:
+        raise ValueError(f"the state is nested more than {MAX_NESTING} deep, or contains itself")
+    if isinstance(value, dict):
+        for key, each in value.items():
+            yield from flatten(each, f"{path}[{key!r}]", depth + 1)
+    elif not isinstance(value, SEQUENCES):
+        yield path, value
+    elif PLAIN.issuperset(map(type, value)):
+        yield path, list(value)
+    else:
+        for index, each in enumerate(value):
+            yield from flatten(each, f"{path}[{index}]", depth + 1)
+
+
+async def digests_of(tree: Any) -> dict[str, int]:
+    """A hash of each leaf and its path. `total` makes one of them."""
+    digests, unpaused = {}, 0
+    for path, leaf in list(flatten(tree)):
+        label, piece = _split(leaf)
+        digest, pins = xxhash.xxh3_64(f"{path}{label}".encode(errors="surrogatepass")), pin(piece)
+        data = bytes_of(piece)
+        for start in range(0, len(data), _A_TURN):
+            digest.update(part := data[start : start + _A_TURN])
+            if (unpaused := unpaused + len(part)) >= _A_TURN:
+                unpaused = await asyncio.sleep(0, 0)
+        digests[path] = digest.intdigest()
+        del pins
+    return digests
+
+
+def total(digests: Collection[int]) -> int:
+    return sum(digests) % 2**64
+
+
+def digest_of(leaf: Any) -> int:
+    label, piece = _split(leaf)
+    return xxhash.xxh3_64_intdigest(bytes_of(piece), xxhash.xxh3_64_intdigest(label.encode(errors="surrogatepass")))
+
+
+def bytes_of(piece: Any) -> memoryview:
+    """The bytes of a piece of a packed state. They last as long as the piece does."""
+    if type(piece) is tuple:  # from `raw_bytes`
+        return memoryview((ctypes.c_char * piece[2]).from_address(piece[1])).cast("B")
+    if isinstance(piece, np.ndarray):
+        return np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data if piece.nbytes else memoryview(b"")
+    return memoryview(piece)
+
+
+def _split(leaf: Any) -> tuple[str, Any]:
+    """A text and a piece of memory, which together say all about it."""
+    if type(leaf) in PLAIN or type(leaf) is list:
+        return repr(leaf), b""
+    if isinstance(leaf, set | frozenset):
+        return repr(sorted(map(repr, leaf))), b""
+    try:
+        if is_tensor(leaf):
+            leaf = _on_host(leaf)
+            return f"{leaf.dtype}{tuple(leaf.shape)}", raw_bytes(leaf) or as_array(leaf, "it").data
+        if isinstance(leaf, np.ndarray) or is_cupy(leaf):
+            array = as_array(_on_host(leaf), "it").data
+            return f"{array.dtype.str}{array.shape}", with_blank_gaps(array)
+        if not isinstance(leaf, getattr(sys.modules.get("torch"), "device", ())):
+            return "", b"".join(map(bytes_of, states.pack(leaf).pieces))
+    except (TypeError, ValueError):  # it cannot be sent either, which is an error once a newcomer needs it
+        pass
+    return type(leaf).__name__, b""
+
+
+def _on_host(array: Any) -> Any:
+    if is_tensor(array):
+        dense = array.detach() if is_dense(array) else array.detach().to_dense()
+        return dense.cpu().resolve_conj().resolve_neg()
+    return array.get() if is_cupy(array) else array
+
+
+def differing(own: Any, other: Any, path: str = "state") -> Iterator[tuple[str, Any, Any]]:
+    """The path and both values of each leaf that differs. One that is missing is `...`."""
+    others = dict(flatten(other, path))
+    for place, leaf in flatten(own, path):
+        if not equal(leaf, given := others.pop(place, ...)):
+            yield place, leaf, given
+    yield from ((place, ..., given) for place, given in others.items())
+
+
+def equal(own: Any, other: Any) -> bool:
+    if own is other or (is_tensor(own) and is_tensor(other) and _place_of(own) == _place_of(other)):
+        return True
+    return digest_of(own) == digest_of(other)
+
+
+def _place_of(tensor: Any) -> object:
+    return (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()) if is_dense(tensor) else id(tensor)
+
+
+def is_rounding(own: Any, other: Any, steps: int) -> bool:
+    """Whether two processors' rounding could explain how two leaves differ, so many steps after they were equal."""
+    own, other = _as_floats(own), _as_floats(other)
+    if own is None or other is None or type(own) is not type(other):
+        return False
+    if own.dtype != other.dtype or own.shape != other.shape:
+        return False
+    library: Any = sys.modules["torch"] if is_tensor(own) else np
+    largest = gap = 0.0
+    own, other = own.reshape(-1), other.reshape(-1)
+    for start in range(0, len(own), _CHUNK):
+        mine, theirs = own[start : start + _CHUNK], other[start : start + _CHUNK]
+        finite = library.isfinite(theirs)
+        if not bool((finite | (mine == theirs) | (library.isnan(mine) & library.isnan(theirs))).all()):
+            return False
+        if bool(finite.any()):
+            if not math.isfinite(apart := float(abs(mine[finite] - theirs[finite]).max())):
+                return False
+            gap, largest = max(gap, apart), max(largest, float(abs(theirs[finite]).max()))
+    share = _ULPS_A_STEP * math.sqrt(max(steps, 1)) * float(library.finfo(own.dtype).eps)
+    return gap <= min(share, _MOST_ROUNDING) * largest
+
+
+def _as_floats(leaf: Any) -> Any:
+    if is_tensor(leaf):
+        return _on_host(leaf) if leaf.is_floating_point() or leaf.is_complex() else None
+    if is_array(leaf) or is_jax(leaf) or isinstance(leaf, float | complex | np.generic | list):
+        array = np.asarray(_on_host(leaf))
+        return array if array.dtype.kind in "fc" else None
+    return None

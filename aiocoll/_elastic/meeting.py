@@ -1,0 +1,172 @@
+"""What the ranks of a job decide when they meet between two steps. It has no I/O: all see the same reports.
+
+They first bring their states together, and meet again. Once nobody needs a state, they settle what happens next.
+"""
+
+import collections
+import enum
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .._base.values import name_ranks, printable
+from ..errors import DivergedError, Error
+
+NO_STATE = -1  # the generation of a newcomer
+
+
+class Version(NamedTuple):
+    """Which state a rank holds. A rank that sets `job.step` begins a new generation."""
+
+    generation: int
+    step: int
+
+
+class Intent(enum.IntEnum):
+    """Where in its program a rank is."""
+
+    ENTER = enum.auto()
+    STEP = enum.auto()
+    LEAVE = enum.auto()  # in place of a step
+    FINISH = enum.auto()  # its loop has no step left
+    SAVE = enum.auto()
+    EXIT = enum.auto()
+
+
+# States are comparable only at the same place in the program. The highest is the best one to take a state from.
+_PLACE = {Intent.ENTER: 0, Intent.EXIT: 1, Intent.SAVE: 2, Intent.STEP: 3, Intent.LEAVE: 3, Intent.FINISH: 3}
+
+
+class Report(NamedTuple):
+    """What a rank tells the others."""
+
+    intent: Intent
+    version: Version
+    digest: int = 0
+    gradients: int = 0  # their digest
+    sure: bool = True  # nothing has happened to this rank that would explain a difference
+    proposed: bool = False  # no other rank has this state yet: it is a founder's, or the step was set
+    replaying: bool = False  # it was given the state of a later point in the program than it has reached
+    ended: bool = False  # its state is as a loop of steps left it, before the code that follows the loop
+    stop: int | None = None  # the count of its loop
+    unchecked: bool = True  # it has taken steps since the states were last compared
+    lost: str | None = None  # the path of what a failed step has changed for good
+    diverged: str | None = None  # the path at which its state differs from the one that it was sent
+    stored: int = -1  # the step of the latest checkpoint that it found on entering
+    promised: Version = Version(NO_STATE, 0)  # the highest that it knows any rank to have had, before the first step
+    save_due: bool = False
+    newcomers_wait: bool = False
+
+
+class Transfer(NamedTuple):
+    """Whose state counts, and who lacks it."""
+
+    source: int
+    holders: list[int]  # the source first
+    takers: list[int]
+    suspects: list[int]  # they should have had it, and may take it only if the difference is harmless
+
+
+def loaders(reports: Sequence[Report]) -> list[int]:
+    """The ranks that are to read their checkpoints, in a job that has no state yet."""
+    if any(
+        report.version > Version(0, 0) or (report.version.generation == 0 and not report.proposed) for report in reports
+    ):
+        return []
+    latest = max(
+        max(report.stored, report.promised.step if report.promised.generation == 0 else -1) for report in reports
+    )
+    return [rank for rank, report in enumerate(reports) if report.stored == latest >= 0]
+
+
+def plan_transfer(reports: Sequence[Report]) -> Transfer:
+    """Raises if the job has no state to go on with."""
+    if diverged := {rank: report.diverged for rank, report in enumerate(reports) if report.diverged}:
+        path = printable(next(iter(diverged.values())))
+        raise DivergedError(
+            f"at step {reports[min(diverged)].version.step}, {path} differs between {name_ranks(diverged)} and the "
+            "rest of the job. Every rank must change the state in the same way, from values that all of them share. "
+            "Leave out of the state what each rank keeps for itself.",
+            path,
+            diverged,
+        )
+    best = reports[source := _choose_source(reports)]
+    holders, takers, suspects = [source], [], []
+    for rank, report in enumerate(reports):
+        settled = report.version == best.version and report.sure and not report.replaying and not best.proposed
+        if rank == source:
+            continue
+        if report.version.generation == NO_STATE:  # even an equal state may be one that the job no longer uses
+            takers.append(rank)
+        elif report.digest == best.digest and (settled or report.gradients == best.gradients):
+            holders.append(rank)
+        elif not settled:
+            takers.append(rank)
+        elif _PLACE[report.intent] == _PLACE[best.intent] and (report.unchecked or report.intent is not Intent.EXIT):
+            suspects.append(rank)
+    return Transfer(source, holders, takers, suspects)
+
+
+def _choose_source(reports: Sequence[Report]) -> int:
+    latest = max(report.version for report in reports)
+    if (promised := max(report.promised for report in reports)) > latest:
+        raise Error(
+            f"the job's state is lost: the ranks that had step {promised.step} have gone, before any other had it"
+        )
+    ranks = [rank for rank, report in enumerate(reports) if report.version == latest and latest.generation != NO_STATE]
+    if sure := [rank for rank in ranks if reports[rank].sure]:
+        shared = collections.Counter(reports[rank].digest for rank in sure)
+
+        def merit(rank: int) -> tuple[int, ...]:
+            report = reports[rank]
+            return not report.replaying, _PLACE[report.intent], shared[report.digest], report.ended
+
+        return max(sure, key=merit)
+    if proposers := [rank for rank in ranks if reports[rank].proposed]:
+        return proposers[0]
+    if lost := {rank: path for rank in ranks if (path := reports[rank].lost)}:
+        path = printable(next(iter(lost.values())))
+        raise DivergedError(
+            f"step {latest.step} failed after it had changed {path} on every rank, and there is no copy to put back. "
+            "Change large arrays only once `step.committed` is true.",
+            path,
+            lost,
+        )
+    raise Error("the job's state is lost: every rank that had it has gone, and only newcomers are left")
+
+
+class Move(enum.Enum):
+    """What a meeting does for the ranks that it names. The others meet again."""
+
+    RETURN = enum.auto()  # they go on with their programs
+    SAVE = enum.auto()  # they do so once the job has saved
+    FINISH = enum.auto()  # their loops end, if all vote for that
+    ADMIT = enum.auto()
+    LEAVE = enum.auto()  # they leave, and the others replace the group
+    DISBAND = enum.auto()  # all leave, once the job has saved
+    STEP = enum.auto()  # they step. Any others have no step left, and sit it out.
+
+
+def next_move(reports: Sequence[Report]) -> tuple[Move, list[int]]:
+    """Once no rank needs a state. Those that are not replaying say where the job is."""
+
+    def ranks(*intents: Intent) -> list[int]:
+        return [rank for rank, report in enumerate(reports) if report.intent in intents]
+
+    if entering := ranks(Intent.ENTER):
+        return Move.RETURN, entering
+    if saving := ranks(Intent.SAVE):
+        return Move.SAVE, saving
+    if finishing := ranks(Intent.FINISH):
+        guides = [report for report in reports if not report.replaying] or reports
+        going_on = [report for report in guides if report.intent in (Intent.STEP, Intent.LEAVE)]
+        if not going_on:
+            return Move.FINISH, finishing
+        endless = all(report.stop is None for report in going_on)
+        if early := [rank for rank in finishing if endless or reports[rank].replaying]:
+            return Move.RETURN, early
+    leaving = ranks(Intent.LEAVE, Intent.EXIT)
+    if leaving and len(leaving) < len(reports):
+        return Move.LEAVE, leaving
+    if reports[0].newcomers_wait:  # which may take the state over from ranks that are all about to leave
+        return Move.ADMIT, []
+    return (Move.DISBAND, leaving) if leaving else (Move.STEP, ranks(Intent.STEP))

@@ -1,0 +1,75 @@
+"""Notices a variable that has parted from the state, as after `w = w + g`: newcomers and checkpoints would lack it."""
+
+from collections.abc import MutableMapping
+from types import FrameType
+from typing import Any
+
+from .contents import PLAIN, accessors, is_array, read, walk
+from .leaves import differing, total
+
+
+class Names:
+    """The variables from which the caller of `elastic` built its state."""
+
+    def __init__(self, frame: FrameType, state: MutableMapping[Any, Any]) -> None:
+        self._state = state
+        paths = {id(value): path for path, value in walk(state) if _has_identity(value)}
+        self._bound: dict[str, tuple[str, Any]] = {}  # each name's path and value
+        for name, value in _variables(frame).items():
+            if id(value) in paths:
+                self._bound[name] = paths[id(value)], value
+            elif (key := name.removeprefix("self.")) in state and state[key] is value:
+                self._bound[name] = f"state[{key!r}]", value
+        self._frame = frame if self._bound else None
+        self._unchanged_since: dict[str, tuple[int, int]] = {}  # the digest under each path, and the step
+
+    def close(self) -> None:
+        self._frame, self._bound = None, {}
+
+    def note(self, step: int, digests: dict[str, int]) -> None:
+        """Whenever the state has been hashed."""
+        for path in {path for path, _ in self._bound.values()}:
+            digest = total([each for place, each in digests.items() if place.startswith(path)])
+            if self._unchanged_since.get(path, (None,))[0] != digest:
+                self._unchanged_since[path] = digest, step
+
+    def forget(self) -> None:
+        """The state has been replaced with that of another step."""
+        self._unchanged_since.clear()
+
+    def complaint(self, step: int) -> str | None:
+        """If a name now stands for another value, while steps have gone by and the state's has not changed."""
+        if self._frame is None:
+            return None
+        variables, values = _variables(self._frame), dict(walk(self._state))
+        held = {id(value) for value in values.values() if type(value) not in PLAIN}
+        for name, (path, first) in self._bound.items():
+            now = variables.get(name, first)
+            if now is first or id(now) in held or values.get(path, ...) is not first or not _may_replace(now, first):
+                continue
+            if self._unchanged_since.get(path, (0, step))[1] < step:
+                return (
+                    f"`{name}` has been given a new value, but {path} still holds the old one, so the job's state "
+                    f"lacks the steps since. Change `{name}` in place, or assign to {path}."
+                )
+        return None
+
+
+def _has_identity(value: Any) -> bool:
+    """Equal numbers and strings may be one object by chance, and so are known by their names."""
+    is_container = isinstance(value, dict | list) or (isinstance(value, tuple) and bool(value))
+    return is_container or is_array(value) or accessors(value) is not None
+
+
+def _may_replace(now: Any, first: Any) -> bool:
+    if isinstance(first, int | float):  # a sum that began as 0 may since have become any kind of number
+        alike = isinstance(now, int | float) or getattr(now, "shape", None) == ()
+    else:
+        alike = getattr(now, "shape", None) == first.shape if is_array(first) else type(now) is type(first)
+    return alike and any(differing(read(now), read(first)))
+
+
+def _variables(frame: FrameType) -> dict[str, Any]:
+    variables = {**frame.f_globals, **frame.f_locals}
+    attributes = getattr(variables.get("self"), "__dict__", {})
+    return variables | {f"self.{name}": value for name, value in attributes.items()}

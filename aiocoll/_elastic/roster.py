@@ -1,0 +1,117 @@
+"""A job's group, and how the next one replaces it when ranks die, leave or come."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Sequence
+
+from .._api.group import Group, abort_family, newcomers_wait, recover, resign, seal_mail
+from .._base import log
+from .._base.values import printable
+from .._diagnostics.diagnosis import Member
+from ..errors import GroupError, PeerLostError
+from .mail import collect_mail
+
+MOST_RETRIES = 20  # in a row, with the same members
+_LOOK_EVERY = 0.02  # for newcomers, where steps are shorter than that
+_LEAVING_PATIENCE = 1.0  # with a recovery that waits for others
+
+
+class Roster:
+    def __init__(self, group: Group, min_size: int | None) -> None:
+        self.first = self.group = group  # closing the first closes them all
+        self.min_size = min_size
+        self.fault: str | None = None  # why the group must be recovered
+        self.leaving = self.closed = False
+        self._retries, self._next_look = 0, 0.0
+        self._proven = group.members  # those of the last committed step
+        self._wary = False  # newcomers have cost a step, so the next wait until one is committed
+
+    @property
+    def is_too_small(self) -> bool:
+        return self.group.size < (self.min_size or 1)
+
+    def fail(self, cause: str) -> None:
+        self.fault = cause
+
+    def on_commit(self) -> None:
+        self._retries, self._proven, self._wary = 0, self.group.members, False
+
+    def ask_to_leave(self) -> None:
+        self.leaving = True
+
+    async def newcomers_wait(self, now: bool) -> bool:
+        """Only rank 0 looks, and unless it is to do so `now`, only every so often."""
+        if self.group.rank or (self._wary and not self.leaving) or not (now or time.monotonic() >= self._next_look):
+            return False
+        self._next_look = time.monotonic() + _LOOK_EVERY
+        return await newcomers_wait(self.group)
+
+    async def admit(self, step: int) -> bool:
+        """Whether any newcomer got in."""
+        await collect_mail(self.group)
+        if (larger := await self.group.admit()) is self.group:
+            seal_mail(larger, False)
+            return False
+        self._move_to(larger, step, "")
+        return True
+
+    async def part_with(self, leavers: Sequence[int]) -> None:
+        """Every rank calls it. Those that stay must then recover."""
+        with contextlib.suppress(GroupError):  # as when a quicker rank has begun to
+            await collect_mail(self.group, leavers)
+        self.fault, self._proven = "", self.group.members
+
+    async def recover(self, step: int) -> bool:
+        """False if this rank is to leave instead."""
+        if self.leaving:
+            return False
+        if (retries := self._retries + 1) > MOST_RETRIES:
+            raise GroupError(f"step {step} has failed {retries} times in a row with the same ranks. {self.fault}")
+        abort_family(self.group, "it is recovering the job")
+        self._wary |= not set(self.group.members) <= set(self._proven)
+        recovery = asyncio.ensure_future(recover(self.group, self.min_size, invite=not self._wary))
+        try:
+            while not (await asyncio.wait([recovery], timeout=_LEAVING_PATIENCE))[0]:
+                if self.leaving:
+                    return False
+            group = recovery.result()
+        except PeerLostError as error:
+            if self.group.rank in error.ranks:
+                error.add_note("In an elastic job, enter aiocoll.elastic() again, or start the process again.")
+            elif "min_size" in str(error):
+                error.add_note("In an elastic job, give that min_size to aiocoll.elastic().")
+            raise
+        finally:
+            recovery.cancel()
+        self._retries = retries
+        self._move_to(group, step, self.fault or "")
+        return True
+
+    def resign(self) -> None:
+        """Before closing the group."""
+        if not self.closed:
+            self.closed = True
+            resign(self.group)
+
+    async def depart(self, step: int) -> None:
+        log.info("step %d: %s leaves the job", step, _name([self.group.members[self.group.rank]]))
+        self.resign()
+        await self.first.close(timeout=0)  # other tasks' receives would keep the rest waiting
+
+    def _move_to(self, group: Group, step: int, cause: str) -> None:
+        before, after = set(self.group.members), set(group.members)
+        self.group, self.fault = group, None
+        if before != after:
+            self._retries = 0
+        changes = {"left": sorted(before - after), "came": sorted(after - before)}
+        news = " and ".join(f"{_name(members)} {verb}" for verb, members in changes.items() if members)
+        level = logging.INFO if group.rank else logging.WARNING  # so that it shows once, with logging unconfigured
+        text = f"step {step}: {news or 'nobody left'}, so the group's size is {group.size}. {cause}"
+        log.log(level, "%s", printable(text.rstrip()))
+
+
+def _name(members: Sequence[Member]) -> str:
+    names = [f"member {member.id} (host {member.host}, pid {member.pid})" for member in members[:8]]
+    return ", ".join(names) + (f" and {len(members) - 8} more" if members[8:] else "")

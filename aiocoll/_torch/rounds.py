@@ -1,0 +1,98 @@
+"""One averaging of gradients: from the first bucket that `backward()` fills, until all are back in `.grad`."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from .._api.handles import Handle, HandleCalls
+from .buckets import InFlight, Parameter, as_real, deliver, stage, too_early
+
+
+class Round:
+    def __init__(
+        self, parameters: list[Parameter], buckets: list[list[int]], guards: dict[int, InFlight], compress: str | None
+    ) -> None:
+        self._parameters, self._buckets, self._guards, self._compress = parameters, buckets, guards, compress
+        self._waiting = [set(bucket) for bucket in buckets]  # the parameters that each bucket still lacks
+        self.calls: list[Handle] = []  # one for each bucket, and then others
+        self.staged: dict[int, Tensor] = {}
+        self._taken: dict[int, tuple[Tensor, int]] = {}  # the gradients whose place a guard holds, and their versions
+        self._counts = True  # this rank's gradients have a weight
+        self._facts: Any = None
+
+    def on_gradient(self, index: int, bucket: int, calls: HandleCalls, scale: float) -> None:
+        self._waiting[bucket].discard(index)
+        # Buckets start in one order on all ranks, in whatever order they fill.
+        while (turn := len(self.calls)) < len(self._buckets) and not self._waiting[turn]:
+            self.start(self._buckets[turn], calls, scale)
+
+    def start(self, bucket: list[int], calls: HandleCalls, scale: float) -> None:
+        arrays = {}
+        for index in bucket:
+            name, parameter = self._parameters[index]
+            gradient = parameter.grad if scale else None
+            staged = self.staged[index] = stage(parameter, gradient)
+            if gradient is not None:
+                if scale != 1:
+                    staged.mul_(scale)
+                if index not in self._guards:
+                    self._guards[index] = InFlight.standing_for(gradient, name)
+                self._taken[index], parameter.grad = (gradient, gradient._version), self._guards[index]
+            arrays[name] = as_real(staged)
+        self.calls.append(calls.all_reduce(arrays, "avg", self._compress, timeout=None))
+
+    def start_rest(self, calls: HandleCalls, scale: float, claim: float) -> None:
+        """The last buckets, and the sum of what the ranks know of each parameter."""
+        for bucket in self._buckets[len(self.calls) :]:
+            self.start(bucket, calls, scale)
+        self._counts = bool(scale)
+        facts = [claim]
+        for index, (_, parameter) in enumerate(self._parameters):
+            gradient = self._taken[index][0] if index in self._taken else parameter.grad if scale else None
+            sparse_dims = gradient.sparse_dim() if gradient is not None and gradient.is_sparse else 0
+            facts += parameter.requires_grad, gradient is not None, bool(sparse_dims), sparse_dims
+        self._facts = np.array(facts, np.float64)
+        self.calls.append(calls.all_reduce(self._facts, timeout=None))
+
+    def trained(self) -> list[int]:
+        """The parameters that any rank trains. This and the rest are known once the calls have ended."""
+        return [index for index, ranks in enumerate(self._facts[1::4].tolist()) if ranks]
+
+    def unfrozen(self) -> list[int]:
+        """Those that have a gradient, and had no bucket."""
+        return [index for index in self.trained() if index not in self.staged and self._facts[2 + 4 * index]]
+
+    def deliver(self, size: int) -> None:
+        meddled = self.restore()
+        weight, *facts = self._facts.tolist()
+        for index, staged in self.staged.items() if weight else ():
+            ranks, sparse_ranks, sparse_dims = facts[4 * index + 1 : 4 * index + 4]
+            if ranks:
+                if not math.isclose(weight, size):  # some had no share of the batch
+                    staged.mul_(size / weight)
+                deliver(self._parameters[index].tensor, staged, int(sparse_dims / ranks) * (sparse_ranks == ranks))
+            elif not self._counts:
+                self._parameters[index].tensor.grad = None
+        if meddled:
+            raise RuntimeError(too_early(meddled[0]))
+
+    def restore(self) -> list[str]:
+        """Put the gradients back in their places. Returns the names of those that the program has meanwhile changed."""
+        meddled = []
+        for index, (gradient, version) in self._taken.items():
+            name, parameter = self._parameters[index]
+            if parameter.grad is self._guards[index]:
+                parameter.grad = gradient
+                if gradient._version == version:
+                    continue
+            meddled.append(name)
+        self._taken = {}
+        return meddled
+
+
+def drop_gradients(parameters: Iterable[Parameter]) -> None:
+    for parameter in parameters:
+        parameter.tensor.grad = None
