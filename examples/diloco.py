@@ -58,7 +58,8 @@ async def main(args: argparse.Namespace) -> None:
     inner = torch.optim.AdamW(model.parameters(), lr=args.rate)  # each rank's own
     compress = None if args.compress == "none" else args.compress
 
-    async with aiocoll.elastic({"weights": weights, "outer": outer}, min_size=args.min_size) as job:
+    state = {"weights": weights, "outer": outer}
+    async with aiocoll.elastic(state, checkpoint=args.checkpoint, min_size=args.min_size) as job:
         signal.signal(signal.SIGTERM, lambda *_: job.leave())
         if job.group.rank == 0:
             print(f"held-out loss at the start: {evaluate(model, held_out):.6f}")
@@ -73,11 +74,12 @@ async def main(args: argparse.Namespace) -> None:
                 for weight, move in zip(weights, moves, strict=True):
                     weight.grad = move
                 outer.step()
+                outer.zero_grad()
                 if group.rank == 0:
                     sent = (group.stats()["bytes_sent_tcp"] - before) / 1e6
                     print(f"round {job.step} on {group.size} ranks: training loss {loss:.4f}, {sent:.0f} MB sent")
 
-    if job.group.rank == 0:
+    if job.group.rank == 0 and not job.left:
         load(model, weights)
         print(f"held-out loss after {job.step} rounds: {evaluate(model, held_out):.6f}")
         if args.save:
@@ -95,6 +97,7 @@ parser.add_argument("--length", type=int, default=128, help="tokens in a sequenc
 parser.add_argument("--rate", type=float, default=1e-4, help="the local steps' learning rate")
 parser.add_argument("--compress", type=str.lower, choices=["int8", "bf16", "none"], default="int8")
 parser.add_argument("--min-size", type=int, help="with fewer ranks, wait for newcomers (default: most may go on)")
+parser.add_argument("--checkpoint", type=Path, help="a folder to save the job in, and to resume it from")
 parser.add_argument("--save", type=Path, help="a folder for the tuned model")
 arguments = parser.parse_args()
 if not arguments.text.is_file():

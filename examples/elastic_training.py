@@ -2,7 +2,8 @@
 
     aiocoll run -n 4 --max-restarts 1 examples/elastic_training.py
 
-One rank kills itself on the way. Send another SIGTERM, and it leaves without costing the rest a step.
+One rank kills itself on the way. Send another SIGTERM, and it leaves without costing the rest a step. With
+--checkpoint, a job that is stopped as a whole goes on from where it was.
 """
 
 import argparse
@@ -19,15 +20,15 @@ STEPS, CRASH_AT = 1000, 200
 PACE = 0.01  # stands for a larger model, or the job would end before a replacement had started
 
 
-async def main(min_size: int | None) -> None:
+async def main(min_size: int | None, checkpoint: str | None) -> None:
     model = digits.new_model(seed=os.getpid())  # every rank starts from rank 0's
-    async with aiocoll.elastic({"model": model}, min_size=min_size) as job:
+    async with aiocoll.elastic({"model": model}, min_size=min_size, checkpoint=checkpoint) as job:
         signal.signal(signal.SIGTERM, lambda *_: job.leave())
         async for step in job.steps(STEPS):
             async with step as group:
                 if step.number == CRASH_AT and group.members[group.rank].id == 1:
                     os.kill(os.getpid(), signal.SIGKILL)
-                examples = np.array_split(digits.batch(step.number), group.size)[group.rank]
+                examples = step.share(digits.batch(step.number))
                 gradients = await asyncio.gather(*map(group.all_reduce, digits.backward(model, examples)))
                 await asyncio.sleep(PACE)
             if step.committed:  # on every survivor, or on none
@@ -37,4 +38,5 @@ async def main(min_size: int | None) -> None:
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("--min-size", type=int, help="with fewer ranks, wait for newcomers (default: most may go on)")
-aiocoll.run(main(parser.parse_args().min_size))
+parser.add_argument("--checkpoint", help="a folder to save in, and to resume from")
+aiocoll.run(main(**vars(parser.parse_args())))

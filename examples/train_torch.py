@@ -1,4 +1,4 @@
-"""Data-parallel training on scikit-learn's digits: aiocoll run -n 2 examples/train_torch.py"""
+"""Data-parallel training on scikit-learn's digits, as an elastic job: aiocoll run -n 2 examples/train_torch.py"""
 
 import torch
 from sklearn.datasets import load_digits
@@ -8,6 +8,7 @@ import aiocoll
 from aiocoll.torch import average_gradients
 
 TRAINING, BATCH, EPOCHS = 1536, 64, 10
+STEPS = TRAINING // BATCH  # in an epoch
 
 
 async def main() -> None:
@@ -16,23 +17,26 @@ async def main() -> None:
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    state = {"model": model, "optimizer": optimizer, "loss": 0.0}
 
-    async with aiocoll.init() as group, average_gradients(group, model.parameters()) as gradients:
-        await group.broadcast(model.state_dict())
-        for epoch in range(EPOCHS):
-            total = torch.zeros(())
-            for batch in torch.randperm(TRAINING).split(BATCH):  # the same seed gives each rank the same batches
-                mine = batch[group.rank :: group.size]
-                optimizer.zero_grad()
-                loss = nn.functional.cross_entropy(model(x[mine]), y[mine])
-                loss.backward()  # starts averaging each bucket of gradients as soon as it is full
-                await gradients.wait()
-                optimizer.step()
-                total += loss.detach() * BATCH / TRAINING
-            await group.all_reduce(total, "avg")
-            if group.rank == 0:
+    async with aiocoll.elastic(state) as job, average_gradients(job, model) as gradients:
+        for epoch in range(job.step // STEPS, EPOCHS):
+            batches = torch.randperm(TRAINING, generator=torch.Generator().manual_seed(epoch)).split(BATCH)
+            async for step in job.steps((epoch + 1) * STEPS):
+                async with step as group:
+                    mine = step.share(batches[step.number % STEPS])
+                    losses = nn.functional.cross_entropy(model(x[mine]), y[mine], reduction="none")
+                    losses.mean().backward()  # starts averaging each bucket of gradients as soon as it is full
+                    await gradients.wait()
+                    total = await group.all_reduce(losses.detach().sum())
+                if step.committed:
+                    optimizer.step()
+                    optimizer.zero_grad()
+                    state["loss"] += total.item() / TRAINING
+            if job.group.rank == 0:
                 accuracy = (model(x[TRAINING:]).argmax(1) == y[TRAINING:]).float().mean()
-                print(f"epoch {epoch}: loss {total:.3f}, held-out accuracy {accuracy:.3f}")
+                print(f"epoch {epoch}: loss {state['loss']:.3f}, held-out accuracy {accuracy:.3f}")
+            state["loss"] = 0.0
 
 
 if __name__ == "__main__":
