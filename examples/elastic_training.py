@@ -12,7 +12,6 @@ import os
 import signal
 
 import digits
-import numpy as np
 
 import aiocoll
 
