@@ -17,10 +17,10 @@ async def main() -> None:
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    state = {"model": model, "optimizer": optimizer, "loss": 0.0}
+    state = {"model": model, "optimizer": optimizer, "epoch": 0, "loss": 0.0}
 
     async with aiocoll.elastic(state) as job, average_gradients(job, model) as gradients:
-        for epoch in range(job.step // STEPS, EPOCHS):
+        for epoch in range(state["epoch"], EPOCHS):
             batches = torch.randperm(TRAINING, generator=torch.Generator().manual_seed(epoch)).split(BATCH)
             async for step in job.steps((epoch + 1) * STEPS):
                 async with step as group:
@@ -36,7 +36,7 @@ async def main() -> None:
             if job.group.rank == 0:
                 accuracy = (model(x[TRAINING:]).argmax(1) == y[TRAINING:]).float().mean()
                 print(f"epoch {epoch}: loss {state['loss']:.3f}, held-out accuracy {accuracy:.3f}")
-            state["loss"] = 0.0
+            state["epoch"], state["loss"] = epoch + 1, 0.0
 
 
 if __name__ == "__main__":

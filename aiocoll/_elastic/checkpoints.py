@@ -20,6 +20,7 @@ from ..errors import CheckpointError
 from .checkpoint_files import Claim, Label, LaterStepError, Writer, list_files, read, sync_folder
 from .meeting import Intent, Report, Version
 from .replica import Replica
+from .roster import until_all_know
 
 _EVERY = timedelta(minutes=10)
 
@@ -107,12 +108,14 @@ class Checkpoints:
         # A saver that dies or freezes is noticed anyway, and one that lives may take as long as its disk does.
         outcomes: list[_Outcome] = typed(await group.all_gather_object(own, timeout=None), list[_Outcome])
         self._restart_clock(source.version.step, provisional=source.intent is not Intent.STEP)
+        if not any(each.saved for each in outcomes):
+            await until_all_know(group)
         self._conclude(own, outcomes, explicit)
 
     async def save_alone(self, group: Group, replica: Replica, own: Report, explicit: bool) -> None:
-        outcome = await self._write(group, replica, own, alone=True)
+        outcome = (await self._write(group, replica, own, alone=True))._replace(lasting=False)
         self._restart_clock(own.version.step, provisional=True)
-        self._conclude(outcome._replace(lasting=False), [outcome._replace(lasting=False)], explicit)
+        self._conclude(outcome, [outcome], explicit)
 
     def _conclude(self, own: _Outcome, outcomes: list[_Outcome], explicit: bool) -> None:
         failed = [] if any(each.saved for each in outcomes) else [each for each in (own, *outcomes) if each.failure]

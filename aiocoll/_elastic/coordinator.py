@@ -10,7 +10,7 @@ from . import meeting
 from .checkpoints import Checkpoints
 from .meeting import NO_STATE, Intent, Move, Report, Transfer, Version
 from .replica import Replica
-from .roster import Roster
+from .roster import Roster, until_all_know
 
 _PROMISE = "step set"
 
@@ -165,7 +165,11 @@ class Coordinator:
                     await self._resume()
                     log.info("step %d: resumed from the checkpoint", replica.step)
                 continue
-            plan = meeting.plan_transfer(reports)
+            try:
+                plan = meeting.plan_transfer(reports)
+            except Error:
+                await until_all_know(group)
+                raise
             diverged = await replica.transfer(group, reports, plan)
             if not (plan.takers or plan.suspects) and len({report.version for report in reports}) == 1:
                 return reports, plan

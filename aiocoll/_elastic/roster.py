@@ -112,6 +112,12 @@ class Roster:
         log.log(level, "%s", printable(text.rstrip()))
 
 
+async def until_all_know(group: Group) -> None:
+    """Before raising what a collective has shown. That breaks the group, and a slower rank would go on unawares."""
+    with contextlib.suppress(GroupError):
+        await group.barrier()
+
+
 def _name(members: Sequence[Member]) -> str:
     names = [f"member {member.id} (host {member.host}, pid {member.pid})" for member in members[:8]]
     return ", ".join(names) + (f" and {len(members) - 8} more" if members[8:] else "")
