@@ -41,7 +41,7 @@ _Shape: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 
 _AGREE, _ADMIT = Spec(collectives.AGREE), Spec(collectives.ADMIT)
 # An elastic job's. They differ from those, so that no call of the user's can pass for one.
-_COMMIT, _BETWEEN_STEPS = Spec(collectives.AGREE, op="commit"), Spec(collectives.ADMIT, op="between steps")
+_COMMIT, _BETWEEN_STEPS = Spec(collectives.AGREE, op="commit"), Spec(collectives.ADMIT, op="job.steps")
 
 
 class Group(AwaitableCalls):

@@ -6,6 +6,7 @@ from ..errors import GroupError
 from .buffers import BufferSharer, persistent_buffers
 from .replica import Replica
 from .roster import Roster
+from .shares import Shares
 from .step import Follower, Step, is_absorbed
 from .undo import Snapshot
 
@@ -15,6 +16,7 @@ class Attempts:
         self._roster, self._replica, self.min_size = roster, replica, roster.min_size
         self.followers: list[Follower] = []
         self.step: Step | None = None  # from when it is given out until it has ended
+        self.shares = Shares(0, 1)  # of that step
         self._snapshot: Snapshot | None = None  # and, if it has failed, until the program comes for the next
         self._group, self._buffers = roster.group, BufferSharer(roster.group)
         self._attached: list[Follower] = []  # to that group
@@ -45,15 +47,18 @@ class Attempts:
 
     def begin(self) -> Step:
         self._snapshot = self._replica.snapshot(each for follower in self.followers for each in follower.parameters)
-        self.step = Step(self._replica.step, self._group, self)
+        return self._open_step()
+
+    def _open_step(self) -> Step:
+        self.shares = Shares(self._group.rank, self._group.size)
+        self.step = Step(self._replica.step, self._group, self.shares, self)
         return self.step
 
     async def sit_out(self) -> None:
-        """Take part in a step with an empty share, in place of a program whose loop has no step left."""
+        """Take part in a step in place of a program whose loop has no step left."""
         self._replica.doubt()
-        self.step = Step(self._replica.step, self._group, self)
-        async with self.step:
-            self.step.share(())
+        async with self._open_step():
+            pass
 
     def withdraw(self) -> None:
         """The program has gone on to other things, and what it does now is no part of the last step."""
@@ -69,20 +74,21 @@ class Attempts:
         snapshot, self.step, self._snapshot = self._snapshot, None, None
         if committed:
             self._roster.on_commit()
-            self._replica.commit(snapshot, skipped)
+            self._replica.commit(snapshot, self.shares.tally, skipped)
             return
         cause = "another rank voted no." if error is None else str(error) if is_absorbed(error) else raised(error)
         # A new group also keeps this attempt's messages from the next.
         self._roster.fail(f"It was not committed, and comes again: {cause}")
         if snapshot is not None:
+            self._snapshot = snapshot
             self._replica.roll_back(snapshot)
-            if error is None or is_absorbed(error):  # a program that catches an error may mean to change the state
-                self._snapshot = snapshot
+            if error is not None and not is_absorbed(error):  # a program that catches it may mean to change the state
+                self.withdraw()
 
     def undo_aftermath(self) -> None:
         """Undo what the program has done since a step failed, as if that had been committed."""
         if self.step is None and (snapshot := self._snapshot) is not None:
-            self._snapshot = None
+            self.withdraw()
             if path := self._replica.roll_back(snapshot):
                 log.warning(
                     "step %d was not committed, so the change to %s after it is undone", self._replica.step, path

@@ -126,7 +126,7 @@ class Checkpoints:
 
     async def _write(self, group: Group, replica: Replica, report: Report, alone: bool) -> _Outcome:
         """Cancelling drops the file, unless it is complete."""
-        label = Label(report.version.step, report.digest, report.ended)
+        label = Label(report.version.step, report.digest, report.ended, report.final)
         writer = Writer(self.folder, label, xxhash.xxh3_64_hexdigest(id_of(group).encode()), alone)
         failure = f"step {label.step} could not be saved in {self.folder}: "
         try:

@@ -23,10 +23,15 @@ def check(state: Any) -> None:
     """Refuse now a state that would fail when the first newcomer comes."""
     if not isinstance(state, MutableMapping):
         raise TypeError(f'state must be a dict, such as {{"model": model}}, not {type(state).__name__}')
-    for path, value in walk(state):
+    values = list(walk(state))
+    held = [found[0]() for _, value in values if (found := accessors(value))]
+    lacking = [
+        keys for keys in _COPIED_KEYS if not any(isinstance(each, dict) and keys <= each.keys() for each in held)
+    ]
+    for path, value in values:
         if is_array(value):
             check_output(as_array(value, path), path)
-        elif isinstance(value, dict) and any(keys <= value.keys() for keys in _COPIED_KEYS):
+        elif isinstance(value, dict) and any(keys <= value.keys() for keys in lacking):
             raise TypeError(f"{path} is a state_dict(), which training does not update: give the object itself")
     states.pack(read(state), from_gpu=True)
 

@@ -21,7 +21,7 @@ class Coordinator:
         self._count: int | None = None  # of the latest loop
         self._settled: Group | None = None  # the group whose ranks have met, and were all at a step
         self._promised = Version(NO_STATE, 0)
-        self._in_loop = self._has_stepped = self._looks = False
+        self._in_loop = self._has_stepped = self._admits = False
         self.has_ended_loop = self.sits_out = False
 
     def set_step(self, step: int) -> None:
@@ -44,6 +44,11 @@ class Coordinator:
                 return Intent.FINISH
             return Intent.LEAVE if roster.leaving else Intent.STEP
 
+        if count and count == self._count == replica.step and not self._in_loop:
+            raise RuntimeError(
+                f"job.steps({count}) has no step, since the last loop has ended there. The count is the number of the "
+                "step to end at: for epochs, use job.steps((epoch + 1) * steps_per_epoch)."
+            )
         self._count, self._in_loop = count, True
         # A loop that the job had finished before the point that this rank's state is from.
         if replica.replaying and count is not None and count < replica.step + (not replica.replays_end):
@@ -67,6 +72,7 @@ class Coordinator:
         self._in_loop = False
         self._replica.expire_digests()
         if self._replica.replaying:
+            await self._check_replay()
             await self._undo_replay()
         elif self._checkpoints or self._replica.unchecked:
             return await self._meet(lambda: Intent.EXIT) is Move.LEAVE
@@ -76,7 +82,7 @@ class Coordinator:
         """Meets the others until this rank may go on, recovering the group whenever that has failed."""
         roster = self._roster
         self._replica.expire_digests()
-        self._looks = True
+        self._admits = True
         while roster.fault is None or await self._recover(intent()):
             try:
                 if await all_ready(roster.group, await self._is_ready(intent())):
@@ -124,7 +130,7 @@ class Coordinator:
         own, save_due = reports[group.rank], any(report.save_due for report in reports)
         match move:
             case Move.ADMIT:
-                self._looks = await roster.admit(replica.step)
+                self._admits = await roster.admit(replica.step)
             case Move.LEAVE:
                 await roster.part_with(ranks)
             case Move.SAVE | Move.DISBAND:
@@ -176,9 +182,10 @@ class Coordinator:
 
     async def _report(self, intent: Intent, diverged: str | None) -> Report:
         report = await self._replica.report(intent)
-        is_looking = self._looks and intent in (Intent.STEP, Intent.LEAVE, Intent.FINISH)
+        is_looking = self._admits and (intent in (Intent.STEP, Intent.LEAVE) or self.sits_out)
         return report._replace(
             ended=report.ended or (intent is Intent.SAVE and self._has_run_last_step()),
+            final=report.final or (intent is Intent.EXIT and not report.replaying),
             stop=self._count,
             diverged=diverged,
             stored=self._checkpoints.found if self._checkpoints else -1,
@@ -210,6 +217,17 @@ class Coordinator:
         assert self._checkpoints is not None
         label, saved = await self._checkpoints.load()
         await self._replica.resume(label, saved, f"the checkpoint in {self._checkpoints.folder}")
+
+    async def _check_replay(self) -> None:
+        """The state can be put back after code that ran again, but a `break` that it has led to cannot."""
+        replica = self._replica
+        is_at_end = replica.is_final and self._count == replica.step
+        if self.has_ended_loop and not is_at_end and await replica.has_changed_in_replay():
+            raise RuntimeError(
+                f"the program has ended while it passed through loops that the job had finished before step "
+                f"{replica.step}, perhaps since the code between them ran again. Keep the epoch in the state, and "
+                'begin there: `for epoch in range(state["epoch"], epochs)`.'
+            )
 
     async def _undo_replay(self) -> None:
         """A resumed program runs from its first line, though the checkpoint already has the effects of that."""

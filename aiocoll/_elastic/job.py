@@ -21,6 +21,7 @@ from .meeting import Move
 from .names import Names
 from .replica import Replica
 from .roster import Roster
+from .shares import Shares
 from .step import Follower, Step, has_begun, is_absorbed
 
 _LAST_STEP = 2**63 - 1
@@ -174,18 +175,18 @@ class Job:
         self._refuse_if_closed()
         attempts, coordinator = self._attempts, self._coordinator
         # To end a later loop before its first step would pass that loop off as done.
-        may_end = not coordinator.has_ended_loop
+        is_untouched = coordinator.has_ended_loop
         attempts.withdraw()
         while not self._roster.closed and (move := await coordinator.next_step(count)) in (Move.STEP, Move.LEAVE):
             if move is Move.LEAVE:
                 await self._depart()
-                if not may_end:
+                if is_untouched:
                     self._refuse_if_left()
             elif await attempts.attach_followers():
                 if coordinator.sits_out:
                     await attempts.sit_out()
                     continue
-                step, may_end = attempts.begin(), True
+                step, is_untouched = attempts.begin(), False
                 yield step
                 if attempts.step is step and not self._roster.closed:
                     raise RuntimeError(f"step {step.number} was never run: its work goes inside `async with step`")
@@ -205,6 +206,11 @@ def unfollow(job: Job, follower: Follower) -> None:
 
 def is_in_step(job: Job) -> bool:
     return (step := job._attempts.step) is not None and has_begun(step)
+
+
+def shares_of(job: Job) -> Shares:
+    """Those of the step that is under way."""
+    return job._attempts.shares
 
 
 def tensors_in_state(job: Job) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Finds out cheaply whether an array has been written to, where a copy or a hash would cost too much."""
+"""Finds out whether a large array has been written to, without keeping a copy of it."""
 
 from typing import Any
 
@@ -13,7 +13,8 @@ _SAMPLES = 64
 
 
 def is_large(array: Any) -> bool:
-    return (not is_tensor(array) or is_dense(array)) and bool(array.nbytes > _SMALL)
+    """CuPy's never are: it counts no writes, and to hash one would cost far more than to copy it on its GPU."""
+    return not is_cupy(array) and (not is_tensor(array) or is_dense(array)) and bool(array.nbytes > _SMALL)
 
 
 def copy_of(array: Any) -> Any:
@@ -26,22 +27,22 @@ def copy_of(array: Any) -> Any:
 
 
 def mark_of(array: Any, thorough: bool = False) -> object:
-    """Changes if it is written to. torch counts writes, but not those of fused optimizers or through `.data`, so a
-    sample is looked at too. NumPy counts none, so to be `thorough` all of the array is."""
-    if is_tensor(array):
-        return (0 if array.is_inference() else array._version), sample_of(array) if array.is_cpu else None
-    return digest_of(array) if thorough else sample_of(array)
+    """Changes if it is written to. NumPy counts no writes, so its arrays are hashed.
+
+    torch counts them, but not those of fused optimizers or through `.data`. So a sample is looked at too, or to be
+    `thorough` the whole tensor.
+    """
+    if not is_tensor(array):
+        return digest_of(array)
+    version = 0 if array.is_inference() else array._version
+    return version, digest_of(array) if thorough else sample_of(array) if array.is_cpu else None
 
 
-def sample_of(array: Any) -> bytes:
-    """Some words from all over a large array."""
-    if is_tensor(array):
-        if (raw := raw_bytes(array)) is None:
-            array = array.detach()
-            thinned = array[tuple(slice(None, None, max(length // 8, 1)) for length in array.shape)]
-            return bytes(bytes_of(raw_bytes(thinned.cpu().resolve_conj().resolve_neg().contiguous())))
-        array = np.frombuffer(bytes_of(raw), np.uint32, raw[2] // 4)
-    elif is_cupy(array):
-        with on_device(array.data.device_id):
-            return bytes(array.reshape(-1)[:: array.size // _SAMPLES | 1].get().tobytes())
-    return bytes(array.flat[:: array.size // _SAMPLES | 1].tobytes())
+def sample_of(tensor: Any) -> bytes:
+    """Some words from all over a large tensor."""
+    if raw := raw_bytes(tensor):
+        words = np.frombuffer(bytes_of(raw), np.uint32, raw[2] // 4)
+        return words[:: len(words) // _SAMPLES | 1].tobytes()
+    thinned = tensor.detach()[tuple(slice(None, None, max(length // 8, 1)) for length in tensor.shape)]
+    sample = raw_bytes(thinned.cpu().resolve_conj().resolve_neg().contiguous())
+    return bytes(bytes_of(sample))

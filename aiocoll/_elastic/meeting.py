@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from .._base.values import name_ranks, printable
 from ..errors import DivergedError, Error
+from .shares import Tally
 
 NO_STATE = -1  # the generation of a newcomer
 
@@ -47,6 +48,8 @@ class Report(NamedTuple):
     proposed: bool = False  # no other rank has this state yet: it is a founder's, or the step was set
     replaying: bool = False  # it was given the state of a later point in the program than it has reached
     ended: bool = False  # its state is as a loop of steps left it, before the code that follows the loop
+    final: bool = False  # its program has no loop under way, and may have none to come
+    tally: Tally = Tally()  # of the batches that it has shared since the states were last compared
     stop: int | None = None  # the count of its loop
     unchecked: bool = True  # it has taken steps since the states were last compared
     lost: str | None = None  # the path of what a failed step has changed for good
@@ -90,6 +93,7 @@ def plan_transfer(reports: Sequence[Report]) -> Transfer:
             diverged,
         )
     best = reports[source := _choose_source(reports)]
+    _check_batches(reports, best)
     holders, takers, suspects = [source], [], []
     for rank, report in enumerate(reports):
         settled = report.version == best.version and report.sure and not report.replaying and not best.proposed
@@ -104,6 +108,17 @@ def plan_transfer(reports: Sequence[Report]) -> Transfer:
         elif _PLACE[report.intent] == _PLACE[best.intent] and (report.unchecked or report.intent is not Intent.EXIT):
             suspects.append(rank)
     return Transfer(source, holders, takers, suspects)
+
+
+def _check_batches(reports: Sequence[Report], best: Report) -> None:
+    if odd := [rank for rank, each in enumerate(reports) if each.sure and each.tally.contradicts(best.tally)]:
+        raise DivergedError(
+            f"before step {best.version.step}, step.share() was given other batches on {name_ranks(odd)} than in the "
+            "rest of the job, so items were repeated or left out. Choose or shuffle batches with a generator that is "
+            "seeded by the step or the epoch, and that nothing else draws from. A rank's own data needs no share().",
+            "step.share()",
+            odd,
+        )
 
 
 def _choose_source(reports: Sequence[Report]) -> int:

@@ -18,10 +18,11 @@ from .filling import fill
 from .gradients import Gradients, find_parameters
 from .meeting import NO_STATE, Intent, Report, Transfer, Version
 from .names import Names
+from .shares import Tally
 from .undo import Snapshot, Undo
 
 TAG = 2**63 - 1
-_CHECK_SHARE, _LEAST_BETWEEN_CHECKS = 1 / 200, 1.0  # of the job's time that hashing may take; seconds
+_CHECK_SHARE, _LEAST_BETWEEN_CHECKS = 1 / 100, 1.0  # of the job's time that hashing may take; seconds
 
 
 class Replica:
@@ -37,6 +38,8 @@ class Replica:
         self._digests: tuple[int, int] | None = None  # of the state and the gradients, while the program waits
         self._end: tuple[int, int] | None = None  # the step and the digest with which a loop ended
         self._checked_step, self._next_check = 0, 0.0
+        self._tally = Tally()  # of the batches since then
+        self._is_final = False  # it was given the state of a job that was past its loops
 
     @property
     def step(self) -> int:
@@ -51,6 +54,11 @@ class Replica:
     def replays_end(self) -> bool:
         """Whether that point is the end of a loop."""
         return self._given is not None and self._end == (self.step, self._given[0])
+
+    @property
+    def is_final(self) -> bool:
+        """Whether that point may be the job's end."""
+        return self.replaying and self._is_final
 
     @property
     def needs_check(self) -> bool:
@@ -79,10 +87,10 @@ class Replica:
     def snapshot(self, more_parameters: Iterable[Any]) -> Snapshot:
         return self._undo.snapshot(more_parameters, thorough=not self.unchecked)
 
-    def commit(self, snapshot: Snapshot | None, doubtful: bool) -> None:
+    def commit(self, snapshot: Snapshot | None, tally: Tally, doubtful: bool) -> None:
         if not self._proposed:
             self.version = Version(self.version.generation, self.step + 1)
-        self._doubtful |= doubtful
+        self._doubtful, self._tally = self._doubtful or doubtful, self._tally.plus(tally)
         if snapshot is not None:
             snapshot.on_commit()
 
@@ -121,7 +129,7 @@ class Replica:
             of_gradients = await leaves.digests_of(self._gradients.read(self.parameters()))
             self._digests = leaves.total(of_state.values()), leaves.total(of_gradients.values())
             self._names.note(self.step, of_state)
-            cost = time.thread_time() - started
+            cost = 3 * (time.thread_time() - started)  # the next step's snapshot reads it all twice more
             self._next_check = time.monotonic() + max(cost / _CHECK_SHARE, _LEAST_BETWEEN_CHECKS)
         return self._digests
 
@@ -144,6 +152,8 @@ class Replica:
             ended and intent is not Intent.STEP,
             unchecked=self.unchecked,
             lost=self._lost,
+            tally=self._tally,
+            final=self.is_final,
         )
 
     async def transfer(self, group: Group, reports: list[Report], plan: Transfer) -> str | None:
@@ -192,17 +202,17 @@ class Replica:
             or is_behind
             or (own.intent is Intent.ENTER and source.intent is not own.intent)
         ):
-            self._given = self._digests
+            self._given, self._is_final = self._digests, source.final
             self._end = (source.version.step, source.digest) if source.ended else None
         self.version, self._checked_step = source.version, source.version.step
-        self._proposed, self._doubtful, self._lost = False, False, None
+        self._proposed, self._doubtful, self._lost, self._tally = False, False, None, Tally()
 
     async def resume(self, label: Label, saved: dict[str, Any], where: str) -> None:
         """Take a checkpoint's state."""
         self._take(saved, where)
         self._names.forget()
         self.version, self._checked_step, self._digests = Version(0, label.step), label.step, None
-        self._given = await self.digests()
+        self._given, self._is_final = await self.digests(), label.final
         self._end = (label.step, self._given[0]) if label.ended else None
         self._proposed = self._newcomer = False
 

@@ -108,7 +108,7 @@ class Roster:
         changes = {"left": sorted(before - after), "came": sorted(after - before)}
         news = " and ".join(f"{_name(members)} {verb}" for verb, members in changes.items() if members)
         level = logging.INFO if group.rank else logging.WARNING  # so that it shows once, with logging unconfigured
-        text = f"step {step}: {news or 'nobody left'}, so the group's size is {group.size}. {cause}"
+        text = f"step {step}: {news or 'the members are the same'}, so the group's size is {group.size}. {cause}"
         log.log(level, "%s", printable(text.rstrip()))
 
 

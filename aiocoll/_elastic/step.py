@@ -1,14 +1,15 @@
 """One attempt at a step: it counts on every survivor, or on none."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from types import TracebackType
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Protocol, TypeVar
 
 from .._api.group import Group, abort_family, commit, is_working
 from .._api.scope import CallScope
 from .._diagnostics.diagnosis import raised
 from ..errors import GroupError
+from .shares import Shares
 
 _Items = TypeVar("_Items")
 _PARTING_VOTE = 1.0  # how long an interrupted rank waits to vote. Peers that come later find the group broken.
@@ -24,8 +25,8 @@ class Follower(Protocol):
     async def attach(self, group: Group) -> None:
         """Every rank calls it, before the first step in that group."""
 
-    def on_share(self, own: int, total: int, size: int) -> None:
-        """This rank has taken so many of a batch's items."""
+    def on_empty_share(self) -> None:
+        """The program may now skip its calls."""
 
     async def before_vote(self) -> None:
         """See its calls to their end. The block has raised nothing."""
@@ -47,10 +48,10 @@ class Host(Protocol):
 class Step:
     """Use it with `async with`, which gives the group. Afterwards `committed` says whether to apply the step."""
 
-    def __init__(self, number: int, group: Group, host: Host) -> None:
+    def __init__(self, number: int, group: Group, shares: Shares, host: Host) -> None:
         self.number: int = number
         self._committed = self._inside = self._skipped = False
-        self._group, self._host = group, host
+        self._group, self._shares, self._host = group, shares, host
         self._scope: CallScope | None = None
 
     def __repr__(self) -> str:
@@ -64,26 +65,15 @@ class Step:
         return self._committed
 
     def share(self, items: _Items) -> _Items:
-        """This rank's slice of a batch: a sequence, an array, or a dict of those. It may be empty.
+        """This rank's slice of a batch: a sequence, an array, a dict of those, or arrays such as `[x, y]`.
 
-        `average_gradients` weights the next `backward()` by it, so that a mean over the share gives the gradient of the
-        mean over the batch.
+        Every rank passes the same batch, and a share may be empty. `average_gradients` weights the next `backward()` by
+        it, so that a mean over the share gives the gradient of the mean over the batch.
         """
-        columns: Any = items.values() if isinstance(items, Mapping) else [items]
-        for column in columns:
-            if isinstance(column, str | Mapping) or not (hasattr(column, "__len__") and hasattr(column, "__getitem__")):
-                raise TypeError(
-                    f"step.share() takes a sequence, an array or a dict of those, not {type(column).__name__}"
-                )
-        if len(lengths := set(map(len, columns))) != 1:
-            raise ValueError(f"the values of a dict to share must have one length, and these have {sorted(lengths)}")
-        total, rank = lengths.pop(), self._group.rank
-        least, spare = divmod(total, self._group.size)
-        start, own = rank * least + min(rank, spare), least + (rank < spare)
-        shares: Any = [column[start : start + own] for column in columns]
-        for follower in self._host.followers:
-            follower.on_share(own, total, self._group.size)
-        return cast(_Items, dict(zip(items, shares, strict=True)) if isinstance(items, Mapping) else shares[0])
+        part: _Items = self._shares.take(items)
+        for follower in () if self._shares.weight else self._host.followers:
+            follower.on_empty_share()
+        return part
 
     async def __aenter__(self) -> Group:
         if self._scope is not None:

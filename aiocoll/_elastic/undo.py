@@ -1,7 +1,8 @@
 """Puts back what a failed step has changed.
 
 All that is small is copied before each step. Large arrays, such as parameters, are only watched, since most programs
-change them after the commit. In one that is seen to write them inside a step, they are copied too from then on.
+change them after the commit. They are copied just before an optimizer steps too early, and before each step of a
+program that has been seen to write them in any other way.
 """
 
 import collections
@@ -12,7 +13,7 @@ from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
 
 from .._model.states.layout import MAX_NESTING
-from .contents import PLAIN, SEQUENCES, accessors, is_array, is_module, like, walk
+from .contents import PLAIN, SEQUENCES, accessors, is_array, is_module, is_optimizer, like, walk
 from .filling import copy_into, load
 from .generators import global_generators
 from .gradients import Gradients, GradientSnapshot, find_parameters
@@ -56,6 +57,9 @@ class Snapshot:
         self._watched: list[tuple[str, Any, Any, object]] = []  # the path and state that an array is in, it, its mark
         for path, value in values:
             self._keep(path, value)
+        self._lost: str | None = None
+        optimizers = [each for _, each in values if is_optimizer(each) and hasattr(each, "_optimizer_step_pre_hooks")]
+        self._hooks = [each.register_step_pre_hook(self._copy_watched) for each in optimizers if self._watched]
         self._gradients = GradientSnapshot(undo._gradients, parameters)
         self._scalers = [(each, _copy_entries(each._per_optimizer_states)) for each in scalers]
         self._generators = global_generators()
@@ -83,7 +87,16 @@ class Snapshot:
         self._watched.append((path, state, array, mark_of(array, self._thorough)))
         return array
 
+    def _copy_watched(self, *_: object) -> None:
+        """An optimizer is about to step, though the step has not been committed."""
+        self.lost()
+        self._arrays += [(path, array, copy_of(array)) for path, _, array, _ in self._watched]
+        self._watched = []
+
     def release(self) -> None:
+        """Remove its hooks."""
+        while self._hooks:
+            self._hooks.pop().remove()
         self._gradients.release()
 
     def on_commit(self) -> None:
@@ -96,12 +109,13 @@ class Snapshot:
         for path, state, array, mark in self._watched:
             if mark_of(array, self._thorough) != mark:
                 self._undo._copies_large = True
-                return next((place for place, leaf in flatten(state, path) if leaf is array), path)
-        return None
+                self._lost = next((place for place, leaf in flatten(state, path) if leaf is array), path)
+                break
+        return self._lost
 
     def restore(self) -> str | None:
         """Returns the path of something in the state that it had to put back. It may be called again."""
-        self.release()
+        self._gradients.release()
         changed = []
         for path, container, items in self._containers:
             changed += _refill(path, container, items)

@@ -16,15 +16,17 @@ from .._api.starter import Timeout
 from .._base.opening import Opening
 from .._base.values import DEFAULT, choice, finite, integer, seconds
 from .._elastic.buffers import BufferSharer
-from .._elastic.job import Job, follow, is_in_step, tensors_in_state, unfollow
+from .._elastic.job import Job, follow, is_in_step, shares_of, tensors_in_state, unfollow
+from .._elastic.shares import Shares
 from .._model.arrays import is_dense
 from .._model.collectives import COMPRESSIONS
 from ..errors import GroupError, OpTimeoutError
 from .buckets import InFlight, Parameter, fill_buckets, read_parameters
 from .rounds import Round, drop_gradients
-from .weights import Weights
+from .weights import ABSENT, Weigher, Weight
 
 _SLOW = 0.02  # a wait this long begins to look out for a rank that has skipped the step
+_EVEN = Shares(0, 1)  # outside a job
 
 
 class GradientAverager:
@@ -46,7 +48,8 @@ class GradientAverager:
         self._touched = False  # by a backward() since the last averaging
         self._hooks: dict[int, list[Any]] = {}
         self._guards: dict[int, InFlight] = {}
-        self._weights, self._follower = Weights(), _Follower(self)
+        self._accumulators: list[Any] = []  # autograd keeps one, and its hooks, only while another does
+        self._follower = _Follower(self)
         self._lay_out([])
 
     @contextlib.contextmanager
@@ -71,7 +74,7 @@ class GradientAverager:
             raise RuntimeError("a job's gradients are averaged only inside `async with step`")
         limit = self._calls.op_timeout if timeout is DEFAULT else seconds(timeout, "timeout")
         self._companion.note_user()
-        averaging = self._follower.take_over() or self._average(limit, self._weights.scale, self._weights.claim)
+        averaging = self._follower.take_over() or self._average(limit, self._weight())
         (await averaging).deliver(self._calls.size)
 
     async def close(self) -> None:
@@ -86,6 +89,7 @@ class GradientAverager:
         for hooks in self._hooks.values():
             for hook in hooks:
                 hook.remove()
+        self._accumulators.clear()
         if self._job:
             unfollow(self._job, self._follower)
         try:
@@ -125,6 +129,12 @@ class GradientAverager:
     def _is_active(self) -> bool:
         return self._job is None or is_in_step(self._job)
 
+    def _shares(self) -> Shares:
+        return shares_of(self._job) if self._job else _EVEN
+
+    def _weight(self) -> Weight:
+        return self._weigher.weight(self._shares())
+
     def _lay_out(self, trained: list[int]) -> None:
         """Ready the next round, for the parameters that any rank trains."""
         if not trained or trained != self._trained:
@@ -132,27 +142,32 @@ class GradientAverager:
             self._buckets = fill_buckets(self._parameters, trained, self._bucket_bytes)
             self._bucket_of = {index: number for number, bucket in enumerate(self._buckets) for index in bucket}
         self._round, self._touched = Round(self._parameters, self._buckets, self._guards, self._compress), False
-        self._weights.restart()
+        self._weigher = Weigher()
         for index in trained:
             if index not in self._hooks and (tensor := self._parameters[index].tensor).requires_grad:
                 self._hooks[index] = [
                     tensor.register_hook(functools.partial(self._before_gradient, index)),  # type: ignore[no-untyped-call]
                     tensor.register_post_accumulate_grad_hook(functools.partial(self._after_gradient, index)),  # type: ignore[no-untyped-call]
                 ]
+                if self._job:  # a hook on the tensor itself would change what autograd.grad() returns too
+                    self._accumulators.append(node := torch.autograd.graph.get_gradient_edge(tensor).node)
+                    self._hooks[index].append(node.register_prehook(self._weigh))
 
-    def _before_gradient(self, index: int, gradient: Tensor) -> Tensor | None:
-        stands_in = self._follower.stands_in
-        if self._weights.latest if stands_in else index in self._round.staged:
+    def _before_gradient(self, index: int, _: Tensor) -> None:
+        if self._shares().weight if self._follower.stands_in else index in self._round.staged:
             raise RuntimeError(
                 f"backward() reached {self._parameters[index].name}, whose gradient is already being averaged. Await "
                 "wait() first, or accumulate gradients inside no_sync()."
             )
-        if self._job is None:
+
+    def _weigh(self, gradients: tuple[Tensor | None]) -> tuple[Tensor] | None:
+        if not self._is_active() or gradients[0] is None:
             return None
         with self._lock:
-            if not stands_in and self._weights.on_backward():
+            if not self._follower.stands_in and self._weigher.on_backward(self._shares()):
                 drop_gradients(self._parameters)
-        return self._weights.adjust(gradient)
+        adjusted = self._weigher.adjust(gradients[0], self._shares())
+        return None if adjusted is gradients[0] else (adjusted,)
 
     def _after_gradient(self, index: int, _: Tensor) -> None:
         if index not in self._bucket_of or not self._is_active() or self._follower.stands_in:
@@ -160,18 +175,18 @@ class GradientAverager:
         with self._lock:
             self._touched = True
             if not self._accumulating:
-                self._round.on_gradient(index, self._bucket_of[index], self._calls, self._weights.scale)
+                self._round.on_gradient(index, self._bucket_of[index], self._calls, self._weight().scale)
 
-    async def _average(self, limit: float, scale: float, claim: float) -> Round:
+    async def _average(self, limit: float, weight: Weight) -> Round:
         """Take the round to its end, all but the delivery."""
         current, deadline = self._round, asyncio.get_running_loop().time() + limit
         try:
             with self._lock:
-                current.start_rest(self._calls, scale, claim)
+                current.start_rest(self._calls, weight)
             await self._finish(deadline, limit)
             if unfrozen := current.unfrozen():
                 for bucket in fill_buckets(self._parameters, unfrozen, self._bucket_bytes):
-                    current.start(bucket, self._calls, scale)
+                    current.start(bucket, self._calls, weight.scale)
                 await self._finish(deadline, limit)
             await self._share_buffers(limit)
         except BaseException:
@@ -248,13 +263,11 @@ class _Follower:
         self._loop = asyncio.get_running_loop()
         await self._averager._attach(group)
 
-    def on_share(self, own: int, total: int, size: int) -> None:
-        self._averager._weights.on_share(own, total, size)
-        if not own:  # perhaps in a thread to which the step has handed its work
-            self._loop.call_soon_threadsafe(self._look_out_if_empty)
+    def on_empty_share(self) -> None:
+        self._loop.call_soon_threadsafe(self._look_out_if_in_step)  # the step may have handed its work to a thread
 
-    def _look_out_if_empty(self) -> None:
-        if not self._averager._weights.latest:
+    def _look_out_if_in_step(self) -> None:
+        if self._averager._is_active():
             self._look_out(sure=False)
 
     async def before_vote(self) -> None:
@@ -270,15 +283,16 @@ class _Follower:
         self._timer = self._timer or self._loop.call_later(_SLOW, begin)
 
     async def _stand_in_when_waited_for(self, sure: bool) -> None:
-        """Unless the block is `sure` to have ended, only for as long as this rank has no share."""
+        """Unless the block is `sure` to have ended, only while this rank has nothing to add."""
         averager = self._averager
         with contextlib.suppress(RuntimeError, GroupError):  # the step hears of that anyway
             while True:
                 await averager._companion.until_waited_for()
-                if not sure and (averager._weights.latest or averager._weights.scale):
-                    return
+                if not sure and (averager._weigher.has_weight or averager._shares().awaits_backward):
+                    await asyncio.sleep(_SLOW)
+                    continue
                 if self._stand_in is None or self._stand_in.done():
-                    self._stand_in = asyncio.create_task(averager._average(averager._calls.op_timeout, 0, 0))
+                    self._stand_in = asyncio.create_task(averager._average(averager._calls.op_timeout, ABSENT))
                 await asyncio.shield(self._stand_in)
 
     def _stop_looking(self) -> None:
@@ -295,7 +309,6 @@ class _Follower:
 
     async def end_step(self, committed: bool) -> bool:
         averager, stand_in = self._averager, self.take_over()
-        averager._weights.end_step()
         if stand_in is not None:
             if not committed:
                 stand_in.cancel()

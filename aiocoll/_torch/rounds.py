@@ -1,14 +1,25 @@
 """One averaging of gradients: from the first bucket that `backward()` fills, until all are back in `.grad`."""
 
+import functools
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from .._api.handles import Handle, HandleCalls
 from .buckets import InFlight, Parameter, as_real, deliver, stage, too_early
+from .weights import Weight
+
+
+class _Usage(NamedTuple):
+    """Of one parameter, summed over the ranks."""
+
+    trainers: float
+    gradients: float
+    sparse_gradients: float
+    sparse_dims: float
 
 
 class Round:
@@ -20,8 +31,8 @@ class Round:
         self.calls: list[Handle] = []  # one for each bucket, and then others
         self.staged: dict[int, Tensor] = {}
         self._taken: dict[int, tuple[Tensor, int]] = {}  # the gradients whose place a guard holds, and their versions
-        self._counts = True  # this rank's gradients have a weight
-        self._facts: Any = None
+        self._has_weight = True
+        self._sums: Any = None
 
     def on_gradient(self, index: int, bucket: int, calls: HandleCalls, scale: float) -> None:
         self._waiting[bucket].discard(index)
@@ -44,37 +55,40 @@ class Round:
             arrays[name] = as_real(staged)
         self.calls.append(calls.all_reduce(arrays, "avg", self._compress, timeout=None))
 
-    def start_rest(self, calls: HandleCalls, scale: float, claim: float) -> None:
-        """The last buckets, and the sum of what the ranks know of each parameter."""
+    def start_rest(self, calls: HandleCalls, weight: Weight) -> None:
+        """The last buckets, and the sum of what the ranks know of each parameter and of their own weights."""
         for bucket in self._buckets[len(self.calls) :]:
-            self.start(bucket, calls, scale)
-        self._counts = bool(scale)
-        facts = [claim]
+            self.start(bucket, calls, weight.scale)
+        self._has_weight, rows = bool(weight.scale), []
         for index, (_, parameter) in enumerate(self._parameters):
-            gradient = self._taken[index][0] if index in self._taken else parameter.grad if scale else None
+            gradient = self._taken[index][0] if index in self._taken else parameter.grad if weight.scale else None
             sparse_dims = gradient.sparse_dim() if gradient is not None and gradient.is_sparse else 0
-            facts += parameter.requires_grad, gradient is not None, bool(sparse_dims), sparse_dims
-        self._facts = np.array(facts, np.float64)
-        self.calls.append(calls.all_reduce(self._facts, timeout=None))
+            rows.append((parameter.requires_grad, gradient is not None, bool(sparse_dims), sparse_dims))
+        self._sums = np.array([*rows, (*weight, 0, 0)], np.float64)
+        self.calls.append(calls.all_reduce(self._sums, timeout=None))
+
+    @functools.cached_property
+    def _usage(self) -> list[_Usage]:
+        """This and the rest are known once the calls have ended."""
+        return [_Usage(*row) for row in self._sums[:-1].tolist()]
 
     def trained(self) -> list[int]:
-        """The parameters that any rank trains. This and the rest are known once the calls have ended."""
-        return [index for index, ranks in enumerate(self._facts[1::4].tolist()) if ranks]
+        return [index for index, usage in enumerate(self._usage) if usage.trainers]
 
     def unfrozen(self) -> list[int]:
-        """Those that have a gradient, and had no bucket."""
-        return [index for index in self.trained() if index not in self.staged and self._facts[2 + 4 * index]]
+        """The parameters that have a gradient, and had no bucket."""
+        return [index for index in self.trained() if index not in self.staged and self._usage[index].gradients]
 
     def deliver(self, size: int) -> None:
-        meddled = self.restore()
-        weight, *facts = self._facts.tolist()
-        for index, staged in self.staged.items() if weight else ():
-            ranks, sparse_ranks, sparse_dims = facts[4 * index + 1 : 4 * index + 4]
-            if ranks:
-                if not math.isclose(weight, size):  # some had no share of the batch
-                    staged.mul_(size / weight)
-                deliver(self._parameters[index].tensor, staged, int(sparse_dims / ranks) * (sparse_ranks == ranks))
-            elif not self._counts:
+        meddled, total = self.restore(), Weight(*self._sums[-1, :2].tolist())
+        is_whole = any(math.isclose(each, size) for each in total)  # or some ranks have skipped their part
+        for index, staged in self.staged.items() if total.first else ():
+            if (usage := self._usage[index]).gradients:
+                if not is_whole:
+                    staged.mul_(size / total.first)
+                sparse_dims = int(usage.sparse_dims / usage.gradients) * (usage.sparse_gradients == usage.gradients)
+                deliver(self._parameters[index].tensor, staged, sparse_dims)
+            elif not self._has_weight:
                 self._parameters[index].tensor.grad = None
         if meddled:
             raise RuntimeError(too_early(meddled[0]))

@@ -64,7 +64,6 @@ class Recipe:
             recipe,
             batch=13 if recipe.layer == "batch norm" else recipe.batch,  # which needs two rows on each rank
             skips_empty=recipe.skips_empty and not recipe.scaler,  # which refuses to step before it has scaled
-            steps_in_step=recipe.steps_in_step and recipe.width == 6,  # or a first step that fails is an error
         )
 
     @property

@@ -150,6 +150,26 @@ async def test_a_resumed_job_has_run_the_end_of_each_epoch_once(stop, saves, rep
     assert await train(in_epochs(None), **options) == [[0, 1, 2, "end", 3, 4, 5, "end", 6, 7, 8, "end"]] * 2
 
 
+async def test_a_replay_that_stops_early_is_an_error_and_one_of_a_finished_job_is_not(train):
+    def in_epochs(patience, leaves_at=None):
+        async def run(job):
+            for epoch in range(4):
+                async for step in job.steps(2 * (epoch + 1)):
+                    async with step:
+                        if step.number == leaves_at:
+                            job.leave()
+                job.state["count"] += 1
+                if job.state["count"] > patience:
+                    break
+            return job.step
+
+        return run
+
+    assert await train(in_epochs(4, leaves_at=5)) == [None] * 2
+    assert all('range(state["epoch"], epochs)' in str(error) for error in await train(in_epochs(4)))
+    assert await train(in_epochs(99)) == await train(in_epochs(99)) == [8] * 2
+
+
 async def test_what_a_resumed_program_does_before_its_loop_does_not_replace_the_checkpoint(train, caplog):
     async def initialising(job):
         job.state["count"] = 100

@@ -73,6 +73,55 @@ async def test_it_is_an_error_if_it_matters_which_share_a_backward_is_for(jobs):
         assert isinstance(error, RuntimeError) and "batches of [4, 5] items" in str(error)
 
 
+async def test_autograd_grad_is_not_weighted_and_weights_nothing(jobs):
+    async def run(job):
+        weight, slopes = torch.nn.Parameter(torch.ones((), dtype=torch.float64)), set()
+        async with average_gradients(job, [weight]) as gradients:
+            async for step in job.steps(2):
+                weight.grad = None
+                async with step:
+                    for batch in batches(4, 3):
+                        mine = step.share(batch)
+                        slopes.add(torch.autograd.grad(2 * weight, weight)[0].item())
+                        with gradients.no_sync():
+                            (weight * mine.mean()).backward()
+                if job.group.rank == 0:
+                    torch.autograd.grad(weight.square(), weight)
+        return slopes, weight.grad.item()
+
+    assert await jobs.run(run, 3) == [({2}, pytest.approx(sum(each.mean().item() for each in batches(4, 3))))] * 3
+
+
+@pytest.mark.parametrize("lengths", [(10, 8), (2, 8)])
+async def test_two_averagers_may_each_have_their_own_batch(lengths, jobs):
+    async def run(job):
+        weights = [torch.nn.Parameter(torch.ones((), dtype=torch.float64)) for _ in lengths]
+        async with average_gradients(job, weights[:1]) as first, average_gradients(job, weights[1:]) as second:
+            async for step in job.steps(1):
+                async with step:
+                    for weight, batch, gradients in zip(weights, batches(*lengths), (first, second), strict=True):
+                        if len(mine := step.share(batch)):
+                            (weight * mine.mean()).backward()
+                            await gradients.wait()
+        return [weight.grad.item() for weight in weights]
+
+    assert await jobs.run(run, 3) == [pytest.approx([each.mean().item() for each in batches(*lengths)])] * 3
+
+
+async def test_a_share_under_no_grad_counts_if_it_is_the_only_one(jobs):
+    async def run(job):
+        weight = torch.nn.Parameter(torch.ones((), dtype=torch.float64))
+        async with average_gradients(job, [weight]):
+            async for step in job.steps(1):
+                async with step:
+                    with torch.no_grad():
+                        features = step.share(*batches(4))
+                    (weight * features.mean()).backward()
+        return weight.grad.item()
+
+    assert await jobs.run(run, 3) == pytest.approx([4.5] * 3)
+
+
 async def test_a_step_that_averages_nothing_leaves_the_gradients_alone(jobs):
     async def run(job):
         weight = torch.nn.Parameter(torch.zeros(()))

@@ -121,7 +121,8 @@ def writing_large_arrays(fails_at, writers, sparsely=False):
         async for step in job.steps(3):
             async with step as group:
                 if attempts != fails_at or group.rank in writers:
-                    job.state["table"][1 : 2 if sparsely else None] += 1
+                    table = job.state["table"]
+                    (table if isinstance(table, np.ndarray) else table.data)[1 : 2 if sparsely else None] += 1
                 if (attempts := attempts + 1) == fails_at + 1:
                     group.abort()
                 await group.barrier()
@@ -279,6 +280,81 @@ async def test_a_newcomer_whose_loop_ends_at_another_step_is_told(jobs):
         await jobs.start(run)
     told.set()
     await member
+
+
+@pytest.mark.parametrize("where", ["in the block", "after it, committed or not"])
+async def test_an_optimizer_that_steps_in_a_failed_attempt_is_undone_from_the_first(where, jobs):
+    torch = pytest.importorskip("torch")
+
+    async def run(job):
+        attempts, (table,) = 0, job.state["optimizer"].param_groups[0]["params"]
+        async for step in job.steps(3):
+            async with step as group:
+                if where == "in the block":
+                    apply(job.state["optimizer"], table)
+                if (attempts := attempts + 1) % 2:
+                    group.abort()
+                await group.barrier()
+            if where != "in the block":
+                apply(job.state["optimizer"], table)
+        return table[1].item()
+
+    def apply(optimizer, table):
+        table.grad = torch.zeros_like(table).index_fill_(0, torch.tensor(1), -1)
+        optimizer.step()
+
+    states = [each | {"optimizer": torch.optim.SGD([each["table"]], 1.0, fused=True)} for each in tables("torch")]
+    assert await jobs.run(run, 2, states) == [3, 3]
+
+
+async def test_a_loop_with_the_last_ones_count_is_an_error(jobs):
+    async def run(job):
+        for _ in range(2):
+            await drifting(id)(job)
+
+    assert "job.steps(2) has no step" in str(await jobs.run(run, 1))
+
+
+async def test_newcomers_get_in_where_each_loop_has_one_step(jobs):
+    stepped = asyncio.Event()
+
+    async def run(job):
+        while job.group.size == 1 or not job.state.get("met"):
+            async for step in job.steps(job.step + 1):
+                async with step as group:
+                    stepped.set()
+                job.state["met"] = group.size == 2
+
+    (member,) = jobs.found(run, 1)
+    await stepped.wait()
+    await asyncio.gather(member, jobs.start(run))
+
+
+@pytest.mark.parametrize("kind", [list, np.array, lambda order: [np.full(3, each / 7) for each in order]])
+@pytest.mark.parametrize("differs", [False, True])
+async def test_ranks_that_share_different_batches_are_told(kind, differs, jobs):
+    async def run(job):
+        async for step in job.steps(3):
+            async with step as group:
+                order = np.random.default_rng([step.number, differs and group.rank == 2]).permutation(50)
+                step.share(kind(order.tolist()))
+                step.share(np.linspace(0, 1, 99) + 1e-7 * group.rank)
+
+    for end in await jobs.run(run, 3):
+        assert (end.path, end.ranks) == ("step.share()", [2]) if differs else end is None
+
+
+async def test_inputs_and_targets_are_shared_alike_and_samples_are_not_cut(jobs):
+    x, y = np.zeros((4, 3)), np.zeros(4, int)
+
+    async def run(job):
+        async for step in job.steps(1):
+            async with step:
+                with pytest.raises(ValueError, match="two samples, or a batch's inputs and targets"):
+                    step.share([x, x[:, :1]])
+                return [[part.shape for part in step.share(batch)] for batch in ([x, y], Pair(x, x), [x, x])]
+
+    assert await jobs.run(run, 2) == [[[(2, 3), (2,)], [(2, 3), (2, 3)], [(4, 3)]]] * 2
 
 
 async def test_shares_are_slices_that_cover_the_batch(jobs):

@@ -1,0 +1,120 @@
+"""Cuts a step's batches into the ranks' shares, and remembers what averaging and the job's checks need to know."""
+
+import math
+import sys
+import zlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._model.arrays import is_dense, is_tensor
+from .contents import is_array
+
+_SAMPLES = 16
+_PROBE = np.sin(np.arange(1, 4 * _SAMPLES) ** 2)  # unrelated weights, so that another order gives another sum
+_LEEWAY = 0.01  # for each batch, where other contents move its fingerprint by about 1
+
+
+class Tally(NamedTuple):
+    """Tells whether ranks have shared the same batches. Unlike a hash, it bears the rounding of their processors."""
+
+    batches: int = 0
+    fingerprint: float = 0.0
+
+    def plus(self, other: "Tally") -> "Tally":
+        return Tally(self.batches + other.batches, self.fingerprint + other.fingerprint)
+
+    def contradicts(self, other: "Tally") -> bool:
+        apart = abs(self.fingerprint - other.fingerprint)
+        return self.batches == other.batches and apart > _LEEWAY * math.sqrt(self.batches)
+
+
+class Shares:
+    """Of one rank in one attempt at a step."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self._rank, self._size = rank, size
+        self.tally = Tally()
+        self.weight = 1.0  # of the share that a backward() would now be for, over an even share
+        self.is_void = False  # that batch is empty, and so counts on no rank
+        self.has_skipped = False  # it follows an empty share that had no backward()
+        self._unused: set[int] = set()  # the lengths of the batches since the last backward()
+        self._is_used = False  # a backward() has followed that share
+        self._has_trained = False  # some share was taken with gradients enabled
+
+    @property
+    def awaits_backward(self) -> bool:
+        return bool(self.weight) and not self._is_used
+
+    def take(self, items: Any) -> Any:
+        columns = _columns_of(items)
+        if len(lengths := set(map(len, columns))) != 1:
+            raise ValueError(f"the parts of a batch to share must have one length, and these have {sorted(lengths)}")
+        total = lengths.pop()
+        least, spare = divmod(total, self._size)
+        start, own = self._rank * least + min(self._rank, spare), least + (self._rank < spare)
+        parts = [column[start : start + own] for column in columns]
+        self.tally = self.tally.plus(Tally(1, total + sum(map(_fingerprint, columns))))
+        self._weigh(own, total)
+        if isinstance(items, Mapping):
+            return dict(zip(items, parts, strict=True))
+        if columns[0] is items:
+            return parts[0]
+        return type(items)(*parts) if hasattr(items, "_fields") else type(items)(parts)
+
+    def _weigh(self, own: int, total: int) -> None:
+        """A share under `no_grad` is for evaluation, unless there is no other, as with a frozen backbone."""
+        if (torch := sys.modules.get("torch")) is None or torch.is_grad_enabled():
+            is_skipped = bool(self._unused) and not self.weight
+            self.has_skipped = is_skipped and (self.has_skipped or not self.is_void)
+            self._unused = {total} if is_skipped else self._unused | {total}
+            self._has_trained = True
+        elif self._has_trained:
+            return
+        self.weight, self.is_void = own * self._size / max(total, 1), not total
+        self._is_used = False
+
+    def use(self) -> None:
+        """A `backward()` has begun."""
+        lengths, self._unused, self._is_used = sorted(self._unused), set(), True
+        if len(lengths) > 1 and any(length % self._size for length in lengths):
+            raise RuntimeError(
+                f"step.share() has cut batches of {lengths} items since the last backward(), so it is not clear which "
+                "this one is for. Share each batch just before its own backward(), and others under torch.no_grad()."
+            )
+
+
+def _columns_of(items: Any) -> list[Any]:
+    """What is to be cut: a dict's values, the arrays of a batch such as `[x, y]`, or else the batch itself."""
+    columns = list(items.values()) if isinstance(items, Mapping) else [items]
+    if isinstance(items, list | tuple) and items and all(is_array(each) and each.ndim for each in items):
+        if hasattr(items, "_fields") or len({(each.ndim, each.dtype) for each in items}) > 1:
+            columns = list(items)  # these cannot be samples of one kind
+        elif len(items) == items[0].ndim == 2 and len(items[0]) == len(items[1]) and items[0].shape != items[1].shape:
+            raise ValueError(
+                "step.share() cannot tell whether these two arrays are two samples, or a batch's inputs and targets. "
+                "Share each of the latter by itself; for samples, share range(2) and pick by that."
+            )
+    for column in columns:
+        if isinstance(column, str | Mapping) or not (hasattr(column, "__len__") and hasattr(column, "__getitem__")):
+            raise TypeError(f"step.share() takes a sequence, an array or a dict of those, not {type(column).__name__}")
+    return columns
+
+
+def _fingerprint(value: Any, depth: int = 0) -> float:
+    """From a few of its items. What is costly to read, as a data set or a GPU's tensor is, counts for nothing."""
+    if is_tensor(value) and value.is_cpu and is_dense(value) and not value.is_complex() and value.numel():
+        flat = value.detach().reshape(-1)
+        numbers = flat[:: flat.numel() // _SAMPLES | 1].tolist()
+    elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        numbers = value.flat[:: value.size // _SAMPLES | 1].tolist()
+    elif isinstance(value, list | tuple | range) and depth < 2:
+        sample = value[:: len(value) // (_SAMPLES >> 2 * depth) | 1]
+        numbers = [each if isinstance(each, float) else _fingerprint(each, depth + 1) for each in sample]
+    elif isinstance(value, str | int | np.integer):
+        return zlib.crc32(str(value).encode(errors="replace")) / 2**32
+    else:
+        return 0.0
+    finite = [each if math.isfinite(each) else 0.0 for each in numbers]
+    return float(np.dot(finite, _PROBE[: len(finite)]) / (max(map(abs, finite), default=0) or 1))
