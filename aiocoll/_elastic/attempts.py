@@ -20,6 +20,9 @@ class Attempts:
         self._snapshot: Snapshot | None = None  # and, if it has failed, until the program comes for the next
         self._group, self._buffers = roster.group, BufferSharer(roster.group)
         self._attached: list[Follower] = []  # to that group
+        self.is_applying = False  # a step has been committed, and the program may not have applied it yet
+        followers = self.followers
+        replica.include_gradients_of(lambda: (each for follower in followers for each in follower.parameters))
 
     async def attach_followers(self) -> bool:
         """False if the group has broken."""
@@ -46,7 +49,7 @@ class Attempts:
                 followers.remove(follower)
 
     def begin(self) -> Step:
-        self._snapshot = self._replica.snapshot(each for follower in self.followers for each in follower.parameters)
+        self._snapshot = self._replica.snapshot()
         return self._open_step()
 
     def _open_step(self) -> Step:
@@ -65,6 +68,7 @@ class Attempts:
         if self._snapshot is not None:
             self._snapshot.release()
         self.step = self._snapshot = None
+        self.is_applying = False
 
     async def before_vote(self) -> None:
         if buffers := persistent_buffers(self._replica.state):
@@ -74,9 +78,10 @@ class Attempts:
         snapshot, self.step, self._snapshot = self._snapshot, None, None
         if committed:
             self._roster.on_commit()
+            self.is_applying = snapshot is not None
             self._replica.commit(snapshot, self.shares.tally, skipped)
             return
-        cause = "another rank voted no." if error is None else str(error) if is_absorbed(error) else raised(error)
+        cause = "another rank has failed." if error is None else str(error) if is_absorbed(error) else raised(error)
         # A new group also keeps this attempt's messages from the next.
         self._roster.fail(f"It was not committed, and comes again: {cause}")
         if snapshot is not None:
@@ -87,6 +92,7 @@ class Attempts:
 
     def undo_aftermath(self) -> None:
         """Undo what the program has done since a step failed, as if that had been committed."""
+        self.is_applying = False
         if self.step is None and (snapshot := self._snapshot) is not None:
             self.withdraw()
             if path := self._replica.roll_back(snapshot):

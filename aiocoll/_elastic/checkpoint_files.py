@@ -23,7 +23,7 @@ FORMAT_VERSION = 1
 _MAGIC = b"AIOCOLLC"
 _HEADER = struct.Struct(">8sIIQQQ24x")  # magic, version, flags, step, the state's digest, the payload's length
 _CHECKSUM_BYTES = 8
-_ENDED, _FINAL = 1, 2  # flags
+_ENDED = 1  # a flag
 _NAME = re.compile(r"step-(\d+)\.(ckpt|\w+\.partial)")
 _KEPT = 2
 _CHUNK = 1 << 20  # small enough to stay in the cache from its copy to its write
@@ -36,8 +36,7 @@ class Label(NamedTuple):
 
     step: int
     digest: int
-    ended: bool  # these two as in a meeting's report
-    final: bool
+    ended: bool  # as in a meeting's report
 
 
 def load_checkpoint(path: str | os.PathLike[str]) -> tuple[int, Any]:
@@ -97,7 +96,7 @@ def _verify(stream: BinaryIO) -> tuple[Label, int]:
         checksum.update(stream.read(min(_CHUNK, length - start)))
     if stream.read() != checksum.digest():
         raise ValueError("it is damaged: its checksum is wrong")
-    return Label(step, digest, bool(flags & _ENDED), bool(flags & _FINAL)), length
+    return Label(step, digest, bool(flags & _ENDED)), length
 
 
 class _Payload:
@@ -181,10 +180,10 @@ class Writer:
         if (latest := max(list_files(self._folder), default=-1)) > self._label.step:
             raise LaterStepError(f"it holds step {latest}, which is later")
         with contextlib.suppress(FileNotFoundError, struct.error), open(self._file, "rb") as stream:
-            _, _, flags, step, digest, length = _HEADER.unpack(stream.read(_HEADER.size))
+            _, _, _, step, digest, length = _HEADER.unpack(stream.read(_HEADER.size))
             whole = os.fstat(stream.fileno()).st_size == _HEADER.size + length + _CHECKSUM_BYTES
-            lacks_flag = self._label.final and not flags
-            return bool(whole and (step, digest) == self._label[:2] and not lacks_flag)
+            # A rank that is alone may have been left out by ranks that have since saved a later point of this step.
+            return bool(whole and (self._alone or (step, digest) == self._label[:2]))
         return False
 
     def _await_other_writer(self) -> None:
@@ -205,8 +204,8 @@ class Writer:
 
     def _stream_out(self, stream: BinaryIO, packed: states.Packed) -> bool:
         length = sum(piece[2] if type(piece) is tuple else _size(piece) for piece in packed.pieces)
-        step, digest, ended, final = self._label
-        header = _HEADER.pack(_MAGIC, FORMAT_VERSION, _ENDED * ended | _FINAL * final, step, digest, length)
+        step, digest, ended = self._label
+        header = _HEADER.pack(_MAGIC, FORMAT_VERSION, _ENDED * ended, step, digest, length)
         checksum, written, flushed = xxhash.xxh3_64(), 0, 0
         for chunk in _chunks([header, *packed.pieces]):
             if self._released:

@@ -46,7 +46,7 @@ class Checkpoints:
             raise ValueError(f"checkpoint_every must be positive, got {every}")
         self.folder, self._every = Path(folder).expanduser().absolute(), every
         self.found = -1  # the latest step that the folder held when this rank entered
-        self._loaded = False
+        self._loaded = self._torn = False
         self._restart_clock(0)
 
     async def open(self) -> None:
@@ -77,6 +77,19 @@ class Checkpoints:
 
     def is_loaded(self, version: Version) -> bool:
         return self._loaded and version == Version(0, self.found)
+
+    def check_step(self, step: int) -> None:
+        """That the program has set."""
+        if step < self.found:
+            raise CheckpointError(
+                f"job.step was set to {step}, but {self.folder} holds step {self.found}, which is never replaced. Set "
+                "it only if job.step is 0, or give the job another folder.",
+                str(self.folder),
+            )
+
+    def set_torn(self, torn: bool) -> None:
+        """Whether the program was interrupted while it applied a step, so that its state must not be saved."""
+        self._torn = torn
 
     def check_entry(self, version: Version) -> None:
         """Once this rank has the job's state."""
@@ -126,9 +139,11 @@ class Checkpoints:
 
     async def _write(self, group: Group, replica: Replica, report: Report, alone: bool) -> _Outcome:
         """Cancelling drops the file, unless it is complete."""
-        label = Label(report.version.step, report.digest, report.ended, report.final)
+        label = Label(report.version.step, report.digest, report.ended)
         writer = Writer(self.folder, label, xxhash.xxh3_64_hexdigest(id_of(group).encode()), alone)
         failure = f"step {label.step} could not be saved in {self.folder}: "
+        if self._torn:
+            return _Outcome(failure=failure + "the loop was interrupted after the commit, so the update may be partial")
         try:
             if (claim := await in_daemon_thread(writer.claim)) is Claim.WON:
                 packed = replica.pack()

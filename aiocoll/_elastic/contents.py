@@ -15,7 +15,7 @@ from .._model.states.layout import MAX_NESTING
 
 PLAIN = frozenset([type(None), bool, int, float, str])
 SEQUENCES = (list, tuple, collections.deque)
-_PLAIN_VALUE = "a plain value"
+OBJECT, _PLAIN_VALUE = "an object with a state", "a plain value"
 _COPIED_KEYS = {"state", "param_groups"}, {"base_lrs", "last_epoch"}  # of an optimizer's state_dict(), a scheduler's
 
 
@@ -98,6 +98,10 @@ def is_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) or is_tensor(value) or is_cupy(value)
 
 
+def is_named_tuple(value: Any) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_fields")
+
+
 def is_module(value: Any) -> bool:
     return (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.nn.Module)
 
@@ -115,7 +119,7 @@ def blueprint_of(state: Any) -> dict[str, str]:
     kinds = {}
     for path, value in walk(state):
         if accessors(value):
-            kinds[path] = "an object with a state"
+            kinds[path] = OBJECT
         elif is_array(value):
             kinds[path] = form(value)
         elif not isinstance(value, Mapping):

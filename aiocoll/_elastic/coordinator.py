@@ -21,10 +21,12 @@ class Coordinator:
         self._count: int | None = None  # of the latest loop
         self._settled: Group | None = None  # the group whose ranks have met, and were all at a step
         self._promised = Version(NO_STATE, 0)
-        self._in_loop = self._has_stepped = self._admits = False
+        self._in_loop = self._has_stepped = self._admits = self._is_meeting = False
         self.has_ended_loop = self.sits_out = False
 
     def set_step(self, step: int) -> None:
+        if self._checkpoints and not self._replica.ignores_step:
+            self._checkpoints.check_step(step)
         if self._replica.set_step(step) and step and not self._has_stepped:
             # Should this rank die now, the others must not start afresh and overwrite what it has loaded.
             announce(self._roster.group, _PROMISE, self._replica.version)
@@ -80,7 +82,17 @@ class Coordinator:
 
     async def _meet(self, intent: Callable[[], Intent]) -> Move:
         """Meets the others until this rank may go on, recovering the group whenever that has failed."""
+        if self._is_meeting:
+            raise RuntimeError("another task is between two steps of the job: call job.save() from the loop's own task")
+        self._is_meeting = True
+        try:
+            return await self._meet_until_free(intent)
+        finally:
+            self._is_meeting = False
+
+    async def _meet_until_free(self, intent: Callable[[], Intent]) -> Move:
         roster = self._roster
+        self._replica.restore_edits()
         self._replica.expire_digests()
         self._admits = True
         while roster.fault is None or await self._recover(intent()):
@@ -100,10 +112,10 @@ class Coordinator:
     async def _recover(self, intent: Intent) -> bool:
         broken = self._roster.group
         try:
-            if intent is Intent.EXIT or not await self._roster.recover(self._replica.step):
+            if intent is Intent.EXIT or not await self._roster.recover(self._replica.step, self._save_unasked):
                 return False
         except Error:  # this may be the job's end
-            await self._save_alone(explicit=False)
+            await self._save_unasked()
             raise
         self._promised = max([self._promised, *announcements(broken, _PROMISE, Version)])
         return True
@@ -185,14 +197,17 @@ class Coordinator:
         is_looking = self._admits and (intent in (Intent.STEP, Intent.LEAVE) or self.sits_out)
         return report._replace(
             ended=report.ended or (intent is Intent.SAVE and self._has_run_last_step()),
-            final=report.final or (intent is Intent.EXIT and not report.replaying),
             stop=self._count,
             diverged=diverged,
             stored=self._checkpoints.found if self._checkpoints else -1,
             promised=self._promised,
-            save_due=self._is_save_due(intent),
+            save_due=self._is_save_due(intent) or self._cannot_save(intent),
             newcomers_wait=is_looking and await self._roster.newcomers_wait(now=True),
         )
+
+    def _cannot_save(self, intent: Intent) -> bool:
+        """A save then raises, which is better now than hours later."""
+        return self._checkpoints is not None and intent is Intent.STEP and not self._replica.can_pack()
 
     def _has_run_last_step(self) -> bool:
         return self._in_loop and self._count is not None and self._replica.step >= self._count
@@ -221,8 +236,7 @@ class Coordinator:
     async def _check_replay(self) -> None:
         """The state can be put back after code that ran again, but a `break` that it has led to cannot."""
         replica = self._replica
-        is_at_end = replica.is_final and self._count == replica.step
-        if self.has_ended_loop and not is_at_end and await replica.has_changed_in_replay():
+        if self.has_ended_loop and await replica.has_changed_in_replay(gradients=False):
             raise RuntimeError(
                 f"the program has ended while it passed through loops that the job had finished before step "
                 f"{replica.step}, perhaps since the code between them ran again. Keep the epoch in the state, and "
@@ -233,7 +247,7 @@ class Coordinator:
         """A resumed program runs from its first line, though the checkpoint already has the effects of that."""
         checkpoints, replica = self._checkpoints, self._replica
         if checkpoints and checkpoints.is_loaded(replica.version) and await replica.has_changed_in_replay():
-            if not self.has_ended_loop:
+            if not self.has_ended_loop and await replica.has_changed_in_replay(gradients=False):
                 log.warning("step %d: the checkpoint replaces what the program has done to the state", replica.step)
             await self._resume()
 
@@ -241,6 +255,9 @@ class Coordinator:
         if self._checkpoints is not None:
             group, source = self._roster.group, reports[plan.source]
             await self._checkpoints.save(group, self._replica, source, group.rank in plan.holders, explicit)
+
+    async def _save_unasked(self) -> None:
+        await self._save_alone(explicit=False)
 
     async def _save_alone(self, explicit: bool) -> None:
         """For a rank that cannot meet the others, and may be the last."""

@@ -8,12 +8,13 @@ import numpy as np
 
 from .._model.arrays import is_cupy, is_tensor
 from .._model.cuda import import_cupy, on_device
-from .contents import SEQUENCES, accessors, form, is_array, is_optimizer, like
+from .contents import SEQUENCES, accessors, form, is_array, is_named_tuple, is_optimizer, like
 from .leaves import differing
 
 
-def fill(state: MutableMapping[Any, Any], given: dict[Any, Any]) -> None:
-    _Filler().fill(state, given, "state")
+def fill(state: MutableMapping[Any, Any], given: dict[Any, Any], in_place: set[str]) -> None:
+    """Arrays are written to only at the paths that are to be filled `in_place`."""
+    _Filler(in_place).fill(state, given, "state")
 
 
 def load(owner: Any, given: Any, path: str) -> None:
@@ -56,7 +57,8 @@ def copy_into(target: Any, source: Any) -> None:
 
 
 class _Filler:
-    def __init__(self) -> None:
+    def __init__(self, in_place: set[str]) -> None:
+        self._in_place = in_place
         # What each array was filled from. One that stands at two paths cannot take two different values.
         self._sources: dict[int, tuple[Any, Any]] = {}
 
@@ -74,7 +76,7 @@ class _Filler:
             own.update(given)
             return own
         if is_array(own) and is_array(given):
-            return self._fill_array(own, given)
+            return self._fill_array(own, given, path)
         return given
 
     def _fill_mapping(self, own: Mapping[Any, Any], given: dict[Any, Any], path: str) -> Any:
@@ -98,14 +100,13 @@ class _Filler:
             own.clear()
             own.extend(items)
             return own
-        if len(own) != len(items):
-            return like(given, items)
-        if all(mine is each for mine, each in zip(own, items, strict=True)):
+        if len(own) == len(items) and all(mine is each for mine, each in zip(own, items, strict=True)):
             return own
-        return type(own)(*items) if hasattr(own, "_fields") else like(given, items)
+        named = (type(each) for each in (given, own) if is_named_tuple(each) and len(each) == len(items))
+        return tuple.__new__(kind, items) if (kind := next(named, None)) else like(given, items)
 
-    def _fill_array(self, own: Any, given: Any) -> Any:
-        writable = not isinstance(own, np.ndarray) or own.flags.writeable
+    def _fill_array(self, own: Any, given: Any, path: str) -> Any:
+        writable = path in self._in_place and (not isinstance(own, np.ndarray) or own.flags.writeable)
         if writable and form(own) == form(given) and self._sources.setdefault(id(own), (own, given))[1] is given:
             copy_into(own, given)
             return own

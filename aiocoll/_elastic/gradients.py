@@ -5,12 +5,14 @@ large one is therefore neither copied nor sent, unless the program turns out to 
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .._model.arrays import is_dense, is_tensor
 from .contents import accessors, is_module, is_optimizer
 from .marks import copy_of, is_large, mark_of, sample_of
+
+_MOST_PARTS = 256
 
 
 def find_parameters(values: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -19,12 +21,21 @@ def find_parameters(values: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     for path, value in values:
         owners = [(path, value)]
         if not (is_module(value) or is_optimizer(value)) and accessors(value):  # such as a trainer of the user's own
-            owners = [(f"{path}.{name}", each) for name, each in getattr(value, "__dict__", {}).items()]
+            owners = list(_parts_of(getattr(value, "__dict__", {}), path, 2))
         for name, owner in owners:
             for index, tensor in enumerate(_parameters_of(owner)):
                 if id(tensor) not in found:
                     found[id(tensor)] = f"{name}:{index}", tensor
     return dict(found.values())
+
+
+def _parts_of(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
+    """A long container holds data, and would be slow to search at every step."""
+    if depth and isinstance(value, dict | list | tuple) and len(value) <= _MOST_PARTS:
+        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _parts_of(each, f"{path}.{key}", depth - 1)
+    else:
+        yield path, value
 
 
 def _parameters_of(value: Any) -> Iterable[Any]:

@@ -1,7 +1,9 @@
 """An elastic job as its program sees it: a loop of steps, each of which is a transaction."""
 
+import asyncio
 import os
 import sys
+import weakref
 from collections.abc import AsyncIterator, MutableMapping
 from datetime import timedelta
 from types import TracebackType
@@ -72,9 +74,10 @@ class Job:
     """This rank's part in an elastic job. Get one from `elastic`."""
 
     def __init__(self, roster: Roster, replica: Replica, checkpoints: Checkpoints | None) -> None:
-        self._roster, self._replica, self._can_save = roster, replica, checkpoints is not None
+        self._roster, self._replica, self._checkpoints = roster, replica, checkpoints
         self._coordinator, self._attempts = Coordinator(roster, replica, checkpoints), Attempts(roster, replica)
-        self._left = False
+        self._left = self._was_dropped = False  # the latter if a loop was left before a step was surely applied
+        self._task: asyncio.Task[Any] | None = None  # that runs the loop
 
     def __repr__(self) -> str:
         return f"<aiocoll.Job at step {self.step}: rank {self.group.rank} of {self.group.size}>"
@@ -109,20 +112,30 @@ class Job:
         Raises `LeftError` once this rank has left. Cancelling breaks the group, which a later loop recovers.
         """
         self._refuse_if_left()
-        return self._steps(None if count is None else integer(count, "count", 0, _LAST_STEP))
+        steps = self._steps(None if count is None else integer(count, "count", 0, _LAST_STEP))
+        weakref.finalize(steps, self._on_loop_dropped).atexit = False
+        return steps
+
+    def _on_loop_dropped(self) -> None:
+        """A generator is not told of a `break` or an exception in its loop, but it is let go of at that moment."""
+        self._was_dropped = self._attempts.is_applying
+        if self._was_dropped and self._checkpoints and self._task and self._task.cancelling():
+            self._checkpoints.set_torn(True)
 
     async def save(self) -> None:
         """Write a checkpoint now, between two steps. Every rank calls it, and it ends once the file is on the disk.
 
         Raises `CheckpointError` if no rank could write it. Cancelling breaks the group, and spoils no checkpoint.
         """
-        if not self._can_save:
+        if not self._checkpoints:
             raise RuntimeError("the job has nowhere to save: give aiocoll.elastic() a checkpoint folder")
         if is_in_step(self):
             raise RuntimeError("job.save() was called inside a step: call it once the step is committed and applied")
         if self._left:  # and has saved, if it was the last
             return
         self._refuse_if_closed()
+        if self._was_dropped and sys.exception() is not None:
+            self._checkpoints.set_torn(True)
         self._attempts.undo_aftermath()
         # With a step in hand its group must not change, as it could in a meeting.
         if await self._coordinator.save(alone=self._attempts.step is not None) is Move.LEAVE:
@@ -177,6 +190,9 @@ class Job:
         # To end a later loop before its first step would pass that loop off as done.
         is_untouched = coordinator.has_ended_loop
         attempts.withdraw()
+        self._task, self._was_dropped = asyncio.current_task(), False
+        if self._checkpoints:  # the program goes on from this state, and so answers for it
+            self._checkpoints.set_torn(False)
         while not self._roster.closed and (move := await coordinator.next_step(count)) in (Move.STEP, Move.LEAVE):
             if move is Move.LEAVE:
                 await self._depart()

@@ -47,8 +47,8 @@ class Report(NamedTuple):
     sure: bool = True  # nothing has happened to this rank that would explain a difference
     proposed: bool = False  # no other rank has this state yet: it is a founder's, or the step was set
     replaying: bool = False  # it was given the state of a later point in the program than it has reached
-    ended: bool = False  # its state is as a loop of steps left it, before the code that follows the loop
-    final: bool = False  # its program has no loop under way, and may have none to come
+    ended: bool = False  # a loop of steps has ended, and it may be running the code that follows
+    untouched: bool = False  # and that has changed nothing
     tally: Tally = Tally()  # of the batches that it has shared since the states were last compared
     stop: int | None = None  # the count of its loop
     unchecked: bool = True  # it has taken steps since the states were last compared
@@ -133,7 +133,7 @@ def _choose_source(reports: Sequence[Report]) -> int:
 
         def merit(rank: int) -> tuple[int, ...]:
             report = reports[rank]
-            return not report.replaying, _PLACE[report.intent], shared[report.digest], report.ended
+            return not report.replaying, _PLACE[report.intent], shared[report.digest], report.untouched
 
         return max(sure, key=merit)
     if proposers := [rank for rank in ranks if reports[rank].proposed]:

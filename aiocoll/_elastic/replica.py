@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
 
 from .._api.group import Group
@@ -14,10 +14,11 @@ from ..errors import Error
 from . import contents, leaves
 from .buffers import persistent_buffers
 from .checkpoint_files import Label
-from .filling import fill
+from .edits import Keys, copy_edits, find_edits, with_value
 from .gradients import Gradients, find_parameters
 from .meeting import NO_STATE, Intent, Report, Transfer, Version
 from .names import Names
+from .payload import Payloads
 from .shares import Tally
 from .undo import Snapshot, Undo
 
@@ -29,8 +30,8 @@ class Replica:
     def __init__(self, state: MutableMapping[Any, Any], names: Names, newcomer: bool) -> None:
         self.state, self._names, self._newcomer = state, names, newcomer
         self.version = Version(NO_STATE if newcomer else 0, 0)
-        self._own_blueprint = self._blueprint = contents.blueprint_of(state)  # the second is the job's
-        self._gradients = Gradients()
+        self._payloads, self._gradients = Payloads(state), Gradients()
+        self._averaged: Callable[[], Iterable[Any]] = tuple
         self._undo = Undo(state, self._gradients)
         self._proposed, self._doubtful = not newcomer, False
         self._lost: str | None = None
@@ -39,7 +40,9 @@ class Replica:
         self._end: tuple[int, int] | None = None  # the step and the digest with which a loop ended
         self._checked_step, self._next_check = 0, 0.0
         self._tally = Tally()  # of the batches since then
-        self._is_final = False  # it was given the state of a job that was past its loops
+        self._leaves: dict[str, int] = {}  # the digests of the state's leaves, when it was last hashed or taken
+        self._leaves_at_end: dict[str, int] = {}
+        self._edits: dict[Keys, Any] = {}  # that it was given, until the program has run the code that made them
 
     @property
     def step(self) -> int:
@@ -54,11 +57,6 @@ class Replica:
     def replays_end(self) -> bool:
         """Whether that point is the end of a loop."""
         return self._given is not None and self._end == (self.step, self._given[0])
-
-    @property
-    def is_final(self) -> bool:
-        """Whether that point may be the job's end."""
-        return self.replaying and self._is_final
 
     @property
     def needs_check(self) -> bool:
@@ -76,16 +74,32 @@ class Replica:
     def parameters(self) -> dict[str, Any]:
         return find_parameters(contents.walk(self.state))
 
+    def include_gradients_of(self, averaged: Callable[[], Iterable[Any]]) -> None:
+        """Some parameters may be hidden in the state's objects, and known only to an averager."""
+        self._averaged = averaged
+
+    def _all_parameters(self) -> dict[str, Any]:
+        found = self.parameters()
+        known = set(map(id, found.values()))
+        return found | {
+            f"averaged:{index}": each for index, each in enumerate(self._averaged()) if id(each) not in known
+        }
+
+    @property
+    def ignores_step(self) -> bool:
+        """A newcomer's state does not count before it has stepped."""
+        return self._newcomer and self.replaying
+
     def set_step(self, step: int) -> bool:
-        """False for a newcomer that has yet to step, whose state does not count."""
-        if self._newcomer and self.replaying:
+        if self.ignores_step:
             return False
         self.version = Version(self.version.generation + (not self._proposed), step)
         self._proposed, self._doubtful, self._lost, self._given, self._end = True, False, None, None, None
+        self._edits = {}
         return True
 
-    def snapshot(self, more_parameters: Iterable[Any]) -> Snapshot:
-        return self._undo.snapshot(more_parameters, thorough=not self.unchecked)
+    def snapshot(self) -> Snapshot:
+        return self._undo.snapshot(list(self._all_parameters().values()), thorough=not self.unchecked)
 
     def commit(self, snapshot: Snapshot | None, tally: Tally, doubtful: bool) -> None:
         if not self._proposed:
@@ -107,13 +121,25 @@ class Replica:
         self._doubtful = True
 
     def arrive(self) -> None:
-        """The program has reached the job's place."""
-        self._given, self._newcomer = None, False
+        """The program has reached the job's next step."""
+        self._payloads.check_objects()
+        self._given, self._newcomer, self._end, self._edits = None, False, None, {}
 
     def end_loop(self) -> None:
         assert self._digests is not None
-        self._end = self.step, self._digests[0]
-        self.arrive()
+        self._end, self._leaves_at_end = (self.step, self._digests[0]), dict(self._leaves)
+        for keys in self._edits:  # a save before the next step must have them as edits too
+            self._leaves_at_end["state" + "".join(f"[{key!r}]" for key in keys)] = 0
+        self._given, self._newcomer = None, False
+
+    def restore_edits(self) -> None:
+        """Once the program has run the code after that loop."""
+        if self._edits and not self.replaying:
+            tree = contents.read(self.state)
+            for keys, value in self._edits.items():
+                tree = with_value(tree, keys, value)
+            self._payloads.refill(tree)
+            self._edits, self._digests = {}, None
 
     def close(self) -> None:
         self._names.close()
@@ -125,22 +151,22 @@ class Replica:
     async def digests(self) -> tuple[int, int]:
         if self._digests is None:
             started = time.thread_time()
-            of_state = await leaves.digests_of(contents.read(self.state))
-            of_gradients = await leaves.digests_of(self._gradients.read(self.parameters()))
-            self._digests = leaves.total(of_state.values()), leaves.total(of_gradients.values())
-            self._names.note(self.step, of_state)
+            self._leaves = await leaves.digests_of(contents.read(self.state))
+            of_gradients = await leaves.digests_of(self._gradients.read(self._all_parameters()))
+            self._digests = leaves.total(self._leaves.values()), leaves.total(of_gradients.values())
+            self._names.note(self.step, self._leaves)
             cost = 3 * (time.thread_time() - started)  # the next step's snapshot reads it all twice more
             self._next_check = time.monotonic() + max(cost / _CHECK_SHARE, _LEAST_BETWEEN_CHECKS)
         return self._digests
 
-    async def has_changed_in_replay(self) -> bool:
-        return self.replaying and await self.digests() != self._given
+    async def has_changed_in_replay(self, gradients: bool = True) -> bool:
+        return self._given is not None and (await self.digests())[: 1 + gradients] != self._given[: 1 + gradients]
 
     async def report(self, intent: Intent) -> Report:
         digest, gradients = await self.digests()
         informed = self.version.generation != NO_STATE
         sure = informed and not (self._proposed or self._doubtful or await self.has_changed_in_replay())
-        ended = intent is Intent.FINISH or self._end == (self.step, digest)
+        follows_end = self._end is not None and self._end[0] == self.step and intent not in (Intent.STEP, Intent.LEAVE)
         return Report(
             intent,
             self.version,
@@ -149,11 +175,11 @@ class Replica:
             sure,
             self._proposed,
             self.replaying,
-            ended and intent is not Intent.STEP,
+            intent is Intent.FINISH or follows_end,
             unchecked=self.unchecked,
             lost=self._lost,
             tally=self._tally,
-            final=self.is_final,
+            untouched=self._end == (self.step, digest),
         )
 
     async def transfer(self, group: Group, reports: list[Report], plan: Transfer) -> str | None:
@@ -182,11 +208,12 @@ class Replica:
         if rank in plan.suspects:
             if path := self._real_difference(given["state"]):
                 return path
-            fill(self.state, given["state"])  # and its gradients stay its own
+            self._payloads.take(given, "the job")  # and its gradients stay its own
             self._digests = source.digest, reports[rank].gradients
         else:
             self._take(given, "the job")
             self._digests = source.digest, source.gradients
+        self._leaves = await leaves.digests_of(given["state"])
         self._adopt(source, reports[rank])
         return None
 
@@ -202,25 +229,26 @@ class Replica:
             or is_behind
             or (own.intent is Intent.ENTER and source.intent is not own.intent)
         ):
-            self._given, self._is_final = self._digests, source.final
+            self._given = self._digests
             self._end = (source.version.step, source.digest) if source.ended else None
         self.version, self._checked_step = source.version, source.version.step
         self._proposed, self._doubtful, self._lost, self._tally = False, False, None, Tally()
 
     async def resume(self, label: Label, saved: dict[str, Any], where: str) -> None:
-        """Take a checkpoint's state."""
+        """Take a checkpoint's state. The first time, the averager that some gradients are for may be yet to come."""
+        is_first, saved_gradients = not self.replaying, await leaves.digests_of(saved["gradients"])
         self._take(saved, where)
         self._names.forget()
         self.version, self._checked_step, self._digests = Version(0, label.step), label.step, None
-        self._given, self._is_final = await self.digests(), label.final
+        digest, gradients = await self.digests()
+        self._given = self._digests = digest, leaves.total(saved_gradients.values()) if is_first else gradients
         self._end = (label.step, self._given[0]) if label.ended else None
         self._proposed = self._newcomer = False
 
     def _take(self, given: dict[str, Any], where: str) -> None:
-        contents.check_blueprint(self._own_blueprint, given["first_blueprint"], given["blueprint"], where)
-        fill(self.state, given["state"])
-        self._gradients.fill(self.parameters(), given["gradients"])
-        self._blueprint = given["first_blueprint"]
+        self._edits = copy_edits(given["state"], given["edits"])
+        self._payloads.take(given, where)
+        self._gradients.fill(self._all_parameters(), given["gradients"])
 
     def _real_difference(self, given: Any) -> str | None:
         """Buffers differ harmlessly, as after a forward pass on one rank."""
@@ -234,18 +262,17 @@ class Replica:
         """All that a newcomer or a checkpoint needs. Raises `ValueError` or `TypeError` if there is no such thing."""
         if complaint := self._names.complaint(self.step):
             raise ValueError(complaint)
-        tree = contents.read(self.state)
-        parts = {
-            "state": tree,
-            "gradients": self._gradients.read(self.parameters()),
-            "first_blueprint": self._blueprint,
-            "blueprint": contents.blueprint_of(self.state),
-        }
+        edits = list(self._edits)
+        if self._end is not None and self._end[0] == self.step and not self.replaying:
+            edits = find_edits(contents.read(self.state), self._leaves_at_end, self._leaves)
+        return self._payloads.pack(gradients=self._gradients.read(self._all_parameters()), edits=edits)
+
+    def can_pack(self) -> bool:
         try:
-            return states.pack(parts, from_gpu=True)
+            self.pack()
         except (TypeError, ValueError):
-            states.pack(tree, from_gpu=True)  # whose error has the path as the user knows it
-            raise
+            return False
+        return True
 
     def _offer(self) -> states.Packed | str:
         """Or why there is none. That must end the rank that asks, and not every rank that has the state in turn."""

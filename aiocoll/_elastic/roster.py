@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from .._api.group import Group, abort_family, newcomers_wait, recover, resign, seal_mail
 from .._base import log
@@ -63,8 +63,8 @@ class Roster:
             await collect_mail(self.group, leavers)
         self.fault, self._proven = "", self.group.members
 
-    async def recover(self, step: int) -> bool:
-        """False if this rank is to leave instead."""
+    async def recover(self, step: int, on_wait: Callable[[], Awaitable[None]]) -> bool:
+        """False if this rank is to leave instead. If it may be waiting for newcomers, it calls `on_wait` once."""
         if self.leaving:
             return False
         if (retries := self._retries + 1) > MOST_RETRIES:
@@ -72,10 +72,14 @@ class Roster:
         abort_family(self.group, "it is recovering the job")
         self._wary |= not set(self.group.members) <= set(self._proven)
         recovery = asyncio.ensure_future(recover(self.group, self.min_size, invite=not self._wary))
+        may_wait = self.min_size is not None
         try:
             while not (await asyncio.wait([recovery], timeout=_LEAVING_PATIENCE))[0]:
                 if self.leaving:
                     return False
+                if may_wait:
+                    may_wait = False
+                    await on_wait()
             group = recovery.result()
         except PeerLostError as error:
             if self.group.rank in error.ranks:

@@ -9,14 +9,14 @@ import collections
 import gc
 import sys
 import weakref
-from collections.abc import Callable, Iterable, MutableMapping
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 from .._model.states.layout import MAX_NESTING
 from .contents import PLAIN, SEQUENCES, accessors, is_array, is_module, is_optimizer, like, walk
 from .filling import copy_into, load
 from .generators import global_generators
-from .gradients import Gradients, GradientSnapshot, find_parameters
+from .gradients import Gradients, GradientSnapshot
 from .leaves import differing, equal, flatten
 from .marks import copy_of, is_large, mark_of
 
@@ -29,12 +29,11 @@ class Undo:
         self._copies_large = False
         self._scalers: weakref.WeakSet[Any] | None = None
 
-    def snapshot(self, more_parameters: Iterable[Any], thorough: bool) -> "Snapshot":
+    def snapshot(self, parameters: list[Any], thorough: bool) -> "Snapshot":
         values = list(walk(self._state))
-        parameters = {id(each): each for each in (*find_parameters(values).values(), *more_parameters)}
         if self._scalers is None and parameters:
             self._scalers = weakref.WeakSet(_all_scalers())
-        return Snapshot(self, values, list(parameters.values()), list(self._scalers or ()), thorough)
+        return Snapshot(self, values, parameters, list(self._scalers or ()), thorough)
 
 
 def _all_scalers() -> list[Any]:

@@ -1,6 +1,7 @@
 """Saving and resuming. test_random_faults.py kills ranks that do so."""
 
 import asyncio
+import contextlib
 import os
 import resource
 import shutil
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 import xxhash
 from elastic.forked import run as run_forked
+from elastic.values import Box, Pair
 
 import aiocoll
 from aiocoll._elastic.checkpoint_files import Writer
@@ -150,6 +152,165 @@ async def test_a_resumed_job_has_run_the_end_of_each_epoch_once(stop, saves, rep
     assert await train(in_epochs(None), **options) == [[0, 1, 2, "end", 3, 4, 5, "end", 6, 7, 8, "end"]] * 2
 
 
+@pytest.mark.parametrize("first_epoch", ["0", "from the state"])
+@pytest.mark.parametrize("crashes", [1, 2])
+async def test_a_save_in_the_middle_of_an_epochs_end_loses_neither_half_of_that(first_epoch, crashes, train):
+    def in_epochs(crash):
+        async def run(job):
+            meta = job.state["meta"].contents
+            for epoch in range(0 if first_epoch == "0" else meta["epoch"], 3):
+                async for step in job.steps(2 * (epoch + 1)):
+                    async with step:
+                        pass
+                job.state["rate"] /= 2
+                if crash or job.step > job.state["meta"].contents["best"]:
+                    job.state["meta"].contents["best"] = job.step
+                    await job.save()
+                if crash and epoch == 1:
+                    raise StopError
+                job.state["meta"].contents["epoch"] += 1
+            return job.state["rate"], job.state["meta"].contents
+
+        return run
+
+    def build():
+        return {"rate": 8, "meta": Box({"best": 0, "epoch": 0})}
+
+    for _ in range(crashes):
+        assert all(isinstance(error, StopError) for error in await train(in_epochs(True), build=build))
+    assert await train(in_epochs(False), build=build) == [(1, {"best": 6, "epoch": 3})] * 2
+
+
+@pytest.mark.parametrize("how", ["a timeout", "an exception"])
+async def test_a_step_that_may_be_half_applied_is_not_saved(how, train, tmp_path):
+    async def run(job):
+        async def interrupt(job):
+            if job.step == 3 and how == "an exception":
+                raise TimeoutError
+            if job.step == 3:
+                timeout.reschedule(0)
+                await asyncio.Future()
+
+        try:
+            async with asyncio.timeout(None) as timeout:
+                await counting(5, interrupt)(job)
+        except TimeoutError:
+            if how == "an exception":
+                await job.save()
+
+    assert "interrupted after the commit" in str(await train(run, 1, checkpoint_every=2)) and steps_in(tmp_path) == [2]
+
+
+async def test_a_rank_that_was_left_out_does_not_replace_the_others_last_checkpoint(train, tmp_path):
+    async def run(job):
+        async def hang(job):
+            if job.group.rank == 2:
+                await others_ended.wait()
+                job.leave()
+
+        await counting(1, hang)(job)
+        if not job.left:
+            job.state["count"] = 100
+            await job.close()
+            others_ended.set()
+        return job.left
+
+    others_ended = asyncio.Event()
+    assert await train(run, 3, op_timeout=1, timeout=2) == [False, False, True]
+    assert aiocoll.load_checkpoint(tmp_path)[1]["count"] == 100
+
+
+async def test_a_job_saves_before_it_waits_for_newcomers(train, tmp_path, monkeypatch):
+    loop, write = asyncio.get_running_loop(), Writer.write
+
+    async def run(job):
+        async def fail(job):
+            if (job.step, job.group.rank) == (3, 1):
+                raise ZeroDivisionError
+
+        if job.group.rank == 0:
+            monkeypatch.setattr(Writer, "write", lambda *args: (write(*args), loop.call_soon_threadsafe(job.leave)))
+        return await counting(None, fail)(job)
+
+    assert (await train(run, min_size=2))[0] == (0, 3) and steps_in(tmp_path) == [3]
+
+
+async def test_a_value_that_cannot_be_saved_is_an_error_long_before_the_first_save(train):
+    async def spoil(job):
+        job.state["folder"] = Path()
+
+    for error in await train(counting(None, spoil)):
+        assert isinstance(error, aiocoll.CheckpointError) and "state['folder']" in str(error)
+
+
+async def test_a_save_from_another_task_while_the_loop_is_between_steps_is_refused(train):
+    async def run(job):
+        loop = asyncio.create_task(counting(1)(job))
+        await asyncio.sleep(0)
+        with pytest.raises(RuntimeError, match="from the loop's own task"):
+            await job.save()
+        return await loop
+
+    assert await train(run) == [(0, 1)] * 2
+
+
+async def test_replaced_arrays_and_named_tuples_come_back_as_they_were(train):
+    data = np.arange(8).reshape(4, 2)
+
+    def remembering(count):
+        async def remember(job):
+            job.state["last"] = data[job.step]
+            job.state["memory"].append(Pair(job.step, [Pair(0, 1)]))
+
+        async def run(job):
+            await counting(count, remember)(job)
+            return [(type(each), type(each.array[0])) for each in job.state["memory"]]
+
+        return run
+
+    def build():
+        return counter() | {"last": data[0], "memory": []}
+
+    await train(remembering(2), 1, build)
+    assert await train(remembering(3), 1, build) == [[(Pair, Pair)] * 3] and data.ravel().tolist() == list(range(8))
+
+
+async def test_an_object_that_has_come_later_must_be_there_to_be_loaded(train):
+    async def add(job):
+        job.state["late"] = job.state["late"] or Box(job.step)
+
+    await train(counting(2, add), 1, lambda: counter() | {"late": None})
+    assert "state['late'] has become an object" in str(await train(counting(3), 1, lambda: counter() | {"late": None}))
+    box = Box(0)
+    assert await train(counting(3), 1, lambda: counter() | {"late": box}) == [(2, 3)] and box.contents == 1
+
+
+@pytest.mark.parametrize("averaged", [False, True], ids=["in a list", "known only to the averager"])
+async def test_gradients_that_accumulate_inside_an_object_are_saved(averaged, train):
+    torch = pytest.importorskip("torch")
+    from aiocoll.torch import average_gradients
+
+    def accumulating(count):
+        async def run(job):
+            weight = job.state["trainer"].parts[0]
+            weight = weight() if averaged else weight
+            async with average_gradients(job, [weight]) if averaged else contextlib.nullcontext():
+                async for step in job.steps(count):
+                    async with step:
+                        weight.backward()
+            return weight.grad.item()
+
+        return run
+
+    def build():
+        trainer, weight = Box(0), torch.nn.Parameter(torch.zeros(()))
+        trainer.parts = [(lambda: weight) if averaged else weight]
+        return {"trainer": trainer}
+
+    await train(accumulating(2), build=build)
+    assert await train(accumulating(5), build=build) == [5] * 2
+
+
 async def test_a_replay_that_stops_early_is_an_error_and_one_of_a_finished_job_is_not(train):
     def in_epochs(patience, leaves_at=None):
         async def run(job):
@@ -216,12 +377,13 @@ async def test_a_checkpoint_of_another_model_is_refused(train, tmp_path):
 
 
 async def test_a_later_step_is_never_replaced_nor_passed_over_by_a_newcomer(train, jobs, tmp_path):
-    async def from_the_start(job):
+    async def going_back(job):
+        await counting(9)(job)
         job.step = 0
         await counting(2)(job)
 
-    await train(counting(9))
-    assert "it holds step 9, which is later" in str(await train(from_the_start)) and steps_in(tmp_path) == [9]
+    assert "it holds step 9, which is later" in str(await train(going_back))
+    assert "job.step was set to 0, but" in str(await train(going_back)) and steps_in(tmp_path) == [9]
 
     entered = asyncio.Event()
 

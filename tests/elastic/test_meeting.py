@@ -29,7 +29,7 @@ NEWCOMER = at(0, generation=NO_STATE, intent=Intent.ENTER, sure=False)
         ([at(4, 1, replaying=True), at(4, 1, replaying=True), at(4, 2)], 2, [0, 1], []),
         ([at(4, 1, intent=Intent.SAVE), at(4, 2)], 1, [], []),
         ([at(4, 1), at(4, 1, gradients=5), at(4, 1, gradients=5, replaying=True)], 0, [2], []),
-        ([at(4, d, intent=Intent.EXIT, unchecked=False, ended=d == 2) for d in (1, 2)], 1, [], []),
+        ([at(4, d, intent=Intent.EXIT, unchecked=False, untouched=d == 2) for d in (1, 2)], 1, [], []),
     ],
 )
 def test_whose_state_counts(reports, source, takers, suspects):

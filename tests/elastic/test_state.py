@@ -6,22 +6,11 @@ import random
 
 import numpy as np
 import pytest
+from elastic.values import Box, Pair
 
 import aiocoll
 
-Pair = collections.namedtuple("Pair", "count array")
 LARGE = 1 << 15
-
-
-class Box:
-    def __init__(self, contents):
-        self.contents, self.loads = contents, 0
-
-    def state_dict(self):
-        return {"contents": self.contents}
-
-    def load_state_dict(self, state):
-        self.contents, self.loads = state["contents"], self.loads + 1
 
 
 def build():

@@ -1,0 +1,86 @@
+"""A state as it travels to a newcomer or a checkpoint: its values, and what is needed to put them back as they were."""
+
+import collections
+import weakref
+from collections.abc import MutableMapping
+from typing import Any
+
+from .._model import states
+from . import contents
+from .filling import fill
+
+
+class Payloads:
+    """Makes and takes them for one rank's state."""
+
+    def __init__(self, state: MutableMapping[Any, Any]) -> None:
+        self._state = state
+        self._own_blueprint = self._first_blueprint = contents.blueprint_of(state)  # the second is the job's
+        self._first_arrays = {path: weakref.ref(each) for path, each in contents.walk(state) if contents.is_array(each)}
+        self._objects: list[str] = []  # the paths at which the last payload had one
+
+    def pack(self, **extras: Any) -> states.Packed:
+        """Raises `ValueError` or `TypeError` for a value that cannot travel."""
+        tree, values = contents.read(self._state), list(contents.walk(self._state))
+        named = {path: (type(each).__name__, each._fields) for path, each in values if contents.is_named_tuple(each)}
+        payload = {
+            "state": tree,
+            "first_blueprint": self._first_blueprint,
+            "blueprint": contents.blueprint_of(self._state),
+            "unreplaced": self._unreplaced(),
+            "named_tuples": named,
+        }
+        try:
+            return states.pack(payload | extras, from_gpu=True)
+        except (TypeError, ValueError):
+            states.pack(tree, from_gpu=True)  # whose error has the path as the user knows it
+            raise
+
+    def _unreplaced(self) -> list[str]:
+        """The arrays that the program began with. Only those are filled in place: another may be a view of its data."""
+        values = contents.walk(self._state)
+        return [path for path, each in values if path in self._first_arrays and self._first_arrays[path]() is each]
+
+    def take(self, payload: dict[str, Any], where: str) -> None:
+        contents.check_blueprint(self._own_blueprint, payload["first_blueprint"], payload["blueprint"], where)
+        tree, named = payload["state"], payload["named_tuples"]
+        fill(self._state, _NamedTuples(named).revive(tree, "state") if named else tree, set(payload["unreplaced"]))
+        self._first_blueprint = payload["first_blueprint"]
+        self._objects = [path for path, kind in payload["blueprint"].items() if kind == contents.OBJECT]
+
+    def refill(self, tree: Any) -> None:
+        """With values that this rank has chosen."""
+        fill(self._state, tree, set(self._unreplaced()))
+
+    def check_objects(self) -> None:
+        """Before the first step with a state that was taken. Until then the program may still build them."""
+        paths, self._objects = self._objects, []
+        own = contents.blueprint_of(self._state) if paths else {}
+        if path := next((path for path in paths if own.get(path) != contents.OBJECT), None):
+            raise ValueError(
+                f"{path} has become an object in the job, and this rank has none to load its state into. Put the "
+                "object in the state before the first step."
+            )
+
+
+class _NamedTuples:
+    """They travel as plain tuples. Each class is found among those that this process has, and is never imported."""
+
+    def __init__(self, named: dict[str, tuple[str, tuple[str, ...]]]) -> None:
+        self._named = named
+        bases = [each for each in tuple.__subclasses__() if hasattr(each, "_fields")]
+        kinds: list[Any] = [kind for base in bases for kind in (base, *base.__subclasses__())]
+        self._kinds = {(kind.__name__, kind._fields): kind for kind in kinds}
+
+    def revive(self, value: Any, path: str) -> Any:
+        if isinstance(value, dict):
+            for key, each in value.items():
+                value[key] = self.revive(each, f"{path}[{key!r}]")
+        elif isinstance(value, contents.SEQUENCES):
+            items = [self.revive(each, f"{path}[{index}]") for index, each in enumerate(value)]
+            if (key := self._named.get(path)) is None:
+                return contents.like(value, items)
+            if key not in self._kinds:
+                self._kinds[key] = collections.namedtuple(*key, rename=True)
+            return tuple.__new__(self._kinds[key], items)
+        return value
