@@ -68,15 +68,21 @@ def _entries(folder: Path) -> Iterator[tuple[int, Path]]:
 
 def read(file: Path) -> tuple[Label, Any]:
     with open(file, "rb") as stream:
+        is_whole = False
         try:
             label, length = _verify(stream)
+            is_whole = True  # so an error is this process's, such as a missing library, and the file is worth keeping
             return label, states.unpack(_Payload(stream, length))
         except (OSError, ValueError) as error:
-            named = _NAME.fullmatch(file.name)
-            earlier = {step: each for step, each in list_files(file.parent).items() if named and step < int(named[1])}
-            advice = f" Move it out of the folder to use {earlier[max(earlier)].name} instead." if earlier else ""
+            advice = "" if is_whole else _advise_earlier(file)
             message = f"the checkpoint {file} cannot be used: {printable(str(error))}.{advice}"
             raise CheckpointError(message, str(file)) from error
+
+
+def _advise_earlier(file: Path) -> str:
+    named = _NAME.fullmatch(file.name)
+    earlier = {step: each for step, each in list_files(file.parent).items() if named and step < int(named[1])}
+    return f" Move it out of the folder to use {earlier[max(earlier)].name} instead." if earlier else ""
 
 
 def _verify(stream: BinaryIO) -> tuple[Label, int]:

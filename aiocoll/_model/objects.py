@@ -68,7 +68,7 @@ def refusing_malformed(what: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise ValueError(f"the {what} received needs {error.name}, which cannot be imported here") from error
+        raise ValueError(f"the {what} needs {error.name}, which cannot be imported here") from error
     except MemoryError:
         raise
     except Exception as error:  # msgpack, NumPy and torch each refuse bad input with errors of their own

@@ -7,6 +7,7 @@ import resource
 import shutil
 import struct
 import subprocess
+import sys
 from datetime import timedelta
 from pathlib import Path
 
@@ -479,7 +480,16 @@ async def stored_steps(job, count):
     return job.state["model"][0].bias.tolist(), job.state["table"].tolist(), job.state["notes"]
 
 
+def test_a_whole_checkpoint_that_needs_a_missing_library_is_not_to_be_moved_away(tmp_path):
+    for name in "step-000000001.ckpt", "step-000000002.ckpt":
+        shutil.copy(Path(__file__).with_name("checkpoints_v1") / "step-000000002.ckpt", tmp_path / name)
+    program = "import sys, aiocoll; sys.modules['torch'] = None; aiocoll.load_checkpoint(sys.argv[1])"
+    errors = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True, text=True).stderr
+    assert errors.endswith("2.ckpt cannot be used: the state needs torch, which cannot be imported here.\n")
+
+
 async def test_a_checkpoint_of_format_1_still_resumes(train, tmp_path):
+    pytest.importorskip("torch")
     shutil.copytree(Path(__file__).with_name("checkpoints_v1"), stored := tmp_path / "stored")
     assert aiocoll.load_checkpoint(stored)[1]["notes"] == [(0, 2**70, "é", 85), (1, 2**70, "é", 63)]
     resumed, whole = [

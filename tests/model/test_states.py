@@ -213,7 +213,7 @@ async def test_nesting_has_a_limit(carry):
 )
 async def test_a_malformed_state_fails_its_receive_alone(outline, carry):
     data = msgpack.packb(outline)
-    with pytest.raises(ValueError, match=r"the state received (is malformed|needs torch)"):
+    with pytest.raises(ValueError, match=r"the state (received is malformed|needs torch)"):
         await carry(Packed([len(data).to_bytes(8), data, bytes(-(8 + len(data)) % 64 + 8)]))
     assert await carry(1) == 1
 
