@@ -1,11 +1,11 @@
 """The gradients of a job's parameters, which no `state_dict()` holds, though the next step may add to them.
 
 A gradient that has been applied is *spent*: nearly every program drops or zeroes it before the next `backward()`. A
-large one is therefore neither copied nor sent, unless the program turns out to add to it.
+large one is therefore neither copied nor sent. The sign is a write to its parameter, which may have other causes, so
+none counts as spent in a program that has been seen to add to an earlier step's gradient.
 """
 
-import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from .._model.arrays import is_dense, is_tensor
@@ -51,25 +51,28 @@ class Gradients:
 
     def __init__(self) -> None:
         self._marks: dict[int, object] = {}  # of the large parameters, by id, when the last step was committed
-        self._carried: bool | None = None  # whether the program adds to spent gradients, once that has been seen
+        self._carried: bool | None = None  # whether the program adds to earlier steps' gradients, once that is seen
 
     def on_commit(self, parameters: Iterable[Any]) -> None:
         self._marks = {id(each): mark_of(each) for each in parameters if each.grad is not None and is_large(each)}
 
     def note_habit(self, carried: bool) -> None:
-        """Whether the program has added to a spent gradient, or dropped it."""
+        """Whether the program has added to an earlier step's gradient, or dropped a spent one."""
         self._carried = self._carried or carried
 
     def is_spent(self, parameter: Any) -> bool:
+        """A no holds until the next commit, since the job itself may then write the parameter, to undo or to mend."""
         mark = None if self._carried or not is_dense(parameter.grad) else self._marks.get(id(parameter))
-        return mark is not None and mark != mark_of(parameter)
+        if not (spent := mark is not None and mark != mark_of(parameter)):
+            self._marks.pop(id(parameter), None)
+        return spent
 
     def read(self, parameters: dict[str, Any]) -> dict[str, Any]:
         """Those that the next step may add to: each as a dense tensor, and its number of sparse dimensions."""
         return {
             name: (each.grad.detach().to_dense(), 0 if is_dense(each.grad) else each.grad.sparse_dim())
             for name, each in parameters.items()
-            if each.grad is not None and (self._carried is None or not self.is_spent(each))
+            if each.grad is not None and (not self.is_spent(each) or self._carried is None)
         }
 
     def fill(self, parameters: dict[str, Any], given: dict[str, Any]) -> None:
@@ -94,14 +97,29 @@ class GradientSnapshot:
                 self._copies.append((parameter, None))
             elif not gradients.is_spent(parameter):
                 self._copies.append((parameter, copy_of(gradient)))
+                if is_large(gradient) and not gradients._carried:
+                    self._hook(parameter, self._on_unspent_reached)
             elif gradient.is_cpu and not any(sample_of(gradient)):
                 self._zeroed.append(parameter)
                 gradients.note_habit(carried=False)
-            elif parameter.requires_grad:
-                self._hooks[id(parameter)] = parameter.register_hook(functools.partial(self._on_reached, parameter))
+            else:
+                self._hook(parameter, self._on_spent_reached)
 
-    def _on_reached(self, parameter: Any, _: Any) -> None:
-        self._hooks.pop(id(parameter)).remove()
+    def _hook(self, parameter: Any, function: Callable[[Any], None]) -> None:
+        """Call the function once, just before `backward()` adds to the parameter's gradient."""
+
+        def on_reached(_: Any) -> None:
+            self._hooks.pop(id(parameter)).remove()
+            function(parameter)
+
+        if parameter.requires_grad:
+            self._hooks[id(parameter)] = parameter.register_hook(on_reached)
+
+    def _on_unspent_reached(self, parameter: Any) -> None:
+        if parameter.grad is not None and parameter.grad.any():
+            self._gradients.note_habit(carried=True)
+
+    def _on_spent_reached(self, parameter: Any) -> None:
         carried = parameter.grad is not None and any(sample_of(parameter.grad))
         self._gradients.note_habit(carried)
         self._copies.append((parameter, copy_of(parameter.grad) if carried else None))

@@ -312,6 +312,37 @@ async def test_gradients_that_accumulate_inside_an_object_are_saved(averaged, tr
     assert await train(accumulating(5), build=build) == [5] * 2
 
 
+@pytest.mark.parametrize(("writer", "updates"), [("an undo", (0, 1, 2, 5)), ("the program", (2, 5))])
+async def test_a_write_to_a_large_parameter_does_not_lose_what_its_gradient_has_accumulated(writer, updates, train):
+    torch = pytest.importorskip("torch")
+
+    def build():
+        model = torch.nn.ParameterList([torch.zeros(1 << 15)])
+        model.register_buffer("calls", torch.zeros(()))
+        return {"model": model}
+
+    async def run(job):
+        model, is_fresh = job.state["model"], job.step == 0
+        async for step in job.steps(6):
+            async with step as group:
+                if is_fresh and step.number == 4:
+                    model.calls += 1  # which is undone by loading the whole module
+                    job.leave()
+                    group.abort()
+                    await group.barrier()
+                if step.number - 1 in updates:
+                    model.zero_grad()
+                model[0].sum().backward()
+            if step.committed and step.number in updates:
+                model[0].detach().add_(model[0].grad)
+            if writer == "the program" and step.number == 3:
+                model.load_state_dict(model.state_dict())  # as after evaluating averaged weights
+                job.leave()
+        return job.step, model[0][0].item()
+
+    assert [await train(run, 1, build) for _ in range(2)] == [[(4, 3)], [(6, 6)]]
+
+
 async def test_a_replay_that_stops_early_is_an_error_and_one_of_a_finished_job_is_not(train):
     def in_epochs(patience, leaves_at=None):
         async def run(job):
