@@ -37,7 +37,7 @@ async def _job(size: int, options: dict[str, Any]) -> AsyncIterator[dict[str, An
     """A store of the job's own, and the arguments of `init` but for the rank."""
     raise_descriptor_limit()
     options = {**_DEFAULTS, "token": secrets.token_hex(16), **options}
-    async with serve_store("127.0.0.1", 0, options["token"], encrypt=options.get("encrypt", False)) as store:
+    async with serve_store("127.0.0.1", 0, options["token"], encrypt=options.get("encrypt")) as store:
         yield {"init_method": f"tcp://127.0.0.1:{store.port}", "world_size": size, **options}
 
 

@@ -11,6 +11,14 @@ def pytest_addoption(parser):
     parser.addoption("--encrypt", action="store_true", help="set AIOCOLL_ENCRYPT and a token for every test")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_token(tmp_path_factory):
+    """So that the tests neither need the user's, nor can enter the user's jobs."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def no_launcher(monkeypatch, request):
     clear_launcher_variables(monkeypatch)
@@ -45,8 +53,9 @@ def place(monkeypatch):
 
     def place(hosts):
         async def meet(*args):
-            job_store, peers = await real(*args)
-            return job_store, [peer.replace(neighbourhood=host) for peer, host in zip(peers, hosts, strict=True)]
+            job_store, (peers, rank) = await real(*args)
+            placed = [peer.replace(neighbourhood=host) for peer, host in zip(peers, hosts, strict=True)]
+            return job_store, meeting.Founding(placed, rank)
 
         monkeypatch.setattr(meeting, "meet", meet)
 

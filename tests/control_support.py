@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import secrets
 import socket
 import time
 
@@ -63,4 +64,6 @@ def idle(*groups):
 def a_peer(**fields):
     """For meeting at a store, with no listener behind it."""
     known = {"host": "here", "pid": os.getpid(), "process": "", "machine": "", "cores": "1", "quota": None}
-    return Peer(**{**known, "port": 0, "local_name": "", "neighbourhood": None, "peer_timeout": 1.0, **fields})
+    return Peer(
+        **{**known, "port": 0, "local_name": secrets.token_hex(8), "neighbourhood": None, "peer_timeout": 1.0, **fields}
+    )

@@ -110,6 +110,10 @@ class Hosts(contextlib.ExitStack):
             ip(f"-n {self._name(host)} rule add priority 1 ipproto tcp {ports} table main")
         self._drop(host, "")
 
+    def has_unread_data(self, host, connections):
+        listed = subprocess.run(self.command(host, "ss", "-Htn"), check=True, capture_output=True, text=True).stdout
+        return sum(row.split()[1] != "0" for row in listed.splitlines()) >= connections
+
     def _connections(self, host):
         listed = subprocess.run(self.command(host, "ss", "-Htn"), check=True, capture_output=True, text=True).stdout
         ends = (row.split()[-2:] for row in listed.splitlines())

@@ -47,10 +47,12 @@ class Dispatcher:
             if self._executor is None:
                 backend, context = self._chosen or Nccl(), executor_context(self.runtime, self.local)
                 peers = self.local.view.peers
-                if isinstance(backend, Nccl) and peers[0].encrypts and len({peer.machine for peer in peers}) > 1:
+                is_private = peers[0].encrypt is not False
+                if isinstance(backend, Nccl) and is_private and len({peer.machine for peer in peers}) > 1:
                     raise ValueError(
-                        "this group has encrypt=True, but NCCL would carry GPU arrays between its machines in the "
-                        "clear. Copy them to the CPU, or use a group on one machine."
+                        "this group encrypts what leaves a machine, but NCCL would carry GPU arrays between its "
+                        "machines in the clear. On a network that you trust, give every rank encrypt=False or "
+                        "AIOCOLL_ENCRYPT=0. Otherwise copy the arrays to the CPU."
                     )
                 executor = NcclExecutor(context) if isinstance(backend, Nccl) else ThreadedExecutor(backend, context)
                 self.local.attach(executor)

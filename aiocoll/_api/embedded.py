@@ -2,24 +2,28 @@
 
 import asyncio
 import contextlib
-import os
+import dataclasses
+from collections.abc import Sequence
 from datetime import timedelta
-from typing import IO
+from typing import Any
 
 from .._base import log
-from .._base.threads import ControlThread, LoopStoppedError, unless
-from .._net.addresses import LOOPBACK, clean_host, show
+from .._base.launch import Launch, launch_at
+from .._base.threads import ControlThread, unless
+from .._model.spec import digest
+from .._net.addresses import clean_host, show
 from .._net.credentials import find_credentials
-from .._rendezvous.foreign_store import ForeignStore, Notices
-from .._rendezvous.job_store import ANSWER_PATIENCE
+from .._net.reach import find_reach
+from .._rendezvous.foreign_store import ForeignStore, Noticeboard
+from .._rendezvous.launchers import JobAddress
+from .._runtime import entering
 from .._runtime.local_group import CLOSE_PATIENCE, LocalGroup
-from .._runtime.new_groups import assemble, form_world
+from .._runtime.new_groups import assemble
 from .._runtime.options import read_options
 from .._runtime.runtime import Runtime
 from .._store.client import connect_client
-from .._store.protocol import FINISHED, SIGNPOST
 from .._store.store import Store
-from ..errors import Error, PeerLostError
+from ..errors import PeerLostError
 from .dispatcher import Dispatcher
 from .handles import HandleCalls
 
@@ -32,24 +36,11 @@ class EmbeddedGroup(HandleCalls):
     def __init__(self, runtime: Runtime, local: LocalGroup, orders_streams: bool) -> None:
         super().__init__(Dispatcher(runtime, local), orders_streams=orders_streams)
         self._runtime, self._local = runtime, local
-        self._token_file: IO[bytes] | None = None
 
     def new_group(self, ranks: list[int], timeout: float, orders_streams: bool) -> "EmbeddedGroup":
         """It shares this group's threads and store."""
         local = self._runtime.thread.block_on(assemble(self._runtime, self._local, ranks, timeout))
         return EmbeddedGroup(self._runtime, local, orders_streams)
-
-    def tell_how_to_ask(self) -> None:
-        """As a warning, which shows without any setup: once a job hangs, nothing else gives its port and its token."""
-        address = self._runtime.job_store.address
-        with contextlib.suppress(OSError, Error):  # the job needs neither
-            variables, self._token_file = self._runtime.credentials.share_with_user()
-            host = self._local.members[self.rank].host
-            log.warning(
-                "to see what this job waits for, run on %s: %s aiocoll status %s", host, variables, show(*address)
-            )
-            if port := launchers_port():
-                self._runtime.thread.block_on(_put_up_signpost(port, address))
 
     def stats(self) -> dict[str, float]:
         return self._core.counters()
@@ -59,73 +50,59 @@ class EmbeddedGroup(HandleCalls):
 
     def close(self) -> None:
         self._runtime.close_blocking(self._local, CLOSE_PATIENCE)
-        if self._token_file is not None:
-            self._token_file.close()
-
-
-def launchers_port() -> int:
-    """That of the store of `aiocoll run`, or 0 under any other launcher."""
-    return int(os.environ.get("AIOCOLL_RUN_PORT") or 0)
-
-
-async def _put_up_signpost(port: int, address: tuple[str, int]) -> None:
-    client = await connect_client(LOOPBACK, port, find_credentials(), ANSWER_PATIENCE)
-    with contextlib.closing(client.connection):
-        await Store(client).set(SIGNPOST, address, timeout=ANSWER_PATIENCE)
 
 
 def enter(
-    store: ForeignStore, store_host: str | None, rank: int, size: int, timeout: float, orders_streams: bool
+    store: ForeignStore,
+    store_address: tuple[str, int] | None,
+    rank: int,
+    members: Sequence[int],
+    timeout: float,
+    orders_streams: bool,
 ) -> EmbeddedGroup:
-    """That store outlives groups and restarts, so rank 0 removes our keys from it before any rank returns."""
-    options = read_options(timeout, timeout, PEER_TIMEOUT, "auto", None, None, True)
-    notices = Notices(store, store_host and clean_host(store_host), rank, size, timeout)
-    runtime, server = Runtime(options, notices.job.credentials), None
+    """The group of the framework's ranks `members`, in which this process has `rank`."""
+    options = read_options(timeout, timeout, PEER_TIMEOUT)
+    job = JobAddress("", 0, rank, len(members), find_credentials(), find_reach())
+    if store_address and (launch := launch_at(store_address[1])):
+        name = f"{launch.job}/torch-{digest([launch.round, *members]):x}".lstrip("/")
+        job = dataclasses.replace(job, host=launch.store_host, port=launch.store_port, name=name)
+    else:
+        board = Noticeboard(lambda: store, clean_host(store_address[0]) if store_address else None)
+        job = dataclasses.replace(job, noticeboard=board)
+    runtime = Runtime(options, job.credentials)
     try:
-        if rank == 0:
-            server = notices.host_store(runtime.thread)
-            notices.post(server)
-        local = runtime.thread.block_on(form_world(runtime, notices.job))
-        if server is not None:
-            runtime.job_store.take_over(server)
-            server = None
-            notices.remove()
-        runtime.thread.block_on(local.control.exchange("notices removed", None, None))
+        local, _ = runtime.thread.block_on(entering.enter(runtime, job))
     except BaseException:
-        if server is not None:
-            with contextlib.suppress(LoopStoppedError):
-                runtime.thread.block_on(server.close())
         runtime.begin_close()
         raise
-    group = EmbeddedGroup(runtime, local, orders_streams)
-    if rank == 0 and size > 1:
-        group.tell_how_to_ask()
-    return group
+    if rank == 0 and local.size > 1:  # as a warning, which shows without any setup: nothing else gives the port
+        where = show(*runtime.job_store.address)
+        log.warning("to see what this job waits for, run on %s: aiocoll status %s", local.members[0].host, where)
+    return EmbeddedGroup(runtime, local, orders_streams)
 
 
-def broadcast_port(store_port: int, rank: int, size: int, port: int | None, timeout: timedelta) -> int:
-    """Rank 0's `port`, through the store that `aiocoll run` hosts."""
+def gather_at_launcher(launch: Launch, rank: int, size: int, value: Any, timeout: timedelta) -> list[Any]:
+    """Every rank's value, through the store of `aiocoll run`."""
 
-    async def swap() -> int:
-        with contextlib.closing((client := await connect_client(LOOPBACK, store_port, find_credentials())).connection):
+    async def gather() -> list[Any]:
+        client = await connect_client(launch.store_host, launch.store_port, find_credentials(), launch.job)
+        with contextlib.closing(client.connection):
             finished = asyncio.create_task(finished_rank(Store(client)))
             try:
-                ports = await unless(
-                    client.gather("aiocoll/torch", rank, size, port, timeout), finished, finished.result
-                )
+                gathering = client.gather(f"aiocoll/torch/{launch.round}", rank, size, value, timeout)
+                return await unless(gathering, finished, finished.result)
             finally:
                 finished.cancel()
-            return int(ports[0])
 
     async def finished_rank(store: Store) -> Exception:
         """As when a rank dies after the job's last call, and its replacement comes alone."""
-        if (other := await store.get(FINISHED, timeout=None)) >= size:
+        if (other := await store.get(launch.finished_key, timeout=None)) >= size:
             await asyncio.Future()
         return PeerLostError(f"rank {rank}: no process group can form, since rank {other} has finished", [other])
 
     thread = ControlThread()
     try:
-        return thread.block_on(swap())
+        return thread.block_on(gather())
     finally:
         thread.stop()
         thread.join()

@@ -24,6 +24,7 @@ from .._runtime import new_groups
 from .._runtime.changes import Changes
 from .._runtime.companions import Companion
 from .._runtime.local_group import CLOSE_PATIENCE, LocalGroup
+from .._runtime.options import read_quorum
 from .._runtime.runtime import Runtime
 from .._store.store import Store
 from ..errors import GroupError, InitTimeoutError, OpTimeoutError
@@ -124,7 +125,7 @@ class Group(AwaitableCalls):
         """
         return await self._agree(ok, None, timeout)
 
-    async def _agree(self, ok: object, commit_size: int | None, timeout: Timeout) -> bool:
+    async def _agree(self, ok: object, commit_quorum: int | None, timeout: Timeout) -> bool:
         limit = self._limit(timeout)
         ok, membership, started = bool(ok), self._local.membership, time.monotonic()
         if self._local.successor:  # perhaps unknown to a caller who gave up waiting for it, and must now recover()
@@ -133,9 +134,9 @@ class Group(AwaitableCalls):
             raise RuntimeError("the group is closed")
         for companion in () if ok else self._companions:
             companion.before_no()
-        if (vote := membership.vote(ok, commit_size)) is None:
+        if (vote := membership.vote(ok, commit_quorum)) is None:
             return False
-        meeting = self._meet(_AGREE if commit_size is None else _COMMIT, vote.tally, 0, timeout)
+        meeting = self._meet(_AGREE if commit_quorum is None else _COMMIT, vote.tally, 0, timeout)
         vote.withdraw_if(lambda: is_cancelling(meeting))
         try:
             try:
@@ -151,25 +152,29 @@ class Group(AwaitableCalls):
                 membership.withdraw(vote)
             raise
 
-    async def recover(self, min_size: int | None = None, timeout: Timeout = DEFAULT) -> "Group":
+    async def recover(
+        self, min_size: int | None = None, timeout: Timeout = DEFAULT, *, quorum: int | None = None
+    ) -> "Group":
         """A new group of the living ranks in their old order, then any newcomers. This group is spent.
 
-        More than half of the ranks must take part, unless `min_size` says fewer; if it says more, this waits for
-        newcomers. Ranks that have not called it after `timeout`, by default that of `init`, are left out. Cancelling
-        ends only the wait: a later `recover` of this group gives the one that has replaced it.
+        More than half of the ranks that may still be running must take part, or else `quorum` of them, by default that
+        of `init`. With fewer than `min_size` ranks it waits for newcomers. Ranks that have not called it after
+        `timeout`, by default that of `init`, are left out. Cancelling ends only the wait: a later `recover` of this
+        group gives the one that has replaced it.
         """
-        return await self._recover(min_size, timeout, True)
+        return await self._recover(min_size, quorum, timeout, True)
 
-    async def _recover(self, min_size: int | None, timeout: Timeout, invite: bool) -> "Group":
-        least = None if min_size is None else integer(min_size, "min_size", 1, MAX_RANKS)
+    async def _recover(self, min_size: int | None, quorum: int | None, timeout: Timeout, invite: bool) -> "Group":
+        least = 1 if min_size is None else integer(min_size, "min_size", 1, MAX_RANKS)
+        votes = read_quorum(quorum) or self._runtime.options.quorum
         limit = self._runtime.options.timeout if timeout is DEFAULT else seconds(timeout, "timeout")
         for companion in self._companions:
             companion.faults.abort("it called recover()")
-        local = self._local.successor or await self._on_control_loop(self._changes.recover(least, limit, invite))
+        local = self._local.successor or await self._on_control_loop(self._changes.recover(least, votes, limit, invite))
         group = await _open_successor(self._runtime, local)
         # It had to be kept, in case a leader that is now gone had committed it. Every survivor knows that.
         if self._local.membership.machine.acceptor.successor_is_stale and local.lineage.follows(self._local.lineage):
-            return await group._recover(min_size, timeout, invite)
+            return await group._recover(min_size, quorum, timeout, invite)
         return group
 
     async def admit(self) -> "Group":
@@ -290,9 +295,9 @@ def companion_of(group: Group, dup: Group) -> Companion:
     return companion
 
 
-async def commit(group: Group, ok: bool, min_size: int | None, timeout: Timeout = DEFAULT) -> bool:
+async def commit(group: Group, ok: bool, timeout: Timeout = DEFAULT) -> bool:
     """As `agree`, but true only if the ranks that are gone passed true too, and only on a side that can `recover`."""
-    return await group._agree(ok, min_size or 0, timeout)
+    return await group._agree(ok, group._runtime.options.quorum, timeout)
 
 
 async def all_ready(group: Group, ready: bool) -> bool:
@@ -308,7 +313,7 @@ async def newcomers_wait(group: Group) -> bool:
 
 async def recover(group: Group, min_size: int | None, invite: bool) -> Group:
     """As `Group.recover`. Unless all ranks `invite` newcomers, it takes in none but to reach `min_size`."""
-    return await group._recover(min_size, DEFAULT, invite)
+    return await group._recover(min_size, None, DEFAULT, invite)
 
 
 def seal_mail(group: Group, sealed: bool) -> dict[int, int]:
@@ -353,10 +358,9 @@ def abort_family(group: Group, reason: str) -> None:
             each.faults.abort(reason)
 
 
-def resign(group: Group) -> None:
-    """Before closing it: let the others' quorum do without this rank."""
-    with contextlib.suppress(RuntimeError):
-        group._local.membership.resign()
+def note_leaving(group: Group) -> None:
+    """Before closing it: tasks that still use it are to get a `GroupError`."""
+    group._local.note_leaving()
 
 
 def _dropped(runtime: Runtime, local: LocalGroup) -> None:

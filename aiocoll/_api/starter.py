@@ -100,7 +100,7 @@ class Starter(Generic[R]):
             id = self._core.start(program.call, source, target, flags, limit, waiter.events)
         except RuntimeError as error:
             local = self._dispatcher.local
-            if not (local.successor or local.lineage.latest.membership.resigning):
+            if not (local.successor or local.lineage.latest.leaving):
                 raise
             if not local.recovered:
                 raise SpentGroupError(*error.args) from None

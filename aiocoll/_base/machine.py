@@ -16,6 +16,11 @@ def machine_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
+def network_id() -> str:
+    """Equal for threads that share a loopback interface."""
+    return f"{machine_id()}/{os.stat('/proc/thread-self/ns/net').st_ino}"
+
+
 @functools.cache
 def process_id() -> str:
     """Unlike a pid and a host's name, which containers share, this is no other process's."""

@@ -10,6 +10,7 @@ from datetime import timedelta
 from typing import Any, TypeAlias
 
 MAX_RANKS = 4096
+MAX_NAME = 200  # characters of a job's name
 _YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 Duration: TypeAlias = float | timedelta | None
@@ -57,6 +58,14 @@ def integer(value: Any, name: str, low: int, high: int) -> int:
     return number
 
 
+def parse_integer(text: str, name: str, low: int, high: int) -> int:
+    try:
+        number = int(text)
+    except ValueError:
+        raise ValueError(f"{name} must be an integer, got {text!r}") from None
+    return integer(number, name, low, high)
+
+
 def choice(value: Any, name: str, options: Iterable[str]) -> str:
     """One of `options`, whatever its letter case and surrounding spaces."""
     if not isinstance(value, str):
@@ -67,8 +76,24 @@ def choice(value: Any, name: str, options: Iterable[str]) -> str:
     return cleaned
 
 
-def is_switched_on(variable: str) -> bool:
-    return choice(os.environ.get(variable, "").strip() or "0", variable, _YES + _NO) in _YES
+def switch(variable: str) -> bool | None:
+    """An environment variable that says yes or no; None if it is unset or blank."""
+    text = os.environ.get(variable, "").strip()
+    return choice(text, variable, _YES + _NO) in _YES if text else None
+
+
+def job_name(value: Any, name: str) -> str | None:
+    """A job's name as users write it, in lower case; None for a blank one. A number is a name too."""
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Integral | None):
+        raise TypeError(f"{name} must be a string, not {type(value).__name__}")
+    text = "" if value is None else str(value).strip().lower()
+    if len(text) > MAX_NAME or not text.isprintable():
+        raise ValueError(f"{name} must be at most {MAX_NAME} printable characters, got {text[: MAX_NAME + 1]!r}")
+    return text or None
+
+
+def given_job_name(argument: Any) -> str | None:
+    return job_name(argument, "job") or job_name(os.environ.get("AIOCOLL_JOB"), "AIOCOLL_JOB")
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

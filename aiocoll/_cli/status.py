@@ -6,12 +6,13 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from .._base.values import name_ranks, printable
+from .._base.values import job_name, name_ranks, printable
 from .._diagnostics.diagnosis import Status
 from .._engine import Presence
-from .._net.addresses import clean_host, show
+from .._net.addresses import show
 from .._net.credentials import find_credentials
-from .._runtime.status import GroupReport, inquire
+from .._runtime.status import GroupReport, JobReport, inquire
+from .arguments import address
 
 _QUIET = 2.5  # heartbeats missed, or seconds if that is longer
 _GONE = {
@@ -28,18 +29,17 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "status",
         help="show what a live job's ranks are doing",
-        description="Show the call that each rank is in, and who is waited for. Set AIOCOLL_TOKEN to the job's token.",
+        description="Show the call that each rank is in, and who is waited for.",
     )
     parser.add_argument("address", type=address, metavar="HOST:PORT", help="the job's store")
     parser.add_argument("--timeout", type=seconds, default=2.0, help="wait for each answer (default: %(default)s s)")
-    parser.set_defaults(handler=lambda args: asyncio.run(_status(*args.address, timeout=args.timeout)))
+    parser.add_argument("--job", metavar="NAME", help="show only this job, of those that share the store")
+    parser.set_defaults(handler=_run)
 
 
-def address(text: str) -> tuple[str, int]:
-    host, _, port = text.strip().removeprefix("tcp://").rpartition(":")
-    if not (clean_host(host) and port.isdecimal() and 0 < int(port) < 65536) or (":" in host and host[-1] != "]"):
-        raise argparse.ArgumentTypeError(f"must be like 127.0.0.1:29500 or [::1]:29500, got {text!r}")
-    return clean_host(host), int(port)
+def _run(args: argparse.Namespace) -> int:
+    host, port = args.address
+    return asyncio.run(_status(host, port, job_name(args.job, "--job"), args.timeout))
 
 
 def seconds(text: str) -> float:
@@ -48,17 +48,25 @@ def seconds(text: str) -> float:
     return float(text)
 
 
-async def _status(host: str, port: int, *, timeout: float) -> int:
-    reports, strays = await inquire(host, port, find_credentials(), timeout)
-    lines = [line for report in reports for line in describe(report)]
-    for peer in strays:
-        state = "waits to be admitted" if peer.waiting else "does not answer, or has no group yet"
-        lines.append(f"The process on host {peer.host} with pid {peer.pid} {state}.")
-    for line in lines or [
-        f"No job has formed at {show(host, port)}: its ranks have not all called init, or have left."
-    ]:
+async def _status(host: str, port: int, name: str | None, timeout: float) -> int:
+    jobs = [job for job in await inquire(host, port, find_credentials(), timeout) if name in (None, job.name)]
+    lines = [line for job in jobs for line in _describe_job(job, len(jobs))]
+    job = "job" if name is None else f"job named {name!r}"
+    for line in lines or [f"No {job} has formed at {show(host, port)}: its ranks have not called init, or have left."]:
         print(printable(line))
     return 0
+
+
+def _describe_job(job: JobReport, jobs: int) -> Iterator[str]:
+    if job.name or jobs > 1:
+        yield f'job "{job.name}"' if job.name else "the job with no name"
+    for report in job.groups:
+        yield from describe(report)
+    for peer in job.strays:
+        yield f"The process on host {peer.host} with pid {peer.pid} does not answer, or has no group yet."
+    for peer in job.waiting:
+        state = "to be admitted" if job.groups or job.strays else "for the job to form"
+        yield f"The process on host {peer.host} with pid {peer.pid} waits {state}."
 
 
 def describe(report: GroupReport) -> Iterator[str]:

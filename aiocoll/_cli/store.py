@@ -12,7 +12,7 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "store",
         help="host a store alone",
-        description="Host a store until interrupted. Clients must hold the token in AIOCOLL_TOKEN.",
+        description="Host a store until interrupted. Clients need its token: AIOCOLL_TOKEN, or this user's own.",
     )
     parser.add_argument("--host", default="127.0.0.1", help="address to listen on; :: for all (default: %(default)s)")
     parser.add_argument("--port", type=bounded(0, 65535), default=29500, help="0 for any (default: %(default)s)")

@@ -13,7 +13,7 @@ from .undo import Snapshot
 
 class Attempts:
     def __init__(self, roster: Roster, replica: Replica) -> None:
-        self._roster, self._replica, self.min_size = roster, replica, roster.min_size
+        self._roster, self._replica = roster, replica
         self.followers: list[Follower] = []
         self.step: Step | None = None  # from when it is given out until it has ended
         self.shares = Shares(0, 1)  # of that step

@@ -151,7 +151,7 @@ class Coordinator:
                 if save_due:
                     await self._save(reports, plan, explicit=False)
                 # Or a rank that saw this meeting fail would stay in a loop that the others have left.
-                if not await commit(group, True, roster.min_size):
+                if not await commit(group, True):
                     roster.fail("")
                     return None
                 if group.rank in ranks and (own.stop == replica.step or not own.replaying):

@@ -10,6 +10,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from .._api.group import Group
+from .._api.init import Entrance
 from .._base.opening import Opening
 from .._base.values import MAX_RANKS, integer
 from ..errors import LeftError
@@ -18,7 +19,6 @@ from .attempts import Attempts
 from .buffers import persistent_buffers
 from .checkpoints import Checkpoints
 from .coordinator import Coordinator
-from .entry import Entrance
 from .meeting import Move
 from .names import Names
 from .replica import Replica
@@ -35,21 +35,25 @@ def elastic(
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_every: int | timedelta | None = None,
     min_size: int | None = None,
+    start_size: int | None = None,
     **options: Any,
 ) -> "Opening[Job]":
     """Start a job that survives failures, or enter a running one. Await the result, or use it with `async with`.
 
     `state` is a dict of all that the ranks hold in common: models, optimizers, generators, arrays and plain values. It
     is filled with rank 0's at first, and on a newcomer with the job's. With a `checkpoint` folder the job resumes from
-    that, and saves there at its end and every so many steps or so much time, by default 10 minutes. `min_size` is that
-    of `recover`, and `options` are those of `init`. Cancelling leaves nothing open.
+    that, and saves there at its end and every so many steps or so much time, by default 10 minutes.
+
+    Processes that have no rank start the job once `start_size` of them wait, and later ones join it. The job waits for
+    newcomers while it has fewer than `min_size` ranks. `options` are those of `init`. Cancelling leaves nothing open.
     """
     contents.check(state)
     if checkpoint is None and checkpoint_every is not None:
         raise ValueError("checkpoint_every needs checkpoint, the folder to save in")
     checkpoints = None if checkpoint is None else Checkpoints(checkpoint, checkpoint_every)
     least = None if min_size is None else integer(min_size, "min_size", 1, MAX_RANKS)
-    entrance, names = Entrance(options), Names(sys._getframe(1), state)
+    founders = None if start_size is None else integer(start_size, "start_size", 1, MAX_RANKS)
+    entrance, names = Entrance.of_elastic_job(options, founders), Names(sys._getframe(1), state)
 
     async def enter() -> Job:
         if checkpoints:

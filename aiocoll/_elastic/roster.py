@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
 
-from .._api.group import Group, abort_family, newcomers_wait, recover, resign, seal_mail
+from .._api.group import Group, abort_family, newcomers_wait, note_leaving, recover, seal_mail
 from .._base import log
 from .._base.values import printable
 from .._diagnostics.diagnosis import Member
@@ -84,8 +84,8 @@ class Roster:
         except PeerLostError as error:
             if self.group.rank in error.ranks:
                 error.add_note("In an elastic job, enter aiocoll.elastic() again, or start the process again.")
-            elif "min_size" in str(error):
-                error.add_note("In an elastic job, give that min_size to aiocoll.elastic().")
+            elif "quorum=" in str(error):
+                error.add_note("In an elastic job, give that quorum to aiocoll.elastic().")
             raise
         finally:
             recovery.cancel()
@@ -97,7 +97,7 @@ class Roster:
         """Before closing the group."""
         if not self.closed:
             self.closed = True
-            resign(self.group)
+            note_leaving(self.group)
 
     async def depart(self, step: int) -> None:
         log.info("step %d: %s leaves the job", step, _name([self.group.members[self.group.rank]]))

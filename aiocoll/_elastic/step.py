@@ -39,7 +39,6 @@ class Host(Protocol):
     """What a step needs of its job."""
 
     followers: list[Follower]
-    min_size: int | None
 
     async def before_vote(self) -> None: ...
     def on_step_end(self, committed: bool, error: BaseException | None, skipped: bool) -> None: ...
@@ -113,15 +112,15 @@ class Step:
 
     async def _vote(self, scope: CallScope, error: BaseException | None) -> None:
         """Receives stay posted until all have voted, since the others' sends may need them."""
-        committed, min_size = False, self._host.min_size
+        committed = False
         try:
             if error is not None:  # which ends the calls here, and frees the ranks that wait for this one
                 abort_family(self._group, raised(error))
             with contextlib.suppress(GroupError):
                 if error is None or isinstance(error, Exception):
-                    committed = await commit(self._group, error is None, min_size)
+                    committed = await commit(self._group, error is None)
                 else:
-                    await commit(self._group, False, min_size, _PARTING_VOTE)
+                    await commit(self._group, False, _PARTING_VOTE)
         finally:
             try:
                 for follower in self._host.followers:

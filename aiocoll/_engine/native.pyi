@@ -19,6 +19,7 @@ StartFlag = enum.IntEnum("StartFlag", "IN_PLACE SNAPSHOT HELD")
 Started = enum.IntEnum("Started", "FINISHED FINISHED_LATE")
 QUIET_SHARE: float
 INT8_BLOCK: int
+OPENING_SIZE: int
 HAS_TLS: bool
 
 @final

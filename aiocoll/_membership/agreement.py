@@ -19,6 +19,7 @@ from .._engine import Presence
 from .events import Action, Answer, Send
 from .followers import Followers
 from .messages import CastVotes, Decision, Standing
+from .quorum import Quorum
 from .verdicts import Verdicts
 
 _CERTAIN = (Presence.DEAD, Presence.LEFT)  # such a rank is on no side
@@ -27,7 +28,7 @@ _CERTAIN = (Presence.DEAD, Presence.LEFT)  # such a rank is on no side
 @dataclass(slots=True)
 class _Vote:
     ok: bool
-    min_size: int | None  # for a commit
+    quorum: int | None  # for a commit
     cast: bool = False  # others may have acted on it, so it cannot be withdrawn
 
 
@@ -46,15 +47,15 @@ class Voter:
         return self._open[0].ok if self._open and self._open[0].cast else None
 
     @property
-    def commit_size(self) -> int | None:
-        """The `min_size` of a commit for which this rank has cast a yes."""
-        return self._open[0].min_size if self.vote else None
+    def commit_quorum(self) -> int | None:
+        """That of a commit for which this rank has cast a yes."""
+        return self._open[0].quorum if self.vote else None
 
     def is_cast(self, number: int) -> bool:
         return number <= self.decided or self._find(number).cast
 
-    def call(self, ok: bool, min_size: int | None) -> None:
-        self._open.append(_Vote(ok, min_size))
+    def call(self, ok: bool, quorum: int | None) -> None:
+        self._open.append(_Vote(ok, quorum))
 
     def withdraw(self, number: int) -> None:
         if not self.is_cast(number):
@@ -62,15 +63,15 @@ class Voter:
 
     def on_tally(self, number: int, answer: bool, final: bool) -> None:
         if not self.is_cast(number):
-            self._open[number - self.decided - 1] = _Vote(answer, self._find(number).min_size, cast=True)
+            self._open[number - self.decided - 1] = _Vote(answer, self._find(number).quorum, cast=True)
         if final:
             self.on_decision(number, answer)
 
     def on_cast_votes(self, number: int, against: bool) -> None:
         if number == self.decided + 1 and self._open:
             vote = self._open[0]
-            lacks_tally = vote.min_size is not None and not vote.cast
-            self._open[0] = _Vote(vote.ok and not against and not lacks_tally, vote.min_size, cast=True)
+            lacks_tally = vote.quorum is not None and not vote.cast
+            self._open[0] = _Vote(vote.ok and not against and not lacks_tally, vote.quorum, cast=True)
 
     def on_decision(self, number: int, answer: bool) -> None:
         if number == self.decided + 1 and self._open:
@@ -85,8 +86,8 @@ class Voter:
 class Teller:
     """The leader's part. No rank that waits is ever more than one agreement behind another."""
 
-    def __init__(self, verdicts: Verdicts, followers: Followers, act: Callable[[Action], None]) -> None:
-        self._verdicts, self._followers, self._act = verdicts, followers, act
+    def __init__(self, verdicts: Verdicts, followers: Followers, quorum: Quorum, act: Callable[[Action], None]) -> None:
+        self._verdicts, self._followers, self._quorum, self._act = verdicts, followers, quorum, act
         self._last = Decision(0, False)
         self._wanted = 0  # the latest agreement that any rank has called
         self._asked = CastVotes(0, False)
@@ -114,12 +115,13 @@ class Teller:
     def _decide_for(self, number: int) -> None:
         """Every living rank has cast a yes."""
         verdicts, followers = self._verdicts, self._followers
-        if followers.standings[verdicts.rank].commit_size is not None:
+        if followers.standings[verdicts.rank].commit_quorum is not None:
             parted = {rank for rank, loss in verdicts.gone.items() if loss.presence not in _CERTAIN}
             if not followers.all("parted", lambda _, s: parted.issubset(s.gone)):
                 return
-            min_size = max(verdicts.electorate.least(s.commit_size or 0) for s in followers.living().values())
-            if not verdicts.electorate.has_quorum(verdicts.gone, min_size):
+            if (holds := self._quorum.holds([s.commit_quorum or 0 for s in followers.living().values()])) is None:
+                return
+            if not holds:
                 return self._ask(CastVotes(number, True))
         self._announce(Decision(number, True))
 

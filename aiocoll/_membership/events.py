@@ -37,7 +37,7 @@ class Reported(Struct):
 
 
 class Departed(Struct):
-    """It has said goodbye, or is certainly dead."""
+    """It has said goodbye, or is certainly dead. For a rank that is gone already, it only echoes the verdict."""
 
     peer: int
     presence: Presence
@@ -54,7 +54,7 @@ class Voted(Struct):
     """A call of `agree`. They are numbered from 1."""
 
     ok: bool
-    min_size: int | None = None  # as in a Wish, if it is a commit
+    quorum: int | None = None  # as in a Wish, if it is a commit
 
 
 class Tallied(Struct):
@@ -78,12 +78,11 @@ class Admitting(Struct):
 
 
 class Recovering(Struct):
-    min_size: int  # as in a Wish
+    """The fields are those of a Wish."""
+
+    min_size: int = 1
     invite: bool = True
-
-
-class Resigning(Struct):
-    """The user will close the group."""
+    quorum: int = 0
 
 
 class Impatient(Struct):
@@ -114,6 +113,11 @@ class Formed(Struct):
     reason: str | None = None  # if this rank failed by itself
 
 
+class Ruled(Struct):
+    appeal: int
+    granted: bool
+
+
 Event: TypeAlias = (
     Received
     | ContactChanged
@@ -125,12 +129,12 @@ Event: TypeAlias = (
     | Withdrew
     | Admitting
     | Recovering
-    | Resigning
     | Impatient
     | Overdue
     | Tick
     | Drafted
     | Formed
+    | Ruled
 )
 
 
@@ -162,6 +166,16 @@ class Draw(Struct):
     min_size: int
     invite: bool
     recovering: bool
+    ends_probation: bool
+
+
+class Appeal(Struct):
+    """Ask the store whether this side may go on without a majority, then give `Ruled`."""
+
+    number: int
+    side: list[int]
+    missing: list[int]  # the ranks that may be running elsewhere
+    is_tie: bool
 
 
 class Form(Struct):
@@ -178,4 +192,4 @@ class Install(Struct):
     """The group of the last `Form` replaces this one."""
 
 
-Action: TypeAlias = Send | Expel | Answer | SetTimer | Draw | Form | Discard | Install | Shortfall | Refusal
+Action: TypeAlias = Send | Expel | Answer | SetTimer | Draw | Appeal | Form | Discard | Install | Shortfall | Refusal

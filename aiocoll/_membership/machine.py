@@ -1,7 +1,6 @@
 """One rank's membership of one group: events go in, and actions come out."""
 
 import collections
-from collections.abc import Collection
 
 from . import events, messages
 from .agreement import Teller, Voter
@@ -9,6 +8,7 @@ from .electorate import Electorate
 from .events import Action, Event, Send
 from .followers import Followers
 from .messages import Message, Standing, Wish
+from .quorum import Quorum
 from .succession import Acceptor, Proposer
 from .verdicts import Verdicts
 
@@ -16,16 +16,19 @@ from .verdicts import Verdicts
 class Membership:
     """Messages between two ranks must arrive in order, each once, or else stop for good. Its parts are only to read."""
 
-    def __init__(self, rank: int, size: int, quiet_ticks: float, nonvoters: Collection[int] = ()) -> None:
-        """A peer that stops is found quiet within `quiet_ticks`."""
+    def __init__(
+        self, rank: int, size: int, quiet_ticks: float, electorate: Electorate | None = None, has_arbiter: bool = False
+    ) -> None:
+        """A peer that stops is found quiet within `quiet_ticks`. The arbiter is a store that takes an `Appeal`."""
         self._rank = rank
         self._actions: list[Action] = []
         self._own_mail: collections.deque[Message] = collections.deque()
-        self.verdicts = Verdicts(rank, size, quiet_ticks, Electorate(size, nonvoters), self._act)
+        self.verdicts = Verdicts(rank, size, quiet_ticks, electorate or Electorate(size), self._act)
         self.voter, self.acceptor = Voter(self._act), Acceptor(self.verdicts, self._act)
         self._followers = Followers(self.verdicts)
-        self._teller = Teller(self.verdicts, self._followers, self._act)
-        self._proposer = Proposer(self.verdicts, self._followers, self._act)
+        self._quorum = Quorum(self.verdicts, self._followers, has_arbiter, self._act)
+        self._teller = Teller(self.verdicts, self._followers, self._quorum, self._act)
+        self._proposer = Proposer(self.verdicts, self._followers, self._quorum, self._act)
         self._broken = False
         self._told = Standing(0)
         self._roll: dict[int, Standing] | None = None  # once some rank wants to know who is late
@@ -61,10 +64,12 @@ class Membership:
 
     def _take(self, event: Event) -> None:
         match event:
-            case events.Voted(ok, min_size):
-                self.voter.call(ok, min_size)
+            case events.Voted(ok, quorum):
+                self.voter.call(ok, quorum)
             case events.Tallied(number, answer, final):
                 self.voter.on_tally(number, answer, final)
+                if answer:
+                    self.verdicts.electorate.on_yes(final)
             case events.Received(peer, message) if peer not in self.verdicts.gone:
                 self._receive(peer, message)
             case events.ContactChanged() | events.Reported() | events.Tick() if self.acceptor.replaced:
@@ -83,10 +88,10 @@ class Membership:
                 self.voter.withdraw(number)
             case events.Admitting(number):
                 self._act(Send([0], messages.Admit(number)))
-            case events.Recovering(min_size, invite):
-                self.acceptor.recover(min_size, invite)
-            case events.Resigning():
-                self.acceptor.resign()
+            case events.Recovering(min_size, invite, quorum):
+                self.acceptor.recover(min_size, invite, quorum)
+            case events.Ruled(appeal, granted):
+                self._quorum.on_ruling(appeal, granted)
             case events.Impatient() if self._roll is None:
                 self._roll = {}
             case events.Overdue(newcomers) if self.acceptor.wish:
@@ -100,9 +105,9 @@ class Membership:
         """Only if the rest can then recover, since leaving a rank out cannot be undone."""
         late, verdicts = self.absentees(None), self.verdicts
         others = (standing.wish for rank, standing in (self._roll or {}).items() if rank not in verdicts.gone)
-        min_size = max(verdicts.electorate.least(wish.min_size) for wish in (own, *others) if wish)
-        enough = verdicts.count - len(late) + newcomers >= min_size
-        if enough and verdicts.electorate.has_quorum([*verdicts.gone, *late], min_size):
+        wishes = [own, *filter(None, others)]
+        enough = verdicts.count - len(late) + newcomers >= max(wish.min_size for wish in wishes)
+        if enough and self._quorum.is_likely({*verdicts.gone, *late}, [wish.quorum for wish in wishes]):
             verdicts.exclude(late)
 
     def _receive(self, peer: int, message: Message) -> None:
@@ -127,8 +132,6 @@ class Membership:
                 self.acceptor.on_commit(message)
             case messages.Refusal():
                 self.acceptor.on_refusal(message)
-            case messages.Resignation():
-                self.verdicts.electorate.resign(peer)
             case messages.Shortfall():
                 self._act(message)
 
@@ -165,11 +168,12 @@ class Membership:
                 return
 
     def _standing(self) -> Standing:
-        voter, acceptor, leader = self.voter, self.acceptor, self.verdicts.leader
+        voter, acceptor, verdicts = self.voter, self.acceptor, self.verdicts
         if not self._broken:
             return Standing(0, accepted=acceptor.accepted, failure=acceptor.failure)  # only rank 0 admits
+        needs_quorum = voter.commit_quorum is not None or acceptor.wish is not None
         return Standing(
-            leader,
+            verdicts.leader,
             voter.called,
             voter.decided,
             voter.answer,
@@ -179,8 +183,10 @@ class Membership:
             acceptor.accepted,
             acceptor.failure,
             self._roll is not None,
-            voter.commit_size,
-            () if voter.commit_size is None else tuple(self.verdicts.gone),
+            voter.commit_quorum,
+            tuple(verdicts.gone) if needs_quorum else (),
+            tuple(sorted(verdicts.witnessed)) if needs_quorum else (),
+            verdicts.electorate.probation,
         )
 
     def _act(self, action: Action) -> None:

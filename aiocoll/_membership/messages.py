@@ -4,6 +4,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
+from .electorate import Probation
+
 Ballot: TypeAlias = tuple[int, int]  # a leader, and the number of its attempt
 
 
@@ -19,8 +21,9 @@ class Wish(NamedTuple):
     """A call of `recover`."""
 
     serial: int
-    min_size: int  # 0 for a majority of the voters
+    min_size: int
     invite: bool = True  # newcomers, even if they are not needed for that size
+    quorum: int = 0  # the voters that are enough, or 0 for more than half
 
 
 class Failure(NamedTuple):
@@ -54,8 +57,10 @@ class Standing(_Message, frozen=True):
     accepted: Proposal | None = None
     failure: Failure | None = None
     roll_call: bool = False  # it went to every rank, and all are to send theirs so
-    commit_size: int | None = None  # if its vote is a yes to a commit: the `min_size` of that
-    gone: tuple[int, ...] = ()  # and then, the ranks that it has parted with
+    commit_quorum: int | None = None  # if its vote is a yes to a commit: the quorum for that, as in a Wish
+    gone: tuple[int, ...] = ()  # then, or with a wish: the ranks that it has parted with
+    witnessed: tuple[int, ...] = ()  # and those of them that it has itself seen end
+    probation: Probation = Probation.RUNNING
 
 
 class CastVotes(_Message, frozen=True):
@@ -106,10 +111,6 @@ class Decline(_Message, frozen=True):
     number: int
 
 
-class Resignation(_Message, frozen=True):
-    """To all, from a rank that is about to close the group: no quorum need count it."""
-
-
 Message: TypeAlias = (
-    Standing | CastVotes | Decision | Proposal | Abandon | Commit | Shortfall | Refusal | Admit | Decline | Resignation
+    Standing | CastVotes | Decision | Proposal | Abandon | Commit | Shortfall | Refusal | Admit | Decline
 )

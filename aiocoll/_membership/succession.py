@@ -8,6 +8,7 @@ any draft that may have been committed.
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from .electorate import Probation
 from .events import Action, Discard, Draw, Form, Install, Send
 from .followers import Followers
 from .messages import (
@@ -19,11 +20,11 @@ from .messages import (
     Failure,
     Proposal,
     Refusal,
-    Resignation,
     Shortfall,
     Standing,
     Wish,
 )
+from .quorum import Quorum
 from .verdicts import Verdicts
 
 ATTEMPTS = 5  # at forming a group, before `recover` gives up
@@ -37,7 +38,7 @@ class Acceptor:
         self.wish: Wish | None = None
         self.accepted: Proposal | None = None
         self.failure: Failure | None = None
-        self.replaced = self.resigned = self._has_accepted = False
+        self.replaced = False
         self._forming: Proposal | None = None
 
     @property
@@ -51,21 +52,12 @@ class Acceptor:
         """Whether ranks of the group that has replaced this one were gone before it was committed."""
         return self.replaced and self.accepted is not None and self.accepted.excused != self.accepted.draft.absent
 
-    def recover(self, min_size: int, invite: bool) -> None:
-        if self.wish is None or self.wish.min_size != min_size:
+    def recover(self, min_size: int, invite: bool, quorum: int) -> None:
+        if self.wish is None or (self.wish.min_size, self.wish.quorum) != (min_size, quorum):
             self.wishes += 1
-            self.wish = Wish(self.wishes, min_size, invite)
-
-    def resign(self) -> None:
-        """Not once it has accepted a draft, which may be committed by a quorum that counts it."""
-        if not self._has_accepted:
-            self.resigned = True
-            self.discard()
-            self._act(Send(self._verdicts.living(), Resignation()))
+            self.wish = Wish(self.wishes, min_size, invite, quorum)
 
     def on_proposal(self, proposal: Proposal) -> None:
-        if self.resigned:
-            return
         if self.accepted is None or self.accepted.draft.id != proposal.draft.id:
             self.discard()
             self._forming = proposal
@@ -77,7 +69,7 @@ class Acceptor:
         if self._forming is None or self._forming.draft.id != draft_id:
             return
         if ok:
-            self.accepted, self._forming, self._has_accepted = self._forming, None, True
+            self.accepted, self._forming = self._forming, None
         else:
             self.failure = Failure(self._forming.ballot, self._verdicts.rank, reason)
             self.discard()
@@ -123,8 +115,8 @@ class _Attempt:
 class Proposer:
     """The leader's part."""
 
-    def __init__(self, verdicts: Verdicts, followers: Followers, act: Callable[[Action], None]) -> None:
-        self._verdicts, self._followers, self._act = verdicts, followers, act
+    def __init__(self, verdicts: Verdicts, followers: Followers, quorum: Quorum, act: Callable[[Action], None]) -> None:
+        self._verdicts, self._followers, self._quorum, self._act = verdicts, followers, quorum, act
         self._attempt: _Attempt | None = None
         self._attempts = self._admissions = self._declined = 0
         self._failures: list[Failure] = []
@@ -145,7 +137,7 @@ class Proposer:
             return self._propose(attempt, draft)
         self._give_up(attempt)
         if not attempt.admission:
-            asked = self._sizes_asked()
+            asked = {rank: wish.min_size for rank, wish in self._wishes().items()}
             min_size = max(asked.values())
             self._tell_all(Shortfall(len(asked), min_size, [rank for rank in asked if asked[rank] == min_size]))
 
@@ -169,8 +161,9 @@ class Proposer:
 
     def _recover(self) -> None:
         verdicts, wishes = self._verdicts, self._wishes()
-        min_size = max(self._sizes_asked().values())
-        if not verdicts.electorate.has_quorum(verdicts.gone, min_size):
+        if (has_quorum := self._quorum.holds([wish.quorum for wish in wishes.values()])) is None:
+            return
+        if not has_quorum:
             self._refuse(wishes, sorted(verdicts.gone))
         elif earlier := self._possibly_committed():
             # Those that it excused were gone, and their news will come.
@@ -179,7 +172,7 @@ class Proposer:
         elif len(self._failures) >= ATTEMPTS:
             self._refuse(wishes, [])
         else:
-            self._draw(min_size)
+            self._draw(max(wish.min_size for wish in wishes.values()))
 
     def _possibly_committed(self) -> Proposal | None:
         """A commit needs all that a proposal does not excuse. So one without the draft proves there was none."""
@@ -201,7 +194,8 @@ class Proposer:
         self._begin(admission)
         welcome = len(self._failures) < ATTEMPTS_WITH_NEWCOMERS and all(wish.invite for wish in self._wishes().values())
         invite = welcome or self._verdicts.count < min_size
-        self._act(Draw(self._attempts, sorted(self._verdicts.gone), min_size, invite, not admission))
+        absent, ends_probation = sorted(self._verdicts.gone), self._quorum.probation is Probation.OVER
+        self._act(Draw(self._attempts, absent, min_size, invite, not admission, ends_probation))
 
     def _propose(self, attempt: _Attempt, draft: Draft) -> None:
         attempt.proposed = True
@@ -221,15 +215,13 @@ class Proposer:
     def _refuse(self, wishes: dict[int, Wish], lost: list[int]) -> None:
         failure = next((failure for failure in reversed(self._failures) if failure.reason), None)
         self._failures.clear()
+        self._quorum.forget_denials()
         for rank, wish in wishes.items():
             self._refused[rank] = wish.serial
             self._act(Send([rank], Refusal(wish.serial, lost, failure)))
 
     def _wishes(self) -> dict[int, Wish]:
         return {rank: standing.wish for rank, standing in self._followers.living().items() if standing.wish}
-
-    def _sizes_asked(self) -> dict[int, int]:
-        return {rank: self._verdicts.electorate.least(wish.min_size) for rank, wish in self._wishes().items()}
 
     def _tell_all(self, message: Proposal | Abandon | Shortfall | Decline) -> None:
         self._act(Send(self._verdicts.living(), message))

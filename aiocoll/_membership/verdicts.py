@@ -22,6 +22,7 @@ class Verdicts:
         self.rank, self.size, self._quiet_ticks, self._act = rank, size, quiet_ticks, act
         self.electorate = electorate
         self.gone: dict[int, Loss] = {}
+        self.witnessed: set[int] = set()  # those whose own channel has shown their death or their goodbye
         self.leader = 0  # the lowest rank that is not gone
         self._quiet: set[int] = set()  # peers that will soon be either heard or suspects
         self._suspects: dict[int, Presence] = {}  # with the verdict that each would get
@@ -52,6 +53,7 @@ class Verdicts:
         self._judge()
 
     def on_departure(self, peer: int, presence: Presence) -> None:
+        self.witnessed.add(peer)
         self._remove(peer, Loss(presence))
         self._judge()
 

@@ -13,7 +13,6 @@ from .. import _engine
 from .._base import log
 from .._base.values import MAX_RANKS
 from ..errors import AuthError
-from .addresses import host_of, is_loopback, show
 from .credentials import Credentials
 from .handshake import MAGIC, challenge, out_of_descriptors
 from .sockets import OUT_OF_DESCRIPTORS, is_shortage, prepare
@@ -39,10 +38,10 @@ class Acceptor:
         serve: Callable[[socket.socket], Coroutine[Any, Any, object]],
         on_shortage: Callable[[OSError], object] = lambda _: None,
         engine: _engine.Engine | None = None,
+        engines_key: _engine.TlsKey | None = None,
     ) -> None:
         self._on_shortage = on_shortage
         self._credentials, self._service, self._serve = credentials, service, serve
-        name = None if sock.family == socket.AF_UNIX else sock.getsockname()
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
         self._unproven: dict[asyncio.Task[Any], tuple[float, socket.socket]] = {}  # oldest first
@@ -50,18 +49,11 @@ class Acceptor:
         self._room = min(MAX_RANKS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
         self._spare: int | None = None  # given up for a moment, to tell a client that there are no others
         self._reported = self._warned = self._closed = False
-        self._sock = engine.listen(sock, credentials.engines_key, MAGIC[0], self._room) if engine else sock
+        self._sock = engine.listen(sock, engines_key, MAGIC[0], self._room) if engine else sock
         self._resume()
         # A loop that ends cancels its tasks: this one then frees the port.
         self._lifetime = self._loop.create_task(asyncio.Event().wait())
         self._lifetime.add_done_callback(lambda _: self.close())
-        if not credentials.token and name and not is_loopback(host := host_of(name)):
-            log.warning(
-                "the %s listens on %s without a token, so anyone who can reach it can join or disturb the job. "
-                "Set AIOCOLL_TOKEN to the same secret everywhere.",
-                service,
-                show(host, name[1]),
-            )
 
     def close(self) -> None:
         """Free the address at once, and drop unproven connections. Tasks that already serve go on."""

@@ -9,6 +9,7 @@ import struct
 from pathlib import Path
 
 from .._base.threads import in_daemon_thread
+from .._base.values import parse_integer
 
 LOOPBACK = "127.0.0.1"
 _SIOCGIFADDR = 0x8915
@@ -24,6 +25,17 @@ def clean_host(host: str) -> str:
 
 def show(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def split_address(text: str, name: str) -> tuple[str, int]:
+    """The host and the port of `host:port`, perhaps with `tcp://` before it."""
+    rest = re.sub(r"(?i)^tcp://", "", text.strip()).removesuffix("/")
+    host, _, port = rest.rpartition(":")
+    if not clean_host(host) or "]" in port or "/" in host:
+        raise ValueError(f"{name} needs a host and a port, as in tcp://host:29500; got {text!r}")
+    if ":" in host and not (host.startswith("[") and host.endswith("]")):
+        raise ValueError(f"an IPv6 address needs brackets: write tcp://[{clean_host(host)}]:{port}")
+    return clean_host(host), parse_integer(port, f"the port in {name}", 1, 65535)
 
 
 def _parse(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
@@ -50,6 +62,12 @@ def host_of(name: tuple[str, int] | tuple[str, int, int, int]) -> str:
     """The IP address in a socket's name: IPv4 as such on a dual-stack socket, and link-local with its interface."""
     host = str(_parse(name[0]))
     return f"{host}%{socket.if_indextoname(name[3])}" if len(name) == 4 and name[3] and "%" not in host else host
+
+
+def stays_on_machine(sock: socket.socket) -> bool:
+    """Whether a TCP connection leads to loopback, or to the very address that it comes from."""
+    remote = host_of(sock.getpeername())
+    return is_loopback(remote) or remote == host_of(sock.getsockname())
 
 
 def family_of(address: str) -> socket.AddressFamily:

@@ -1,8 +1,8 @@
 """Opens connections on which both ends have proved that they hold the token, without sending it.
 
-Each end opens with a nonce, and says whether it encrypts. If so, TLS starts. The dialler then sends its proof, and the
-listener gives its verdict and its proof. So a stranger learns nothing to guess a token from. Every read is exact:
-afterwards the socket holds only what the peer sent next, and can be handed to the engine.
+Each end opens with a nonce, and says whether it wants TLS, which starts if either does. The dialler then sends its
+proof, and the listener gives its verdict and its proof. So a stranger learns nothing to guess a token from. Every read
+is exact: afterwards the socket holds only what the peer sent next, and can be handed to the engine.
 """
 
 import asyncio
@@ -13,24 +13,23 @@ import os
 import socket
 import struct
 
+from .. import _engine
 from ..errors import AuthError
 from .addresses import show
-from .credentials import Credentials
+from .credentials import HOW_TO_GET_TLS, Credentials
 from .sockets import TurnedAwayError, connect, peer_process, ready, recv_exactly, send_all
 from .stream import Stream
 
-VERSION = 9
+VERSION = 10
 DIAL_TIMEOUT = 30.0
 MAGIC = b"aiocoll\0"
 
 # Their sizes are those of every earlier version, which can therefore be told that it differs.
 _GREETING = struct.Struct("!8sH8sB32s")  # magic, version, service, flags, nonce
-_OPENING = struct.Struct("!8sH?31s")  # magic, version, whether it encrypts, nonce
-_OUT_OF_DESCRIPTORS, _OFFERS_TLS, _REQUIRES_TLS = 1, 2, 4
+_OPENING = struct.Struct("!8sHB31s")  # magic, version, flags, nonce
+_OUT_OF_DESCRIPTORS, _OFFERS_TLS, _WANTS_TLS = 1, 2, 4
 _PROOF_SIZE = 32
 _VERDICT = struct.Struct("!?32s")  # accepted, proof
-
-SAME_ENCRYPTION = "Give every process the same encrypt= or AIOCOLL_ENCRYPT."
 
 
 async def dial(address: tuple[str, int] | str, credentials: Credentials, service: str) -> socket.socket:
@@ -62,10 +61,19 @@ def _same_user(sock: socket.socket) -> bool:
     return sock.family != socket.AF_UNIX or peer_process(sock)[1] == os.geteuid()
 
 
+def _tls_flags(sock: socket.socket, credentials: Credentials) -> int:
+    return _OFFERS_TLS * _engine.HAS_TLS | _WANTS_TLS * credentials.wants_tls(sock)
+
+
+def _lacks_tls(who: str, peer: str) -> AuthError:
+    return AuthError(
+        f"the connection with {peer} is to be encrypted, but the aiocoll of {who} was built without OpenSSL. "
+        f"{HOW_TO_GET_TLS} On a network that you trust, you can instead set AIOCOLL_ENCRYPT=0 on every machine."
+    )
+
+
 async def _start_tls(sock: Stream, credentials: Credentials, *, dials: bool) -> bool:
-    """False if the peer has another key. A unix socket never leaves this machine, and stays plain."""
-    if sock.family == socket.AF_UNIX:
-        return True
+    """False if the peer has another key."""
     tls = sock.start_tls(credentials.tls_key, dials=dials)
     while True:
         try:
@@ -84,10 +92,10 @@ async def _start_tls(sock: Stream, credentials: Credentials, *, dials: bool) -> 
 async def _prove(sock: Stream, credentials: Credentials, service: str, where: str) -> None:
     if not _same_user(sock):
         raise PermissionError(f"{where} belongs to another user")
-    ours = os.urandom(31)
+    ours, own_flags = os.urandom(31), _tls_flags(sock, credentials)
     # Speak first. A listener that closes during TCP's handshake may send no reset until data reaches it.
     with contextlib.suppress(BrokenPipeError):  # one that has hung up may have said why
-        await send_all(sock, _OPENING.pack(MAGIC, VERSION, credentials.encrypt, ours))
+        await send_all(sock, _OPENING.pack(MAGIC, VERSION, own_flags, ours))
     magic, version, offered, flags, theirs = _GREETING.unpack(await recv_exactly(sock, _GREETING.size))
     if magic == MAGIC and version != VERSION:
         raise AuthError(
@@ -99,36 +107,36 @@ async def _prove(sock: Stream, credentials: Credentials, service: str, where: st
     if flags & _OUT_OF_DESCRIPTORS:
         problem = f"the {service} at {where} has run out of file descriptors; raise its `ulimit -n`"
         raise TurnedAwayError(errno.EMFILE, problem)
-    if credentials.encrypt and not flags & _OFFERS_TLS:
-        raise AuthError(f"the {service} at {where} does not encrypt, and this process does. {SAME_ENCRYPTION}")
-    if flags & _REQUIRES_TLS and not credentials.encrypt:
-        raise AuthError(f"the {service} at {where} encrypts, and this process does not. {SAME_ENCRYPTION}")
-    if not credentials.encrypt or await _start_tls(sock, credentials, dials=True):
+    has_tls = bool((own_flags | flags) & _WANTS_TLS)
+    if has_tls and not own_flags & flags & _OFFERS_TLS:
+        raise _lacks_tls(f"the {service} at {where}" if _engine.HAS_TLS else "this process", where)
+    if not has_tls or await _start_tls(sock, credentials, dials=True):
         await send_all(sock, _proof(credentials, "dialler", service, theirs + ours))
         accepted, proof = _VERDICT.unpack(await recv_exactly(sock, _VERDICT.size))
         if accepted and hmac.compare_digest(proof, _proof(credentials, "listener", service, theirs + ours)):
             return
-    held = "holds another token, or none" if credentials.token else "wants a token, and this process has none"
-    raise AuthError(f"the {service} at {where} {held}. Give every process the same AIOCOLL_TOKEN or token=.")
+    raise AuthError(f"the {service} at {where} holds another token. {credentials.how_to_share()}")
 
 
 async def challenge(sock: Stream, credentials: Credentials, service: str) -> bool:
     """The listener's side: whether the peer proved the token. Cancelling leaves the socket fit only to close.
 
-    Raises `AuthError` for a peer that differs about encryption.
+    Raises `AuthError` if the connection needs TLS, and one end has none.
     """
     if not _same_user(sock):
         return False
-    ours, flags = os.urandom(32), _OFFERS_TLS * credentials.offers_tls | _REQUIRES_TLS * credentials.encrypt
-    await send_all(sock, _GREETING.pack(MAGIC, VERSION, service.encode(), flags, ours))
-    magic, version, encrypts, theirs = _OPENING.unpack(await recv_exactly(sock, _OPENING.size))
+    ours, own_flags = os.urandom(32), _tls_flags(sock, credentials)
+    await send_all(sock, _GREETING.pack(MAGIC, VERSION, service.encode(), own_flags, ours))
+    magic, version, flags, theirs = _OPENING.unpack(await recv_exactly(sock, _OPENING.size))
     if (magic, version) != (MAGIC, VERSION):
         return False
-    if encrypts not in (credentials.encrypt, credentials.offers_tls):
-        difference = "encrypts" if encrypts else "does not encrypt"
-        raise AuthError(f"the {service} has turned away a process that, unlike it, {difference}. {SAME_ENCRYPTION}")
-    if encrypts and not await _start_tls(sock, credentials, dials=False):
-        return False
+    if (own_flags | flags) & _WANTS_TLS:
+        if not own_flags & flags & _OFFERS_TLS:
+            raise _lacks_tls(
+                "that process" if _engine.HAS_TLS else "this process", f"a process that calls the {service}"
+            )
+        if not await _start_tls(sock, credentials, dials=False):
+            return False
     proof = await recv_exactly(sock, _PROOF_SIZE)
     accepted = hmac.compare_digest(proof, _proof(credentials, "dialler", service, ours + theirs))
     await send_all(sock, _VERDICT.pack(accepted, _proof(credentials, "listener", service, ours + theirs) * accepted))

@@ -5,7 +5,7 @@ import errno
 import os
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .._base.fork import close_in_child
@@ -33,6 +33,20 @@ def listen(host: str | None, port: int) -> socket.socket:
     if host is None:
         host = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
     return _listen(family_of(host), socket_name(host, port))
+
+
+def reserve(ports: Sequence[int]) -> socket.socket:
+    """Keeps the kernel from lending out a port, the last of these that is free, though a server can still take it."""
+    for port in reversed(ports):
+        sock = _new_socket(socket.AF_INET)
+        try:
+            sock.bind(("", port))
+            return sock
+        except OSError as error:
+            sock.close()
+            if error.errno != errno.EADDRINUSE or port == ports[0]:
+                raise
+    raise ValueError("there are no ports to choose from")
 
 
 def listen_local(name: str) -> socket.socket:

@@ -1,27 +1,26 @@
-"""Finds our store through another framework's, such as torch's. Rank 0 hosts ours, and posts a notice of it there."""
+"""Finds our store through another framework's: that of torchrun's agent, or of a `torch.distributed` process group.
 
-import asyncio
+Each rank says there where it runs. Rank 0 then hosts our store where all can reach it, and posts a notice of that. A
+notice outlives its store, over restarts and from one `init` to the next, so readers check the id that it gives.
+"""
+
 import contextlib
-import dataclasses
-import json
-import os
-import secrets
+import functools
+import importlib
 import socket
-import time
-from typing import Any, Protocol
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
-from .._base.machine import machine_id
-from .._base.threads import ControlThread
-from .._base.values import name_ranks
-from .._net.addresses import LOOPBACK, bind_address, family_of, host_of, resolve, show, socket_name
-from .._net.credentials import find_credentials
-from .._net.reach import ADVICE, chosen_interface, find_reach
-from .._net.sockets import pauses
-from .._store.server import Server
-from ..errors import AuthError, InitTimeoutError
-from .job_store import PROBE_TIMEOUT, open_connection
-from .launchers import JobAddress
+import msgspec
 
+from .._base.machine import network_id
+from .._base.threads import in_daemon_thread
+from .._net.addresses import LOOPBACK, bind_address, family_of, host_of, resolve, socket_name
+from .._net.reach import chosen_interface
+from ..errors import StoreError
+
+T = TypeVar("T")
 _NOTICE = "aiocoll/store"
 
 
@@ -32,107 +31,85 @@ class ForeignStore(Protocol):
     def delete_key(self, key: str, /) -> Any: ...
 
 
-class Notices:
-    """Making it blocks until rank 0 has heard from every rank, and on the others until they have reached its store.
-
-    The token is AIOCOLL_TOKEN. Without that it is a secret in the notice, which anyone at the foreign store can read.
-    """
-
-    def __init__(self, store: ForeignStore, store_host: str | None, rank: int, size: int, timeout: float) -> None:
-        self._store, self._keys = store, [f"aiocoll/place/{each}" for each in range(size)]
-        self.job = JobAddress("", 0, rank, size, find_credentials(), find_reach())
-        store.set(self._keys[rank], json.dumps([_machine(), store_host]))
-        if rank == 0:
-            _await_keys(store, rank, dict(enumerate(self._keys)), time.monotonic() + timeout)
-            self._secret = secrets.token_hex(16)
-            self.job = _noticed(self.job, self._secret, "", 0)
-        else:
-            self.job = _read_notice(store, self.job, time.monotonic() + timeout)
-
-    def host_store(self, thread: ControlThread) -> Server:
-        """On rank 0, for which it completes `job`. `post` then tells the others."""
-
-        async def start(places: list[list[Any]]) -> Server:
-            reach = self.job.reach
-            host, bind_host = (reach.advertise, chosen_interface()) if reach.advertise else await _address(places)
-            server = Server(reach.listen(bind_host), self.job.credentials)
-            self.job = dataclasses.replace(self.job, host=host, port=server.port)
-            return server
-
-        return thread.block_on(start([json.loads(self._store.get(key)) for key in self._keys]))
-
-    def post(self, server: Server) -> None:
-        self._store.set(_NOTICE, json.dumps([self._secret, self.job.host, self.job.port, server.id]))
-
-    def remove(self) -> None:
-        for key in [_NOTICE, *self._keys]:
-            self._store.delete_key(key)
+class Notice(NamedTuple):
+    host: str
+    port: int
+    store_id: str
 
 
-def _machine() -> str:
-    """Equal for processes that share a loopback interface."""
-    try:
-        return f"{machine_id()} {os.readlink('/proc/self/ns/net')}"
-    except OSError:
-        return socket.gethostname()
+class Place(NamedTuple):
+    network: str
+    store_host: str | None  # this rank's name for the foreign store's machine
 
 
-def _await_keys(store: ForeignStore, rank: int, keys: dict[int, str], deadline: float) -> None:
-    """Each key is owed by a rank. Polls, because torch's wait names no rank and ignores Ctrl-C."""
-    for pause in pauses():
-        if store.check(list(keys.values())):
-            return
-        if time.monotonic() > deadline:
-            missing = [other for other, key in keys.items() if not store.check([key])]
-            still = " (or still waits for another rank)" * bool(rank)
-            raise InitTimeoutError(
-                f"rank {rank}: {name_ranks(missing)} did not come to make the process group in time{still}", missing
-            )
-        time.sleep(pause)
+class Noticeboard:
+    """Cancelling a coroutine abandons its request, which may still take effect."""
+
+    def __init__(self, connect: Callable[[], ForeignStore], host: str | None) -> None:
+        self._connect: Callable[[], ForeignStore] | None = functools.cache(connect)
+        self.host = host
+
+    @classmethod
+    def of_torchrun(cls, host: str, port: int) -> Self:
+        def connect() -> Any:
+            distributed = importlib.import_module("torch.distributed")
+            return distributed.TCPStore(host, port, is_master=False, timeout=timedelta(seconds=60))
+
+        return cls(connect, host)
+
+    def close(self) -> None:
+        """Let go of the store, whose file or port torch gives up only with the last reference."""
+        self._connect = None
+
+    async def read(self) -> Notice | None:
+        text = await self._ask(lambda store: store.get(_NOTICE) if store.check([_NOTICE]) else None)
+        with contextlib.suppress(msgspec.DecodeError):  # as another release may have left it
+            return msgspec.json.decode(text, type=Notice) if text else None
+        return None
+
+    async def post(self, notice: Notice, size: int) -> None:
+        def post(store: ForeignStore) -> None:
+            store.set(_NOTICE, msgspec.json.encode(notice).decode())
+            for key in _places(size):  # after a restart the ranks may be elsewhere
+                store.delete_key(key)
+
+        await self._ask(post)
+
+    async def sign_in(self, rank: int) -> None:
+        place = msgspec.json.encode(Place(network_id(), self.host)).decode()
+        await self._ask(lambda store: store.set(_places(rank + 1)[rank], place))
+
+    async def places(self, size: int) -> list[Place] | None:
+        """By rank, once all have signed in. It does not wait, since torch's wait names no rank and ignores Ctrl-C."""
+        keys = _places(size)
+        texts = await self._ask(lambda store: list(map(store.get, keys)) if store.check(keys) else None)
+        with contextlib.suppress(msgspec.DecodeError):
+            return [msgspec.json.decode(text, type=Place) for text in texts] if texts else None
+        return None
+
+    async def missing(self, size: int) -> list[int]:
+        return await self._ask(lambda store: [rank for rank, key in enumerate(_places(size)) if not store.check([key])])
+
+    async def _ask(self, request: Callable[[ForeignStore], T]) -> T:
+        def ask() -> T:
+            assert self._connect is not None
+            return request(self._connect())
+
+        try:
+            return await in_daemon_thread(ask)
+        except (ImportError, RuntimeError) as error:
+            raise StoreError(f"cannot use torch's store, through which the ranks find each other: {error}") from error
 
 
-def _noticed(job: JobAddress, secret: str, host: str, port: int) -> JobAddress:
-    return dataclasses.replace(job, host=host, port=port, credentials=find_credentials(default=secret))
+def _places(size: int) -> list[str]:
+    return [f"aiocoll/place/{rank}" for rank in range(size)]
 
 
-def _read_notice(store: ForeignStore, job: JobAddress, deadline: float) -> JobAddress:
-    """A job that was killed while it met leaves the notice of a dead store, so this tries the address."""
-    thread = ControlThread()
-    try:
-        while True:
-            _await_keys(store, job.rank, {0: _NOTICE}, deadline)
-            posted = json.loads(notice := store.get(_NOTICE))
-            job = _noticed(job, *posted[:3])
-            try:
-                thread.block_on(_knock(job, posted[-1]))
-                return job
-            except AuthError:
-                if store.get(_NOTICE) == notice:
-                    raise
-            except OSError as error:
-                if time.monotonic() > deadline:
-                    raise InitTimeoutError(
-                        f"rank {job.rank} cannot reach rank 0 at {show(job.host, job.port)} ({error}). {ADVICE}",
-                        [0],
-                    ) from None
-                time.sleep(0.05)
-    finally:
-        thread.stop()
-        thread.join()
-
-
-async def _knock(job: JobAddress, store_id: str) -> None:
-    async with asyncio.timeout(PROBE_TIMEOUT):
-        (connection := await open_connection(job.host, job.port, job)).close()
-    if connection.hello.id != store_id:
-        raise ConnectionRefusedError("another job's store answers there")
-
-
-async def _address(places: list[list[Any]]) -> tuple[str, str | None]:
-    """How the others reach rank 0, and where it listens, from each rank's machine and its name for the other store."""
+async def choose_address(places: list[Place]) -> tuple[str, str | None]:
+    """How the others reach rank 0, and where it listens."""
     if interface := chosen_interface():
         return interface, interface
-    remote = [store_host for machine, store_host in places if machine != places[0][0]]
+    remote = [place.store_host for place in places if place.network != places[0].network]
     if not remote:
         return LOOPBACK, LOOPBACK
     landmark = remote[0] or socket.gethostname()

@@ -1,27 +1,29 @@
-"""A rank's hold on its job's store: finding it, hosting it, and moving to the next."""
+"""A rank's hold on its job's store: first as one that waits to enter, and then as a member."""
 
 import asyncio
 import contextlib
-import errno
-import socket
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import msgspec
 
-from .._net.addresses import LOOPBACK, bind_address, is_loopback, show
+from .._net.addresses import LOOPBACK, show
+from .._net.messages import typed
 from .._net.reach import chosen_interface
-from .._net.sockets import listen, pauses
-from .._store.client import Connection, StoreClient
+from .._store.client import Connection
+from .._store.lease import Address, Lease
+from .._store.protocol import Host
+from .._store.registry import seat_for
 from .._store.server import Server
+from .._store.standings import Appeal, Application, Charter, Departure, Notice, Obstacle, Seat, Superseded
 from .._store.store import Store
-from ..errors import AuthError, StoreError
+from ..errors import StoreError
 from .launchers import JobAddress
 from .peer import Peer
-from .torchrun import Agent
 
 ANSWER_PATIENCE = 2.0  # for the store or a newcomer to answer, where the job can go on without
-LINGER = 5.0
 PROBE_TIMEOUT = 3.0  # for whatever holds the port to prove itself a store, or to let go
+_EVIDENCE_PATIENCE, _APPEAL_EVERY = 1.0, 0.05  # for launchers to report that ranks have ended
 
 
 async def open_connection(host: str, port: int, job: JobAddress) -> Connection:
@@ -36,195 +38,94 @@ async def open_connection(host: str, port: int, job: JobAddress) -> Connection:
     raise TimeoutError(f"{show(host, port)} does not answer")
 
 
-class JobStore:
-    """`store` stays the same object when the job moves to another server. Used on one loop."""
+class JobStore(Lease):
+    """Used on one loop."""
+
+    application: Application
 
     def __init__(self, connection: Connection, server: Server | None, job: JobAddress) -> None:
-        self.client = StoreClient(connection)
+        connect = functools.partial(open_connection, *connection.address, job)
+        super().__init__(connection, server, Address(connect, job.credentials, Host.RANK), self._take_notice)
         self.store = Store(self.client)
-        self._enlisted: Peer | None = None
-        self.choosing = asyncio.Lock()  # groups that recover together choose their stores in turn
-        self.jobs_store_id = self.store_id
-        self._server, self._job = server, job
-        self._first_host, self._first_port = connection.remote_host, connection.address[1]
+        self.answer: asyncio.Future[Notice] = asyncio.get_running_loop().create_future()  # to the application
+        self.is_superseded = False
+        self._on_superseded: Callable[[], None] = lambda: None
 
     @property
     def store_id(self) -> str:
         return self.client.connection.hello.id
 
     @property
-    def hosting(self) -> bool:
-        return self._server is not None
-
-    @property
     def address(self) -> tuple[str, int]:
         return self.client.connection.address
 
-    async def enlist(self, peer: Peer) -> None:
-        """Show this process in the roster, here and in any store that it moves to."""
-        self._enlisted = peer
-        await self.client.enlist(msgspec.to_builtins(peer))
+    @property
+    def is_arbiter(self) -> bool:
+        """Whether the store is outside the job, and so may break a tie."""
+        return self.client.connection.hello.host is not Host.RANK
 
-    def announce(self, members: Sequence[Peer], left_out: Sequence[Peer] = ()) -> None:
-        """Tell a launcher that hosts the store which processes now make up the job. A silent store delays nothing."""
-        self.client.connection.notify(["members", *([peer.pid for peer in peers] for peers in (members, left_out))])
+    @property
+    def seat(self) -> Seat:
+        assert isinstance(self.standing, Seat)
+        return self.standing
 
-    async def reconnect(self) -> bool:
-        """Whether this rank has a store, perhaps a restarted one. One that is only silent counts."""
-        if self.client.closed:
-            with contextlib.suppress(StoreError, AuthError, TimeoutError):
-                async with asyncio.timeout(ANSWER_PATIENCE):
-                    await self.move(*self.address)
-        return not self.client.closed
+    def apply(self, application: Application) -> None:
+        self.application, self.is_superseded = application, False
+        self.keep_address(False)
+        self.stand(application)
 
-    async def answers(self) -> bool:
-        with contextlib.suppress(StoreError, TimeoutError):
-            return bool(await self.client.ask(["hello"], b"", ANSWER_PATIENCE))
-        return False
+    def take_seat(self, charter: Charter, own: Peer, epoch: int = 0, tag: str | None = None) -> None:
+        seat = seat_for(self.application, charter)
+        self.is_superseded = False
+        tag = seat.tag if tag is None else tag
+        self.stand(msgspec.structs.replace(seat, card=msgspec.to_builtins(own), epoch=epoch, tag=tag))
 
-    def take_over(self, server: Server) -> None:
-        """Own the server that this process started by itself, and is connected to."""
-        self._server = server
+    def move_to(self, epoch: int, departures: Sequence[Departure]) -> None:
+        """The job has its next group."""
+        if isinstance(self.standing, Seat):
+            self.stand(msgspec.structs.replace(self.seat, epoch=epoch, departures=tuple(departures), favoured=False))
 
-    async def host_next(self, bind_host: str | None) -> None:
-        """Start a new store here, and move to it. Cancelling stops it again."""
-        try:
-            sock = self._job.reach.listen(bind_host)
-        except OSError as error:
-            raise StoreError(f"cannot host the next store on {bind_host or 'all interfaces'}: {error}") from error
-        server = Server(sock, self._job.credentials)
-        try:
-            await self._move(bind_host or LOOPBACK, server.port, server)
-        except BaseException:
-            await server.close()
-            raise
+    def when_superseded(self, callback: Callable[[], None]) -> None:
+        self._on_superseded = callback
 
-    def adopt_for_job(self, bind_host: str | None) -> None:
-        """The whole job uses this store now. If hosted here it takes the first one's port, where newcomers look."""
-        self.jobs_store_id = self.store_id
-        if bind_host and is_loopback(bind_host) and is_loopback(self._first_host):
-            bind_host = self._first_host  # such as 127.0.1.1, which ranks dial from 127.0.0.1
-        if self._server is not None:
-            self._server.claim(bind_host, self._first_port)
+    async def confirm(self) -> None:
+        """Returns once the store has taken this process's standing. Raises `OSError` if it does not."""
+        with contextlib.suppress(StoreError):
+            if await self.client.ask(["renew"], b"", ANSWER_PATIENCE) and not self.is_superseded:
+                return
+        raise ConnectionError("the store is gone, or has given the job up")
 
-    async def move(self, host: str, port: int) -> None:
-        """Go over to another store, taking this rank's entry in the roster along. Calls that wait on the old one fail.
+    async def obstacle(self, give_up: bool) -> Obstacle | None:
+        """Why this process is still waiting to enter. None if the store does not say."""
+        with contextlib.suppress(StoreError, OSError):
+            answer: Obstacle | None = typed(
+                await self.client.ask(["obstacle", give_up], b"", ANSWER_PATIENCE), Obstacle | None
+            )
+            return answer
+        return None
 
-        If this fails with `StoreError` or is cancelled, it may be called again.
-        """
-        await self._move(host, port, None)
+    async def appeal(self, appeal: Appeal, patience: float) -> bool:
+        """Whether the store lets this side go on. It has `patience` in which to be reached."""
+        if not appeal.is_tie and not all(appeal.missing.values()):
+            return False
+        loop, body, ruling = asyncio.get_running_loop(), msgspec.msgpack.encode(appeal), None
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(patience) as limit:
+                while ruling is None:
+                    with contextlib.suppress(StoreError):
+                        ruling = await self.client.ask(["appeal"], body, None)
+                        limit.reschedule(min(limit.when() or 0, loop.time() + _EVIDENCE_PATIENCE))
+                    if ruling is None:
+                        await asyncio.sleep(_APPEAL_EVERY)
+        if ruling and isinstance(self.standing, Seat) and self.seat.epoch == appeal.epoch:
+            self.stand(msgspec.structs.replace(self.seat, favoured=True))
+        return bool(ruling)
 
-    async def _move(self, host: str, port: int, server: Server | None) -> None:
-        try:
-            connection = await open_connection(host, port, self._job)
-        except OSError as error:
-            raise StoreError(f"cannot reach the next store at {show(host, port)}: {error}") from error
-        self.client.switch_to(connection)
-        if self._server is None or self._server.id != self.store_id:
-            old, self._server = self._server, server
-            if old is not None:
-                await old.close()
-        if self._enlisted is not None:
-            await self.enlist(self._enlisted)
-
-    async def close(self) -> None:
-        """Disconnect, and stop a hosted store once others are done with it. Cancelling stops it at once."""
-        self.client.connection.close()
-        server, self._server = self._server, None
-        if server is not None:
-            await server.close(LINGER)
-
-
-class StoreFinder:
-    """Makes attempts to reach a job's store, or to host it if that falls to this rank."""
-
-    def __init__(self, job: JobAddress) -> None:
-        self._job = job
-        self._agent = Agent(job.host, job.port) if job.behind_agent else None
-
-    async def attempt(self) -> JobStore:
-        """`OSError` means that another attempt may succeed. Cancelling leaves nothing open."""
-        job = self._job
-        if self._agent is not None:
-            return await self._through(self._agent)
-        if job.rank != 0 and not job.first_on_node:
-            return await self._connect(job.host, job.port)
-        try:
-            bind_host = await bind_address(job.host, one_host=job.one_host)
-        except OSError as foreign:
-            try:
-                return await self._connect(job.host, job.port)
-            except OSError as error:
-                if job.rank != 0:
-                    raise
-                if job.host == job.reach.advertise:
-                    return await self._host_or_share(chosen_interface())
-                advice = (
-                    f"if nothing hosts one there, set MASTER_ADDR to rank 0's host, {socket.gethostname()}, or "
-                    "behind NAT give rank 0 that address as advertise= (AIOCOLL_ADVERTISE)"
-                )
-                raise OSError(f"{error}; and rank 0 cannot host it, because {foreign}: {advice}") from error
-        return await self._host_or_share(bind_host)
-
-    async def _connect(self, host: str, port: int, server: Server | None = None) -> JobStore:
-        return JobStore(await open_connection(host, port, self._job), server, self._job)
-
-    async def _host(self, host: str, sock: socket.socket) -> JobStore:
-        server = Server(sock, self._job.credentials)
-        try:
-            return await self._connect(host, server.port, server)
-        except BaseException:
-            await server.close()
-            raise
-
-    async def _host_or_share(self, bind_host: str | None) -> JobStore:
-        host, port = self._job.host, self._job.port
-        cannot = f"rank {self._job.rank} cannot host the store at {show(host, port)}"
-        deadline = asyncio.get_running_loop().time() + PROBE_TIMEOUT
-        for pause in pauses():
-            try:
-                sock = listen(bind_host, port)
-            except OSError as error:
-                if error.errno != errno.EADDRINUSE:
-                    raise StoreError(f"{cannot}: {error}") from error
-            else:
-                return await self._host(host, sock)
-            if asyncio.get_running_loop().time() > deadline:
-                break
-            with contextlib.suppress(OSError):
-                async with asyncio.timeout(PROBE_TIMEOUT):
-                    return await self._connect(host, port)
-            await asyncio.sleep(pause)
-        raise StoreError(
-            f"{cannot}: the port is in use by something that is not an aiocoll store. Stop that program, or choose "
-            "another port (MASTER_PORT)."
-        )
-
-    async def _through(self, agent: Agent) -> JobStore:
-        if notice := await agent.read():
-            with contextlib.suppress(OSError, AuthError) if self._job.rank == 0 else contextlib.nullcontext():
-                async with asyncio.timeout(PROBE_TIMEOUT):
-                    found = await self._connect(*notice[:2])
-                if found.store_id == notice[2]:
-                    return found
-                await found.close()
-        if self._job.rank != 0:
-            raise ConnectionRefusedError("rank 0 has not told torchrun's agent where it hosts the store")
-        try:
-            host = LOOPBACK if self._job.one_host else self._job.host
-            bind_host = await bind_address(host)
-        except OSError:  # the agent's store is on another machine
-            host, bind_host = socket.gethostname(), None
-        if advertise := self._job.reach.advertise:
-            host, bind_host = advertise, chosen_interface()
-        try:
-            sock = self._job.reach.listen(bind_host)
-        except OSError as error:
-            raise StoreError(f"rank 0 cannot host the store: {error}") from error
-        found = await self._host(host, sock)
-        try:
-            await agent.post(*found.address, found.store_id)
-        except BaseException:
-            await found.close()
-            raise
-        return found
+    def _take_notice(self, notice: Notice) -> None:
+        if not isinstance(notice, Superseded):
+            if not self.answer.done():
+                self.answer.set_result(notice)
+        # A group that has never looked for newcomers makes no claim to the address.
+        elif isinstance(self.standing, Seat) and notice.family == self.seat.charter.family and self.keeps_address:
+            self.is_superseded = True
+            self._on_superseded()

@@ -1,35 +1,42 @@
-"""The newcomers that wait, in the store's roster, to be admitted."""
+"""The newcomers that wait at the store to be admitted."""
 
 import asyncio
 import contextlib
 
 from .._base import log
 from .._base.values import printable
-from .._net.addresses import show
+from .._net.addresses import is_loopback, show
 from ..errors import StoreError
 from .job_store import ANSWER_PATIENCE, JobStore
-from .peer import Peer, read_roster
+from .peer import Peer, read_peers
 
 RETRY_AFTER = 10.0  # so that whatever does not answer cannot slow every admit()
-_STORE = "store"
 
 
 class JoinQueue:
     def __init__(self, job_store: JobStore) -> None:
         self._job_store = job_store
         self._postponed: set[str] = set()
+        self._has_warned = False
 
-    async def waiting(self) -> list[Peer]:
+    async def waiting(self, own_address: str) -> list[Peer]:
         """None of them if the store does not answer."""
-        if _STORE in self._postponed:
-            return []
-        with contextlib.suppress(StoreError, TimeoutError):
-            async with asyncio.timeout(ANSWER_PATIENCE):
-                await self._job_store.reconnect()
-                peers = await read_roster(self._job_store.client, waiting_only=True)
-            return [peer for peer in peers if peer.local_name not in self._postponed]
-        where = show(*self._job_store.address)
-        self.postpone(_STORE, f"no newcomer can be admitted while the store at {where} does not answer")
+        job_store = self._job_store
+        is_worth_asking = job_store.in_touch or not job_store.keeps_address
+        job_store.keep_address()
+        if is_worth_asking:
+            with contextlib.suppress(StoreError, TimeoutError):
+                async with asyncio.timeout(ANSWER_PATIENCE):
+                    peers = read_peers(await job_store.client.queue())
+                self._has_warned = False
+                # A newcomer on the store's machine does not know by which address the others reach that.
+                there = job_store.client.connection.remote_host
+                there = (job_store.client.connection.hello.reached_at or own_address) if is_loopback(there) else there
+                peers = [peer.replace(address=peer.address or there) for peer in peers]
+                return [peer for peer in peers if peer.local_name not in self._postponed]
+        if not self._has_warned and job_store.has_been_away:
+            self._has_warned = True
+            log.warning("no newcomer can be admitted until the store at %s answers again", show(*job_store.address))
         return []
 
     def postpone(self, local_name: str, problem: str) -> None:

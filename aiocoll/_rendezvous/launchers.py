@@ -1,6 +1,8 @@
 """Works out who this process is, and where its job meets, from arguments and a launcher's variables."""
 
 import contextlib
+import dataclasses
+import functools
 import os
 import re
 import socket
@@ -8,18 +10,21 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .._base.values import MAX_RANKS, integer, is_switched_on
-from .._net.addresses import LOOPBACK, clean_host, is_loopback
+from .._base.launch import launch_at
+from .._base.values import MAX_NAME, MAX_RANKS, given_job_name, integer, parse_integer, printable, switch
+from .._net.addresses import LOOPBACK, clean_host, is_loopback, split_address
 from .._net.credentials import Credentials
 from .._net.reach import ANYWHERE, Reach
 from .._net.sockets import peer_process
+from .._store.standings import Way
+from .foreign_store import Noticeboard
 
 _ADVICE = "Start the program with `aiocoll run -n N`, torchrun, mpirun or srun"
 
 
 @dataclass(frozen=True)
 class JobAddress:
-    """Where a job meets. A newcomer has no rank or size yet: both are -1."""
+    """Where a job meets, and what this process wants there. Without a rank, it and the size are -1."""
 
     host: str
     port: int
@@ -27,14 +32,22 @@ class JobAddress:
     size: int
     credentials: Credentials
     reach: Reach = ANYWHERE
-    behind_agent: bool = False  # torchrun's own store holds the port, and passes our store's address on
-    first_on_node: bool = False  # it hosts the store, as rank 0 does, if the address leads to its machine
+    way: Way = Way.FOUND
+    name: str | None = ""  # None for the one job that is there
+    start_size: int | None = None
+    tag: str = ""  # by which `aiocoll run` knows this process
+    noticeboard: Noticeboard | None = None  # which gives the store's address, in place of the host and the port
+    may_host: bool = False  # the store, if the address leads to its machine
     one_host: bool = False  # the launcher says that no rank is anywhere else
+
+    @property
+    def who(self) -> str:
+        return f"rank {self.rank}" if self.rank >= 0 else "this process"
 
 
 @dataclass(frozen=True)
 class _Launcher:
-    """The variables that hold rank and size, and what stands in for MASTER_ADDR and MASTER_PORT."""
+    """The variables that hold rank and size, what stands in for MASTER_ADDR, and the job's id."""
 
     rank: str
     size: str
@@ -45,14 +58,6 @@ class _Launcher:
 def _env(*names: str) -> str | None:
     """The first of these variables that is set and not blank."""
     return next(filter(None, (os.environ.get(name, "").strip() for name in names)), None)
-
-
-def _number(text: str, name: str, low: int, high: int) -> int:
-    try:
-        number = int(text)
-    except ValueError:
-        raise ValueError(f"{name} must be an integer, got {text!r}") from None
-    return integer(number, name, low, high)
 
 
 def _one_host(local_size: str, size: str) -> str:
@@ -72,8 +77,8 @@ def _mpich_job() -> str | None:
         contextlib.suppress(OSError, ValueError),
         socket.fromfd(int(_env("PMI_FD") or ""), socket.AF_UNIX, socket.SOCK_STREAM) as proxy,
     ):
-        return str(peer_process(proxy)[0])
-    return str(os.getppid())
+        return f"mpich-{peer_process(proxy)[0]}"
+    return f"mpich-{os.getppid()}"
 
 
 def _slurm_host() -> str | None:
@@ -85,26 +90,41 @@ def _slurm_host() -> str | None:
 
 
 def _slurm_job() -> str | None:
-    job = _env("SLURM_JOB_ID", "SLURM_JOBID")
-    return job and f"{job}.{_env('SLURM_STEP_ID')}"
+    job, step = _env("SLURM_JOB_ID", "SLURM_JOBID"), _env("SLURM_STEP_ID")
+    return job and f"slurm-{job}" + f".{step}" * bool(step)
 
 
-def _launcher() -> _Launcher:
-    """The innermost launcher: torchrun may run under mpirun, and either under Slurm."""
-    if not _env("RANK"):
-        if _env("OMPI_COMM_WORLD_RANK"):
-            return _Launcher(
-                "OMPI_COMM_WORLD_RANK",
-                "OMPI_COMM_WORLD_SIZE",
-                lambda: _one_host("OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE"),
-                lambda: _env("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"),
-            )
-        if _env("PMI_RANK") and (_env("MPI_LOCALNRANKS") or not _env("SLURM_PROCID")):  # srun sets PMI_RANK too
-            return _Launcher("PMI_RANK", "PMI_SIZE", lambda: _one_host("MPI_LOCALNRANKS", "PMI_SIZE"), _mpich_job)
-        if _env("SLURM_PROCID"):
-            size = "SLURM_STEP_NUM_TASKS" if _env("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
-            return _Launcher("SLURM_PROCID", size, _slurm_host, _slurm_job)
-    return _Launcher("RANK", "WORLD_SIZE")
+def _open_mpi_job() -> str | None:
+    return _env("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
+
+
+def _torchrun_job() -> str | None:
+    job = _env("TORCHELASTIC_RUN_ID")
+    return None if job == "none" else job
+
+
+def _launchers() -> list[_Launcher]:
+    """Those that gave this process a rank, innermost first: torchrun may run under mpirun, and either under Slurm."""
+    slurm_size = "SLURM_STEP_NUM_TASKS" if _env("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
+    open_mpi_host = functools.partial(_one_host, "OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE")
+    mpich = _Launcher("PMI_RANK", "PMI_SIZE", lambda: _one_host("MPI_LOCALNRANKS", "PMI_SIZE"), _mpich_job)
+    known = [
+        _BY_HAND,
+        _Launcher("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", open_mpi_host, _open_mpi_job),
+        *[mpich] * bool(_env("MPI_LOCALNRANKS") or not _env("SLURM_PROCID")),  # srun sets PMI_RANK too
+        _Launcher("SLURM_PROCID", slurm_size, _slurm_host, _slurm_job),
+    ]
+    return [launcher for launcher in known if _env(launcher.rank)]
+
+
+_BY_HAND = _Launcher("RANK", "WORLD_SIZE", job=_torchrun_job)
+
+
+def _launchers_name(size: int) -> str | None:
+    """Only a launcher that has started as many ranks as the job has gives all of them the same id."""
+    ids = (launcher.job() for launcher in _launchers() if size < 0 or _env(launcher.size) == str(size))
+    name = next(filter(None, ids), None)
+    return name and printable(name.lower())[-MAX_NAME:]
 
 
 def _wants_visitors() -> bool:
@@ -126,7 +146,7 @@ def _given(value: int | None, argument: str, variable: str, low: int, high: int)
         return integer(value, argument, low, high)
     if (text := _env(variable)) is None:
         raise ValueError(f"{variable} is not set. {_ADVICE}, or pass {argument}=.")
-    return _number(text, variable, low, high)
+    return parse_integer(text, variable, low, high)
 
 
 def _address_from_environment(launcher: _Launcher) -> tuple[str, int]:
@@ -136,26 +156,26 @@ def _address_from_environment(launcher: _Launcher) -> tuple[str, int]:
     if (host := clean_host(host)).count(":") == 1 or "/" in host or "]" in host or not host:
         raise ValueError(f"MASTER_ADDR must be a host alone, with the port in MASTER_PORT; got {_env('MASTER_ADDR')!r}")
     if port := _env("MASTER_PORT"):
-        return host, _number(port, "MASTER_PORT", 1, 65535)
-    if (job := launcher.job()) is None:
+        return host, parse_integer(port, "MASTER_PORT", 1, 65535)
+    if launcher is _BY_HAND or (job := launcher.job()) is None:
         raise ValueError(f"MASTER_PORT is not set. {advice}")
     return host, 20000 + zlib.crc32(job.encode()) % 9000  # below the ports that the kernel lends out
 
 
-def _address_from_url(rest: str) -> tuple[str, int]:
-    host, _, port = rest.removesuffix("/").rpartition(":")
-    if not clean_host(host) or "]" in port:
-        raise ValueError(f"init_method needs a host and a port, as in tcp://host:29500; got 'tcp://{rest}'")
-    if ":" in host and not (host.startswith("[") and host.endswith("]")):
-        raise ValueError(f"an IPv6 address needs brackets: write tcp://[{clean_host(host)}]:{port}")
-    return clean_host(host), _number(port, "the port in init_method", 1, 65535)
-
-
-def is_newcomer(rank: int | None, world_size: int | None) -> bool:
-    """Whether this process can only join: its launcher says so, or nothing gives it a rank."""
-    if is_switched_on("AIOCOLL_JOIN"):
-        return True
-    return rank is None and world_size is None and _env(_launcher().rank) is None
+def _place(
+    rank: int | None, size: int | None, launcher: _Launcher, way: Way, start_size: int | None
+) -> tuple[int, int]:
+    """The rank and the size, if this process has any."""
+    is_given = rank is not None or size is not None
+    if start_size and is_given:
+        raise ValueError("start_size is for processes that have no rank: give either it, or rank and world_size")
+    if way is Way.JOIN or (way is Way.EITHER and not is_given and not _env(launcher.rank)):
+        return -1, -1
+    rank = _given(rank, "rank", launcher.rank, 0, MAX_RANKS - 1)
+    size = _given(size, "world_size", launcher.size, 1, MAX_RANKS)
+    if rank >= size:
+        raise ValueError(f"rank {rank} is out of range: a world size of {size} has ranks 0 to {size - 1}")
+    return (rank, size) if size >= (start_size or 1) else (-1, -1)  # as for the workers of one task of Slurm's
 
 
 def find_job(
@@ -165,7 +185,9 @@ def find_job(
     credentials: Credentials,
     reach: Reach = ANYWHERE,
     *,
-    joining: bool = False,
+    way: Way = Way.FOUND,
+    job: str | None = None,
+    start_size: int | None = None,
 ) -> JobAddress:
     """Read `init`'s arguments, and the environment for those left out."""
     if not isinstance(init_method, str):
@@ -173,18 +195,26 @@ def find_job(
     scheme, separator, rest = init_method.strip().partition("://")
     if not separator or not (scheme.lower() == "tcp" or (scheme.lower() == "env" and not rest)):
         raise ValueError(f'init_method must be "env://" or "tcp://host:port", got {init_method!r}')
-    launcher = _launcher()
-    address = _address_from_url(rest) if scheme.lower() == "tcp" else None
+    launcher = next(iter(_launchers()), _BY_HAND)
+    address = split_address(init_method, "init_method") if scheme.lower() == "tcp" else None
     launched = address is None or (rank is None and world_size is None)  # else the job need not be the launcher's
-    if joining:
-        rank = size = -1
-    else:
-        rank = _given(rank, "rank", launcher.rank, 0, MAX_RANKS - 1)
-        size = _given(world_size, "world_size", launcher.size, 1, MAX_RANKS)
-        if rank >= size:
-            raise ValueError(f"rank {rank} is out of range: a world size of {size} has ranks 0 to {size - 1}")
-    one_host = launched and _all_on_this_host(size) and not _wants_visitors() and not reach.advertise
+    way = Way.JOIN if way is Way.EITHER and switch("AIOCOLL_JOIN") else way
+    rank, size = _place(rank, world_size, launcher, way, start_size)
+    way = Way.JOIN if rank < 0 and not start_size else way
     host, port = address or _address_from_environment(launcher)
+    found = JobAddress(host, port, rank, size, credentials, reach, way, start_size=start_size)
+    name = given_job_name(job)
+    if launch := launch_at(port):
+        store = launch.store_host, launch.store_port
+        return dataclasses.replace(found, host=store[0], port=store[1], name=name or launch.job, tag=launch.tag)
+    if name is None and (rank >= 0 or address is None):
+        name = _launchers_name(size)
     behind_agent = _env("TORCHELASTIC_USE_AGENT_STORE") == "True" and str(port) == _env("MASTER_PORT")
     first_on_node = _env("SLURM_LOCALID") == "0" and _env("SLURM_PROCID") == str(rank)
-    return JobAddress(host, port, rank, size, credentials, reach, behind_agent, first_on_node, one_host)
+    return dataclasses.replace(
+        found,
+        name=name or ("" if rank >= 0 else None),
+        noticeboard=Noticeboard.of_torchrun(host, port) if behind_agent else None,
+        may_host=rank == 0 or first_on_node or (rank < 0 and way is Way.EITHER),
+        one_host=launched and _all_on_this_host(size) and not _wants_visitors() and not reach.advertise,
+    )

@@ -1,69 +1,65 @@
-"""Brings a job's ranks together at the store, where each tells the others how to reach it."""
+"""The one way into a job: a process applies at the store, and then founds the job with others or is admitted to it."""
 
 import asyncio
 import contextlib
-import dataclasses
-from collections.abc import Callable, Iterator
+import hashlib
+import sys
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
 from .._base import log
-from .._base.values import finite, name_ranks, printable
+from .._base.machine import process_id
+from .._base.values import finite, printable
 from .._diagnostics.diagnosis import raised
 from .._net.addresses import LOOPBACK, is_loopback, show
 from .._net.messages import typed
 from .._net.reach import chosen_interface
 from .._net.sockets import pauses
-from .._store.client import StoreClient
-from .._store.protocol import MEETING
+from .._store.lease import SHORTEST_TERM
+from .._store.standings import Application, Founded, GivenUp, Obstacle, Refused, Slot, Way
 from ..errors import AbortedError, InitTimeoutError, StoreError
-from .job_store import JobStore, StoreFinder
+from .job_store import JobStore
 from .launchers import JobAddress
-from .peer import Peer, read_roster
+from .obstacles import describe
+from .peer import Peer
+from .store_finder import StoreFinder
 
 Listen: TypeAlias = Callable[[str | None], Peer]
+BeAdmitted: TypeAlias = Callable[[JobStore, Peer], Coroutine[Any, Any, None]]
 
 REPORT_AFTER = 10.0  # seconds until a waiting rank first says so; the interval then doubles, up to two minutes
 FAILURE_STAY = 2.0  # for which a rank that cannot listen waits to tell the others so
-RIVAL_GRACE = 1.0  # for the last job's holder of our rank to leave
 
 
-class _Arrival(NamedTuple):
-    peer: Peer | str  # or why the rank could not listen
-    store_host: str  # the address by which it reached the store
+class Founding(NamedTuple):
+    peers: list[Peer]  # by rank
+    rank: int
 
 
-async def meet(job: JobAddress, timeout: float, listen: Listen) -> tuple[JobStore, list[Peer]]:
-    """Wait for all ranks, and return them in rank order. Cancelling withdraws and leaves nothing open.
+async def meet(
+    job: JobAddress, timeout: float, listen: Listen, be_admitted: BeAdmitted | None = None
+) -> tuple[JobStore, Founding | None]:
+    """Wait until the store has this process found the job, or until `be_admitted` ends, which gives None.
 
-    `listen(bind_host)` opens this rank's listener, on all interfaces for None. It is called again on a retry.
+    `listen(bind_host)` opens this rank's listener, on all interfaces for None. Both are called again if the store is
+    lost meanwhile. Cancelling withdraws and leaves nothing open.
     """
     search = _Search(job, timeout)
-    while True:
-        job_store = await search.reach()
-        try:
-            peers = await _exchange(job_store, search, listen)
-            if peers is not None:
-                with contextlib.suppress(StoreError):  # the job has formed, and can outlive its store
-                    await job_store.enlist(peers[job.rank])
-                return job_store, peers
-        except BaseException:
-            await job_store.close()
-            raise
-        await job_store.close()
-
-
-async def visit(job: JobAddress, timeout: float, listen: Listen) -> tuple[JobStore, Peer]:
-    """Reach a running job's store as a newcomer, and return this process as a peer. Cancelling leaves nothing open."""
-    job_store = await _Search(dataclasses.replace(job, rank=-1), timeout).reach()
     try:
-        bind_host = _bind_host(job_store, job)
-        address = job.reach.advertise or bind_host or job_store.client.connection.hello.reached_at or LOOPBACK
-        return job_store, listen(bind_host).replace(address=address, newcomer=True)
-    except BaseException:
-        await job_store.close()
-        raise
+        while True:
+            job_store = await search.reach()
+            try:
+                with contextlib.suppress(_StoreLostError):
+                    return job_store, await _apply(job_store, search, listen, be_admitted)
+            except BaseException:
+                await job_store.close()
+                raise
+            await job_store.close()
+    finally:
+        if job.noticeboard is not None:
+            job.noticeboard.close()
 
 
 def report_intervals() -> Iterator[float]:
@@ -73,12 +69,15 @@ def report_intervals() -> Iterator[float]:
         interval = min(2 * interval, 120.0)
 
 
+class _StoreLostError(Exception):
+    """It went away, as the last job's does when that closes."""
+
+
 class _Search:
     """Retries until a store answers, under one deadline however often it is lost again."""
 
     def __init__(self, job: JobAddress, timeout: float) -> None:
         self.job, self.timeout = job, timeout
-        self.who = f"rank {job.rank}" if job.rank >= 0 else "a newcomer"
         self._finder = StoreFinder(job)
         self._loop = asyncio.get_running_loop()
         self._deadline = self._loop.time() + timeout
@@ -87,14 +86,13 @@ class _Search:
         return max(0.0, self._deadline - self._loop.time())
 
     async def reach(self) -> JobStore:
-        where, problem = show(self.job.host, self.job.port), "no answer"
+        job, problem = self.job, "no answer"
 
         async def report() -> None:
+            where = "" if job.noticeboard else f" at {show(job.host, job.port)}"
             for interval in report_intervals():
                 await asyncio.sleep(interval)
-                log.warning(
-                    "%s is waiting for rank 0 or a launcher to host the store at %s (%s)", self.who, where, problem
-                )
+                log.warning("%s is waiting for rank 0 or a launcher to host the store%s (%s)", job.who, where, problem)
 
         reporter = self._loop.create_task(report())
         try:
@@ -108,11 +106,15 @@ class _Search:
                         await asyncio.sleep(pause)
         finally:
             reporter.cancel()
-        raise InitTimeoutError(
-            f"{self.who}: no store answered at {where} within {self.timeout:g} s ({problem}). Check that rank 0, "
-            "which hosts it, has started, that this address leads to it, and that no firewall bars the port.",
-            [0],
-        )
+        raise await self._finder.failure(self.timeout, problem)
+
+    def timed_out(self, job_store: JobStore, obstacle: Obstacle | None) -> InitTimeoutError:
+        where = show(*job_store.address)
+        if obstacle is None:
+            return InitTimeoutError(f"{self.job.who}: the store at {where} did not answer in {self.timeout:g} s", [0])
+        cause, advice = describe(obstacle, self.job, where)
+        missing = () if obstacle.members else obstacle.missing
+        return InitTimeoutError(f"{self.job.who}: {cause} (timeout {self.timeout:g} s). {advice}", missing)
 
 
 def _bind_host(job_store: JobStore, job: JobAddress) -> str | None:
@@ -123,61 +125,78 @@ def _bind_host(job_store: JobStore, job: JobAddress) -> str | None:
     return None if is_loopback(connection.local_host) and connection.hello.exposed else connection.local_host
 
 
-async def _exchange(job_store: JobStore, search: _Search, listen: Listen) -> list[Peer] | None:
-    """All the peers; None if the store went away first, as the last job's does when it closes."""
-    client, job = job_store.client, search.job
+def _application(job: JobAddress, id: str, term: float, card: object) -> Application:
+    arguments = hashlib.blake2b(repr(sys.argv[1:]).encode(), digest_size=8).hexdigest()
+    return Application(
+        id=id,
+        process=process_id(),
+        term=max(term, SHORTEST_TERM),
+        card=card,
+        name=job.name,
+        way=job.way,
+        slot=Slot(job.rank, job.size, arguments) if job.rank >= 0 else None,
+        start_size=job.start_size,
+        tag=job.tag,
+    )
+
+
+async def _apply(
+    job_store: JobStore, search: _Search, listen: Listen, be_admitted: BeAdmitted | None
+) -> Founding | None:
+    job, connection = search.job, job_store.client.connection
     try:
         bind_host = _bind_host(job_store, job)
-        own = listen(bind_host).replace(id=job.rank, address=job.reach.advertise or bind_host or "")
+        own = listen(bind_host).replace(
+            address=job.reach.advertise or bind_host or "", store_host=connection.remote_host, tag=job.tag
+        )
     except Exception as error:
-        with contextlib.suppress(StoreError, TimeoutError):
-            async with asyncio.timeout(min(FAILURE_STAY, search.remaining())):
-                await client.gather(MEETING, job.rank, job.size, _Arrival(raised(error), ""), None)
+        if job.rank >= 0:
+            failure = _application(job, f"failed-{process_id()}-{job.rank}", FAILURE_STAY, raised(error))
+            job_store.apply(msgspec.structs.replace(failure, way=Way.FOUND))
+            await asyncio.wait([job_store.answer], timeout=min(FAILURE_STAY, search.remaining()))
         raise
-    arrival = msgspec.to_builtins(_Arrival(own, client.connection.remote_host))
-    gather = asyncio.create_task(client.gather(MEETING, job.rank, job.size, arrival, search.remaining()))
-    watch = asyncio.create_task(_watch(client, own))
+    job_store.apply(_application(job, own.local_name, own.peer_timeout, msgspec.to_builtins(own)))
+    stranded, reporter = asyncio.create_task(job_store.until_stranded()), asyncio.create_task(_report(job_store, job))
+    admission = [asyncio.create_task(be_admitted(job_store, own))] if be_admitted else []
     try:
-        await asyncio.wait([gather, watch], return_when=asyncio.FIRST_COMPLETED)
-        arrivals = typed((gather if gather.done() else watch).result(), list[_Arrival])
-    except InitTimeoutError as error:
-        raise InitTimeoutError(
-            f"{search.who}: {name_ranks(error.missing)} of {job.size} never came to the store at "
-            f"{show(*job_store.address)} (timeout {search.timeout:g} s). Check that every rank has started, and "
-            "uses this address.",
-            error.missing,
-        ) from None
-    except TimeoutError as error:
-        raise InitTimeoutError(f"{search.who}: {error}", [0]) from None
-    except StoreError:
-        if client.closed:
-            return None
-        raise
+        outcomes: list[asyncio.Future[Any]] = [job_store.answer, stranded, *admission]
+        await asyncio.wait(outcomes, timeout=finite(search.remaining()), return_when=asyncio.FIRST_COMPLETED)
+        obstacle = None if any(each.done() for each in outcomes) else await job_store.obstacle(give_up=True)
+        if admission and admission[0].done():
+            return admission[0].result()
+        if stranded.done() and not job_store.answer.done():
+            raise _StoreLostError
     finally:
-        gather.cancel()
-        watch.cancel()
-        await asyncio.gather(gather, watch, return_exceptions=True)
-    store_host = next((each.store_host for each in arrivals if not is_loopback(each.store_host)), LOOPBACK)
+        for task in (stranded, reporter, *admission):
+            task.cancel()
+        await asyncio.gather(stranded, reporter, *admission, return_exceptions=True)
+    match job_store.answer.result() if job_store.answer.done() else None:
+        case Founded() as founded:
+            return _found(job_store, founded, own)
+        case Refused(reason=reason):
+            raise StoreError(f"{job.who} is refused at {show(*job_store.address)}: {printable(reason)}.")
+        case GivenUp(obstacle=obstacle):
+            pass
+    raise search.timed_out(job_store, obstacle)
+
+
+def _found(job_store: JobStore, founded: Founded, own: Peer) -> Founding:
+    cards: list[Peer | str] = typed(founded.cards, list[Peer | str])
     peers = []
-    for rank, (peer, _) in enumerate(arrivals):
-        if isinstance(peer, str):
-            raise AbortedError(rank, printable(peer))
-        peers.append(peer.replace(address=peer.address or store_host))
-    return peers
+    for rank, card in enumerate(cards):
+        if isinstance(card, str):
+            raise AbortedError(rank, printable(card))
+        peers.append(card)
+    store_host = next((peer.store_host for peer in peers if not is_loopback(peer.store_host)), LOOPBACK)
+    peers = [peer.replace(id=rank, address=peer.address or store_host) for rank, peer in enumerate(peers)]
+    rank = founded.ids.index(own.local_name)
+    job_store.take_seat(founded.charter, peers[rank])
+    return Founding(peers, rank)
 
 
-async def _watch(client: StoreClient, own: Peer) -> Any:
-    """Runs while this rank waits for the others: raises if its rank is taken, and otherwise logs who is late."""
-    await asyncio.sleep(RIVAL_GRACE)
-    for other in await read_roster(client):
-        elsewhere = (other.host, other.pid, other.process) != (own.host, own.pid, own.process)
-        if other.id == own.id and not other.newcomer and elsewhere:
-            raise StoreError(
-                f"two processes claim rank {own.id}: pid {other.pid} on {printable(other.host)} holds it "
-                f"in a job that has already formed at {show(*client.connection.address)}. Give each process a rank of "
-                "its own, and each job an address of its own."
-            )
+async def _report(job_store: JobStore, job: JobAddress) -> None:
     for interval in report_intervals():
         await asyncio.sleep(interval)
-        if missing := await client.missing(MEETING):
-            log.warning("rank %d is waiting for %s to call init", own.id, name_ranks(missing))
+        if (obstacle := await job_store.obstacle(give_up=False)) and not (obstacle.members and obstacle.is_queued):
+            cause, advice = describe(obstacle, job, show(*job_store.address))
+            log.warning("%s is waiting, since so far %s. %s", job.who, cause, advice)

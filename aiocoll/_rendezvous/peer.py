@@ -1,16 +1,14 @@
 """What a process tells the others about itself."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
 
 from .._base.machine import Quota
 from .._base.values import name_ranks, printable
-from .._net.addresses import show
-from .._net.handshake import SAME_ENCRYPTION
-from .._store.client import StoreClient
+from .._net.addresses import is_loopback, show
 from ..errors import AuthError
 
 
@@ -27,14 +25,15 @@ class Peer(msgspec.Struct, frozen=True, kw_only=True):
     local_name: str  # of its unix socket, and no other peer's
     neighbourhood: str | None  # equal for peers that may be able to share memory
     peer_timeout: float
-    encrypts: bool = False
+    encrypt: bool | None = None
     voting: bool = True
     no_shared_memory: str | None = None  # why, if it has tried and failed
     # These are known only at the store.
     address: str = ""
+    store_host: str = ""  # the address by which it reached the store
+    tag: str = ""  # by which `aiocoll run` knows it
     id: int = -1  # as in `Member`
-    newcomer: bool = False
-    waiting: bool = False  # in the join queue
+    on_probation: bool = False  # it has no vote until a step with it is committed
 
     @property
     def where(self) -> str:
@@ -48,11 +47,26 @@ class Peer(msgspec.Struct, frozen=True, kw_only=True):
         return msgspec.structs.replace(self, **changes)
 
 
+def check_encryption(peers: Sequence[Peer], own: Peer | None = None) -> None:
+    """A rank passes on the data of others, so one that encrypts less would expose theirs."""
+    everyone = [*peers, own] if own else peers
+    settings = {peer.encrypt for peer in everyone}
+    if len(settings) < 2 or (True not in settings and all(is_loopback(peer.address) for peer in everyone)):
+        return
+    if own:
+        theirs = next(peer.encrypt for peer in peers if peer.encrypt != own.encrypt)
+        difference = f"the job has encrypt={theirs}, and this process encrypt={own.encrypt}"
+    else:
+        ranks = {each: [rank for rank, peer in enumerate(peers) if peer.encrypt == each] for each in settings}
+        difference = "ranks differ about encryption: " + ", and ".join(
+            f"encrypt={each} on {name_ranks(ranks[each])}" for each in sorted(settings, key=str)
+        )
+    raise AuthError(f"{difference}. Give every process the same encrypt= or AIOCOLL_ENCRYPT.")
+
+
 def check_compatible(peers: Sequence[Peer]) -> None:
     """Every rank comes to the same verdict, before any of them dials."""
-    plain = [rank for rank, peer in enumerate(peers) if not peer.encrypts]
-    if 0 < len(plain) < len(peers):
-        raise AuthError(f"some ranks encrypt, but not {name_ranks(plain)}. {SAME_ENCRYPTION}")
+    check_encryption(peers)
     holders: dict[str, int] = {}
     for rank, peer in enumerate(peers):
         if (first := holders.setdefault(peer.where, rank)) != rank:
@@ -62,17 +76,11 @@ def check_compatible(peers: Sequence[Peer]) -> None:
             )
 
 
-def check_encryption(roster: Sequence[Peer], encrypts: bool) -> None:
-    """For one who comes to a running job. A launcher's store serves both kinds, so reaching it has proved nothing."""
-    if any(peer.encrypts != encrypts and not peer.waiting for peer in roster):
-        how = "does not encrypt, and this process does" if encrypts else "encrypts, and this process does not"
-        raise AuthError(f"the job {how}. {SAME_ENCRYPTION}")
-
-
-async def read_roster(client: StoreClient, waiting_only: bool = False) -> list[Peer]:
-    """The peers that are connected to the store, oldest first."""
+def read_peers(cards: Iterable[Any]) -> list[Peer]:
     peers = []
-    for entry in await client.roster(waiting_only):
-        with contextlib.suppress(msgspec.ValidationError):  # any client can enlist, and must not spoil it for the rest
-            peers.append(msgspec.convert(entry, Peer))
+    for card in cards:
+        with contextlib.suppress(
+            msgspec.ValidationError
+        ):  # any client can post one, and must not spoil it for the rest
+            peers.append(msgspec.convert(card, Peer))
     return peers

@@ -14,11 +14,11 @@ from .._membership import events
 from .._membership.events import Action
 from .._membership.messages import Refusal, Shortfall
 from .._rendezvous.meeting import report_intervals
-from ..errors import AbortedError, GroupError, InitTimeoutError, OpTimeoutError, PeerLostError
+from ..errors import AbortedError, Error, GroupError, InitTimeoutError, OpTimeoutError, PeerLostError
 from .driver import Vote
 from .joining import forming_patience
 from .local_group import LocalGroup
-from .runtime import Runtime
+from .runtime import SUPERSEDED, Runtime
 from .successor import SuccessorBuilder
 
 _COUNTING = 0.5  # past the deadline, once all have voted: only a rank that freezes just then needs more
@@ -110,18 +110,21 @@ class Changes:
             raise group.faults.error()
         return None
 
-    async def recover(self, min_size: int | None, timeout: float, invite: bool) -> LocalGroup:
-        group, acceptor = self._group, self._machine.acceptor
+    async def recover(self, min_size: int, quorum: int, timeout: float, invite: bool) -> LocalGroup:
+        group, acceptor, job_store = self._group, self._machine.acceptor, self._runtime.job_store
+        if job_store.is_superseded:
+            raise Error(f"rank {group.rank}: {SUPERSEDED}")
         if group.successor:
             return group.successor
         if group.closing:
             raise RuntimeError("the group is closed, or has been replaced")
         group.faults.abort("it called recover()")  # so that ranks which wait in a collective come too
         self._refusal = None
-        self._driver.feed_and_notify(events.Recovering(min_size or 0, invite))
+        job_store.keep_address()
+        self._driver.feed_and_notify(events.Recovering(min_size, invite, quorum))
 
         def over() -> object:
-            return group.lineage.latest is not group or (self._refusal and acceptor.wish is None)
+            return group.lineage.latest is not group or (self._refusal and not acceptor.wish) or job_store.is_superseded
 
         reporter = group.control.spawn(self._report())
         try:
@@ -130,6 +133,8 @@ class Changes:
                     await self._last_attempt(over)
         finally:
             reporter.cancel()
+        if job_store.is_superseded:
+            raise Error(f"rank {group.rank}: {SUPERSEDED}")
         if group.lineage.latest is not group:
             return group.lineage.latest
         if self._refusal:
@@ -153,13 +158,14 @@ class Changes:
         group, electorate = self._group, self._machine.verdicts.electorate
         if refusal.lost:
             left, kind = electorate.without(refusal.lost), "voting ranks" if electorate.nonvoters else "ranks"
+            unaccounted = [rank for rank in refusal.lost if rank not in self._machine.verdicts.witnessed]
             why = (
-                f"{left} of {electorate.size} {kind} are too few to go on, since the others may be running elsewhere. "
-                f"If they cannot be, call recover(min_size={left})."
+                f"{left} of {electorate.size} {kind} are too few to go on, since {name_ranks(unaccounted)} may be "
+                f"running elsewhere. If that cannot be, call recover(quorum={left})."
             )
             return PeerLostError(
                 f'rank {group.rank}: group "{group.view.name}" lost {name_ranks(refusal.lost)}; '
-                + (why if left else "only ranks with voting=False are left, which cannot go on alone."),
+                + (why if left else "only ranks with no vote are left, which cannot go on alone."),
                 refusal.lost,
             )
         if refusal.failure:

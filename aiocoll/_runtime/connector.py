@@ -18,6 +18,7 @@ from .._net.addresses import host_of, resolve
 from .._net.credentials import Credentials
 from .._net.reach import ADVICE
 from .._net.sockets import TurnedAwayError, is_shortage, knock, latency, recv_exactly
+from .._net.stream import Stream
 from .._rendezvous.peer import Peer
 from ..errors import PeerLostError
 from .endpoint import KEPT, KEY_SIZE, ChannelRequest, Endpoint, request
@@ -104,7 +105,8 @@ class Connector(contextlib.ExitStack):
             return loss
         if engine:
             self.latencies[peer] = latency(sock)
-        self.channels[peer] = NewChannel(sock, key, engine, dials, self._credentials.engines_key)
+        tls = self._credentials.tls_key if isinstance(sock, Stream) and sock.tls else None
+        self.channels[peer] = NewChannel(sock, key, engine, dials, tls)
         return None
 
     async def _dial(self, peer: int) -> tuple[socket.socket, bytes]:

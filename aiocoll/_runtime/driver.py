@@ -11,6 +11,7 @@ import msgspec
 from .. import _engine
 from .._engine import Contact, EventKind, Presence
 from .._membership import events
+from .._membership.electorate import Electorate
 from .._membership.events import Action, Event, Loss
 from .._membership.machine import Membership
 from .._membership.messages import Message
@@ -42,13 +43,18 @@ class Driver:
     """Safe from any thread, so that an agreement in a whole group needs no other than its caller's."""
 
     def __init__(
-        self, core: _engine.Group, control: Control, heartbeat: float, peer_timeout: float, nonvoters: list[int]
+        self,
+        core: _engine.Group,
+        control: Control,
+        heartbeat: float,
+        peer_timeout: float,
+        electorate: Electorate,
+        has_arbiter: bool,
     ) -> None:
         self._core, self._control, self._heartbeat = core, control, heartbeat
         self._loop = asyncio.get_running_loop()
         quiet_ticks = min(_MOST_TICKS, _engine.QUIET_SHARE * peer_timeout / heartbeat)
-        self.machine = Membership(control.rank, control.size, quiet_ticks, nonvoters)
-        self.resigning = False
+        self.machine = Membership(control.rank, control.size, quiet_ticks, electorate, has_arbiter)
         self._lock = threading.RLock()
         self._votes: dict[int, Vote] = {}  # those without an answer, in order
         self._build: Callable[[Action], None] = lambda _: None
@@ -112,7 +118,7 @@ class Driver:
                         self.feed(events.Withdrew(vote.number))
                 self.feed(events.Broke())
 
-    def vote(self, ok: bool, min_size: int | None) -> Vote | None:
+    def vote(self, ok: bool, quorum: int | None) -> Vote | None:
         """Before the engine's call starts. None once this rank has called `recover`, and so votes no."""
         self._core.working()  # refuses a forked child, whose copy of the lock may be held for ever
         with self._lock:
@@ -120,13 +126,8 @@ class Driver:
                 return None
             number = self.machine.voter.called + 1
             vote = self._votes[number] = Vote(number, ok)
-            self.feed(events.Voted(ok, min_size))
+            self.feed(events.Voted(ok, quorum))
             return vote
-
-    def resign(self) -> None:
-        self._core.working()  # as in `vote`
-        self.resigning = True
-        self.feed(events.Resigning())
 
     def finish(self, vote: Vote) -> bool:
         """The answer, once the engine's call has succeeded."""

@@ -11,8 +11,9 @@ from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from .. import _engine
-from .._base.machine import cpu_quota, machine_id, process_id
+from .._base.machine import cpu_quota, machine_id, network_id, process_id
 from .._net.acceptor import HANDSHAKE_TIMEOUT, Acceptor
+from .._net.addresses import is_loopback
 from .._net.credentials import Credentials
 from .._net.handshake import dial
 from .._net.messages import recv_message, send_message
@@ -73,8 +74,9 @@ class Endpoint:
         self.bind_host, self._name = bind_host, f"aiocoll-{secrets.token_hex(12)}"
         with reach.listen(bind_host) as tcp:
             port = tcp.getsockname()[1]
+            key = self._credentials.listeners_key(bool(reach.advertise) or not is_loopback(bind_host or ""))
             self._acceptors.append(
-                Acceptor(tcp, self._credentials, SERVICE, self._serve, self._fail_awaited, self._engine)
+                Acceptor(tcp, self._credentials, SERVICE, self._serve, self._fail_awaited, self._engine, key)
             )
         neighbourhood = no_shared_memory = None
         if self._shared_memory:
@@ -88,7 +90,7 @@ class Endpoint:
                 Acceptor(listen_local(self._name), self._credentials, SERVICE, self._serve, self._fail_awaited)
             )
             # Only a hint of who can share memory: reaching the abstract name is the proof.
-            neighbourhood = f"{machine_id()}/{os.stat('/proc/thread-self/ns/net').st_ino}/{os.geteuid()}"
+            neighbourhood = f"{network_id()}/{os.geteuid()}"
         return Peer(
             host=socket.gethostname(),
             pid=os.getpid(),
@@ -100,7 +102,7 @@ class Endpoint:
             cores=f"{sum(1 << core for core in os.sched_getaffinity(0)):x}",
             quota=cpu_quota(),
             peer_timeout=peer_timeout,
-            encrypts=self._credentials.encrypt,
+            encrypt=self._credentials.encrypt,
             no_shared_memory=no_shared_memory,
         )
 

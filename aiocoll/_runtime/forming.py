@@ -12,6 +12,8 @@ from .connector import Connector
 from .local_group import LocalGroup, View
 from .runtime import Runtime
 
+LAST_WORD = 0.5  # for the news that explains a loss: the store's answer, or what the parent group saw
+
 # Awaits a phase of forming, and may cut it short. It is told whether every rank has already opened the group.
 Watch: TypeAlias = Callable[[Awaitable[Any], bool], Awaitable[Any]]
 

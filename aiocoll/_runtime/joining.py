@@ -18,16 +18,15 @@ from .._net.addresses import show
 from .._net.messages import recv_message, send_message
 from .._net.reach import ADVICE
 from .._net.sockets import is_shortage, knock, ready
-from .._rendezvous.job_store import ANSWER_PATIENCE
-from .._rendezvous.launchers import JobAddress
-from .._rendezvous.peer import Peer, check_encryption, read_roster
-from ..errors import AuthError, InitTimeoutError, StoreError
+from .._rendezvous.job_store import ANSWER_PATIENCE, JobStore
+from .._rendezvous.peer import Peer, check_encryption, read_peers
+from .._store.standings import Charter
+from ..errors import AuthError, StoreError
 from .endpoint import MAX_MESSAGE, request
 from .forming import form, is_own_failure
 from .local_group import LocalGroup, View
 from .runtime import Runtime
 
-_STORE_CHECK = 0.1
 _KEPT = "kept"
 
 
@@ -45,6 +44,7 @@ class Invitation(NamedTuple):
     view: View
     rank: int  # the newcomer's
     members: int  # how many of the view's ranks are not newcomers
+    charter: Charter
 
 
 class Invitations(contextlib.ExitStack):
@@ -59,13 +59,13 @@ class Invitations(contextlib.ExitStack):
         """The newcomers who answer and reach every member's host, as they will be in the group."""
         hosts = {peer.address: peer.port for peer in members}
         await asyncio.gather(*(self._invite(peer, hosts) for peer in waiting[: MAX_RANKS - len(members)]))
-        return [peer.replace(waiting=False, id=first_id + i) for i, (peer, _) in enumerate(self._accepted)]
+        return [peer.replace(id=first_id + i) for i, (peer, _) in enumerate(self._accepted)]
 
     async def send(self, view: View) -> None:
         members = len(view.peers) - len(self._accepted)
         for rank, (_, sock) in enumerate(self._accepted, members):
             with contextlib.suppress(OSError):  # forming then fails, and is tried again without it
-                await send_message(sock, Invitation(view, rank, members))
+                await send_message(sock, Invitation(view, rank, members, self._runtime.job_store.seat.charter))
 
     async def _invite(self, peer: Peer, hosts: dict[str, int]) -> None:
         address, problem = (peer.address, peer.port), None
@@ -103,60 +103,65 @@ def welcome(group: LocalGroup, members: int) -> None:
     group.control.tell(_KEPT, None, range(members, group.size))
 
 
-async def join(runtime: Runtime, job: JobAddress) -> LocalGroup:
-    """Wait in the join queue until a group with this process in it has formed."""
-    admitted: asyncio.Future[LocalGroup] = asyncio.get_running_loop().create_future()
-    busy, timeout = asyncio.Lock(), runtime.options.timeout
+class Newcomer:
+    """Answers invitations, one at a time, until a group with this process in it is kept."""
 
-    obstacle = "Its ranks must call admit() or recover()."
+    group: LocalGroup
 
-    async def enlist(peer: Peer) -> None:
-        with contextlib.suppress(StoreError):
-            await runtime.job_store.enlist(peer)
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._calls: asyncio.Queue[tuple[socket.socket, asyncio.Event]] | None = None
+        self._is_busy = False
+        runtime.endpoint.offer("invite", self._on_call)
 
-    async def on_invite(sock: socket.socket) -> None:
-        nonlocal obstacle
+    async def be_admitted(self, job_store: JobStore, own: Peer) -> None:
+        self._runtime.use_store(job_store)
+        self._calls = asyncio.Queue()
+        calls = self._calls
+        try:
+            with contextlib.suppress(StoreError):
+                check_encryption(read_peers(await job_store.client.members()), own)
+            while True:
+                sock, over = await calls.get()
+                try:
+                    return await self._answer(job_store, own, sock)
+                except Exception as error:
+                    if is_own_failure(error):  # it would fail at every admit()
+                        raise
+                    log.info("an attempt to join failed: %s", error)
+                finally:
+                    self._is_busy = False
+                    over.set()
+                job_store.apply(job_store.application)
+        finally:
+            self._calls = None
+            while not calls.empty():
+                calls.get_nowait()[1].set()
+
+    async def _on_call(self, sock: socket.socket) -> None:
         async with asyncio.timeout(ANSWER_PATIENCE):
             hosts = await recv_message(sock, MAX_MESSAGE, dict[str, int])
         if unreachable := await _first_unreachable(hosts):
-            obstacle = f"It was invited, but cannot reach the member at {printable(unreachable)}. {ADVICE}"
-            log.warning("this newcomer cannot join yet. %s", obstacle)
-        if unreachable or busy.locked() or admitted.done():
+            log.warning(
+                "this newcomer was invited, but cannot reach the member at %s. %s", printable(unreachable), ADVICE
+            )
+        if unreachable or self._is_busy or self._calls is None:
             return await send_message(sock, _Reply(None, unreachable))
-        async with busy:
-            try:
-                await send_message(sock, _Reply(peer.local_name))
-                async with asyncio.timeout(finite(3 * forming_patience(runtime))):
-                    view, rank, members = await recv_message(sock, MAX_MESSAGE, Invitation)
-                    await enlist(view.peers[rank])
-                    admitted.set_result(await _take_part(runtime, view, rank, members, sock))
-                return
-            except Exception as error:
-                if is_own_failure(error):  # it would fail at every admit()
-                    return admitted.set_exception(error)
-                log.info("an attempt to join failed: %s", error)
-        await enlist(peer.replace(waiting=True))
+        self._is_busy = True
+        self._calls.put_nowait((sock, over := asyncio.Event()))
+        await over.wait()
 
-    runtime.endpoint.offer("invite", on_invite)
-    peer = await runtime.visit(job)
-    try:
-        async with asyncio.timeout(finite(timeout)):
-            with contextlib.suppress(StoreError):
-                check_encryption(await read_roster(runtime.job_store.client), peer.encrypts)
-            await enlist(peer.replace(waiting=True))
-            while not admitted.done():
-                if runtime.job_store.client.closed and not busy.locked():  # a survivor may host the next
-                    await runtime.job_store.close()
-                    peer = await runtime.visit(job)
-                    await enlist(peer.replace(waiting=True))
-                await asyncio.wait([admitted], timeout=_STORE_CHECK)
-    except TimeoutError:
-        raise InitTimeoutError(
-            f"nobody admitted this newcomer to the job at {show(job.host, job.port)} within {timeout:g} s. {obstacle}"
-        ) from None
-    group = admitted.result()
-    runtime.entered()
-    return group
+    async def _answer(self, job_store: JobStore, own: Peer, sock: socket.socket) -> None:
+        await send_message(sock, _Reply(own.local_name))
+        async with asyncio.timeout(finite(3 * forming_patience(self._runtime))):
+            view, rank, members, charter = await recv_message(sock, MAX_MESSAGE, Invitation)
+            check_encryption(view.peers[:members], view.peers[rank])
+            # Should the members all die now, the store must know that the job lives on here.
+            job_store.take_seat(charter, view.peers[rank], view.epoch - 1, tag="")
+            job_store.keep_address()
+            await job_store.confirm()
+            self.group = await _take_part(self._runtime, view, rank, members, sock)
+        job_store.take_seat(charter, view.peers[rank], view.epoch)
 
 
 async def _take_part(runtime: Runtime, view: View, rank: int, members: int, caller: socket.socket) -> LocalGroup:

@@ -13,6 +13,7 @@ from .._base.threads import in_daemon_thread
 from .._diagnostics.diagnosis import Member, Reporter
 from .._diagnostics.faults import Faults
 from .._engine import EventKind
+from .._membership.electorate import Electorate
 from .._net.messages import unpack
 from .._rendezvous.peer import Peer
 from .control import Control
@@ -30,6 +31,7 @@ class View(NamedTuple):
     name: str
     peers: list[Peer]  # by rank
     next_id: int = 0  # for the job's next newcomer
+    epoch: int = 0  # how many groups it has replaced
 
     @property
     def peer_timeout(self) -> float:
@@ -41,7 +43,6 @@ class Greeting(NamedTuple):
     """What each rank tells the others as it opens the group."""
 
     first_neighbour: int
-    hosted_store: str | None
     latency: float  # to its farthest peer
 
 
@@ -55,6 +56,7 @@ class LocalGroup:
         latencies: dict[int, float],
         heartbeat: float,
         open_core: Callable[["LocalGroup"], _engine.Group],
+        has_arbiter: bool,
     ) -> None:
         self.view, self.rank, self.size = view, rank, len(view.peers)
         self.heartbeat = heartbeat
@@ -63,6 +65,7 @@ class LocalGroup:
         self.members = tuple(Member(peer.id, peer.host, peer.pid) for peer in view.peers)
         self.greetings: list[Greeting] = []
         self.closing = self._formed = self._sealed = False
+        self.leaving = False  # an elastic job, whose other tasks then get a `GroupError`
         self.waits: list[tuple[str, float]] = []  # in `agree` or `recover`, since when
         self._loop = asyncio.get_running_loop()
         self._executor: Executor | None = None
@@ -73,7 +76,11 @@ class LocalGroup:
         self.faults = Faults(self.core, Reporter(rank, view.name, self.members))
         self.control = Control(self.core, self.faults, rank, self.size)
         nonvoters = [rank for rank, peer in enumerate(view.peers) if not peer.voting]
-        self.membership = Driver(self.core, self.control, heartbeat, view.peer_timeout, nonvoters)
+        electorate = Electorate(
+            self.size, nonvoters, [rank for rank, peer in enumerate(view.peers) if peer.on_probation]
+        )
+        has_arbiter &= self.is_world  # the store knows nothing of the job's other groups
+        self.membership = Driver(self.core, self.control, heartbeat, view.peer_timeout, electorate, has_arbiter)
 
     @property
     def is_world(self) -> bool:
@@ -165,6 +172,9 @@ class LocalGroup:
         if self.closing:  # the user closed this one meanwhile, and with it all that are made from it
             successor.begin_close(0)
         self.begin_close(CLOSE_PATIENCE)
+
+    def note_leaving(self) -> None:
+        self.leaving = True
 
     def begin_close(self, patience: float) -> None:
         self.closing = True

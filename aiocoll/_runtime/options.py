@@ -4,7 +4,7 @@ import os
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from .._backends.registry import find_backend
-from .._base.values import Duration, choice, integer, seconds
+from .._base.values import MAX_RANKS, Duration, choice, integer, seconds
 from ..backend import Backend
 
 Transport: TypeAlias = Literal["auto", "tcp"]
@@ -20,16 +20,24 @@ class Options(NamedTuple):
     backend: Backend | None
     device: int | None
     voting: bool
+    quorum: int  # 0 for more than half
+    elastic: bool
+
+
+def read_quorum(quorum: int | None) -> int:
+    return 0 if quorum is None else integer(quorum, "quorum", 1, MAX_RANKS)
 
 
 def read_options(
     timeout: Duration,
     op_timeout: Duration,
     peer_timeout: Duration,
-    transport: str,
-    backend: Any,
-    device: int | None,
-    voting: bool,
+    transport: str = "auto",
+    backend: Any = None,
+    device: int | None = None,
+    voting: bool = True,
+    quorum: int | None = None,
+    elastic: bool = False,
 ) -> Options:
     transport = choice(transport, "transport", TRANSPORTS)
     if transport == "auto":
@@ -48,4 +56,6 @@ def read_options(
         backend=find_backend(backend),
         device=None if device is None else integer(device, "device", 0, 2**31 - 1),
         voting=bool(voting),
+        quorum=read_quorum(quorum),
+        elastic=elastic,
     )

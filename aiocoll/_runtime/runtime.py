@@ -37,6 +37,10 @@ from .tracing import trace_directory, write_trace
 
 BEATS_PER_TIMEOUT = 10
 MOST_BEATS_A_SECOND = 64  # to all peers together, unless peer_timeout needs more
+SUPERSEDED = (
+    "the job was out of touch with its store for so long that another of the same name has started there, and goes on "
+    "in its place"
+)
 
 _open_runtimes: set["Runtime"] = set()  # only so that exit can close them
 
@@ -64,23 +68,26 @@ class Runtime:
         self.thread.loop.call_soon_threadsafe(self.thread.loop.add_reader, self._events.fileno(), self._dispatch)
         _open_runtimes.add(self)
 
-    async def meet(self, job: JobAddress) -> list[Peer]:
-        """Wait at the job's store for all its ranks."""
-        self.job_store, peers = await meeting.meet(job, self.options.timeout, self._listen_for(job))
-        self.join_queue = JoinQueue(self.job_store)
-        return peers
-
-    async def visit(self, job: JobAddress) -> Peer:
-        """Reach a running job's store as a newcomer."""
-        self.job_store, own = await meeting.visit(job, self.options.timeout, self._listen_for(job))
-        self.join_queue = JoinQueue(self.job_store)
-        return own
-
-    def _listen_for(self, job: JobAddress) -> meeting.Listen:
+    async def meet(self, job: JobAddress, be_admitted: meeting.BeAdmitted | None) -> meeting.Founding | None:
+        """Wait at the job's store until this process founds the job, or has been admitted."""
         options = self.options
-        return lambda bind_host: self.endpoint.open(job.reach, bind_host, options.peer_timeout).replace(
-            voting=options.voting
-        )
+
+        def listen(bind_host: str | None) -> Peer:
+            own = self.endpoint.open(job.reach, bind_host, options.peer_timeout)
+            return own.replace(voting=options.voting, on_probation=options.elastic)
+
+        job_store, founding = await meeting.meet(job, options.timeout, listen, be_admitted)
+        self.use_store(job_store)
+        return founding
+
+    def use_store(self, job_store: JobStore) -> None:
+        self.job_store, self.join_queue = job_store, JoinQueue(job_store)
+        job_store.when_superseded(self._end_superseded)
+
+    def _end_superseded(self) -> None:
+        for group in self.groups:
+            group.faults.abort(SUPERSEDED)
+            group.control.notify()
 
     def entered(self) -> None:
         """It has its first group, and from now on ends with its last."""
@@ -106,13 +113,13 @@ class Runtime:
         self._warn_of_tcp(view.peers, rank)
         known = parent.latencies if parent else {}
         latencies = {new: known[old] for new, old in enumerate(ranks) if old in known} | connector.latencies
-        size, store = len(view.peers), self.job_store
+        size = len(view.peers)
         channels = [connector.channels.get(peer, ranks[peer] if peer < len(ranks) else -1) for peer in range(size)]
         far = {peer: tcp_settings(latency, len(latencies)) for peer, latency in latencies.items()}
         neighbours = [peer for peer in range(size) if peer != rank and peer not in latencies]
         links = [_engine.shm_links(rank, neighbours), _engine.tcp_links(far)]
         farthest = max(latencies.values(), default=0.0)
-        greeting = pack(Greeting(min([rank, *neighbours]), store.store_id if store.hosting else None, farthest))
+        greeting = pack(Greeting(min([rank, *neighbours]), farthest))
         heartbeat = max(1.0, size / MOST_BEATS_A_SECOND, parent.heartbeat if parent else 0)
         heartbeat = min(heartbeat, view.peer_timeout / BEATS_PER_TIMEOUT)
         timing = view.peer_timeout, heartbeat, _spin_time(view.peers[rank], view.peers), farthest
@@ -123,7 +130,7 @@ class Runtime:
                 self._events, group, digest(view.id), rank, source, list(channels), links, greeting, *timing
             )
 
-        self.groups.add(group := LocalGroup(view, rank, latencies, heartbeat, open_core))
+        self.groups.add(group := LocalGroup(view, rank, latencies, heartbeat, open_core, self.job_store.is_arbiter))
         return group
 
     def _warn_of_tcp(self, peers: Sequence[Peer], rank: int) -> None:

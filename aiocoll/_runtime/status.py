@@ -2,21 +2,20 @@
 
 import asyncio
 import contextlib
+import itertools
+import math
 import socket
 import time
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .._diagnostics.diagnosis import Member, Status
-from .._engine import HAS_TLS
 from .._net.addresses import is_loopback, show
 from .._net.credentials import Credentials
 from .._net.messages import recv_message, send_message, typed
-from .._rendezvous.peer import Peer, check_encryption, read_roster
-from .._store.client import Connection, StoreClient
-from .._store.protocol import SIGNPOST
-from .._store.store import Store
+from .._rendezvous.peer import Peer, read_peers
+from .._store.client import Connection
 from ..errors import AuthError, StoreError
 from .endpoint import MAX_MESSAGE, request
 from .local_group import LocalGroup
@@ -76,50 +75,50 @@ class GroupReport:
     answered: set[int] = field(default_factory=set)
 
 
-async def _read_store(host: str, port: int, credentials: Credentials) -> tuple[list[Peer], Any]:
-    """Its roster, and its signpost if it has one."""
-    with contextlib.closing(connection := await Connection.open(host, port, credentials)):
-        peers, signpost = await read_roster(client := StoreClient(connection)), None
-        with contextlib.suppress(TimeoutError):
-            signpost = await Store(client).get(SIGNPOST, timeout=0)
-    if not is_loopback(there := connection.remote_host):  # so their loopback is not ours
-        peers = [peer.replace(address=there) if is_loopback(peer.address) else peer for peer in peers]
-    return peers, signpost
+@dataclass
+class JobReport:
+    name: str
+    groups: list[GroupReport]
+    strays: list[Peer]  # members that are in no group, or did not answer
+    waiting: list[Peer]  # to be admitted, or to found the job
 
 
-async def _peers_at(host: str, port: int, credentials: Credentials, timeout: float) -> list[Peer]:
+async def inquire(host: str, port: int, credentials: Credentials, timeout: float) -> list[JobReport]:
+    """The jobs at this store."""
     try:
         async with asyncio.timeout(timeout):
-            peers, signpost = await _read_store(host, port, credentials)
-            if signpost:
-                host, port = typed(signpost, tuple[str, int])
-                with contextlib.suppress(ConnectionError):  # that job has ended
-                    peers += (await _read_store(host, port, credentials))[0]
+            with contextlib.closing(connection := await Connection.open(host, port, credentials)):
+                jobs = typed(await connection.request(["jobs"], b"", math.inf), list[tuple[str, list[Any], list[Any]]])
     except OSError as error:
         why = str(error) or f"nothing came in {timeout:g} s; the process that hosts it may be frozen or hold the GIL"
         raise StoreError(f"no store answers at {show(host, port)}: {why}") from None
-    return peers
+
+    def seen_from_here(peer: Peer) -> Peer:
+        """The loopback of another machine is not ours."""
+        there = connection.remote_host
+        is_there = not peer.address or (is_loopback(peer.address) and not is_loopback(there))
+        return peer.replace(address=there) if is_there else peer
+
+    async def report(name: str, members: list[Any], applicants: list[Any]) -> JobReport:
+        peers = list(map(seen_from_here, read_peers(members)))
+        return JobReport(name, *await _survey(peers, credentials, timeout, turns), read_peers(applicants))
+
+    turns = asyncio.Semaphore(_AT_ONCE)
+    return await asyncio.gather(*itertools.starmap(report, jobs))
 
 
-async def inquire(
-    host: str, port: int, credentials: Credentials, timeout: float
+async def _survey(
+    peers: list[Peer], credentials: Credentials, timeout: float, turns: asyncio.Semaphore
 ) -> tuple[list[GroupReport], list[Peer]]:
-    """The groups of the job at this store, and the peers that are in none or did not answer."""
-    peers = await _peers_at(host, port, credentials, timeout)
-    if credentials.encrypt:
-        check_encryption(peers, True)
+    """The groups of one job's members, and those that are in none or did not answer."""
     reports: dict[str, GroupReport] = {}
     seen: set[str] = set()  # not by host and pid, which containers share
-    encrypting = replace(credentials, encrypt=HAS_TLS)  # a launcher's store need not be
-    turns = asyncio.Semaphore(_AT_ONCE)
 
     async def ask(index: int, surveyed: list[str]) -> None:
         peer = peers[index]
         with contextlib.suppress(OSError, AuthError):
             async with turns, asyncio.timeout(timeout):
-                with await request(
-                    (peer.address, peer.port), encrypting if peer.encrypts else credentials, "status"
-                ) as sock:
+                with await request((peer.address, peer.port), credentials, "status") as sock:
                     await send_message(sock, surveyed)
                     groups: list[_Answer] = await recv_message(sock, MAX_MESSAGE, list[_Answer])
             for id, name, size, own, heartbeat, fault, vote, rows in groups:

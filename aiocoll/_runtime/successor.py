@@ -13,10 +13,10 @@ from .._membership.events import Action
 from .._membership.messages import Draft
 from .._net.messages import typed
 from .._rendezvous.peer import Peer
+from .._store.standings import Appeal, Departure
 from . import joining
 from .forming import form, is_own_failure
 from .local_group import LocalGroup, View
-from .next_store import StoreAddress, choose_store, follow_store
 from .runtime import Runtime
 
 _QUEUE_CHECK = 0.05  # between looks for newcomers, while there are too few
@@ -24,7 +24,7 @@ _QUEUE_CHECK = 0.05  # between looks for newcomers, while there are too few
 
 class _Details(NamedTuple):
     newcomers: list[Peer]
-    store: StoreAddress | None
+    ends_probation: bool  # of the members that it keeps
 
 
 class SuccessorBuilder:
@@ -42,6 +42,8 @@ class SuccessorBuilder:
                 if self._drawing:
                     self._drawing.cancel()
                 self._drawing = self._group.control.spawn(self._draw(action))
+            case events.Appeal():
+                self._group.control.spawn(self._appeal(action))
             case events.Form(draft):
                 self._forming = self._group.control.spawn(self._form(draft))
             case events.Discard() if self._forming:
@@ -51,16 +53,28 @@ class SuccessorBuilder:
 
     async def newcomers(self) -> list[Peer]:
         """They wait for the job, not for a part of it."""
-        return await self._runtime.join_queue.waiting() if self._group.is_world and not self._group.closing else []
+        if not (group := self._group).is_world or group.closing:
+            return []
+        return await self._runtime.join_queue.waiting(group.view.peers[group.rank].address)
+
+    async def _appeal(self, appeal: events.Appeal) -> None:
+        view = self._group.view
+        side = [view.peers[rank].local_name for rank in appeal.side]
+        missing = {view.peers[rank].local_name: view.peers[rank].tag for rank in appeal.missing}
+        self._runtime.job_store.keep_address()
+        patience = joining.forming_patience(self._runtime)
+        granted = await self._runtime.job_store.appeal(Appeal(view.epoch, side, missing, appeal.is_tie), patience)
+        self._driver.feed_and_notify(events.Ruled(appeal.number, granted))
 
     def _members(self, absent: list[int]) -> list[int]:
         return sorted(set(range(self._group.size)).difference(absent))
 
-    def _view(self, view_id: str, members: list[int], newcomers: list[Peer]) -> View:
-        old = self._group.view
-        return View(
-            view_id, old.name, [*(old.peers[rank] for rank in members), *newcomers], old.next_id + len(newcomers)
-        )
+    def _view(self, view_id: str, members: list[int], details: _Details) -> View:
+        old, (newcomers, ends_probation) = self._group.view, details
+        peers = [old.peers[rank] for rank in members]
+        if ends_probation:
+            peers = [peer.replace(on_probation=False) if peer.on_probation else peer for peer in peers]
+        return View(view_id, old.name, [*peers, *newcomers], old.next_id + len(newcomers), old.epoch + 1)
 
     async def _draw(self, draw: events.Draw) -> None:
         try:
@@ -75,15 +89,15 @@ class SuccessorBuilder:
 
     async def _offer_if_enough(self, draw: events.Draw) -> bool:
         runtime, group, members = self._runtime, self._group, self._members(draw.absent)
-        store = await choose_store(runtime, group, members) if draw.recovering else None
         waiting = await self.newcomers() if draw.invite else []
         with joining.Invitations(runtime) as invitations:
             invited = waiting if len(members) + len(waiting) >= draw.min_size else []
             peers = [group.view.peers[rank] for rank in members]
             newcomers = await invitations.invite(invited, peers, group.view.next_id)
             if len(members) + len(newcomers) >= draw.min_size:
-                draft = Draft(secrets.token_hex(16), draw.absent, msgspec.to_builtins(_Details(newcomers, store)))
-                await invitations.send(self._view(draft.id, members, newcomers))
+                details = _Details(newcomers, draw.ends_probation)
+                draft = Draft(secrets.token_hex(16), draw.absent, msgspec.to_builtins(details))
+                await invitations.send(self._view(draft.id, members, details))
                 await self._offer(draw, draft, newcomers)
                 return True
         return False
@@ -100,10 +114,8 @@ class SuccessorBuilder:
     async def _form(self, draft: Draft) -> None:
         runtime, group, members = self._runtime, self._group, self._members(draft.absent)
         try:
-            newcomers, store = typed(draft.details, _Details)
-            if store:
-                await follow_store(runtime, group, store)
-            view, patience = self._view(draft.id, members, newcomers), joining.forming_patience(runtime)
+            view = self._view(draft.id, members, typed(draft.details, _Details))
+            patience = joining.forming_patience(runtime)
             new = await form(runtime, view, members.index(group.rank), patience, parent=group, ranks=members)
         except Exception as error:
             log.warning("rank %d could not form the next group: %s", group.rank, error)
@@ -121,8 +133,10 @@ class SuccessorBuilder:
     def _install(self, new: LocalGroup, members: int) -> None:
         group, control = self._group, self._group.control
         self._formed = self._drawing = self._forming = None
-        if self._driver.machine.verdicts.leader == group.rank and group.is_world:
-            left_out = [group.view.peers[rank] for rank in control.gone if control.left_out(rank)]
-            self._runtime.job_store.announce(new.view.peers, left_out)
+        if group.is_world:
+            kept, peers = {peer.local_name for peer in new.view.peers}, enumerate(group.view.peers)
+            lost = [(rank, peer) for rank, peer in peers if peer.local_name not in kept]
+            departures = [Departure(peer.local_name, peer.tag, control.left_out(rank)) for rank, peer in lost]
+            self._runtime.job_store.move_to(new.view.epoch, departures)
         joining.welcome(new, members)
         group.hand_over_to(new)

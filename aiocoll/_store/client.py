@@ -7,6 +7,7 @@ import math
 import os
 import socket
 import threading
+from collections.abc import Callable
 from typing import Any, Self
 
 from .._base.threads import LoopStoppedError, run_on
@@ -18,7 +19,7 @@ from .._net.messages import typed
 from .._net.sockets import OUT_OF_DESCRIPTORS, pauses
 from ..errors import InitTimeoutError, StoreError
 from .channel import Channel
-from .protocol import MAX_KEY, OK, TIMED_OUT, Hello, ProtocolError, decode, encode
+from .protocol import MAX_KEY, NOTICE, OK, TIMED_OUT, Hello, ProtocolError, decode, encode
 
 TIMEOUT = 300.0
 _GRACE = 2.0  # the server times a waiting request, and has this much longer to say what it lacked
@@ -33,8 +34,10 @@ class Connection:
 
     hello: Hello
 
-    def __init__(self, sock: socket.socket, address: tuple[str, int]) -> None:
-        self.address = address
+    def __init__(self, sock: socket.socket, address: tuple[str, int], dialled: str) -> None:
+        self.address, self.dialled = address, dialled
+        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._on_notice: Callable[[bytes], None] = lambda _: None
         self.local_host = host_of(sock.getsockname())
         self.remote_host = host_of(sock.getpeername())
         self._ids = itertools.count()
@@ -51,7 +54,7 @@ class Connection:
         try:
             with contextlib.ExitStack() as on_failure:
                 sock = on_failure.enter_context(await dial((via or host, port), credentials, "store"))
-                connection = cls(sock, (host, port))
+                connection = cls(sock, (host, port), via or host)
                 on_failure.callback(connection.close)
                 connection.hello = typed(await connection.request(["hello"], b"", DIAL_TIMEOUT), Hello)
                 on_failure.pop_all()
@@ -97,9 +100,13 @@ class Connection:
         except ProtocolError as error:
             raise StoreError(str(error)) from None
 
-    def notify(self, request: list[Any]) -> None:
-        """Make a request, and ignore what comes of it."""
-        self.channel.send([next(self._ids), *request])
+    def notify(self, request: list[Any], body: bytes = b"") -> None:
+        """Make a request that gets no reply."""
+        self.channel.send([NOTICE, *request], body)
+
+    def listen(self, on_notice: Callable[[bytes], None]) -> None:
+        """For what the server says unasked."""
+        self._on_notice = on_notice
 
     def _ended(self) -> StoreError:
         return StoreError(f"the connection to the store at {show(*self.address)} {self._ending}")
@@ -112,11 +119,14 @@ class Connection:
     def _on_frame(self, head: list[Any], body: bytes) -> None:
         if len(head) != 3:
             raise ProtocolError("a reply is malformed")
+        if head[0] == NOTICE and body:
+            self._on_notice(body)
         future = self._replies.pop(head[0], None)
         if future is not None and not future.done():
             future.set_result((head[1], head[2], body))
 
     def _on_close(self) -> None:
+        self.ended.set_result(None)
         for future in self._replies.values():
             if not future.done():
                 future.set_result(None)
@@ -136,6 +146,7 @@ class StoreClient:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self._loop, self._thread, self._pid = asyncio.get_running_loop(), threading.current_thread(), os.getpid()
+        self._expects_return, self._switched = False, asyncio.Event()
 
     @property
     def closed(self) -> bool:
@@ -144,9 +155,16 @@ class StoreClient:
     def switch_to(self, connection: Connection) -> None:
         self.connection.close()
         self.connection = connection
+        self._switched.set()
+        self._switched.clear()
+
+    def expect_return(self, expect: bool) -> None:
+        """If so, a request that finds the connection lost waits a little for the next."""
+        self._expects_return = expect
 
     async def close(self) -> None:
         async def disconnect() -> None:
+            self._expects_return = False
             self.connection.close()
 
         if not self.closed:
@@ -157,17 +175,13 @@ class StoreClient:
         """A barrier that gives every rank's value, in rank order."""
         return list(await self.arrive(name, rank, size, encode(value), timeout))
 
-    async def missing(self, name: str) -> list[int]:
-        """The ranks that a barrier still waits for."""
-        return list(await self.ask(["missing", name], b"", TIMEOUT))
+    async def members(self) -> list[Any]:
+        """The cards of those that are in this client's job."""
+        return list(await self.ask(["members"], b"", TIMEOUT))
 
-    async def enlist(self, entry: dict[str, Any] | None) -> None:
-        """Show `entry` in the roster until it is replaced or this client leaves."""
-        await self.ask(["enlist"], encode(entry), TIMEOUT)
-
-    async def roster(self, waiting_only: bool = False) -> list[dict[str, Any]]:
-        """The entries of the clients now connected, oldest first."""
-        return list(await self.ask(["roster", waiting_only], b"", TIMEOUT))
+    async def queue(self) -> list[Any]:
+        """The cards of those that wait to be admitted to it, oldest first."""
+        return list(await self.ask(["queue"], b"", TIMEOUT))
 
     async def arrive(self, name: str, rank: int, size: int, body: bytes, timeout: Duration) -> Any:
         size = integer(size, "size", 1, MAX_RANKS)
@@ -195,19 +209,29 @@ class StoreClient:
         if os.getpid() != self._pid:
             raise StoreError("a store's client cannot be used in a forked child: connect again there")
         try:
-            return await run_on(self._loop, self._thread, self.connection.request(request, body, limit))
+            return await run_on(self._loop, self._thread, self._request(request, body, limit))
         except LoopStoppedError:
             raise StoreError(f"the connection to the store at {show(*self.connection.address)} is closed") from None
 
+    async def _request(self, request: list[Any], body: bytes, limit: float) -> Any:
+        if self.connection.channel.closed and self._expects_return:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(min(limit, _GRACE)):
+                    await self._switched.wait()
+        return await self.connection.request(request, body, limit)
 
-async def connect_client(host: str, port: int, credentials: Credentials, limit: float = TIMEOUT) -> StoreClient:
-    """Tries for `limit` seconds, until the store is up."""
+
+async def connect_client(
+    host: str, port: int, credentials: Credentials, job: str | None, limit: float = TIMEOUT
+) -> StoreClient:
+    """Tries for `limit` seconds, until the store is up. It uses the keys of that `job`, or of the only one there."""
     problem = "no answer"
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(finite(limit)):
             for pause in pauses():
                 try:
-                    return StoreClient(await Connection.open(host, port, credentials))
+                    (connection := await Connection.open(host, port, credentials)).notify(["scope", job])
+                    return StoreClient(connection)
                 except OSError as error:
                     problem = str(error)
                 await asyncio.sleep(pause)

@@ -4,14 +4,17 @@ A frame is two lengths, a head and a body. The head is a msgpack list: `[id, ope
 `[id, status, detail]` in a reply. The body holds the values, which the server keeps and shares without decoding.
 """
 
+import enum
 import struct
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import msgpack
 
 MAX_KEY = 1024  # bytes of a key, or of a barrier's name
 MAX_VALUE = 16 << 20  # bytes of an encoded value, and of all the values of one gather
-MAX_ENTRY = 4096  # bytes of a client's entry in the roster
+MAX_STANDING = 1 << 20  # bytes of what a client says of itself and its job
 MAX_STORED = 1 << 30  # bytes of all keys and values
 MAX_WAITING = 1 << 16  # waiting requests, and keys waited for, on one connection
 MAX_HEAD = 1 << 20
@@ -19,20 +22,35 @@ MAX_BODY = 2 * MAX_VALUE  # compare_set carries two values
 
 OK, REFUSED, TIMED_OUT = range(3)
 OURS = "aiocoll/"  # starts the names of the library's own keys and barriers
-MEETING = OURS + "init"  # the gather in which a job forms
 FAILURE = OURS + "failure/"  # starts the key under which a rank says why it could not connect to the others
-SIGNPOST = OURS + "signpost"  # at a launcher's store: the address of the store that its torch job uses instead
-FINISHED = OURS + "finished"  # at a launcher's store: a rank that has ended well, and so will not be replaced
+NOTICE = -1  # the id of what the server says unasked, and of a request that wants no reply
 
 _LENGTHS = struct.Struct("!II")
+
+
+class Host(enum.IntEnum):
+    """Who runs a store: a program of its own, an `aiocoll run`, or one of a job's ranks."""
+
+    SEPARATE, LAUNCHER, RANK = range(3)
 
 
 class Hello(NamedTuple):
     """What a server tells a new client."""
 
     id: str
-    exposed: bool  # whether it listens on more than loopback
+    host: Host
+    network: str  # equal for the processes that could take over its port
+    bound: str | None  # the address on which it listens; None for all
+    exposed: bool  # whether that is more than loopback
     reached_at: str | None  # the address by which another machine last came to it
+
+
+@dataclass(eq=False)
+class Client:
+    """One connection, as the server sees it."""
+
+    send: Callable[[list[Any], bytes], None]
+    scope: str = ""  # the name of the job whose keys it uses
 
 
 class ProtocolError(Exception):

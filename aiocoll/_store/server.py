@@ -4,51 +4,87 @@ import asyncio
 import contextlib
 import secrets
 import socket
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Hashable
 from typing import Any, Self
 
+import msgspec
+
+from .. import _engine
+from .._base.machine import network_id
 from .._base.opening import Opening
 from .._base.threads import ControlThread, LoopStoppedError
 from .._base.values import integer
 from .._net.acceptor import Acceptor
 from .._net.addresses import bind_address, clean_host, host_of, is_loopback, show
 from .._net.credentials import Credentials, find_credentials
-from .._net.sockets import listen, pauses
+from .._net.messages import typed
+from .._net.sockets import connect, listen, recv_exactly, send_all
 from ..errors import StoreError
 from .channel import Channel
-from .protocol import MEETING, Hello, encode
-from .state import Client, OnMembers, StoreState
+from .jobs import Jobs
+from .protocol import NOTICE, OK, Client, Hello, Host
+from .registry import Lease
+from .standings import Seat
+from .state import StoreState
 
 _FLUSH_TIMEOUT = 2.0
+_TICK = 0.2
+# For the members of a job to find the store again, from this machine or from others.
+_RETURN_TIME, _EXPOSED_RETURN_TIME = 1.0, 3.0
+
+
+class _Listener(msgspec.Struct):
+    """The part of a member's card that says where its engine listens."""
+
+    address: str
+    port: int
 
 
 class Server:
-    """A store on the running loop, which owns the listening socket given."""
+    """A store on the running loop, which owns the listening socket given.
 
-    def __init__(self, sock: socket.socket, credentials: Credentials, on_members: OnMembers = lambda *_: None) -> None:
+    It is `restarted` unless no job can have had this address before, as with a port that the kernel has chosen.
+    """
+
+    def __init__(self, sock: socket.socket, credentials: Credentials, host: Host, *, restarted: bool) -> None:
         self.port: int = sock.getsockname()[1]
-        self.id = secrets.token_hex(8)
-        self._hello = Hello(self.id, not is_loopback(host_of(sock.getsockname())), None)
-        self.state = StoreState(asyncio.get_running_loop().call_later, lambda: self._hello, on_members)
+        self.id, bound = secrets.token_hex(8), host_of(sock.getsockname())
+        exposed = not is_loopback(bound)
+        self._hello = Hello(self.id, host, network_id(), None if bound in ("::", "0.0.0.0") else bound, exposed, None)
+        self._jobs = Jobs(self.id, _EXPOSED_RETURN_TIME if exposed else _RETURN_TIME, restarted)
+        self.state = StoreState(asyncio.get_running_loop().call_later, self._jobs, lambda: self._hello)
         self._channels: dict[Client, Channel] = {}
-        self._credentials = credentials
-        self._acceptors = [Acceptor(sock, credentials, "store", self._serve)]
-        self._claim: asyncio.Task[None] | None = None
+        self._acceptor = Acceptor(sock, credentials, "store", self._serve)
+        self._probes: dict[Hashable, asyncio.Task[None]] = {}
+        self._clock = asyncio.create_task(self._keep_time())
 
-    def claim(self, host: str | None, port: int) -> None:
-        """Listen on `port` too, as soon as it is free: a host that is only frozen holds it until it wakes or dies."""
+    async def _keep_time(self) -> None:
+        last = time.monotonic()
+        while True:
+            await asyncio.sleep(_TICK)
+            elapsed, last = min(time.monotonic() - last, 2 * _TICK), time.monotonic()
+            self._jobs.tick(elapsed)
+            for lease in self._jobs.registry.quiet():
+                if lease.client not in self._probes:
+                    self._probes[lease.client] = asyncio.create_task(self._probe(lease))
 
-        async def keep_trying() -> None:
-            for pause in pauses():
-                with contextlib.suppress(OSError):
-                    return self._acceptors.append(Acceptor(listen(host, port), self._credentials, "store", self._serve))
-                await asyncio.sleep(pause)
-
-        if port != self.port and self._claim is None:
-            self._claim = asyncio.create_task(keep_trying())
-
-    def set(self, key: str, value: Any) -> None:
-        self.state.handle(Client(lambda *_: None), [0, "set", key], encode(value))
+    async def _probe(self, lease: Lease[Seat]) -> None:
+        """A member that holds the GIL cannot renew its lease, but its engine still answers."""
+        try:
+            card, client = typed(lease.standing.card, _Listener), lease.client
+            assert isinstance(client, Client)
+            client.send([NOTICE, OK, None], b"")  # which a restarted machine answers with a reset
+            async with asyncio.timeout(min(lease.standing.term, _EXPOSED_RETURN_TIME)):
+                with await connect((card.address, card.port)) as sock:
+                    await send_all(sock, bytes(_engine.OPENING_SIZE))
+                    await recv_exactly(sock, 1)
+            if client in self._channels:
+                self._jobs.registry.extend(client)
+        except OSError:
+            await asyncio.sleep(1)
+        finally:
+            del self._probes[lease.client]
 
     async def _serve(self, sock: socket.socket) -> None:
         def handle(head: list[Any], body: bytes) -> None:
@@ -69,24 +105,23 @@ class Server:
 
         If the store holds users' keys or requests, clients first get `linger` seconds to finish and leave.
         """
-        if self._claim is not None:
-            self._claim.cancel()
-        for acceptor in self._acceptors:
-            acceptor.close()
+        self._acceptor.close()
         try:
             self._dismiss_next_job()
             if self.state.has_users():
                 await self._wait_while(lambda: bool(self._channels), linger)
             await self._wait_while(lambda: any(channel.unsent for channel in self._channels.values()), _FLUSH_TIMEOUT)
         finally:
+            for task in (self._clock, *self._probes.values()):
+                task.cancel()
             for channel in list(self._channels.values()):
                 channel.close()
 
     def _dismiss_next_job(self) -> None:
         """Ranks that came early for the next `init` on this address belong to the next store."""
-        if meeting := self.state.barriers.get(MEETING):
-            for client in {wait.client for wait in meeting.arrived.values()}:
-                self._channels[client].close()
+        for client, channel in list(self._channels.items()):
+            if self._jobs.registry.is_applicant(client):
+                channel.close()
 
     async def _wait_while(self, busy: Callable[[], bool], limit: float) -> None:
         deadline = asyncio.get_running_loop().time() + limit
@@ -118,19 +153,19 @@ class StoreServer:
 
 
 def serve_store(
-    host: str | None, port: int, token: str | None = None, *, encrypt: bool = False
+    host: str | None, port: int, token: str | None = None, *, encrypt: bool | None = None
 ) -> Opening[StoreServer]:
     """Host a store. Await the result, or use it with `async with`; cancelling leaves nothing running.
 
-    `host` None or "" means all interfaces, and `port` 0 any free port. `token` defaults to AIOCOLL_TOKEN. With
-    `encrypt`, or AIOCOLL_ENCRYPT, every client must use TLS.
+    `host` None or "" means all interfaces, and `port` 0 any free port. `token` and `encrypt` are as for `init`.
     """
     name = "" if host is None else clean_host(host)
     port, credentials = integer(port, "port", 0, 65535), find_credentials(token, encrypt)
 
     async def start() -> Server:
         try:
-            return Server(listen(await bind_address(name) if name else None, port), credentials)
+            sock = listen(await bind_address(name) if name else None, port)
+            return Server(sock, credentials, Host.SEPARATE, restarted=port != 0)
         except OSError as error:
             raise StoreError(f"cannot host a store at {show(name or '*', port)}: {error}") from error
 

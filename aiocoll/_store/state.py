@@ -1,21 +1,23 @@
-"""What the store knows, and what each request does to it, with no I/O."""
+"""The store's keys and barriers, and what each request does to them, with no I/O."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
 from .._base.values import MAX_RANKS, name_ranks
+from .jobs import Jobs
 from .protocol import (
     FAILURE,
-    MAX_ENTRY,
     MAX_KEY,
     MAX_STORED,
     MAX_VALUE,
     MAX_WAITING,
+    NOTICE,
     OK,
     OURS,
     REFUSED,
     TIMED_OUT,
+    Client,
     Hello,
     ProtocolError,
     decode,
@@ -23,7 +25,7 @@ from .protocol import (
     join,
 )
 
-OnMembers: TypeAlias = Callable[[list[int], list[int]], None]
+Key: TypeAlias = tuple[str, str]  # the name of a job, and one of its keys or barriers
 
 _NONE = encode(None)
 _KEY_OVERHEAD = 128  # so that the limit on stored bytes also bounds a flood of tiny keys
@@ -34,10 +36,11 @@ class Timer(Protocol):
 
 
 @dataclass(eq=False)
-class Client:
-    send: Callable[[list[Any], bytes], None]
-    waits: dict[int, "Wait"] = field(default_factory=dict)
-    load: int = 0  # the weight of its waits
+class _Waits:
+    """One client's."""
+
+    by_id: dict[int, "Wait"] = field(default_factory=dict)
+    load: int = 0  # their weight
 
 
 @dataclass(eq=False)
@@ -48,8 +51,8 @@ class Wait:
     id: int
     weight: int = 1
     timer: Timer | None = None
-    absent: set[str] = field(default_factory=set)
-    fetch: str | None = None  # the key whose value is the reply
+    absent: set[Key] = field(default_factory=set)
+    fetches: bool = False  # its key's value is the reply
     barrier: "Barrier | None" = None
     rank: int = 0
     value: bytes = b""
@@ -57,7 +60,7 @@ class Wait:
 
 @dataclass(eq=False)
 class Barrier:
-    name: str
+    key: Key
     size: int
     arrived: dict[int, Wait] = field(default_factory=dict)
     held: int = 0  # bytes of their values
@@ -74,25 +77,20 @@ def _is_key(key: object) -> bool:
     return isinstance(key, str) and len(key) <= MAX_KEY
 
 
-def _is_pid(pid: object) -> bool:
-    return isinstance(pid, int) and 0 < pid < 2**31
-
-
 class StoreState:
-    """`on_members` gets the pids of the job's members and of those left out, whenever a rank announces them."""
-
     def __init__(
         self,
         call_later: Callable[[float, Callable[[], None]], Timer],
+        jobs: Jobs,
         hello: Callable[[], Hello | None] = lambda: None,
-        on_members: OnMembers = lambda *_: None,
     ) -> None:
-        self._call_later, self._hello, self._on_members = call_later, hello, on_members
+        self._call_later, self._hello, self.jobs = call_later, hello, jobs
         self._stored = 0
-        self.values: dict[str, bytes] = {}
-        self.watchers: dict[str, set[Wait]] = {}
-        self.barriers: dict[str, Barrier] = {}
-        self.roster: dict[Client, tuple[bool, bytes]] = {}  # whether it waits to be admitted, and the entry
+        self._reset: set[Key] = set()  # keys that were lost with an earlier store, and have since been deleted
+        self.values: dict[Key, bytes] = {}
+        self.watchers: dict[Key, set[Wait]] = {}
+        self.barriers: dict[Key, Barrier] = {}
+        self.waits: dict[Client, _Waits] = {}
 
     def handle(self, client: Client, head: list[Any], body: bytes) -> None:
         """Carry out one request, and reply now or later. Raises `ProtocolError` if it is malformed."""
@@ -101,102 +99,107 @@ class StoreState:
         except _Refusal as refusal:
             client.send([head[0], REFUSED, str(refusal)], b"")
         else:
-            if reply is not None:
+            if reply is not None and head[0] != NOTICE:
                 client.send([head[0], OK, None], reply)
 
     def drop(self, client: Client) -> None:
-        """Forget a client that has left, and withdraw its requests."""
-        self.roster.pop(client, None)
-        for wait in list(client.waits.values()):
+        """Withdraw the requests of a client whose connection has ended."""
+        self.jobs.disconnect(client)
+        for wait in list(self._waits_of(client).values()):
             self._withdraw(wait)
 
     def has_users(self) -> bool:
-        """Whether there are keys or waiting requests besides the library's own, which include all gathers.
+        """Whether there are launchers, or keys or waiting requests besides the library's own.
 
         The news of a failure counts too, since some ranks may have yet to read it.
         """
-        if any(key.startswith(FAILURE) for key in self.values):
+        if self.jobs.has_launchers or any(key.startswith(FAILURE) for _, key in self.values):
             return True
-        barriers = [name for name, barrier in self.barriers.items() if not barrier.held]
-        return any(not name.startswith(OURS) for name in (*self.values, *self.watchers, *barriers))
+        return any(not name.startswith(OURS) for _, name in (*self.values, *self.watchers, *self.barriers))
+
+    def _waits_of(self, client: Client) -> dict[int, Wait]:
+        return self.waits[client].by_id if client in self.waits else {}
 
     def _dispatch(self, client: Client, id: int, request: list[Any], body: bytes) -> bytes | None:
+        scope = self.jobs.scope_of(client)
         match request:
             case ["cancel"]:
-                if wait := client.waits.get(id):
+                if wait := self._waits_of(client).get(id):
                     self._withdraw(wait)
                 return None
-            case _ if id in client.waits:
+            case _ if id in self._waits_of(client):
                 raise ProtocolError("a request's id is in use")
             case ["hello"]:
                 return encode(self._hello())
             case ["set", key] if _is_key(key):
-                self._set(key, body)
+                self._set((scope, key), body)
                 return _NONE
             case ["add", key, int(amount)] if _is_key(key):
-                return self._add(key, amount)
+                return self._add(self._known((scope, key)), amount)
             case ["compare_set", key, int(split)] if _is_key(key):
-                if self.values.get(key, _NONE) == body[:split]:
-                    self._set(key, body[split:])
-                return self.values.get(key, _NONE)
+                if self.values.get(self._known((scope, key)), _NONE) == body[:split]:
+                    self._set((scope, key), body[split:])
+                return self.values.get((scope, key), _NONE)
             case ["delete", key] if _is_key(key):
-                self._stored -= self._cost(key, self.values.get(key))
-                return encode(self.values.pop(key, None) is not None)
+                return encode(self._delete((scope, key)))
             case ["get", key, float() | None as timeout] if _is_key(key):
-                return self.values.get(key) or self._watch(Wait(client, id, absent={key}, fetch=key), timeout)
+                wait = Wait(client, id, absent={(scope, key)}, fetches=True)
+                return self.values.get((scope, key)) or self._watch(wait, timeout)
             case ["wait", list(keys), float() | None as timeout] if all(map(_is_key, keys)):
-                absent = {key for key in keys if key not in self.values}
+                absent = {(scope, key) for key in keys if (scope, key) not in self.values}
                 return self._watch(Wait(client, id, len(absent), absent=absent), timeout) if absent else _NONE
             case ["barrier", name, int(rank), int(size), float() | None as timeout] if (
                 _is_key(name) and 0 <= rank < size <= MAX_RANKS
             ):
-                self._arrive(Wait(client, id, rank=rank, value=body), name, size, timeout)
+                self._arrive(Wait(client, id, rank=rank, value=body), (scope, name), size, timeout)
                 return None
-            case ["missing", name] if _is_key(name):
-                return encode(self.barriers[name].missing() if name in self.barriers else [])
-            case ["enlist"]:
-                self._enlist(client, body)
-                return _NONE
-            case ["members", list(members), list(left_out)] if all(map(_is_pid, members + left_out)):
-                self._on_members(members, left_out)
-                return _NONE
-            case ["roster", bool(waiting_only)]:
-                return join([entry for waiting, entry in self.roster.values() if waiting or not waiting_only])
-        raise ProtocolError("a request is malformed")
+        return self.jobs.handle(client, request, body)
+
+    def _known(self, key: Key) -> Key:
+        """For a request whose answer would be wrong if the key only seems absent."""
+        scope, name = key
+        if key in self.values or key in self._reset or name.startswith(OURS) or not self.jobs.has_lost_keys(scope):
+            return key
+        raise _Refusal(
+            f"the job's first store was lost, and with it any value that {name!r} had. To start afresh, set() that "
+            "key or delete() it"
+        )
+
+    def _delete(self, key: Key) -> bool:
+        self._stored -= self._cost(key, value := self.values.pop(key, None))
+        if key not in self._reset and self.jobs.has_lost_keys(key[0]):
+            self._reserve(self._cost(key, b""))
+            self._reset.add(key)
+        return value is not None
+
+    def _reserve(self, more: int) -> None:
+        if self._stored + more > MAX_STORED:
+            raise _Refusal(f"the store is full: it holds at most {MAX_STORED} bytes. Delete keys that are done with.")
+        self._stored += more
 
     @staticmethod
-    def _cost(key: str, value: bytes | None) -> int:
-        return 0 if value is None else len(key) + len(value) + _KEY_OVERHEAD
+    def _cost(key: Key, value: bytes | None) -> int:
+        return 0 if value is None else sum(map(len, key)) + len(value) + _KEY_OVERHEAD
 
-    def _set(self, key: str, value: bytes) -> None:
+    def _set(self, key: Key, value: bytes) -> None:
         if not 0 < len(value) <= MAX_VALUE:
             raise ProtocolError("a value is empty or too large")
-        stored = self._stored + self._cost(key, value) - self._cost(key, self.values.get(key))
-        if stored > MAX_STORED:
-            raise _Refusal(f"the store is full: it holds at most {MAX_STORED} bytes. Delete keys that are done with.")
-        self._stored, self.values[key] = stored, value
+        self._reserve(self._cost(key, value) - self._cost(key, self.values.get(key)))
+        self.values[key] = value
         for wait in self.watchers.pop(key, ()):
             wait.absent.remove(key)
             if not wait.absent:
-                self._finish([wait], OK, None, _NONE if wait.fetch is None else value)
+                self._finish([wait], OK, None, value if wait.fetches else _NONE)
 
-    def _add(self, key: str, amount: int) -> bytes:
+    def _add(self, key: Key, amount: int) -> bytes:
         held = self.values.get(key, encode(0))
         number = decode(held) if len(held) <= 9 else None
         if type(number) is not int:
-            raise _Refusal(f"cannot add to {key!r}: its value is not an integer")
+            raise _Refusal(f"cannot add to {key[1]!r}: its value is not an integer")
         if not -(2**63) <= number + amount < 2**63:
-            raise _Refusal(f"cannot add {amount} to {key!r}: the sum does not fit in 64 bits")
+            raise _Refusal(f"cannot add {amount} to {key[1]!r}: the sum does not fit in 64 bits")
         self._set(key, encode(number + amount))
         return self.values[key]
-
-    def _enlist(self, client: Client, body: bytes) -> None:
-        if len(body) > MAX_ENTRY:
-            raise _Refusal(f"an entry takes at most {MAX_ENTRY} bytes")
-        if isinstance(entry := decode(body), dict):
-            self.roster[client] = bool(entry.get("waiting")), body
-        else:
-            self.roster.pop(client, None)
 
     def _watch(self, wait: Wait, timeout: float | None) -> bytes | None:
         self._put_off(wait, timeout)
@@ -204,8 +207,8 @@ class StoreState:
             self.watchers.setdefault(key, set()).add(wait)
         return None
 
-    def _arrive(self, wait: Wait, name: str, size: int, timeout: float | None) -> None:
-        barrier = self.barriers.get(name) or Barrier(name, size)
+    def _arrive(self, wait: Wait, key: Key, size: int, timeout: float | None) -> None:
+        barrier = self.barriers.get(key) or Barrier(key, size)
         if size != barrier.size:
             problem = (
                 f"ranks disagree on the world size: rank {wait.rank} says {size}, "
@@ -217,30 +220,31 @@ class StoreState:
             problem = f"the ranks' values take more than {MAX_VALUE} bytes together"
         else:
             self._put_off(wait, timeout)
-            wait.barrier = self.barriers[name] = barrier
+            wait.barrier = self.barriers[key] = barrier
             barrier.arrived[wait.rank] = wait
             barrier.held += len(wait.value)
             if len(barrier.arrived) == size:
                 waits = [barrier.arrived[rank] for rank in range(size)]
                 self._finish(waits, OK, None, join([w.value or _NONE for w in waits]) if barrier.held else _NONE)
             return
-        problem = f"{problem} (in barrier {name!r})"
+        problem = f"{problem} (in barrier {key[1]!r})"
         self._finish(list(barrier.arrived.values()), REFUSED, problem)
         raise _Refusal(problem)
 
     def _put_off(self, wait: Wait, timeout: float | None) -> None:
         if timeout is not None and not timeout >= 0:
             raise ProtocolError("a timeout is negative")
-        if wait.client.load + wait.weight > MAX_WAITING:
+        waits = self.waits.get(wait.client) or _Waits()
+        if waits.load + wait.weight > MAX_WAITING:
             raise _Refusal(f"one connection may wait for at most {MAX_WAITING} keys and barriers at a time")
-        wait.client.load += wait.weight
-        wait.client.waits[wait.id] = wait
+        waits.load += wait.weight
+        waits.by_id[wait.id], self.waits[wait.client] = wait, waits
         if timeout is not None:
             wait.timer = self._call_later(timeout, lambda: self._expire(wait))
 
     def _expire(self, wait: Wait) -> None:
         if wait.barrier is None:
-            self._finish([wait], TIMED_OUT, sorted(wait.absent)[:16])
+            self._finish([wait], TIMED_OUT, sorted(key for _, key in wait.absent)[:16])
         else:
             self._finish(list(wait.barrier.arrived.values()), TIMED_OUT, wait.barrier.missing())
 
@@ -250,8 +254,11 @@ class StoreState:
             wait.client.send([wait.id, status, detail], body)
 
     def _withdraw(self, wait: Wait) -> None:
-        del wait.client.waits[wait.id]
-        wait.client.load -= wait.weight
+        waits = self.waits[wait.client]
+        del waits.by_id[wait.id]
+        waits.load -= wait.weight
+        if not waits.by_id:
+            del self.waits[wait.client]
         if wait.timer is not None:
             wait.timer.cancel()
         for key in wait.absent:
@@ -262,4 +269,4 @@ class StoreState:
             del barrier.arrived[wait.rank]
             barrier.held -= len(wait.value)
             if not barrier.arrived:
-                del self.barriers[barrier.name]
+                del self.barriers[barrier.key]

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 from .._base.opening import Opening
-from .._base.values import Duration, integer, seconds
+from .._base.values import Duration, given_job_name, integer, seconds
 from .._net.addresses import clean_host
 from .._net.credentials import find_credentials
 from .client import TIMEOUT, StoreClient, checked_key, connect_client
@@ -71,17 +71,24 @@ class Store:
 
 
 def connect_store(
-    host: str, port: int, token: str | None = None, *, timeout: Duration = TIMEOUT, encrypt: bool = False
+    host: str,
+    port: int,
+    token: str | None = None,
+    *,
+    job: str | None = None,
+    timeout: Duration = TIMEOUT,
+    encrypt: bool | None = None,
 ) -> Opening[Store]:
-    """Connect to a store, trying for `timeout` until it is up. `token` defaults to AIOCOLL_TOKEN.
+    """Connect to a store, trying for `timeout` until it is up. `token` and `encrypt` are as for `init`.
 
-    `encrypt`, or AIOCOLL_ENCRYPT, must be as the server has it. Await the result, or use it with `async with`.
-    Cancelling leaves nothing open.
+    Each job has keys of its own. This uses those of `job`, or else of AIOCOLL_JOB, or else of the one job that runs
+    there. Await the result, or use it with `async with`. Cancelling leaves nothing open.
     """
     host, port, credentials = clean_host(host), integer(port, "port", 1, 65535), find_credentials(token, encrypt)
     limit = seconds(timeout, "timeout")
+    name = given_job_name(job)
 
     async def connect() -> Store:
-        return Store(await connect_client(host, port, credentials, limit))
+        return Store(await connect_client(host, port, credentials, name, limit))
 
     return Opening(connect)

@@ -15,7 +15,7 @@ from .._api import embedded
 from .._api.dynamo import hide_group_calls
 from .backend import HAS_PYTHON_BACKENDS, NAME, Backend, orders_streams
 from .errors import as_dist_error
-from .launcher import share_port
+from .launcher import keep_store
 from .old_process_group import OldProcessGroup
 from .process_group import ProcessGroup
 
@@ -27,7 +27,7 @@ _WRAPPED = "works may not tell whether they have completed or succeeded, nor who
 def register() -> None:
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=_DEVICES)
     _engine.skip_frames_under(os.path.dirname(torch.__file__) + os.sep)
-    share_port()
+    keep_store()
     hide_group_calls()
 
 
@@ -74,7 +74,7 @@ def _make_backend(options: Any) -> Backend:
     ranks, world = options.global_ranks_in_group, dist.group.WORLD
     if ranks and (parent := backend_of(world)):
         return parent.new_group(ranks, options.timeout)
-    place = _store_host(options.store), options.group_rank, options.group_size
+    place = _store_address(options.store), options.group_rank, ranks or range(options.group_size)
     try:
         calls = embedded.enter(options.store, *place, options.timeout.total_seconds(), orders_streams())
     except Exception as error:
@@ -82,7 +82,7 @@ def _make_backend(options: Any) -> Backend:
     return Backend(calls, options.timeout)
 
 
-def _store_host(store: Store) -> str | None:
+def _store_address(store: Store) -> tuple[str, int] | None:
     while isinstance(store, PrefixStore):
         store = store.underlying_store
-    return store.host if isinstance(store, TCPStore) else None
+    return (store.host, store.port) if isinstance(store, TCPStore) else None

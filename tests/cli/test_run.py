@@ -13,11 +13,11 @@ async def test_ranks_get_their_variables_and_arguments(launch, monkeypatch):
     source = """
         import os, sys
         names = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE OMP_NUM_THREADS"
-        print(*map(os.environ.get, names.split()), len(os.environ["AIOCOLL_TOKEN"]), *sys.argv[1:])
+        print(*map(os.environ.get, names.split()), "AIOCOLL_TOKEN" in os.environ, *sys.argv[1:])
     """
     status, out, _ = await finish(await launch(source, program=["-m", "job0", "-n", "5", "--help"]))
     assert status == 0
-    assert sorted(out.splitlines()) == [f"[{n}] {n} 2 {n} 2 7 32 -n 5 --help" for n in range(2)]
+    assert sorted(out.splitlines()) == [f"[{n}] {n} 2 {n} 2 7 False -n 5 --help" for n in range(2)]
 
 
 @pytest.mark.parametrize(("size", "program", "complaint"), [("0", "job0.py", "from 1"), ("1", "no.py", "no such")])
@@ -59,7 +59,7 @@ async def test_the_first_failure_sets_the_status_and_the_rest_may_speak_before_t
             if rank == 1:
                 {ending}
             if rank == 0:
-                while len(await store._client.roster()) == 3:
+                while len(await store._client.members()) == 3:
                     await asyncio.sleep(0.01)
                 await asyncio.sleep(0.2)
                 sys.exit("I saw it die")
@@ -135,7 +135,7 @@ async def test_a_failure_that_the_others_never_recover_from_sets_the_status(laun
             await group.barrier()
             if rank == 0:
                 os._exit(6)
-            while not await group.store._client.roster(waiting_only=True):
+            while not await group.store._client.queue():
                 await asyncio.sleep(0.01)
     """
     status, _, err = await run_elastic(launch, body)
@@ -172,7 +172,7 @@ async def test_a_frozen_rank_that_was_left_out_does_not_keep_the_launcher(launch
 async def test_a_replacement_that_gives_up_waiting_does_not_end_the_job(launch):
     body = """
         async def give_up():
-            async with aiocoll.connect_store("127.0.0.1", int(os.environ["MASTER_PORT"])) as store:
+            async with aiocoll.connect_store("127.0.0.1", int(os.environ["AIOCOLL_STORE"].split(":")[1])) as store:
                 await store.set("pid", os.getpid())
             sys.exit(7)
 

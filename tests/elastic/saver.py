@@ -6,7 +6,7 @@ import numpy as np
 from elastic.forked import say
 
 import aiocoll
-from aiocoll._elastic.entry import Entrance
+from aiocoll._api.init import Entrance
 
 
 def is_whole(step, state):

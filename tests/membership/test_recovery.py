@@ -65,7 +65,7 @@ async def second_death(group, victim, moment):
         if moment == "before its vote":
             die()
         elif moment == "before the plan":
-            successor.choose_store = successor.follow_store = lambda *_: die()
+            successor.SuccessorBuilder._members = lambda *_: die()
         elif moment == "while connecting":
             successor.form = lambda *_, **__: die()
         else:
@@ -97,12 +97,10 @@ async def test_all_ranks_recover_from_a_timeout(transport):
     assert await run_in_loop(rank, 3, transport=transport) == [[0, 1, 2]] * 3
 
 
-async def test_half_of_the_ranks_are_too_few_unless_min_size_says_so():
-    async with ranks(2) as (group, peer):
-        await peer.close()
-        with pytest.raises(aiocoll.PeerLostError, match=r"recover\(min_size=1\)"):
-            await group.recover()
-        assert (await group.recover(min_size=1)).size == 1
+async def test_ranks_that_have_closed_are_not_missed():
+    async with ranks(3) as (group, *peers):
+        await asyncio.gather(*(peer.close() for peer in peers))
+        assert (await group.recover()).size == 1
 
 
 async def test_a_rank_that_never_calls_recover_is_left_out_if_enough_do():
@@ -129,7 +127,7 @@ async def test_a_newcomer_takes_the_place_of_a_rank_that_never_calls_recover(por
     address = f"tcp://127.0.0.1:{port}"
     old = await asyncio.gather(*(aiocoll.init(address, rank=rank, world_size=3) for rank in range(3)))
     joining = asyncio.ensure_future(aiocoll.join(address))
-    while not await old[0].store._client.roster(waiting_only=True):
+    while not await old[0].store._client.queue():
         assert not joining.done()
     new = await asyncio.gather(*(group.recover(min_size=3, timeout=0.5) for group in old[:2]), joining)
     assert [member.id for member in new[0].members] == [0, 1, 3]
@@ -144,7 +142,7 @@ async def test_a_newcomer_that_cannot_be_reached_is_not_let_in(port, monkeypatch
             wrong = closed.getsockname()[1]
             monkeypatch.setattr(Endpoint, "open", lambda *args: real(*args).replace(port=wrong))
             joining = asyncio.ensure_future(aiocoll.join(address))
-            while not await group.store._client.roster(waiting_only=True):
+            while not await group.store._client.queue():
                 assert not joining.done()
             assert await group.admit() is group
         assert f":{wrong} does not answer" in caplog.text and "advertise=" in caplog.text
@@ -159,7 +157,7 @@ async def test_admit_takes_in_newcomers_and_otherwise_changes_nothing(port, tran
     with pytest.raises(aiocoll.InitTimeoutError, match="nobody admitted"):
         await aiocoll.join(address, timeout=0.2)
     groups, joining = first, asyncio.gather(aiocoll.join(address), aiocoll.join(address))
-    while len(await first[0].store._client.roster(waiting_only=True)) < 2:
+    while len(await first[0].store._client.queue()) < 2:
         assert not joining.done()
     groups = await asyncio.gather(*(group.admit() for group in groups)) + await joining
     assert [member.id for member in groups[0].members] == [0, 1, 2, 3]
@@ -188,7 +186,7 @@ async def test_a_newcomer_outlasts_a_store_restart_and_a_failed_invitation(port,
         first = await aiocoll.init(address, rank=0, world_size=1)
     async with aiocoll.serve_store("127.0.0.1", port), aiocoll.connect_store("127.0.0.1", port) as store, first:
         joining, part = asyncio.create_task(aiocoll.join(address, peer_timeout=None)), await first.dup()
-        while not await store._client.roster(waiting_only=True):
+        while not await store._client.queue():
             assert not joining.done()
         assert await part.admit() is part
         monkeypatch.setattr(successor, "form", refuse_once)
@@ -216,7 +214,7 @@ async def carry_on(group):
         group = await group.recover(min_size=1)
 
 
-@pytest.mark.parametrize("step", ["newcomers", "send", "form", "announce"])
+@pytest.mark.parametrize("step", ["newcomers", "send", "form", "move_to"])
 async def test_cancelling_admit_at_any_step_leaves_one_group(step, port, monkeypatch):
     def cancel_then(*args, **options):
         loop.call_soon_threadsafe(admits[0].cancel)
@@ -232,11 +230,11 @@ async def test_cancelling_admit_at_any_step_leaves_one_group(step, port, monkeyp
         joined.append(await aiocoll.join(address))
         return await carry_on(joined[0])
 
-    owner = {"form": successor, "announce": JobStore, "send": Invitations}.get(step, successor.SuccessorBuilder)
+    owner = {"form": successor, "move_to": JobStore, "send": Invitations}.get(step, successor.SuccessorBuilder)
     address, loop, real, joined = f"tcp://127.0.0.1:{port}", asyncio.get_running_loop(), getattr(owner, step), []
     groups = await asyncio.gather(*(aiocoll.init(address, rank=rank, world_size=3) for rank in range(3)))
     joining = asyncio.create_task(newcomer())
-    while not await groups[0].store._client.roster(waiting_only=True):
+    while not await groups[0].store._client.queue():
         assert not joining.done()
     monkeypatch.setattr(owner, step, cancel_then)
     admits = [asyncio.create_task(group.admit()) for group in groups]
@@ -244,11 +242,11 @@ async def test_cancelling_admit_at_any_step_leaves_one_group(step, port, monkeyp
     await asyncio.gather(*(group.close() for group in groups + joined))
 
 
-async def test_a_second_recover_goes_by_its_own_min_size():
-    async with ranks(2) as (group, _):
+async def test_a_second_recover_goes_by_its_own_quorum_and_min_size_lowers_none():
+    async with ranks(3) as (group, *_):
         with pytest.raises(aiocoll.InitTimeoutError, match=r"Rank 1 \(host .*\) has not called it"):
-            await group.recover(timeout=0.05)
-        assert (await group.recover(min_size=1, timeout=0.05)).size == 1
+            await group.recover(min_size=1, timeout=0.05)
+        assert (await group.recover(quorum=1, timeout=0.05)).size == 1
 
 
 async def test_a_wait_for_newcomers_names_who_asked_for_them():
@@ -331,33 +329,11 @@ async def test_a_host_of_the_store_that_was_frozen_can_come_back(port):
         assert [await finish(process) for process in processes] == ["[1, 2, 0]\n"] * 3
 
 
-async def test_a_part_that_recovers_late_draws_no_rank_from_the_jobs_next_store(port, monkeypatch):
-    """Rank 2 hosts a store for its part, and rank 3 hears of that only after it has moved to the job's."""
-
-    async def follow_store(runtime, group, store):
-        if group is parts[3]._local:
-            await until(lambda: runtime.job_store.jobs_store_id != first_id)
-        if group is groups[2]._local:
-            await until(lambda: followed)
-        await real(runtime, group, store)
-        followed.extend([group] * (group is parts[3]._local))
-
-    groups = await asyncio.gather(*(aiocoll.init(f"tcp://127.0.0.1:{port}", rank=r, world_size=4) for r in range(4)))
-    parts = await asyncio.gather(*(group.split(group.rank // 2) for group in groups))
-    first_id, real, followed = groups[0]._runtime.job_store.store_id, successor.follow_store, []
-    await groups[0].close()
-    monkeypatch.setattr(successor, "follow_store", follow_store)
-    new = await asyncio.gather(*(group.recover() for group in groups[1:] + parts[2:]))
-    await asyncio.gather(*(group.store.barrier("all", group.rank, 3) for group in new[:3]))
-    assert len({group._runtime.job_store.store_id for group in new}) == 1
-    await asyncio.gather(*(group.close() for group in groups))
-
-
 async def test_admit_times_out_and_names_a_late_member(port):
     address = f"tcp://127.0.0.1:{port}"
     groups = await asyncio.gather(*(aiocoll.init(address, rank=r, world_size=2, op_timeout=0.1) for r in range(2)))
     joining = asyncio.create_task(aiocoll.join(address))
-    while not await groups[0].store._client.roster(waiting_only=True):
+    while not await groups[0].store._client.queue():
         assert not joining.done()
     with pytest.raises(aiocoll.OpTimeoutError) as caught:
         await groups[0].admit()
@@ -380,7 +356,7 @@ async def test_admit_takes_its_place_in_the_order_on_every_rank_alike():
 async def test_newcomers_stay_when_the_rank_that_called_them_dies_after_the_last_vote(port):
     source = """
         if RANK == 0:
-            aiocoll._rendezvous.job_store.JobStore.announce = lambda _, members, *left_out: left_out and os._exit(0)
+            aiocoll._rendezvous.job_store.JobStore.move_to = lambda *_: os._exit(0)
 
         async def main():
             async with aiocoll.join() if RANK == 9 else aiocoll.init() as group:
@@ -435,7 +411,7 @@ async def test_newcomers_are_admitted_while_rank_zeros_loop_is_blocked(port):
         async def main():
             async with aiocoll.join() if RANK == 9 else aiocoll.init() as group:
                 if RANK != 9:
-                    while not await group.agree(await group.store._client.roster(waiting_only=True)):
+                    while not await group.agree(await group.store._client.queue()):
                         pass
                     admitting = asyncio.create_task(group.admit())
                     await asyncio.sleep(0)

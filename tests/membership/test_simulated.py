@@ -7,6 +7,7 @@ import textwrap
 import pytest
 from membership.simulator.checks import Violation
 from membership.simulator.costs import costs
+from membership.simulator.entering import STORE_FAULTS, EnteringWorld
 from membership.simulator.world import FAULTS, World, explore
 
 from aiocoll._engine import Presence
@@ -14,8 +15,10 @@ from aiocoll._membership import events
 from aiocoll._membership.agreement import Teller, Voter
 from aiocoll._membership.machine import Membership
 from aiocoll._membership.messages import Standing
+from aiocoll._membership.quorum import Quorum
 from aiocoll._membership.succession import Acceptor, Proposer
 from aiocoll._membership.verdicts import Verdicts
+from aiocoll._store.registry import Registry
 
 
 def test_seeded_schedules_violate_nothing():
@@ -28,6 +31,12 @@ def test_seeded_schedules_violate_nothing():
 def test_seeded_schedules_with_workers_and_resignations_violate_nothing():
     seen = explore(range(700), workers=True)
     assert seen["fault resign"] > 100 and seen["a healthy majority, which survived"] > 200
+
+
+def test_however_processes_enter_and_the_store_fares_there_is_one_job():
+    seen = explore(range(1200), EnteringWorld)
+    assert seen.keys() >= {f"fault {fault}" for fault in (*FAULTS, *STORE_FAULTS)}
+    assert seen["the job was founded again"] > 100 and seen["the store broke a tie"] > 50
 
 
 def test_a_yes_may_overtake_the_news_that_a_rank_which_never_voted_is_dead():
@@ -53,7 +62,7 @@ def test_a_leader_commits_only_once_its_quorum_has_parted_with_the_same_ranks():
         leader.handle(event)
     leader.verdicts.expel({2: loss})
     for gone in (), (2,):
-        actions = leader.handle(events.Received(1, Standing(0, called=1, vote=True, commit_size=0, gone=gone)))
+        actions = leader.handle(events.Received(1, Standing(0, called=1, vote=True, commit_quorum=0, gone=gone)))
         assert (events.Answer(1, True) in actions) == bool(gone)
 
 
@@ -83,7 +92,13 @@ BUGS = {
     ),
     "a dismissal is always believed": (Verdicts._on_dismissal, "2 * kept >= voters", "True", "healthy rank"),
     "bad links are never judged": (Verdicts.on_tick, "self._calm_ticks += 1", "pass", "no progress"),
-    "there is no quorum": (Proposer._recover, "has_quorum(verdicts.gone, min_size)", "size", "no progress|two groups"),
+    "there is no quorum": (Proposer._recover, "if not has_quorum", "if False", "no progress|two groups"),
+    "a silent rank counts as dead": (
+        Quorum.holds,
+        "(witnessed | verdicts.witnessed) & gone",
+        "set(gone)",
+        "two groups|quorum",
+    ),
     "an earlier draft is forgotten": (Proposer._recover, "self._possibly_committed()", "None", "two groups"),
     "an abandoned draft comes back": (Proposer.lead, "stale.proposed and not stale.inherited", "False", "twice"),
     "a commit is not passed on": (
@@ -95,7 +110,7 @@ BUGS = {
     "a tallied vote can be withdrawn": (Voter.on_tally, "cast=True", "cast=False", "two answers|a wrong answer"),
     "a no is final before all have it": (Teller.lead, "not s.vote)", "True)", "two answers"),
     "a commit needs no tally": (Voter.on_cast_votes, "and not lacks_tally", "", "lacks a vote|commit is lost"),
-    "a commit needs no quorum": (Teller._decide_for, "has_quorum(verdicts.gone, min_size)", "size", "lacks a quorum"),
+    "a commit needs no quorum": (Teller._decide_for, "if not holds", "if False", "lacks a quorum"),
     "a new leader ignores earlier answers": (
         Teller.on_standing,
         "standing.decided > self._last.number",
@@ -103,22 +118,62 @@ BUGS = {
         "no pro",
     ),
 }
+ENTERING_BUGS = {
+    "min_size lowers the quorum": (Proposer._recover, "[wish.quorum for", "[wish.min_size for", "two groups"),
+    "a new store waits for nobody": (Registry.__init__, "return_time * restarted", "0", "two jobs"),
+    "a lost connection is a death": (Registry.disconnect, "self.now + self.return_time", "self.now", "two jobs"),
+    "racing processes each found a job": (
+        Registry._unranked_founders,
+        "job.running or ",
+        "",
+        "two jobs|two groups go on",
+    ),
+    "a restarted rank founds a rival": (
+        Registry._ranked_founders,
+        "if job.running:",
+        "if False:",
+        "two jobs|two groups go on",
+    ),
+    "leases never end": (Registry.tick, "lease.expires <= self.now", "False", "no progress"),
+    "a job that comes back late goes on": (
+        Registry.seat,
+        "if rivals and (",
+        "if not (rivals := []) and False and (",
+        "two groups go on",
+    ),
+    "both halves are favoured": (
+        Registry.rule,
+        "all(side & earlier for earlier in run.favoured)",
+        "True",
+        "two groups",
+    ),
+    "a new store rules on what it never saw": (
+        Registry.rule,
+        "not run.seen.issuperset(appeal.missing)",
+        "False",
+        "two groups",
+    ),
+    "any minority is favoured": (Registry.rule, "if not appeal.is_tie:", "if False:", "two groups"),
+}
 # These would otherwise take thousands of schedules.
 FOCUS = {
     "a minority parts with the rest piecemeal": {"faults": ["partition", "blip"], "size": 7},
     "a no is final before all have it": {"faults": ["kill", "cancel"], "size": 3},
+    "a lost connection is a death": {"faults": ["newcomer", "store_reset"], "size": 2},
+    "a new store rules on what it never saw": {"faults": ["halves"], "size": 2},
+    "any minority is favoured": {"faults": ["halves"], "size": 3},
 }
 
 
-@pytest.mark.parametrize("bug", BUGS)
+@pytest.mark.parametrize("bug", [*BUGS, *ENTERING_BUGS])
 def test_a_planted_bug_is_caught_with_its_seed_and_events(bug, monkeypatch):
-    function, right, wrong, complaint = BUGS[bug]
+    function, right, wrong, complaint = (BUGS | ENTERING_BUGS)[bug]
     source, module, planted = textwrap.dedent(inspect.getsource(function)), sys.modules[function.__module__], {}
     assert source.count(right) == 1
     exec(source.replace(right, wrong), vars(module), planted)
     monkeypatch.setattr(getattr(module, function.__qualname__.split(".")[0]), *planted.popitem())
-    with pytest.raises(Violation, match=rf"(?s) takes .* does .*\nseed \d+: Violation\(.[^\n]*({complaint})"):
-        explore(range(3000), **FOCUS.get(bug, {}))
+    with pytest.raises(Violation, match=rf"(?s)(FAULT|founds).*\nseed \d+: Violation\(.[^\n]*({complaint})"):
+        explore(range(3000), World if bug in BUGS else EnteringWorld, **FOCUS.get(bug, {}))
 
 
 def test_rounds_grow_with_the_logarithm_of_the_ranks_or_not_at_all():

@@ -8,6 +8,7 @@ from processes import finish, line, scripts
 import aiocoll
 from aiocoll._engine import Contact
 from aiocoll._membership import events
+from aiocoll._membership.electorate import Electorate
 from aiocoll._membership.machine import Membership
 
 SOURCE = """
@@ -27,8 +28,8 @@ SOURCE = """
     ("killed", "said"),
     [
         ([2, 3, 4], "[0, 1]"),
-        ([0], "1 of 2 voting ranks are too few"),
-        ([0, 1], "only ranks with voting=False are left"),
+        ([0], "[1, 2, 3, 4]"),
+        ([0, 1], "only ranks with no vote are left"),
     ],
 )
 async def test_only_voters_make_a_quorum(killed, said, port):
@@ -67,7 +68,7 @@ async def test_a_call_on_a_group_that_admit_has_replaced_is_a_group_error_too(po
 
 @pytest.mark.parametrize(("nonvoters", "gone"), [([], {1}), ([2, 3, 4, 5], {2, 3, 4})])
 def test_workers_that_cannot_hear_a_voter_leave_in_its_place(nonvoters, gone):
-    machine = Membership(0, 6, 6, nonvoters)
+    machine = Membership(0, 6, 6, Electorate(6, nonvoters))
     for worker in 2, 3, 4:
         machine.handle(events.Reported(worker, {1}, {}))
     for _ in range(10):
@@ -77,7 +78,7 @@ def test_workers_that_cannot_hear_a_voter_leave_in_its_place(nonvoters, gone):
 
 @pytest.mark.parametrize(("nonvoters", "gone"), [([], {1}), ([2, 3, 4, 5], set())])
 def test_workers_cannot_outvote_a_voter(nonvoters, gone):
-    machine = Membership(5, 6, 6, nonvoters)
+    machine = Membership(5, 6, 6, Electorate(6, nonvoters))
     machine.handle(events.ContactChanged(1, Contact.SILENT))
     for worker in 2, 3, 4:
         machine.handle(events.Reported(worker, {1}, {}))

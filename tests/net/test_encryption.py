@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import os
 import shutil
 import socket
@@ -15,12 +16,10 @@ from relay import relayed_ranks
 
 import aiocoll
 from aiocoll import _engine
-from aiocoll._net import handshake
+from aiocoll._net import credentials, handshake
 from aiocoll._net.credentials import Credentials
-from aiocoll._net.sockets import listen
 from aiocoll._runtime import endpoint
 from aiocoll._runtime.status import inquire
-from aiocoll._store.server import Server
 from aiocoll.testing import run_in_loop
 
 pytestmark = pytest.mark.skipif(not _engine.HAS_TLS, reason="aiocoll was built without OpenSSL")
@@ -126,17 +125,36 @@ async def test_data_stays_whole_as_keys_are_renewed_and_large_values_fill_the_so
     await run_in_loop(rank, 2, transport="tcp")
 
 
-@pytest.mark.parametrize("hosts_encrypted", [False, True])
-async def test_a_rank_that_differs_is_told_so_and_can_start_again(hosts_encrypted, port, plain, caplog):
-    def init(rank, encrypt):
-        return aiocoll.init(f"tcp://127.0.0.1:{port}", rank=rank, world_size=2, token="secret", encrypt=encrypt)
+@pytest.mark.parametrize("settings", [(True, False), (None, True)])
+async def test_ranks_that_differ_are_all_told_so(settings, port, plain):
+    address = f"tcp://127.0.0.1:{port}"
+    inits = (aiocoll.init(address, rank=rank, world_size=2, encrypt=each) for rank, each in enumerate(settings))
+    for error in await asyncio.gather(*inits, return_exceptions=True):
+        assert isinstance(error, aiocoll.AuthError) and f"encrypt={settings[1]} on rank 1" in str(error)
 
-    host = asyncio.ensure_future(init(0, hosts_encrypted))
-    with pytest.raises(aiocoll.AuthError, match=r"encrypt.*this process does.*same encrypt="):
-        await init(1, not hosts_encrypted)
-    groups = await asyncio.gather(host, init(1, hosts_encrypted))
-    assert "turned away a process that, unlike it" in caplog.text
-    await asyncio.gather(*(group.close() for group in groups))
+
+@pytest.mark.parametrize(("server", "client"), itertools.product([None, True, False], repeat=2))
+@pytest.mark.parametrize("leaves", [False, True])
+async def test_a_connection_has_tls_if_either_end_wants_it(server, client, leaves, plain, monkeypatch):
+    if leaves:
+        monkeypatch.setattr(credentials, "stays_on_machine", lambda _: False)
+    async with (
+        aiocoll.serve_store("127.0.0.1", 0, encrypt=server) as serving,
+        aiocoll.connect_store("127.0.0.1", serving.port, encrypt=client) as store,
+    ):
+        assert await store.add("key", 1) == 1
+        wanted = True in (server, client) or (leaves and None in (server, client))
+        assert bool(store._client.connection.channel.sock.tls) == wanted
+
+
+async def test_without_openssl_only_what_leaves_the_machine_is_refused(plain, monkeypatch):
+    monkeypatch.setattr(_engine, "HAS_TLS", False)
+    assert await run_in_loop(lambda group: group.all_gather_object(1), 2, transport="tcp") == [[1, 1]] * 2
+    monkeypatch.setattr(credentials, "stays_on_machine", lambda _: False)
+    with pytest.raises(aiocoll.AuthError, match=r"built without OpenSSL.*libssl-dev.*AIOCOLL_ENCRYPT=0"):
+        await run_in_loop(lambda group: group.barrier(), 2)
+    monkeypatch.setenv("AIOCOLL_ENCRYPT", "0")
+    assert await run_in_loop(lambda group: group.all_gather_object(1), 2, transport="tcp") == [[1, 1]] * 2
 
 
 async def test_another_token_is_an_auth_error(plain):
@@ -167,9 +185,11 @@ async def test_a_server_with_a_certificate_in_place_of_the_token_gets_nothing(tm
         await impostor
 
 
-async def test_nccl_is_refused_between_machines_since_it_cannot_encrypt(encrypted, monkeypatch):
+async def test_nccl_is_refused_between_machines_since_it_cannot_encrypt(plain, monkeypatch):
     monkeypatch.setattr(endpoint, "machine_id", lambda: os.urandom(8).hex())
-    with pytest.raises(ValueError, match="NCCL would carry GPU arrays between its machines in the clear"):
+    with pytest.raises(
+        ValueError, match=r"NCCL would carry GPU arrays between its machines in the clear.*encrypt=False"
+    ):
         await run_in_loop(lambda group: group.barrier(), 2, backend="nccl")
 
 
@@ -183,22 +203,18 @@ ENTRANCES = [
 
 @pytest.mark.parametrize("enter", ENTRANCES)
 def test_encryption_that_cannot_be_had_is_refused_at_the_call(enter, plain, monkeypatch):
-    with pytest.raises(ValueError, match="encrypt=True needs a token"):
-        enter(encrypt=True)
-    with pytest.raises(TypeError, match="True or False"):
+    with pytest.raises(TypeError, match="True, False or None"):
         enter(encrypt="false", token="secret")
     monkeypatch.setenv("AIOCOLL_ENCRYPT", "tls")
     with pytest.raises(ValueError, match="AIOCOLL_ENCRYPT must be one of 1, true"):
         enter(token="secret")
     monkeypatch.setenv("AIOCOLL_ENCRYPT", " Yes ")
-    with pytest.raises(ValueError, match="AIOCOLL_ENCRYPT needs a token"):
-        enter(token="")
     monkeypatch.setattr(_engine, "HAS_TLS", False)
     with pytest.raises(ValueError, match="libssl-dev"):
         enter(token="secret")
 
 
-@pytest.mark.parametrize(("encrypts", "said"), [("True", "[2.]"), ("rank == 0", "some ranks encrypt, but not rank 1")])
+@pytest.mark.parametrize(("encrypts", "said"), [("True", "[2.]"), ("rank == 0", "encrypt=False on rank 1")])
 def test_under_aiocoll_run_the_program_decides(encrypts, said, tmp_path, plain):
     (script := tmp_path / "script.py").write_text(f"""
 import os, numpy as np, aiocoll
@@ -213,28 +229,22 @@ aiocoll.run(main(int(os.environ["RANK"])))
     assert subprocess.check_output([sys.executable, "-m", "aiocoll", "run", "-n2", script], text=True).count(said) == 2
 
 
-@pytest.mark.parametrize("job_encrypts", [False, True])
-async def test_a_newcomer_or_an_inquirer_that_differs_is_told_so_behind_a_launchers_store(job_encrypts, plain):
-    server = Server(listen("127.0.0.1", 0), Credentials("secret", tolerant=True))
-    address = f"tcp://127.0.0.1:{server.port}"
+@pytest.mark.parametrize("job_encrypts", [None, True])
+async def test_a_newcomer_that_differs_is_told_so_and_an_inquirer_need_not_know(job_encrypts, port, plain):
+    address = f"tcp://127.0.0.1:{port}"
     async with aiocoll.init(address, rank=0, world_size=1, token="secret", encrypt=job_encrypts):
-        with pytest.raises(aiocoll.AuthError, match=r"the job .*encrypt.*this process does"):
+        with pytest.raises(aiocoll.AuthError, match=f"the job has encrypt={job_encrypts}, and this process"):
             await aiocoll.join(address, token="secret", encrypt=not job_encrypts)
-        asking = inquire("127.0.0.1", server.port, Credentials("secret", not job_encrypts), 30)
-        if job_encrypts:
-            assert (await asking)[0][0].answered == {0}
-        else:
-            with pytest.raises(aiocoll.AuthError, match="the job does not encrypt"):
-                await asking
-    await server.close()
+        (job,) = await inquire("127.0.0.1", port, Credentials("secret"), 30)
+        assert job.groups[0].answered == {0}
 
 
 def test_a_command_names_a_bad_variable_without_a_traceback(plain):
-    env = os.environ | {"AIOCOLL_ENCRYPT": "1"}
+    env = os.environ | {"AIOCOLL_ENCRYPT": "tls"}
     ended = subprocess.run(
         [sys.executable, "-m", "aiocoll", "store", "--port=0"], env=env, capture_output=True, text=True
     )
-    assert ended.returncode == 1 and ended.stderr.startswith("aiocoll store: AIOCOLL_ENCRYPT needs a token")
+    assert ended.returncode == 1 and ended.stderr.startswith("aiocoll store: AIOCOLL_ENCRYPT must be one of")
 
 
 @pytest.mark.slow

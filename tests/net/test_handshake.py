@@ -48,15 +48,12 @@ async def test_messages_cross_tcp_and_unix_sockets():
 
 
 @pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="no IPv6")
-async def test_all_interfaces_means_both_families_and_warns_without_a_token(caplog):
-    with echo(token=None), echo(listen(None, 0)):
-        assert not caplog.records
-    with echo(listen(None, 0), token=None) as ((_, port), _):
-        assert await round_trip(("::1", port), token=None) == await round_trip(("127.0.0.1", port), token=None) == 1
-    assert caplog.text.count("without a token") == 1
+async def test_all_interfaces_means_both_families():
+    with echo(listen(None, 0)) as ((_, port), _):
+        assert await round_trip(("::1", port)) == await round_trip(("127.0.0.1", port)) == 1
 
 
-@pytest.mark.parametrize(("theirs", "ours"), [("a", "b"), ("a", None), (None, "b")])
+@pytest.mark.parametrize(("theirs", "ours"), [("a", "b"), ("a", ""), ("", "b")])
 async def test_another_token_is_an_auth_error(theirs, ours):
     with echo(token=theirs) as (address, _), pytest.raises(AuthError, match="token"):
         await dial(address, Credentials(ours), "rank")
@@ -120,7 +117,7 @@ async def test_a_socket_that_connects_to_itself_is_refused_and_frees_the_port(mo
     with monkeypatch.context() as patch:
         patch.setattr(sockets, "_new_socket", lent_that_port)
         with pytest.raises(ConnectionRefusedError):
-            await dial(("127.0.0.1", port), Credentials(), "rank")
+            await dial(("127.0.0.1", port), Credentials("secret"), "rank")
     with echo(listen("127.0.0.1", port)) as (address, _):
         assert await round_trip(address) == 1
 
@@ -138,7 +135,7 @@ async def test_a_listener_that_closes_during_the_tcp_handshake_is_noticed(monkey
         # The kernel then holds the connection half open, so closing sends no reset: the race, every time.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 1000)
         with pytest.raises(ConnectionResetError):
-            await dial(listener.getsockname(), Credentials(), "rank")
+            await dial(listener.getsockname(), Credentials("secret"), "rank")
 
 
 @pytest.mark.parametrize("local", [False, True])
@@ -154,7 +151,7 @@ async def test_a_listener_that_has_hung_up_is_still_heard(monkeypatch, local):
     monkeypatch.setattr(sockets, "_connect", turned_away)
     listener = listen_local(name) if local else listen("127.0.0.1", 0)
     with listener, pytest.raises(OSError, match="run out of file descriptors"):
-        await dial(name if local else listener.getsockname(), Credentials(), "rank")
+        await dial(name if local else listener.getsockname(), Credentials("secret"), "rank")
 
 
 async def test_a_silent_stranger_is_dropped(monkeypatch):

@@ -44,7 +44,7 @@ def test_a_host_is_read_as_people_write_it():
     assert [find_reach(None, host).advertise for host in (" Gate.Example ", "[::1]")] == ["gate.example", "::1"]
 
 
-async def test_a_name_can_be_advertised_and_the_next_store_keeps_to_the_ports(port):
+async def test_a_name_can_be_advertised_and_the_next_store_keeps_its_port(port):
     with reserve_port() as reserved:
         first = reserved.getsockname()[1]
         options = {"world_size": 3, "transport": "tcp", "token": "secret", "advertise": "localhost"}
@@ -52,13 +52,12 @@ async def test_a_name_can_be_advertised_and_the_next_store_keeps_to_the_ports(po
         groups = await asyncio.gather(
             *(aiocoll.init(f"tcp://127.0.0.1:{port}", rank=rank, ports=allowed, **options) for rank in range(3))
         )
-    assert all(
-        peer["address"] == "localhost" and peer["port"] in allowed for peer in await groups[0].store._client.roster()
-    )
+    assert all(peer.address == "localhost" and peer.port in allowed for peer in groups[0]._local.view.peers)
     closing = asyncio.ensure_future(groups[0].close())
     survivors = await asyncio.gather(*(group.recover() for group in groups[1:]))
     assert [x[0] for x in await asyncio.gather(*(group.all_reduce(np.ones(1)) for group in survivors))] == [2, 2]
-    assert survivors[1]._runtime.job_store.address[1] in allowed
+    await asyncio.gather(*(group.store.barrier("moved", group.rank, 2) for group in survivors))
+    assert survivors[1]._runtime.job_store.address[1] == port
     await asyncio.gather(closing, *(group.close() for group in groups[1:]))
 
 

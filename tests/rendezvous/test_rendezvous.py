@@ -10,9 +10,10 @@ from control_support import a_peer, descriptors, until
 
 from aiocoll._net.credentials import Credentials
 from aiocoll._net.sockets import listen
-from aiocoll._rendezvous import job_store, meeting
+from aiocoll._rendezvous import meeting, store_finder
 from aiocoll._rendezvous.launchers import JobAddress
-from aiocoll._rendezvous.meeting import meet, visit
+from aiocoll._rendezvous.meeting import meet
+from aiocoll._store import lease, registry
 from aiocoll._store.server import serve_store
 from aiocoll._store.store import connect_store
 from aiocoll.errors import AuthError, InitTimeoutError, StoreError
@@ -29,9 +30,12 @@ async def arrive(port):
         def make_card(bind_host):
             return a_peer(neighbourhood=bind_host, **extra)  # a field that the meeting only carries
 
-        tasks.append(
-            asyncio.create_task(meet(JobAddress(host, port, rank, size, Credentials(token)), timeout, make_card))
-        )
+        async def met():
+            job = JobAddress(host, port, rank, size, Credentials(token), may_host=rank == 0)
+            job_store, founding = await meet(job, timeout, make_card)
+            return job_store, founding.peers
+
+        tasks.append(asyncio.create_task(met()))
         return tasks[-1]
 
     yield arrive
@@ -50,7 +54,7 @@ async def test_ranks_meet_in_any_order_and_bind_only_loopback(arrive, host, addr
     assert len({place.store_id for place, _ in outcomes}) == 1
     for _, peers in outcomes:
         assert [(c.id, c.neighbourhood, c.address) for c in peers] == [(n, address, address) for n in range(3)]
-    assert len(await outcomes[0][0].store._client.roster()) == 3
+    assert len(await outcomes[0][0].store._client.members()) == 3
 
 
 @pytest.mark.parametrize("resolves", [True, False])
@@ -72,9 +76,6 @@ async def test_the_stores_host_advertises_the_address_by_which_others_reached_it
     async with serve_store(None, port, "secret"):
         (_, peers), _ = await asyncio.gather(arrive(0), arrive(1, host="127.0.0.2"))
         assert (peers[0].neighbourhood, peers[0].address) == (None, "127.0.0.2")
-        place, peer = await visit(JobAddress(HOST, port, -1, -1, Credentials("secret")), 30, lambda _: a_peer())
-        await place.close()
-        assert peer == a_peer(address="127.0.0.2", newcomer=True)
 
 
 async def test_aiocoll_interface_overrides_the_address(arrive, monkeypatch):
@@ -105,9 +106,8 @@ async def test_fifty_rounds_on_one_address_never_mix(arrive, port, separate):
 
 async def test_strangers_neither_count_nor_delay_and_the_late_rank_is_logged(arrive, port, monkeypatch, caplog):
     monkeypatch.setattr(meeting, "REPORT_AFTER", 0.01)
-    monkeypatch.setattr(meeting, "RIVAL_GRACE", 0.01)
     first = arrive(0)
-    await until(lambda: "rank 0 is waiting for rank 1" in caplog.text)
+    await until(lambda: "rank 0 is waiting, since so far rank 1 of 2 never came" in caplog.text)
     with contextlib.ExitStack() as stack:
         reset, _silent, http = (stack.enter_context(socket.create_connection((HOST, port))) for _ in range(3))
         reset.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
@@ -123,7 +123,7 @@ async def test_every_waiting_rank_learns_who_never_came(arrive):
 
 
 async def test_no_store_means_that_rank_0_is_missing(arrive, port):
-    for call in (arrive(1, timeout=0.05), visit(JobAddress(HOST, port, -1, -1, Credentials()), 0.05, dict)):
+    for call in (arrive(1, timeout=0.05), arrive(-1, -1, timeout=0.05)):
         with pytest.raises(InitTimeoutError, match=f"{HOST}:{port}") as caught:
             await call
         assert caught.value.missing == [0]
@@ -142,14 +142,15 @@ async def test_a_wrong_token_fails_at_once(arrive):
 
 
 async def test_a_rank_taken_in_a_formed_job_is_refused(arrive, monkeypatch):
-    monkeypatch.setattr(meeting, "RIVAL_GRACE", 0.05)
+    monkeypatch.setattr(registry, "RIVAL_GRACE", 0.05)
     await asyncio.gather(arrive(0), arrive(1))
+    monkeypatch.setattr(meeting, "process_id", lambda: "another")
     with pytest.raises(StoreError, match=f"two processes claim rank 1: pid {os.getpid()}"):
         await arrive(1, pid=1)
 
 
 async def test_a_port_held_by_something_else_is_named(arrive, port, monkeypatch):
-    monkeypatch.setattr(job_store, "PROBE_TIMEOUT", 0.05)
+    monkeypatch.setattr(store_finder, "PROBE_TIMEOUT", 0.05)
     with listen(HOST, port), pytest.raises(StoreError, match="port is in use"):
         await arrive(0)
 
@@ -164,7 +165,7 @@ async def test_a_cancelled_host_frees_its_port(arrive, port):
 
 
 async def test_a_host_lingers_for_clients_only_if_users_stored_something(arrive, monkeypatch):
-    monkeypatch.setattr(job_store, "LINGER", 1000)
+    monkeypatch.setattr(lease, "LINGER", 1000)
     (host, _), _ = await asyncio.gather(arrive(0), arrive(1))
     await host.close()
     (host, _), (guest, _) = await asyncio.gather(arrive(0), arrive(1))
@@ -175,15 +176,15 @@ async def test_a_host_lingers_for_clients_only_if_users_stored_something(arrive,
     await closing
 
 
-async def test_survivors_move_to_the_next_store_with_their_cards(arrive, port):
-    (old, _), (heir, _), (other, _) = await asyncio.gather(*(arrive(rank, 3) for rank in range(3)))
-    store, old_id = other.store, other.store_id
+async def test_those_that_keep_the_address_host_the_next_store_there_and_return_to_it(arrive, port):
+    (old, _), *rest = await asyncio.gather(*(arrive(rank, 3) for rank in range(3)))
+    (first, _), (second, _) = rest
+    store, old_id = second.store, second.store_id
     await old.close()
     await until(lambda: store._client.closed)
-    await heir.host_next(HOST)
-    await other.move(*heir.address)
-    assert heir.hosting and other.store is store and other.store_id == heir.store_id != old_id
-    assert [peer["id"] for peer in await store._client.roster()] == [1, 2]
-    heir.adopt_for_job(HOST)
+    first.keep_address(), second.keep_address()
+    await until(lambda: first.store_id == second.store_id != old_id)
+    assert first.hosting != second.hosting and second.store is store
+    await asyncio.gather(first.confirm(), second.confirm())
     async with connect_store(HOST, port, "secret") as visitor:
-        assert len(await visitor._client.roster()) == 2
+        assert sorted(card["id"] for card in await visitor._client.members()) == [1, 2]

@@ -56,7 +56,7 @@ async def test_a_pod_that_claims_a_rank_which_another_holds_is_told(port):
 async def test_status_shows_a_waiting_pod_that_has_a_members_pid(port):
     source = "group = asyncio.run(aiocoll.join() if RANK else aiocoll.init()); signal.pause()"
     async with scripts(source, 1, port, ranks=range(2), wrap=in_pod), aiocoll.connect_store("127.0.0.1", port) as store:
-        while len(await store._client.roster()) < 2:
+        while not await store._client.queue():
             await asyncio.sleep(0.01)
         command, shown = [sys.executable, "-m", "aiocoll", "status", f"127.0.0.1:{port}"], ""
         while "1 rank" not in shown:

@@ -47,14 +47,20 @@ def across(hosts, source, places, own=None, **env):
     return scripts(source, len(places), STORE, wrap=wrap, **env)
 
 
-async def test_a_job_keeps_to_its_ports_as_it_loses_its_store_and_recovers(hosts, encrypted):
+async def test_a_job_keeps_to_its_ports_as_it_loses_its_store_and_returns_to_it(hosts, encrypted):
     source = """
         async def main():
+            if "BACK" in os.environ:
+                async with aiocoll.serve_store(None, int(os.environ["MASTER_PORT"])), aiocoll.join() as group:
+                    await group.store.barrier("again", group.rank, group.size)
+                    return print(await group.all_reduce(np.ones(1)))
             async with aiocoll.init() as group:
                 await group.all_reduce(np.ones(100_000))
                 print("ready")
                 await group.wait_broken()
                 group = await group.recover()
+                print("recovered")
+                group = await group.recover(min_size=4)
                 await group.store.barrier("again", group.rank, group.size)
                 print(await group.all_reduce(np.ones(1)))
         asyncio.run(main())
@@ -62,7 +68,11 @@ async def test_a_job_keeps_to_its_ports_as_it_loses_its_store_and_recovers(hosts
     async with across(hosts, source, [0, 1, 1, 2], AIOCOLL_PORTS=PORTS) as ranks:
         assert [await line(rank) for rank in ranks] == ["ready"] * 4
         ranks[0].kill()
-        assert [(await finish(rank)).splitlines()[-1] for rank in ranks[1:]] == ["[3.]"] * 3
+        for rank in ranks[1:]:
+            while await line(rank) != "recovered":
+                assert not rank.stdout.at_eof()
+        async with across(hosts, source, [0], AIOCOLL_PORTS=PORTS, BACK="1") as back:
+            assert [(await finish(rank)).splitlines()[-1] for rank in (*ranks[1:], *back)] == ["[4.]"] * 4
 
 
 async def test_without_ports_the_error_names_the_setting(hosts):

@@ -134,7 +134,7 @@ async def main():
         fail_when_forming({how!r})
         return await report(aiocoll.join(timeout=None))
     async with aiocoll.init(timeout=None, peer_timeout=None) as world:
-        while not await world.agree(RANK or await world.store._client.roster(waiting_only=True)):
+        while not await world.agree(RANK or await world.store._client.queue()):
             pass
         assert await world.admit() is world
         await world.barrier()

@@ -92,7 +92,7 @@ async def test_a_rank_that_never_dials_is_named_at_the_timeout(port, monkeypatch
 async def test_a_death_between_meeting_and_connecting_is_named_without_a_timeout(port, victim):
     source = f"""
         if RANK == {victim}:
-            aiocoll._runtime.new_groups.form = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+            aiocoll._runtime.entering.form = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
         async def main():
             try:
@@ -144,7 +144,7 @@ async def test_strangers_disturb_neither_the_meeting_nor_the_job(port):
         async with aiocoll.serve_store("127.0.0.1", port, "t"), aiocoll.connect_store("127.0.0.1", port, "t") as store:
             pester(("127.0.0.1", port))
             groups = await open_all(f"tcp://127.0.0.1:{port}", 2, token="t")
-            peers = await store._client.roster()
+            peers = await store._client.members()
             assert [peer["address"] for peer in peers] == ["127.0.0.1"] * 2
             for peer in peers:
                 pester((peer["address"], peer["port"]))

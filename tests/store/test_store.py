@@ -81,7 +81,7 @@ async def test_a_wait_that_times_out_or_is_cancelled_leaves_nothing(store, state
 async def test_a_reply_that_came_while_the_loop_was_blocked_is_no_timeout(store, state):
     call = asyncio.create_task(store.set("k", 1, timeout=0.01))
     await asyncio.sleep(0)
-    while "k" not in state.values:
+    while not state.values:
         time.sleep(0.01)
     time.sleep(0.2)
     await call
@@ -168,17 +168,6 @@ async def test_running_out_of_descriptors_is_reported_to_the_client_and_the_log(
     assert process.returncode == 0
 
 
-async def test_the_roster_shows_the_cards_of_live_clients(server, store, state):
-    await store._client.enlist({"rank": 0})
-    async with connect_store(HOST, server.port) as other:
-        await other._client.enlist({"waiting": True})
-        assert await store._client.roster() == [{"rank": 0}, {"waiting": True}]
-        assert await store._client.roster(waiting_only=True) == [{"waiting": True}]
-    await until(lambda: len(state.roster) == 1)
-    await store._client.enlist(None)
-    assert await store._client.roster() == []
-
-
 async def test_a_client_works_from_other_loops_until_its_own_stops(server, store):
     await asyncio.to_thread(asyncio.run, store.set("k", 1))
     thread = ControlThread()
@@ -202,8 +191,8 @@ async def test_closing_the_server_ends_calls_that_wait(server, store, state):
 async def test_a_client_that_reads_no_replies_or_talks_nonsense_disturbs_nobody(server, store):
     await store.set("big", bytes(1 << 22))
     with (
-        await dial((HOST, server.port), Credentials(), "store") as deaf,
-        await dial((HOST, server.port), Credentials(), "store") as rude,
+        await dial((HOST, server.port), Credentials("secret"), "store") as deaf,
+        await dial((HOST, server.port), Credentials("secret"), "store") as rude,
     ):
         deaf.send(b"".join(frame_start([n, "get", "big", None], 0) for n in range(500)))
         rude.send(b"GET / HTTP/1.1\r\n\r\n")

@@ -3,10 +3,13 @@ import random
 import struct
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 
-from aiocoll._store.protocol import MAX_BODY, OK, REFUSED, FrameParser, ProtocolError, encode, frame_start
-from aiocoll._store.state import Client, StoreState
+from aiocoll._store.jobs import Jobs
+from aiocoll._store.protocol import MAX_BODY, OK, REFUSED, Client, FrameParser, ProtocolError, encode, frame_start
+from aiocoll._store.standings import Appeal, Application, Charter, Departure, Machine, Phase, Seat, Slot, Way
+from aiocoll._store.state import StoreState
 
 
 def test_frames_survive_any_cutting():
@@ -28,7 +31,7 @@ def test_an_oversized_frame_is_refused_before_it_arrives():
 def test_a_full_store_refuses_until_keys_are_deleted(monkeypatch):
     monkeypatch.setattr("aiocoll._store.state.MAX_STORED", 1000)
     statuses = []
-    state, client = StoreState(None), Client(lambda head, body: statuses.append(head[1]))
+    state, client = StoreState(None, Jobs("id", 1, False)), Client(lambda head, body: statuses.append(head[1]))
     for request in (["set", "a"], ["set", "a"], ["set", "b"], ["delete", "a"], ["set", "b"]):
         state.handle(client, [0, *request], encode(bytes(600)))
     assert statuses == [OK, OK, REFUSED, OK, OK]
@@ -41,11 +44,32 @@ def test_random_and_damaged_requests_raise_only_protocol_errors_and_leave_no_wai
         timers[expire] = None
         return SimpleNamespace(cancel=lambda: timers.pop(expire))
 
+    def message(operation):
+        id, name, size, tag = (
+            rng.choice("pqr"),
+            rng.choice(["", "x"]),
+            rng.randint(1, 2),
+            rng.choice(["", "p/0", "q/1"]),
+        )
+        slot, charter = (
+            rng.choice([None, Slot(rng.randrange(2), size)]),
+            Charter(name, *rng.choices(["id", "id-1"], k=3)),
+        )
+        own = {"id": id, "process": id, "term": 2.0, "card": rng.choice([None, {"pid": 5}]), "slot": slot, "tag": tag}
+        nodes = {"ranks": size, "min_nodes": size, "max_nodes": 2, "node_rank": rng.choice([None, 0]), "master_port": 1}
+        standings = [
+            Application(**own, name=rng.choice([name, None]), way=rng.choice(list(Way)), start_size=size),
+            Seat(**own, charter=charter, epoch=size, departures=(Departure(rng.choice("pqrs"), tag, True),)),
+            Machine(id=id, term=2.0, name=name, command="", host="", phase=rng.choice(list(Phase)), **nodes),
+        ]
+        return rng.choice(standings) if operation == "stand" else Appeal(size, [id], {"q": tag}, size == 1)
+
     def request():
         key, timeout, small = rng.choice("abc"), rng.choice([None, 1.0]), rng.randrange(4)
         head = rng.choice(
             [
-                *(["cancel"], ["hello"], ["enlist"], ["roster", True], ["set", key], ["delete", key], ["missing", key]),
+                *(["cancel"], ["hello"], ["renew"], ["release"], ["set", key], ["delete", key], ["scope", key]),
+                *(["stand"], ["stand"], ["stand"], ["appeal"], ["queue"], ["jobs"], ["obstacle", small > 1]),
                 *(["add", key, small], ["compare_set", key, small], ["get", key, timeout], ["roll", [1], [small]]),
                 *(["wait", ["a", key], timeout], ["barrier", key, small, rng.choice([2, 3, 3, 3]), timeout]),
             ]
@@ -54,12 +78,13 @@ def test_random_and_damaged_requests_raise_only_protocol_errors_and_leave_no_wai
         if rng.random() < 0.2:
             head[rng.randrange(len(head))] = rng.choice([None, -1, 2**64 - 1, float("nan"), [], [[]], {}, b"x", "a"])
         body = rng.choice([b"", encode(1), encode({"waiting": 1}), rng.randbytes(5)])
+        body = msgspec.msgpack.encode(message(head[1])) if head[1] in ("stand", "appeal") else body
         data = bytearray(frame_start(head, len(body)) + body)
         if rng.random() < 0.2:
             data[rng.randrange(len(data))] = rng.randrange(256)
         return data
 
-    state = StoreState(call_later)
+    state = StoreState(call_later, jobs := Jobs("id", 1, True))
     clients = [Client(lambda head, body: frame_start(head, len(body))) for _ in range(4)]
     for _ in range(20_000):
         parser, client = FrameParser(), rng.choice(clients)
@@ -69,8 +94,13 @@ def test_random_and_damaged_requests_raise_only_protocol_errors_and_leave_no_wai
                 state.handle(client, *frame)
         if timers and rng.random() < 0.05:
             next(iter(timers))()
+        if rng.random() < 0.05:
+            jobs.tick(0.5)
         if rng.random() < 0.02:
             state.drop(client)
     for client in clients:
         state.drop(client)
-    assert not (state.watchers or state.barriers or state.roster or timers or any(client.load for client in clients))
+    jobs.tick(10)
+    assert not (
+        state.watchers or state.barriers or state.waits or timers or jobs.registry.names() or jobs.has_launchers
+    )

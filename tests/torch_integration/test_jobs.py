@@ -69,9 +69,8 @@ async def test_rank_0_says_how_to_ask_who_is_late(launch, launcher, tmp_path, po
     )
     while not (advice := re.search(r"run on \S+: (.*aiocoll status .*)", await line(job))):
         assert not job.stdout.at_eof()
-    assert "a secret" not in advice[1]
-    for command in [advice[1]] + [f"aiocoll status 127.0.0.1:{port}"] * (launcher == "aiocoll run"):
-        assert re.search(r"all_reduce seq=1 +stuck.py:6 .* rank 1", await status_once_rank_0_waits(command))
+    assert "a secret" not in advice[1] and (launcher == "torchrun" or advice[1].endswith(f":{port}"))
+    assert re.search(r"all_reduce seq=1 +stuck.py:6 .* rank 1", await status_once_rank_0_waits(advice[1]))
     await asyncio.to_thread(gate.write_text, "")
     await finish(job)
 

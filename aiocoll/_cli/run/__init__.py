@@ -1,50 +1,61 @@
-"""`aiocoll run`: starts a job's ranks on this machine."""
+"""`aiocoll run`: starts and supervises this machine's ranks of a job."""
 
 import argparse
 import asyncio
 import contextlib
-import os
+import math
 import sys
 from typing import Any
 
 from ..._base.values import MAX_RANKS
-from ..arguments import bounded
+from ..arguments import address, bounded
+from .settings import count_processes, read_settings
 
 
 def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "run",
         help="run a script as N ranks on this machine",
-        description="Run a script as N ranks on this machine. The status is that of the first rank to fail.",
-        usage="%(prog)s -n N [--max-restarts K] [--grace S] [--port P] (script.py | -m module) [args ...]",
+        description="Run a script as N ranks on this machine. For a job on several, give each the same command, with "
+        "--store and --job. The status is that of the first rank to fail.",
+        usage="%(prog)s -n N [options] (script.py | -m module | program) [args ...]",
         allow_abbrev=False,
     )
-    parser.add_argument(
-        "-n", type=bounded(1, MAX_RANKS), required=True, dest="size", metavar="N", help="ranks to start"
-    )
-    parser.add_argument(
-        "--max-restarts",
-        type=bounded(0, sys.maxsize),
-        default=0,
-        metavar="K",
-        help="keep the survivors running, and replace up to K failed ranks",
-    )
-    parser.add_argument(
-        "--grace",
-        type=_seconds,
-        default=30.0,
-        metavar="S",
-        help="seconds for which ranks that are told to end may save, before they are killed (default: %(default)g)",
-    )
-    parser.add_argument(
-        "--port",
-        type=bounded(0, 65535),
-        default=0,
-        metavar="P",
-        help="host the store on this port (0: any), for `aiocoll status`; give both commands the same AIOCOLL_TOKEN",
-    )
-    parser.add_argument("-m", action="store_true", dest="module", help="run a module, as python -m does")
-    parser.add_argument("program", nargs=argparse.REMAINDER, help="the script or module, and its arguments")
+
+    def option(group: Any, *names: str, **settings: Any) -> None:
+        group.add_argument(*names, **settings)
+        if spellings := [f"--{name[2:].replace('-', '_')}" for name in names if "-" in name[2:]]:  # torchrun takes both
+            dest = settings.get("dest", spellings[0][2:])
+            group.add_argument(*spellings, **{**settings, "dest": dest, "help": argparse.SUPPRESS})
+
+    ranks = "ranks to start here: a number, or one for each cpu or gpu (default: 1)"
+    option(parser, "-n", "--nproc-per-node", type=count_processes, default=1, dest="size", metavar="N", help=ranks)
+    restarts = "keep the survivors running, and replace up to K ranks here that fail or hang; inf for any number"
+    option(parser, "--max-restarts", type=_restarts, default=0, metavar="K", help=restarts)
+    grace = "seconds for which ranks that are told to end may save, before they are killed (default: %(default)g)"
+    option(parser, "--grace", type=_seconds, default=30.0, metavar="S", help=grace)
+    port = "on one machine, host the store on this port, for `aiocoll status` (default: any)"
+    option(parser, "--port", type=bounded(0, 65535), default=0, metavar="P", help=port)
+    option(parser, "-m", "--module", action="store_true", help="run a module, as python -m does")
+    option(parser, "--no-python", action="store_true", help="run a command, and not a Python script")
+
+    several = parser.add_argument_group("several machines")
+    store = "where the machines meet; the one that this names hosts the store, unless one is there"
+    option(several, "--store", type=address, metavar="HOST:PORT", help=store)
+    option(several, "--job", "--rdzv-id", metavar="NAME", help="the job's name, by default AIOCOLL_JOB")
+    least = "start once so many machines wait; later ones join a job that takes newcomers (default: 1)"
+    option(several, "--min-nodes", type=bounded(1, MAX_RANKS), metavar="M", help=least)
+
+    torchrun = parser.add_argument_group("as in torchrun")
+    option(torchrun, "--nnodes", type=_nodes, metavar="MIN[:MAX]", help="start with MIN machines, and use at most MAX")
+    option(torchrun, "--node-rank", type=bounded(0, MAX_RANKS - 1), metavar="R", help="this machine's place among them")
+    option(torchrun, "--rdzv-endpoint", metavar="HOST[:PORT]", help="the store, with --nnodes")
+    option(torchrun, "--master-addr", metavar="HOST", help="the store's host, with --nnodes")
+    option(torchrun, "--master-port", type=bounded(0, 65535), metavar="P", help="its port, or else the MASTER_PORT")
+    option(torchrun, "--standalone", action="store_true", help="a job on this machine alone, whatever else is set")
+    for ignored in "--rdzv-backend", "--monitor-interval", "--start-method":
+        option(torchrun, ignored, metavar="X", help="ignored")
+    parser.add_argument("program", nargs=argparse.REMAINDER, help="the script, module or command, and its arguments")
     parser.set_defaults(handler=lambda args: _run(parser, args))
 
 
@@ -55,21 +66,32 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"must be a number of seconds, such as 30 or 0.5, or inf; got {text!r}")
 
 
+def _restarts(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if (count := float(text)) == math.inf or (0 <= count <= sys.maxsize and count.is_integer()):
+            return count
+    raise argparse.ArgumentTypeError(f"must be a whole number from 0, or inf; got {text!r}")
+
+
+def _nodes(text: str) -> tuple[int, int]:
+    with contextlib.suppress(ValueError):
+        counts = list(map(bounded(1, MAX_RANKS), text.split(":")))
+        if len(counts) <= 2 and counts[0] <= counts[-1]:
+            return counts[0], counts[-1]
+    raise argparse.ArgumentTypeError(f"must be a number of machines, or a range such as 2:4; got {text!r}")
+
+
 def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
-    program = args.program[1:] if args.program[:1] == ["--"] else args.program
-    if not program:
-        parser.error("name a script, or a module with -m")
-    if not args.module and not os.path.exists(program[0]):
-        parser.error(f"no such script: {program[0]}")
+    try:
+        settings = read_settings(args)
+    except ValueError as error:
+        parser.error(str(error))
 
     from ..._base.machine import raise_descriptor_limit
-    from ..._net.reach import find_reach
-    from .job import Job
+    from .supervisor import Supervisor
 
-    find_reach()  # so that a bad variable is named once, and not by every rank
     raise_descriptor_limit()
-    command = [sys.executable, *(["-m"] if args.module else []), *program]
     try:
-        return asyncio.run(Job(command, args.size, args.max_restarts, args.port, args.grace).run())
+        return asyncio.run(Supervisor(settings).run())
     except OSError as error:
         parser.exit(1, f"aiocoll run: cannot start {args.size} ranks: {error}\n")

@@ -25,7 +25,7 @@ void Channel::post(uint64_t group, Frame kind, std::string_view body, bool now, 
   std::lock_guard lock(mutex_);
   if (contact_ == Contact::kDead) return;
   // A frame that only waits to be flushed does not make the peer one that is not reading.
-  if (kind <= Frame::kProbe && stuck_) return;
+  if ((kind <= Frame::kProbe && stuck_) || (kind == Frame::kStatus && saves_room())) return;
   stream_.post(group, kind, body, std::move(file));
   if (now) flush();
 }
@@ -78,7 +78,8 @@ Channel::News Channel::beat(Seconds late) {
   std::lock_guard lock(mutex_);
   News news;
   if (contact_ == Contact::kDead) return news;
-  if (!stuck_) stream_.post(0, Frame::kHeartbeat, encode(stream_.received()));
+  ++unanswered_beats_;
+  if (!stuck_ && !saves_room()) stream_.post(0, Frame::kHeartbeat, encode(stream_.received()));
   flush();
   retry_links(late, news);
   // While this process was itself stopped, as by Ctrl-Z, the peer's silence proved nothing. Before that, it did.
@@ -130,6 +131,7 @@ void Channel::read(News& news) {
   try {
     for (size_t reads = 0; reads < kMostReads && socket_.open() && stream_.fill(socket_); ++reads) {
       heard_ = now();
+      unanswered_beats_ = 0;
       set_contact(Contact::kHeard, news);
       next_redial_ = kNever;  // an attempt under way goes on, since the peer may already have taken it
       redial_pause_ = 0;

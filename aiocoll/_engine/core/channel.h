@@ -18,7 +18,7 @@ constexpr double kQuietShare = 0.6;  // of the timeout: a peer that is quiet thi
 
 using Key = std::array<char, 16>;
 
-// What a connection from one engine to another starts with, inside TLS if the job encrypts.
+// What a connection from one engine to another starts with, inside TLS if their channel has that.
 struct Opening {
   enum Kind : uint8_t { kLink, kAfterEnd, kAfterSilence };
   Kind kind;
@@ -96,6 +96,9 @@ class Channel {
   void adopt(Socket socket, Opening::Kind why, uint64_t theirs, News& news);
   void set_contact(Contact contact, News& news);
   void close();
+  // A unix socket holds a few hundred writes. A frozen peer must find its verdict among them, or on waking it would
+  // take those that have gone on without it for dead, and go on too.
+  bool saves_room() const { return !address_ && unanswered_beats_ > 32; }
 
   std::mutex mutex_;
   const std::shared_ptr<Poller> poller_;
@@ -111,6 +114,7 @@ class Channel {
   Seconds timeout_ = kNever, heartbeat_ = kNever;
   Seconds heard_ = kNever;  // silence counts only once the peer's engine has spoken
   Seconds next_redial_ = kNever, redial_pause_ = 0;
+  uint64_t unanswered_beats_ = 0;
   int end_ = 0;  // once the socket has ended: its errno, or 0 if the peer closed it
 };
 

@@ -90,6 +90,8 @@ class Listener {
   }
 
  private:
+  // Each channel has TLS or not. Nobody can open a plain connection for one that has, since its key is then secret.
+  static constexpr char kTlsHandshake = 22;
   static constexpr Seconds kPatience = 30, kCrowdedPatience = 1, kRetry = 10e-3;
   static constexpr Seconds kLongestTurn = 2e-3;  // since each key exchange can take as long
 
@@ -117,7 +119,7 @@ class Listener {
     }
     const std::span opening(reinterpret_cast<char*>(&caller.opening), sizeof caller.opening);
     try {
-      if (first && tls_) socket.accept_tls(*tls_);
+      if (first == kTlsHandshake && tls_) socket.accept_tls(*tls_);
     } catch (const std::system_error&) {  // for want of memory. The peer dials again.
       poller_->unwatch(socket);
       return true;

@@ -66,6 +66,7 @@ Channel::Setup read_channel(nb::handle new_channel) {
 }
 
 void bind_links(nb::module_& module) {
+  module.attr("OPENING_SIZE") = sizeof(Opening);
   module.attr("HAS_TLS") = TlsKey::kAvailable;
   nb::class_<TlsHandle>(module, "Tls")
       .def("shake_hands", [](TlsHandle& self) { return or_raise(self->shake_hands()) > 0; })

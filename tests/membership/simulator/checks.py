@@ -1,7 +1,7 @@
 """What must always hold. Each check runs as the event that could violate it happens."""
 
 from aiocoll._engine import Presence
-from aiocoll._membership.electorate import majority
+from aiocoll._membership.electorate import Probation, Share
 
 
 class Violation(Exception):
@@ -19,22 +19,31 @@ def _seen_to_end(view, rank):
     return any(loss and loss.presence in (Presence.DEAD, Presence.LEFT) for loss in losses)
 
 
-def _has_quorum(seat):
-    electorate = seat.machine.verdicts.electorate
-    return electorate.has_quorum(seat.machine.verdicts.gone, majority(electorate.size))
+def _has_majority(seat):
+    verdicts = seat.machine.verdicts
+    return verdicts.electorate.share(verdicts.gone.keys(), set(), Probation.ENDING) is Share.MAJORITY
+
+
+def _may_go_on(view, side):
+    """By what has really happened, which is no stricter than what any rank knows."""
+    for voters in view.electorates():
+        if len(voters & side) > sum(process.alive for process in voters - side - view.deserters):
+            return True
+    return bool(view.favoured & side)
 
 
 class Checks:
     def __init__(self, commits):
-        self.commits, self.commits_seen = commits, set()
+        self.commits, self.seen, self.views_founded = commits, set(), 0
         self.blamed = set()  # the processes that a fault entitles the others to expel
+        self._given_up = set()  # the members of jobs that a store has taken for gone
         self.doomed = False  # some group has had no majority of healthy ranks, and so may end
 
     def healthy(self, view):
         """None unless they are a majority: the others could rightly take a minority for the faulty side."""
         excused = self.blamed | view.deserters.intersection(view.processes[view.members :])  # a newcomer may time out
         healthy = [process for process in view.processes if process not in excused]
-        self.doomed |= len(view.voters().intersection(healthy)) < majority(len(view.voters()))
+        self.doomed |= any(2 * len(voters.intersection(healthy)) <= len(voters) for voters in view.electorates())
         return [] if self.doomed else healthy
 
     def on_install(self, old, new):
@@ -43,9 +52,10 @@ class Checks:
         require(
             view.successor is new.view, "two groups:", view.successor.name, "and", new.view.name, "replace", view.name
         )
-        voters = view.voters() - view.resigned
-        stayed = voters.intersection(new.view.processes)
-        require(len(stayed) >= majority(len(voters)), "two groups could arise:", new.view.name, "lacks a quorum")
+        stayed = set(view.processes).intersection(new.view.processes)
+        require(_may_go_on(view, stayed), "two groups could arise:", new.view.name, "lacks a quorum")
+        if 2 * len(stayed) <= len(view.processes) and not view.favoured:
+            self.seen.add("half of the ranks or fewer went on, by a quorum")
         for number, answers in view.answers.items():
             kept = {answer for rank, answer in answers.items() if view.processes[rank] in new.view.processes}
             require(len(kept) < 2, "two answers to agreement", number, "of", view.name, "go on in", new.view.name)
@@ -56,7 +66,7 @@ class Checks:
         gone, votes, answers = seat.machine.verdicts.gone, seat.view.votes[number], seat.view.answers[number]
         for rank, other in answers.items():  # only a rank that had parted with this one may have another answer
             apart = seat.rank in seat.view.seats[rank].machine.verdicts.gone
-            apart |= self.commits and not _has_quorum(seat.view.seats[rank] if answer else seat)  # which refuses all
+            apart |= self.commits and not _has_majority(seat.view.seats[rank] if answer else seat)  # which refuses all
             require(other == answer or apart, "two answers to agreement", number, "at", seat, "and rank", rank)
         if self.commits:
             self._on_commit(seat, number, answer)
@@ -79,12 +89,30 @@ class Checks:
         require(answer or not unanimous or seat.broken, "a wrong answer:", seat, "got no to agreement", number)
         # The engine's own yes needs every rank, and a later one only repeats the first.
         if seat.broken and number not in seat.finished and not any(view.answers[number].values()):
-            voters = view.voters() - view.resigned
-            side = voters.intersection(view.processes[rank] for rank in seat.machine.verdicts.living())
-            quorum = len(side) >= majority(len(voters))
+            quorum = _may_go_on(view, {view.processes[rank] for rank in seat.machine.verdicts.living()})
             require(quorum or not answer, "a commit lacks a quorum:", seat, "got yes to agreement", number)
             if unanimous and seat.machine.verdicts.gone:
-                self.commits_seen.add(f"a commit {'made' if answer else 'refused'} with{'out' * (not quorum)} a quorum")
+                self.seen.add(f"a commit {'made' if answer else 'refused'} with{'out' * (not quorum)} a quorum")
+
+    def on_grant(self, seat, appeal):
+        seat.view.favoured.update(seat.view.processes[rank] for rank in appeal.side)
+        self.seen.add("the store broke a tie" if appeal.is_tie else "the store knew the missing ranks dead")
+
+    def on_founding(self, others):
+        """A job may be given up only if none of its members has kept its lease."""
+        members = [each for each in others if each.alive and each.group and not each.group.view.successor]
+        members += [each for each in others if each.alive and not each.group and each.forming]
+        kept = [each for each in members if each not in self._given_up and not each.is_overdue()]
+        require(not kept, "two jobs: one is founded beside that of", *kept)
+        self._given_up.update(members)
+        self.blamed.update(members)
+        self.seen.update(["the job was founded again"] * bool(self.views_founded))
+        self.views_founded += 1
+
+    def on_superseded(self, process):
+        self.blamed.add(process)
+        self.seen.add("a job that was out of touch for its whole lease was superseded")
+        require(self.views_founded > 1, "a healthy rank is expelled:", process, "is superseded by no job")
 
     def on_expel(self, seat, losses):
         healthy = self.healthy(seat.view)

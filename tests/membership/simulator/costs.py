@@ -7,7 +7,6 @@ import msgspec
 
 from aiocoll._engine import Presence
 from aiocoll._membership import events
-from aiocoll._membership.electorate import majority
 from aiocoll._membership.machine import Membership
 from aiocoll._membership.messages import Commit, Draft
 from aiocoll._plans import tuning
@@ -71,5 +70,5 @@ def costs(size):
         "`admit`, with nobody waiting": met,
         "`admit`, forming a group": Cost(*map(sum, zip(met, grown, strict=True))),
         "`agree`, after a death": by_messages(size, [events.Broke(), events.Voted(True)], dead=[0]),
-        "`recover`, after a death": by_messages(size, [events.Broke(), events.Recovering(majority(size))], dead=[0]),
+        "`recover`, after a death": by_messages(size, [events.Broke(), events.Recovering()], dead=[0]),
     }

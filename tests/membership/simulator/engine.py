@@ -4,6 +4,7 @@ import collections
 
 from aiocoll._engine import Contact, Presence
 from aiocoll._membership import events
+from aiocoll._membership.electorate import Electorate
 from aiocoll._membership.events import Loss
 from aiocoll._membership.machine import Membership
 
@@ -13,19 +14,22 @@ from .network import QUIET
 class View:
     """What all ranks of a group share, and what is checked of it."""
 
-    def __init__(self, name, processes, members=0):
+    def __init__(self, name, processes, members=0, on_probation=(), epoch=0, charter=None):
         self.name, self.processes, self.members = name, processes, members
+        self.on_probation, self.epoch, self.charter = set(on_probation), epoch, charter
         self.seats, self.successor = {}, None
         self.deserters = set()  # those that gave up on it while it formed
-        self.resigned = set()
+        self.favoured = set()  # the processes that a store has let go on without a majority
         self.started = collections.defaultdict(dict)  # each rank's input, by call
         self.tallied = collections.Counter()
         self.votes = collections.defaultdict(dict)
         self.withdrawn = collections.defaultdict(set)  # the ranks that took a yes back
         self.answers = collections.defaultdict(dict)
 
-    def voters(self):
-        return set([process for process in self.processes if process.voting] or self.processes)
+    def electorates(self):
+        """The voters once a step has been committed, and before."""
+        voters = set([process for process in self.processes if process.voting] or self.processes)
+        return voters, voters - self.on_probation or voters
 
 
 class Seat:
@@ -33,7 +37,8 @@ class Seat:
         self.process, self.view, self.net = process, view, process.net
         self.rank, self.size = view.processes.index(process), len(view.processes)
         nonvoters = [rank for rank, each in enumerate(view.processes) if not each.voting]
-        self.machine = Membership(self.rank, self.size, QUIET, nonvoters)
+        electorate = Electorate(self.size, nonvoters, list(map(view.processes.index, view.on_probation)))
+        self.machine = Membership(self.rank, self.size, QUIET, electorate, process.has_arbiter)
         self.gone, self.contacts, self.doubted, self.parted = {}, {}, set(), set()
         self.talking, self.greeted = set(range(self.size)) - {self.rank}, {self.rank}
         self.broken = self.told = self.closed = self.reported = self.report_due = False
@@ -174,6 +179,8 @@ class Seat:
             self.talking -= self.talking if self.rank in losses else losses.keys()
             self.abort()
             self._tell_peers()
+            for rank, loss in losses.items():
+                assert not self.machine.handle(events.Departed(rank, loss.presence))  # the engine echoes a verdict
             self.python(self.process.on_forming, self)
 
     def close(self):

@@ -152,12 +152,15 @@ class Network:
             self.after(0, process, callback, *args)
 
     def end(self, process, killed):
-        """A kill loses some of what was yet to be sent. Each peer then finds either a certain death or a refusal."""
+        """A kill loses some of what was yet to be sent. Each peer then finds either a certain death or a refusal.
+
+        The engine hands a report to the kernel at once, so a connection that loses one does not end in good order.
+        """
         for other in self._others(process):
             wire, audible = self._wires[process, other], self._audible(process, other)
-            for _ in range(self.rng.randint(0, len(wire.frames)) * killed):
-                wire.frames.pop()
-            contact = Contact.DEAD if self.rng.random() < 0.7 else Contact.REFUSED
+            lost = [wire.frames.pop() for _ in range(self.rng.randint(0, len(wire.frames)) * killed)]
+            is_orderly = self.rng.random() < 0.7 and not any("on_report" in args for _, args in lost)
+            contact = Contact.DEAD if is_orderly else Contact.REFUSED
             self.send(process, other, self._ended, process, other, contact)
             process.alive = False
             if audible:

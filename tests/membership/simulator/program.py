@@ -11,6 +11,8 @@ FORMING_PATIENCE, OP_TIMEOUT, RECOVER_TIMEOUT = TIMEOUT, 60, 200
 
 
 class Process:
+    min_size, has_arbiter = 1, False
+
     def __init__(self, world):
         self.world, self.net, self.rng = world, world.net, world.rng
         self.name, self.phase = f"process {len(self.net.processes)}", self.rng.random()
@@ -119,15 +121,19 @@ class Process:
 
         def overdue():
             seat.feed(events.Overdue())
-            if seat.machine.absentees(None):
+            late, living = seat.machine.absentees(None), seat.machine.verdicts.living()
+            if is_short := len(living) - len(late) < max(seat.view.processes[rank].min_size for rank in living):
+                self.world.checks.blamed.update(seat.view.processes)
+            if is_short or late:
                 self.leave("too few came in time")
+            later(RECOVER_TIMEOUT, overdue)
 
         later(5, lambda: seat.feed(events.Impatient()))
         later(RECOVER_TIMEOUT, overdue)
         if greedy:  # it asks for a newcomer, and then does without
             later(8, lambda: self._recover(greedy=False))
         invite = not (self.world.commits and seat.view.members < seat.size and self.steps < 2)  # as a job does
-        seat.feed(events.Recovering(seat.size + 1 if greedy else 0, invite))
+        seat.feed(events.Recovering(seat.size + 1 if greedy else self.min_size, invite))
 
     def cancel(self):
         """Or time out: either breaks the group, and takes back the vote if it can."""
@@ -145,12 +151,9 @@ class Process:
         self._next(self.rng.choice([self._recover, self._step]))
 
     def resign(self):
-        if seat := self.group:
-            seat.feed(events.Resigning())
-            if seat.machine.acceptor.resigned:
-                seat.view.resigned.add(self)
+        if self.group:
             self.doing = None
-            self.net.after(self.net.delay(), self, self.python, lambda: self.leave("it has resigned"))
+            self.leave("it has resigned")
 
     def check_timeout(self):
         waits = isinstance(self.doing, tuple) or self.doing == "admit"
@@ -173,7 +176,7 @@ class Process:
             seat.close()
         self.group = self.forming = self.doing = None
         self.net.end(self, killed=False)
-        self.world.on_exit()
+        self.world.on_exit(self, killed=False)
 
     # What the driver does.
 
@@ -198,7 +201,10 @@ class Process:
         newcomers = self.world.waiting(members) if draw.invite else []
         if len(members) + len(newcomers) < draw.min_size:
             return self.net.after(draw.recovering, self, seat.queue, events.Drafted(draw.attempt, None))
-        view = View(f"group {len(self.world.views)}", members + newcomers, len(members))
+        old, name = seat.view, f"group {len(self.world.views)}"
+        on_probation = [each for each in members if each in old.on_probation and not draw.ends_probation]
+        on_probation += newcomers * self.world.commits
+        view = View(name, members + newcomers, len(members), on_probation, old.epoch + 1, old.charter)
         self.world.views[view.name] = view
         for newcomer in newcomers:
             self.net.send(self, newcomer, newcomer.python, lambda newcomer=newcomer: newcomer._on_invitation(view))

@@ -53,15 +53,21 @@ class World:
         self.commits = seed % 4 in (0, 3)  # its agreements are those of an elastic job's steps
         self.net, self.checks = Network(rng, log), Checks(self.commits)
         self.size, self.pace = size or rng.choice(SIZES), rng.choice([2, 5, 10])
-        self.faults = faults or rng.choices(FAULTS + ("resign",) * 4 * workers, k=rng.randint(1, MOST_FAULTS))
+        self.faults = faults or self.choose_faults()
         self.struck, self._reckless = [], self.size == 2 or rng.random() < 0.15
         self.calm, self.calm_at, self._pending, self._fuses = False, 0.0, len(self.faults), []
-        first = View("group 0", [Process(self) for _ in range(self.size)], self.size)
-        self.views = {first.name: first}
-        for process in first.processes:
-            process.enter(Seat(process, first))
+        self.views = {}
+        self.begin()
         for fault in self.faults:
             self.net.after(rng.choice([0, 0, TIMEOUT]) + 4 * rng.random(), None, self._prepare, fault)
+
+    def choose_faults(self):
+        return self.rng.choices(FAULTS + ("resign",) * 4 * self.workers, k=self.rng.randint(1, MOST_FAULTS))
+
+    def begin(self):
+        first = self.views["group 0"] = View("group 0", [Process(self) for _ in range(self.size)], self.size)
+        for process in first.processes:
+            process.enter(Seat(process, first))
 
     def members(self):
         return [process for process in self.net.processes if process.alive and process.group]
@@ -97,12 +103,16 @@ class World:
             going_on = {process.group.view for process in active if process.group.view.successor is None}
             require(len(going_on) < 2, "two groups go on")
             require(active or self.checks.doomed, "no progress: the job has ended")
-            if not active or not (self.waiting(active) or any(process.forming for process in active)):
+            is_quiet = not active or not (self.waiting(active) or any(process.forming for process in active))
+            if is_quiet and self.may_end(active):
                 self.result = active
         require(net.now < self.calm_at + HORIZON, "no progress:", *((each, each.doing) for each in active))
         net.after(1, None, self._review)
 
-    def on_exit(self):
+    def may_end(self, active):
+        return True
+
+    def on_exit(self, process, killed):
         if self.rng.random() < 0.3 and not self.calm:
             Process(self)
 
@@ -168,7 +178,7 @@ class World:
     def kill(self, victim, _):
         self.checks.blamed.add(victim)
         self.net.end(victim, killed=True)
-        self.on_exit()
+        self.on_exit(victim, killed=True)
 
     def freeze(self, victim, _):
         self.net.freeze(victim)
@@ -195,7 +205,10 @@ class World:
 
     def partition(self, victim, others):
         side = [victim, *self.rng.sample(others, self.rng.randint(0, max(0, len(others) // 2 - 1)))]
-        self._cut(_both_ways(side, [other for other in others if other not in side]), side)
+        self.cut_apart(side, [other for other in others if other not in side], side)
+
+    def cut_apart(self, these, those, blamed):
+        self._cut(_both_ways(these, those), blamed)
 
     def deafen(self, victim, others):
         self._cut([(other, victim) for other in others], [victim])
@@ -239,20 +252,20 @@ def _both_ways(these, those):
     return [*itertools.product(these, those), *itertools.product(those, these)]
 
 
-def explore(seeds, **focus):
+def explore(seeds, kind=World, **focus):
     """Returns how often each fault and each size came. A failure is run again, to tell its events."""
     seen = collections.Counter()
     for seed in seeds:
-        world = World(seed, **focus)
+        world = kind(seed, **focus)
         try:
             world.run()
         except Exception as error:
             log = []
             try:
-                World(seed, log, **focus).run()
+                kind(seed, log, **focus).run()
             except Exception:
                 raise Violation("\n".join([*log, f"seed {seed}: {error!r}"])) from error
         survival = "no healthy majority" if world.checks.doomed else "a healthy majority, which survived"
         seen.update([*(f"fault {fault}" for fault in world.struck), f"{world.size:2} ranks", survival])
-        seen.update(world.checks.commits_seen)
+        seen.update(world.checks.seen)
     return seen

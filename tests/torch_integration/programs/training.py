@@ -254,13 +254,13 @@ def check_tcp_file_and_store():
     del os.environ["TORCHELASTIC_USE_AGENT_STORE"]  # or torch would expect the agent at the new port
     store, notice = dist.FileStore(f"{directory}/store", 2), "0//cpu//aiocoll/store"
     if rank == 0:  # as a job that was killed while it met leaves it
-        store.set(notice, json.dumps(["old", "127.0.0.1", port, "its id"]))
+        store.set(notice, json.dumps(["127.0.0.1", port, "its id"]))
     dist.barrier()
     for way in ({"store": store}, {"init_method": f"tcp://127.0.0.1:{port}"}, {"init_method": f"file://{directory}/f"}):
         dist.destroy_process_group()
         dist.init_process_group("aiocoll", rank=rank, world_size=2, timeout=TIMEOUT, **way)
         same(torch_sum(), TOTAL)
-        assert not store.check([notice])
+        assert b"its id" not in store.get(notice)
     dist.destroy_process_group()
 
 

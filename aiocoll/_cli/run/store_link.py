@@ -1,0 +1,144 @@
+"""A launcher's hold on the job's store, where it meets the other machines and hears what becomes of its ranks."""
+
+import asyncio
+import contextlib
+import functools
+import hashlib
+import os
+import secrets
+import socket
+from collections.abc import Callable
+
+import msgspec
+
+from ..._base.values import printable
+from ..._net.addresses import LOOPBACK, bind_address, is_loopback, show
+from ..._net.credentials import Credentials, find_credentials
+from ..._net.reach import chosen_interface, find_reach
+from ..._net.sockets import listen, pauses, reserve
+from ..._net.token_file import NoHomeError
+from ..._store.client import Connection
+from ..._store.lease import Address, Lease
+from ..._store.protocol import Host, encode
+from ..._store.server import Server
+from ..._store.standings import Briefing, Machine, Notice, Phase, Refused, Round
+from ...errors import StoreError
+from .settings import Settings
+
+_TERM = 30.0  # as the ranks' default `peer_timeout`
+
+
+class StoreLink:
+    """`on_news` is called whenever `briefing` or `refusal` changes."""
+
+    def __init__(self, settings: Settings, on_news: Callable[[], None]) -> None:
+        self._settings, self._on_news = settings, on_news
+        self._credentials, self._reach = _credentials(settings), find_reach()
+        self.id, self.briefing = secrets.token_hex(8), Briefing()
+        self.refusal: StoreError | None = None
+        self.problem = "no answer"  # while it has yet to reach the store
+        self._lease: Lease | None = None
+        self._reserved: socket.socket | None = None
+
+    @property
+    def in_touch(self) -> bool:
+        return self._lease is not None and self._lease.in_touch
+
+    async def open(self) -> None:
+        """Tries until the store answers. Cancelling leaves nothing open."""
+        settings = self._settings
+        try:
+            self._reserved = reserve((settings.store and self._reach.ports) or [settings.master_port])
+        except OSError as error:
+            raise StoreError(f"no port is free for MASTER_PORT: {error}") from None
+        for pause in pauses():
+            try:
+                self._lease = await self._reach_store()
+                break
+            except OSError as error:
+                self.problem = str(error)
+            await asyncio.sleep(pause)
+        assert self._lease is not None
+        connection = self._lease.client.connection
+        self.address = connection.address
+        self._machine = Machine(
+            id=self.id,
+            term=_TERM,
+            name=settings.job,
+            command=hashlib.blake2b(repr(settings.command[1:]).encode(), digest_size=8).hexdigest(),
+            ranks=settings.size,
+            min_nodes=settings.min_nodes,
+            max_nodes=settings.max_nodes,
+            node_rank=settings.node_rank,
+            host=(settings.store and (self._reach.advertise or chosen_interface())) or connection.local_host,
+            master_port=self._reserved.getsockname()[1],
+        )
+        self._lease.keep_address()
+        self._lease.stand(self._machine)
+
+    def report(self, phase: Phase, round: Round | None, started: int, alive: list[int]) -> None:
+        if self._lease is not None and self.refusal is None:
+            changes = {"phase": phase, "round": round, "started": started, "alive": tuple(alive)}
+            self._lease.stand(msgspec.structs.replace(self._machine, **changes))
+
+    def set(self, key: str, value: object) -> None:
+        if self._lease is not None:
+            self._lease.client.connection.notify(["set", key], encode(value))
+
+    def seen_from_here(self, round: Round) -> Round:
+        """The store's own machine knows only loopback as its address."""
+        assert self._lease is not None
+        there = self._lease.client.connection.remote_host
+        return round._replace(master_host=there) if is_loopback(round.master_host) and not is_loopback(there) else round
+
+    async def close(self) -> None:
+        if self._reserved is not None:
+            self._reserved.close()
+        if self._lease is not None:
+            await self._lease.close()
+
+    async def _reach_store(self) -> Lease:
+        server = await self._host()
+        host, port = self._settings.store or (LOOPBACK, server.port if server else 0)
+        address = Address(
+            functools.partial(Connection.open, host, port, self._credentials), self._credentials, Host.LAUNCHER
+        )
+        try:
+            return Lease(await address.connect(), server, address, self._take_notice)
+        except BaseException:
+            if server is not None:
+                await server.close()
+            raise
+
+    async def _host(self) -> Server | None:
+        settings = self._settings
+        if settings.store is None:
+            try:
+                return Server(listen(LOOPBACK, settings.port), self._credentials, Host.LAUNCHER, restarted=False)
+            except OSError as error:
+                raise StoreError(
+                    f"cannot host the store on port {settings.port}: {error}. Choose another --port."
+                ) from None
+        host, port = settings.store
+        with contextlib.suppress(OSError):  # the address is another machine's, or a store is there
+            bind_host = chosen_interface() if host == self._reach.advertise else await bind_address(host)
+            return Server(listen(bind_host, port), self._credentials, Host.LAUNCHER, restarted=True)
+        return None
+
+    def _take_notice(self, notice: Notice) -> None:
+        if isinstance(notice, Briefing):
+            self.briefing = notice
+        elif isinstance(notice, Refused) and self._lease is not None:
+            self.refusal = StoreError(f"refused at {show(*self.address)}: {printable(notice.reason)}")
+            self._lease.stand(None)
+        self._on_news()
+
+
+def _credentials(settings: Settings) -> Credentials:
+    try:
+        return find_credentials()
+    except NoHomeError:
+        if settings.store:
+            raise
+    os.environ["AIOCOLL_TOKEN"] = secrets.token_hex(32)  # only its own ranks need one
+    return find_credentials()

@@ -1,0 +1,140 @@
+"""Reaches a job's store, or hosts it if that falls to this process."""
+
+import asyncio
+import contextlib
+import errno
+import socket
+
+from .._base.values import name_ranks
+from .._net.addresses import bind_address, show
+from .._net.reach import ADVICE, chosen_interface
+from .._net.sockets import listen, pauses
+from .._store.protocol import Host
+from .._store.server import Server
+from ..errors import AuthError, InitTimeoutError, StoreError
+from .foreign_store import Notice, Noticeboard, choose_address
+from .job_store import ANSWER_PATIENCE, PROBE_TIMEOUT, JobStore, open_connection
+from .launchers import JobAddress
+
+
+class StoreFinder:
+    def __init__(self, job: JobAddress) -> None:
+        self._job = job
+
+    async def attempt(self) -> JobStore:
+        """`OSError` means that another attempt may succeed. Cancelling leaves nothing open."""
+        job = self._job
+        if job.noticeboard is not None:
+            return await self._through(job.noticeboard)
+        if not job.may_host:
+            return await self._connect(job.host, job.port)
+        try:
+            bind_host = await bind_address(job.host, one_host=job.one_host)
+        except OSError as foreign:
+            try:
+                return await self._connect(job.host, job.port)
+            except OSError as error:
+                if job.rank != 0:
+                    raise
+                if job.host == job.reach.advertise:
+                    return await self._host_or_share(chosen_interface())
+                advice = (
+                    f"if nothing hosts one there, set MASTER_ADDR to rank 0's host, {socket.gethostname()}, or "
+                    "behind NAT give rank 0 that address as advertise= (AIOCOLL_ADVERTISE)"
+                )
+                raise OSError(f"{error}; and rank 0 cannot host it, because {foreign}: {advice}") from error
+        return await self._host_or_share(bind_host)
+
+    async def failure(self, timeout: float, problem: str) -> InitTimeoutError:
+        """Why no attempt has succeeded."""
+        job, missing = self._job, []
+        if job.noticeboard is None:
+            host = "rank 0, which hosts it, has started" if job.rank >= 0 else "a job or a store has been started there"
+            return InitTimeoutError(
+                f"{job.who}: no store answered at {show(job.host, job.port)} within {timeout:g} s ({problem}). Check "
+                f"that {host}, that this address leads to it, and that no firewall bars the port.",
+                [0],
+            )
+        with contextlib.suppress(StoreError, TimeoutError):
+            async with asyncio.timeout(ANSWER_PATIENCE):
+                if job.rank == 0 or not await job.noticeboard.read():
+                    missing = await job.noticeboard.missing(job.size)
+        if missing:
+            return InitTimeoutError(f"{job.who}: {name_ranks(missing)} did not come within {timeout:g} s", missing)
+        return InitTimeoutError(f"{job.who} cannot reach rank 0 within {timeout:g} s ({problem}). {ADVICE}", [0])
+
+    async def _connect(self, host: str, port: int, server: Server | None = None) -> JobStore:
+        return JobStore(await open_connection(host, port, self._job), server, self._job)
+
+    async def _host(self, host: str, sock: socket.socket, restarted: bool) -> JobStore:
+        server = Server(sock, self._job.credentials, Host.RANK, restarted=restarted)
+        try:
+            return await self._connect(host, server.port, server)
+        except BaseException:
+            await server.close()
+            raise
+
+    async def _host_or_share(self, bind_host: str | None) -> JobStore:
+        host, port = self._job.host, self._job.port
+        cannot = f"{self._job.who} cannot host the store at {show(host, port)}"
+        deadline = asyncio.get_running_loop().time() + PROBE_TIMEOUT
+        for pause in pauses():
+            try:
+                sock = listen(bind_host, port)
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise StoreError(f"{cannot}: {error}") from error
+            else:
+                return await self._host(host, sock, restarted=True)
+            if asyncio.get_running_loop().time() > deadline:
+                break
+            with contextlib.suppress(OSError):
+                async with asyncio.timeout(PROBE_TIMEOUT):
+                    return await self._connect(host, port)
+            await asyncio.sleep(pause)
+        if self._job.rank < 0:  # it may be the store of a process like this one, which is busy
+            raise ConnectionError("the port is in use, but no store answers there")
+        raise StoreError(
+            f"{cannot}: the port is in use by something that is not an aiocoll store. Stop that program, or choose "
+            "another port (MASTER_PORT)."
+        )
+
+    async def _through(self, board: Noticeboard) -> JobStore:
+        job = self._job
+        try:
+            return await self._follow(board)
+        except (OSError, AuthError) as error:
+            if job.rank != 0 and isinstance(error, AuthError):
+                raise
+            if job.rank >= 0:
+                await board.sign_in(job.rank)
+            if job.rank != 0:
+                raise
+        if (places := await board.places(job.size)) is None:
+            raise ConnectionRefusedError("some ranks have not come")
+        advertise = job.reach.advertise
+        host, bind_host = (advertise, chosen_interface()) if advertise else await choose_address(places)
+        try:
+            sock = job.reach.listen(bind_host)
+        except OSError as error:
+            raise StoreError(f"rank 0 cannot host the store: {error}") from error
+        found = await self._host(host, sock, restarted=False)
+        try:
+            await board.post(Notice(*found.address, found.store_id), job.size)
+        except BaseException:
+            await found.close()
+            raise
+        return found
+
+    async def _follow(self, board: Noticeboard) -> JobStore:
+        if (notice := await board.read()) is None:
+            raise ConnectionRefusedError("rank 0 has not said where it hosts the store")
+        try:
+            async with asyncio.timeout(PROBE_TIMEOUT):
+                found = await self._connect(notice.host, notice.port)
+        except OSError as error:
+            raise ConnectionError(f"its store at {show(notice.host, notice.port)}: {error!r}") from error
+        if found.store_id != notice.store_id:
+            await found.close()
+            raise ConnectionRefusedError("another job's store answers there")
+        return found

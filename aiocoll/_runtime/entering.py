@@ -1,0 +1,69 @@
+"""Gives a process its first group, as one of a job's founders or as a newcomer."""
+
+import asyncio
+import contextlib
+from typing import NamedTuple
+
+from .._base.threads import unless
+from .._base.values import printable
+from .._diagnostics.diagnosis import raised
+from .._net.messages import typed
+from .._rendezvous.launchers import JobAddress
+from .._rendezvous.peer import check_compatible
+from .._store.protocol import FAILURE
+from .._store.standings import Way
+from ..errors import AbortedError, PeerLostError, StoreError
+from .forming import LAST_WORD, form, is_own_failure
+from .joining import Newcomer
+from .local_group import WORLD, LocalGroup, View
+from .runtime import Runtime
+
+
+class Entry(NamedTuple):
+    group: LocalGroup
+    is_newcomer: bool
+
+
+async def enter(runtime: Runtime, job: JobAddress) -> Entry:
+    loop, timeout = asyncio.get_running_loop(), runtime.options.timeout
+    deadline = loop.time() + timeout
+    newcomer = Newcomer(runtime)
+    founding = await runtime.meet(job, None if job.way is Way.FOUND else newcomer.be_admitted)
+    if founding is None:
+        group = newcomer.group
+    else:
+        check_compatible(founding.peers)
+        if job.way is Way.EITHER:
+            runtime.job_store.keep_address()
+        peers = [peer.replace(on_probation=False) for peer in founding.peers]
+        view = View(runtime.job_store.seat.charter.id, WORLD, peers, len(peers))
+        # All have come, so ranks that met at the last moment still get time to connect.
+        group = await _form_first(runtime, view, founding.rank, max(deadline - loop.time(), min(timeout, 5.0)))
+    runtime.entered()
+    return Entry(group, founding is None)
+
+
+async def _form_first(runtime: Runtime, view: View, rank: int, timeout: float) -> LocalGroup:
+    """With no group yet, only the store can tell the others of a rank that fails."""
+    store, key = runtime.job_store.store, FAILURE + view.id
+
+    async def listen() -> AbortedError:
+        try:
+            culprit, reason = typed(await store.get(key, timeout=None), tuple[int, str])
+        except StoreError:  # the connections may succeed without it, and else say why not
+            return await asyncio.Future()
+        return AbortedError(culprit, printable(reason))
+
+    news = asyncio.create_task(listen())
+    try:
+        return await form(runtime, view, rank, timeout, lambda phase, _: unless(phase, news, news.result))
+    except PeerLostError as error:
+        await asyncio.wait([news], timeout=LAST_WORD)
+        raise news.result() if news.done() else error from error.__cause__
+    except Exception as error:
+        if is_own_failure(error):
+            with contextlib.suppress(StoreError, TimeoutError):
+                await store.compare_set(key, None, [rank, raised(error)], timeout=LAST_WORD)
+        raise
+    finally:
+        news.cancel()

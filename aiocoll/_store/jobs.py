@@ -1,0 +1,107 @@
+"""The store's requests about jobs, which it passes to the rules for ranks and for launchers. No I/O."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from .machines import Machines
+from .protocol import MAX_STANDING, NOTICE, OK, Client, ProtocolError
+from .registry import Registry
+from .standings import Appeal, Application, Machine, Notice, Seat, Standing
+
+_decode_standing = msgspec.msgpack.Decoder(Standing).decode
+_decode_appeal = msgspec.msgpack.Decoder(Appeal).decode
+
+
+class Jobs:
+    def __init__(self, store_id: str, return_time: float, restarted: bool) -> None:
+        self._id = store_id
+        self._machines = Machines(_tell)
+        self.registry = Registry(store_id, return_time, restarted, _tell, self._machines)
+        self._machines.watch(self.registry)
+        self._returned: set[str] = set()
+
+    @property
+    def has_launchers(self) -> bool:
+        return bool(self._machines)
+
+    def scope_of(self, client: Client) -> str:
+        """The name of the job whose keys it uses."""
+        name = self.registry.name_of(client)
+        return client.scope if name is None else name
+
+    def has_lost_keys(self, name: str) -> bool:
+        """Whether that job began on another store."""
+        return name in self._returned
+
+    def handle(self, client: Client, request: list[Any], body: bytes) -> bytes:
+        """The reply. Raises `ProtocolError` if the request is malformed."""
+        try:
+            reply = self._dispatch(client, request, body)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise ProtocolError(f"a request is malformed: {error}") from None
+        self._machines.brief()
+        return msgspec.msgpack.encode(reply)
+
+    def tick(self, elapsed: float) -> None:
+        self.registry.tick(elapsed)
+        self._machines.tick()
+        self._machines.brief()
+
+    def disconnect(self, client: Client) -> None:
+        self.registry.disconnect(client)
+        self._machines.disconnect(client)
+        self._machines.brief()
+
+    def _dispatch(self, client: Client, request: list[Any], body: bytes) -> object:
+        registry = self.registry
+        match request:
+            case ["stand"] if len(body) <= MAX_STANDING:
+                self._stand(client, _decode_standing(body))
+            case ["renew"]:
+                registry.renew(client)
+                self._machines.renew(client)
+                return registry.name_of(client) is not None or client in self._machines
+            case ["release"]:
+                registry.release(client)
+                self._machines.release(client)
+            case ["scope", str() | None as name]:
+                client.scope = (registry.only_job() or "") if name is None else name
+            case ["obstacle", bool(give_up)]:
+                return registry.obstacle(client, give_up)
+            case ["appeal"]:
+                return registry.rule(client, _decode_appeal(body))
+            case ["queue"]:
+                registry.call_for_newcomers(self.scope_of(client))
+                return [each.card for each in registry.queue(self.scope_of(client))]
+            case ["jobs"]:
+                return [self._describe(name) for name in registry.names()]
+            case ["members"]:
+                return [seat.card for seat in registry.members(self.scope_of(client))]
+            case _:
+                raise ProtocolError("a request is malformed")
+        return None
+
+    def _stand(self, client: Client, standing: Standing) -> None:
+        match standing:
+            case Application():
+                self.registry.apply(client, standing)
+            case Seat():
+                client.scope = standing.charter.name
+                self.registry.seat(client, standing)
+                if self.registry.name_of(client) == client.scope:
+                    (self._returned.discard if standing.charter.store == self._id else self._returned.add)(client.scope)
+            case Machine():
+                client.scope = standing.name
+                self._machines.update(client, standing)
+
+    def _describe(self, name: str) -> tuple[str, list[Any], list[Any]]:
+        members, applicants = self.registry.members(name), self.registry.applicants(name)
+        return name, [seat.card for seat in members], [lease.standing.card for lease in applicants]
+
+
+def _tell(clients: Iterable[Client], notice: Notice) -> None:
+    body = msgspec.msgpack.encode(notice)
+    for client in clients:
+        client.send([NOTICE, OK, None], body)

@@ -1,0 +1,448 @@
+"""Decides whether a process founds a job, joins it or is refused, by the job's name and its living members. No I/O.
+
+A member lives while it renews its lease. A job is founded only if no member of that name lives, and only once those of
+an earlier store have had time to come back. A job that comes back too late is told that it is superseded.
+"""
+
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
+
+from .._base.values import name_ranks
+from .standings import (
+    Appeal,
+    Application,
+    Charter,
+    Founded,
+    GivenUp,
+    Notice,
+    Obstacle,
+    Refused,
+    Seat,
+    Superseded,
+    Way,
+)
+
+RIVAL_GRACE = 1.0  # for the last job's holder of a rank to leave
+FRESH = 3.0  # a founder that has been silent for longer may be gone, and would hold up the others
+
+T = TypeVar("T")
+Tell: TypeAlias = Callable[[Iterable[Any], Notice], None]
+
+
+@dataclass(eq=False)
+class Lease(Generic[T]):
+    client: Hashable
+    standing: T
+    since: float
+    heard: float
+    expires: float
+    connected: bool = True
+
+
+class Observer(Protocol):
+    """Stands for the launchers."""
+
+    def on_member(self, seat: Seat) -> None: ...
+    def on_departure(self, tag: str, left_out: bool) -> None: ...
+    def on_job_change(self, name: str) -> None: ...
+    def has_ended(self, tag: str) -> bool: ...
+
+
+@dataclass(eq=False)
+class _Run:
+    """What is known of one charter."""
+
+    leases: dict[str, Lease[Seat]] = field(default_factory=dict)
+    epoch: int = 0
+    seen: set[str] = field(default_factory=set)  # the members that have been here, and so appeal to no earlier store
+    departed: dict[str, tuple[str, bool]] = field(default_factory=dict)
+    favoured: list[set[str]] = field(default_factory=list)  # the sides that may go on from this epoch
+
+    def living(self) -> Iterator[Lease[Seat]]:
+        return (lease for id, lease in self.leases.items() if id not in self.departed)
+
+
+@dataclass(eq=False)
+class _Job:
+    """All that goes by one name."""
+
+    runs: dict[Charter, _Run] = field(default_factory=dict)
+    applicants: dict[Hashable, Lease[Application]] = field(default_factory=dict)
+    arguments: dict[tuple[int, int], str] = field(default_factory=dict)  # of each slot's process
+    admits: bool = False  # its members have asked for newcomers
+
+    def living(self) -> Iterator[Lease[Seat]]:
+        return itertools.chain.from_iterable(run.living() for run in self.runs.values())
+
+    @property
+    def running(self) -> bool:
+        return any(self.living())
+
+    def holders(self) -> dict[int, list[Lease[Seat]]]:
+        found: dict[int, list[Lease[Seat]]] = {}
+        for lease in self.living():
+            if slot := lease.standing.slot:
+                found.setdefault(slot.rank, []).append(lease)
+        return found
+
+
+class Registry:
+    """Time passes only by `tick`, so a store that was itself frozen does not take its clients for silent.
+
+    `return_time` is how long a member needs to reach the store again. A store that is `restarted`, or may be, founds
+    no elastic job before that has passed.
+    """
+
+    def __init__(self, id: str, return_time: float, restarted: bool, tell: Tell, observer: Observer) -> None:
+        self._id, self.return_time, self._tell, self._observer = id, return_time, tell, observer
+        self.now, self._settled_at, self._foundings = 0.0, return_time * restarted, 0
+        self._jobs: dict[str, _Job] = {}
+        self._leases: dict[Hashable, tuple[str, Lease[Any]]] = {}  # each client's, with its job's name
+
+    @property
+    def is_settled(self) -> bool:
+        return self.now >= self._settled_at
+
+    def name_of(self, client: Hashable) -> str | None:
+        return self._leases[client][0] if client in self._leases else None
+
+    def is_applicant(self, client: Hashable) -> bool:
+        return client in self._leases and isinstance(self._leases[client][1].standing, Application)
+
+    def is_running(self, name: str) -> bool:
+        return name in self._jobs and self._jobs[name].running
+
+    def admits(self, name: str) -> bool:
+        return self.is_running(name) and self._jobs[name].admits
+
+    def names(self) -> list[str]:
+        return sorted(self._jobs)
+
+    def only_job(self) -> str | None:
+        """What a client with no name means: the job that has none, or else the only one. None if that is ambiguous."""
+        names = [name for name, job in self._jobs.items() if job.running]
+        return "" if "" in names or not names else names[0] if len(names) == 1 else None
+
+    def members(self, name: str) -> list[Seat]:
+        return [lease.standing for lease in self._jobs.get(name, _Job()).living() if lease.connected]
+
+    def applicants(self, name: str | None = None) -> list[Lease[Application]]:
+        jobs = self._jobs.values() if name is None else [self._jobs.get(name, _Job())]
+        return [lease for job in jobs for lease in job.applicants.values()]
+
+    def departures(self, name: str) -> list[tuple[str, bool]]:
+        return [each for run in self._jobs.get(name, _Job()).runs.values() for each in run.departed.values()]
+
+    def queue(self, name: str) -> list[Application]:
+        """Those that wait to be admitted, oldest first."""
+        if (job := self._jobs.get(name)) is None or not job.applicants:
+            return []
+        holders = job.holders()
+        return [each.standing for each in job.applicants.values() if self._may_join(name, each, holders)]
+
+    def call_for_newcomers(self, name: str) -> None:
+        if (job := self._jobs.get(name)) and not job.admits:
+            job.admits = True
+            self._observer.on_job_change(name)
+
+    def apply(self, client: Hashable, application: Application) -> None:
+        self.release(client)
+        lease = Lease(client, application, self.now, self.now, self.now + application.term)
+        self._file(application.name or "", lease)
+        if application.name is None:
+            self._direct(lease)
+        name = self.name_of(client)
+        least = application.slot.size if application.slot else application.start_size or 1
+        if name is not None and len(self._jobs[name].applicants) >= least:  # or each arrival would cost a pass over all
+            self._found_if_ready(name)
+
+    def seat(self, client: Hashable, seat: Seat) -> None:
+        """A member comes, comes back, or has news."""
+        name, family = seat.charter.name, seat.charter.family
+        runs = [run for charter, run in self._jobs.get(name, _Job()).runs.items() if charter.family != family]
+        rivals = [lease for run in runs for lease in run.living()]
+        # Until then only `init` founds a job, without waiting for one that may come back.
+        if rivals and (self.is_settled or any(each.standing.charter.store != self._id for each in rivals)):
+            return self._tell([client], Superseded(family=family))
+        self._take_seat(client, seat)
+        for lease in rivals:
+            self._tell([lease.client], Superseded(family=lease.standing.charter.family))
+            self.release(lease.client)
+
+    def renew(self, client: Hashable) -> None:
+        if client in self._leases:
+            lease = self._leases[client][1]
+            lease.heard, lease.expires = self.now, self.now + lease.standing.term
+
+    def extend(self, client: Hashable) -> None:
+        """The process has shown that it lives, though it cannot speak for itself just now."""
+        if client in self._leases:
+            lease = self._leases[client][1]
+            lease.expires = self.now + lease.standing.term
+
+    def quiet(self) -> list[Lease[Seat]]:
+        """The members that have let half of their lease pass."""
+        living = (lease for job in self._jobs.values() for lease in job.living())
+        return [each for each in living if each.connected and each.expires - self.now < each.standing.term / 2]
+
+    def disconnect(self, client: Hashable) -> None:
+        """A member whose connection was only reset comes back at once, so it keeps its seat for that long."""
+        if client in self._leases and isinstance((lease := self._leases[client][1]).standing, Seat):
+            lease.connected, lease.expires = False, min(lease.expires, self.now + self.return_time)
+        else:
+            self.release(client)
+
+    def release(self, client: Hashable) -> None:
+        if client not in self._leases:
+            return
+        name, lease = self._leases.pop(client)
+        job = self._jobs[name]
+        if isinstance(seat := lease.standing, Seat):
+            run = job.runs[seat.charter]
+            del run.leases[seat.id]
+            if not run.leases:
+                del job.runs[seat.charter]
+            if not job.running:
+                job.admits = False
+                self._observer.on_job_change(name)
+        else:
+            del job.applicants[client]
+        if not job.runs and not job.applicants:
+            self._jobs.pop(name, None)
+
+    def tick(self, elapsed: float) -> None:
+        self.now += elapsed
+        for client in [client for client, (_, lease) in self._leases.items() if lease.expires <= self.now]:
+            self.release(client)
+        for lease in self.applicants(""):
+            if lease.standing.name is None:
+                self._direct(lease)
+        for name in [name for name, job in self._jobs.items() if job.applicants]:
+            self._refuse_rivals(name)
+            self._found_if_ready(name)
+
+    def obstacle(self, client: Hashable, give_up: bool) -> Obstacle | None:
+        """If a founder with a rank gives up, so must the others."""
+        name, lease = self._leases.get(client, ("", None))
+        if lease is None or not isinstance(own := lease.standing, Application):
+            return None
+        job, missing = self._jobs[name], []
+        founders = [each for each in self._founders(job, bool(own.slot)) if self._is_fresh(each)]
+        if own.slot:
+            present = {each.standing.slot.rank for each in founders if each.standing.slot}
+            missing = [rank for rank in range(own.slot.size) if rank not in present]
+        others = [other for other in self.names() if other != name]
+        members, is_queued = sum(1 for _ in job.living()), self._may_join(name, lease, job.holders())
+        obstacle = Obstacle(name, members, is_queued, len(founders), missing, others)
+        if give_up and own.slot and own.way is not Way.JOIN and not members:
+            self._dismiss([each for each in founders if each is not lease], GivenUp(obstacle=obstacle))
+        return obstacle
+
+    def rule(self, client: Hashable, appeal: Appeal) -> bool | None:
+        """Whether that side may go on. None if it may not yet, but would if launchers saw the missing ranks end."""
+        name, lease = self._leases.get(client, ("", None))
+        if lease is None or not isinstance(seat := lease.standing, Seat):
+            return False
+        run, side = self._jobs[name].runs[seat.charter], set(appeal.side)
+        self._advance(run, appeal.epoch)
+        if run.epoch > appeal.epoch or not all(side & earlier for earlier in run.favoured):
+            return False
+        if not run.seen.issuperset(appeal.missing):  # one of them may have been favoured before a restart
+            return None
+        if not appeal.is_tie:
+            # The missing may have gone on with newcomers before they ended.
+            strangers = any(each.connected and each.standing.id not in side for each in run.living())
+            if strangers or not all(map(self._observer.has_ended, appeal.missing.values())):
+                return None
+        run.favoured.append(side)
+        return True
+
+    def _file(self, name: str, lease: Lease[Application]) -> None:
+        self._jobs.setdefault(name, _Job()).applicants[lease.client] = lease
+        self._leases[lease.client] = name, lease
+
+    def _take_seat(self, client: Hashable, seat: Seat) -> None:
+        name = seat.charter.name
+        held = self._leases[client][1].standing if client in self._leases else None
+        if not (isinstance(held, Seat) and (held.charter, held.id) == (seat.charter, seat.id)):
+            self.release(client)
+        job = self._jobs.setdefault(name, _Job())
+        was_running, run = job.running, job.runs.setdefault(seat.charter, _Run())
+        if earlier := run.leases.get(seat.id):  # perhaps on a connection that it has given up
+            del self._leases[earlier.client]
+        run.leases[seat.id] = lease = Lease(client, seat, self.now, self.now, self.now + seat.term)
+        self._leases[client] = name, lease
+        self._advance(run, seat.epoch)
+        if seat.favoured and seat.epoch == run.epoch and not any(seat.id in side for side in run.favoured):
+            run.favoured.append({seat.id})
+        if seat.slot:
+            job.arguments[seat.slot.rank, seat.slot.size] = seat.slot.arguments
+        if seat.id not in run.departed:
+            run.seen.add(seat.id)
+            self._observer.on_member(seat)
+        for id, tag, left_out in seat.departures:
+            if id not in run.departed:
+                run.departed[id] = tag, left_out
+                run.seen.discard(id)
+                self._observer.on_departure(tag, left_out)
+        if job.running != was_running:
+            self._observer.on_job_change(name)
+
+    @staticmethod
+    def _advance(run: _Run, epoch: int) -> None:
+        if epoch > run.epoch:
+            run.epoch, run.favoured = epoch, []
+
+    def _direct(self, lease: Lease[Application]) -> None:
+        """Send a process with no name to the one job here, once all jobs have had time to come back."""
+        if not self.is_settled:
+            return
+        if (name := self.only_job()) is None:
+            names = ", ".join(repr(each) for each in self.names() if self.is_running(each))
+            reason = f"the store has several jobs: {names}. Say which to enter, with job= or AIOCOLL_JOB"
+            self._dismiss([lease], Refused(reason=reason))
+        elif name:
+            self.release(lease.client)
+            self._file(name, lease)
+
+    def _may_join(self, name: str, lease: Lease[Application], holders: dict[int, list[Lease[Seat]]]) -> bool:
+        own, job = lease.standing, self._jobs[name]
+        if own.way is Way.FOUND or (own.name is None and not self.is_settled and self._has_named_jobs()):
+            return False
+        if own.way is Way.JOIN or own.slot is None:
+            return True
+        if _holds_own_rank(own, holders):  # so it means to open a second job
+            return False
+        if name:
+            return True
+        # With no name to go by, only a process that stands in for a lost one belongs to this job.
+        rank, size, arguments = own.slot
+        sizes = {size for _, size in job.arguments} or {size}
+        return rank not in holders and size in sizes and job.arguments.get((rank, size), arguments) == arguments
+
+    def _has_named_jobs(self) -> bool:
+        return any(name and job.running for name, job in self._jobs.items())
+
+    @staticmethod
+    def _founders(job: _Job, ranked: bool) -> list[Lease[Application]]:
+        founders = (lease for lease in job.applicants.values() if lease.standing.way is not Way.JOIN)
+        return [lease for lease in founders if bool(lease.standing.slot) == ranked]
+
+    def _is_fresh(self, lease: Lease[Any]) -> bool:
+        return self.now - lease.heard <= FRESH
+
+    def _found_if_ready(self, name: str) -> None:
+        if (job := self._jobs.get(name)) is None or not job.applicants:
+            return
+        if founders := self._ranked_founders(name, job) or self._unranked_founders(name, job):
+            self._found(name, job, founders)
+
+    def _ranked_founders(self, name: str, job: _Job) -> list[Lease[Application]]:
+        by_rank: dict[int, Lease[Application]] = {}
+        sizes, is_contested = set(), False
+        for lease in filter(self._is_fresh, self._founders(job, ranked=True)):
+            assert lease.standing.slot
+            rank, size, _ = lease.standing.slot
+            sizes.add(size)
+            first = by_rank.setdefault(rank, lease)
+            is_contested |= first is not lease and size > 1 and not _may_share_rank(name, first, lease)
+        founders = [by_rank[rank] for rank in sorted(by_rank)]
+        if sizes != {len(founders)} or is_contested:
+            return []
+        if job.running:
+            holders = job.holders()
+            return founders if any(_holds_own_rank(each.standing, holders) for each in founders) else []
+        # `init` would not join a job that came back, so it has nothing to wait for.
+        return founders if self.is_settled or all(each.standing.way is Way.FOUND for each in founders) else []
+
+    def _unranked_founders(self, name: str, job: _Job) -> list[Lease[Application]]:
+        if job.running or not self.is_settled:
+            return []
+        founders = list(filter(self._is_fresh, self._founders(job, ranked=False)))
+        if not name and any(each.standing.name is None for each in founders) and self._has_named_jobs():
+            return []  # `_direct` has yet to send them there
+        return founders if len(founders) >= max((each.standing.start_size or 1 for each in founders), default=1) else []
+
+    def _found(self, name: str, job: _Job, founders: list[Lease[Application]]) -> None:
+        self._foundings += 1
+        id, sibling = f"{self._id}-{self._foundings}", next(job.living(), None)
+        charter = Charter(name, sibling.standing.charter.family if sibling else id, id, self._id)
+        if sibling is None:
+            job.arguments.clear()
+        applications = [lease.standing for lease in founders]
+        notice = Founded(
+            charter=charter, ids=[each.id for each in applications], cards=[each.card for each in applications]
+        )
+        self._tell([lease.client for lease in founders], notice)
+        for lease in founders:
+            self._take_seat(lease.client, seat_for(lease.standing, charter))
+
+    def _refuse_rivals(self, name: str) -> None:
+        """Only on the word of processes that have been heard since the conflict began: the others may be gone."""
+        job = self._jobs.get(name, _Job())
+        holders, founders = job.holders(), self._founders(job, ranked=True)
+        if job.running:
+            for lease in founders:
+                own = lease.standing
+                assert own.slot
+                if (name and own.way is Way.EITHER) or _holds_own_rank(own, holders):
+                    continue
+                for holder in holders.get(own.slot.rank, ()):
+                    if holder.heard > lease.since + RIVAL_GRACE:
+                        self._dismiss([lease], Refused(reason=_taken(own, holder.standing)))
+        elif founders:
+            latest = max(lease.since for lease in founders)
+            if reason := _conflict(name, [lease for lease in founders if lease.heard > latest]):
+                self._dismiss(founders, Refused(reason=reason))
+
+    def _dismiss(self, leases: list[Lease[Application]], notice: Notice) -> None:
+        self._tell([lease.client for lease in leases if lease.client in self._leases], notice)
+        for lease in leases:
+            self.release(lease.client)
+
+
+def seat_for(application: Application, charter: Charter) -> Seat:
+    shared = {name: getattr(application, name) for name in ("id", "process", "term", "card", "slot", "tag")}
+    return Seat(charter=charter, **shared)
+
+
+def _holds_own_rank(application: Application, holders: dict[int, list[Lease[Seat]]]) -> bool:
+    rivals = holders.get(application.slot.rank, ()) if application.slot else ()
+    return any(each.standing.process == application.process for each in rivals)
+
+
+def _may_share_rank(name: str, *leases: Lease[Application]) -> bool:
+    """If they name their job, one founds it and the other joins."""
+    return bool(name) and all(lease.standing.way is Way.EITHER for lease in leases)
+
+
+def _conflict(name: str, founders: list[Lease[Application]]) -> str | None:
+    by_rank: dict[int, Lease[Application]] = {}
+    sizes: dict[int, list[int]] = {}
+    for lease in founders:
+        assert lease.standing.slot
+        rank, size, _ = lease.standing.slot
+        sizes.setdefault(size, []).append(rank)
+        first = by_rank.setdefault(rank, lease)
+        if first is not lease and size > 1 and not _may_share_rank(name, first, lease):
+            return f"two processes claim rank {rank}. {_OWN_NAME}"
+    if len(sizes) < 2:
+        return None
+    claims = ", against ".join(f"{size} from {name_ranks(ranks)}" for size, ranks in sizes.items())
+    return f"ranks disagree on the world size: {claims}. {_OWN_NAME}"
+
+
+_OWN_NAME = "Give each job a name of its own, with job= or AIOCOLL_JOB, and each of its processes a rank of its own"
+
+
+def _taken(application: Application, holder: Seat) -> str:
+    assert application.slot
+    card = holder.card if isinstance(holder.card, dict) else {}
+    entry = "call aiocoll.join()" if application.way is Way.FOUND else "give it no rank, or give all the same job="
+    return (
+        f"two processes claim rank {application.slot.rank}: pid {card.get('pid')} on {card.get('host')} holds it in a "
+        f"job that is already running there. If this process belongs to another job, name that with job= or "
+        f"AIOCOLL_JOB. To enter the one that runs, {entry}"
+    )

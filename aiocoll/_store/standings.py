@@ -1,0 +1,176 @@
+"""What processes and the store tell each other about jobs.
+
+Each client has one *standing*, which says all that the store must know of it. It sends that again when it changes, and
+to a store that has been restarted. The store answers with *notices*, whenever it has something to say.
+"""
+
+import enum
+from typing import Annotated, Any, NamedTuple, TypeAlias
+
+import msgspec
+
+from .._base.values import MAX_RANKS
+
+_Name: TypeAlias = Annotated[str, msgspec.Meta(max_length=512)]
+_Rank: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=MAX_RANKS)]
+_Size: TypeAlias = Annotated[int, msgspec.Meta(gt=0, le=MAX_RANKS)]
+_Term: TypeAlias = Annotated[float, msgspec.Meta(gt=0)]  # seconds of silence after which a client is forgotten
+
+
+class _Message(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+    pass
+
+
+class Way(enum.IntEnum):
+    """What a process asks for: `init` founds a job, `join` joins one, and `elastic` does whichever fits."""
+
+    FOUND, JOIN, EITHER = range(3)
+
+
+class Slot(NamedTuple):
+    """The place that a launcher has given a process."""
+
+    rank: _Rank
+    size: _Size
+    arguments: _Name = ""  # a digest of its command line, which a restart does not change
+
+
+class Charter(NamedTuple):
+    """One job, from its founding to its end."""
+
+    name: _Name  # empty if it has none
+    family: _Name  # shared by jobs that the same processes hold open side by side
+    id: _Name
+    store: _Name  # the id of the store that founded it
+
+
+class Application(_Message, frozen=True):
+    """A process waits to found a job, or to be admitted to one."""
+
+    id: _Name  # of this call of `init`
+    process: _Name
+    term: _Term
+    card: Any  # what the others must know of it, which the store only passes on
+    name: _Name | None  # None for the one job that is there
+    way: Way
+    slot: Slot | None = None
+    start_size: _Size | None = None
+    tag: _Name = ""  # by which its launcher knows it
+
+
+class Departure(NamedTuple):
+    id: _Name
+    tag: _Name
+    left_out: bool  # so that it may still be running
+
+
+class Seat(_Message, frozen=True):
+    """A process is a member of a job, or has accepted an invitation to it."""
+
+    id: _Name
+    process: _Name
+    term: _Term
+    card: Any
+    charter: Charter
+    slot: Slot | None = None
+    tag: _Name = ""
+    epoch: int = 0  # how many groups the job has had before its latest
+    departures: tuple[Departure, ...] = ()  # those of the group before that which it lacks
+    favoured: bool = False  # a store has granted its appeal in this epoch
+
+
+class Appeal(NamedTuple):
+    """One side of a broken group asks to go on without a majority."""
+
+    epoch: int
+    side: list[_Name]
+    missing: dict[_Name, _Name]  # the id and the tag of each rank that may be running elsewhere
+    is_tie: bool
+
+
+class Obstacle(NamedTuple):
+    """Why a process still waits."""
+
+    name: str  # of the job that it waits for
+    members: int  # if that job is running
+    is_queued: bool  # to be admitted
+    waiting: int  # processes that would found the job with it
+    missing: list[int]  # ranks
+    others: list[str]  # the names of the store's other jobs
+
+
+class Phase(enum.IntEnum):
+    WAITING, RUNNING, FINISHED = range(3)
+
+
+class Round(NamedTuple):
+    """One start of a job by `aiocoll run`, and one machine's part in it."""
+
+    id: _Name
+    node_rank: int
+    nodes: int
+    first_rank: int
+    size: int
+    master_host: _Name
+    master_port: int
+    joins: bool = False  # the job was already running
+
+
+class Machine(_Message, frozen=True):
+    """One `aiocoll run`. The tag of its n-th process is its id, a slash, and n."""
+
+    id: _Name
+    term: _Term
+    name: _Name
+    command: _Name  # a digest
+    ranks: _Size
+    min_nodes: _Size
+    max_nodes: _Size
+    node_rank: _Rank | None
+    host: _Name
+    master_port: int  # which it keeps free, in case it gets rank 0
+    phase: Phase = Phase.WAITING
+    round: Round | None = None  # its latest
+    started: int = 0  # processes
+    alive: tuple[int, ...] = ()
+
+
+Standing: TypeAlias = Application | Seat | Machine
+
+
+class Founded(_Message, frozen=True):
+    charter: Charter
+    ids: list[str]  # by rank
+    cards: list[Any]
+
+
+class Refused(_Message, frozen=True):
+    reason: str
+
+
+class GivenUp(_Message, frozen=True):
+    """Another founder has timed out, so no job can form."""
+
+    obstacle: Obstacle
+
+
+class Superseded(_Message, frozen=True):
+    """The store had given this job up, and another now has its name."""
+
+    family: str
+
+
+class Briefing(_Message, frozen=True):
+    """To a launcher: what the store knows of its job."""
+
+    round: Round | None = None
+    waiting: int = 0  # machines, while it is one of them
+    active: int = 0  # and those that have a round
+    running: bool | None = None  # None while members may still come back to a new store
+    members: dict[str, int] = {}  # the tag and the pid of each of its processes that has been let in
+    departed: dict[str, bool] = {}  # the tags of those that the job has gone on without, and whether they were left out
+    has_lost_machine: bool = False  # of its round
+    finished: bool = False
+
+
+Notice: TypeAlias = Founded | Refused | GivenUp | Superseded | Briefing
