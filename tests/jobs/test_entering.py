@@ -42,7 +42,8 @@ async def test_ranks_of_two_slurm_jobs_at_one_address_never_meet(programs):
         async def main():
             async with aiocoll.init() as group:
                 ticket = await group.store.add("tickets", 1)
-                print(await group.all_gather_object(os.environ["SLURM_JOB_ID"]), max(await group.all_gather_object(ticket)))
+                jobs = await group.all_gather_object(os.environ["SLURM_JOB_ID"])
+                print(jobs, max(await group.all_gather_object(ticket)))
         asyncio.run(main())
     """
 
@@ -147,7 +148,8 @@ async def test_a_job_whose_machines_all_lost_power_starts_again_within_its_peer_
     hosts.cut(0)
     for rank in old:
         await rank.kill()
-    assert await all_reach(2, *(new := await start(1))) == [0, 0]
+    new = await start(1)
+    assert await all_reach(2, *new) == [0, 0]
     await all_end(programs, *new)
 
 
@@ -257,7 +259,7 @@ async def test_join_where_no_job_has_been_says_so():
         with pytest.raises(aiocoll.InitTimeoutError, match="only 1 of the 2 processes that start the job came"):
             await aiocoll.elastic({}, init_method=address, start_size=2, timeout=0.2)
         async with aiocoll.init(address, rank=0, world_size=1, job="exp7"):
-            with pytest.raises(aiocoll.InitTimeoutError, match="no job named 'exp8' .*other jobs are: 'exp7'"):
+            with pytest.raises(aiocoll.InitTimeoutError, match=r"no job named 'exp8' .*other jobs are: 'exp7'"):
                 await aiocoll.join(address, job="exp8", timeout=0.2)
 
 

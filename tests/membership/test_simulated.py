@@ -47,7 +47,7 @@ def test_a_yes_may_overtake_the_news_that_a_rank_which_never_voted_is_dead():
 
 
 def test_a_deaf_rank_that_pauses_between_two_accusations_costs_no_other_rank():
-    world = World(96573)
+    world = World(679, faults=["deafen", "pause"], size=4)
     assert len(world.run()) == world.size - 1
 
 
