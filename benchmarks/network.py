@@ -17,7 +17,7 @@ from wire import Network, Wire
 RANK_PROGRAM = Path(__file__).with_name("network_rank.py")
 CONTENDERS = {
     "aiocoll": "as it comes",
-    "encrypt": "with encrypt=True",
+    "plain": "with encrypt=False",
     "bf16": 'with compress="bf16"',
     "int8": 'with compress="int8"',
     "step": "followed by agree and admit",
@@ -75,7 +75,7 @@ def read_arguments() -> argparse.Namespace:
     parser.add_argument("--congestion", help="the hosts' default congestion control, such as cubic")
     parser.add_argument("--check", action="store_true", help="fail if aiocoll misses a target for the default network")
     args = parser.parse_args()
-    offered = list(CONTENDERS) if args.call == "all_reduce" else ["aiocoll", "encrypt", "step"]
+    offered = list(CONTENDERS) if args.call == "all_reduce" else ["aiocoll", "plain", "step"]
     if unknown := set(args.contenders) - set(offered):
         parser.error(f"{min(unknown)} is not one of {', '.join(offered)}")
     args.contenders = args.contenders or offered

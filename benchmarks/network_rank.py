@@ -34,7 +34,7 @@ async def time_calls(name, run, barrier, repeats, size):
 
 async def with_aiocoll(contender, name, repeats, sizes):
     options = {"compress": contender} if contender in ("bf16", "int8") else {}
-    async with aiocoll.init(**({"encrypt": True} if contender == "encrypt" else {})) as group:
+    async with aiocoll.init(encrypt=False if contender == "plain" else None) as group:
 
         async def run(x):
             result = await getattr(group, name)(x, **options)

@@ -96,7 +96,7 @@ parser.add_argument("--batch", type=int, default=1, help="sequences in a local s
 parser.add_argument("--length", type=int, default=128, help="tokens in a sequence")
 parser.add_argument("--rate", type=float, default=1e-4, help="the local steps' learning rate")
 parser.add_argument("--compress", type=str.lower, choices=["int8", "bf16", "none"], default="int8")
-parser.add_argument("--min-size", type=int, help="with fewer ranks, wait for newcomers (default: most may go on)")
+parser.add_argument("--min-size", type=int, help="with fewer ranks, wait for newcomers")
 parser.add_argument("--checkpoint", type=Path, help="a folder to save the job in, and to resume it from")
 parser.add_argument("--save", type=Path, help="a folder for the tuned model")
 arguments = parser.parse_args()

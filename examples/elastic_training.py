@@ -36,6 +36,6 @@ async def main(min_size: int | None, checkpoint: str | None) -> None:
 
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-parser.add_argument("--min-size", type=int, help="with fewer ranks, wait for newcomers (default: most may go on)")
+parser.add_argument("--min-size", type=int, help="with fewer ranks, wait for newcomers")
 parser.add_argument("--checkpoint", help="a folder to save in, and to resume from")
 aiocoll.run(main(**vars(parser.parse_args())))

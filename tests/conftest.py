@@ -22,6 +22,8 @@ def own_token(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def no_launcher(monkeypatch, request):
     clear_launcher_variables(monkeypatch)
+    if not HAS_TLS:  # so that the tests of several hosts can run
+        monkeypatch.setenv("AIOCOLL_ENCRYPT", "0")
     if request.config.getoption("encrypt"):
         request.getfixturevalue("encrypted")
 

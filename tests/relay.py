@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 
 from control_support import reserve_port
 
@@ -48,6 +49,7 @@ class Relay:
 async def relayed_ranks(size, monkeypatch, **options):
     """Gives the relay and the groups."""
     monkeypatch.setenv("AIOCOLL_INTERFACE", BEHIND)
+    monkeypatch.setenv("AIOCOLL_ENCRYPT", os.environ.get("AIOCOLL_ENCRYPT", "0"))  # a relay would turn it on
     relay = Relay()
     async with contextlib.AsyncExitStack() as stack:
         store, *ports = (stack.enter_context(reserve_port()).getsockname()[1] for _ in range(size + 1))

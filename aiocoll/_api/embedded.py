@@ -63,7 +63,7 @@ def enter(
     """The group of the framework's ranks `members`, in which this process has `rank`."""
     options = read_options(timeout, timeout, PEER_TIMEOUT)
     job = JobAddress("", 0, rank, len(members), find_credentials(), find_reach())
-    if store_address and (launch := launch_at(store_address[1])):
+    if store_address and (launch := launch_at(clean_host(store_address[0]), store_address[1])):
         name = f"{launch.job}/torch-{digest([launch.round, *members]):x}".lstrip("/")
         job = dataclasses.replace(job, host=launch.store_host, port=launch.store_port, name=name)
     else:
@@ -75,6 +75,9 @@ def enter(
     except BaseException:
         runtime.begin_close()
         raise
+    finally:
+        if job.noticeboard is not None:
+            job.noticeboard.close()
     if rank == 0 and local.size > 1:  # as a warning, which shows without any setup: nothing else gives the port
         where = show(*runtime.job_store.address)
         log.warning("to see what this job waits for, run on %s: aiocoll status %s", local.members[0].host, where)

@@ -1,6 +1,7 @@
 """What `aiocoll run` tells the library in each process that it starts, beyond torchrun's variables."""
 
 import os
+import socket
 
 import msgspec
 
@@ -10,6 +11,7 @@ VARIABLE = "AIOCOLL_RUN"
 class Launch(msgspec.Struct, frozen=True):
     store_host: str
     store_port: int
+    master_host: str
     master_port: int  # which is left free for the program, and to `init` stands for the store
     round: str
     nodes: int
@@ -25,12 +27,19 @@ class Launch(msgspec.Struct, frozen=True):
         return f"aiocoll/finished/{self.round}"
 
 
-def launch_at(port: int | None = None) -> Launch | None:
-    """None under any other launcher, and if the program or an inner launcher has chosen another port."""
+def current_launch() -> Launch | None:
+    """None under any other launcher."""
     if not (text := os.environ.get(VARIABLE)):
         return None
     try:
-        launch = msgspec.json.decode(text, type=Launch)
+        return msgspec.json.decode(text, type=Launch)
     except msgspec.DecodeError as error:
         raise ValueError(f"{VARIABLE} is not as this aiocoll's `aiocoll run` sets it: {error}") from None
-    return launch if port in (None, launch.master_port, launch.store_port) else None
+
+
+def launch_at(host: str, port: int) -> Launch | None:
+    """None too if the program, or an inner launcher, has chosen another address."""
+    if (launch := current_launch()) is None or (host, port) == (launch.store_host, launch.store_port):
+        return launch
+    masters = launch.master_host, "localhost", "127.0.0.1", socket.gethostname().lower()
+    return launch if port == launch.master_port and host in masters else None

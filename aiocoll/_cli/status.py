@@ -49,7 +49,8 @@ def seconds(text: str) -> float:
 
 
 async def _status(host: str, port: int, name: str | None, timeout: float) -> int:
-    jobs = [job for job in await inquire(host, port, find_credentials(), timeout) if name in (None, job.name)]
+    jobs = await inquire(host, port, find_credentials(), timeout)
+    jobs = [job for job in jobs if name is None or f"{job.name}/".startswith(f"{name}/")]
     lines = [line for job in jobs for line in _describe_job(job, len(jobs))]
     job = "job" if name is None else f"job named {name!r}"
     for line in lines or [f"No {job} has formed at {show(host, port)}: its ranks have not called init, or have left."]:
@@ -67,6 +68,8 @@ def _describe_job(job: JobReport, jobs: int) -> Iterator[str]:
     for peer in job.waiting:
         state = "to be admitted" if job.groups or job.strays else "for the job to form"
         yield f"The process on host {peer.host} with pid {peer.pid} waits {state}."
+    if job.machines:
+        yield f"On {job.machines} machine{'s' * (job.machines != 1)}, aiocoll run waits to start its ranks."
 
 
 def describe(report: GroupReport) -> Iterator[str]:

@@ -178,7 +178,7 @@ class Listener:
 
 @final
 class Engine:
-    def listen(self, sock: socket, tls: TlsKey | None, first_byte: int, room: int, /) -> Listener:
+    def listen(self, sock: socket, first_byte: int, room: int, /) -> Listener:
         """Takes over the socket, on which the peers' engines then open links and mend channels.
 
         Connections that begin with `first_byte` are left to Python. At most `room` wait for that, or to be proven.

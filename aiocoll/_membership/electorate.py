@@ -51,13 +51,13 @@ class Electorate:
 
     def share(self, absent: Set[int], ended: Set[int], probation: Probation) -> Share:
         """What the side that lacks the `absent` has of the votes. Of those, it has seen the `ended` end."""
-        everyone = self._nonvoters | ended
-        proven = everyone | self._on_probation
+        voteless = self._nonvoters | ended
+        voteless_so_far = voteless | self._on_probation
         uncounted = {
-            Probation.RUNNING: [proven],
-            Probation.ENDING: [proven, everyone],
-            Probation.OVER: [everyone],
-        }[probation if len(proven) < self._size else Probation.OVER]
+            Probation.RUNNING: [voteless_so_far],
+            Probation.ENDING: [voteless_so_far, voteless],
+            Probation.OVER: [voteless],
+        }[probation if len(voteless_so_far) < self._size else Probation.OVER]
         return min(_share(self._size - len(ranks | absent), len(absent - ranks)) for ranks in uncounted)
 
 

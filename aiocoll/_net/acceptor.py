@@ -38,7 +38,6 @@ class Acceptor:
         serve: Callable[[socket.socket], Coroutine[Any, Any, object]],
         on_shortage: Callable[[OSError], object] = lambda _: None,
         engine: _engine.Engine | None = None,
-        engines_key: _engine.TlsKey | None = None,
     ) -> None:
         self._on_shortage = on_shortage
         self._credentials, self._service, self._serve = credentials, service, serve
@@ -49,7 +48,7 @@ class Acceptor:
         self._room = min(MAX_RANKS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
         self._spare: int | None = None  # given up for a moment, to tell a client that there are no others
         self._reported = self._warned = self._closed = False
-        self._sock = engine.listen(sock, engines_key, MAGIC[0], self._room) if engine else sock
+        self._sock = engine.listen(sock, MAGIC[0], self._room) if engine else sock
         self._resume()
         # A loop that ends cancels its tasks: this one then frees the port.
         self._lifetime = self._loop.create_task(asyncio.Event().wait())

@@ -39,11 +39,6 @@ class Credentials:
     def tls_key(self) -> _engine.TlsKey:
         return _engine.TlsKey(self.sign(b"aiocoll TLS key"))
 
-    def listeners_key(self, exposed: bool) -> _engine.TlsKey | None:
-        """For the connections that the engine accepts. A job on loopback is spared the milliseconds of making one."""
-        wanted = exposed if self.encrypt is None else self.encrypt
-        return self.tls_key if wanted and _engine.HAS_TLS else None
-
     def how_to_share(self) -> str:
         """Advice for when another process holds another token."""
         if self.path is None:

@@ -8,6 +8,7 @@ is exact: afterwards the socket holds only what the peer sent next, and can be h
 import asyncio
 import contextlib
 import errno
+import hashlib
 import hmac
 import os
 import socket
@@ -15,7 +16,7 @@ import struct
 
 from .. import _engine
 from ..errors import AuthError
-from .addresses import show
+from .addresses import host_of, show
 from .credentials import HOW_TO_GET_TLS, Credentials
 from .sockets import TurnedAwayError, connect, peer_process, ready, recv_exactly, send_all
 from .stream import Stream
@@ -27,7 +28,8 @@ MAGIC = b"aiocoll\0"
 # Their sizes are those of every earlier version, which can therefore be told that it differs.
 _GREETING = struct.Struct("!8sH8sB32s")  # magic, version, service, flags, nonce
 _OPENING = struct.Struct("!8sHB31s")  # magic, version, flags, nonce
-_OUT_OF_DESCRIPTORS, _OFFERS_TLS, _WANTS_TLS = 1, 2, 4
+_OUT_OF_DESCRIPTORS, _OFFERS_TLS, _WANTS_TLS, _WANTS_TLS_IF_RELAYED = 1, 2, 4, 8
+_PATH_SIZE = 12  # bytes at the start of a nonce
 _PROOF_SIZE = 32
 _VERDICT = struct.Struct("!?32s")  # accepted, proof
 
@@ -62,7 +64,20 @@ def _same_user(sock: socket.socket) -> bool:
 
 
 def _tls_flags(sock: socket.socket, credentials: Credentials) -> int:
-    return _OFFERS_TLS * _engine.HAS_TLS | _WANTS_TLS * credentials.wants_tls(sock)
+    flags = _OFFERS_TLS * _engine.HAS_TLS | _WANTS_TLS * credentials.wants_tls(sock)
+    return flags | _WANTS_TLS_IF_RELAYED * (credentials.encrypt is None)
+
+
+def _nonce(sock: socket.socket, size: int) -> bytes:
+    """It starts with a digest of the connection's two ends, as this one sees them."""
+    ends = [] if sock.family == socket.AF_UNIX else [sock.getsockname(), sock.getpeername()]
+    path = repr(sorted((host_of(end), end[1]) for end in ends)).encode()
+    return hashlib.blake2b(path, digest_size=_PATH_SIZE).digest() + os.urandom(size - _PATH_SIZE)
+
+
+def _needs_tls(flags: int, ours: bytes, theirs: bytes) -> bool:
+    """What relays a connection may be a tunnel to another machine, or another user who wants to take it over."""
+    return bool(flags & _WANTS_TLS or (flags & _WANTS_TLS_IF_RELAYED and ours[:_PATH_SIZE] != theirs[:_PATH_SIZE]))
 
 
 def _lacks_tls(who: str, peer: str) -> AuthError:
@@ -92,7 +107,7 @@ async def _start_tls(sock: Stream, credentials: Credentials, *, dials: bool) -> 
 async def _prove(sock: Stream, credentials: Credentials, service: str, where: str) -> None:
     if not _same_user(sock):
         raise PermissionError(f"{where} belongs to another user")
-    ours, own_flags = os.urandom(31), _tls_flags(sock, credentials)
+    ours, own_flags = _nonce(sock, 31), _tls_flags(sock, credentials)
     # Speak first. A listener that closes during TCP's handshake may send no reset until data reaches it.
     with contextlib.suppress(BrokenPipeError):  # one that has hung up may have said why
         await send_all(sock, _OPENING.pack(MAGIC, VERSION, own_flags, ours))
@@ -107,7 +122,7 @@ async def _prove(sock: Stream, credentials: Credentials, service: str, where: st
     if flags & _OUT_OF_DESCRIPTORS:
         problem = f"the {service} at {where} has run out of file descriptors; raise its `ulimit -n`"
         raise TurnedAwayError(errno.EMFILE, problem)
-    has_tls = bool((own_flags | flags) & _WANTS_TLS)
+    has_tls = _needs_tls(own_flags | flags, ours, theirs)
     if has_tls and not own_flags & flags & _OFFERS_TLS:
         raise _lacks_tls(f"the {service} at {where}" if _engine.HAS_TLS else "this process", where)
     if not has_tls or await _start_tls(sock, credentials, dials=True):
@@ -125,12 +140,12 @@ async def challenge(sock: Stream, credentials: Credentials, service: str) -> boo
     """
     if not _same_user(sock):
         return False
-    ours, own_flags = os.urandom(32), _tls_flags(sock, credentials)
+    ours, own_flags = _nonce(sock, 32), _tls_flags(sock, credentials)
     await send_all(sock, _GREETING.pack(MAGIC, VERSION, service.encode(), own_flags, ours))
     magic, version, flags, theirs = _OPENING.unpack(await recv_exactly(sock, _OPENING.size))
     if (magic, version) != (MAGIC, VERSION):
         return False
-    if (own_flags | flags) & _WANTS_TLS:
+    if _needs_tls(own_flags | flags, ours, theirs):
         if not own_flags & flags & _OFFERS_TLS:
             raise _lacks_tls(
                 "that process" if _engine.HAS_TLS else "this process", f"a process that calls the {service}"

@@ -31,7 +31,7 @@ class ForeignStore(Protocol):
     def delete_key(self, key: str, /) -> Any: ...
 
 
-class Notice(NamedTuple):
+class Posting(NamedTuple):
     host: str
     port: int
     store_id: str
@@ -61,13 +61,13 @@ class Noticeboard:
         """Let go of the store, whose file or port torch gives up only with the last reference."""
         self._connect = None
 
-    async def read(self) -> Notice | None:
+    async def read(self) -> Posting | None:
         text = await self._ask(lambda store: store.get(_NOTICE) if store.check([_NOTICE]) else None)
         with contextlib.suppress(msgspec.DecodeError):  # as another release may have left it
-            return msgspec.json.decode(text, type=Notice) if text else None
+            return msgspec.json.decode(text, type=Posting) if text else None
         return None
 
-    async def post(self, notice: Notice, size: int) -> None:
+    async def post(self, notice: Posting, size: int) -> None:
         def post(store: ForeignStore) -> None:
             store.set(_NOTICE, msgspec.json.encode(notice).decode())
             for key in _places(size):  # after a restart the ranks may be elsewhere

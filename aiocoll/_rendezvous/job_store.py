@@ -24,6 +24,7 @@ from .peer import Peer
 ANSWER_PATIENCE = 2.0  # for the store or a newcomer to answer, where the job can go on without
 PROBE_TIMEOUT = 3.0  # for whatever holds the port to prove itself a store, or to let go
 _EVIDENCE_PATIENCE, _APPEAL_EVERY = 1.0, 0.05  # for launchers to report that ranks have ended
+_DEPARTURES_KEPT = 32  # from earlier groups, for a store that was away
 
 
 async def open_connection(host: str, port: int, job: JobAddress) -> Connection:
@@ -83,7 +84,8 @@ class JobStore(Lease):
     def move_to(self, epoch: int, departures: Sequence[Departure]) -> None:
         """The job has its next group."""
         if isinstance(self.standing, Seat):
-            self.stand(msgspec.structs.replace(self.seat, epoch=epoch, departures=tuple(departures), favoured=False))
+            latest = (*self.seat.departures[-_DEPARTURES_KEPT:], *departures)
+            self.stand(msgspec.structs.replace(self.seat, epoch=epoch, departures=latest, favoured=False))
 
     def when_superseded(self, callback: Callable[[], None]) -> None:
         self._on_superseded = callback

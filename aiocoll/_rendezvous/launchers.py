@@ -122,7 +122,12 @@ _BY_HAND = _Launcher("RANK", "WORLD_SIZE", job=_torchrun_job)
 
 def _launchers_name(size: int) -> str | None:
     """Only a launcher that has started as many ranks as the job has gives all of them the same id."""
-    ids = (launcher.job() for launcher in _launchers() if size < 0 or _env(launcher.size) == str(size))
+    launchers = [each for each in _launchers() if size < 0 or _env(each.size) == str(size)]
+    if size < 0 and not _env(
+        "SLURM_STEP_ID"
+    ):  # a batch script has these variables too, and starts its processes by hand
+        launchers = [each for each in launchers if each.job is not _slurm_job]
+    ids = (launcher.job() for launcher in launchers)
     name = next(filter(None, ids), None)
     return name and printable(name.lower())[-MAX_NAME:]
 
@@ -204,9 +209,10 @@ def find_job(
     host, port = address or _address_from_environment(launcher)
     found = JobAddress(host, port, rank, size, credentials, reach, way, start_size=start_size)
     name = given_job_name(job)
-    if launch := launch_at(port):
-        store = launch.store_host, launch.store_port
-        return dataclasses.replace(found, host=store[0], port=store[1], name=name or launch.job, tag=launch.tag)
+    if launch := launch_at(host, port):
+        # Runs that the command line has named apart must not meet, whatever name their program gives.
+        name = "/".join(dict.fromkeys(filter(None, [launch.job, name])))
+        return dataclasses.replace(found, host=launch.store_host, port=launch.store_port, name=name, tag=launch.tag)
     if name is None and (rank >= 0 or address is None):
         name = _launchers_name(size)
     behind_agent = _env("TORCHELASTIC_USE_AGENT_STORE") == "True" and str(port) == _env("MASTER_PORT")

@@ -47,19 +47,15 @@ async def meet(
     lost meanwhile. Cancelling withdraws and leaves nothing open.
     """
     search = _Search(job, timeout)
-    try:
-        while True:
-            job_store = await search.reach()
-            try:
-                with contextlib.suppress(_StoreLostError):
-                    return job_store, await _apply(job_store, search, listen, be_admitted)
-            except BaseException:
-                await job_store.close()
-                raise
+    while True:
+        job_store = await search.reach()
+        try:
+            with contextlib.suppress(_StoreLostError):
+                return job_store, await _apply(job_store, search, listen, be_admitted)
+        except BaseException:
             await job_store.close()
-    finally:
-        if job.noticeboard is not None:
-            job.noticeboard.close()
+            raise
+        await job_store.close()
 
 
 def report_intervals() -> Iterator[float]:

@@ -12,7 +12,7 @@ from .._net.sockets import listen, pauses
 from .._store.protocol import Host
 from .._store.server import Server
 from ..errors import AuthError, InitTimeoutError, StoreError
-from .foreign_store import Notice, Noticeboard, choose_address
+from .foreign_store import Noticeboard, Posting, choose_address
 from .job_store import ANSWER_PATIENCE, PROBE_TIMEOUT, JobStore, open_connection
 from .launchers import JobAddress
 
@@ -120,7 +120,7 @@ class StoreFinder:
             raise StoreError(f"rank 0 cannot host the store: {error}") from error
         found = await self._host(host, sock, restarted=False)
         try:
-            await board.post(Notice(*found.address, found.store_id), job.size)
+            await board.post(Posting(*found.address, found.store_id), job.size)
         except BaseException:
             await found.close()
             raise

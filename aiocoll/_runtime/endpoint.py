@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, TypeAlias
 from .. import _engine
 from .._base.machine import cpu_quota, machine_id, network_id, process_id
 from .._net.acceptor import HANDSHAKE_TIMEOUT, Acceptor
-from .._net.addresses import is_loopback
 from .._net.credentials import Credentials
 from .._net.handshake import dial
 from .._net.messages import recv_message, send_message
@@ -74,9 +73,8 @@ class Endpoint:
         self.bind_host, self._name = bind_host, f"aiocoll-{secrets.token_hex(12)}"
         with reach.listen(bind_host) as tcp:
             port = tcp.getsockname()[1]
-            key = self._credentials.listeners_key(bool(reach.advertise) or not is_loopback(bind_host or ""))
             self._acceptors.append(
-                Acceptor(tcp, self._credentials, SERVICE, self._serve, self._fail_awaited, self._engine, key)
+                Acceptor(tcp, self._credentials, SERVICE, self._serve, self._fail_awaited, self._engine)
             )
         neighbourhood = no_shared_memory = None
         if self._shared_memory:

@@ -81,6 +81,7 @@ class JobReport:
     groups: list[GroupReport]
     strays: list[Peer]  # members that are in no group, or did not answer
     waiting: list[Peer]  # to be admitted, or to found the job
+    machines: int  # whose `aiocoll run` waits
 
 
 async def inquire(host: str, port: int, credentials: Credentials, timeout: float) -> list[JobReport]:
@@ -88,7 +89,9 @@ async def inquire(host: str, port: int, credentials: Credentials, timeout: float
     try:
         async with asyncio.timeout(timeout):
             with contextlib.closing(connection := await Connection.open(host, port, credentials)):
-                jobs = typed(await connection.request(["jobs"], b"", math.inf), list[tuple[str, list[Any], list[Any]]])
+                jobs = typed(
+                    await connection.request(["jobs"], b"", math.inf), list[tuple[str, list[Any], list[Any], int]]
+                )
     except OSError as error:
         why = str(error) or f"nothing came in {timeout:g} s; the process that hosts it may be frozen or hold the GIL"
         raise StoreError(f"no store answers at {show(host, port)}: {why}") from None
@@ -99,9 +102,9 @@ async def inquire(host: str, port: int, credentials: Credentials, timeout: float
         is_there = not peer.address or (is_loopback(peer.address) and not is_loopback(there))
         return peer.replace(address=there) if is_there else peer
 
-    async def report(name: str, members: list[Any], applicants: list[Any]) -> JobReport:
+    async def report(name: str, members: list[Any], applicants: list[Any], machines: int) -> JobReport:
         peers = list(map(seen_from_here, read_peers(members)))
-        return JobReport(name, *await _survey(peers, credentials, timeout, turns), read_peers(applicants))
+        return JobReport(name, *await _survey(peers, credentials, timeout, turns), read_peers(applicants), machines)
 
     turns = asyncio.Semaphore(_AT_ONCE)
     return await asyncio.gather(*itertools.starmap(report, jobs))

@@ -7,7 +7,6 @@ import msgspec
 
 from .machines import Machines
 from .protocol import MAX_STANDING, NOTICE, OK, Client, ProtocolError
-from .registry import Registry
 from .standings import Appeal, Application, Machine, Notice, Seat, Standing
 
 _decode_standing = msgspec.msgpack.Decoder(Standing).decode
@@ -17,9 +16,8 @@ _decode_appeal = msgspec.msgpack.Decoder(Appeal).decode
 class Jobs:
     def __init__(self, store_id: str, return_time: float, restarted: bool) -> None:
         self._id = store_id
-        self._machines = Machines(_tell)
-        self.registry = Registry(store_id, return_time, restarted, _tell, self._machines)
-        self._machines.watch(self.registry)
+        self._machines = Machines(store_id, return_time, restarted, _tell)
+        self.registry = self._machines.registry
         self._returned: set[str] = set()
 
     @property
@@ -67,7 +65,7 @@ class Jobs:
                 registry.release(client)
                 self._machines.release(client)
             case ["scope", str() | None as name]:
-                client.scope = (registry.only_job() or "") if name is None else name
+                client.use_keys_of((registry.only_job() or "") if name is None else name)
             case ["obstacle", bool(give_up)]:
                 return registry.obstacle(client, give_up)
             case ["appeal"]:
@@ -76,7 +74,7 @@ class Jobs:
                 registry.call_for_newcomers(self.scope_of(client))
                 return [each.card for each in registry.queue(self.scope_of(client))]
             case ["jobs"]:
-                return [self._describe(name) for name in registry.names()]
+                return [self._describe(name) for name in sorted({*registry.names(), *self._machines.waiting()})]
             case ["members"]:
                 return [seat.card for seat in registry.members(self.scope_of(client))]
             case _:
@@ -88,17 +86,18 @@ class Jobs:
             case Application():
                 self.registry.apply(client, standing)
             case Seat():
-                client.scope = standing.charter.name
+                client.use_keys_of(standing.charter.name)
                 self.registry.seat(client, standing)
                 if self.registry.name_of(client) == client.scope:
                     (self._returned.discard if standing.charter.store == self._id else self._returned.add)(client.scope)
             case Machine():
-                client.scope = standing.name
+                client.use_keys_of(standing.name)
                 self._machines.update(client, standing)
 
-    def _describe(self, name: str) -> tuple[str, list[Any], list[Any]]:
+    def _describe(self, name: str) -> tuple[str, list[Any], list[Any], int]:
         members, applicants = self.registry.members(name), self.registry.applicants(name)
-        return name, [seat.card for seat in members], [lease.standing.card for lease in applicants]
+        machines = self._machines.waiting().get(name, 0)
+        return name, [seat.card for seat in members], [lease.standing.card for lease in applicants], machines
 
 
 def _tell(clients: Iterable[Client], notice: Notice) -> None:

@@ -54,10 +54,6 @@ class Lease:
         self._task: asyncio.Task[None] | None = None
 
     @property
-    def hosting(self) -> bool:
-        return self._server is not None
-
-    @property
     def in_touch(self) -> bool:
         return self._lost_at is None
 

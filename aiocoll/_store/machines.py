@@ -4,208 +4,247 @@ Machines that wait start a *round* once there are enough, and none is left of th
 as soon as the job asks for newcomers.
 """
 
+import collections
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from .._base.values import MAX_RANKS
-from .registry import FRESH, Lease, Registry, Tell
-from .standings import Briefing, Machine, Phase, Refused, Round, Seat
+from .registry import FRESH, Entry, Registry, Tell
+from .standings import Briefing, Departure, Machine, Outcome, Phase, Refused, Round, Seat
 
 
 @dataclass(eq=False)
-class _Launcher:
-    lease: Lease[Machine]
-    round: Round | None  # None while it waits
-    members: dict[str, int] = field(default_factory=dict)
+class _Node:
+    """What the store knows of one launcher."""
+
+    entry: Entry[Machine]
+    ranks_job: str  # the name under which its ranks enter, which their program may choose
+    is_early: bool  # it came when the job had begun to end, and so may be there for the next run
+    round: Round | None = None  # None while it waits
+    members: dict[str, tuple[str, int]] = field(default_factory=dict)  # the id and the pid, by tag
     departed: dict[str, bool] = field(default_factory=dict)
-    has_entered: bool = False  # some rank of this round has
-    follows: str = ""  # the name of the job that its ranks enter, which their program may choose
-    finished: bool = False  # some machine has
+    has_members: bool = False  # now or earlier in this round
+    exits: set[str] = field(default_factory=set)  # the commands of the launchers that it has seen end their round
+    outcome: Outcome = Outcome.UNKNOWN
     told: Briefing | None = None
 
     @property
     def machine(self) -> Machine:
-        return self.lease.standing
+        return self.entry.standing
+
+
+@dataclass
+class _Census:
+    """What is the same for all the launchers of a job."""
+
+    running: bool | None
+    waiting: int
+    active: int
+    in_round: collections.Counter[str]
+    commands: int  # different ones, of the active
 
 
 class Machines:
     """Whoever changes it, or the registry, then calls `brief`."""
 
-    registry: Registry
-
-    def __init__(self, tell: Tell) -> None:
-        self._tell = tell
-        self._launchers: dict[str, _Launcher] = {}
-        self._ids: dict[Hashable, str] = {}
+    def __init__(self, store_id: str, return_time: float, restarted: bool, tell: Tell) -> None:
+        self._tell, self.registry = tell, Registry(store_id, return_time, restarted, tell, self)
+        self._nodes: dict[str, _Node] = {}
+        self._by_client: dict[Hashable, _Node] = {}
+        self._by_job: dict[str, dict[str, _Node]] = {}
+        self._censuses: dict[str, _Census] = {}
         self._changed: set[str] = set()  # names of jobs
-        self._has_news: set[_Launcher] = set()
-
-    def watch(self, registry: Registry) -> None:
-        self.registry = registry
+        self._has_news: set[_Node] = set()
 
     def __contains__(self, client: Hashable) -> bool:
-        return client in self._ids
+        return client in self._by_client
 
     def __len__(self) -> int:
-        return len(self._launchers)
+        return len(self._nodes)
+
+    def waiting(self) -> dict[str, int]:
+        """How many machines wait, by the job's name."""
+        return {name: census.waiting for name, census in self._censuses.items() if census.waiting}
 
     def update(self, client: Hashable, machine: Machine) -> None:
         now = self.registry.now
-        if self._ids.get(client, machine.id) != machine.id:
-            self.release(client)
-        lease = Lease(client, machine, now, now, now + machine.term)
-        if (launcher := self._launchers.get(machine.id)) is None:
-            launcher = self._launchers[machine.id] = _Launcher(lease, None, follows=machine.name)
-            for name in self.registry.names():  # after a restart, its ranks may have come back first
-                for tag, left_out in self.registry.departures(name):
-                    if self._owner(tag) is launcher:
-                        self.on_departure(tag, left_out)
-                for seat in self.registry.members(name):
-                    if self._owner(seat.tag) is launcher:
-                        self.on_member(seat)
-        elif launcher.lease.client != client:
-            self._ids.pop(launcher.lease.client, None)
-            launcher.told = None
-        else:
-            lease.since = launcher.lease.since
-        launcher.lease, self._ids[client] = lease, machine.id
+        for known in self._by_client.get(client), self._nodes.get(machine.id):
+            if known and (known.machine.id, known.machine.name) != (machine.id, machine.name):
+                self._forget(known)
+        entry = Entry(client, machine, now, now, now + machine.term)
+        node = self._nodes.get(machine.id) or self._add(entry)
+        if node.entry.client != client:
+            del self._by_client[node.entry.client]
+            node.told = None
+        before, node.entry, self._by_client[client] = node.entry, entry, node
         if machine.phase is not Phase.WAITING:
-            launcher.round = machine.round
-        elif launcher.round and launcher.round == machine.round:  # and not one that it has yet to hear of
-            launcher.round, launcher.members, launcher.departed, launcher.has_entered = None, {}, {}, False
-            lease.since = now
-        launcher.members = {tag: pid for tag, pid in launcher.members.items() if not self.has_ended(tag)}
-        self._changed.add(machine.name)
+            node.round = machine.round
+        elif node.round and node.round == machine.round:  # and not one that it has yet to hear of
+            node.round, node.members, node.departed, node.has_members = None, {}, {}, False
+        if before is entry or node.told is None or before.standing.phase is not machine.phase:
+            self._changed.add(machine.name)
 
     def renew(self, client: Hashable) -> None:
-        if client in self._ids:
-            lease = self._launchers[self._ids[client]].lease
-            lease.heard, lease.expires = self.registry.now, self.registry.now + lease.standing.term
+        if node := self._by_client.get(client):
+            node.entry.renew(self.registry.now)
 
     def disconnect(self, client: Hashable) -> None:
-        if client in self._ids:
-            lease = self._launchers[self._ids[client]].lease
-            lease.connected, lease.expires = False, min(lease.expires, self.registry.now + self.registry.return_time)
+        if node := self._by_client.get(client):
+            node.entry.disconnect(self.registry.now + self.registry.return_time)
 
     def release(self, client: Hashable) -> None:
-        if client in self._ids:
-            launcher = self._launchers.pop(self._ids.pop(client))
-            self._changed.add(launcher.machine.name)
+        if node := self._by_client.get(client):
+            for other in self._of(node.machine.name) if node.round else ():
+                other.exits.add(node.machine.command)
+            self._forget(node)
 
     def tick(self) -> None:
-        for launcher in list(self._launchers.values()):
-            if launcher.lease.expires <= self.registry.now:
-                self.release(launcher.lease.client)
-            elif launcher.round is None or self.registry.now <= 2 * self.registry.return_time:
-                self._changed.add(launcher.machine.name)
+        for node in list(self._nodes.values()):
+            if node.entry.expires <= self.registry.now:
+                self._forget(node)
+            elif node.round is None or self.registry.now <= 2 * self.registry.return_time:
+                self._changed.add(node.machine.name)
 
     def on_member(self, seat: Seat) -> None:
-        launcher = self._owner(seat.tag)
-        if launcher and isinstance(seat.card, dict):
-            pid = seat.card.get("pid")
-            is_news = launcher.members.get(seat.tag) != pid or seat.tag in launcher.departed
-            if is_news and isinstance(pid, int) and 0 < pid < 2**31:
-                launcher.members[seat.tag], launcher.follows = pid, seat.charter.name
-                launcher.departed.pop(seat.tag, None)
-                launcher.has_entered = True
-                self._has_news.add(launcher)
+        node, pid = self._owner(seat.tag), seat.card.get("pid") if isinstance(seat.card, dict) else None
+        if node and isinstance(pid, int) and 0 < pid < 2**31 and node.members.get(seat.tag) != (seat.id, pid):
+            node.members[seat.tag], node.has_members, node.is_early = (seat.id, pid), True, False
+            node.departed.pop(seat.tag, None)
+            self._has_news.add(node)
+            if node.ranks_job != seat.charter.name:
+                node.ranks_job = seat.charter.name
+                self._changed.add(node.machine.name)
 
-    def on_departure(self, tag: str, left_out: bool) -> None:
-        if launcher := self._owner(tag):
-            launcher.departed[tag] = left_out
-            self._has_news.add(launcher)
+    def on_departure(self, departure: Departure) -> None:
+        id, tag, left_out = departure
+        if (node := self._owner(tag)) and node.members.get(tag, (id,))[0] == id:  # unless it has come back since
+            node.departed[tag] = left_out
+            self._has_news.add(node)
 
     def on_job_change(self, name: str) -> None:
-        self._changed.add(name)
-        self._changed.update(each.machine.name for each in self._launchers.values() if each.follows == name)
+        self._changed.update(
+            each.machine.name for each in self._nodes.values() if name in (each.machine.name, each.ranks_job)
+        )
 
     def has_ended(self, tag: str) -> bool:
-        launcher, number = self._owner(tag), tag.rpartition("/")[2]
-        if launcher is None or not number.isdecimal():
+        node, number = self._owner(tag), tag.rpartition("/")[2]
+        if node is None or not number.isdecimal():
             return False
-        return int(number) < launcher.machine.started and int(number) not in launcher.machine.alive
+        return int(number) < node.machine.started and int(number) not in node.machine.alive
 
     def brief(self) -> None:
         while self._changed:
-            name = self._changed.pop()
-            self._note_finish(name)
-            self._start_those_that_wait(name)
-            self._has_news.update(self._of(name))
+            self._review(self._changed.pop())
         while self._has_news:
-            launcher = self._has_news.pop()
-            if launcher.machine.id in self._launchers and (briefing := self._briefing(launcher)) != launcher.told:
-                launcher.told = briefing
-                self._tell([launcher.lease.client], briefing)
+            if (node := self._has_news.pop()) is self._nodes.get(node.machine.id):
+                self._brief(node, self._censuses[node.machine.name])
 
-    def _briefing(self, launcher: _Launcher) -> Briefing:
-        round, others = launcher.round, self._of(launcher.machine.name)
-        mates = sum(bool(round and other.round and other.round.id == round.id) for other in others)
-        return Briefing(
-            round=round,
-            waiting=0 if round else sum(not other.round for other in others),
-            active=0 if round else sum(map(self._is_active, others)),
-            running=self._is_running(launcher.machine.name),
-            members=dict(launcher.members),
-            departed=dict(launcher.departed),
-            has_lost_machine=bool(round and not round.joins and mates < round.nodes and self.registry.is_settled),
-            finished=launcher.finished,
-        )
+    def _add(self, entry: Entry[Machine]) -> _Node:
+        machine = entry.standing
+        node = _Node(entry, machine.name, any(other.exits for other in self._of(machine.name)))
+        self._nodes[machine.id] = self._by_job.setdefault(machine.name, {})[machine.id] = node
+        for name in self.registry.names() if machine.round else ():  # its ranks may have come back first
+            for seat in self.registry.members(name):
+                if self._owner(seat.tag) is node:
+                    self.on_member(seat)
+            for departure in self.registry.departures(name):
+                if self._owner(departure.tag) is node:
+                    self.on_departure(departure)
+        return node
 
-    def _owner(self, tag: str) -> _Launcher | None:
-        return self._launchers.get(tag.rpartition("/")[0])
+    def _forget(self, node: _Node) -> None:
+        if self._nodes.pop(node.machine.id, None):
+            del self._by_client[node.entry.client], self._by_job[node.machine.name][node.machine.id]
+            self._changed.add(node.machine.name)
 
-    def _of(self, name: str) -> list[_Launcher]:
-        return [launcher for launcher in self._launchers.values() if launcher.machine.name == name]
+    def _owner(self, tag: str) -> _Node | None:
+        return self._nodes.get(tag.rpartition("/")[0])
 
-    def _followed(self, name: str) -> set[str]:
-        return {name, *(launcher.follows for launcher in self._of(name))}
+    def _of(self, name: str) -> list[_Node]:
+        return list(self._by_job.get(name, {}).values())
 
-    def _is_running(self, name: str) -> bool | None:
-        return any(map(self.registry.is_running, self._followed(name))) or (False if self.registry.is_settled else None)
+    def _is_fresh(self, node: _Node) -> bool:
+        return node.entry.connected and self.registry.now - node.entry.heard <= FRESH
 
-    def _is_fresh(self, launcher: _Launcher) -> bool:
-        return launcher.lease.connected and self.registry.now - launcher.lease.heard <= FRESH
-
-    def _is_active(self, launcher: _Launcher) -> bool:
+    def _is_active(self, node: _Node) -> bool:
         """Once its ranks have entered the job, their own leases say whether a silent machine still counts."""
-        is_there = self._is_fresh(launcher) or not launcher.has_entered
-        return launcher.round is not None and launcher.machine.phase is not Phase.FINISHED and is_there
+        is_there = not node.has_members or self._is_fresh(node)
+        return node.round is not None and node.machine.phase is not Phase.FINISHED and is_there
 
-    def _note_finish(self, name: str) -> None:
-        """A machine that waits with another command has come early for the next job."""
-        if self._is_running(name) is False:
-            commands = {each.machine.command for each in self._of(name) if each.machine.phase is Phase.FINISHED}
-            for each in self._of(name) if commands else ():
-                each.finished |= each.machine.round is not None or each.machine.command in commands
-
-    def _start_those_that_wait(self, name: str) -> None:
-        registry, launchers = self.registry, self._of(name)
-        active = list(filter(self._is_active, launchers))
-        waiting = [each for each in launchers if not each.round and not each.finished and self._is_fresh(each)]
-        if any(map(registry.admits, self._followed(name))):
-            for launcher in waiting:
-                if len(active) < launcher.machine.max_nodes:
-                    launcher.round = _late_round(launcher.machine, [each.round for each in active if each.round])
-                    active.append(launcher)
-        elif waiting and not active and self._is_running(name) is False:
+    def _review(self, name: str) -> None:
+        if not (nodes := self._of(name)):
+            self._by_job.pop(name, None)
+            self._censuses.pop(name, None)
+            return
+        registry, names = self.registry, {name, *(node.ranks_job for node in nodes)}
+        running = any(map(registry.is_running, names)) or (False if registry.is_settled else None)
+        active = list(filter(self._is_active, nodes))
+        if running is False:
+            _conclude(nodes, has_active=bool(active))
+        waiting = [node for node in nodes if not (node.round or node.outcome) and self._is_fresh(node)]
+        if any(map(registry.admits, names)):
+            for node in waiting:
+                if len(active) < node.machine.max_nodes:
+                    node.round = _late_round(node.machine, [each.round for each in active if each.round])
+                    active.append(node)
+        elif waiting and not active and running is False:
             self._start_round(waiting)
+        rounds = collections.Counter(node.round.id for node in nodes if node.round)
+        commands = len({node.machine.command for node in nodes if self._is_active(node)})
+        self._censuses[name] = _Census(running, len(nodes) - rounds.total(), len(active), rounds, commands)
+        self._has_news.update(nodes)
 
-    def _start_round(self, waiting: list[_Launcher]) -> None:
+    def _brief(self, node: _Node, census: _Census) -> None:
+        round = node.round
+        is_short = round is not None and not round.joins and census.in_round[round.id] < round.nodes
+        briefing = Briefing(
+            round=round,
+            waiting=0 if round else census.waiting,
+            active=0 if round else census.active,
+            running=census.running,
+            members={tag: pid for tag, (_, pid) in node.members.items()},
+            departed=dict(node.departed),
+            has_lost_machine=is_short and self.registry.is_settled,
+            has_other_command=round is not None and census.commands > 1,
+            outcome=node.outcome,
+        )
+        if briefing != node.told:
+            node.told = briefing
+            self._tell([node.entry.client], briefing)
+        for tag in list(filter(self.has_ended, node.departed)):  # the launcher remembers
+            del node.departed[tag]
+            node.members.pop(tag, None)
+
+    def _start_round(self, waiting: list[_Node]) -> None:
         if len(waiting) < max(each.machine.min_nodes for each in waiting):
             return
         chosen = waiting[: min(each.machine.max_nodes for each in waiting)]
         chosen.sort(key=lambda each: MAX_RANKS if each.machine.node_rank is None else each.machine.node_rank)
         size, first = sum(each.machine.ranks for each in chosen), chosen[0].machine
         if reason := _objection([each.machine for each in chosen], size):
-            if all(each.lease.heard > max(other.lease.since for other in chosen) for each in chosen):  # so all live
-                self._tell([each.lease.client for each in chosen], Refused(reason=reason))
-                for each in chosen:
-                    self.release(each.lease.client)
+            if min(each.entry.heard for each in chosen) > max(each.entry.since for each in chosen):  # so all live
+                self._tell([each.entry.client for each in chosen], Refused(reason=reason))
+                for node in chosen:
+                    self._forget(node)
             return
         id, first_rank = f"{first.id}-{first.started}", 0
-        for node_rank, launcher in enumerate(chosen):
-            launcher.round = Round(id, node_rank, len(chosen), first_rank, size, first.host, first.master_port)
-            first_rank += launcher.machine.ranks
+        for node_rank, node in enumerate(chosen):
+            node.round = Round(id, node_rank, len(chosen), first_rank, size, first.host, first.master_port)
+            first_rank += node.machine.ranks
+        for node in waiting:
+            node.is_early, node.exits = False, set()
+
+
+def _conclude(nodes: list[_Node], has_active: bool) -> None:
+    """Once no rank is in the job, tell how it has ended to the machines that have come for this run of it."""
+    finished = {node.machine.command for node in nodes if node.machine.phase is Phase.FINISHED}
+    for node in nodes:
+        took_part = node.has_members or (node.round is not None and not node.round.joins)
+        is_spare = not node.is_early and node.machine.command in finished | node.exits
+        if finished and (took_part or is_spare):
+            node.outcome = Outcome.FINISHED
+        elif is_spare and not (node.outcome or has_active or node.machine.may_restart):
+            node.outcome = Outcome.FAILED
 
 
 def _objection(machines: list[Machine], size: int) -> str | None:

@@ -52,6 +52,9 @@ class Client:
     send: Callable[[list[Any], bytes], None]
     scope: str = ""  # the name of the job whose keys it uses
 
+    def use_keys_of(self, name: str) -> None:
+        self.scope = name
+
 
 class ProtocolError(Exception):
     """The peer does not speak the store's protocol, and is to be dropped."""

@@ -14,12 +14,14 @@ from .standings import (
     Appeal,
     Application,
     Charter,
+    Departure,
     Founded,
     GivenUp,
     Notice,
     Obstacle,
     Refused,
     Seat,
+    Standing,
     Superseded,
     Way,
 )
@@ -27,12 +29,14 @@ from .standings import (
 RIVAL_GRACE = 1.0  # for the last job's holder of a rank to leave
 FRESH = 3.0  # a founder that has been silent for longer may be gone, and would hold up the others
 
-T = TypeVar("T")
+T = TypeVar("T", bound=Standing)
 Tell: TypeAlias = Callable[[Iterable[Any], Notice], None]
 
 
 @dataclass(eq=False)
-class Lease(Generic[T]):
+class Entry(Generic[T]):
+    """A client's lease, as the store keeps it."""
+
     client: Hashable
     standing: T
     since: float
@@ -40,12 +44,18 @@ class Lease(Generic[T]):
     expires: float
     connected: bool = True
 
+    def renew(self, now: float) -> None:
+        self.heard, self.expires = now, now + self.standing.term
+
+    def disconnect(self, latest: float) -> None:
+        self.connected, self.expires = False, min(self.expires, latest)
+
 
 class Observer(Protocol):
     """Stands for the launchers."""
 
     def on_member(self, seat: Seat) -> None: ...
-    def on_departure(self, tag: str, left_out: bool) -> None: ...
+    def on_departure(self, departure: Departure) -> None: ...
     def on_job_change(self, name: str) -> None: ...
     def has_ended(self, tag: str) -> bool: ...
 
@@ -54,13 +64,13 @@ class Observer(Protocol):
 class _Run:
     """What is known of one charter."""
 
-    leases: dict[str, Lease[Seat]] = field(default_factory=dict)
+    leases: dict[str, Entry[Seat]] = field(default_factory=dict)
     epoch: int = 0
     seen: set[str] = field(default_factory=set)  # the members that have been here, and so appeal to no earlier store
-    departed: dict[str, tuple[str, bool]] = field(default_factory=dict)
+    departed: dict[str, Departure] = field(default_factory=dict)
     favoured: list[set[str]] = field(default_factory=list)  # the sides that may go on from this epoch
 
-    def living(self) -> Iterator[Lease[Seat]]:
+    def living(self) -> Iterator[Entry[Seat]]:
         return (lease for id, lease in self.leases.items() if id not in self.departed)
 
 
@@ -69,19 +79,20 @@ class _Job:
     """All that goes by one name."""
 
     runs: dict[Charter, _Run] = field(default_factory=dict)
-    applicants: dict[Hashable, Lease[Application]] = field(default_factory=dict)
+    applicants: dict[Hashable, Entry[Application]] = field(default_factory=dict)
     arguments: dict[tuple[int, int], str] = field(default_factory=dict)  # of each slot's process
     admits: bool = False  # its members have asked for newcomers
+    absences: dict[int, tuple[int, list[int]]] = field(default_factory=dict)  # by the world size, since the last change
 
-    def living(self) -> Iterator[Lease[Seat]]:
+    def living(self) -> Iterator[Entry[Seat]]:
         return itertools.chain.from_iterable(run.living() for run in self.runs.values())
 
     @property
     def running(self) -> bool:
         return any(self.living())
 
-    def holders(self) -> dict[int, list[Lease[Seat]]]:
-        found: dict[int, list[Lease[Seat]]] = {}
+    def holders(self) -> dict[int, list[Entry[Seat]]]:
+        found: dict[int, list[Entry[Seat]]] = {}
         for lease in self.living():
             if slot := lease.standing.slot:
                 found.setdefault(slot.rank, []).append(lease)
@@ -99,7 +110,7 @@ class Registry:
         self._id, self.return_time, self._tell, self._observer = id, return_time, tell, observer
         self.now, self._settled_at, self._foundings = 0.0, return_time * restarted, 0
         self._jobs: dict[str, _Job] = {}
-        self._leases: dict[Hashable, tuple[str, Lease[Any]]] = {}  # each client's, with its job's name
+        self._leases: dict[Hashable, tuple[str, Entry[Any]]] = {}  # each client's, with its job's name
 
     @property
     def is_settled(self) -> bool:
@@ -115,7 +126,8 @@ class Registry:
         return name in self._jobs and self._jobs[name].running
 
     def admits(self, name: str) -> bool:
-        return self.is_running(name) and self._jobs[name].admits
+        job = self._jobs.get(name, _Job())
+        return job.admits and any(lease.connected for lease in job.living())
 
     def names(self) -> list[str]:
         return sorted(self._jobs)
@@ -128,11 +140,11 @@ class Registry:
     def members(self, name: str) -> list[Seat]:
         return [lease.standing for lease in self._jobs.get(name, _Job()).living() if lease.connected]
 
-    def applicants(self, name: str | None = None) -> list[Lease[Application]]:
+    def applicants(self, name: str | None = None) -> list[Entry[Application]]:
         jobs = self._jobs.values() if name is None else [self._jobs.get(name, _Job())]
         return [lease for job in jobs for lease in job.applicants.values()]
 
-    def departures(self, name: str) -> list[tuple[str, bool]]:
+    def departures(self, name: str) -> list[Departure]:
         return [each for run in self._jobs.get(name, _Job()).runs.values() for each in run.departed.values()]
 
     def queue(self, name: str) -> list[Application]:
@@ -149,7 +161,7 @@ class Registry:
 
     def apply(self, client: Hashable, application: Application) -> None:
         self.release(client)
-        lease = Lease(client, application, self.now, self.now, self.now + application.term)
+        lease = Entry(client, application, self.now, self.now, self.now + application.term)
         self._file(application.name or "", lease)
         if application.name is None:
             self._direct(lease)
@@ -173,8 +185,7 @@ class Registry:
 
     def renew(self, client: Hashable) -> None:
         if client in self._leases:
-            lease = self._leases[client][1]
-            lease.heard, lease.expires = self.now, self.now + lease.standing.term
+            self._leases[client][1].renew(self.now)
 
     def extend(self, client: Hashable) -> None:
         """The process has shown that it lives, though it cannot speak for itself just now."""
@@ -182,7 +193,7 @@ class Registry:
             lease = self._leases[client][1]
             lease.expires = self.now + lease.standing.term
 
-    def quiet(self) -> list[Lease[Seat]]:
+    def quiet(self) -> list[Entry[Seat]]:
         """The members that have let half of their lease pass."""
         living = (lease for job in self._jobs.values() for lease in job.living())
         return [each for each in living if each.connected and each.expires - self.now < each.standing.term / 2]
@@ -190,7 +201,7 @@ class Registry:
     def disconnect(self, client: Hashable) -> None:
         """A member whose connection was only reset comes back at once, so it keeps its seat for that long."""
         if client in self._leases and isinstance((lease := self._leases[client][1]).standing, Seat):
-            lease.connected, lease.expires = False, min(lease.expires, self.now + self.return_time)
+            lease.disconnect(self.now + self.return_time)
         else:
             self.release(client)
 
@@ -209,6 +220,7 @@ class Registry:
                 self._observer.on_job_change(name)
         else:
             del job.applicants[client]
+            job.absences.clear()
         if not job.runs and not job.applicants:
             self._jobs.pop(name, None)
 
@@ -220,6 +232,7 @@ class Registry:
             if lease.standing.name is None:
                 self._direct(lease)
         for name in [name for name, job in self._jobs.items() if job.applicants]:
+            self._jobs[name].absences.clear()
             self._refuse_rivals(name)
             self._found_if_ready(name)
 
@@ -228,16 +241,16 @@ class Registry:
         name, lease = self._leases.get(client, ("", None))
         if lease is None or not isinstance(own := lease.standing, Application):
             return None
-        job, missing = self._jobs[name], []
-        founders = [each for each in self._founders(job, bool(own.slot)) if self._is_fresh(each)]
-        if own.slot:
-            present = {each.standing.slot.rank for each in founders if each.standing.slot}
-            missing = [rank for rank in range(own.slot.size) if rank not in present]
-        others = [other for other in self.names() if other != name]
-        members, is_queued = sum(1 for _ in job.living()), self._may_join(name, lease, job.holders())
-        obstacle = Obstacle(name, members, is_queued, len(founders), missing, others)
-        if give_up and own.slot and own.way is not Way.JOIN and not members:
-            self._dismiss([each for each in founders if each is not lease], GivenUp(obstacle=obstacle))
+        job, size = self._jobs[name], own.slot.size if own.slot else 0
+        if size not in job.absences:  # all the ranks of a large job ask at once
+            founders = [each.standing for each in self._founders(job, bool(size)) if self._is_fresh(each)]
+            present = {each.slot.rank for each in founders if each.slot}
+            job.absences[size] = len(founders), [rank for rank in range(size) if rank not in present]
+        members, others = sum(1 for _ in job.living()), [other for other in self.names() if other != name]
+        obstacle = Obstacle(name, members, self._may_join(name, lease, job.holders()), *job.absences[size], others)
+        if give_up and size and own.way is not Way.JOIN and not members:
+            rest = [each for each in self._founders(job, ranked=True) if each is not lease]
+            self._dismiss(rest, GivenUp(obstacle=obstacle))
         return obstacle
 
     def rule(self, client: Hashable, appeal: Appeal) -> bool | None:
@@ -259,8 +272,9 @@ class Registry:
         run.favoured.append(side)
         return True
 
-    def _file(self, name: str, lease: Lease[Application]) -> None:
+    def _file(self, name: str, lease: Entry[Application]) -> None:
         self._jobs.setdefault(name, _Job()).applicants[lease.client] = lease
+        self._jobs[name].absences.clear()
         self._leases[lease.client] = name, lease
 
     def _take_seat(self, client: Hashable, seat: Seat) -> None:
@@ -272,7 +286,7 @@ class Registry:
         was_running, run = job.running, job.runs.setdefault(seat.charter, _Run())
         if earlier := run.leases.get(seat.id):  # perhaps on a connection that it has given up
             del self._leases[earlier.client]
-        run.leases[seat.id] = lease = Lease(client, seat, self.now, self.now, self.now + seat.term)
+        run.leases[seat.id] = lease = Entry(client, seat, self.now, self.now, self.now + seat.term)
         self._leases[client] = name, lease
         self._advance(run, seat.epoch)
         if seat.favoured and seat.epoch == run.epoch and not any(seat.id in side for side in run.favoured):
@@ -282,11 +296,10 @@ class Registry:
         if seat.id not in run.departed:
             run.seen.add(seat.id)
             self._observer.on_member(seat)
-        for id, tag, left_out in seat.departures:
-            if id not in run.departed:
-                run.departed[id] = tag, left_out
-                run.seen.discard(id)
-                self._observer.on_departure(tag, left_out)
+        for departure in seat.departures:
+            if run.departed.setdefault(departure.id, departure) is departure:
+                run.seen.discard(departure.id)
+                self._observer.on_departure(departure)
         if job.running != was_running:
             self._observer.on_job_change(name)
 
@@ -295,7 +308,7 @@ class Registry:
         if epoch > run.epoch:
             run.epoch, run.favoured = epoch, []
 
-    def _direct(self, lease: Lease[Application]) -> None:
+    def _direct(self, lease: Entry[Application]) -> None:
         """Send a process with no name to the one job here, once all jobs have had time to come back."""
         if not self.is_settled:
             return
@@ -307,7 +320,7 @@ class Registry:
             self.release(lease.client)
             self._file(name, lease)
 
-    def _may_join(self, name: str, lease: Lease[Application], holders: dict[int, list[Lease[Seat]]]) -> bool:
+    def _may_join(self, name: str, lease: Entry[Application], holders: dict[int, list[Entry[Seat]]]) -> bool:
         own, job = lease.standing, self._jobs[name]
         if own.way is Way.FOUND or (own.name is None and not self.is_settled and self._has_named_jobs()):
             return False
@@ -326,11 +339,11 @@ class Registry:
         return any(name and job.running for name, job in self._jobs.items())
 
     @staticmethod
-    def _founders(job: _Job, ranked: bool) -> list[Lease[Application]]:
+    def _founders(job: _Job, ranked: bool) -> list[Entry[Application]]:
         founders = (lease for lease in job.applicants.values() if lease.standing.way is not Way.JOIN)
         return [lease for lease in founders if bool(lease.standing.slot) == ranked]
 
-    def _is_fresh(self, lease: Lease[Any]) -> bool:
+    def _is_fresh(self, lease: Entry[Any]) -> bool:
         return self.now - lease.heard <= FRESH
 
     def _found_if_ready(self, name: str) -> None:
@@ -339,25 +352,19 @@ class Registry:
         if founders := self._ranked_founders(name, job) or self._unranked_founders(name, job):
             self._found(name, job, founders)
 
-    def _ranked_founders(self, name: str, job: _Job) -> list[Lease[Application]]:
-        by_rank: dict[int, Lease[Application]] = {}
-        sizes, is_contested = set(), False
-        for lease in filter(self._is_fresh, self._founders(job, ranked=True)):
-            assert lease.standing.slot
-            rank, size, _ = lease.standing.slot
-            sizes.add(size)
-            first = by_rank.setdefault(rank, lease)
-            is_contested |= first is not lease and size > 1 and not _may_share_rank(name, first, lease)
-        founders = [by_rank[rank] for rank in sorted(by_rank)]
-        if sizes != {len(founders)} or is_contested:
+    def _ranked_founders(self, name: str, job: _Job) -> list[Entry[Application]]:
+        present = list(filter(self._is_fresh, self._founders(job, ranked=True)))
+        by_slot = {lease.standing.slot[:2]: lease for lease in reversed(present) if lease.standing.slot}
+        if not by_slot or len(by_slot) != max(by_slot)[1] or _conflict(name, present):
             return []
+        founders = [by_slot[slot] for slot in sorted(by_slot)]
         if job.running:
             holders = job.holders()
             return founders if any(_holds_own_rank(each.standing, holders) for each in founders) else []
         # `init` would not join a job that came back, so it has nothing to wait for.
         return founders if self.is_settled or all(each.standing.way is Way.FOUND for each in founders) else []
 
-    def _unranked_founders(self, name: str, job: _Job) -> list[Lease[Application]]:
+    def _unranked_founders(self, name: str, job: _Job) -> list[Entry[Application]]:
         if job.running or not self.is_settled:
             return []
         founders = list(filter(self._is_fresh, self._founders(job, ranked=False)))
@@ -365,7 +372,7 @@ class Registry:
             return []  # `_direct` has yet to send them there
         return founders if len(founders) >= max((each.standing.start_size or 1 for each in founders), default=1) else []
 
-    def _found(self, name: str, job: _Job, founders: list[Lease[Application]]) -> None:
+    def _found(self, name: str, job: _Job, founders: list[Entry[Application]]) -> None:
         self._foundings += 1
         id, sibling = f"{self._id}-{self._foundings}", next(job.living(), None)
         charter = Charter(name, sibling.standing.charter.family if sibling else id, id, self._id)
@@ -384,20 +391,18 @@ class Registry:
         job = self._jobs.get(name, _Job())
         holders, founders = job.holders(), self._founders(job, ranked=True)
         if job.running:
-            for lease in founders:
-                own = lease.standing
-                assert own.slot
-                if (name and own.way is Way.EITHER) or _holds_own_rank(own, holders):
-                    continue
-                for holder in holders.get(own.slot.rank, ()):
-                    if holder.heard > lease.since + RIVAL_GRACE:
-                        self._dismiss([lease], Refused(reason=_taken(own, holder.standing)))
+            contests = {lease: holder for lease in founders if (holder := _rival_of(name, lease.standing, holders))}
+            proven = [lease for lease, holder in contests.items() if holder.heard > lease.since + RIVAL_GRACE]
+            runs = {lease.standing.slot[1:] for lease in proven if lease.standing.slot}
+            for lease, holder in contests.items():
+                if lease.standing.slot and lease.standing.slot[1:] in runs:  # or the rest of its run would wait for it
+                    self._dismiss([lease], Refused(reason=_taken(lease.standing, holder.standing)))
         elif founders:
             latest = max(lease.since for lease in founders)
             if reason := _conflict(name, [lease for lease in founders if lease.heard > latest]):
                 self._dismiss(founders, Refused(reason=reason))
 
-    def _dismiss(self, leases: list[Lease[Application]], notice: Notice) -> None:
+    def _dismiss(self, leases: list[Entry[Application]], notice: Notice) -> None:
         self._tell([lease.client for lease in leases if lease.client in self._leases], notice)
         for lease in leases:
             self.release(lease.client)
@@ -408,18 +413,25 @@ def seat_for(application: Application, charter: Charter) -> Seat:
     return Seat(charter=charter, **shared)
 
 
-def _holds_own_rank(application: Application, holders: dict[int, list[Lease[Seat]]]) -> bool:
+def _holds_own_rank(application: Application, holders: dict[int, list[Entry[Seat]]]) -> bool:
     rivals = holders.get(application.slot.rank, ()) if application.slot else ()
     return any(each.standing.process == application.process for each in rivals)
 
 
-def _may_share_rank(name: str, *leases: Lease[Application]) -> bool:
+def _rival_of(name: str, application: Application, holders: dict[int, list[Entry[Seat]]]) -> Entry[Seat] | None:
+    """The member whose rank it claims, unless it may have that rank too."""
+    if not application.slot or (name and application.way is Way.EITHER) or _holds_own_rank(application, holders):
+        return None
+    return max(holders.get(application.slot.rank, ()), key=lambda holder: holder.heard, default=None)
+
+
+def _may_share_rank(name: str, *leases: Entry[Application]) -> bool:
     """If they name their job, one founds it and the other joins."""
     return bool(name) and all(lease.standing.way is Way.EITHER for lease in leases)
 
 
-def _conflict(name: str, founders: list[Lease[Application]]) -> str | None:
-    by_rank: dict[int, Lease[Application]] = {}
+def _conflict(name: str, founders: list[Entry[Application]]) -> str | None:
+    by_rank: dict[int, Entry[Application]] = {}
     sizes: dict[int, list[int]] = {}
     for lease in founders:
         assert lease.standing.slot

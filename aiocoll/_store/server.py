@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import secrets
 import socket
 import time
@@ -11,6 +12,7 @@ from typing import Any, Self
 import msgspec
 
 from .. import _engine
+from .._base import log
 from .._base.machine import network_id
 from .._base.opening import Opening
 from .._base.threads import ControlThread, LoopStoppedError
@@ -24,7 +26,7 @@ from ..errors import StoreError
 from .channel import Channel
 from .jobs import Jobs
 from .protocol import NOTICE, OK, Client, Hello, Host
-from .registry import Lease
+from .registry import Entry
 from .standings import Seat
 from .state import StoreState
 
@@ -64,12 +66,15 @@ class Server:
         while True:
             await asyncio.sleep(_TICK)
             elapsed, last = min(time.monotonic() - last, 2 * _TICK), time.monotonic()
-            self._jobs.tick(elapsed)
+            try:
+                self._jobs.tick(elapsed)
+            except Exception:  # or no lease would ever end again
+                log.exception("the store could not review its jobs")
             for lease in self._jobs.registry.quiet():
                 if lease.client not in self._probes:
                     self._probes[lease.client] = asyncio.create_task(self._probe(lease))
 
-    async def _probe(self, lease: Lease[Seat]) -> None:
+    async def _probe(self, lease: Entry[Seat]) -> None:
         """A member that holds the GIL cannot renew its lease, but its engine still answers."""
         try:
             card, client = typed(lease.standing.card, _Listener), lease.client
@@ -167,7 +172,8 @@ def serve_store(
             sock = listen(await bind_address(name) if name else None, port)
             return Server(sock, credentials, Host.SEPARATE, restarted=port != 0)
         except OSError as error:
-            raise StoreError(f"cannot host a store at {show(name or '*', port)}: {error}") from error
+            advice = ". If a job on this machine hosts one there, that serves too" * (error.errno == errno.EADDRINUSE)
+            raise StoreError(f"cannot host a store at {show(name or '*', port)}: {error}{advice}") from error
 
     async def serve() -> StoreServer:
         thread = ControlThread()

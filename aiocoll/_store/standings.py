@@ -75,7 +75,7 @@ class Seat(_Message, frozen=True):
     slot: Slot | None = None
     tag: _Name = ""
     epoch: int = 0  # how many groups the job has had before its latest
-    departures: tuple[Departure, ...] = ()  # those of the group before that which it lacks
+    departures: tuple[Departure, ...] = ()  # the latest members that it has gone on without
     favoured: bool = False  # a store has granted its appeal in this epoch
 
 
@@ -101,6 +101,10 @@ class Obstacle(NamedTuple):
 
 class Phase(enum.IntEnum):
     WAITING, RUNNING, FINISHED = range(3)
+
+
+class Outcome(enum.IntEnum):
+    UNKNOWN, FINISHED, FAILED = range(3)
 
 
 class Round(NamedTuple):
@@ -129,6 +133,7 @@ class Machine(_Message, frozen=True):
     node_rank: _Rank | None
     host: _Name
     master_port: int  # which it keeps free, in case it gets rank 0
+    may_restart: bool = False
     phase: Phase = Phase.WAITING
     round: Round | None = None  # its latest
     started: int = 0  # processes
@@ -170,7 +175,8 @@ class Briefing(_Message, frozen=True):
     members: dict[str, int] = {}  # the tag and the pid of each of its processes that has been let in
     departed: dict[str, bool] = {}  # the tags of those that the job has gone on without, and whether they were left out
     has_lost_machine: bool = False  # of its round
-    finished: bool = False
+    has_other_command: bool = False  # some machine that takes part
+    outcome: Outcome = Outcome.UNKNOWN
 
 
 Notice: TypeAlias = Founded | Refused | GivenUp | Superseded | Briefing

@@ -16,7 +16,7 @@ from urllib.parse import parse_qsl, urlparse
 import torch.distributed
 
 from .._api.embedded import gather_at_launcher
-from .._base.launch import Launch, launch_at
+from .._base.launch import Launch, current_launch
 from .._net.addresses import LOOPBACK
 from .._net.sockets import listen
 
@@ -26,7 +26,7 @@ dist: Any = torch.distributed  # which has next to nothing in a build without it
 @functools.cache
 def keep_store() -> None:
     """Take over torch's `env://` in a rank of `aiocoll run`, where `import torch` calls this."""
-    if not (launch := launch_at()) or not dist.is_available():
+    if not (launch := current_launch()) or not dist.is_available():
         return
     handlers = importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
     usual = handlers["env"]

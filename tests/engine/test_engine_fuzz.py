@@ -78,7 +78,7 @@ class Rig:
     def __init__(self):
         self.engine, self.events, listener = _engine.Engine(), _engine.EventQueue(), listen("127.0.0.1", 0)
         self.address = listener.getsockname()
-        self.listener = self.engine.listen(listener, None, MAGIC[0], 100)
+        self.listener = self.engine.listen(listener, MAGIC[0], 100)
 
     def open_group(self):
         (ours, self.control), self.key = socket.socketpair(), os.urandom(16)

@@ -34,6 +34,7 @@ COUNTER = """
 
     asyncio.run(main())
 """
+LEAVING = COUNTER.replace(" as job:\n", " as job:\n            signal.signal(signal.SIGTERM, lambda *_: job.leave())\n")
 CAPTURE = """
     import socket
     with socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(3)) as wire, open("capture", "wb", 0) as file:

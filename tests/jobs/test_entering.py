@@ -5,7 +5,7 @@ import signal
 import textwrap
 
 import pytest
-from jobs.programs import COUNTER, all_end, all_reach
+from jobs.programs import COUNTER, LEAVING, all_end, all_reach
 
 import aiocoll
 
@@ -122,11 +122,8 @@ async def test_a_rank_0_that_is_restarted_joins_the_workers_that_it_took_in(wher
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=["dies", "leaves"])
 async def test_a_job_that_loses_a_rank_while_its_store_is_down_returns_to_its_address(number, programs):
-    leaving = textwrap.dedent(COUNTER).replace(
-        " as job:\n", " as job:\n        signal.signal(15, lambda *_: job.leave())\n"
-    )
     store = await programs.store()
-    *survivors, victim = await programs.ranks(3, leaving)
+    *survivors, victim = await programs.ranks(3, LEAVING)
     await all_reach(3, *survivors, victim)
     await store.kill()
     victim.signal(number)

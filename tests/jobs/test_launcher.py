@@ -8,8 +8,10 @@ import signal
 import sys
 
 import pytest
-from jobs.programs import COUNTER, all_end, all_reach
+from control_support import until
+from jobs.programs import COUNTER, LEAVING, all_end, all_reach
 
+import aiocoll
 from aiocoll import _cli
 
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
@@ -74,6 +76,102 @@ async def test_a_machine_for_which_the_job_has_no_use_ends_with_it(programs):
     assert "the next job" in await early.finish()
 
 
+async def test_a_machine_that_comes_early_for_the_next_run_of_the_same_command_runs_it(programs):
+    source = "print('run', os.environ['RUN']), input()"
+    await programs.store()
+    quick, slow = [await machine(programs, source, "--nnodes", 2, RUN=1) for _ in range(2)]
+    quick.process.stdin.write(b"\n")
+    await quick.finish()
+    await (early := await machine(programs, source, "--nnodes", 2, RUN=2)).until("has started on other machines")
+    slow.process.stdin.write(b"\n")
+    await slow.finish()
+    for each in early, await machine(programs, source, "--nnodes", 2, RUN=2):
+        await each.until("run 2")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+async def test_a_command_that_is_run_again_at_once_starts_the_job_again(number, programs):
+    await programs.store()
+    for _ in range(3):
+        await all_reach(2, launcher := await machine(programs, COUNTER, size=2))
+        launcher.signal(number)
+        await launcher.process.wait()
+
+
+async def test_runs_that_are_named_apart_stay_apart_whatever_name_their_program_gives(programs):
+    await programs.store()
+    runs = []
+    for name, spelling in ("a", "--job"), ("b", "--rdzv_id"):
+        command = "run", "--store", f"127.0.0.1:{programs.port}", spelling, name, programs.script(COUNTER)
+        runs.append(await programs.aiocoll(*command, AIOCOLL_JOB="x", OPTIONS="{'job': 'train'}"))
+        assert await all_reach(1, runs[-1]) == [0]
+    await (waiting := await machine(programs, COUNTER, "--min-nodes", 2, job="c")).until("1 of 2 have come")
+    assert re.search(r'(?s)job "a/train".*job "b/train".*job "c"\nOn 1 machine, ', await programs.status())
+    await (await machine(programs, LEAVING, "--min-nodes", 2, job="c")).until("with another command line")
+    await all_end(programs, *runs, waiting)
+
+
+@needs_torch
+async def test_one_restart_covers_a_crash_that_takes_all_the_ranks_of_a_gloo_job(programs):
+    source = """
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.barrier()
+        if (restarts := os.environ["TORCHELASTIC_RESTART_COUNT"]) == "0" and dist.get_rank() == 1:
+            os._exit(1)
+        dist.barrier()
+        print("done after", restarts)
+        dist.destroy_process_group()
+    """
+    launcher = await programs.aiocoll("run", "--nproc_per_node", 3, "--max_restarts", 1, programs.script(source))
+    assert (await launcher.finish()).count("done after 1") == 3
+
+
+async def test_a_spare_machine_fails_with_the_job(programs):
+    source = "print('started'), input(), sys.exit(3)"
+    await programs.store()
+    await (first := await machine(programs, source)).until("started")
+    await (spare := await machine(programs, source)).until("has started on other machines")
+    first.process.stdin.write(b"\n")
+    await first.finish(3)
+    assert "failed on the other machines" in await spare.finish(1)
+
+
+async def test_a_rank_that_has_left_has_not_finished_the_job(programs):
+    launcher = await programs.aiocoll("run", "-n", 2, "--max-restarts", 1, programs.script(LEAVING))
+    leaver, victim = [int((await launcher.until(r"with pid (\d+)"))[1]) for _ in range(2)]
+    await all_reach(2, launcher)
+    os.kill(leaver, signal.SIGTERM)
+    await all_reach(1, launcher)
+    await until(lambda: not os.path.exists(f"/proc/{leaver}"))
+    os.kill(victim, signal.SIGKILL)
+    await all_reach(2, launcher)
+    await all_end(programs, launcher)
+
+
+async def test_a_loss_while_the_store_is_away_does_not_fail_a_job_that_finishes(programs):
+    store = await programs.store()
+    launcher = await machine(programs, COUNTER, "--max-restarts", 1, size=2)
+    victim = int((await launcher.until(r"with pid (\d+)"))[1])
+    await all_reach(2, launcher)
+    await store.kill()
+    os.kill(victim, signal.SIGKILL)
+    await all_reach(1, launcher)
+    await all_end(programs, launcher)
+
+
+async def test_a_rank_may_start_another_job_at_the_same_port_elsewhere(programs):
+    source = f"""
+        async def main():
+            async with aiocoll.init("tcp://127.0.0.2:{programs.port}", rank=0, world_size=2, job="side") as group:
+                print("size", group.size)
+        asyncio.run(main())
+    """
+    launcher = await machine(programs, source)
+    async with aiocoll.init(f"tcp://127.0.0.2:{programs.port}", rank=1, world_size=2, job="side", timeout=30):
+        assert "size 2" in await launcher.finish()
+
+
 @pytest.mark.parametrize("restarts", [0, 1])
 async def test_a_machine_that_fails_before_the_ranks_meet_ends_the_round(restarts, programs):
     source = "print('round of', os.environ['WORLD_SIZE']); os.path.exists('stop') or signal.pause()"
@@ -95,8 +193,7 @@ async def test_a_job_whose_ranks_all_fail_starts_again_from_its_checkpoint(progr
     )
     pids = [int((await launcher.until(r"with pid (\d+)"))[1]) for _ in range(2)]
     await all_reach(2, launcher)
-    while not list(programs.folder.glob("saved/*.ckpt")):
-        await asyncio.sleep(0.01)
+    await until(lambda: list(programs.folder.glob("saved/*.ckpt")))
     for number in signal.SIGSTOP, signal.SIGKILL:
         for pid in pids:
             os.kill(pid, number)

@@ -11,6 +11,7 @@ import pytest
 from jobs.programs import COUNTER, all_end, all_reach
 
 import aiocoll
+from aiocoll._engine import HAS_TLS
 
 NOBODY = 65534
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="becoming another user needs root")
@@ -51,6 +52,7 @@ async def test_another_user_who_starts_a_job_on_the_same_port_is_kept_out(launch
     assert "size 2" not in owner.output
 
 
+@pytest.mark.skipif(not HAS_TLS, reason="aiocoll was built without OpenSSL")
 @pytest.mark.parametrize("variables", [{}, {"AIOCOLL_TOKEN": "secret"}, {"AIOCOLL_ENCRYPT": 0}], ids=str)
 async def test_arrays_can_be_read_between_hosts_only_on_a_trusted_network(variables, programs, hosts):
     source = """
@@ -130,6 +132,13 @@ async def test_a_token_that_is_not_private_is_refused_where_it_would_be_used(spo
     with pytest.raises(aiocoll.AuthError, match=complaint):
         aiocoll.init("tcp://127.0.0.1:1", rank=0, world_size=1)
     await (await aiocoll.serve_store("127.0.0.1", 0, "given")).close()
+
+
+async def test_aiocoll_run_on_one_machine_does_without_a_token_that_others_can_read(programs, config):
+    await (await aiocoll.serve_store("127.0.0.1", 0)).close()
+    (config / "token").chmod(0o644)
+    output = await (await programs.aiocoll("run", programs.script("print(os.environ['AIOCOLL_TOKEN'])"))).finish()
+    assert "chmod 600" in output and (config / "token").read_text() not in output
 
 
 async def test_without_a_home_only_a_job_under_aiocoll_run_on_one_machine_starts(programs, config, monkeypatch):

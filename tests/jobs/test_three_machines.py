@@ -6,6 +6,10 @@ import hosts as namespaces
 import pytest
 from jobs.programs import all_reach
 
+from aiocoll._engine import HAS_TLS
+
+pytestmark = pytest.mark.skipif(not HAS_TLS, reason="aiocoll was built without OpenSSL")
+
 SECRET = b"not for the wire"
 TRAINING = f"""
     async def main():

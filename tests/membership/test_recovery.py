@@ -308,6 +308,9 @@ async def test_newcomers_find_the_job_when_a_part_of_it_recovered_first(port):
 
 async def test_a_host_of_the_store_that_was_frozen_can_come_back(port):
     source = """
+        import logging
+        logging.disable(logging.WARNING)
+
         async def main():
             async with aiocoll.init(peer_timeout=1) as group:
                 print("ready")

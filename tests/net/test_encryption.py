@@ -46,9 +46,9 @@ def records(stream):
         yield kind, stream[(at := at + TLS_RECORD.size) : (at := at + size)]
 
 
-@pytest.mark.parametrize("mode", ["plain", "encrypted"])
-async def test_a_capture_shows_the_jobs_data_unless_it_encrypts(mode, request, monkeypatch):
-    request.getfixturevalue(mode)
+@pytest.mark.parametrize("mode", ["plain", "encrypted", "default"])
+async def test_a_relay_on_loopback_sees_the_jobs_data_only_with_encryption_off(mode, plain, monkeypatch):
+    monkeypatch.setenv("AIOCOLL_ENCRYPT", {"plain": "0", "encrypted": "1", "default": ""}[mode])
     array, message, value, reason = SECRETS
     async with relayed_ranks(2, monkeypatch) as (relay, (first, second)):
         x = np.frombuffer(array, "uint8")
@@ -59,7 +59,7 @@ async def test_a_capture_shows_the_jobs_data_unless_it_encrypts(mode, request, m
         first.abort(reason.decode())  # which goes over the control channel
         assert reason.decode() in str(await second.wait_broken())
     assert [any(secret in stream for stream in relay.streams) for secret in SECRETS] == [mode == "plain"] * 4
-    if mode == "encrypted":
+    if mode != "plain":
         hellos = [next(body for kind, body in list(records(stream)) if kind == HANDSHAKE) for stream in relay.streams]
         answers = [hello for hello in hellos if hello[0] == 2]
         assert len(answers) == 5  # twice the store, the channel, and two links
@@ -133,7 +133,7 @@ async def test_ranks_that_differ_are_all_told_so(settings, port, plain):
         assert isinstance(error, aiocoll.AuthError) and f"encrypt={settings[1]} on rank 1" in str(error)
 
 
-@pytest.mark.parametrize(("server", "client"), itertools.product([None, True, False], repeat=2))
+@pytest.mark.parametrize(("server", "client"), [*itertools.product([None, True, False], repeat=2)])
 @pytest.mark.parametrize("leaves", [False, True])
 async def test_a_connection_has_tls_if_either_end_wants_it(server, client, leaves, plain, monkeypatch):
     if leaves:

@@ -78,7 +78,7 @@ async def test_a_listener_must_match_the_version_and_prove_the_token_which_it_ne
 
     async with await asyncio.start_server(impostor, "127.0.0.1") as server:
         with pytest.raises(AuthError, match=complaint):
-            await dial(server.sockets[0].getsockname(), Credentials("secret"), "rank")
+            await dial(server.sockets[0].getsockname(), Credentials("secret", encrypt=False), "rank")
         assert b"secret" not in await heard
 
 

@@ -63,6 +63,18 @@ def test_a_newcomer_needs_no_rank(find):
     assert find({}, "tcp://a:1", way=Way.JOIN).port == 1
 
 
+def test_a_launcher_names_only_the_job_that_it_has_started(find):
+    slurm = {**SLURM, "MASTER_ADDR": "a", "MASTER_PORT": "1"}
+    assert find(slurm).name == find(slurm, way=Way.JOIN).name == "slurm-77.0"
+    assert find({**slurm, "RANK": "0", "WORLD_SIZE": "4"}).name == "slurm-77.0"
+    assert find({**slurm, **PLAIN}).name == ""
+    assert (
+        find(slurm, "tcp://b:1", way=Way.JOIN).name is find({**slurm, "SLURM_STEP_ID": ""}, way=Way.JOIN).name is None
+    )
+    assert [find({**PLAIN, "TORCHELASTIC_RUN_ID": id}).name for id in ("none", "Run7")] == ["", "run7"]
+    assert find({**slurm, "AIOCOLL_JOB": "a"}).name == "a" and find({**slurm, "AIOCOLL_JOB": "a"}, job="b").name == "b"
+
+
 def test_mpirun_needs_an_address_only_across_hosts(find):
     local = {**OPEN_MPI, "OMPI_COMM_WORLD_LOCAL_SIZE": "2"}
     assert find(local).host == "127.0.0.1"

@@ -50,7 +50,7 @@ async def test_ranks_meet_in_any_order_and_bind_only_loopback(arrive, host, addr
     if host == "::1" and not socket.has_dualstack_ipv6():
         pytest.skip("no IPv6")
     outcomes = await asyncio.gather(*(arrive(rank, 3, host=host) for rank in (2, 1, 0)))
-    assert [place.hosting for place, _ in outcomes] == [False, False, True]
+    assert [bool(place._server) for place, _ in outcomes] == [False, False, True]
     assert len({place.store_id for place, _ in outcomes}) == 1
     for _, peers in outcomes:
         assert [(c.id, c.neighbourhood, c.address) for c in peers] == [(n, address, address) for n in range(3)]
@@ -94,7 +94,7 @@ async def test_fifty_rounds_on_one_address_never_mix(arrive, port, separate):
         for round in range(50):
             place, peers = await arrive(number, port=round)
             assert [peer.port for peer in peers] == [round, round]
-            assert place.hosting == (number == 0 and not separate)
+            assert bool(place._server) == (number == 0 and not separate)
             await asyncio.sleep(rng.choice([0, 0, 0.02]))
             await place.close()
 
@@ -184,7 +184,7 @@ async def test_those_that_keep_the_address_host_the_next_store_there_and_return_
     await until(lambda: store._client.closed)
     first.keep_address(), second.keep_address()
     await until(lambda: first.store_id == second.store_id != old_id)
-    assert first.hosting != second.hosting and second.store is store
+    assert bool(first._server) != bool(second._server) and second.store is store
     await asyncio.gather(first.confirm(), second.confirm())
     async with connect_store(HOST, port, "secret") as visitor:
         assert sorted(card["id"] for card in await visitor._client.members()) == [1, 2]

@@ -179,6 +179,6 @@ async def main():
     await report(aiocoll.init(timeout=2))
 asyncio.run(main())
 """
-        async with scripts(source, 1, port) as (rank,):
+        async with scripts(source, 1, port, AIOCOLL_TOKEN="secret") as (rank,):
             output = await finish(rank)
         assert output or count > 10

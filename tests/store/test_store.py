@@ -11,7 +11,7 @@ from control_support import descriptors, until
 
 import aiocoll
 from aiocoll._base.threads import ControlThread
-from aiocoll._net.credentials import Credentials
+from aiocoll._net.credentials import find_credentials
 from aiocoll._net.handshake import dial
 from aiocoll._store.channel import Channel
 from aiocoll._store.protocol import MAX_VALUE, frame_start
@@ -191,8 +191,8 @@ async def test_closing_the_server_ends_calls_that_wait(server, store, state):
 async def test_a_client_that_reads_no_replies_or_talks_nonsense_disturbs_nobody(server, store):
     await store.set("big", bytes(1 << 22))
     with (
-        await dial((HOST, server.port), Credentials("secret"), "store") as deaf,
-        await dial((HOST, server.port), Credentials("secret"), "store") as rude,
+        await dial((HOST, server.port), find_credentials(), "store") as deaf,
+        await dial((HOST, server.port), find_credentials(), "store") as rude,
     ):
         deaf.send(b"".join(frame_start([n, "get", "big", None], 0) for n in range(500)))
         rude.send(b"GET / HTTP/1.1\r\n\r\n")

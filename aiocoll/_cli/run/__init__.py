@@ -11,6 +11,10 @@ from ..._base.values import MAX_RANKS
 from ..arguments import address, bounded
 from .settings import count_processes, read_settings
 
+# Of torchrun's options, those that tune its own workings, and those whose effect a user would miss.
+_MEANINGLESS = "--rdzv-backend", "--rdzv-conf", "--monitor-interval", "--start-method"
+_UNSUPPORTED = "--tee", "--redirects", "--log-dir", "--local-ranks-filter", "--role", "--local-addr"
+
 
 def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
@@ -23,9 +27,8 @@ def add_parser(subparsers: Any) -> None:
     )
 
     def option(group: Any, *names: str, **settings: Any) -> None:
-        group.add_argument(*names, **settings)
+        dest = group.add_argument(*names, **settings).dest
         if spellings := [f"--{name[2:].replace('-', '_')}" for name in names if "-" in name[2:]]:  # torchrun takes both
-            dest = settings.get("dest", spellings[0][2:])
             group.add_argument(*spellings, **{**settings, "dest": dest, "help": argparse.SUPPRESS})
 
     ranks = "ranks to start here: a number, or one for each cpu or gpu (default: 1)"
@@ -53,7 +56,7 @@ def add_parser(subparsers: Any) -> None:
     option(torchrun, "--master-addr", metavar="HOST", help="the store's host, with --nnodes")
     option(torchrun, "--master-port", type=bounded(0, 65535), metavar="P", help="its port, or else the MASTER_PORT")
     option(torchrun, "--standalone", action="store_true", help="a job on this machine alone, whatever else is set")
-    for ignored in "--rdzv-backend", "--monitor-interval", "--start-method":
+    for ignored in (*_MEANINGLESS, *_UNSUPPORTED):
         option(torchrun, ignored, metavar="X", help="ignored")
     parser.add_argument("program", nargs=argparse.REMAINDER, help="the script, module or command, and its arguments")
     parser.set_defaults(handler=lambda args: _run(parser, args))
@@ -86,6 +89,8 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         settings = read_settings(args)
     except ValueError as error:
         parser.error(str(error))
+    if ignored := [name for name in _UNSUPPORTED if getattr(args, name[2:].replace("-", "_"))]:
+        print(f"aiocoll run: ignoring torchrun's {', '.join(ignored)}", file=sys.stderr)
 
     from ..._base.machine import raise_descriptor_limit
     from .supervisor import Supervisor

@@ -56,7 +56,7 @@ class Output:
         """Copy `pipe` to `fd` until it ends."""
         idle = threading.Event()
         thread = threading.Thread(target=self._copy, args=(pipe, fd, prefix, idle), daemon=True)
-        self._relays.append((thread, idle))
+        self._relays = [*(each for each in self._relays if each[0].is_alive()), (thread, idle)]
         thread.start()
 
     def say(self, message: str) -> None:

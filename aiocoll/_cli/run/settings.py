@@ -20,6 +20,7 @@ _MASTER_PORT, _RENDEZVOUS_PORT = 29500, 29400  # torchrun's defaults
 @dataclass(frozen=True)
 class Settings:
     command: list[str]
+    program: list[str]  # as it was typed
     size: int  # on this machine
     max_restarts: float
     grace: float  # between a signal that a rank can handle and SIGKILL
@@ -57,18 +58,28 @@ def read_settings(args: argparse.Namespace) -> Settings:
     if store is None:
         least = most = 1
         if not (args.standalone or args.nnodes):
-            _refuse_lone_part()
+            _refuse_lone_part(args.size)
     elif args.port:
         raise ValueError("--port is for a job on one machine: the store's address has its port")
     elif not (job := job or _slurm_step()) and args.node_rank is None:
         raise ValueError("name the job with --job, the same on every machine, so that no other run can meet it")
-    if args.node_rank is not None and args.node_rank >= most:
+    if args.node_rank is not None and (args.node_rank >= most or (store and not args.nnodes)):
         raise ValueError(f"--node-rank {args.node_rank} needs an --nnodes above that")
     node_rank = args.node_rank if least == most else None  # as in torchrun, a job that may grow numbers its own
     master_port = 0 if store else args.master_port or 0
     timing = args.max_restarts, args.grace
     return Settings(
-        _command(args), args.size, *timing, job or "", store, args.port, master_port, least, most, node_rank
+        _command(args),
+        args.program,
+        args.size,
+        *timing,
+        job or "",
+        store,
+        args.port,
+        master_port,
+        least,
+        most,
+        node_rank,
     )
 
 
@@ -124,14 +135,13 @@ def _slurm_step() -> str | None:
     return f"slurm-{job}.{step}" if job and step and _count("SLURM_STEP_NUM_NODES") > 1 else None
 
 
-def _refuse_lone_part() -> None:
+def _refuse_lone_part(ranks: int) -> None:
     """Each machine would run a job of its own, in silence."""
+    if VARIABLE in os.environ:  # the variables are an outer `aiocoll run`'s
+        return
     host, size = clean_host(os.environ.get("MASTER_ADDR", "")), _count("WORLD_SIZE")
-    if VARIABLE in os.environ or (
-        size and size == _count("LOCAL_WORLD_SIZE") and (host == "localhost" or is_loopback(host))
-    ):
-        return  # an outer launcher's, on this machine
-    if host and size > 1:
+    is_all_here = (host == "localhost" or is_loopback(host)) and size <= max(ranks, _count("LOCAL_WORLD_SIZE"))
+    if host and size > 1 and not is_all_here:
         cause = f"MASTER_ADDR and WORLD_SIZE={size} are set, as for a job on several machines"
     elif nodes := _slurm_step() and _count("SLURM_STEP_NUM_NODES"):
         cause = f"srun has started this command on {nodes} machines"

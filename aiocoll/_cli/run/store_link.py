@@ -7,6 +7,7 @@ import hashlib
 import os
 import secrets
 import socket
+import sys
 from collections.abc import Callable
 
 import msgspec
@@ -21,8 +22,8 @@ from ..._store.client import Connection
 from ..._store.lease import Address, Lease
 from ..._store.protocol import Host, encode
 from ..._store.server import Server
-from ..._store.standings import Briefing, Machine, Notice, Phase, Refused, Round
-from ...errors import StoreError
+from ..._store.standings import Briefing, Machine, Notice, Outcome, Phase, Refused, Round
+from ...errors import AuthError, StoreError
 from .settings import Settings
 
 _TERM = 30.0  # as the ranks' default `peer_timeout`
@@ -35,6 +36,7 @@ class StoreLink:
         self._settings, self._on_news = settings, on_news
         self._credentials, self._reach = _credentials(settings), find_reach()
         self.id, self.briefing = secrets.token_hex(8), Briefing()
+        self.outcome = Outcome.UNKNOWN  # which a restarted store has forgotten
         self.refusal: StoreError | None = None
         self.problem = "no answer"  # while it has yet to reach the store
         self._lease: Lease | None = None
@@ -65,7 +67,8 @@ class StoreLink:
             id=self.id,
             term=_TERM,
             name=settings.job,
-            command=hashlib.blake2b(repr(settings.command[1:]).encode(), digest_size=8).hexdigest(),
+            command=hashlib.blake2b(repr(settings.program).encode(), digest_size=8).hexdigest(),
+            may_restart=settings.max_restarts > 0,
             ranks=settings.size,
             min_nodes=settings.min_nodes,
             max_nodes=settings.max_nodes,
@@ -127,7 +130,7 @@ class StoreLink:
 
     def _take_notice(self, notice: Notice) -> None:
         if isinstance(notice, Briefing):
-            self.briefing = notice
+            self.briefing, self.outcome = notice, self.outcome or notice.outcome
         elif isinstance(notice, Refused) and self._lease is not None:
             self.refusal = StoreError(f"refused at {show(*self.address)}: {printable(notice.reason)}")
             self._lease.stand(None)
@@ -137,8 +140,10 @@ class StoreLink:
 def _credentials(settings: Settings) -> Credentials:
     try:
         return find_credentials()
-    except NoHomeError:
+    except AuthError as error:
         if settings.store:
             raise
+        if not isinstance(error, NoHomeError):
+            print(f"aiocoll run: this run gets a token of its own, since {error}", file=sys.stderr)
     os.environ["AIOCOLL_TOKEN"] = secrets.token_hex(32)  # only its own ranks need one
     return find_credentials()

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from ..._base.launch import Launch
 from ..._base.values import finite, name_ranks
 from ..._net.addresses import show
-from ..._store.standings import Phase, Round
+from ..._store.standings import Outcome, Phase, Round
 from . import signals
 from .backoff import Backoff
 from .environment import environment
@@ -27,6 +27,7 @@ FAILURE_GRACE = 2.0  # for ranks to notice a failure and print their own errors
 OUTSIDERS_GRACE = 5.0  # for processes that are no part of the job, and so have nothing to save
 QUIET_GRACE = 2.0  # of the grace period passes before the launcher says whom it waits for
 LAST_WORD = 4.0  # for the job's other ranks to finish too, so that the store can tell waiting machines
+ECHO_TIME = 30.0  # after a failure, within which those of other ranks are put down to it
 _REPORT_AFTER, _LOOK_EVERY = 5.0, 1.0
 
 
@@ -35,11 +36,12 @@ class Supervisor:
         self._settings, self._output, self._changed = settings, Output(), asyncio.Event()
         self._link = StoreLink(settings, self._on_briefing)
         self._processes, self._backoff = Processes(self._output), Backoff()
-        self._phase, self._restarts = Phase.WAITING, 0
+        self._phase, self._restarts, self._restarted_at = Phase.WAITING, 0, 0.0
         self._round: Round | None = None
         self._due: dict[int, asyncio.TimerHandle] = {}  # the replacements that wait, by local rank
         self._losses: list[RankProcess] = []  # failures that count only if the job does not recover from them
-        self._has_formed = self._has_finished = self._dismissed = self._killed = False
+        self._finishers: list[RankProcess] = []  # members that have ended well: they have finished the job, or left it
+        self._has_formed = self._has_been_member = self._has_warned = self._dismissed = self._killed = False
         self._failure: tuple[str, int] | None = None  # what ends the job, and the status for it
         self._interrupt: int | None = None
 
@@ -51,6 +53,7 @@ class Supervisor:
                 with self._processes.bound_to_launcher():
                     await self._serve()
             finally:
+                self._knows_losses = self._link.in_touch  # only the store says which the job has recovered from
                 await self._link.close()
         self._output.drain()  # which waits only for whoever reads our output
         return self._status()
@@ -67,10 +70,19 @@ class Supervisor:
         while await self._next_round() and await self._run_round():
             pass
         if self._has_finished and not self._ending():
-            self._report(Phase.FINISHED)
-            link = self._link
-            if self._settings.store:
-                await self._until(lambda: link.briefing.finished or not link.in_touch or self._ending(), LAST_WORD)
+            await self._tell_of_finish()
+
+    async def _tell_of_finish(self) -> None:
+        link = self._link
+        self._report(Phase.FINISHED)
+        if self._settings.store:
+            await self._until(
+                lambda: link.outcome or not (self._has_finished and link.in_touch) or self._ending(), LAST_WORD
+            )
+
+    @property
+    def _has_finished(self) -> bool:
+        return self._link.outcome is Outcome.FINISHED or any(not rank.is_forgotten for rank in self._finishers)
 
     def _status(self) -> int:
         if self._failure is not None:
@@ -78,7 +90,7 @@ class Supervisor:
             return self._failure[1]
         if self._interrupt is not None:
             return 128 + self._interrupt
-        for rank in self._losses:
+        for rank in self._losses if self._knows_losses else ():
             if rank.member and not rank.is_forgotten:
                 self._output.say(f"{rank.ending()}, and the job did not recover from that")
                 return rank.status()
@@ -92,12 +104,14 @@ class Supervisor:
         def has_round() -> bool:
             return link.briefing.round not in (None, self._round)
 
-        await self._until_saying(lambda: has_round() or link.briefing.finished or link.refusal, self._missing_machines)
+        await self._until_saying(lambda: has_round() or link.outcome or link.refusal, self._missing_machines)
         if link.refusal:
             raise link.refusal
-        if self._ending() or not has_round():
-            if not self._ending() and self._round is None:
-                self._say_soon("the job has finished without this machine")
+        if link.outcome is Outcome.FAILED:
+            self._failure = "the job has failed on the other machines", 1
+        elif link.outcome and not self._has_been_member:
+            self._say_soon("the job has finished without this machine")
+        if self._ending() or link.outcome:
             return False
         self._round = link.briefing.round
         return True
@@ -105,13 +119,15 @@ class Supervisor:
     async def _run_round(self) -> bool:
         """Whether another is to follow."""
         assert self._round is not None
-        self._has_formed, self._dismissed, self._killed, self._losses = self._round.joins, False, False, []
+        self._has_formed, self._dismissed, self._killed = self._round.joins, False, False
+        self._has_been_member |= not self._round.joins
+        self._losses, self._finishers = [], []
         for local_rank in range(self._settings.size):
             self._start(local_rank)
         self._report(Phase.RUNNING)
         while not (self._ending() or self._has_lost_machine() or self._is_spent()):
             await self._until(lambda: self._ending() or self._has_lost_machine() or self._is_spent(), _LOOK_EVERY)
-        again = not self._ending() and self._starts_again()
+        again = not self._ending() and self._conclude_round()
         pause = max((timer.when() for timer in self._due.values()), default=0) - asyncio.get_running_loop().time()
         await self._end_processes()
         if again:
@@ -131,21 +147,20 @@ class Supervisor:
         briefing = self._link.briefing
         return briefing.has_lost_machine and not (self._has_formed or self._has_finished)
 
-    def _starts_again(self) -> bool:
+    def _conclude_round(self) -> bool:
+        """Note why it has ended, and return whether to wait for another."""
         if self._has_lost_machine():
             if self._restarts >= self._settings.max_restarts and not self._due:
-                self._failure = "another machine of the job has failed, or is lost", 1
+                self._failure = "another machine of the job has failed, or is lost: see its output", 1
                 return False
             self._restarts += not self._due
             self._say_soon("another machine of the job has failed, or is lost; starting the job again")
             return True
         if self._has_finished:
             return False
-        if not (self._processes.live or self._due):  # none of them was ever let in, or all were left out
-            self._failure = next(((rank.ending(), rank.status()) for rank in reversed(self._losses)), None)
-            return False
-        if not self._restarts and not self._settings.max_restarts:
-            self._say_soon("the job has ended without this machine's ranks")
+        if not (self._processes.live or self._due):  # they have left the job, were left out, or were never let in
+            if self._losses and not self._finishers:
+                self._failure = self._losses[-1].ending(), self._losses[-1].status()
             return False
         if self._losses:
             self._say_soon("no rank of the job is left; starting it again")
@@ -225,8 +240,10 @@ class Supervisor:
 
     def _launch(self, serial: int) -> Launch:
         assert self._round is not None
-        round, tag = self._round, f"{self._link.id}/{serial}"
-        return Launch(*self._link.address, round.master_port, round.id, round.nodes, self._settings.job, tag)
+        round, tag = self._link.seen_from_here(self._round), f"{self._link.id}/{serial}"
+        return Launch(
+            *self._link.address, round.master_host, round.master_port, round.id, round.nodes, self._settings.job, tag
+        )
 
     def _start(self, local_rank: int) -> None:
         """Until the job has formed, the others wait in `init` for a rank of this number."""
@@ -242,7 +259,7 @@ class Supervisor:
         self._report()
         for rank in ended:
             if not rank.process.returncode and rank.member and not self._dismissed:
-                self._has_finished = True
+                self._finishers.append(rank)
                 self._link.set(self._launch(rank.serial).finished_key, rank.number)
         for rank in filter(lambda rank: rank.process.returncode, ended):
             if not (self._ending() or self._dismissed):
@@ -253,15 +270,21 @@ class Supervisor:
 
     def _on_failure(self, rank: RankProcess) -> None:
         assert self._round is not None
-        spare, most = self._restarts < self._settings.max_restarts, self._settings.max_restarts
+        most, now = self._settings.max_restarts, time.monotonic()
+        # Ranks that cannot recover fail with the first, and as under torchrun that is one restart.
+        is_echo = not self._has_formed and rank.started < self._restarted_at > now - ECHO_TIME
+        spare = is_echo or self._restarts < most
         self._losses = [*(each for each in self._losses if not each.is_forgotten), rank]
         if spare and (self._has_members() or not self._has_finished):
-            self._restarts += 1
+            if not is_echo:
+                self._restarts, self._restarted_at = self._restarts + 1, now
             local_rank = rank.number - self._round.first_rank
-            delay = self._backoff.delay(local_rank, time.monotonic() - rank.started)
+            delay = self._backoff.delay(local_rank, now - rank.started)
             when = f" in {delay:g} s" * bool(delay)
             self._say_soon(f"{rank.ending()}; starting a replacement{when} ({self._restarts} of {most:.0f})")
-            self._due[local_rank] = asyncio.get_running_loop().call_later(delay, self._replace, local_rank, rank)
+            self._due[local_rank] = asyncio.get_running_loop().call_later(
+                delay, self._start_replacement, local_rank, rank
+            )
         elif not rank.member:
             self._say_soon(f"{rank.ending()}; it was no part of the job")
         elif spare and self._has_formed:
@@ -269,7 +292,7 @@ class Supervisor:
         else:
             self._failure = rank.ending(), rank.status()
 
-    def _replace(self, local_rank: int, failed: RankProcess) -> None:
+    def _start_replacement(self, local_rank: int, failed: RankProcess) -> None:
         del self._due[local_rank]
         if not self._has_formed:
             failed.forget(left_out=False)  # its replacement takes its very place
@@ -284,10 +307,16 @@ class Supervisor:
 
     def _on_briefing(self) -> None:
         briefing = self._link.briefing
+        if briefing.has_other_command and self._settings.node_rank is None and not self._has_warned:
+            self._has_warned = True
+            self._say_soon(
+                f"other machines take part in job {self._settings.job!r} with another command line. If theirs is "
+                "another run, stop both, and give each its own --job"
+            )
         if self._phase is Phase.RUNNING:
             self._has_formed |= bool(briefing.members)
-            self._has_finished |= briefing.finished
-        for rank in (*self._processes.live, *self._losses):
+            self._has_been_member |= bool(briefing.members)
+        for rank in (*self._processes.live, *self._losses, *self._finishers):
             tag = f"{self._link.id}/{rank.serial}"
             if (left_out := briefing.departed.get(tag)) is not None:
                 if left_out and not rank.is_forgotten and rank in self._processes.live:
@@ -295,6 +324,8 @@ class Supervisor:
                 rank.forget(left_out)
             elif tag in briefing.members:
                 rank.admit(briefing.members[tag])
+        if self._phase is Phase.FINISHED and not self._has_finished:
+            self._report(Phase.RUNNING)  # its ranks had only left
         self._changed.set()
 
     def _on_left_out(self, rank: RankProcess) -> None:

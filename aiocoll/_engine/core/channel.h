@@ -52,6 +52,8 @@ class Channel {
   Channel(uint64_t id, std::shared_ptr<Poller> poller, Setup setup);
   ~Channel() { close(); }
 
+  const std::shared_ptr<const TlsKey>& tls() const { return tls_; }
+
   // Without `flush`, a frame goes out with the next one.
   void post(uint64_t group, Frame kind, std::string_view body, bool flush, std::shared_ptr<const Fd> file = {});
   // The connection comes to both ends' groups as a kLink. Throws if this process cannot open a socket.

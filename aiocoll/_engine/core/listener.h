@@ -27,19 +27,20 @@ class Listener {
   };
 
   // Python's connections begin with `pythons_byte`. Beyond `room` that are unproven, more wait in the kernel.
-  Listener(std::shared_ptr<Poller> poller, Socket socket, std::shared_ptr<const TlsKey> tls, char pythons_byte,
-           size_t room)
-      : poller_(std::move(poller)),
-        tls_(std::move(tls)),
-        pythons_byte_(pythons_byte),
-        room_(room),
-        socket_(std::move(socket)) {
+  Listener(std::shared_ptr<Poller> poller, Socket socket, char pythons_byte, size_t room)
+      : poller_(std::move(poller)), pythons_byte_(pythons_byte), room_(room), socket_(std::move(socket)) {
     // The kernel keeps a connection that has sent nothing, so that few ever wait here.
     const int patience = kPatience;
     setsockopt(socket_.fd(), IPPROTO_TCP, TCP_DEFER_ACCEPT, &patience, sizeof patience);
     poller_->watch(socket_, kKey, EPOLLIN | EPOLLET);
   }
   ~Listener() { close(); }
+
+  // Only once a channel has TLS, since making a key would cost every job on one host some milliseconds.
+  void offer_tls(std::shared_ptr<const TlsKey> tls) {
+    std::lock_guard lock(mutex_);
+    tls_ = std::move(tls);
+  }
 
   // Frees the port at once.
   void close() {
@@ -132,10 +133,10 @@ class Listener {
   }
 
   const std::shared_ptr<Poller> poller_;
-  const std::shared_ptr<const TlsKey> tls_;
   const char pythons_byte_;
   const size_t room_;
   std::mutex mutex_;
+  std::shared_ptr<const TlsKey> tls_;
   Socket socket_;
   Fd bell_{checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd")};
   std::list<Caller> callers_;  // oldest first

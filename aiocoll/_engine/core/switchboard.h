@@ -21,6 +21,7 @@ class Switchboard {
       if (!channel) continue;
       channels_.emplace(channel->id, channel);
       by_key_[channel->key] = channel;
+      if (listener_ && channel->tls()) listener_->offer_tls(channel->tls());
       next_beat_ = std::min(next_beat_, now() + channel->heartbeat());
     }
     group->begin();

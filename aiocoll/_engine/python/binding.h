@@ -47,7 +47,6 @@ nanobind::object adopt_blob(Bytes bytes);
 // Leaves Python's socket closed, and takes its TLS along.
 Socket take_socket(nanobind::handle socket);
 // Null for None.
-std::shared_ptr<const TlsKey> read_key(nanobind::handle key);
 Channel::Setup read_channel(nanobind::handle new_channel);
 
 // Appends an array, a list of arrays, or for None nothing. False if one must be written and cannot be.

@@ -25,9 +25,8 @@ struct ListenerHandle {
   Owned<Listener> listener;
 };
 
-ListenerHandle listen(EngineHandle& self, nb::handle socket, nb::handle tls, uint8_t pythons_byte, size_t room) {
-  const auto listener =
-      std::make_shared<Listener>(self.engine->poller, take_socket(socket), read_key(tls), pythons_byte, room);
+ListenerHandle listen(EngineHandle& self, nb::handle socket, uint8_t pythons_byte, size_t room) {
+  const auto listener = std::make_shared<Listener>(self.engine->poller, take_socket(socket), pythons_byte, room);
   self.engine->listen(listener);
   return {Owned(listener)};
 }
@@ -285,7 +284,7 @@ NB_MODULE(native, module) {
 
   nb::class_<EngineHandle>(module, "Engine")
       .def(nb::init())
-      .def("listen", aiocoll::listen, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
+      .def("listen", aiocoll::listen)
       .def("open_group", open_group, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
       .def("stop", [](EngineHandle& self) { self.engine->stop(); });

@@ -49,7 +49,7 @@ Socket take_socket(nb::handle socket) {
   return Socket(std::move(descriptor), tls.is_none() ? nullptr : std::move(nb::cast<TlsHandle&>(tls).tls));
 }
 
-std::shared_ptr<const TlsKey> read_key(nb::handle key) {
+static std::shared_ptr<const TlsKey> read_key(nb::handle key) {
   return key.is_none() ? nullptr : nb::cast<TlsKeyHandle&>(key).key;
 }
 
