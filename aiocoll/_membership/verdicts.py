@@ -167,4 +167,8 @@ def _ends_to_drop(claims: set[tuple[int, int]], nonvoters: set[int]) -> dict[int
         losers[loser] = Loss(Presence.UNLINKED, min(others))
         for rank in others:
             links[rank].discard(loser)
+    # One with no vote is chosen first, and need not go after all if the other ends of its links do.
+    for loser in [rank for rank in losers if rank in nonvoters]:
+        if all(peer in losers and rank in losers for peer, rank in claims if loser in (peer, rank)):
+            del losers[loser]
     return losers

@@ -14,7 +14,7 @@ from aiocoll._engine import Presence
 from aiocoll._membership import events
 from aiocoll._membership.agreement import Teller, Voter
 from aiocoll._membership.machine import Membership
-from aiocoll._membership.messages import Standing
+from aiocoll._membership.messages import Commit, Draft, Proposal, Standing
 from aiocoll._membership.quorum import Quorum
 from aiocoll._membership.succession import Acceptor, Proposer
 from aiocoll._membership.verdicts import Verdicts
@@ -51,8 +51,16 @@ def test_a_deaf_rank_that_pauses_between_two_accusations_costs_no_other_rank():
     assert len(world.run()) == world.size - 1
 
 
-def test_a_rank_that_is_late_for_the_next_group_does_not_expel_itself_from_the_last():
+def test_a_deaf_rank_costs_no_newcomer_its_place():
     assert World(712, faults=["deafen", "kill", "hold_gil"], size=5).run()
+
+
+def test_a_rank_that_is_late_for_the_next_group_does_not_expel_itself_from_the_last():
+    machine, draft = Membership(1, 3, 6), Draft("next", [], None)
+    for event in events.Received(0, Proposal((0, 1), [], draft)), events.Formed("next", True):
+        machine.handle(event)
+    assert events.Install() in machine.handle(events.Received(0, Commit("next")))
+    assert not machine.handle(events.Reported(0, set(), {1: events.Loss(Presence.SILENT)}))
 
 
 def test_a_leader_commits_only_once_its_quorum_has_parted_with_the_same_ranks():
@@ -107,7 +115,12 @@ BUGS = {
         "self._verdicts.living() * (self._verdicts.rank == self._verdicts.leader)",
         "healthy rank|two groups",
     ),
-    "a tallied vote can be withdrawn": (Voter.on_tally, "cast=True", "cast=False", "two answers|a wrong answer"),
+    "a tallied vote can be withdrawn": (
+        Voter.on_tally,
+        "cast=True",
+        "cast=False",
+        "two answers|a wrong answer|lacks a vote",
+    ),
     "a no is final before all have it": (Teller.lead, "not s.vote)", "True)", "two answers"),
     "a commit needs no tally": (Voter.on_cast_votes, "and not lacks_tally", "", "lacks a vote|commit is lost"),
     "a commit needs no quorum": (Teller._decide_for, "if not holds", "if False", "lacks a quorum"),
