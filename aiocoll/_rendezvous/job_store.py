@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Sequence
 
 import msgspec
@@ -25,6 +26,14 @@ ANSWER_PATIENCE = 2.0  # for the store or a newcomer to answer, where the job ca
 PROBE_TIMEOUT = 3.0  # for whatever holds the port to prove itself a store, or to let go
 _EVIDENCE_PATIENCE, _APPEAL_EVERY = 1.0, 0.05  # for launchers to report that ranks have ended
 _DEPARTURES_KEPT = 32  # from earlier groups, for a store that was away
+
+_open_seats: set[str] = set()
+os.register_at_fork(after_in_child=_open_seats.clear)
+
+
+def open_seats() -> tuple[str, ...]:
+    """The ids under which this process is a member of any job. The store may also remember some that it has left."""
+    return tuple(_open_seats.copy())
 
 
 async def open_connection(host: str, port: int, job: JobAddress) -> Connection:
@@ -72,12 +81,14 @@ class JobStore(Lease):
 
     def apply(self, application: Application) -> None:
         self.application, self.is_superseded = application, False
+        _open_seats.discard(application.id)
         self.keep_address(False)
         self.stand(application)
 
     def take_seat(self, charter: Charter, own: Peer, epoch: int = 0, tag: str | None = None) -> None:
         seat = seat_for(self.application, charter)
         self.is_superseded = False
+        _open_seats.add(seat.id)
         tag = seat.tag if tag is None else tag
         self.stand(msgspec.structs.replace(seat, card=msgspec.to_builtins(own), epoch=epoch, tag=tag))
 
@@ -86,6 +97,11 @@ class JobStore(Lease):
         if isinstance(self.standing, Seat):
             latest = (*self.seat.departures[-_DEPARTURES_KEPT:], *departures)
             self.stand(msgspec.structs.replace(self.seat, epoch=epoch, departures=latest, favoured=False))
+
+    async def close(self) -> None:
+        if isinstance(self.standing, Seat):
+            _open_seats.discard(self.standing.id)
+        await super().close()
 
     def when_superseded(self, callback: Callable[[], None]) -> None:
         self._on_superseded = callback

@@ -20,7 +20,7 @@ from .._net.sockets import pauses
 from .._store.lease import SHORTEST_TERM
 from .._store.standings import Application, Founded, GivenUp, Obstacle, Refused, Slot, Way
 from ..errors import AbortedError, InitTimeoutError, StoreError
-from .job_store import JobStore
+from .job_store import JobStore, open_seats
 from .launchers import JobAddress
 from .obstacles import describe
 from .peer import Peer
@@ -125,13 +125,13 @@ def _application(job: JobAddress, id: str, term: float, card: object) -> Applica
     arguments = hashlib.blake2b(repr(sys.argv[1:]).encode(), digest_size=8).hexdigest()
     return Application(
         id=id,
-        process=process_id(),
         term=max(term, SHORTEST_TERM),
         card=card,
         name=job.name,
         way=job.way,
         slot=Slot(job.rank, job.size, arguments) if job.rank >= 0 else None,
         start_size=job.start_size,
+        open_seats=open_seats(),
         tag=job.tag,
     )
 

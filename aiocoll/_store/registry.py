@@ -409,13 +409,13 @@ class Registry:
 
 
 def seat_for(application: Application, charter: Charter) -> Seat:
-    shared = {name: getattr(application, name) for name in ("id", "process", "term", "card", "slot", "tag")}
+    shared = {name: getattr(application, name) for name in ("id", "term", "card", "slot", "tag")}
     return Seat(charter=charter, **shared)
 
 
 def _holds_own_rank(application: Application, holders: dict[int, list[Entry[Seat]]]) -> bool:
     rivals = holders.get(application.slot.rank, ()) if application.slot else ()
-    return any(each.standing.process == application.process for each in rivals)
+    return any(each.standing.id in application.open_seats for each in rivals)
 
 
 def _rival_of(name: str, application: Application, holders: dict[int, list[Entry[Seat]]]) -> Entry[Seat] | None:

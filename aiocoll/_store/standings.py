@@ -48,13 +48,13 @@ class Application(_Message, frozen=True):
     """A process waits to found a job, or to be admitted to one."""
 
     id: _Name  # of this call of `init`
-    process: _Name
     term: _Term
     card: Any  # what the others must know of it, which the store only passes on
     name: _Name | None  # None for the one job that is there
     way: Way
     slot: Slot | None = None
     start_size: _Size | None = None
+    open_seats: tuple[_Name, ...] = ()  # the ids of those that its process holds in other jobs
     tag: _Name = ""  # by which its launcher knows it
 
 
@@ -68,7 +68,6 @@ class Seat(_Message, frozen=True):
     """A process is a member of a job, or has accepted an invitation to it."""
 
     id: _Name
-    process: _Name
     term: _Term
     card: Any
     charter: Charter

@@ -39,6 +39,11 @@ def test_however_processes_enter_and_the_store_fares_there_is_one_job():
     assert seen["the job was founded again"] > 100 and seen["the store broke a tie"] > 50
 
 
+def test_a_newcomer_whose_seat_outlives_its_connection_founds_no_second_job():
+    (world := EnteringWorld(22532)).run()
+    assert "store_reset" in world.struck and world.checks.views_founded == 1
+
+
 def test_a_yes_may_overtake_the_news_that_a_rank_which_never_voted_is_dead():
     World(29101, log := [], ["partial_cut", "kill"], 4).run()
     own = [entry for entry in log if "rank 3 of group 0" in entry]

@@ -144,7 +144,7 @@ async def test_a_wrong_token_fails_at_once(arrive):
 async def test_a_rank_taken_in_a_formed_job_is_refused(arrive, monkeypatch):
     monkeypatch.setattr(registry, "RIVAL_GRACE", 0.05)
     await asyncio.gather(arrive(0), arrive(1))
-    monkeypatch.setattr(meeting, "process_id", lambda: "another")
+    monkeypatch.setattr(meeting, "open_seats", tuple)
     with pytest.raises(StoreError, match=f"two processes claim rank 1: pid {os.getpid()}"):
         await arrive(1, pid=1)
 

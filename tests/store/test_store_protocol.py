@@ -55,7 +55,7 @@ def test_random_and_damaged_requests_raise_only_protocol_errors_and_leave_no_wai
             rng.choice([None, Slot(rng.randrange(2), size)]),
             Charter(name, *rng.choices(["id", "id-1"], k=3)),
         )
-        own = {"id": id, "process": id, "term": 2.0, "card": rng.choice([None, {"pid": 5}]), "slot": slot, "tag": tag}
+        own = {"id": id, "term": 2.0, "card": rng.choice([None, {"pid": 5}]), "slot": slot, "tag": tag}
         nodes = {"ranks": size, "min_nodes": size, "max_nodes": 2, "node_rank": rng.choice([None, 0]), "master_port": 1}
         standings = [
             Application(**own, name=rng.choice([name, None]), way=rng.choice(list(Way)), start_size=size),

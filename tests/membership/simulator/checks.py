@@ -57,7 +57,9 @@ class Checks:
         if 2 * len(stayed) <= len(view.processes) and not view.favoured:
             self.seen.add("half of the ranks or fewer went on, by a quorum")
         for number, answers in view.answers.items():
-            kept = {answer for rank, answer in answers.items() if view.processes[rank] in new.view.processes}
+            # An inherited draft may list ranks that are gone, and never enter it.
+            ranks = [rank for rank in old.machine.verdicts.living() if view.processes[rank] in new.view.processes]
+            kept = {answers[rank] for rank in ranks if rank in answers}
             require(len(kept) < 2, "two answers to agreement", number, "of", view.name, "go on in", new.view.name)
             lost = self.commits and kept == {False} and any(answers.values())
             require(not lost, "a commit is lost:", new.view.name, "goes on without agreement", number, "of", view.name)

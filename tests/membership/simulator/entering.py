@@ -111,7 +111,6 @@ class Entrant(Process):
         self.min_size, self.has_arbiter = self.rng.choice(world.min_sizes), world.has_arbiter
         self.application = self.standing = Application(
             id=self.name,
-            process=self.name,
             term=TIMEOUT,
             card=None,
             name=world.name,
