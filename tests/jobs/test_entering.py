@@ -104,7 +104,7 @@ async def test_a_rank_0_that_is_restarted_joins_the_workers_that_it_took_in(wher
 
     async def start(host, **variables):
         there = {"on": hosts.command(host), "MASTER_ADDR": hosts.address(0)} if hosts else {}
-        return await programs.start(OPTIONS="{'checkpoint': 'saved', 'checkpoint_every': 5}", **there, **variables)
+        return await programs.start(**there, **variables)
 
     first, workers = await start(0, RANK=0, WORLD_SIZE=1), [await start(1), await start(2)]
     reached = max(await all_reach(3, *workers))
