@@ -117,6 +117,12 @@ class Checks:
         require(self.views_founded > 1, "a healthy rank is expelled:", process, "is superseded by no job")
 
     def on_expel(self, seat, losses):
+        for rank, loss in losses.items():
+            # A link has really failed, and the leader has been cut off before it could hear of the mending.
+            process, is_leader = seat.view.processes[rank], seat.machine.verdicts.leader == seat.rank
+            is_third = loss.presence is Presence.UNLINKED and seat.rank not in (rank, loss.other_end)
+            if is_leader and is_third and seat.net.is_cut(seat.process, process):
+                self.blamed.update([process] * (seat.view.processes[loss.other_end] in self.blamed))
         healthy = self.healthy(seat.view)
         for rank, loss in losses.items():
             process = seat.view.processes[rank]
