@@ -53,9 +53,12 @@ class Calls(Starter[R]):
     def all_reduce(
         self, x: Any, op: str = "sum", compress: str | None = None, *, out: Any = None, timeout: Timeout = DEFAULT
     ) -> R:
-        """Reduce `x` over all ranks, in place or into `out`. `x` may be a list or a dict of arrays.
+        """Reduce `x` over all ranks, in place, and return it. `x` may be a list or a dict of arrays.
 
-        With `compress`, "bf16" or "int8", a sum or an average of floats crosses between hosts in fewer bits.
+        Args:
+            op: "sum", "prod", "min" or "max"; "avg" for floats; "band", "bor" or "bxor" for integers.
+            compress: "bf16" or "int8" sends a sum or an average of floats between hosts in fewer bits.
+            out: Takes the result in place of `x`, which then stays untouched even if the call fails.
         """
         if compress is not None:
             compress = choice(compress, "compress", collectives.COMPRESSIONS)
@@ -82,7 +85,7 @@ class Calls(Starter[R]):
 
     @repeatable
     def broadcast(self, x: Any, root: int = 0, *, timeout: Timeout = DEFAULT) -> R:
-        """Give every rank the root's `x`, which may be a list or a dict of arrays."""
+        """Copy the root's `x` into every other rank's, and return it. `x` may be a list or a dict of arrays."""
         root = self._rank(root, "root")
         arrays = bundle(x, "x")
         spec = _spec_of(collectives.BROADCAST, arrays, root=root)
@@ -93,7 +96,7 @@ class Calls(Starter[R]):
 
     @repeatable
     def reduce(self, x: Any, root: int = 0, op: str = "sum", *, timeout: Timeout = DEFAULT) -> R:
-        """Reduce `x` in place on the root. Elsewhere it is unchanged."""
+        """Reduce `x` over all ranks into the root's `x`, and return it. On other ranks it is unchanged."""
         array, root = as_array(x, "x"), self._rank(root, "root")
         spec = _spec_of(collectives.REDUCE, Bundle([array]), root=root, op=reduction(op, [array]))
         if root != self.rank:
@@ -103,12 +106,18 @@ class Calls(Starter[R]):
 
     @repeatable
     def all_gather(self, x: Any, *, out: Any = None, counts: Counts = None, timeout: Timeout = DEFAULT) -> R:
-        """Every rank's `x`, stacked to `(size, *x.shape)`; with each rank's `counts`, joined along axis 0."""
+        """Return every rank's `x`, stacked to the shape `(size, *x.shape)`.
+
+        Args:
+            out: Takes the result. It may also have the blocks joined along axis 0.
+            counts: Each rank's number of rows, if those differ. Every rank passes the same, and the blocks are joined
+                along axis 0.
+        """
         return self._gather(collectives.ALL_GATHER, x, None, out, counts, timeout)
 
     @repeatable
     def gather(self, x: Any, root: int = 0, *, out: Any = None, counts: Counts = None, timeout: Timeout = DEFAULT) -> R:
-        """As `all_gather` on the root. Elsewhere the result is None, and `out` is ignored."""
+        """Return on the root what `all_gather` does. Other ranks get None, and their `out` is ignored."""
         return self._gather(collectives.GATHER, x, self._rank(root, "root"), out, counts, timeout)
 
     def _gather(
@@ -124,7 +133,10 @@ class Calls(Starter[R]):
 
     @repeatable
     def scatter(self, x: Any, root: int = 0, *, out: Any, counts: Counts = None, timeout: Timeout = DEFAULT) -> R:
-        """The inverse of `gather`: each rank's block of the root's `x`, into `out`. Elsewhere `x` is ignored."""
+        """Copy each rank's block of the root's `x` into its `out`, and return that. Other ranks pass None as `x`.
+
+        It is the inverse of `gather`, and takes the same shapes and `counts`.
+        """
         block, root = as_array(out, "out"), self._rank(root, "root")
         check_output(block, "out")
         spec, shapes, offset = self._blocks(collectives.SCATTER, block, "out", root, counts)
@@ -156,7 +168,10 @@ class Calls(Starter[R]):
     def reduce_scatter(
         self, x: Any, op: str = "sum", *, out: Any = None, counts: Counts = None, timeout: Timeout = DEFAULT
     ) -> R:
-        """This rank's block of axis 0 of the reduced `x`, cut by `counts` or as `numpy.array_split` cuts."""
+        """Reduce `x` over all ranks, and return this rank's block of axis 0.
+
+        `counts` has each rank's number of rows. Without it, the blocks are those of `numpy.array_split`.
+        """
         whole = as_array(x, "x")
         total, rest, op = rows_of(whole, "x"), whole.data.shape[1:], reduction(op, [whole])
         if counts is None:
@@ -181,7 +196,11 @@ class Calls(Starter[R]):
         recv_counts: Counts = None,
         timeout: Timeout = DEFAULT,
     ) -> R:
-        """Send block i of axis 0 to rank i, and join the blocks received. Blocks are equal unless counts are given."""
+        """Send block i of axis 0 to rank i, and return the blocks received, joined along axis 0.
+
+        Blocks are equal unless `send_counts` and `recv_counts` give their numbers of rows. To learn the second from the
+        first, call `all_to_all(numpy.array(send_counts))`.
+        """
         source = as_array(x, "x")
         total, rest, form = rows_of(source, "x"), source.data.shape[1:], form_of(source)
         if send_counts is None:
@@ -208,7 +227,11 @@ class Calls(Starter[R]):
 
     @repeatable
     def send(self, x: Any, dst: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
-        """Send an array, or a list or dict of them. It ends once `x` may be reused, perhaps before it is received."""
+        """Send an array, or a list or a dict of them, to rank `dst`, which may be this rank.
+
+        Messages arrive in order for each peer and tag, independently of collectives. The call ends once `x` may be
+        reused. That is usually after the `recv` has been called: a small send may end sooner, but do not rely on it.
+        """
         dst, tag = self._rank(dst, "dst"), _tag(tag)
         arrays = bundle(x, "x")
         spec = _spec_of(collectives.SEND, arrays, peer=dst, tag=tag)._replace(numel_out=0)
@@ -216,7 +239,11 @@ class Calls(Starter[R]):
 
     @repeatable
     def recv(self, x: Any, src: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
-        """Receive the next message from `src` with this tag into `x`, whose dtypes and shapes must be the sender's."""
+        """Receive the next message from `src` with this tag into `x`, and return that.
+
+        Its dtypes and shapes must be the sender's. On the CPU, cancelling or a timeout breaks nothing and loses no
+        message, but leaves `x` undefined. The timeout is then a plain `TimeoutError`.
+        """
         src, tag = self._rank(src, "src"), _tag(tag)
         arrays = bundle(x, "x")
         check_outputs(arrays, "x")
@@ -225,53 +252,66 @@ class Calls(Starter[R]):
 
     @repeatable
     def barrier(self, *, timeout: Timeout = DEFAULT) -> R:
-        """Ends once every rank has called it."""
+        """Wait until every rank has called it."""
         return self._submit(_BARRIER, [], [], 0, timeout, None)
 
     def broadcast_object(self, obj: Any, root: int = 0, *, timeout: Timeout = DEFAULT) -> R:
-        """The root's `obj`, a msgpack value that may hold arrays. Elsewhere `obj` is ignored."""
+        """Return the root's `obj`, a state that is copied at the call. Other ranks' `obj` is ignored."""
         root = self._rank(root, "root")
         # The root decodes too, so that all ranks get equal values: a tuple comes back as a list.
         spec, own = Spec(collectives.BROADCAST_OBJECT, root=root), objects.encode(obj) if root == self.rank else None
         return self._with_blobs(spec, own, timeout, lambda blobs: objects.decode(own or blobs[root]))
 
     def all_gather_object(self, obj: Any, *, timeout: Timeout = DEFAULT) -> R:
-        """A list of every rank's `obj`."""
+        """Return a list of every rank's `obj`, by rank. Each is a state that is copied at the call."""
         return self._collect(collectives.ALL_GATHER_OBJECT, obj, None, timeout)
 
     def gather_object(self, obj: Any, root: int = 0, *, timeout: Timeout = DEFAULT) -> R:
-        """A list of every rank's `obj` on the root, and None elsewhere."""
+        """Return on the root what `all_gather_object` does. Other ranks get None."""
         return self._collect(collectives.GATHER_OBJECT, obj, self._rank(root, "root"), timeout)
 
     def send_object(self, obj: Any, dst: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
-        """Send a msgpack value, as it is now."""
+        """Send `obj`, a state that is copied at the call, for `recv_object`. It is ordered as `send` is."""
         spec = Spec(collectives.SEND_OBJECT, peer=self._rank(dst, "dst"), tag=_tag(tag))
         return self._with_blobs(spec, objects.encode(obj), timeout, lambda _: None)
 
     def recv_object(self, src: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
-        """The next value from `src` with this tag."""
+        """Return the next object from `src` with this tag. Cancelling or a timeout loses nothing, as with `recv`."""
         spec = Spec(collectives.RECV_OBJECT, peer=self._rank(src, "src"), tag=_tag(tag))
         return self._with_blobs(spec, None, timeout, lambda blobs: objects.decode(blobs[0]))
 
     def broadcast_state(self, state: Any, root: int = 0, *, timeout: Timeout = DEFAULT) -> R:
-        """The root's `state`: nested values and arrays of any size, as in a `state_dict()`. Elsewhere it is ignored."""
+        """Return the root's `state`: nested values and arrays of any size, such as a `state_dict()`.
+
+        The root gets that very object. Its arrays are not copied, so leave them alone until the call has ended. Other
+        ranks' `state` is ignored, and they get a new one.
+        """
         spec = Spec(collectives.BROADCAST_STATE, root=(root := self._rank(root, "root")))
         if root == self.rank:
             return self._with_state(spec, state, timeout, state)
         return self._with_blobs(spec, None, timeout, lambda blobs: states.unpack(blobs[root]))
 
     def send_state(self, state: Any, dst: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
-        """Send a state. Its arrays are not copied: leave them alone until the call has ended."""
+        """Send a state for `recv_state`. Its arrays are not copied, so leave them alone until the call has ended."""
         spec = Spec(collectives.SEND_STATE, peer=self._rank(dst, "dst"), tag=_tag(tag))
         return self._with_state(spec, state, timeout, None)
 
     def recv_state(self, src: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
-        """The next state from `src` with this tag, in new memory."""
+        """Return the next state from `src` with this tag, in new memory. Giving up loses nothing, as with `recv`."""
         spec = Spec(collectives.RECV_STATE, peer=self._rank(src, "src"), tag=_tag(tag))
         return self._with_blobs(spec, None, timeout, lambda blobs: states.unpack(blobs[0]))
 
     def probe(self, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
-        """The rank whose message with this tag has waited longest for a receive. Each message is reported once."""
+        """Return the rank whose message with this tag has waited longest for a receive.
+
+        Receive it with the call that matches the sender's, in a task of its own if a frozen sender must not hold up the
+        others. Each message is reported once, even if its receive is then given up, so keep receiving from that rank
+        until you have it. A rank that has closed the group fails no probe, and its earlier messages are still reported.
+        Age is by the senders' clocks: a wrong one can only reorder messages that came since the last report.
+
+        Cancelling, or a timeout (a plain `TimeoutError`), breaks and loses nothing. Closing the group ends a probe at
+        once, with `AbortedError`.
+        """
         program, sender = self._dispatcher.program(Spec(collectives.PROBE, tag=_tag(tag))), bytearray(4)
         return self._start(program, None, sender, COMPUTED, timeout, lambda _: int.from_bytes(sender, sys.byteorder))
 

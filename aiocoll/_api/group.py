@@ -46,7 +46,19 @@ _COMMIT, _BETWEEN_STEPS = Spec(collectives.AGREE, op="commit"), Spec(collectives
 
 
 class Group(AwaitableCalls):
-    """Ranks that call collectives together. Get one from `init`, `join` or another group, and close it when done."""
+    """The ranks that call collectives together, as one of them sees it.
+
+    Get one from `init`, `join` or another group, and close it, best by `async with`. One that is dropped unclosed
+    gives a `ResourceWarning`, and closes.
+
+    Attributes:
+        rank: This process's number in the group, from 0.
+        size: The number of ranks.
+        local_rank: This process's number among the group's ranks on this host.
+        members: A `Member` for each rank.
+        store: A client of the job's `Store`.
+        blocking: The calls that move data, as methods that wait and return the result, from any thread.
+    """
 
     def __init__(self, runtime: Runtime, local: LocalGroup) -> None:
         super().__init__(Dispatcher(runtime, local))
@@ -80,17 +92,21 @@ class Group(AwaitableCalls):
     @overload
     def empty(self, shape: _Shape, dtype: object) -> Any: ...
     def empty(self, shape: _Shape, dtype: object) -> Any:
-        """As `numpy.empty`, or `torch.empty` for a torch dtype, in memory that the other ranks on this host can map.
+        """Make an uninitialised array that the other ranks on this host can read and write where it lies.
 
-        Collectives on it, or on a view of it, then skip the copies between those ranks. It is no collective: other
-        ranks may pass ordinary arrays. It serves any group, and outlives this one.
+        Collectives on it, or on a contiguous view of it, skip the copies between those ranks. A torch dtype gives a CPU
+        tensor. This is no collective, and is safe in any thread: other ranks may pass ordinary arrays. The array serves
+        any group, outlives this one, and is freed like any other. It takes its memory at once, and cannot be resized.
+
+        The array is an ordinary one if it is under 32 KiB, if the process already has 16,384 shared ones, or if the
+        system refuses the memory.
         """
         return empty_shared(shape, dtype)
 
     async def split(self, color: int | str | None, key: int | None = None) -> "Group | None":
-        """A new group of the ranks that give the same colour, ordered by key and then by rank; None for no colour.
+        """Make a group of the ranks that give the same `color`, ordered by `key` and then by rank.
 
-        Every rank calls it. Cancelling breaks this group.
+        Every rank calls it. One whose `color` is None joins no group, and gets None. Cancelling breaks this group.
         """
         if color is not None and not isinstance(color, str):
             color = int(color) if isinstance(color, bool) else integer(color, "color", -(2**63), 2**63 - 1)
@@ -103,13 +119,16 @@ class Group(AwaitableCalls):
         return await self._make(new_groups.derive(self._runtime, self._local, ranks, f"{label}[{color!r}]"))
 
     async def dup(self) -> "Group":
-        """A new group of the same ranks, with its own order. Every rank calls it. Cancelling breaks this group."""
+        """Make a group of the same ranks with its own order of calls, for a task that calls independently of others.
+
+        Every rank calls it. Cancelling breaks this group.
+        """
         label = self._local.control.next_label("dup")
         await self._collect(collectives.DUP, None, None, DEFAULT)
         return await self._make(new_groups.derive(self._runtime, self._local, list(range(self.size)), label))
 
     async def new_group(self, ranks: Iterable[int]) -> "Group":
-        """A new group of `ranks`, in that order. Only they call it. Cancelling breaks this group."""
+        """Make a group of `ranks`, in that order. Only they call it. Cancelling breaks this group."""
         chosen = [self._rank(rank, "each of ranks") for rank in ranks]
         if len(set(chosen)) != len(chosen):
             raise ValueError(f"ranks names a rank twice: {chosen}")
@@ -118,7 +137,7 @@ class Group(AwaitableCalls):
         return await self._make(new_groups.assemble(self._runtime, self._local, chosen, self._runtime.options.timeout))
 
     async def agree(self, ok: object, *, timeout: Timeout = DEFAULT) -> bool:
-        """Whether every living rank passed true: the same answer on every survivor, on a broken group too.
+        """Return whether every living rank passed true. All survivors get the same answer, on a broken group too.
 
         It takes its place in the group's order. A rank that made another call there gets `MismatchError`, and may then
         vote. A timeout or cancelling breaks the group, and counts as a no unless every rank had already come.
@@ -155,12 +174,20 @@ class Group(AwaitableCalls):
     async def recover(
         self, min_size: int | None = None, timeout: Timeout = DEFAULT, *, quorum: int | None = None
     ) -> "Group":
-        """A new group of the living ranks in their old order, then any newcomers. This group is spent.
+        """Replace this group with one of the living ranks in their old order, then any newcomers, and return that.
 
-        More than half of the ranks that may still be running must take part, or else `quorum` of them, by default that
-        of `init`. With fewer than `min_size` ranks it waits for newcomers. Ranks that have not called it after
-        `timeout`, by default that of `init`, are left out. Cancelling ends only the wait: a later `recover` of this
-        group gives the one that has replaced it.
+        Every living rank calls it. Cancelling ends only the wait: calling it again gives the group that has replaced
+        this one.
+
+        Args:
+            min_size: Wait for newcomers until there are so many ranks.
+            timeout: Leave out the ranks that have not called it by then. By default it is the `timeout` of `init`.
+            quorum: How many voting ranks are enough. By default it is that of `init`, or else more than half of those
+                that may still be running.
+
+        Raises:
+            PeerLostError: There is no quorum, or this rank was left out.
+            InitTimeoutError: Too few ranks came in time. It may be called again.
         """
         return await self._recover(min_size, quorum, timeout, True)
 
@@ -178,9 +205,10 @@ class Group(AwaitableCalls):
         return group
 
     async def admit(self) -> "Group":
-        """A larger group if newcomers wait in `join`, which then replaces this one; else this group.
+        """Take in the newcomers that wait in `join`, and return the larger group that replaces this one.
 
-        Every rank calls it. Groups from `split` and its kin take no newcomers. Cancelling breaks this group.
+        If none wait, it returns this group, as it always does on one from `split`, `dup` or `new_group`. Every rank
+        calls it. Cancelling breaks this group.
         """
         nobody_waits, asks = bytearray([True]), self.rank == 0 and self._local.is_world
         meeting = self._meet(_ADMIT, nobody_waits, StartFlag.HELD * asks, DEFAULT)
@@ -196,23 +224,34 @@ class Group(AwaitableCalls):
         return await _open_successor(self._runtime, larger) if larger else self
 
     async def wait_broken(self) -> GroupError:
-        """The error, once the group is broken. Raises `RuntimeError` if it closes first. Cancelling is harmless."""
+        """Wait until the group is broken, and return its error, after `close` too.
+
+        It raises `RuntimeError` if the group closes without having broken. Cancelling is harmless.
+        """
         if not self._local.faults.found():
             await self._on_control_loop(self._local.control.wait_broken())
         return self._local.faults.error(at_fault=True)
 
     def abort(self, reason: str = "abort() was called") -> None:
-        """Break the group on every rank. Does nothing if it is already broken."""
+        """Break the group on every rank, with `AbortedError`. This does nothing if it is already broken."""
         self._local.faults.abort(str(reason))
 
     def stats(self) -> dict[str, float]:
-        """This rank's counters. All but `calls_pending` only grow."""
+        """Return this rank's counters for the group. They start from zero in a recovered group.
+
+        - `calls_started`, `calls_completed`, `calls_failed`: calls, sends and receives included.
+        - `calls_pending`: calls in flight now. It is the only value that can fall.
+        - `call_seconds`: the time from call to end, summed over the ended calls.
+        - `bytes_sent_tcp`, `bytes_received_tcp`, `bytes_sent_shm`, `bytes_received_shm`: traffic over TCP, and through
+          shared memory.
+        """
         return self._core.counters()
 
     async def close(self, *, timeout: Duration = CLOSE_PATIENCE) -> None:
-        """Wait up to `timeout` for this rank's work, then leave. Closes the groups made from this one too.
+        """Leave the group, and close every group made from it, by `recover` and `admit` too.
 
-        It does not raise because the group is broken. If it is cancelled, closing goes on in the background.
+        It waits up to `timeout` for this rank's calls to end, and for the peers to hear its goodbye. It does not raise
+        because the group is broken. If it is cancelled, closing goes on in the background.
         """
         await self._runtime.close_from_outside(self._local, seconds(timeout, "timeout"))
 

@@ -43,22 +43,35 @@ def init(
     voting: bool = True,
     quorum: int | None = None,
 ) -> Opening[Group]:
-    """Meet the other ranks. Await the result, or use it with `async with`; it gives a `Group` once all are connected.
+    """Meet the other ranks of a new job, and give their `Group` once all are connected.
 
-    `init_method` is `env://` or `tcp://host:port`. `timeout` bounds the meeting, `op_timeout` is the default for each
-    call, and a peer that is silent for `peer_timeout` counts as lost. `transport="tcp"` turns shared memory off, as
-    does AIOCOLL_TRANSPORT. With `device`, a CUDA ordinal, the GPU communicator is ready on return. Cancelling leaves
-    nothing open.
+    Await the result, or use it with `async with`. Cancelling leaves nothing open.
 
-    Only processes with the same `token` and the same `job` meet. Those default to AIOCOLL_TOKEN or else the user's own
-    token, and to AIOCOLL_JOB or else the launcher's id for the job.
+    Args:
+        init_method: "env://" to read the launcher's variables, or the store's address as "tcp://host:port".
+        rank: By default the launcher's.
+        world_size: The number of ranks. By default the launcher's.
+        timeout: How long ranks may take to meet, here and in `new_group` and `recover`.
+        op_timeout: The default `timeout` of each call.
+        peer_timeout: The silence after which a peer may count as lost; at least 0.05.
+        job: The job's name. Only processes that give the same meet. By default AIOCOLL_JOB, or else the launcher's id.
+        token: The secret that a process needs to enter. By default AIOCOLL_TOKEN, or else the user's own.
+        encrypt: True puts TLS on every TCP connection, and False on none. By default AIOCOLL_ENCRYPT decides, or else
+            it is on those that leave the machine.
+        ports: Where this rank may listen: a `range`, a number, or a string such as "29600-29700", which includes its
+            end. By default AIOCOLL_PORTS, or else any.
+        advertise: The name or address by which peers reach this rank behind NAT. By default AIOCOLL_ADVERTISE.
+        transport: "tcp", here or in AIOCOLL_TRANSPORT, turns shared memory off.
+        backend: A `backend.Backend`, its class or its name. By default, where an array lives decides what moves it.
+        device: A CUDA ordinal, whose NCCL communicator is then ready on return.
+        voting: With False this rank takes part in every call, but a quorum counts only the others.
+        quorum: How many voting ranks are enough to go on after a loss; by default more than half. With fewer, a
+            partition may give two jobs.
 
-    Connections that leave the machine have TLS: `encrypt=True` puts it on all, and False on none. `ports` is where this
-    rank may listen, and `advertise` is how peers reach it behind NAT. AIOCOLL_ENCRYPT, AIOCOLL_PORTS and
-    AIOCOLL_ADVERTISE do the same.
-
-    A rank with `voting=False` takes part in every call, but the quorum of `recover` counts only the others. `quorum`
-    lowers that from more than half to so many ranks, and a partition may then give two jobs.
+    Raises:
+        InitTimeoutError: Some ranks did not come in time.
+        AuthError: The other end holds another token, or differs about encryption.
+        StoreError: The store cannot be hosted or reached, or a running job already has this rank.
     """
     return Entrance(Way.FOUND, locals()).opening()
 
@@ -80,12 +93,15 @@ def join(
     voting: bool = True,
     quorum: int | None = None,
 ) -> Opening[Group]:
-    """Wait to be taken into a running job by its next `admit()` or `recover()`. Otherwise like `init`."""
+    """Enter a running job as a newcomer, and give its `Group` once the members have called `admit` or `recover`.
+
+    It is used as `init` is, and the arguments mean the same.
+    """
     return Entrance(Way.JOIN, locals()).opening()
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:
-    """`asyncio.run` on uvloop."""
+    """Run a coroutine as `asyncio.run` does, on uvloop."""
     return uvloop.run(main)
 
 
