@@ -11,7 +11,19 @@ from aiocoll._engine import native
 
 PACKAGE = Path(__file__).parents[1] / "aiocoll"
 ENGINE = PACKAGE / "_engine"
-ENGINE_LAYERS = ["kernels", "base", "links", "core", "python"]
+ENGINE_LAYERS = [
+    "kernels",
+    "base",
+    "links",
+    "control",
+    "calls",
+    "offload",
+    "messages",
+    "collectives",
+    "group",
+    "thread",
+    "python",
+]
 
 
 def defined_in(tree):

@@ -32,4 +32,4 @@ def test_a_lender_recalls_before_its_caller_can_write():
 
 
 def test_a_reduction_sets_the_floating_point_mode():
-    assert re.search(r"msr\s+fpcr", assembly("core/runner.cpp", "Runner6reduce"))
+    assert re.search(r"msr\s+fpcr", assembly("collectives/runner.cpp", "Runner6reduce"))

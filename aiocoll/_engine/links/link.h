@@ -32,14 +32,14 @@ struct Signals {
 };
 
 // What a peer has introduced. With neither a file nor a socket, it asks this end to open that strand.
-struct Introduction {
+struct LinkHandoff {
   uint8_t strand;  // which of the link's connections it is, if there are several
   Fd file;
   Socket socket;
 };
 
 // What a link may do with a segment rather than copy it. All of it holds until loans_returned() or recall_loans().
-struct Terms {
+struct SendOptions {
   bool steady = false;  // it stays as it is until the peer has read it, so it may be lent
   Region write_back;    // where the peer may put what it reduces it to
 };
@@ -50,9 +50,9 @@ class Link {
   virtual ~Link() = default;
   // Before the first send(), which may fail until the link is up. Opening it again does nothing.
   virtual void open() = 0;
-  virtual void attach(Introduction) = 0;
+  virtual void attach(LinkHandoff) = 0;
 
-  virtual bool send(const Header& header, const Region& region, const Terms& terms) = 0;
+  virtual bool send(const Header& header, const Region& region, const SendOptions& options) = 0;
   // The next message's header, if it has come. `ahead` bytes of its payload, which it must have, may be read with it.
   virtual const Header* peek(size_t ahead) = 0;
   // After peek(), one of these two, and then release().
@@ -69,7 +69,7 @@ class Link {
   // Whether that is because bytes were changed on their way.
   virtual bool tampered_with() const { return false; }
   // Whether nothing that it has sent for so long has arrived, as when a NAT has forgotten it.
-  virtual bool loses_all(Seconds) const { return false; }
+  virtual bool is_blackholed(Seconds) const { return false; }
   // Whether it needs a connection that has yet to come.
   virtual bool unconnected() const { return false; }
   // Whether part of a message has come, so that the rest must be read even if no call waits for it.
@@ -94,7 +94,7 @@ class Transport {
   const Signals& signals() const { return activity_->signals; }
 
   // Plans ask for this only among ranks that share memory.
-  virtual bool multicast(std::span<const int>, const Header&, const Region&, const Terms&) {
+  virtual bool multicast(std::span<const int>, const Header&, const Region&, const SendOptions&) {
     throw std::logic_error("a plan publishes to a rank on another host");
   }
   // Adds the peers that can end a wait.

@@ -37,12 +37,13 @@ class Links {
     if (!std::exchange(routes_[peer].opened, true)) routes_[peer].link->open();
   }
 
-  void attach(int peer, Introduction introduction) { routes_[peer].link->attach(std::move(introduction)); }
+  void attach(int peer, LinkHandoff handoff) { routes_[peer].link->attach(std::move(handoff)); }
 
-  bool send(std::span<const int> peers, const Header& header, const Region& region, const Terms& terms = {}) {
+  bool send(std::span<const int> peers, const Header& header, const Region& region, const SendOptions& options = {}) {
     open(peers[0]);
     const auto& [link, transport, traffic, _] = routes_[peers[0]];
-    if (!(peers.size() == 1 ? link->send(header, region, terms) : transport->multicast(peers, header, region, terms))) {
+    if (!(peers.size() == 1 ? link->send(header, region, options)
+                            : transport->multicast(peers, header, region, options))) {
       return false;
     }
     ++activity_.progress;
@@ -69,7 +70,7 @@ class Links {
 
   bool failed(int peer) const { return routes_[peer].link->failed(); }
   bool tampered_with(int peer) const { return routes_[peer].link->tampered_with(); }
-  bool loses_all(int peer, Seconds time) const { return routes_[peer].link->loses_all(time); }
+  bool is_blackholed(int peer, Seconds time) const { return routes_[peer].link->loses_all(time); }
   bool unconnected(int peer) const { return routes_[peer].link->unconnected(); }
   bool mid_message(int peer) const { return routes_[peer].link->mid_message(); }
   void forget(int peer) { routes_[peer].link->forget(); }

@@ -17,8 +17,8 @@ class ShmLink final : public Link {
   ShmLink(Transport& transport, int rank) : transport_(transport), rank_(rank) {}
 
   void open() override;
-  void attach(Introduction introduction) override;
-  bool send(const Header& header, const Region& region, const Terms& terms) override;
+  void attach(LinkHandoff handoff) override;
+  bool send(const Header& header, const Region& region, const SendOptions& options) override;
 
   // Stamps, counts and sleep flags are sequentially consistent: a sleeper either sees the news or is seen to sleep.
   const Header* peek(size_t) override {
@@ -140,12 +140,13 @@ class ShmTransport final : public Transport {
     if (link.incoming_->reader != rank_) throw ProtocolError("the ranks differ on who shares memory");
   }
 
-  bool publish(std::span<ShmLink* const> readers, const Header& header, const Region& region, const Terms& terms) {
+  bool publish(std::span<ShmLink* const> readers, const Header& header, const Region& region,
+               const SendOptions& options) {
     for (ShmLink* reader : readers) {
       if (!reader->has_used(reader->written_ + 1 - kCells)) return false;
     }
     const bool small = region.size <= sizeof Cell::small;
-    const Cell::Places places = places_in_heap(readers, region, terms);
+    const Cell::Places places = places_in_heap(readers, region, options);
     const bool lend = places.loan != kNowhere;
     Outbox* outbox = small || lend ? nullptr : &outbox_for(*readers[0]);
     uint64_t start = 0;
@@ -170,7 +171,7 @@ class ShmTransport final : public Transport {
       if (outbox) outbox->leases.push_back({start, reader, reader->written_});
       if (places.write_back != kNowhere) {
         reader->write_backs_.resize(kCells);
-        reader->write_backs_[(reader->written_ - 1) % kCells] = terms.write_back;
+        reader->write_backs_[(reader->written_ - 1) % kCells] = options.write_back;
       }
       cell.stamp.store(reader->written_);
       if (lend && std::ranges::find(borrowers_, reader) == borrowers_.end()) borrowers_.push_back(reader);
@@ -180,10 +181,11 @@ class ShmTransport final : public Transport {
   }
 
   // One copy into the outbox serves them all.
-  bool multicast(std::span<const int> peers, const Header& header, const Region& region, const Terms& terms) override {
+  bool multicast(std::span<const int> peers, const Header& header, const Region& region,
+                 const SendOptions& options) override {
     readers_.clear();
     for (int peer : peers) readers_.push_back(static_cast<ShmLink*>(links_.at(peer).get()));
-    return publish(readers_, header, region, terms);
+    return publish(readers_, header, region, options);
   }
 
   // The collectives' full outbox is the doing of any reader that is behind.
@@ -230,15 +232,16 @@ class ShmTransport final : public Transport {
     std::deque<Lease> leases;
   };
 
-  static Cell::Places places_in_heap(std::span<ShmLink* const> readers, const Region& region, const Terms& terms) {
+  static Cell::Places places_in_heap(std::span<ShmLink* const> readers, const Region& region,
+                                     const SendOptions& options) {
     if (region.size < kSmallestLoan) return {kNowhere, kNowhere};
     const auto place_of = [&](const char* data) {
       const std::optional<uint64_t> offset = Heap::get().find(data, region.size);
       return offset && std::ranges::count_if(readers, &ShmLink::maps_heap) == std::ssize(readers) ? *offset : kNowhere;
     };
     // Pages are withdrawn whole, and must take nothing else along.
-    const Region& back = terms.write_back;
-    return {terms.steady && region.data ? place_of(region.data) : kNowhere,
+    const Region& back = options.write_back;
+    return {options.steady && region.data ? place_of(region.data) : kNowhere,
             back.data && back.memory->owns_pages(back.offset, back.size) ? place_of(back.data) : kNowhere};
   }
 
@@ -289,16 +292,15 @@ class ShmTransport final : public Transport {
 };
 
 void ShmLink::open() { static_cast<ShmTransport&>(transport_).open(); }
-void ShmLink::attach(Introduction introduction) {
-  if (introduction.strand != kHeapStrand)
-    return static_cast<ShmTransport&>(transport_).attach(*this, introduction.file);
-  if (!introduction.file || !incoming_ || heap_) throw ProtocolError("a heap is missing, or came out of turn");
-  heap_.emplace(std::move(introduction.file));
+void ShmLink::attach(LinkHandoff handoff) {
+  if (handoff.strand != kHeapStrand) return static_cast<ShmTransport&>(transport_).attach(*this, handoff.file);
+  if (!handoff.file || !incoming_ || heap_) throw ProtocolError("a heap is missing, or came out of turn");
+  heap_.emplace(std::move(handoff.file));
   incoming_->maps = true;
 }
 
-bool ShmLink::send(const Header& header, const Region& region, const Terms& terms) {
-  return static_cast<ShmTransport&>(transport_).publish(std::array{this}, header, region, terms);
+bool ShmLink::send(const Header& header, const Region& region, const SendOptions& options) {
+  return static_cast<ShmTransport&>(transport_).publish(std::array{this}, header, region, options);
 }
 
 }  // namespace

@@ -56,18 +56,18 @@ class TcpLink final : public Link {
 
   void open() override { open(0); }
 
-  void attach(Introduction introduction) override {
-    if (!introduction.socket.open()) return open(introduction.strand);
-    Strand& given = strand(introduction.strand);
+  void attach(LinkHandoff handoff) override {
+    if (!handoff.socket.open()) return open(handoff.strand);
+    Strand& given = strand(handoff.strand);
     if (given.socket.open()) throw ProtocolError("a link was opened twice");
-    given = {std::move(introduction.socket), true};
+    given = {std::move(handoff.socket), true};
     if (Tls* tls = given.socket.tls()) tls->read_ahead();
     // If the kernel lacks it, or keeps it from this user, the host's own choice stays.
     const std::string& name = settings_.congestion;
     if (!name.empty()) setsockopt(given.socket.fd(), IPPROTO_TCP, TCP_CONGESTION, name.data(), name.size());
   }
 
-  bool send(const Header& plain, const Region& region, const Terms&) override {
+  bool send(const Header& plain, const Region& region, const SendOptions&) override {
     if (!next_out_) next_out_ = plain.total < kSmallestSpread ? out_ : next_strand();
     Socket& socket = strands_[out_].socket;
     if (!socket.open()) return false;
@@ -124,7 +124,7 @@ class TcpLink final : public Link {
     return any([](const Socket& socket) { return socket.error() == Tls::kForged; });
   }
 
-  bool loses_all(Seconds time) const override {
+  bool is_blackholed(Seconds time) const override {
     return any([&](const Socket& socket) {
       tcp_info info{};
       socklen_t size = sizeof info;

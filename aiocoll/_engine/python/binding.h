@@ -3,8 +3,8 @@
 
 #include <nanobind/nanobind.h>
 
-#include "core/channel.h"
-#include "core/op.h"
+#include "calls/op.h"
+#include "control/channel.h"
 #include "links/link.h"
 
 namespace aiocoll {

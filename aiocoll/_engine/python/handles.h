@@ -3,8 +3,8 @@
 
 #include <unordered_map>
 
-#include "core/engine.h"
 #include "python/binding.h"
+#include "thread/engine.h"
 
 namespace aiocoll {
 

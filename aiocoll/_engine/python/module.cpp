@@ -8,7 +8,7 @@
 #include <ranges>
 #include <sstream>
 
-#include "core/device_watch.h"
+#include "offload/device_watch.h"
 #include "python/calling.h"
 #include "python/handles.h"
 

@@ -1,0 +1,240 @@
+#include "collectives/runner.h"
+
+#include <algorithm>
+
+#include "kernels/float_mode.h"
+
+namespace aiocoll {
+
+// Up to this size, a copy out of staging costs less than a second system call.
+constexpr size_t kReadWithHeader = 16 << 10;
+constexpr size_t kSnapshotStep = 256 << 10;
+constexpr size_t kScratchKept = 4 << 20;
+
+enum Form : uint32_t { kPlain, kEncoded, kWrittenBack };
+
+void Runner::begin(Op& op) {
+  op_ = &op;
+  snapshot_taken_ = 0;
+  if (op.snapshot) snapshot_ = Bytes(op.in.size());
+  enter(0);
+}
+
+void Runner::reset() {
+  op_ = nullptr;
+  stage_ = nullptr;
+  waits_.clear();
+  snapshot_ = {};
+  if (scratch_.size() > kScratchKept) scratch_ = {};
+}
+
+void Runner::free_memory() {
+  scratch_ = {};
+  staging_ = {};
+  combiner_.free_memory();
+}
+
+void Runner::enter(size_t stage) {
+  stage_ = stage < op_->call->stages.size() ? &op_->call->stages[stage] : nullptr;
+  if (!stage_) return;
+  if (op_->call->ordered && stage + 1 == op_->call->stages.size()) op_->propose();
+  scratch_.at_least(stage_->scratch + stage_->windows * stage_->depth * window_slot());
+  seek(outgoing_ = {&stage_->outgoing, 0, 0});
+  seek(incoming_ = {&stage_->incoming, 0, 0});
+}
+
+size_t Runner::size_of(const Span& span) const {
+  if (!span.whole) return span.size;
+  if (span.buffer != Buffer::kBlob) return op_->input().size();
+  const auto blob = op_->blobs.find(span.offset);
+  return blob == op_->blobs.end() ? 0 : blob->second.size();
+}
+
+// Moves on to the first task, from here, that has a segment in its tick.
+void Runner::seek(Cursor& cursor) const {
+  const auto has_from = [&](const Task& task, size_t tick) {
+    return tick <= task.delay || (tick - task.delay) * stage_->segment < size_of(task.span);
+  };
+  for (;; cursor.index = 0) {
+    for (; cursor.index < cursor.tasks->size() && cursor.task().delay <= cursor.tick; ++cursor.index) {
+      if (has_from(cursor.task(), cursor.tick)) return;
+    }
+    ++cursor.tick;
+    if (std::none_of(cursor.tasks->rbegin(), cursor.tasks->rend(),
+                     [&](auto& task) { return has_from(task, cursor.tick); })) {
+      cursor.tick = SIZE_MAX;
+      return;
+    }
+  }
+}
+
+bool Runner::may_run(const Cursor& cursor, const Cursor& other) const {
+  if (cursor.task().needs < 0) return true;
+  const size_t needs = cursor.task().needs;
+  return std::pair(other.tick, other.index) > std::pair(cursor.segment() + (*other.tasks)[needs].delay, needs);
+}
+
+bool Runner::may_write() const {
+  return may_run(incoming_, outgoing_) && (!stage_->windows || outgoing_.tick >= incoming_.tick);
+}
+
+Region Runner::region(const Span& span, size_t segment) const {
+  const size_t at = segment * stage_->segment, size = std::min(stage_->segment, size_of(span) - at);
+  switch (span.buffer) {
+    case Buffer::kIn:
+      if (op_->snapshot) return {snapshot_.data() + span.offset + at, size};
+      return Region::of(op_->input(), span.offset + at, size);
+    case Buffer::kOut:
+      return Region::of(op_->out, span.offset + at, size);
+    case Buffer::kScratch:
+      return {scratch_.data() + span.offset + at, size};
+    case Buffer::kLaunchTime:
+      return {reinterpret_cast<char*>(&op_->launch_time) + span.offset, size};
+    case Buffer::kWindow: {
+      const size_t slot = span.offset * stage_->depth + segment % stage_->depth;
+      return {scratch_.data() + stage_->scratch + slot * window_slot(),
+              span.encoded ? stage_->encoded_size(size) : size};
+    }
+    default:
+      return {op_->blobs.at(span.offset).data() + at, size};
+  }
+}
+
+// The peer's next header, once it has come and has been found to belong to this very segment of this very call.
+const Header* Runner::expect(int peer, const Span& span, size_t segment, bool reducing) {
+  const size_t at = segment * stage_->segment, size = span.whole ? 0 : std::min(stage_->segment, span.size - at);
+  const size_t least = std::min(size, stage_->encoded_size(size));
+  const Header* header = links_.peek(peer, reducing || least <= kReadWithHeader ? least : 0);
+  if (!header) return nullptr;
+  if (header->id != op_->seq || header->signature != op_->label->signature ||
+      (!span.whole && header->total != span.size)) {
+    throw Mismatch{std::min(header->id, op_->seq)};
+  }
+  if (span.whole && !op_->blobs.contains(span.offset)) op_->add_blob(span.offset, header->total);
+  const bool encoded = header->kind == kEncoded;
+  if (header->kind > (stage_->writes_back && !reducing ? kWrittenBack : kEncoded))
+    throw ProtocolError("a segment has no known form");
+  if (reducing ? encoded && !stage_->codec : encoded != span.encoded)
+    throw ProtocolError("a segment is in the wrong codec");
+  const size_t plain = std::min(stage_->segment, size_of(span) - at);
+  if (header->size != (encoded ? stage_->encoded_size(plain) : plain))
+    throw ProtocolError("a segment has the wrong size");
+  return header;
+}
+
+bool Runner::take_snapshot() {
+  if (!op_->snapshot || snapshot_taken_ == snapshot_.size()) return false;
+  const size_t size = std::min(kSnapshotStep, snapshot_.size() - snapshot_taken_);
+  op_->in.read(snapshot_taken_, size, snapshot_.data() + snapshot_taken_);
+  snapshot_taken_ += size;
+  return true;
+}
+
+// All that the op needs at once, since each takes a round trip.
+void Runner::open_links() {
+  for (const Stage& stage : op_->call->stages) {
+    for (const Task& task : stage.outgoing) links_.open(task.peers[0]);
+  }
+}
+
+bool Runner::send() {
+  if (!may_run(outgoing_, incoming_)) return false;
+  const Task& task = outgoing_.task();
+  if (!links_.opened(task.peers[0])) open_links();
+  const Region from = region(task.span, outgoing_.segment());
+  SendOptions options{task.steady};
+  const bool result = stage_->writes_back && task.span.buffer == Buffer::kOut;
+  if (stage_->writes_back && !result)
+    options.write_back = Region::of(op_->out, task.span.offset + outgoing_.segment() * stage_->segment, from.size);
+  const Form form = result && written_back_.front() ? kWrittenBack : task.span.encoded ? kEncoded : kPlain;
+  const Header header{op_->seq, op_->label->signature, size_of(task.span), static_cast<uint32_t>(from.size), form};
+  if (!links_.send(task.peers, header, form == kWrittenBack ? Region{} : from, options)) {
+    waits_.push_back({task.peers[0], true});
+    return false;
+  }
+  if (result) written_back_.pop_front();
+  return true;
+}
+
+bool Runner::receive() {
+  if (!may_write()) return false;
+  const Task& task = incoming_.task();
+  const int peer = task.inputs[0].peer;
+  const size_t segment = incoming_.segment();
+  const Header* header = expect(peer, task.span, segment, false);
+  if (header && header->kind == kWrittenBack) return links_.release(peer), true;
+  if (header && links_.receive(peer, region(task.span, segment))) return true;
+  waits_.push_back({peer, false});
+  return false;
+}
+
+bool Runner::reduce() {
+  const Task& task = incoming_.task();
+  const size_t segment = incoming_.segment();
+  combiner_.inputs.clear();
+  for (const auto& [peer, span] : task.inputs) {
+    const Header* header = peer < 0 ? nullptr : expect(peer, task.span, segment, true);
+    if (peer < 0) {
+      combiner_.inputs.push_back({region(span, segment), span.encoded});
+    } else if (const char* payload = header ? links_.payload(peer) : nullptr) {
+      combiner_.inputs.push_back({{const_cast<char*>(payload), header->size}, header->kind == kEncoded});
+    } else {
+      waits_.push_back({peer, false});
+    }
+  }
+  if (combiner_.inputs.size() < task.inputs.size() || !may_write()) return false;
+  const StandardFloatMode mode;
+  const size_t size = std::min(stage_->segment, task.span.size - segment * stage_->segment);
+  find_write_backs(task);
+  combiner_.run(*stage_, task, region(task.span, segment), size);
+  for (const auto& [peer, span] : task.inputs) {
+    if (peer >= 0 && !links_.intact(peer)) return false;
+  }
+  for (const auto& [peer, span] : task.inputs) {
+    if (peer >= 0) links_.release(peer);
+  }
+  if (stage_->writes_back) written_back_.push_back(!combiner_.write_backs.empty());
+  return true;
+}
+
+// To all the peers or to none, since one message then serves them all.
+void Runner::find_write_backs(const Task& task) {
+  std::vector<char*>& places = combiner_.write_backs;
+  places.clear();
+  if (!stage_->writes_back) return;
+  for (const auto& [peer, span] : task.inputs) {
+    if (peer >= 0 && !places.emplace_back(links_.write_back(peer))) return places.clear();
+  }
+}
+
+bool Runner::copy() {
+  if (!may_write()) return false;
+  const Task& task = incoming_.task();
+  const Region from = region(task.inputs[0].span, incoming_.segment());
+  region(task.span, incoming_.segment()).write(from.gathered(staging_));
+  return true;
+}
+
+bool Runner::advance() {
+  waits_.clear();
+  if (take_snapshot()) return true;
+  const uint64_t before = links_.progress();
+  bool stepped = false;
+  const auto step = [&](Cursor& cursor) {
+    ++cursor.index;
+    seek(cursor);
+    stepped = true;
+  };
+  if (!outgoing_.done() && send()) step(outgoing_);
+  if (!incoming_.done()) {
+    const Task::Kind kind = incoming_.task().kind;
+    if (kind == Task::kReduce ? reduce() : kind == Task::kReceive ? receive() : copy()) step(incoming_);
+  }
+  if (outgoing_.done() && incoming_.done() && links_.loans_returned(waits_)) {
+    enter(stage_ - op_->call->stages.data() + 1);
+    return true;
+  }
+  return stepped || links_.progress() != before;
+}
+
+}  // namespace aiocoll

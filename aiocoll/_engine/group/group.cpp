@@ -1,0 +1,375 @@
+#include "group/group.h"
+
+#include <algorithm>
+
+namespace aiocoll {
+
+constexpr Seconds kLinger = 1;  // the least time that the peers get to read a goodbye
+
+Group::Group(uint64_t id, std::shared_ptr<EventQueue> queue, GroupOptions options)
+    : id(id),
+      key(options.key),
+      rank(options.rank),
+      size(options.channels.size()),
+      spin(options.spin),
+      poller_(std::move(options.poller)),
+      queue_(std::move(queue)),
+      peers_(key, rank, options.channels),
+      formation_(
+          peers_, std::move(options.greeting), [this](Blobs all) { announce(Event::kGreeted, -1, 0, std::move(all)); },
+          [this] { announce(Event::kFormed); }),
+      scheduler_(ops_, peers_, options.transports, options.latency),
+      faults_(ops_, peers_, scheduler_, [this] { announce(Event::kBroken); }),
+      detector_(
+          peers_, scheduler_, faults_, options.peer_timeout, [this] { return advance_calls(); },
+          [this](Event::Kind kind, int peer, int detail, std::string_view report) {
+            Blobs blobs;
+            if (kind == Event::kReport) blobs.emplace(0, blob_of(report));
+            announce(kind, peer, detail, std::move(blobs));
+          }) {
+  for (const auto& channel : options.channels) {
+    if (channel) channel->limit_heartbeat(options.heartbeat);
+  }
+}
+
+void Group::announce(Event::Kind kind, int peer, int detail, Blobs blobs) {
+  queue_->push({kind, id, peer, std::move(blobs), detail});
+}
+
+Group::CallerLock::~CallerLock() {
+  const Seconds timer = group.next_timer();
+  group.publish();
+  const bool changed = group.busy() || group.next_timer() < timer;
+  group.lock_.unlock();
+  if (changed) group.poller_->wake();
+}
+
+// Tells the engine's thread, which reads without the lock, when this group next needs it.
+void Group::publish() {
+  const bool busy = faults_.working() && scheduler_.busy();
+  Seconds timer = std::min({ops_.next_deadline(), scheduler_.next_stall_check(), faults_.diagnosis_ends(), close_by_});
+  if (detector_.report_due()) timer = 0;
+  if (state_ != State::kOpen) timer = state_ == State::kClosed ? kClosed : may_leave() ? 0 : timer;
+  if (busy != busy_.load()) busy_.store(busy);
+  if (timer != next_timer_.load()) next_timer_.store(timer);
+}
+
+std::unique_ptr<Op> Group::start(std::unique_ptr<Op> owned) {
+  CallerLock lock(*this);
+  if (state_ != State::kOpen) throw Closed("the group is closed, or admit() has replaced it");
+  if (owned->call->kind == Call::kSend && scheduler_.mailbox().full(owned->peer)) {
+    throw std::length_error(std::to_string(kMaxOffers) + " sends to that rank already wait to be received");
+  }
+  Op& op = ops_.add(std::move(owned));
+  if (faults_.broken()) {
+    if (!faults_.diagnosing()) ops_.end(op, Event::kFailed);
+    return nullptr;
+  }
+  const uint64_t op_id = op.id;  // any of the next steps may end the op
+  ops_.begin_attempt(op);
+  faults_.guarded([&] { scheduler_.add(op); });
+  detector_.check_leavers();
+  if (faults_.working()) faults_.guarded([&] { scheduler_.attempt(op_id, spin); });
+  if ((owned = ops_.end_attempt())) return owned;
+  if (faults_.working() && ops_.live(op_id)) ops_.set_deadline(op);
+  return nullptr;
+}
+
+void Group::cancel(uint64_t op_id, const std::shared_ptr<EventQueue>& queue) {
+  CallerLock lock(*this);
+  if (!faults_.working()) return;
+  if (Op* op = ops_.live(op_id)) return faults_.give_up(*op, Fault::kCancel);
+  if (Op* receive = ops_.revive(op_id, queue)) faults_.guarded([&] { scheduler_.mailbox().put_back(*receive); });
+}
+
+void Group::resume(uint64_t op_id) {
+  CallerLock lock(*this);
+  Op* op = ops_.live(op_id);
+  if (op && std::exchange(op->held, false) && faults_.working()) faults_.guarded([&] { scheduler_.attempt(op_id, 0); });
+}
+
+void Group::reject(uint64_t op_id) {
+  CallerLock lock(*this);
+  if (Op* op = ops_.live(op_id); op && faults_.working()) faults_.give_up(*op, Fault::kMismatch);
+}
+
+void Group::release(const std::vector<uint64_t>& op_ids) {
+  CallerLock lock(*this);
+  for (uint64_t op_id : op_ids) {
+    Op* op = ops_.live(op_id);
+    if (!op || !op->ready || std::exchange(op->released, true) || faults_.diagnosing()) continue;
+    faults_.broken() ? ops_.end(*op, Event::kFailed) : scheduler_.release(*op);
+  }
+  scheduler_.finish_confirmed();
+}
+
+void Group::release_all() {
+  CallerLock lock(*this);
+  if (faults_.fault()) ops_.end_if(Event::kFailed, [](const Op&) { return true; });
+}
+
+void Group::rematch(const Call& receive) {
+  CallerLock lock(*this);
+  if (faults_.working()) faults_.guarded([&] { scheduler_.mailbox().rematch(receive.peer, receive.tag); });
+}
+
+std::map<int, uint64_t> Group::seal(bool sealed) {
+  CallerLock lock(*this);
+  Mailbox& mailbox = scheduler_.mailbox();
+  mailbox.seal(sealed);
+  poller_->wake();  // the engine may sleep on a mailbox that was busy all along
+  std::map<int, uint64_t> sent;
+  for (int peer = 0; peer < size; ++peer) {
+    if (const uint64_t messages = mailbox.sent_to(peer)) sent.emplace(peer, messages);
+  }
+  return sent;
+}
+
+bool Group::drain(const std::map<int, uint64_t>& sent) {
+  CallerLock lock(*this);
+  if (!faults_.working()) return true;
+  Mailbox& mailbox = scheduler_.mailbox();
+  for (const auto& [peer, messages] : sent) mailbox.expect(peer, messages);
+  return !mailbox.copying() && std::ranges::all_of(sent, [&](const auto& each) { return mailbox.drained(each.first); });
+}
+
+void Group::inherit(Group& predecessor, const std::vector<int>& ranks) {
+  Mailbox::Unreceived messages;
+  {
+    std::lock_guard lock(predecessor.lock_);
+    messages = predecessor.scheduler_.mailbox().bequeath();
+  }
+  CallerLock lock(*this);
+  if (faults_.working()) scheduler_.mailbox().inherit(std::move(messages), ranks);
+}
+
+void Group::post_note(const std::vector<int>& peers, std::string_view note) {
+  if (note.size() > kMaxFrame) throw std::length_error("a note is too large");
+  std::lock_guard lock(lock_);
+  for (int peer : peers) peers_.post(peer, Frame::kNote, note);
+}
+
+std::vector<std::shared_ptr<Channel>> Group::channels() {
+  std::lock_guard lock(lock_);
+  std::vector<std::shared_ptr<Channel>> channels;
+  for (int peer = 0; peer < size; ++peer) channels.push_back(peers_.channel(peer));
+  return channels;
+}
+
+std::vector<Status> Group::survey() {
+  std::lock_guard lock(lock_);
+  std::vector<Status> statuses;
+  for (int peer = 0; peer < size; ++peer) statuses.push_back(faults_.status_of(peer));
+  return statuses;
+}
+
+bool Group::service(Seconds time) {
+  std::lock_guard lock(lock_);
+  if (state_ == State::kClosed) return false;
+  scheduler_.set_asleep(false);
+  // Data first: an op that can finish now has not timed out.
+  const bool moved = advance_calls();
+  if (time >= next_timer()) run_timers(time);
+  if (state_ != State::kOpen) advance_close(time);
+  publish();
+  return moved;
+}
+
+bool Group::prepare_to_sleep(std::vector<pollfd>& fds) {
+  std::lock_guard lock(lock_);
+  scheduler_.set_asleep(true);
+  const bool moved = advance_calls();
+  scheduler_.watch(fds);
+  publish();
+  return moved;
+}
+
+// Moves data, unless it needs a rank that has left. Says whether anything moved.
+bool Group::advance_calls() {
+  detector_.check_leavers();
+  if (!faults_.working()) return false;
+  bool collectives = true, mail = true;  // breaking the group counts as moving
+  faults_.guarded([&] { collectives = scheduler_.advance_collectives(); });
+  faults_.guarded([&] { mail = scheduler_.advance_mail(); });
+  scheduler_.note_stalls(collectives, mail);
+  return collectives || mail;
+}
+
+void Group::run_timers(Seconds time) {
+  while (Op* op = ops_.overdue(time)) expire(*op);
+  if (time >= faults_.diagnosis_ends()) faults_.conclude();
+  if (faults_.working()) detector_.check_stalls(time);
+  if (detector_.report_due()) detector_.report();
+}
+
+// A message may have been put back while the loop, which would have passed it on, is blocked. One that is only offered
+// is left alone: a backend's receive would then have begun, and its timeout would break the group.
+void Group::expire(Op& op) {
+  const uint64_t op_id = op.id;
+  if (op.call->kind == Call::kReceive)
+    faults_.guarded([&] { scheduler_.mailbox().rematch(op.peer, op.call->tag, false); });
+  if (faults_.working() && ops_.live(op_id)) faults_.give_up(op, Fault::kTimeout);
+}
+
+void Group::begin() {
+  std::lock_guard lock(lock_);
+  formation_.begin();
+  for (int peer = 0; peer < size; ++peer) {
+    if (peer != rank) detector_.on_contact(peer, peers_.channel(peer)->contact());
+  }
+  after_news();
+}
+
+// An idle group says nothing.
+void Group::beat() {
+  std::lock_guard lock(lock_);
+  if (peers_.leaving()) return;
+  const OpCounts counts = ops_.counts();
+  if (std::exchange(told_of_, counts.started - counts.pending) != counts.started) {
+    peers_.tell_all(Frame::kStatus, encode(scheduler_.status(nullptr)), false);
+  }
+  detector_.beat();
+  publish();
+}
+
+void Group::on_contact(Channel& channel, std::optional<int> reset) {
+  std::lock_guard lock(lock_);
+  const int peer = peers_.rank_of(channel);
+  if (peer < 0) return;
+  detector_.on_contact(peer, channel.contact());
+  if (reset && peers_.talking(peer)) detector_.on_link_down(peer, *reset);
+  after_news();
+}
+
+// Nothing shows which group a connection is for until it is accepted.
+void Group::on_shortage(int error) {
+  std::lock_guard lock(lock_);
+  if (!faults_.working() || !scheduler_.awaits_connection()) return;
+  faults_.fail_on_resource_error(std::system_error(error, std::generic_category(), "cannot accept a connection"));
+  after_news();
+}
+
+void Group::on_message(const Channel& channel, Message message) {
+  std::lock_guard lock(lock_);
+  const int peer = peers_.rank_of(channel);
+  // A link can come after the end of a peer that has left, and still hold what it sent.
+  if (peer < 0 || (!peers_.talking(peer) && message.kind != Frame::kLink)) return;
+  try {
+    if (!peers_.leaving()) {
+      on_frame(peer, message);
+    } else if (message.kind == Frame::kGoodbye || message.kind == Frame::kHangUp) {
+      peers_.hang_up(peer);
+    }
+  } catch (const ProtocolError&) {
+    detector_.on_death(peer);  // nothing more from it can be trusted
+  }
+  after_news();
+}
+
+void Group::after_news() {
+  if (state_ != State::kOpen) advance_close(now());
+  publish();
+}
+
+void Group::attach(int from, Message& message) {
+  const auto link = decode<LinkId>(message.body);
+  if (link.purpose >= kPurposes) throw ProtocolError("a link has no known purpose");
+  if (!faults_.working()) return;
+  faults_.guarded([&] {
+    if (message.kind == Frame::kFile && !message.file) throw std::system_error(EMFILE, std::generic_category());
+    LinkHandoff handoff{link.strand, std::move(message.file), std::move(message.socket)};
+    scheduler_.links(static_cast<Purpose>(link.purpose)).attach(from, std::move(handoff));
+  });
+}
+
+void Group::on_frame(int from, Message& message) {
+  const std::string_view body = message.body;
+  switch (message.kind) {
+    case Frame::kWake:
+      if (faults_.working()) scheduler_.mailbox().check(from);
+      return;
+    case Frame::kStatus: {
+      const auto status = decode<Status>(body);
+      peers_.update(from, status, false);
+      // Ranks that only send wait for nothing, and would otherwise not find a mismatch until a later call.
+      return faults_.guarded([&] { scheduler_.check_against_own({status.last.seq, status.last.signature}); });
+    }
+    case Frame::kProbe:
+      return faults_.guarded([&, call = decode<CallId>(body)] { scheduler_.compare(from, call); });
+    case Frame::kGreeting:
+      if (!formation_.greeted(from)) detector_.on_greeting(from);
+      return formation_.on_greeting(from, body);
+    case Frame::kFormed:
+      return formation_.on_formed(from);
+    case Frame::kLink:
+    case Frame::kFile:
+      return attach(from, message);
+    case Frame::kLinkDown:
+      return detector_.on_link_down(from, decode<int32_t>(body));
+    case Frame::kQuery:
+      return peers_.post(from, Frame::kAnswer, faults_.answer(decode<Query>(body)));
+    case Frame::kAnswer:
+      return faults_.hear_answer(from, body);
+    case Frame::kFault:
+      return detector_.on_fault(decode<Fault>(body));
+    case Frame::kReport:
+      return detector_.on_report(from, body);
+    case Frame::kGoodbye:
+      return detector_.on_goodbye(from, decode<Goodbye>(body));
+    case Frame::kConfirm:
+    case Frame::kSent:
+    case Frame::kReceived:
+      scheduler_.hear_confirmation(from, message.kind, body);
+      return scheduler_.finish_confirmed();
+    case Frame::kNote: {
+      Blobs blobs;
+      blobs.emplace(0, blob_of(body));
+      return announce(Event::kNote, from, 0, std::move(blobs));
+    }
+    default:
+      throw ProtocolError("a frame makes no sense");
+  }
+}
+
+void Group::close(Seconds patience) {
+  CallerLock lock(*this);
+  state_ = std::max(state_, State::kClosing);
+  if (faults_.working()) {  // no peer needs a probe, and whoever waits in one must hear of a new group at once
+    ops_.end_if(Event::kWithdrawn,
+                [&](const Op& op) { return op.call->kind == Call::kProbe && scheduler_.mailbox().withdraw(op); });
+  }
+  close_by_ = std::min(close_by_, now() + std::max(patience, state_ == State::kClosing ? 0 : kLinger));
+}
+
+void Group::advance_close(Seconds time) {
+  Mailbox& mailbox = scheduler_.mailbox();
+  // Copies within this rank wait for nobody, and are no reason to break the group.
+  if (state_ == State::kClosing && time >= close_by_ && !mailbox.copying()) {
+    close_by_ = kNever;
+    out_of_patience_ = true;
+    if (faults_.working()) ops_.end_if(Event::kWithdrawn, [&](const Op& op) { return mailbox.withdraw(op); });
+    if (!ops_.empty()) faults_.break_with("it closed the group with calls unfinished");
+  }
+  if (may_leave()) {
+    faults_.tell_peers();  // first, or a peer that has yet to hear of the fault would blame this rank for leaving
+    peers_.tell_all(Frame::kStatus, encode(scheduler_.status(nullptr)), false);
+    Goodbye goodbye = scheduler_.goodbye();
+    for (int peer = 0; peer < size; ++peer) {
+      goodbye.messages = mailbox.sent_to(peer);
+      peers_.post(peer, Frame::kGoodbye, encode(goodbye));
+      if (!peers_.present(peer) || !formation_.greeted(peer)) peers_.hang_up(peer);
+    }
+    // What this rank has sent may be held up by an outage, and would be lost with its sockets.
+    close_by_ = std::max(time + kLinger, faults_.working() && !out_of_patience_ ? close_by_ : 0);
+    scheduler_.halt();
+    peers_.leave();
+    state_ = State::kLeaving;
+  }
+  if (state_ != State::kLeaving || (time < close_by_ && peers_.may_yet_hang_up())) return;
+  scheduler_.close();
+  peers_.close();
+  state_ = State::kClosed;
+  announce(Event::kClosed);
+}
+
+}  // namespace aiocoll

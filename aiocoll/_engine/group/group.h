@@ -1,0 +1,115 @@
+// One rank of one group. It takes the lock, hands each request, frame and timer to the part whose job it is, and
+// closes. Each part uses only those declared before it. Every public method takes the lock, which guards all the parts
+// and every field but the two atomics.
+#pragma once
+
+#include <atomic>
+
+#include "group/failure_detector.h"
+#include "group/formation.h"
+
+namespace aiocoll {
+
+struct GroupOptions {
+  uint64_t key;  // names the group on the wire
+  int rank;
+  std::vector<std::shared_ptr<Channel>> channels;  // by rank
+  std::vector<Transports> transports;
+  std::string greeting;
+  Seconds peer_timeout, heartbeat;
+  Seconds spin;     // how long to look for a peer's answer before sleeping
+  Seconds latency;  // to the farthest peer
+  std::shared_ptr<Poller> poller;
+};
+
+// A group takes no more calls, and has started nothing of this one.
+struct Closed : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+class Group {
+ public:
+  Group(uint64_t id, std::shared_ptr<EventQueue> queue, GroupOptions options);
+
+  // From any thread; native.pyi says what each does. If no event is to follow, start() gives the op back.
+  std::unique_ptr<Op> start(std::unique_ptr<Op> op);
+  void cancel(uint64_t id, const std::shared_ptr<EventQueue>& queue);
+  void resume(uint64_t id);
+  void reject(uint64_t id);
+  void release(const std::vector<uint64_t>& ids);
+  void release_all();
+  void rematch(const Call& receive);
+  std::map<int, uint64_t> seal(bool sealed);
+  bool drain(const std::map<int, uint64_t>& sent);
+  void inherit(Group& predecessor, const std::vector<int>& ranks);
+  void close(Seconds patience);
+  void post_note(const std::vector<int>& peers, std::string_view note);
+  std::vector<std::shared_ptr<Channel>> channels();
+  std::vector<Status> survey();
+  // clang-format off
+  void abort(std::string reason) { CallerLock lock(*this); faults_.break_with(std::move(reason)); }
+  void expel(std::vector<Sighting> verdicts) { CallerLock lock(*this); detector_.expel(std::move(verdicts)); }
+  std::vector<int> awaited() { std::lock_guard lock(lock_); return formation_.awaited(); }
+  void flag_faults_at(volatile int* flag) { std::lock_guard lock(lock_); faults_.flag_at(flag); }
+  size_t unreceived(int peer) { std::lock_guard lock(lock_); return scheduler_.mailbox().waiting_from(peer); }
+  bool working() { std::lock_guard lock(lock_); return faults_.working(); }
+  std::shared_ptr<const Fault> fault() { std::lock_guard lock(lock_); return faults_.fault(); }
+  std::vector<Record> history() { std::lock_guard lock(lock_); return ops_.history(); }
+  auto counters() { std::lock_guard lock(lock_); return std::pair(ops_.counts(), scheduler_.traffic()); }
+  // clang-format on
+
+  // From the engine's thread. The first two say whether anything moved.
+  bool service(Seconds time);
+  bool prepare_to_sleep(std::vector<pollfd>& fds);
+  void begin();
+  void beat();
+  void on_message(const Channel& channel, Message message);
+  void on_contact(Channel& channel, std::optional<int> reset);
+  void on_shortage(int error);
+  bool busy() const { return busy_.load(); }
+  Seconds next_timer() const { return next_timer_.load(); }
+  bool closed() const { return next_timer() == kClosed; }
+
+  const uint64_t id, key;
+  const int rank, size;
+  const Seconds spin;
+
+ private:
+  static constexpr Seconds kClosed = -1;
+  enum class State { kOpen, kClosing, kLeaving, kClosed };
+  // Takes the lock for a caller, and afterwards has the engine look at what changed.
+  struct CallerLock {
+    explicit CallerLock(Group& group) : group(group) { group.lock_.lock(); }
+    ~CallerLock();
+    Group& group;
+  };
+  void publish();
+  bool advance_calls();
+  void run_timers(Seconds time);
+  void expire(Op& op);
+  void after_news();
+  void announce(Event::Kind kind, int peer = -1, int detail = 0, Blobs blobs = {});
+  void on_frame(int peer, Message& message);
+  void attach(int peer, Message& message);
+  bool may_leave() const { return state_ == State::kClosing && ops_.empty() && !faults_.diagnosing(); }
+  void advance_close(Seconds time);
+
+  FairLock lock_;
+  std::atomic<bool> busy_{false};
+  std::atomic<Seconds> next_timer_{kNever};
+  const std::shared_ptr<Poller> poller_;
+  const std::shared_ptr<EventQueue> queue_;
+  State state_ = State::kOpen;
+  Seconds close_by_ = kNever;
+  bool out_of_patience_ = false;
+  uint64_t told_of_ = 0;  // how many ops had ended when the peers last got this rank's status
+
+  OpTable ops_;
+  Peers peers_;
+  Formation formation_;
+  Scheduler scheduler_;
+  Faults faults_;
+  FailureDetector detector_;
+};
+
+}  // namespace aiocoll
