@@ -43,7 +43,7 @@ class InitTimeoutError(Error, TimeoutError):
 
 
 class AuthError(Error):
-    """The other end holds another token, or speaks another version of the protocol."""
+    """The other end holds another token or differs about encryption or the protocol, or there is no usable token."""
 
 
 class StoreError(Error):
@@ -76,11 +76,27 @@ class CheckpointError(Error):
 
 
 class GroupError(Error):
-    """The group is broken: call `recover()` or `close()`."""
+    """The group is broken: call `recover()` or `close()`.
+
+    A call on a closed group raises `RuntimeError`, even if it was broken too. If `admit` has replaced the group, or an
+    elastic job has left it, that error is also a `GroupError`.
+    """
 
 
 class OpTimeoutError(GroupError, TimeoutError):
-    """A call on this rank passed its deadline. Times are in seconds; `seq` is None outside the collective sequence."""
+    """A call on this rank passed its deadline. Every other call, on this rank too, gets `AbortedError`.
+
+    Attributes:
+        missing: The ranks that had not made the call.
+        rank: This rank.
+        op: The call's name.
+        seq: Its place in the group's order. That counts collectives from 1, among them `split`, `dup`, `admit` and
+            `agree`. It is None for a message, and for `agree` on a broken group.
+        numel_in: The number of elements in its input.
+        numel_out: The same in its output.
+        timeout: Its limit, in seconds.
+        elapsed: The time since the call, in seconds.
+    """
 
     def __init__(
         self,

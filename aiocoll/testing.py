@@ -1,11 +1,4 @@
-"""Real ranks for a test, in one line.
-
-async def test_sum():
-    async def rank(group):
-        return await group.all_reduce(np.ones(3))
-
-    assert [list(x) for x in await run_in_loop(rank, 4)] == [[4, 4, 4]] * 4
-"""
+"""Real ranks for a test, with no launcher. They raise the process's soft limit on descriptors to its hard limit."""
 
 import asyncio
 import contextlib
@@ -43,7 +36,7 @@ async def _job(size: int, options: dict[str, Any]) -> AsyncIterator[dict[str, An
 
 @contextlib.asynccontextmanager
 async def ranks(size: int, **options: Any) -> AsyncIterator[list[Group]]:
-    """The groups of `size` ranks in this loop, closed on leaving. `options` are those of `init`."""
+    """Give the groups of `size` ranks in this loop, for `async with`. `options` are those of `init`."""
     size = integer(size, "size", 1, MAX_RANKS)
     async with _job(size, options) as arguments:
         openings = [asyncio.ensure_future(init(rank=rank, **arguments)) for rank in range(size)]
@@ -62,7 +55,8 @@ async def run_in_loop(
     """Await `function(group, *args)` for each of `size` ranks in this loop, and return the results in rank order.
 
     A rank that raises breaks the group, so the others end too. The first cause is raised, or with `return_exceptions`
-    each is returned in its rank's place. Cancelling cancels every rank.
+    each is returned in its rank's place. A rank may call `pytest.skip`. `options` are those of `init`. Cancelling
+    cancels every rank.
     """
 
     async def run(group: Group) -> Any:

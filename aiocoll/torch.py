@@ -12,7 +12,7 @@ __all__ = ["GradientAverager", "average_gradients", "stats"]
 
 
 def stats(group: torch.distributed.ProcessGroup | None = None) -> dict[str, float]:
-    """This rank's counters in a process group, by default the world. They are those of `Group.stats`."""
+    """Return this rank's counters in a process group, by default the world. They are those of `Group.stats`."""
     if group is None and (group := torch.distributed.group.WORLD) is None:
         raise ValueError("there is no process group yet: call torch.distributed.init_process_group first")
     if not isinstance(group, torch.distributed.ProcessGroup):

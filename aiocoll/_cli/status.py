@@ -29,7 +29,8 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "status",
         help="show what a live job's ranks are doing",
-        description="Show the call that each rank is in, and who is waited for.",
+        description="Show the call that each rank of each job is in, and who is waited for. It needs the job's token. "
+        "The exit status is 1 if the store could not be asked, and otherwise 0.",
     )
     parser.add_argument("address", type=address, metavar="HOST:PORT", help="the job's store")
     parser.add_argument("--timeout", type=seconds, default=2.0, help="wait for each answer (default: %(default)s s)")

@@ -19,9 +19,10 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "trace",
         help="merge a job's traces, and name the straggler",
-        description="Merge the traces that ranks wrote with AIOCOLL_TRACE=DIR into one file that Perfetto opens.",
+        description="Merge the traces that ranks wrote with AIOCOLL_TRACE=DIR into one file that Perfetto opens, and "
+        "name the rank that kept the others waiting. Each job in DIR is reported alone, and drawn from time zero.",
     )
-    parser.add_argument("directory", type=Path, metavar="DIR")
+    parser.add_argument("directory", type=Path, metavar="DIR", help="every *.json in it but the output must be a trace")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help=f"default: DIR/{MERGED_NAME}")
     parser.add_argument("--job", type=bounded(1, sys.maxsize), metavar="N", help="only the Nth oldest job in DIR")
     parser.set_defaults(handler=lambda args: _merge(args.directory, args.output, args.job))

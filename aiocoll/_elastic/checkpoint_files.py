@@ -40,7 +40,7 @@ class Label(NamedTuple):
 
 
 def load_checkpoint(path: str | os.PathLike[str]) -> tuple[int, Any]:
-    """The step and the state of the latest checkpoint in a folder, or of one file in it.
+    """Return the step and the state of the latest checkpoint in a folder, or of one file in it.
 
     The state has each object's `state_dict()` in place of the object. Raises `FileNotFoundError` if there is none, and
     `CheckpointError` if the file is damaged. It blocks, and needs no job.

@@ -38,14 +38,19 @@ def elastic(
     start_size: int | None = None,
     **options: Any,
 ) -> "Opening[Job]":
-    """Start a job that survives failures, or enter a running one. Await the result, or use it with `async with`.
+    """Start a job that survives failures, or enter a running one, and give this rank's `Job`.
 
-    `state` is a dict of all that the ranks hold in common: models, optimizers, generators, arrays and plain values. It
-    is filled with rank 0's at first, and on a newcomer with the job's. With a `checkpoint` folder the job resumes from
-    that, and saves there at its end and every so many steps or so much time, by default 10 minutes.
+    Await the result, or use it with `async with`. Cancelling leaves nothing open.
 
-    Processes that have no rank start the job once `start_size` of them wait, and later ones join it. The job waits for
-    newcomers while it has fewer than `min_size` ranks. `options` are those of `init`. Cancelling leaves nothing open.
+    Args:
+        state: A dict of all that the ranks hold in common: models, optimizers, generators, arrays and plain values. It
+            is filled before this returns: from the latest checkpoint, or else from rank 0, and on a newcomer from the
+            job.
+        checkpoint: A folder from which the job resumes, and in which it saves.
+        checkpoint_every: A number of steps or a `timedelta`; by default 10 minutes.
+        min_size: The job waits for newcomers while it has fewer ranks, for up to `timeout`.
+        start_size: Processes that have no rank start the job once so many wait, and later ones join it.
+        options: Those of `init`.
     """
     contents.check(state)
     if checkpoint is None and checkpoint_every is not None:
@@ -98,12 +103,16 @@ class Job:
 
     @property
     def left(self) -> bool:
-        """Whether this rank has left the job before its end."""
+        """Whether this rank has left the job before its end. `steps` then raises `LeftError`."""
         return self._left
 
     @property
     def step(self) -> int:
-        """The number of the next step. If ranks set it, the highest counts, with that rank's state."""
+        """The number of the next step, which is how many have been committed.
+
+        It may be set, as to resume from a file of your own. The highest number that a rank sets counts, with that
+        rank's state. A newcomer's does not count.
+        """
         return self._replica.step
 
     @step.setter
@@ -111,9 +120,16 @@ class Job:
         self._coordinator.set_step(integer(number, "job.step", 0, _LAST_STEP))
 
     def steps(self, count: int | None = None) -> AsyncIterator[Step]:
-        """The steps from `job.step` up to `count`, or for ever. One that was not committed comes again.
+        """Yield each `Step` from `job.step` to `count - 1`, or for ever. One that was not committed comes again.
 
-        Raises `LeftError` once this rank has left. Cancelling breaks the group, which a later loop recovers.
+        To end sooner, have all ranks `break` after the same committed step. Cancelling breaks the group, which a later
+        loop recovers.
+
+        Raises:
+            GroupError: A step has failed 21 times in a row with the same ranks.
+            PeerLostError: Too few ranks remain, or this one was left out.
+            DivergedError: The ranks' states differ.
+            LeftError: This rank has left the job.
         """
         self._refuse_if_left()
         steps = self._steps(None if count is None else integer(count, "count", 0, _LAST_STEP))
@@ -127,9 +143,10 @@ class Job:
             self._checkpoints.set_torn(True)
 
     async def save(self) -> None:
-        """Write a checkpoint now, between two steps. Every rank calls it, and it ends once the file is on the disk.
+        """Write a checkpoint now, and return once the file is on the disk.
 
-        Raises `CheckpointError` if no rank could write it. Cancelling breaks the group, and spoils no checkpoint.
+        Every rank calls it from the loop's task, between two steps, once it has applied the last. It raises
+        `CheckpointError` if no rank could write it. Cancelling breaks the group, and spoils no checkpoint.
         """
         if not self._checkpoints:
             raise RuntimeError("the job has nowhere to save: give aiocoll.elastic() a checkpoint folder")
@@ -150,7 +167,10 @@ class Job:
         self._roster.ask_to_leave()
 
     async def close(self) -> None:
-        """End this rank's part in the job, as leaving `async with` does. If this is cancelled, closing goes on."""
+        """End this rank's part in the job, as leaving `async with` does.
+
+        It waits for the other ranks if there is anything to compare or to save. If it is cancelled, closing goes on.
+        """
         await self.__aexit__(None, None, None)
 
     async def __aenter__(self) -> Self:

@@ -45,7 +45,11 @@ class Host(Protocol):
 
 
 class Step:
-    """Use it with `async with`, which gives the group. Afterwards `committed` says whether to apply the step."""
+    """One attempt at a step. Run its work in `async with step as group`, then apply it if it is `committed`.
+
+    Attributes:
+        number: Counts from 0. A step that is not committed comes again with the same number.
+    """
 
     def __init__(self, number: int, group: Group, shares: Shares, host: Host) -> None:
         self.number: int = number
@@ -64,10 +68,14 @@ class Step:
         return self._committed
 
     def share(self, items: _Items) -> _Items:
-        """This rank's slice of a batch: a sequence, an array, a dict of those, or arrays such as `[x, y]`.
+        """Return this rank's slice of a batch, which every rank must pass alike.
 
-        Every rank passes the same batch, and a share may be empty. `average_gradients` weights the next `backward()` by
-        it, so that a mean over the share gives the gradient of the mean over the batch.
+        The batch is a sequence or an array, a dict of those, or a `DataLoader`'s `[x, y]` if those differ in dtype or
+        dimensions. The lower ranks get the items that are left over, and a share may be empty. If samples of the ranks'
+        batches differ, the next comparison raises `DivergedError`.
+
+        `average_gradients` weights the next `backward()` by the share, so that a mean over the share gives the gradient
+        of the mean over the batch.
         """
         part: _Items = self._shares.take(items)
         for follower in () if self._shares.weight else self._host.followers:

@@ -20,9 +20,11 @@ _DLPACK_CUDA = (2, 13)  # device memory and managed memory
 class Array:
     """An array as backends see it.
 
-    `data` is a NumPy array, or a CuPy array when `device` is a CUDA ordinal, over the caller's own memory. It may be
-    strided. `dtype` names the element type; for one that NumPy lacks, such as a tensor's bfloat16, `data` holds its
-    bits as unsigned integers.
+    Attributes:
+        data: A NumPy or CuPy array over the caller's own memory. It may be strided, 0-d, empty or big-endian.
+        dtype: The element type's name. If NumPy lacks it, as with a tensor's bfloat16, `data` holds the bits as
+            unsigned integers.
+        device: A CUDA ordinal, or None.
     """
 
     __slots__ = ("_source", "data", "device", "dtype")

@@ -160,9 +160,10 @@ class StoreServer:
 def serve_store(
     host: str | None, port: int, token: str | None = None, *, encrypt: bool | None = None
 ) -> Opening[StoreServer]:
-    """Host a store. Await the result, or use it with `async with`; cancelling leaves nothing running.
+    """Host a store on a thread of its own, and give an object with its `port` and a coroutine `close()`.
 
-    `host` None or "" means all interfaces, and `port` 0 any free port. `token` and `encrypt` are as for `init`.
+    `host` None or "" means all interfaces, and `port` 0 any free port. `token` and `encrypt` are as for `init`. Await
+    the result, or use it with `async with`. Cancelling leaves nothing running.
     """
     name = "" if host is None else clean_host(host)
     port, credentials = integer(port, "port", 0, 65535), find_credentials(token, encrypt)

@@ -12,10 +12,11 @@ from .protocol import encode
 
 
 class Store:
-    """A client of a key-value store. Keys are strings and values are plain msgpack values.
+    """A client of a key-value store. Get one from `Group.store` or `connect_store`.
 
-    Its methods work from any loop. Each raises `TimeoutError` after `timeout`, and `StoreError` if the store is
-    gone or refuses.
+    Keys are strings, and those that start with "aiocoll/" are the library's. Values are plain msgpack values, so tuples
+    come back as lists. The methods work from any loop, but not in a forked child. Each raises `TimeoutError` after
+    `timeout`, and `StoreError` if the store is gone or refuses.
     """
 
     def __init__(self, client: StoreClient) -> None:
@@ -26,7 +27,7 @@ class Store:
         await self._client.ask(["set", checked_key(key)], encode(value), timeout)
 
     async def get(self, key: str, *, timeout: Duration = TIMEOUT) -> Any:
-        """The value of `key`, once it has one. Cancelling is harmless."""
+        """Return the value of `key`, once it has one. Cancelling is harmless."""
         return await self._client.await_keys(["get", checked_key(key)], timeout)
 
     async def wait(self, keys: Iterable[str], *, timeout: Duration = TIMEOUT) -> None:
@@ -36,14 +37,15 @@ class Store:
         )
 
     async def add(self, key: str, amount: int, *, timeout: Duration = TIMEOUT) -> int:
-        """Add to an integer, 0 if absent, and return the sum. If this is cancelled, it may have been added."""
+        """Add to a signed 64-bit integer, 0 if absent, and return the sum. If cancelled, it may have been added."""
         amount = integer(amount, "amount", -(2**63), 2**63 - 1)
         return int(await self._client.ask(["add", checked_key(key), amount], b"", timeout))
 
     async def compare_set(self, key: str, expected: Any, value: Any, *, timeout: Duration = TIMEOUT) -> Any:
         """Store `value` if the key holds `expected`, where None stands for absent; return what it now holds.
 
-        Values are compared by their encoding. If this is cancelled, the value may have been stored.
+        Values are compared by their encoding: 1 is not 1.0, and the order of a dict's keys counts. If this is
+        cancelled, the value may have been stored.
         """
         old = encode(expected)
         return await self._client.ask(["compare_set", checked_key(key), len(old)], old + encode(value), timeout)
@@ -55,7 +57,8 @@ class Store:
     async def barrier(self, name: str, rank: int, size: int, *, timeout: Duration = TIMEOUT) -> None:
         """Wait until ranks 0 to `size` - 1 have all entered. Cancelling withdraws this rank.
 
-        The first timeout fails every waiting rank with `InitTimeoutError`. The name is free again at once.
+        The first timeout fails every waiting rank with `InitTimeoutError`. A rank that enters twice, or a differing
+        `size`, fails them with `StoreError`. A barrier leaves nothing behind, and its name is free again at once.
         """
         await self._client.arrive(name, rank, size, b"", timeout)
 
@@ -79,10 +82,11 @@ def connect_store(
     timeout: Duration = TIMEOUT,
     encrypt: bool | None = None,
 ) -> Opening[Store]:
-    """Connect to a store, trying for `timeout` until it is up. `token` and `encrypt` are as for `init`.
+    """Connect to a store, and give a `Store`. It tries for `timeout`, and then raises `StoreError`.
 
-    Each job has keys of its own. This uses those of `job`, or else of AIOCOLL_JOB, or else of the one job that runs
-    there. Await the result, or use it with `async with`. Cancelling leaves nothing open.
+    Each job has keys and barriers of its own. This uses those of `job`, or else of AIOCOLL_JOB, or else of the one job
+    that runs there as it connects, or else of a job with no name. `token` and `encrypt` are as for `init`. Await the
+    result, or use it with `async with`. Cancelling leaves nothing open.
     """
     host, port, credentials = clean_host(host), integer(port, "port", 1, 65535), find_credentials(token, encrypt)
     limit = seconds(timeout, "timeout")

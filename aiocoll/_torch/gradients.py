@@ -30,7 +30,11 @@ _EVEN = Shares(0, 1)  # outside a job
 
 
 class GradientAverager:
-    """Made by `average_gradients`. Every rank awaits `wait()` once for each step."""
+    """Averages gradients in place. Get one from `average_gradients`, and on every rank await `wait()` in each step.
+
+    From `backward()` until `wait()` has ended, reading or changing a gradient in flight raises `RuntimeError`, as does
+    another `backward()` that reaches one.
+    """
 
     def __init__(
         self,
@@ -54,7 +58,7 @@ class GradientAverager:
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """`backward()` inside this only accumulates. The sum is averaged by the next one outside, or by `wait()`."""
+        """Have `backward()` only accumulate. The sum is averaged by the next one outside this, or by `wait()`."""
         before, self._accumulating = self._accumulating, True
         try:
             yield
@@ -67,6 +71,10 @@ class GradientAverager:
         A parameter with no gradient on any rank keeps None. A module's buffers are then rank 0's. `timeout` counts from
         here, and is by default the group's `op_timeout`. It and cancelling give the averaging up, which breaks it on
         every rank, and end once the gradients are no longer written to.
+
+        Raises:
+            OpTimeoutError: A rank is late, and the error names it.
+            AbortedError: A rank has skipped the step, and called `agree(False)` on the group.
         """
         if self._closed:
             raise RuntimeError("the gradient averager is closed")
@@ -327,12 +335,23 @@ def average_gradients(
     bucket_bytes: int = 8 << 20,
     compress: str | None = None,
 ) -> Opening[GradientAverager]:
-    """Have `backward()` start averaging the gradients of a module, or of some parameters, a bucket at a time.
+    """Have `backward()` start averaging gradients, a bucket at a time, and give a `GradientAverager`.
 
-    Every rank calls it, with the same parameters in the same order. As with DDP, all then start from rank 0's values,
-    and a module's buffers stay equal. Await the result, or use it with `async with`. It works on a `dup()` of `group`,
-    so other calls may come at any time. Given an elastic job, it follows that from group to group, and weights each
-    rank by its `step.share`. Cancelling breaks the group.
+    Every rank calls it, with the same parameters in the same order. As with DDP, all then start from rank 0's values.
+    Await the result, or use it with `async with`. Cancelling breaks the group.
+
+    Sparse gradients come back sparse, without rows that are all zero, but travel dense. Those, and gradients that share
+    their memory or have a graph, are averaged in a copy.
+
+    Args:
+        group: A group, of which this uses a `dup()`, so that other calls may come at any time. After `recover()`, close
+            the averager and make another. Or an elastic job: it then follows that from group to group, averages only
+            inside steps, and weights each rank by its `step.share`.
+        parameters: A module, whose buffers then stay equal too, or its `parameters()`. Pass them all, since they may be
+            frozen and unfrozen at any time. With a module or its `named_parameters()`, errors have their names.
+        bucket_bytes: About how much is sent as one call, which may mix dtypes. Buckets start in one order on all ranks,
+            so an unused parameter holds back its bucket and the later ones until `wait()`.
+        compress: As for `all_reduce`, for tensors on the CPU.
     """
     if not isinstance(group, Group | Job):
         raise TypeError(f"group must be a Group, or the job that elastic() gives, not {type(group).__name__}")

@@ -35,7 +35,7 @@ def add_parser(subparsers: Any) -> None:
     option(parser, "-n", "--nproc-per-node", type=count_processes, default=1, dest="size", metavar="N", help=ranks)
     restarts = "keep the survivors running, and replace up to K ranks here that fail or hang; inf for any number"
     option(parser, "--max-restarts", type=_restarts, default=0, metavar="K", help=restarts)
-    grace = "seconds for which ranks that are told to end may save, before they are killed (default: %(default)g)"
+    grace = "seconds that ranks get to save once told to end, before they are killed, or inf (default: %(default)g)"
     option(parser, "--grace", type=_seconds, default=30.0, metavar="S", help=grace)
     port = "on one machine, host the store on this port, for `aiocoll status` (default: any)"
     option(parser, "--port", type=bounded(0, 65535), default=0, metavar="P", help=port)
@@ -45,11 +45,12 @@ def add_parser(subparsers: Any) -> None:
     several = parser.add_argument_group("several machines")
     store = "where the machines meet; the one that this names hosts the store, unless one is there"
     option(several, "--store", type=address, metavar="HOST:PORT", help=store)
-    option(several, "--job", "--rdzv-id", metavar="NAME", help="the job's name, by default AIOCOLL_JOB")
+    name = "the job's name, by default AIOCOLL_JOB; not needed under srun, or with --node-rank"
+    option(several, "--job", "--rdzv-id", metavar="NAME", help=name)
     least = "start once so many machines wait; later ones join a job that takes newcomers (default: 1)"
     option(several, "--min-nodes", type=bounded(1, MAX_RANKS), metavar="M", help=least)
 
-    torchrun = parser.add_argument_group("as in torchrun")
+    torchrun = parser.add_argument_group("as in torchrun, with underscores too")
     option(torchrun, "--nnodes", type=_nodes, metavar="MIN[:MAX]", help="start with MIN machines, and use at most MAX")
     option(torchrun, "--node-rank", type=bounded(0, MAX_RANKS - 1), metavar="R", help="this machine's place among them")
     option(torchrun, "--rdzv-endpoint", metavar="HOST[:PORT]", help="the store, with --nnodes")
