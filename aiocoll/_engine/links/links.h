@@ -70,7 +70,7 @@ class Links {
 
   bool failed(int peer) const { return routes_[peer].link->failed(); }
   bool tampered_with(int peer) const { return routes_[peer].link->tampered_with(); }
-  bool is_blackholed(int peer, Seconds time) const { return routes_[peer].link->loses_all(time); }
+  bool is_blackholed(int peer, Seconds time) const { return routes_[peer].link->is_blackholed(time); }
   bool unconnected(int peer) const { return routes_[peer].link->unconnected(); }
   bool mid_message(int peer) const { return routes_[peer].link->mid_message(); }
   void forget(int peer) { routes_[peer].link->forget(); }
