@@ -96,6 +96,11 @@ class Hosts(contextlib.ExitStack):
     def mend(self, host):
         ip(f"-n {self._name(self.HUB)} link set port{host} master eth0")
 
+    def slow_down(self, host, rate):
+        """Limit what it sends, to a rate such as "2mbit"."""
+        shaper = f"tc qdisc add dev eth0 root tbf rate {rate} burst 8k latency 100ms"
+        subprocess.run(self.command(host, *shaper.split()), check=True)
+
     def reset(self, host):
         """End all its connections, as a restarted firewall or NAT does."""
         subprocess.run(self.command(host, "ss", "--tcp", "--kill"), check=True, capture_output=True)

@@ -258,7 +258,9 @@ class Group:
     def awaited(self) -> list[int]:
         """The ranks that forming waits for."""
 
-    def close(self, patience: float, /) -> None: ...
+    def close(self, timeout: float, linger: float, /) -> None:
+        """Begin to close. Calls get `timeout` from now to end, and the peers `linger` to read what they were sent."""
+
     def flag_faults_at(self, address: int, /) -> None:
         """Set the int there to 1 the moment that the group breaks. It must last until the group has closed."""
 

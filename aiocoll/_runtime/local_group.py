@@ -176,9 +176,10 @@ class LocalGroup:
     def note_leaving(self) -> None:
         self.leaving = True
 
-    def begin_close(self, patience: float) -> None:
+    def begin_close(self, timeout: float, linger: float = 0.0) -> None:
+        """Give its calls `timeout` to end, and the peers as long, or `linger` if that is longer, to read them."""
         self.closing = True
-        self.core.close(patience)
+        self.core.close(timeout, max(timeout, linger))
 
     async def finish_close(self) -> None:
         """Once the engine has closed it."""

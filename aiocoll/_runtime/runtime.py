@@ -181,14 +181,13 @@ class Runtime:
             _open_runtimes.discard(self)
             self.thread.stop()
 
-    async def _close(self, group: LocalGroup | None, patience: float) -> None:
+    async def _close(self, group: LocalGroup | None, timeout: float, linger: float = 0.0) -> None:
         if group is None:
             self._entering = False
         groups = group.lineage.family() if group else list(self.groups)
         for each in groups:
-            each.begin_close(patience)
-        for each in groups:
-            await each.control.until(lambda: each.control.closed)  # noqa: B023
+            each.begin_close(timeout, linger)
+        await _until_closed(groups)
         if self._cleanups:
             await asyncio.wait(self._cleanups)
         await self._end_if_unused()
@@ -208,10 +207,10 @@ class Runtime:
         if self._ending:
             self.thread.join()
 
-    def begin_close(self) -> None:
-        """From any thread: close everything, with no patience, and do not wait."""
+    def begin_close(self, linger: float = 0.0) -> None:
+        """Start to close everything, from any thread. Calls in flight fail. What was sent gets `linger` to arrive."""
         with contextlib.suppress(LoopStoppedError):
-            self.thread.submit(self._close(None, 0))
+            self.thread.submit(self._close(None, 0, linger))
 
     def close_soon(self, group: LocalGroup) -> bool:
         """From a finalizer, in any thread. Returns whether there was anything to close."""
@@ -219,6 +218,11 @@ class Runtime:
             return False
         group.begin_close(CLOSE_PATIENCE)
         return True
+
+
+async def _until_closed(groups: Sequence[LocalGroup]) -> None:
+    for group in groups:
+        await group.control.until(lambda: group.control.closed)  # noqa: B023
 
 
 def _spin_time(own: Peer, peers: Sequence[Peer]) -> float:
@@ -248,8 +252,11 @@ def _close_at_exit() -> None:
     """Say goodbye, and stop the engine before the arrays are freed."""
     runtimes = _own_runtimes()
     for runtime in runtimes:
-        runtime.begin_close()
+        runtime.begin_close(linger=CLOSE_PATIENCE)
     for runtime in runtimes:
+        # The peers get longer than a stuck backend does. Ctrl-C ends this wait, but the engine must still stop.
+        with contextlib.suppress(LoopStoppedError, concurrent.futures.CancelledError, TimeoutError, KeyboardInterrupt):
+            runtime.thread.submit(_until_closed(list(runtime.groups.copy()))).result(CLOSE_PATIENCE)
         runtime.thread.join(at_exit.PATIENCE)
         for group in runtime.groups.copy():  # those that did not close in time
             write_trace(group, runtime._traces)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from aiocoll import _engine
-from aiocoll._engine import Cause, EventKind, Presence
+from aiocoll._engine import Cause, Contact, EventKind, Presence
 from aiocoll._model import collectives
 from aiocoll._model.spec import Form, Spec
 from aiocoll._net.handshake import MAGIC
@@ -80,10 +80,10 @@ class Rig:
         self.address = listener.getsockname()
         self.listener = self.engine.listen(listener, MAGIC[0], 100)
 
-    def open_group(self):
+    def open_group(self, peer_address=None, dials=False):
         (ours, self.control), self.key = socket.socketpair(), os.urandom(16)
         links = [_engine.tcp_links({1: (1, "", 0)})]
-        channels = [-1, (Stream(fileno=ours.detach()), self.key, None, False, None)]
+        channels = [-1, (Stream(fileno=ours.detach()), self.key, peer_address, dials, None)]
         group = self.engine.open_group(self.events, "group", GROUP, 0, None, channels, links, b"", 0.05, 1.0, 0, 0)
         self.control.recv(1)  # its greeting, so it knows the key
         return group
@@ -140,7 +140,7 @@ def test_garbage_from_a_peer_ends_calls_and_nothing_else(seed):
         while pending or not closed:
             if not pending and not closing:
                 closing = True
-                group.close(0)
+                group.close(0, 0)
             for event in events.take(0.1):
                 pending -= event.entry != "group"
                 closed |= event.kind == EventKind.CLOSED
@@ -170,4 +170,26 @@ def test_a_connection_without_the_key_gets_no_link():
     group = rig.open_group()
     with rig.control, rig.dial(0, bytes(16), 0) as stranger:
         assert stranger.makefile("rb").read() == b"\xff" * 8 and group.working()
+    rig.engine.stop()
+
+
+@pytest.mark.parametrize("dials", [False, True])
+def test_a_redial_that_comes_back_to_its_own_engine_is_refused(dials):
+    rig = Rig()
+    group = rig.open_group(rig.address, dials)
+    rig.control.close()
+    event = rig.events.take(30)[0]
+    assert (event.kind, event.detail) == (EventKind.CONTACT, Contact.REFUSED) and group.working()
+    rig.engine.stop()
+
+
+def test_a_link_that_comes_back_to_its_own_engine_is_refused():
+    rig = Rig()
+    with socket.create_server(("127.0.0.1", 0)) as mirror:
+        group = rig.open_group(mirror.getsockname(), dials=True)
+        group.start(compile_call(SPECS[-1], 0, (0, 1)).call, bytes(100_000), None, 0, 30.0, rig.events)
+        with rig.control, mirror.accept()[0] as dialled, socket.create_connection(rig.address) as back:
+            back.sendall(dialled.recv(_engine.OPENING_SIZE, socket.MSG_WAITALL))
+            back.settimeout(10)
+            assert back.makefile("rb").read() == b"\xff" * 8
     rig.engine.stop()

@@ -1,11 +1,15 @@
 """Arrays from `group.empty`, which the other ranks of a host read and write where they lie."""
 
 import asyncio
+import ctypes
+import errno
 import itertools
 import os
+import platform
 import random
 import resource
 import signal
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -238,6 +242,67 @@ async def forks(group):
 
 async def test_a_forked_child_neither_changes_nor_frees_its_parents_array():
     assert await run_in_processes(forks, 1) == [(0, {1})]
+
+
+async def child_reads_late(group, parent_frees):
+    x, (changed, tell) = filled(group, np.arange(1 << 16)), os.pipe()
+    if not (child := os.fork()):
+        os.read(changed, 1)
+        os._exit(int(not np.array_equal(x, np.arange(1 << 16))))
+    if parent_frees:
+        del x
+    else:
+        x[:] = -1
+    os.write(tell, b"!")
+    return os.waitpid(child, 0)[1]
+
+
+@pytest.mark.parametrize("parent_frees", [False, True])
+async def test_a_forked_child_keeps_the_values_of_the_fork(parent_frees):
+    assert await run_in_processes(child_reads_late, 1, parent_frees) == [0]
+
+
+async def maps_after_a_large_array(group):
+    large, small = group.empty(512 << 20, np.uint8), filled(group, np.ones(1 << 16))
+    del large
+    twin = await group.dup()
+    await introduce_heaps(twin)
+    assert (await twin.all_reduce(small) == 2).all()
+    return sum(end - start for start, end in heap_mappings())
+
+
+async def test_a_new_group_does_not_map_the_place_of_a_freed_array():
+    assert max(await run_in_processes(maps_after_a_large_array, 2)) < 16 << 20
+
+
+def refuse_to_punch_holes():
+    """Has this thread's `fallocate` fail for any mode but 0, as under gVisor."""
+    load, jump_if_equal, give, allow, fail = 0x20, 0x15, 0x06, 0x7FFF0000, 0x50000 | errno.EOPNOTSUPP
+    fallocate, offset_of_mode = {"x86_64": 285, "aarch64": 47}[platform.machine()], 24
+    steps = [
+        (load, 0, 0, 0),
+        (jump_if_equal, 0, 3, fallocate),
+        (load, 0, 0, offset_of_mode),
+        (jump_if_equal, 1, 0, 0),
+        (give, 0, 0, fail),
+        (give, 0, 0, allow),
+    ]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    prctl, no_new_privileges, seccomp, as_filter = ctypes.CDLL(None).prctl, 38, 22, 2
+    assert prctl(no_new_privileges, 1, 0, 0, 0) == 0
+    assert prctl(seccomp, as_filter, struct.pack("HP", len(steps), ctypes.addressof(code))) == 0
+
+
+async def frees_with_no_holes(group):
+    refuse_to_punch_holes()
+    small, large = filled(group, np.ones(1 << 16)), group.empty(64 << 20, np.uint8)
+    del large
+    return heap_under(small).stat().st_blocks * 512, small.sum()
+
+
+async def test_the_last_arrays_memory_is_given_back_where_holes_cannot_be_punched():
+    ((held, total),) = await run_in_processes(frees_with_no_holes, 1)
+    assert held < 4 << 20 and total == 1 << 16
 
 
 async def has_no_room(group):

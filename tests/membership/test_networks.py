@@ -212,3 +212,23 @@ async def test_what_a_rank_sent_before_it_closed_waits_out_an_outage():
             await asyncio.sleep(2)  # the fault itself: longer than a broken group lingers
             hosts.mend(1)
             assert [await finish(rank) for rank in ranks] == ["[0 1 2]\n", ""]
+
+
+async def test_sends_that_have_succeeded_cross_a_slow_link_though_their_rank_exits_without_closing():
+    source = """
+        async def main():
+            global group
+            group = await aiocoll.init()
+            for number in range(15):
+                x = np.full(60_000, number, np.uint8)
+                if RANK:
+                    await group.send(x, 0)
+                else:
+                    print(set((await group.recv(np.empty_like(x), 1)).tolist()))
+        asyncio.run(main())
+    """
+    with namespaces.Hosts(2) as hosts:
+        hosts.slow_down(1, "2mbit")
+        async with across(hosts, source, [0, 1]) as (receiver, sender):
+            await finish(sender)
+            assert (await finish(receiver)).split() == [str({number}) for number in range(15)]

@@ -37,8 +37,8 @@ inline size_t size_of(const Fd& file) {
 }
 
 // A forked child does not get the mapping.
-inline char* map_shared(const Fd& file, size_t size) {
-  void* base = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+inline char* map_shared(const Fd& file, size_t size, uint64_t offset = 0) {
+  void* base = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), offset);
   checked(base == MAP_FAILED ? -1 : 0, "cannot map shared memory");
   madvise(base, size, MADV_DONTFORK);
   return static_cast<char*>(base);

@@ -10,9 +10,16 @@ constexpr Seconds kLeastConnectPatience = 0.25, kAnswerPatience = 10;
 constexpr size_t kMostReads = 64;  // at a time, so that one peer cannot keep the thread
 constexpr uint32_t kDialEvents = EPOLLIN | EPOLLOUT | EPOLLET;
 
+// The dialler presents the shared key as it is, and the other end its complement.
+static Key presented_key(Key shared, bool by_dialler) {
+  if (!by_dialler) std::ranges::transform(shared, shared.begin(), std::bit_not());
+  return shared;
+}
+
 Channel::Channel(uint64_t id, std::shared_ptr<Poller> poller, Setup setup)
     : id(id),
-      key(setup.key),
+      peer_key(presented_key(setup.key, !setup.dials)),
+      own_key_(presented_key(setup.key, setup.dials)),
       poller_(std::move(poller)),
       address_(setup.address),
       dials_(setup.dials),
@@ -41,7 +48,7 @@ void Channel::flush() {
 void Channel::open_link(uint64_t group, LinkId link) {
   if (!dials_) return post(group, Frame::kLink, encode(link), true);
   std::lock_guard lock(mutex_);
-  if (address_ && contact_ != Contact::kDead) dial({Opening::kLink, key, link, {}, group});
+  if (address_ && contact_ != Contact::kDead) dial({Opening::kLink, own_key_, link, {}, group});
 }
 
 void Channel::limit_heartbeat(Seconds interval) {
@@ -224,7 +231,7 @@ const Channel::Dial* Channel::redialling() const {
 void Channel::start_redial() {
   drop_redial();
   try {
-    dial({socket_.open() ? Opening::kAfterSilence : Opening::kAfterEnd, key, {}, {}, 0, stream_.kept_from()});
+    dial({socket_.open() ? Opening::kAfterSilence : Opening::kAfterEnd, own_key_, {}, {}, 0, stream_.kept_from()});
   } catch (const std::system_error&) {  // for want of a descriptor, which may be free next time
   }
 }

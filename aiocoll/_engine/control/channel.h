@@ -2,6 +2,7 @@
 // heard, dials it again when the connection breaks, and dials the groups' TCP links.
 //
 // Python opens it, and the two ends then share a key, by which each one's listener knows the other's later connections.
+// Each end presents it in a form of its own, so that an engine never takes its own connection for the peer's.
 // One end is the dialler, which makes all of those. The other only knocks, to learn whether anything still listens.
 #pragma once
 
@@ -73,7 +74,7 @@ class Channel {
   bool due(Seconds time);
 
   const uint64_t id;
-  const Key key;
+  const Key peer_key;  // that the peer's connections present
 
  private:
   struct Dial {
@@ -103,6 +104,7 @@ class Channel {
   bool saves_room() const { return !address_ && unanswered_beats_ > 32; }
 
   std::mutex mutex_;
+  const Key own_key_;
   const std::shared_ptr<Poller> poller_;
   const std::optional<Address> address_;
   const bool dials_;

@@ -4,7 +4,7 @@
 
 namespace aiocoll {
 
-constexpr Seconds kLinger = 1;  // the least time that the peers get to read a goodbye
+constexpr Seconds kLeastLinger = 1;  // the least time that the peers get to read a goodbye
 
 Group::Group(uint64_t id, std::shared_ptr<EventQueue> queue, GroupOptions options)
     : id(id),
@@ -331,14 +331,15 @@ void Group::on_frame(int from, Message& message) {
   }
 }
 
-void Group::close(Seconds patience) {
+void Group::close(Seconds timeout, Seconds linger) {
   CallerLock lock(*this);
   state_ = std::max(state_, State::kClosing);
   if (faults_.working()) {  // no peer needs a probe, and whoever waits in one must hear of a new group at once
     ops_.end_if(Event::kWithdrawn,
                 [&](const Op& op) { return op.call->kind == Call::kProbe && scheduler_.mailbox().withdraw(op); });
   }
-  close_by_ = std::min(close_by_, now() + std::max(patience, state_ == State::kClosing ? 0 : kLinger));
+  deliver_by_ = std::min(deliver_by_, now() + linger);
+  close_by_ = std::min(close_by_, now() + (state_ == State::kClosing ? timeout : std::max(linger, kLeastLinger)));
 }
 
 void Group::advance_close(Seconds time) {
@@ -346,7 +347,6 @@ void Group::advance_close(Seconds time) {
   // Copies within this rank wait for nobody, and are no reason to break the group.
   if (state_ == State::kClosing && time >= close_by_ && !mailbox.copying()) {
     close_by_ = kNever;
-    out_of_patience_ = true;
     if (faults_.working()) ops_.end_if(Event::kWithdrawn, [&](const Op& op) { return mailbox.withdraw(op); });
     if (!ops_.empty()) faults_.break_with("it closed the group with calls unfinished");
   }
@@ -360,7 +360,7 @@ void Group::advance_close(Seconds time) {
       if (!peers_.present(peer) || !formation_.greeted(peer)) peers_.hang_up(peer);
     }
     // What this rank has sent may be held up by an outage, and would be lost with its sockets.
-    close_by_ = std::max(time + kLinger, faults_.working() && !out_of_patience_ ? close_by_ : 0);
+    close_by_ = std::max(time + kLeastLinger, faults_.working() ? deliver_by_ : 0);
     scheduler_.halt();
     peers_.leave();
     state_ = State::kLeaving;

@@ -42,7 +42,7 @@ class Group {
   std::map<int, uint64_t> seal(bool sealed);
   bool drain(const std::map<int, uint64_t>& sent);
   void inherit(Group& predecessor, const std::vector<int>& ranks);
-  void close(Seconds patience);
+  void close(Seconds timeout, Seconds linger);
   void post_note(const std::vector<int>& peers, std::string_view note);
   std::vector<std::shared_ptr<Channel>> channels();
   std::vector<Status> survey();
@@ -100,9 +100,9 @@ class Group {
   const std::shared_ptr<Poller> poller_;
   const std::shared_ptr<EventQueue> queue_;
   State state_ = State::kOpen;
-  Seconds close_by_ = kNever;
-  bool out_of_patience_ = false;
-  uint64_t told_of_ = 0;  // how many ops had ended when the peers last got this rank's status
+  Seconds close_by_ = kNever;    // when the present step of closing gives up
+  Seconds deliver_by_ = kNever;  // until when the peers may take to read what this rank has sent
+  uint64_t told_of_ = 0;         // how many ops had ended when the peers last got this rank's status
 
   OpTable ops_;
   Peers peers_;

@@ -209,6 +209,7 @@ class ShmTransport final : public Transport {
 
   void recall_loans() override {
     if (!file_) return;
+    if (!borrowers_.empty()) Heap::get().pin_size();
     file_->notice().recalled = true;
     // Pairs with the fence in ShmLink::intact: whoever sees a later write to a lent array also sees the recall.
     std::atomic_thread_fence(std::memory_order_release);

@@ -306,7 +306,7 @@ NB_MODULE(native, module) {
       .def("post_note", post_note)
       .def("expel", expel)
       .def("awaited", [](GroupHandle& self) { return self.group->awaited(); })
-      .def("close", [](GroupHandle& self, Seconds patience) { self.group->close(patience); })
+      .def("close", [](GroupHandle& self, Seconds timeout, Seconds linger) { self.group->close(timeout, linger); })
       .def("flag_faults_at",
            [](GroupHandle& self, uintptr_t at) { self.group->flag_faults_at(reinterpret_cast<int*>(at)); })
       .def("working", [](GroupHandle& self) { return self.group->working(); })

@@ -20,7 +20,7 @@ class Switchboard {
     for (const std::shared_ptr<Channel>& channel : group->channels()) {
       if (!channel) continue;
       channels_.emplace(channel->id, channel);
-      by_key_[channel->key] = channel;
+      by_key_[channel->peer_key] = channel;
       if (listener_ && channel->tls()) listener_->offer_tls(channel->tls());
       next_beat_ = std::min(next_beat_, now() + channel->heartbeat());
     }
