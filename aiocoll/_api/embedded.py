@@ -17,7 +17,7 @@ from .._net.reach import find_reach
 from .._rendezvous.foreign_store import ForeignStore, Noticeboard
 from .._rendezvous.launchers import JobAddress
 from .._runtime import entering
-from .._runtime.local_group import CLOSE_PATIENCE, LocalGroup
+from .._runtime.local_group import CLOSE_TIMEOUT, LocalGroup
 from .._runtime.new_groups import assemble
 from .._runtime.options import read_options
 from .._runtime.runtime import Runtime
@@ -49,7 +49,7 @@ class EmbeddedGroup(HandleCalls):
         self._local.faults.abort(reason)
 
     def close(self) -> None:
-        self._runtime.close_blocking(self._local, CLOSE_PATIENCE)
+        self._runtime.close_blocking(self._local, CLOSE_TIMEOUT)
 
 
 def enter(

@@ -23,7 +23,7 @@ from .._model.spec import Spec
 from .._runtime import new_groups
 from .._runtime.changes import Changes
 from .._runtime.companions import Companion
-from .._runtime.local_group import CLOSE_PATIENCE, LocalGroup
+from .._runtime.local_group import CLOSE_TIMEOUT, LocalGroup
 from .._runtime.options import read_quorum
 from .._runtime.runtime import Runtime
 from .._store.store import Store
@@ -247,7 +247,7 @@ class Group(AwaitableCalls):
         """
         return self._core.counters()
 
-    async def close(self, *, timeout: Duration = CLOSE_PATIENCE) -> None:
+    async def close(self, *, timeout: Duration = CLOSE_TIMEOUT) -> None:
         """Leave the group, and close every group made from it, by `recover` and `admit` too.
 
         It waits up to `timeout` for this rank's calls to end, and for the peers to hear its goodbye. It does not raise

@@ -4,7 +4,7 @@ import atexit
 import contextlib
 from collections.abc import Callable
 
-PATIENCE = 2.0  # with a thread of ours that has been told to end
+JOIN_TIMEOUT = 2.0  # for a thread of ours that has been told to end
 
 _callbacks: dict[Callable[[], object], None] = {}
 _last: list[Callable[[], object]] = []

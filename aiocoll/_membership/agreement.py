@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from .._engine import Presence
 from .events import Action, Answer, Send
 from .followers import Followers
-from .messages import CastVotes, Decision, Standing
+from .messages import CastVotes, Decision, FollowerState
 from .quorum import Quorum
 from .verdicts import Verdicts
 
@@ -83,7 +83,7 @@ class Voter:
         return self._open[number - self.decided - 1]
 
 
-class Teller:
+class VoteCoordinator:
     """The leader's part. No rank that waits is ever more than one agreement behind another."""
 
     def __init__(self, verdicts: Verdicts, followers: Followers, quorum: Quorum, act: Callable[[Action], None]) -> None:
@@ -92,11 +92,11 @@ class Teller:
         self._wanted = 0  # the latest agreement that any rank has called
         self._asked = CastVotes(0, False)
 
-    def on_standing(self, rank: int, standing: Standing) -> None:
-        self._wanted = max(self._wanted, standing.called)
-        if standing.decided > self._last.number:
-            self._announce(Decision(standing.decided, standing.answer))
-        elif _awaits(standing, self._last.number):
+    def on_follower_state(self, rank: int, state: FollowerState) -> None:
+        self._wanted = max(self._wanted, state.called)
+        if state.decided > self._last.number:
+            self._announce(Decision(state.decided, state.answer))
+        elif _awaits(state, self._last.number):
             self._act(Send([rank], self._last))
 
     def lead(self) -> None:
@@ -115,7 +115,7 @@ class Teller:
     def _decide_for(self, number: int) -> None:
         """Every living rank has cast a yes."""
         verdicts, followers = self._verdicts, self._followers
-        if followers.standings[verdicts.rank].commit_quorum is not None:
+        if followers.states[verdicts.rank].commit_quorum is not None:
             parted = {rank for rank, loss in verdicts.gone.items() if loss.presence not in _CERTAIN}
             if not followers.all("parted", lambda _, s: parted.issubset(s.gone)):
                 return
@@ -135,12 +135,12 @@ class Teller:
         self._act(Send(self._waiting_for(decision.number), decision))
 
     def _waiting_for(self, number: int) -> list[int]:
-        return [rank for rank, standing in self._followers.living().items() if _awaits(standing, number)]
+        return [rank for rank, state in self._followers.living().items() if _awaits(state, number)]
 
 
-def _awaits(standing: Standing, number: int) -> bool:
-    return standing.decided + 1 == number <= standing.called
+def _awaits(state: FollowerState, number: int) -> bool:
+    return state.decided + 1 == number <= state.called
 
 
-def _abstains(standing: Standing) -> bool:
-    return standing.retired and standing.called == standing.decided
+def _abstains(state: FollowerState) -> bool:
+    return state.retired and state.called == state.decided

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 from msgspec import Struct
 
 from .._engine import Contact, Presence
-from .messages import Draft, Message, Refusal, Shortfall
+from .messages import Message, ProposedView, Refusal, Shortfall
 
 
 class Loss(NamedTuple):
@@ -54,7 +54,7 @@ class Voted(Struct):
     """A call of `agree`. They are numbered from 1."""
 
     ok: bool
-    quorum: int | None = None  # as in a Wish, if it is a commit
+    quorum: int | None = None  # as in a RecoverRequest, if it is a commit
 
 
 class Tallied(Struct):
@@ -78,18 +78,18 @@ class Admitting(Struct):
 
 
 class Recovering(Struct):
-    """The fields are those of a Wish."""
+    """The fields are those of a RecoverRequest."""
 
     min_size: int = 1
     invite: bool = True
     quorum: int = 0
 
 
-class Impatient(Struct):
+class RollCall(Struct):
     """A call may soon time out, and will then need to know who is late."""
 
 
-class Overdue(Struct):
+class RecoverTimedOut(Struct):
     """A call of `recover` has timed out."""
 
     newcomers: int = 0  # that wait in the join queue
@@ -102,13 +102,13 @@ class Tick(Struct):
     pass
 
 
-class Drafted(Struct):
+class ViewBuilt(Struct):
     attempt: int
-    draft: Draft | None  # None if there are too few newcomers
+    view: ProposedView | None  # None if there are too few newcomers
 
 
 class Formed(Struct):
-    draft_id: str
+    view_id: str
     ok: bool
     reason: str | None = None  # if this rank failed by itself
 
@@ -129,10 +129,10 @@ Event: TypeAlias = (
     | Withdrew
     | Admitting
     | Recovering
-    | Impatient
-    | Overdue
+    | RollCall
+    | RecoverTimedOut
     | Tick
-    | Drafted
+    | ViewBuilt
     | Formed
     | Ruled
 )
@@ -158,8 +158,8 @@ class SetTimer(Struct):
     """Give a `Tick` after one heartbeat."""
 
 
-class Draw(Struct):
-    """Find a store and invite newcomers, then give `Drafted`. It replaces any earlier drawing."""
+class BuildView(Struct):
+    """Find a store and invite newcomers, then give `ViewBuilt`. It replaces any earlier one."""
 
     attempt: int
     absent: list[int]
@@ -181,7 +181,7 @@ class Appeal(Struct):
 class Form(Struct):
     """Open this group beside the present one, then give `Formed`."""
 
-    draft: Draft
+    view: ProposedView
 
 
 class Discard(Struct):
@@ -192,4 +192,6 @@ class Install(Struct):
     """The group of the last `Form` replaces this one."""
 
 
-Action: TypeAlias = Send | Expel | Answer | SetTimer | Draw | Appeal | Form | Discard | Install | Shortfall | Refusal
+Action: TypeAlias = (
+    Send | Expel | Answer | SetTimer | BuildView | Appeal | Form | Discard | Install | Shortfall | Refusal
+)

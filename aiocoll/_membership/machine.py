@@ -3,11 +3,11 @@
 import collections
 
 from . import events, messages
-from .agreement import Teller, Voter
+from .agreement import VoteCoordinator, Voter
 from .electorate import Electorate
 from .events import Action, Event, Send
 from .followers import Followers
-from .messages import Message, Standing, Wish
+from .messages import FollowerState, Message, RecoverRequest
 from .quorum import Quorum
 from .succession import Acceptor, Proposer
 from .verdicts import Verdicts
@@ -27,11 +27,11 @@ class Membership:
         self.voter, self.acceptor = Voter(self._act), Acceptor(self.verdicts, self._act)
         self._followers = Followers(self.verdicts)
         self._quorum = Quorum(self.verdicts, self._followers, has_arbiter, self._act)
-        self._teller = Teller(self.verdicts, self._followers, self._quorum, self._act)
+        self._coordinator = VoteCoordinator(self.verdicts, self._followers, self._quorum, self._act)
         self._proposer = Proposer(self.verdicts, self._followers, self._quorum, self._act)
         self._broken = False
-        self._told = Standing(0)
-        self._roll: dict[int, Standing] | None = None  # once some rank wants to know who is late
+        self._told = FollowerState(0)
+        self._roll: dict[int, FollowerState] | None = None  # once some rank wants to know who is late
 
     def handle(self, event: Event) -> list[Action]:
         verdicts = self.verdicts
@@ -50,17 +50,19 @@ class Membership:
         return actions
 
     def absentees(self, agreement: int | None) -> list[int]:
-        """Who has not called this agreement, or for None `recover`. Known only a round trip after `Impatient`."""
+        """Who has not called this agreement, or for None `recover`. Known only a round trip after `RollCall`."""
 
-        def came(standing: Standing) -> bool:
+        def came(state: FollowerState) -> bool:
             if agreement is None:  # one that is still in an agreement waits for some other rank
-                return standing.wish is not None or (standing.retired and standing.called > standing.decided)
-            return standing.retired or standing.called >= agreement
+                return state.request is not None or (state.retired and state.called > state.decided)
+            return state.retired or state.called >= agreement
 
         # A vote is cast only once all have come, though one may have frozen before it could answer the roll call.
         if (roll := self._roll) is None or (agreement is not None and self.voter.is_cast(agreement)):
             return []
-        return [rank for rank in self.verdicts.living() if rank != self._rank and not came(roll.get(rank, Standing(0)))]
+        return [
+            rank for rank in self.verdicts.living() if rank != self._rank and not came(roll.get(rank, FollowerState(0)))
+        ]
 
     def _take(self, event: Event) -> None:
         match event:
@@ -92,22 +94,22 @@ class Membership:
                 self.acceptor.recover(min_size, invite, quorum)
             case events.Ruled(appeal, granted):
                 self._quorum.on_ruling(appeal, granted)
-            case events.Impatient() if self._roll is None:
+            case events.RollCall() if self._roll is None:
                 self._roll = {}
-            case events.Overdue(newcomers) if self.acceptor.wish:
-                self._go_without_absentees(self.acceptor.wish, newcomers)
-            case events.Drafted(attempt, draft):
-                self._proposer.on_drafted(attempt, draft)
-            case events.Formed(draft_id, ok, reason):
-                self.acceptor.on_formed(draft_id, ok, reason)
+            case events.RecoverTimedOut(newcomers) if self.acceptor.request:
+                self._go_without_absentees(self.acceptor.request, newcomers)
+            case events.ViewBuilt(attempt, view):
+                self._proposer.on_view_built(attempt, view)
+            case events.Formed(view_id, ok, reason):
+                self.acceptor.on_formed(view_id, ok, reason)
 
-    def _go_without_absentees(self, own: Wish, newcomers: int) -> None:
+    def _go_without_absentees(self, own: RecoverRequest, newcomers: int) -> None:
         """Only if the rest can then recover, since leaving a rank out cannot be undone."""
         late, verdicts = self.absentees(None), self.verdicts
-        others = (standing.wish for rank, standing in (self._roll or {}).items() if rank not in verdicts.gone)
-        wishes = [own, *filter(None, others)]
-        enough = verdicts.count - len(late) + newcomers >= max(wish.min_size for wish in wishes)
-        if enough and self._quorum.is_likely({*verdicts.gone, *late}, [wish.quorum for wish in wishes]):
+        others = (state.request for rank, state in (self._roll or {}).items() if rank not in verdicts.gone)
+        requests = [own, *filter(None, others)]
+        enough = verdicts.count - len(late) + newcomers >= max(request.min_size for request in requests)
+        if enough and self._quorum.is_likely({*verdicts.gone, *late}, [request.quorum for request in requests]):
             verdicts.exclude(late)
 
     def _receive(self, peer: int, message: Message) -> None:
@@ -116,8 +118,8 @@ class Membership:
                 self.acceptor.on_decline(number)
             case _ if self.acceptor.replaced:
                 pass
-            case Standing():
-                self._on_standing(peer, message)
+            case FollowerState():
+                self._on_follower_state(peer, message)
             case messages.CastVotes(number, against):
                 self.voter.on_cast_votes(number, against)
             case messages.Decision(number, answer):
@@ -135,51 +137,51 @@ class Membership:
             case messages.Shortfall():
                 self._act(message)
 
-    def _on_standing(self, peer: int, standing: Standing) -> None:
-        if standing.roll_call:
+    def _on_follower_state(self, peer: int, state: FollowerState) -> None:
+        if state.roll_call:
             self._roll = self._roll or {}
-            self._roll[peer] = standing
-        if standing.leader == self._rank:
-            self._followers.standings[peer] = standing
+            self._roll[peer] = state
+        if state.leader == self._rank:
+            self._followers.states[peer] = state
             if self.verdicts.leader == self._rank:
-                self._brief(peer, standing)
+                self._brief(peer, state)
 
-    def _brief(self, peer: int, standing: Standing) -> None:
-        self._teller.on_standing(peer, standing)
-        self._proposer.on_standing(standing)
+    def _brief(self, peer: int, state: FollowerState) -> None:
+        self._coordinator.on_follower_state(peer, state)
+        self._proposer.on_follower_state(state)
 
     def _settle(self) -> None:
         """Keep the leader informed and, as the leader, take every step that is due."""
         while not (self.verdicts.left_out or self.acceptor.replaced):
             if self._own_mail:
                 self._receive(self._rank, self._own_mail.popleft())
-            elif (standing := self._standing()) != self._told:
-                if standing.leader == self._rank != self._told.leader:  # others may have followed it before it knew
+            elif (state := self._own_state()) != self._told:
+                if state.leader == self._rank != self._told.leader:  # others may have followed it before it knew
                     for peer, earlier in self._followers.living().items():
                         self._brief(peer, earlier)
-                self._told = standing
-                self._act(Send(self.verdicts.living() if standing.roll_call else [standing.leader], standing))
+                self._told = state
+                self._act(Send(self.verdicts.living() if state.roll_call else [state.leader], state))
             elif self.verdicts.leader == self._rank:
-                self._teller.lead()
+                self._coordinator.lead()
                 self._proposer.lead(self._broken)
                 if not self._own_mail:
                     return
             else:
                 return
 
-    def _standing(self) -> Standing:
+    def _own_state(self) -> FollowerState:
         voter, acceptor, verdicts = self.voter, self.acceptor, self.verdicts
         if not self._broken:
-            return Standing(0, accepted=acceptor.accepted, failure=acceptor.failure)  # only rank 0 admits
-        needs_quorum = voter.commit_quorum is not None or acceptor.wish is not None
-        return Standing(
+            return FollowerState(0, accepted=acceptor.accepted, failure=acceptor.failure)  # only rank 0 admits
+        needs_quorum = voter.commit_quorum is not None or acceptor.request is not None
+        return FollowerState(
             verdicts.leader,
             voter.called,
             voter.decided,
             voter.answer,
             voter.vote,
-            acceptor.wishes > 0,
-            acceptor.wish if voter.called == voter.decided else None,  # the next group would end them unanswered
+            acceptor.request_count > 0,
+            acceptor.request if voter.called == voter.decided else None,  # the next group would end them unanswered
             acceptor.accepted,
             acceptor.failure,
             self._roll is not None,

@@ -1,4 +1,4 @@
-"""What the ranks' state machines tell each other. Followers send their standing, and the leader sends the rest."""
+"""What the ranks' state machines tell each other. Followers send their state, and the leader sends the rest."""
 
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,7 +9,7 @@ from .electorate import Probation
 Ballot: TypeAlias = tuple[int, int]  # a leader, and the number of its attempt
 
 
-class Draft(NamedTuple):
+class ProposedView(NamedTuple):
     """A group that may replace this one."""
 
     id: str
@@ -17,7 +17,7 @@ class Draft(NamedTuple):
     details: Any  # its newcomers and its store, which only the driver reads
 
 
-class Wish(NamedTuple):
+class RecoverRequest(NamedTuple):
     """A call of `recover`."""
 
     serial: int
@@ -27,7 +27,7 @@ class Wish(NamedTuple):
 
 
 class Failure(NamedTuple):
-    """Why a rank could not form a draft. There is no `reason` if it only could not connect."""
+    """Why a rank could not form a view. There is no `reason` if it only could not connect."""
 
     ballot: Ballot
     rank: int
@@ -41,10 +41,10 @@ class _Message(msgspec.Struct, frozen=True, array_like=True, tag=True):
 class Proposal(_Message, frozen=True):
     ballot: Ballot
     excused: list[int]  # the ranks whose acceptance it does not need
-    draft: Draft
+    view: ProposedView
 
 
-class Standing(_Message, frozen=True):
+class FollowerState(_Message, frozen=True, tag="Follower"):
     """All that a leader must know of a rank. Sending it promises to heed no lower leader again."""
 
     leader: int
@@ -53,12 +53,12 @@ class Standing(_Message, frozen=True):
     answer: bool = False  # to the last one decided
     vote: bool | None = None  # on the next, once it is cast
     retired: bool = False  # it has called `recover`, and so votes no
-    wish: Wish | None = None
+    request: RecoverRequest | None = None
     accepted: Proposal | None = None
     failure: Failure | None = None
     roll_call: bool = False  # it went to every rank, and all are to send theirs so
-    commit_quorum: int | None = None  # if its vote is a yes to a commit: the quorum for that, as in a Wish
-    gone: tuple[int, ...] = ()  # then, or with a wish: the ranks that it has parted with
+    commit_quorum: int | None = None  # if its vote is a yes to a commit: the quorum for that, as in a RecoverRequest
+    gone: tuple[int, ...] = ()  # then, or with a request: the ranks that it has parted with
     witnessed: tuple[int, ...] = ()  # and those of them that it has itself seen end
     probation: Probation = Probation.RUNNING
 
@@ -80,7 +80,7 @@ class Abandon(_Message, frozen=True):
 
 
 class Commit(_Message, frozen=True):
-    draft_id: str
+    view_id: str
 
 
 class Shortfall(_Message, frozen=True):
@@ -92,7 +92,7 @@ class Shortfall(_Message, frozen=True):
 
 
 class Refusal(_Message, frozen=True):
-    """Ends a wish: for want of a quorum if there are `lost` ranks, and else because every attempt failed."""
+    """Ends a request: for want of a quorum if there are `lost` ranks, and else because every attempt failed."""
 
     serial: int
     lost: list[int]
@@ -112,5 +112,5 @@ class Decline(_Message, frozen=True):
 
 
 Message: TypeAlias = (
-    Standing | CastVotes | Decision | Proposal | Abandon | Commit | Shortfall | Refusal | Admit | Decline
+    FollowerState | CastVotes | Decision | Proposal | Abandon | Commit | Shortfall | Refusal | Admit | Decline
 )

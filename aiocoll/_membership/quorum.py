@@ -29,7 +29,7 @@ class Quorum:
         if share is Share.MAJORITY or (all(lowered) and verdicts.electorate.reaches(max(lowered), gone)):
             return True
         missing = gone - ended
-        if not self._followers.all("caught up", lambda _, standing: missing.issubset(standing.gone)):
+        if not self._followers.all("caught up", lambda _, state: missing.issubset(state.gone)):
             return None  # one of them may be a witness
         if not self._has_arbiter or not verdicts.electorate.without(gone):
             return False

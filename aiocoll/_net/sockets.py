@@ -103,13 +103,13 @@ def pauses() -> Iterator[float]:
         pause = min(pause * 1.3, 0.5)
 
 
-async def knock(address: tuple[str, int] | str, patience: float) -> bool:
+async def knock(address: tuple[str, int] | str, timeout: float) -> bool:
     """False if the network did not let it through. Raises `ConnectionRefusedError` if nothing listens there.
 
     The kernel answers, however busy the process is.
     """
     try:
-        async with asyncio.timeout(patience):
+        async with asyncio.timeout(timeout):
             (await connect(address)).close()
     except ConnectionRefusedError:
         raise

@@ -22,9 +22,9 @@ from ..errors import StoreError
 from .launchers import JobAddress
 from .peer import Peer
 
-ANSWER_PATIENCE = 2.0  # for the store or a newcomer to answer, where the job can go on without
+ANSWER_TIMEOUT = 2.0  # for the store or a newcomer to answer, where the job can go on without
 PROBE_TIMEOUT = 3.0  # for whatever holds the port to prove itself a store, or to let go
-_EVIDENCE_PATIENCE, _APPEAL_EVERY = 1.0, 0.05  # for launchers to report that ranks have ended
+_EVIDENCE_TIMEOUT, _APPEAL_EVERY = 1.0, 0.05  # for launchers to report that ranks have ended
 _DEPARTURES_KEPT = 32  # from earlier groups, for a store that was away
 
 _open_seats: set[str] = set()
@@ -109,7 +109,7 @@ class JobStore(Lease):
     async def confirm(self) -> None:
         """Returns once the store has taken this process's standing. Raises `OSError` if it does not."""
         with contextlib.suppress(StoreError):
-            if await self.client.ask(["renew"], b"", ANSWER_PATIENCE) and not self.is_superseded:
+            if await self.client.ask(["renew"], b"", ANSWER_TIMEOUT) and not self.is_superseded:
                 return
         raise ConnectionError("the store is gone, or has given the job up")
 
@@ -117,7 +117,7 @@ class JobStore(Lease):
         """Why this process is still waiting to enter. None if the store does not say."""
         with contextlib.suppress(StoreError, OSError):
             answer: Obstacle | None = typed(
-                await self.client.ask(["obstacle", give_up], b"", ANSWER_PATIENCE), Obstacle | None
+                await self.client.ask(["obstacle", give_up], b"", ANSWER_TIMEOUT), Obstacle | None
             )
             return answer
         return None
@@ -132,7 +132,7 @@ class JobStore(Lease):
                 while ruling is None:
                     with contextlib.suppress(StoreError):
                         ruling = await self.client.ask(["appeal"], body, None)
-                        limit.reschedule(min(limit.when() or 0, loop.time() + _EVIDENCE_PATIENCE))
+                        limit.reschedule(min(limit.when() or 0, loop.time() + _EVIDENCE_TIMEOUT))
                     if ruling is None:
                         await asyncio.sleep(_APPEAL_EVERY)
         if ruling and isinstance(self.standing, Seat) and self.seat.epoch == appeal.epoch:

@@ -7,7 +7,7 @@ from .._base import log
 from .._base.values import printable
 from .._net.addresses import is_loopback, show
 from ..errors import StoreError
-from .job_store import ANSWER_PATIENCE, JobStore
+from .job_store import ANSWER_TIMEOUT, JobStore
 from .peer import Peer, read_peers
 
 RETRY_AFTER = 10.0  # so that whatever does not answer cannot slow every admit()
@@ -26,7 +26,7 @@ class JoinQueue:
         job_store.keep_address()
         if is_worth_asking:
             with contextlib.suppress(StoreError, TimeoutError):
-                async with asyncio.timeout(ANSWER_PATIENCE):
+                async with asyncio.timeout(ANSWER_TIMEOUT):
                     peers = read_peers(await job_store.client.queue())
                 self._has_warned = False
                 # A newcomer on the store's machine does not know by which address the others reach that.

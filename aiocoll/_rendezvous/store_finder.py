@@ -13,7 +13,7 @@ from .._store.protocol import Host
 from .._store.server import Server
 from ..errors import AuthError, InitTimeoutError, StoreError
 from .foreign_store import Noticeboard, Posting, choose_address
-from .job_store import ANSWER_PATIENCE, PROBE_TIMEOUT, JobStore, open_connection
+from .job_store import ANSWER_TIMEOUT, PROBE_TIMEOUT, JobStore, open_connection
 from .launchers import JobAddress
 
 
@@ -56,7 +56,7 @@ class StoreFinder:
                 [0],
             )
         with contextlib.suppress(StoreError, TimeoutError):
-            async with asyncio.timeout(ANSWER_PATIENCE):
+            async with asyncio.timeout(ANSWER_TIMEOUT):
                 if job.rank == 0 or not await job.noticeboard.read():
                     missing = await job.noticeboard.missing(job.size)
         if missing:

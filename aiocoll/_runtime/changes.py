@@ -16,7 +16,7 @@ from .._membership.messages import Refusal, Shortfall
 from .._rendezvous.meeting import report_intervals
 from ..errors import AbortedError, Error, GroupError, InitTimeoutError, OpTimeoutError, PeerLostError
 from .driver import Vote
-from .joining import forming_patience
+from .joining import forming_timeout
 from .local_group import LocalGroup
 from .runtime import SUPERSEDED, Runtime
 from .successor import SuccessorBuilder
@@ -124,7 +124,9 @@ class Changes:
         self._driver.feed_and_notify(events.Recovering(min_size, invite, quorum))
 
         def over() -> object:
-            return group.lineage.latest is not group or (self._refusal and not acceptor.wish) or job_store.is_superseded
+            return (
+                group.lineage.latest is not group or (self._refusal and not acceptor.request) or job_store.is_superseded
+            )
 
         reporter = group.control.spawn(self._report())
         try:
@@ -147,11 +149,11 @@ class Changes:
     async def _last_attempt(self, over: Callable[[], object]) -> None:
         """Without the ranks that have not come, if enough have."""
         newcomers = await self._builder.newcomers() if self._machine.absentees(None) else []
-        self._driver.feed_and_notify(events.Overdue(len(newcomers)))
+        self._driver.feed_and_notify(events.RecoverTimedOut(len(newcomers)))
         earlier = self._shortfall
         if not self._machine.absentees(None):
             await self._within(
-                forming_patience(self._runtime), lambda: over() or (self._shortfall and self._shortfall is not earlier)
+                forming_timeout(self._runtime), lambda: over() or (self._shortfall and self._shortfall is not earlier)
             )
 
     def _refused(self, refusal: Refusal) -> GroupError:
@@ -176,7 +178,7 @@ class Changes:
         group = self._group
         for interval in report_intervals():
             await asyncio.sleep(max(0.0, interval - _ROLL_CALL_TIME))
-            self._driver.feed_and_notify(events.Impatient())
+            self._driver.feed_and_notify(events.RollCall())
             await asyncio.sleep(_ROLL_CALL_TIME)
             log.warning("rank %d waits to recover group %r. %s", group.rank, group.view.name, self._obstacle())
 
@@ -192,11 +194,11 @@ class Changes:
 
     async def _wait(self, condition: Callable[[], object], timeout: float) -> bool:
         """As `_within`. Only a wait that may time out makes every rank tell every other whether it has come."""
-        patience = min(_ROLL_CALL_SHARE * timeout, _LATEST_ROLL_CALL)
-        if await self._within(patience, condition):
+        until_roll_call = min(_ROLL_CALL_SHARE * timeout, _LATEST_ROLL_CALL)
+        if await self._within(until_roll_call, condition):
             return True
-        self._driver.feed_and_notify(events.Impatient())
-        return await self._within(max(timeout - patience, _ROLL_CALL_TIME), condition)
+        self._driver.feed_and_notify(events.RollCall())
+        return await self._within(max(timeout - until_roll_call, _ROLL_CALL_TIME), condition)
 
     async def _within(self, timeout: float, condition: Callable[[], object]) -> bool:
         """Whether the condition came to hold in time. Raises if this rank is left out."""

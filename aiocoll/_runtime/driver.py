@@ -122,7 +122,7 @@ class Driver:
         """Before the engine's call starts. None once this rank has called `recover`, and so votes no."""
         self._core.working()  # refuses a forked child, whose copy of the lock may be held for ever
         with self._lock:
-            if self.machine.acceptor.wishes:
+            if self.machine.acceptor.request_count:
                 return None
             number = self.machine.voter.called + 1
             vote = self._votes[number] = Vote(number, ok)

@@ -53,12 +53,14 @@ async def request(
 class Endpoint:
     """Control channels are kept until the group that they are for claims them."""
 
-    def __init__(self, credentials: Credentials, engine: _engine.Engine, shared_memory: bool, patience: float) -> None:
+    def __init__(
+        self, credentials: Credentials, engine: _engine.Engine, shared_memory: bool, claim_timeout: float
+    ) -> None:
         self._engine = engine
         self._handlers: dict[str, Handler] = {}
         self._name = ""
         self.bind_host: str | None = None
-        self._credentials, self._shared_memory, self._patience = credentials, shared_memory, patience
+        self._credentials, self._shared_memory, self._claim_timeout = credentials, shared_memory, claim_timeout
         self._acceptors: list[Acceptor] = []
         self._channels: dict[str, dict[int, asyncio.Future[tuple[socket.socket, bytes]]]] = {}
         self._expiries: dict[str, asyncio.TimerHandle] = {}
@@ -193,7 +195,7 @@ class Endpoint:
             return False
         sock.send(KEPT, socket.MSG_NOSIGNAL)
         if group not in self._channels:
-            self._check_later(group, loop.time() + self._patience)
+            self._check_later(group, loop.time() + self._claim_timeout)
         self._channels.setdefault(group, {})[peer] = arrival
         arrival.set_result((sock, key))
         return True

@@ -18,7 +18,7 @@ from .._net.addresses import show
 from .._net.messages import recv_message, send_message
 from .._net.reach import ADVICE
 from .._net.sockets import is_shortage, knock, ready
-from .._rendezvous.job_store import ANSWER_PATIENCE, JobStore
+from .._rendezvous.job_store import ANSWER_TIMEOUT, JobStore
 from .._rendezvous.peer import Peer, check_encryption, read_peers
 from .._store.standings import Charter
 from ..errors import AuthError, StoreError
@@ -30,7 +30,7 @@ from .runtime import Runtime
 _KEPT = "kept"
 
 
-def forming_patience(runtime: Runtime) -> float:
+def forming_timeout(runtime: Runtime) -> float:
     """Nobody yet watches a newcomer's heartbeat, so forming a group with one needs a bound of its own."""
     return min(runtime.options.timeout, max(runtime.options.peer_timeout, 5.0))
 
@@ -70,7 +70,7 @@ class Invitations(contextlib.ExitStack):
     async def _invite(self, peer: Peer, hosts: dict[str, int]) -> None:
         address, problem = (peer.address, peer.port), None
         try:
-            async with asyncio.timeout(ANSWER_PATIENCE):
+            async with asyncio.timeout(ANSWER_TIMEOUT):
                 sock = self.enter_context(await request(address, self._runtime.credentials, "invite"))
                 await send_message(sock, hosts)
                 name, unreachable = await recv_message(sock, 256, _Reply)
@@ -91,7 +91,7 @@ async def _first_unreachable(hosts: dict[str, int]) -> str | None:
 
     async def unreachable(host: str, port: int) -> str | None:
         with contextlib.suppress(ConnectionRefusedError):  # which forming shows at once
-            if not await knock((host, port), ANSWER_PATIENCE / 2):
+            if not await knock((host, port), ANSWER_TIMEOUT / 2):
                 return show(host, port)
         return None
 
@@ -139,7 +139,7 @@ class Newcomer:
                 calls.get_nowait()[1].set()
 
     async def _on_call(self, sock: socket.socket) -> None:
-        async with asyncio.timeout(ANSWER_PATIENCE):
+        async with asyncio.timeout(ANSWER_TIMEOUT):
             hosts = await recv_message(sock, MAX_MESSAGE, dict[str, int])
         if unreachable := await _first_unreachable(hosts):
             log.warning(
@@ -153,7 +153,7 @@ class Newcomer:
 
     async def _answer(self, job_store: JobStore, own: Peer, sock: socket.socket) -> None:
         await send_message(sock, _Reply(own.local_name))
-        async with asyncio.timeout(finite(3 * forming_patience(self._runtime))):
+        async with asyncio.timeout(finite(3 * forming_timeout(self._runtime))):
             view, rank, members, charter = await recv_message(sock, MAX_MESSAGE, Invitation)
             check_encryption(view.peers[:members], view.peers[rank])
             # Should the members all die now, the store must know that the job lives on here.
@@ -172,7 +172,7 @@ async def _take_part(runtime: Runtime, view: View, rank: int, members: int, call
 
     hang_up = asyncio.create_task(ready(caller, write=False))
     try:
-        group = await form(runtime, view, rank, forming_patience(runtime), watch)
+        group = await form(runtime, view, rank, forming_timeout(runtime), watch)
     finally:
         hang_up.cancel()
         await asyncio.wait([hang_up])

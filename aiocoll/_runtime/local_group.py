@@ -21,7 +21,7 @@ from .driver import Driver
 from .lineage import Lineage
 
 WORLD = "world"  # names the first group and its successors
-CLOSE_PATIENCE = 10.0
+CLOSE_TIMEOUT = 10.0
 
 
 class View(NamedTuple):
@@ -171,7 +171,7 @@ class LocalGroup:
         self.lineage.add_successor(successor.lineage)
         if self.closing:  # the user closed this one meanwhile, and with it all that are made from it
             successor.begin_close(0)
-        self.begin_close(CLOSE_PATIENCE)
+        self.begin_close(CLOSE_TIMEOUT)
 
     def note_leaving(self) -> None:
         self.leaving = True

@@ -31,7 +31,7 @@ from .._rendezvous.peer import Peer
 from . import status
 from .connector import Connector
 from .endpoint import Endpoint
-from .local_group import CLOSE_PATIENCE, Greeting, LocalGroup, View
+from .local_group import CLOSE_TIMEOUT, Greeting, LocalGroup, View
 from .options import Options
 from .tracing import trace_directory, write_trace
 
@@ -192,18 +192,18 @@ class Runtime:
             await asyncio.wait(self._cleanups)
         await self._end_if_unused()
 
-    async def close_from_outside(self, group: LocalGroup | None, patience: float) -> None:
+    async def close_from_outside(self, group: LocalGroup | None, timeout: float) -> None:
         """From any loop: close a group and its family, or for None everything. Cancelling ends only the wait."""
         with contextlib.suppress(LoopStoppedError):
-            await asyncio.wait([asyncio.wrap_future(self.thread.submit(self._close(group, patience)))])
+            await asyncio.wait([asyncio.wrap_future(self.thread.submit(self._close(group, timeout)))])
         if self._ending:
             await self.thread.aclose()
 
-    def close_blocking(self, group: LocalGroup | None, patience: float) -> None:
+    def close_blocking(self, group: LocalGroup | None, timeout: float) -> None:
         """The same, from a thread that has no loop."""
         # It may be closed already, or the parent's of this forked process. Its end cancels the closing.
         with contextlib.suppress(LoopStoppedError, concurrent.futures.CancelledError):
-            self.thread.submit(self._close(group, patience)).result()
+            self.thread.submit(self._close(group, timeout)).result()
         if self._ending:
             self.thread.join()
 
@@ -216,7 +216,7 @@ class Runtime:
         """From a finalizer, in any thread. Returns whether there was anything to close."""
         if group.closing or os.getpid() != self._pid or self._ending:
             return False
-        group.begin_close(CLOSE_PATIENCE)
+        group.begin_close(CLOSE_TIMEOUT)
         return True
 
 
@@ -252,12 +252,12 @@ def _close_at_exit() -> None:
     """Say goodbye, and stop the engine before the arrays are freed."""
     runtimes = _own_runtimes()
     for runtime in runtimes:
-        runtime.begin_close(linger=CLOSE_PATIENCE)
+        runtime.begin_close(linger=CLOSE_TIMEOUT)
     for runtime in runtimes:
         # The peers get longer than a stuck backend does. Ctrl-C ends this wait, but the engine must still stop.
         with contextlib.suppress(LoopStoppedError, concurrent.futures.CancelledError, TimeoutError, KeyboardInterrupt):
-            runtime.thread.submit(_until_closed(list(runtime.groups.copy()))).result(CLOSE_PATIENCE)
-        runtime.thread.join(at_exit.PATIENCE)
+            runtime.thread.submit(_until_closed(list(runtime.groups.copy()))).result(CLOSE_TIMEOUT)
+        runtime.thread.join(at_exit.JOIN_TIMEOUT)
         for group in runtime.groups.copy():  # those that did not close in time
             write_trace(group, runtime._traces)
         runtime._engine.stop()

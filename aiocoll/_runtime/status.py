@@ -20,7 +20,7 @@ from ..errors import AuthError, StoreError
 from .endpoint import MAX_MESSAGE, request
 from .local_group import LocalGroup
 
-_PATIENCE = 30.0  # with an inquirer that stops half way
+_INQUIRY_TIMEOUT = 30.0  # for an inquirer that stops half way
 _AT_ONCE = 256  # connections, well within the usual limit on descriptors
 
 
@@ -46,7 +46,7 @@ class _Answer(NamedTuple):
 
 async def answer(groups: Collection[LocalGroup], sock: socket.socket) -> None:
     """Describe this rank in each of its groups, and its peers too in the groups that the inquirer lists."""
-    async with asyncio.timeout(_PATIENCE):
+    async with asyncio.timeout(_INQUIRY_TIMEOUT):
         surveyed = await recv_message(sock, MAX_MESSAGE, set[str])
         await send_message(
             sock, [_describe(each, each.view.id in surveyed) for each in groups if not each.control.closed]

@@ -10,7 +10,7 @@ from .._base import log
 from .._diagnostics.diagnosis import raised
 from .._membership import events
 from .._membership.events import Action
-from .._membership.messages import Draft
+from .._membership.messages import ProposedView
 from .._net.messages import typed
 from .._rendezvous.peer import Peer
 from .._store.standings import Appeal, Departure
@@ -32,16 +32,16 @@ class SuccessorBuilder:
 
     def __init__(self, runtime: Runtime, group: LocalGroup) -> None:
         self._runtime, self._group, self._driver = runtime, group, group.membership
-        self._drawing: asyncio.Task[None] | None = None
+        self._building: asyncio.Task[None] | None = None
         self._forming: asyncio.Task[None] | None = None
         self._formed: tuple[LocalGroup, int] | None = None  # with how many of its ranks are not newcomers
 
     def perform(self, action: Action) -> None:
         match action:
-            case events.Draw():
-                if self._drawing:
-                    self._drawing.cancel()
-                self._drawing = self._group.control.spawn(self._draw(action))
+            case events.BuildView():
+                if self._building:
+                    self._building.cancel()
+                self._building = self._group.control.spawn(self._build_view(action))
             case events.Appeal():
                 self._group.control.spawn(self._appeal(action))
             case events.Form(draft):
@@ -62,8 +62,8 @@ class SuccessorBuilder:
         side = [view.peers[rank].local_name for rank in appeal.side]
         missing = {view.peers[rank].local_name: view.peers[rank].tag for rank in appeal.missing}
         self._runtime.job_store.keep_address()
-        patience = joining.forming_patience(self._runtime)
-        granted = await self._runtime.job_store.appeal(Appeal(view.epoch, side, missing, appeal.is_tie), patience)
+        timeout = joining.forming_timeout(self._runtime)
+        granted = await self._runtime.job_store.appeal(Appeal(view.epoch, side, missing, appeal.is_tie), timeout)
         self._driver.feed_and_notify(events.Ruled(appeal.number, granted))
 
     def _members(self, absent: list[int]) -> list[int]:
@@ -76,47 +76,47 @@ class SuccessorBuilder:
             peers = [peer.replace(on_probation=False) if peer.on_probation else peer for peer in peers]
         return View(view_id, old.name, [*peers, *newcomers], old.next_id + len(newcomers), old.epoch + 1)
 
-    async def _draw(self, draw: events.Draw) -> None:
+    async def _build_view(self, build: events.BuildView) -> None:
         try:
-            if await self._offer_if_enough(draw):
+            if await self._offer_if_enough(build):
                 return
         except Exception as error:  # the others wait for this rank, and the next attempt may succeed
             if self._group.control.closed:
                 return
             log.warning("rank %d could not draw up the next group: %r", self._group.rank, error)
-        await asyncio.sleep(_QUEUE_CHECK * draw.recovering)
-        self._driver.feed_and_notify(events.Drafted(draw.attempt, None))
+        await asyncio.sleep(_QUEUE_CHECK * build.recovering)
+        self._driver.feed_and_notify(events.ViewBuilt(build.attempt, None))
 
-    async def _offer_if_enough(self, draw: events.Draw) -> bool:
-        runtime, group, members = self._runtime, self._group, self._members(draw.absent)
-        waiting = await self.newcomers() if draw.invite else []
+    async def _offer_if_enough(self, build: events.BuildView) -> bool:
+        runtime, group, members = self._runtime, self._group, self._members(build.absent)
+        waiting = await self.newcomers() if build.invite else []
         with joining.Invitations(runtime) as invitations:
-            invited = waiting if len(members) + len(waiting) >= draw.min_size else []
+            invited = waiting if len(members) + len(waiting) >= build.min_size else []
             peers = [group.view.peers[rank] for rank in members]
             newcomers = await invitations.invite(invited, peers, group.view.next_id)
-            if len(members) + len(newcomers) >= draw.min_size:
-                details = _Details(newcomers, draw.ends_probation)
-                draft = Draft(secrets.token_hex(16), draw.absent, msgspec.to_builtins(details))
+            if len(members) + len(newcomers) >= build.min_size:
+                details = _Details(newcomers, build.ends_probation)
+                draft = ProposedView(secrets.token_hex(16), build.absent, msgspec.to_builtins(details))
                 await invitations.send(self._view(draft.id, members, details))
-                await self._offer(draw, draft, newcomers)
+                await self._offer(build, draft, newcomers)
                 return True
         return False
 
-    async def _offer(self, draw: events.Draw, draft: Draft, newcomers: list[Peer]) -> None:
+    async def _offer(self, build: events.BuildView, draft: ProposedView, newcomers: list[Peer]) -> None:
         """Returns once the draft is given up."""
         machine = self._driver.machine
-        self._driver.feed_and_notify(events.Drafted(draw.attempt, draft))
-        await self._group.control.until(lambda: machine.acceptor.draft_id != draft.id)
-        if len(machine.verdicts.gone) == len(draw.absent):  # no member is to blame, so two newcomers may be
+        self._driver.feed_and_notify(events.ViewBuilt(build.attempt, draft))
+        await self._group.control.until(lambda: machine.acceptor.view_id != draft.id)
+        if len(machine.verdicts.gone) == len(build.absent):  # no member is to blame, so two newcomers may be
             for peer in newcomers[1:]:
                 self._runtime.join_queue.postpone(peer.local_name, f"no group formed with the newcomer at {peer.where}")
 
-    async def _form(self, draft: Draft) -> None:
+    async def _form(self, draft: ProposedView) -> None:
         runtime, group, members = self._runtime, self._group, self._members(draft.absent)
         try:
             view = self._view(draft.id, members, typed(draft.details, _Details))
-            patience = joining.forming_patience(runtime)
-            new = await form(runtime, view, members.index(group.rank), patience, parent=group, ranks=members)
+            timeout = joining.forming_timeout(runtime)
+            new = await form(runtime, view, members.index(group.rank), timeout, parent=group, ranks=members)
         except Exception as error:
             log.warning("rank %d could not form the next group: %s", group.rank, error)
             reason = raised(error) if is_own_failure(error) else None
@@ -132,7 +132,7 @@ class SuccessorBuilder:
 
     def _install(self, new: LocalGroup, members: int) -> None:
         group, control = self._group, self._group.control
-        self._formed = self._drawing = self._forming = None
+        self._formed = self._building = self._forming = None
         if group.is_world:
             kept, peers = {peer.local_name for peer in new.view.peers}, enumerate(group.view.peers)
             lost = [(rank, peer) for rank, peer in peers if peer.local_name not in kept]

@@ -62,7 +62,7 @@ class Watcher:
             self._busy.set()
         at_exit.withdraw(self.close)
         self._events.interrupt()
-        deadline = time.monotonic() + at_exit.PATIENCE
+        deadline = time.monotonic() + at_exit.JOIN_TIMEOUT
         for thread in threads:
             thread.join(deadline - time.monotonic())
         while self._watched:

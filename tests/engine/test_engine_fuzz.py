@@ -28,7 +28,7 @@ SPECS = [
 ]
 GROUP = 7
 FRAMES = [
-    *("heartbeat", "wake", "status", "probe", "greeting", "formed", "link", "file", "link down", "query", "answer"),
+    *("heartbeat", "wake", "status", "stalled", "greeting", "formed", "link", "file", "link down", "query", "answer"),
     *("fault", "report", "goodbye", "hang up", "note", "confirm", "sent", "received", "none"),
 ]
 NUMBERS = [0, 0, 1, 1, 2, 3, 100, 100, 101, 2**16, 2**20 + 1, 2**31, 2**32 - 1]
@@ -56,7 +56,7 @@ def control_frame(rng):
     bodies = {
         "heartbeat": call[:8],
         "status": status,
-        "probe": call,
+        "stalled": call,
         "link": bytes([rng.randrange(3), rng.choice([0, 0, 1, 255])]),
         "file": bytes([rng.randrange(3), 0]),
         "link down": call[:4],

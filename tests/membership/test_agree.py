@@ -41,9 +41,9 @@ async def test_survivors_agree_whenever_a_rank_dies_in_the_vote(notes):
 
 async def test_a_timeout_blames_no_rank_that_froze_after_it_had_voted(port):
     source = """
-        from aiocoll._membership.agreement import Teller
+        from aiocoll._membership.agreement import VoteCoordinator
         from processes import freeze
-        Teller._announce = lambda *_: freeze()
+        VoteCoordinator._announce = lambda *_: freeze()
 
         async def main():
             group = await aiocoll.init()

@@ -12,9 +12,9 @@ from membership.simulator.world import FAULTS, World, explore
 
 from aiocoll._engine import Presence
 from aiocoll._membership import events
-from aiocoll._membership.agreement import Teller, Voter
+from aiocoll._membership.agreement import VoteCoordinator, Voter
 from aiocoll._membership.machine import Membership
-from aiocoll._membership.messages import Commit, Draft, Proposal, Standing
+from aiocoll._membership.messages import Commit, FollowerState, Proposal, ProposedView
 from aiocoll._membership.quorum import Quorum
 from aiocoll._membership.succession import Acceptor, Proposer
 from aiocoll._membership.verdicts import Verdicts
@@ -61,7 +61,7 @@ def test_a_deaf_rank_costs_no_newcomer_its_place():
 
 
 def test_a_rank_that_is_late_for_the_next_group_does_not_expel_itself_from_the_last():
-    machine, draft = Membership(1, 3, 6), Draft("next", [], None)
+    machine, draft = Membership(1, 3, 6), ProposedView("next", [], None)
     for event in events.Received(0, Proposal((0, 1), [], draft)), events.Formed("next", True):
         machine.handle(event)
     assert events.Install() in machine.handle(events.Received(0, Commit("next")))
@@ -75,7 +75,7 @@ def test_a_leader_commits_only_once_its_quorum_has_parted_with_the_same_ranks():
         leader.handle(event)
     leader.verdicts.expel({2: loss})
     for gone in (), (2,):
-        actions = leader.handle(events.Received(1, Standing(0, called=1, vote=True, commit_quorum=0, gone=gone)))
+        actions = leader.handle(events.Received(1, FollowerState(0, called=1, vote=True, commit_quorum=0, gone=gone)))
         assert (events.Answer(1, True) in actions) == bool(gone)
 
 
@@ -126,18 +126,18 @@ BUGS = {
         "cast=False",
         "two answers|a wrong answer|lacks a vote",
     ),
-    "a no is final before all have it": (Teller.lead, "not s.vote)", "True)", "two answers"),
+    "a no is final before all have it": (VoteCoordinator.lead, "not s.vote)", "True)", "two answers"),
     "a commit needs no tally": (Voter.on_cast_votes, "and not lacks_tally", "", "lacks a vote|commit is lost"),
-    "a commit needs no quorum": (Teller._decide_for, "if not holds", "if False", "lacks a quorum"),
+    "a commit needs no quorum": (VoteCoordinator._decide_for, "if not holds", "if False", "lacks a quorum"),
     "a new leader ignores earlier answers": (
-        Teller.on_standing,
-        "standing.decided > self._last.number",
+        VoteCoordinator.on_follower_state,
+        "state.decided > self._last.number",
         "False",
         "no pro",
     ),
 }
 ENTERING_BUGS = {
-    "min_size lowers the quorum": (Proposer._recover, "[wish.quorum for", "[wish.min_size for", "two groups"),
+    "min_size lowers the quorum": (Proposer._recover, "[request.quorum for", "[request.min_size for", "two groups"),
     "a new store waits for nobody": (Registry.__init__, "return_time * restarted", "0", "two jobs"),
     "a lost connection is a death": (Registry.disconnect, "self.now + self.return_time", "self.now", "two jobs"),
     "racing processes each found a job": (

@@ -6,7 +6,7 @@ constexpr Seconds kFlushRetry = 5e-3;
 // A process that is being killed may listen for a moment after its connections have ended.
 constexpr Seconds kFirstRedialPause = 100e-6;
 // The kernel backs off when it tries a lost packet again, so a fresh attempt finds a mended network sooner.
-constexpr Seconds kLeastConnectPatience = 0.25, kAnswerPatience = 10;
+constexpr Seconds kLeastConnectTimeout = 0.25, kAnswerTimeout = 10;
 constexpr size_t kMostReads = 64;  // at a time, so that one peer cannot keep the thread
 constexpr uint32_t kDialEvents = EPOLLIN | EPOLLOUT | EPOLLET;
 
@@ -32,7 +32,7 @@ void Channel::post(uint64_t group, Frame kind, std::string_view body, bool now, 
   std::lock_guard lock(mutex_);
   if (contact_ == Contact::kDead) return;
   // A frame that only waits to be flushed does not make the peer one that is not reading.
-  if ((kind <= Frame::kProbe && stuck_) || (kind == Frame::kStatus && saves_room())) return;
+  if ((kind <= Frame::kStalled && stuck_) || (kind == Frame::kStatus && saves_room())) return;
   stream_.post(group, kind, body, std::move(file));
   if (now) flush();
 }
@@ -93,7 +93,7 @@ Channel::News Channel::beat(Seconds late) {
   if (contact_ < Contact::kSilent) heard_ = std::max(heard_, std::min(now(), heard_ + late));
   if (now() - heard_ <= kQuietShare * timeout_) {
     if (contact_ == Contact::kQuiet) set_contact(Contact::kHeard, news);
-    if (const Dial* last = redialling(); last && next_redial_ == kNever && now() - last->started > kAnswerPatience) {
+    if (const Dial* last = redialling(); last && next_redial_ == kNever && now() - last->started > kAnswerTimeout) {
       drop_redial();
     }
     return news;
@@ -199,9 +199,9 @@ void Channel::retry_links(Seconds late, News& news) {
     if (dial.is_redial()) continue;
     dial.wanted = std::min(time, dial.wanted + late);
     barred_ |= time - dial.wanted > timeout_;
-    const Seconds least = dial.connected() ? kAnswerPatience : kLeastConnectPatience;
-    const Seconds patience = std::clamp((dial.started - dial.wanted) / 2, least, kAnswerPatience);
-    if (!dial.socket.cannot_send() && time - dial.started <= patience) continue;
+    const Seconds least = dial.connected() ? kAnswerTimeout : kLeastConnectTimeout;
+    const Seconds timeout = std::clamp((dial.started - dial.wanted) / 2, least, kAnswerTimeout);
+    if (!dial.socket.cannot_send() && time - dial.started <= timeout) continue;
     poller_->unwatch(dial.socket);
     dial.started = time;
     try {
@@ -216,8 +216,8 @@ void Channel::redial(Seconds time) {
   if (time >= next_redial_) {
     redial_pause_ = std::min(heartbeat_, std::max(kFirstRedialPause, 2 * redial_pause_));
     const Dial* last = redialling();
-    const Seconds patience = last && last->connected() ? kAnswerPatience : std::max(kLeastConnectPatience, heartbeat_);
-    if (!last || time - last->started > patience) start_redial();
+    const Seconds timeout = last && last->connected() ? kAnswerTimeout : std::max(kLeastConnectTimeout, heartbeat_);
+    if (!last || time - last->started > timeout) start_redial();
     next_redial_ = time + redial_pause_;
   }
   poller_->remind(next_redial_);

@@ -30,8 +30,8 @@ class Listener {
   Listener(std::shared_ptr<Poller> poller, Socket socket, char pythons_byte, size_t room)
       : poller_(std::move(poller)), pythons_byte_(pythons_byte), room_(room), socket_(std::move(socket)) {
     // The kernel keeps a connection that has sent nothing, so that few ever wait here.
-    const int patience = kPatience;
-    setsockopt(socket_.fd(), IPPROTO_TCP, TCP_DEFER_ACCEPT, &patience, sizeof patience);
+    const int timeout = kOpeningTimeout;
+    setsockopt(socket_.fd(), IPPROTO_TCP, TCP_DEFER_ACCEPT, &timeout, sizeof timeout);
     poller_->watch(socket_, kKey, EPOLLIN | EPOLLET);
   }
   ~Listener() { close(); }
@@ -72,14 +72,14 @@ class Listener {
     std::lock_guard lock(mutex_);
     News news;
     if (!socket_.open()) return news;
-    const Seconds patience = crowded() ? kCrowdedPatience : kPatience;
-    callers_.remove_if([&](Caller& caller) { return serve(caller, patience, news); });
+    const Seconds timeout = crowded() ? kCrowdedTimeout : kOpeningTimeout;
+    callers_.remove_if([&](Caller& caller) { return serve(caller, timeout, news); });
     for (const Seconds end = now() + kLongestTurn; now() < end && !crowded() && waiting();) {
       Caller caller{socket_.accept(), now()};
       if (!caller.socket.open()) break;
-      if (!serve(caller, kPatience, news)) poller_->watch(callers_.emplace_back(std::move(caller)).socket, kKey);
+      if (!serve(caller, kOpeningTimeout, news)) poller_->watch(callers_.emplace_back(std::move(caller)).socket, kKey);
     }
-    if (!callers_.empty()) poller_->remind(callers_.front().since + kPatience);
+    if (!callers_.empty()) poller_->remind(callers_.front().since + kOpeningTimeout);
     if (waiting()) {
       const int error = socket_.error();
       if (error == EMFILE || error == ENFILE || error == ENOMEM || error == ENOBUFS) news.shortage = error;
@@ -93,7 +93,7 @@ class Listener {
  private:
   // Each channel has TLS or not. Nobody can open a plain connection for one that has, since its key is then secret.
   static constexpr char kTlsHandshake = 22;
-  static constexpr Seconds kPatience = 30, kCrowdedPatience = 1, kRetry = 10e-3;
+  static constexpr Seconds kOpeningTimeout = 30, kCrowdedTimeout = 1, kRetry = 10e-3;
   static constexpr Seconds kLongestTurn = 2e-3;  // since each key exchange can take as long
 
   bool crowded() {
@@ -108,7 +108,7 @@ class Listener {
   }
 
   // Says whether it is done with the caller.
-  bool serve(Caller& caller, Seconds patience, News& news) {
+  bool serve(Caller& caller, Seconds timeout, News& news) {
     Socket& socket = caller.socket;
     const bool begun = caller.received || socket.tls();
     const std::optional<char> first = begun ? std::nullopt : socket.peek();
@@ -126,7 +126,7 @@ class Listener {
       return true;
     }
     if (begun || first) caller.received += socket.receive(opening.subspan(caller.received));
-    if (caller.received < opening.size() && !socket.ended() && now() < caller.since + patience) return false;
+    if (caller.received < opening.size() && !socket.ended() && now() < caller.since + timeout) return false;
     socket = poller_->unwatch(socket);
     if (caller.received == opening.size()) news.opened.push_back(std::move(caller));
     return true;

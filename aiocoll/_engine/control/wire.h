@@ -18,7 +18,7 @@ enum class Frame : uint8_t {
   kHeartbeat,  // the channel's own; all the others are a group's
   kWake,
   kStatus,
-  kProbe,
+  kStalled,  // names the collective in which the sender waits, so that a mismatch shows
   kGreeting,
   kFormed,
   kLink,      // asks for a connection; within this process, it brings one

@@ -294,7 +294,7 @@ void Group::on_frame(int from, Message& message) {
       // Ranks that only send wait for nothing, and would otherwise not find a mismatch until a later call.
       return faults_.guarded([&] { scheduler_.check_against_own({status.last.seq, status.last.signature}); });
     }
-    case Frame::kProbe:
+    case Frame::kStalled:
       return faults_.guarded([&, call = decode<CallId>(body)] { scheduler_.compare(from, call); });
     case Frame::kGreeting:
       if (!formation_.greeted(from)) detector_.on_greeting(from);

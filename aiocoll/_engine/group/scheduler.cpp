@@ -7,13 +7,13 @@ namespace aiocoll {
 // Handing a call to the engine's thread and hearing back costs two wake-ups, which only a larger one repays.
 constexpr size_t kAttemptBytes = 4 << 20;
 constexpr Seconds kAttemptTime = 1e-3;
-constexpr Seconds kFirstProbe = 5e-3, kSlowestProbe = 1;
+constexpr Seconds kFirstStallCheck = 5e-3, kLongestStallCheck = 1;
 constexpr size_t kMostWaitsTold = 16;
 
 Scheduler::Scheduler(OpTable& ops, Peers& peers, std::vector<Transports>& transports, Seconds latency)
     : ops_(ops),
       peers_(peers),
-      usual_wait_(std::min(4 * latency, kSlowestProbe)),
+      usual_wait_(std::min(4 * latency, kLongestStallCheck)),
       collective_links_(kCollectives, peers.size, transports, traffic_, peers.signals(kCollectives)),
       mail_links_(kMail, peers.size, transports, traffic_, peers.signals(kMail)),
       runner_(collective_links_),
@@ -34,14 +34,14 @@ void Scheduler::attempt(uint64_t id, Seconds spin) {
   if (!op || (op->seq && op != next_collective()) || std::max(op->in.size(), op->out.size()) > kAttemptBytes) return;
   const bool collective = op->seq;
   // Behind kernels that have yet to run there is no hurry.
-  const Seconds started = op->started, patience = (collective ? ready_ : mail_is_slow_) ? 0 : spin;
+  const Seconds started = op->started, longest_spin = (collective ? ready_ : mail_is_slow_) ? 0 : spin;
   (collective ? collective_links_ : mail_links_).set_asleep(false);
   for (Seconds moved_at = started;;) {
     const bool moved = collective ? advance_collectives() : mailbox_.advance();
     if (!ops_.live(id) || op->ready) return;
     const Seconds time = now();
     if (moved) moved_at = time;
-    if (time - started > kAttemptTime || (!moved && time - moved_at >= patience)) {
+    if (time - started > kAttemptTime || (!moved && time - moved_at >= longest_spin)) {
       mail_is_slow_ |= !collective && !moved;
       return;
     }
@@ -123,24 +123,24 @@ void Scheduler::check_against_own(CallId call) const {
   if (own && own->label->signature != call.signature) throw Mismatch{call.seq};
 }
 
-void Scheduler::Stall::note(bool busy, bool moved, Seconds patience) {
+void Scheduler::Stall::note(bool busy, bool moved, Seconds grace) {
   if (moved || !busy) {
     *this = {};
   } else if (since == kNever) {
     since = now();
-    next = since + patience;
+    next = since + grace;
   }
 }
 
 bool Scheduler::Stall::due(Seconds time) {
   if (time < next) return false;
-  next = time + std::min(time - since, kSlowestProbe);
+  next = time + std::min(time - since, kLongestStallCheck);
   return true;
 }
 
 void Scheduler::note_stalls(bool collectives_moved, bool mail_moved) {
-  collective_stall_.note(runner_.running(), collectives_moved, kFirstProbe + usual_wait_);
-  mail_stall_.note(mailbox_.busy(), mail_moved, kFirstProbe);
+  collective_stall_.note(runner_.running(), collectives_moved, kFirstStallCheck + usual_wait_);
+  mail_stall_.note(mailbox_.busy(), mail_moved, kFirstStallCheck);
 }
 
 Seconds Scheduler::next_stall_check() {
@@ -166,7 +166,7 @@ void Scheduler::check_stalls(Seconds time, Seconds peer_timeout, const StallJudg
   };
   if (runner_.running() && collective_stall_.due(time)) {
     const CallId call{next_collective()->seq, next_collective()->label->signature};
-    check(collective_stall_, collective_links_, runner_.waits(), Frame::kProbe, encode(call));
+    check(collective_stall_, collective_links_, runner_.waits(), Frame::kStalled, encode(call));
   }
   if (mailbox_.busy() && mail_stall_.due(time)) check(mail_stall_, mail_links_, mailbox_.waits(), Frame::kWake, {});
 }

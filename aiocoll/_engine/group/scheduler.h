@@ -59,7 +59,7 @@ class Scheduler {
   // Slows the checks on work that has stopped moving.
   struct Stall {
     Seconds since = kNever, next = kNever;
-    void note(bool busy, bool moved, Seconds patience);
+    void note(bool busy, bool moved, Seconds grace);
     bool due(Seconds time);
   };
   Op* next_collective() const;

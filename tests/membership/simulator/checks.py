@@ -77,7 +77,7 @@ class Checks:
             against = [rank for rank in against if not _seen_to_end(seat.view, rank)]
             require(not against, "a wrong answer:", seat, "got yes to agreement", number, "without ranks", against)
         else:
-            retired = any(each.machine.acceptor.wishes for each in seat.view.seats.values())
+            retired = any(each.machine.acceptor.request_count for each in seat.view.seats.values())
             require(retired or not all(votes.values()), "a wrong answer:", seat, "got no to agreement", number)
         answers[seat.rank] = answer
 

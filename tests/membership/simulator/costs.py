@@ -8,7 +8,7 @@ import msgspec
 from aiocoll._engine import Presence
 from aiocoll._membership import events
 from aiocoll._membership.machine import Membership
-from aiocoll._membership.messages import Commit, Draft
+from aiocoll._membership.messages import Commit, ProposedView
 from aiocoll._plans import tuning
 from aiocoll._plans.algorithms.hosts import hosts_of
 
@@ -52,10 +52,10 @@ def by_messages(size, start, dead=()):
                         commit = events.Received(rank, action.message)
                     else:
                         due[rounds + 1] += [(peer, events.Received(rank, action.message)) for peer in action.ranks]
-                elif isinstance(action, events.Draw):
-                    batch.append((rank, events.Drafted(action.attempt, Draft("0" * 32, action.absent, None))))
+                elif isinstance(action, events.BuildView):
+                    batch.append((rank, events.ViewBuilt(action.attempt, ProposedView("0" * 32, action.absent, None))))
                 elif isinstance(action, events.Form):
-                    due[rounds + FORMING_ROUNDS].append((rank, events.Formed(action.draft.id, True)))
+                    due[rounds + FORMING_ROUNDS].append((rank, events.Formed(action.view.id, True)))
                 elif isinstance(action, events.Answer | events.Install):
                     waiting.discard(rank)
         if commit:

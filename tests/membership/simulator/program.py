@@ -1,13 +1,13 @@
 """A process that steps, agrees, admits and recovers as the tutorial does, and the work that a draft takes."""
 
 from aiocoll._membership import events
-from aiocoll._membership.messages import Draft, Refusal
+from aiocoll._membership.messages import ProposedView, Refusal
 
 from .checks import require
 from .engine import Seat, View
 from .network import TIMEOUT
 
-FORMING_PATIENCE, OP_TIMEOUT, RECOVER_TIMEOUT = TIMEOUT, 60, 200
+FORMING_TIMEOUT, OP_TIMEOUT, RECOVER_TIMEOUT = TIMEOUT, 60, 200
 
 
 class Process:
@@ -120,7 +120,7 @@ class Process:
             self.net.after(delay, self, seat.python, lambda: self._wait is wait and callback())
 
         def overdue():
-            seat.feed(events.Overdue())
+            seat.feed(events.RecoverTimedOut())
             late, living = seat.machine.absentees(None), seat.machine.verdicts.living()
             if is_short := len(living) - len(late) < max(seat.view.processes[rank].min_size for rank in living):
                 self.world.checks.blamed.update(seat.view.processes)
@@ -128,7 +128,7 @@ class Process:
                 self.leave("too few came in time")
             later(RECOVER_TIMEOUT, overdue)
 
-        later(5, lambda: seat.feed(events.Impatient()))
+        later(5, lambda: seat.feed(events.RollCall()))
         later(RECOVER_TIMEOUT, overdue)
         if greedy:  # it asks for a newcomer, and then does without
             later(8, lambda: self._recover(greedy=False))
@@ -185,10 +185,10 @@ class Process:
         if isinstance(action, events.Answer):
             self.world.checks.on_answer(seat, action.number, action.answer)
             self._on_answer(seat, action.number, action.answer)
-        elif isinstance(action, events.Draw):
-            self.net.after(self.net.delay(), self, seat.python, self._draw, seat, action)
+        elif isinstance(action, events.BuildView):
+            self.net.after(self.net.delay(), self, seat.python, self._build_view, seat, action)
         elif isinstance(action, events.Form):
-            seat.python(self._open, self.world.views[action.draft.id])
+            seat.python(self._open, self.world.views[action.view.id])
         elif isinstance(action, events.Discard):
             seat.python(self._discard)
         elif isinstance(action, events.Install):
@@ -196,29 +196,29 @@ class Process:
         elif isinstance(action, Refusal):
             seat.python(self.leave, "too few were left") if action.lost else self._next(self._recover)
 
-    def _draw(self, seat, draw):
-        members = [process for rank, process in enumerate(seat.view.processes) if rank not in draw.absent]
-        newcomers = self.world.waiting(members) if draw.invite else []
-        if len(members) + len(newcomers) < draw.min_size:
-            return self.net.after(draw.recovering, self, seat.queue, events.Drafted(draw.attempt, None))
+    def _build_view(self, seat, build):
+        members = [process for rank, process in enumerate(seat.view.processes) if rank not in build.absent]
+        newcomers = self.world.waiting(members) if build.invite else []
+        if len(members) + len(newcomers) < build.min_size:
+            return self.net.after(build.recovering, self, seat.queue, events.ViewBuilt(build.attempt, None))
         old, name = seat.view, f"group {len(self.world.views)}"
-        on_probation = [each for each in members if each in old.on_probation and not draw.ends_probation]
+        on_probation = [each for each in members if each in old.on_probation and not build.ends_probation]
         on_probation += newcomers * self.world.commits
         view = View(name, members + newcomers, len(members), on_probation, old.epoch + 1, old.charter)
         self.world.views[view.name] = view
         for newcomer in newcomers:
             self.net.send(self, newcomer, newcomer.python, lambda newcomer=newcomer: newcomer._on_invitation(view))
-        seat.feed(events.Drafted(draw.attempt, Draft(view.name, draw.absent, None)))
+        seat.feed(events.ViewBuilt(build.attempt, ProposedView(view.name, build.absent, None)))
 
     def _open(self, view):
         require(view.processes.index(self) not in view.seats, self, "forms", view.name, "twice")
         self.forming, self._formed = Seat(self, view), False
-        self.net.after(FORMING_PATIENCE, self, self.forming.python, self._on_formed, self.forming, False)
+        self.net.after(FORMING_TIMEOUT, self, self.forming.python, self._on_formed, self.forming, False)
 
     def _on_invitation(self, view):
         if self.group is None and self.forming is None:
             self._open(view)
-            self.net.after(3 * FORMING_PATIENCE, self, self.forming.python, lambda: self.group or self._discard())
+            self.net.after(3 * FORMING_TIMEOUT, self, self.forming.python, lambda: self.group or self._discard())
 
     def on_forming(self, seat):
         if seat is self.forming:
