@@ -1,4 +1,4 @@
-"""Move a group's arrays over a transport of your own. docs/backends.md has a worked example.
+"""Move a group's arrays over a transport of your own.
 
 aiocoll still checks the arguments, numbers the calls, compares them across ranks, and keeps the deadlines. A backend's
 methods are therefore plain blocking code: each runs on a thread of the group's, only once every rank has made the same

@@ -1,4 +1,4 @@
-"""A backend in twenty lines: all_reduce through the store. Slow, but complete. docs/backends.md walks through it.
+"""A backend in twenty lines: all_reduce through the store. Slow, but complete. See docs/guides/backends.md.
 
 aiocoll run -n 3 examples/store_backend.py
 """

@@ -11,10 +11,9 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 BLOCKS = {
-    f"{page.name}-{number}": block
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    f"{page.relative_to(ROOT)}-{number}": block
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
     for number, block in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE), 1)
-    if not re.search("accelerate|lightning", block)  # torch_integration/ runs those, beside Gloo
 }
 
 
@@ -49,7 +48,8 @@ def test_diloco_tunes_a_tiny_model(tmp_path):
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "tiny")
     transformers.ByT5Tokenizer().save_pretrained(tmp_path / "tiny")
     options = "--model", tmp_path / "tiny", "--rate", 3e-3, "--batch", 4, "--save", tmp_path / "tuned"
-    output = run("aiocoll", "run", "-n", 2, "examples/diloco.py", "docs/guarantees.md", *options)
+    (text := tmp_path / "text.txt").write_text(" ".join(f"{number} squared is {number**2}." for number in range(800)))
+    output = run("aiocoll", "run", "-n", 2, "examples/diloco.py", text, *options)
     first, last = map(float, re.findall(r"held-out loss.*: (\S+)", output))
     assert last < 0.7 * first and transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
 

@@ -1,4 +1,4 @@
-"""A plan can narrow what it sends, as docs/architecture.md says, with no change to the engine."""
+"""A plan can narrow what it sends, as docs/internals/contributing.md says, with no change to the engine."""
 
 import ml_dtypes
 import numpy as np

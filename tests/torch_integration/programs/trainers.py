@@ -1,8 +1,7 @@
-"""The manual's recipes for training frameworks, each beside Gloo, on two ranks of `aiocoll run`."""
+"""The examples for training frameworks, each beside Gloo, on two ranks of `aiocoll run`."""
 
 import gc
 import os
-import re
 import runpy
 import sys
 from pathlib import Path
@@ -20,8 +19,7 @@ os.chdir(sys.argv[1])
 
 
 def compare_recipe_with_gloo(package):
-    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/pytorch.md").read_text(), re.DOTALL | re.MULTILINE)
-    (recipe,) = (block for block in blocks if re.search(rf"^(import|from) {package}", block, re.MULTILINE))
+    recipe = (ROOT / f"examples/train_{package}.py").read_text()
     weights = []
     for backend in "aiocoll", "gloo":
         torch.manual_seed(0)
@@ -46,7 +44,8 @@ def check_a_compiled_trainer():
     transformers.GPT2LMHeadModel(config).save_pretrained(tiny := f"tiny{os.environ['RANK']}")
     transformers.ByT5Tokenizer().save_pretrained(tiny)
     example = runpy.run_path(ROOT / "examples/finetune.py")
-    options = [str(ROOT / "docs/guarantees.md"), "--model", tiny, "--rate", "0.01", "--compiler", "aot_eager"]
+    Path(text := f"{tiny}.txt").write_text(" ".join(f"{number} squared is {number**2}." for number in range(800)))
+    options = [text, "--model", tiny, "--rate", "0.01", "--compiler", "aot_eager"]
     ours, theirs = (
         example["finetune"](example["parser"].parse_args([*options, "--backend", name])) for name in ("aiocoll", "gloo")
     )

@@ -1,0 +1,45 @@
+"""Sphinx's settings. The source is the whole repository, so that each link means the same as on a forge."""
+
+project = "aiocoll"
+root_doc = "README"
+include_patterns = ["README.md", "CHANGELOG.md", "docs/**"]
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinxcontrib.programoutput"]
+myst_heading_anchors = 3
+smartquotes_action = "D"  # dashes only, since docstrings quote Python's strings
+
+default_role = "py:obj"  # a name in backquotes links to its entry, if it has one
+autodoc_member_order = "bysource"
+autodoc_typehints = "none"  # they name private types, and the calls' true ones are in a stub
+napoleon_use_ivar = True
+toc_object_entries_show_parents = "hide"
+
+html_theme = "furo"
+html_title = project
+html_static_path = ["static"]
+html_css_files = ["wide.css"]
+html_show_copyright = False
+html_copy_source = False
+highlight_language = "text"
+
+CONTENTS = {
+    "Start": ["tutorial"],
+    "How-to guides": [
+        f"guides/{page}"
+        for page in ("calls", "elastic", "machines", "launching", "pytorch", "gpu", "debugging", "backends")
+    ],
+    "What to expect": ["guarantees", "performance"],
+    "Reference": ["reference/api", "reference/values", "reference/commands", "reference/formats", "../CHANGELOG"],
+    "Internals": [f"internals/{page}" for page in ("architecture", "algorithms", "membership", "contributing")],
+}
+
+
+def add_contents(app, page, source):
+    """Give the README the site's navigation, which a forge would show as raw text."""
+    if page == root_doc:
+        for caption, pages in CONTENTS.items():
+            entries = "".join(f"docs/{each}\n" for each in pages)
+            source[0] += f"\n```{{toctree}}\n:hidden:\n:caption: {caption}\n{entries}```\n"
+
+
+def setup(app):
+    app.connect("source-read", add_contents)
