@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from aiocoll._engine import native
+from aiocoll._membership.machine import Membership
 
 PACKAGE = Path(__file__).parents[1] / "aiocoll"
 ENGINE = PACKAGE / "_engine"
@@ -69,6 +70,16 @@ def test_no_module_writes_anothers_attributes_or_reads_its_private_ones():
 def test_that_check_can_fail(line):
     owner = "class A:\n    def __init__(self):\n        self.size = self._hidden = 0"
     assert list(trespasses({"a": owner, "b": line})) and not list(trespasses({"a": owner, "b": "print(a.size)"}))
+
+
+def test_nothing_outside_the_membership_machine_can_reach_its_parts():
+    """It holds them privately, which the test above guards, and hands none of them out."""
+    machine = Membership(0, 3, 6)
+    public = [getattr(machine, name) for name in dir(machine) if not name.startswith("_")]
+    assert len(public) > 5 and not [each for each in public if type(each).__module__.startswith("aiocoll")]
+    outside = (path for path in PACKAGE.rglob("*.py") if path.parent.name != "_membership")
+    imported = {name for path in outside for name in re.findall(r"_membership\.(\w+) import", path.read_text())}
+    assert imported == {"electorate", "events", "machine", "messages"}
 
 
 def includes():

@@ -146,29 +146,29 @@ class Group(AwaitableCalls):
 
     async def _agree(self, ok: object, commit_quorum: int | None, timeout: Timeout) -> bool:
         limit = self._limit(timeout)
-        ok, membership, started = bool(ok), self._local.membership, time.monotonic()
+        ok, driver, started = bool(ok), self._local.driver, time.monotonic()
         if self._local.successor:  # perhaps unknown to a caller who gave up waiting for it, and must now recover()
             return False
         if self._local.closing:
             raise RuntimeError("the group is closed")
         for companion in () if ok else self._companions:
             companion.before_no()
-        if (vote := membership.vote(ok, commit_quorum)) is None:
+        if (vote := driver.vote(ok, commit_quorum)) is None:
             return False
         meeting = self._meet(_AGREE if commit_quorum is None else _COMMIT, vote.tally, 0, timeout)
         vote.withdraw_if(lambda: is_cancelling(meeting))
         try:
             try:
                 await meeting
-                return membership.finish(vote)
+                return driver.finish(vote)
             except GroupError as error:
-                if isinstance(error, OpTimeoutError) and membership.withdraw(vote):
+                if isinstance(error, OpTimeoutError) and driver.withdraw(vote):
                     raise
             return await self._on_control_loop(self._changes.answer(vote, started, limit))
         except asyncio.CancelledError:
             if vote.answer is None:
                 self.abort("agree() was cancelled")
-                membership.withdraw(vote)
+                driver.withdraw(vote)
             raise
 
     async def recover(
@@ -199,8 +199,7 @@ class Group(AwaitableCalls):
             companion.faults.abort("it called recover()")
         local = self._local.successor or await self._on_control_loop(self._changes.recover(least, votes, limit, invite))
         group = await _open_successor(self._runtime, local)
-        # It had to be kept, in case a leader that is now gone had committed it. Every survivor knows that.
-        if self._local.membership.machine.acceptor.successor_is_stale and local.lineage.follows(self._local.lineage):
+        if self._changes.has_dead_ranks(local):  # the inherited view includes dead ranks, so recover again
             return await group._recover(min_size, quorum, timeout, invite)
         return group
 

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from socket import socket
 from typing import Any, final
 
+from .events import GroupEvent
+
 CallKind = enum.IntEnum("CallKind", "COLLECTIVE SEND RECEIVE PROBE")
 Cargo = enum.IntEnum("Cargo", "ARRAYS OBJECT STATE")
 TaskKind = enum.IntEnum("TaskKind", "SEND RECEIVE REDUCE COPY")
 Buffer = enum.IntEnum("Buffer", "IN OUT SCRATCH WINDOW BLOB LAUNCH_TIME")
-EventKind = enum.IntEnum(
-    "EventKind", "DONE FAILED WITHDRAWN EXPIRED CLOSED READY BROKEN NOTE GONE CONTACT REPORT GREETED FORMED"
-)
+EventKind = enum.IntEnum("EventKind", "DONE FAILED WITHDRAWN EXPIRED READY")
 Contact = enum.IntEnum("Contact", "HEARD QUIET SILENT REFUSED DEAD")
 Presence = enum.IntEnum("Presence", "PRESENT UNANSWERED LEFT DEAD SILENT REFUSED UNLINKED EXCLUDED")
 Cause = enum.IntEnum("Cause", "TIMEOUT CANCEL MISMATCH LOST LINK ABORT")
@@ -124,12 +124,10 @@ class Blob:
 
 @final
 class Event:
-    entry: Any  # what `open_group` was given; on a backend's queue, a weak reference to the job
+    entry: Any  # on a backend's queue, a weak reference to the job
     id: int
     kind: EventKind
-    peer: int
-    # Blobs by number. For FAILED, whether this call broke the group, or an exception. For GONE, a Presence, and for
-    # CONTACT a Contact. A NOTE and a REPORT have one blob, and GREETED has each rank's. A state's is a Blob.
+    # Blobs by number, of which a state's is a Blob. For FAILED, whether this call broke the group, or an exception.
     detail: Any
 
 @final
@@ -178,6 +176,12 @@ class Listener:
 
 @final
 class Engine:
+    def fileno(self) -> int:
+        """A descriptor that is readable while `take_events` has something. `stop` closes it."""
+
+    def take_events(self) -> list[tuple[int, GroupEvent]]:
+        """The events of all its groups, each with its group's `id`."""
+
     def listen(self, sock: socket, first_byte: int, room: int, /) -> Listener:
         """Takes over the socket, on which the peers' engines then open links and mend channels.
 
@@ -186,8 +190,6 @@ class Engine:
 
     def open_group(
         self,
-        queue: EventQueue,
-        entry: Any,
         key: int,
         rank: int,
         parent: Group | None,
@@ -211,6 +213,8 @@ class Engine:
 
 @final
 class Group:
+    id: int
+
     def start(self, call: Call, source: Any, target: Any, flags: int, timeout: float, to: EventQueue, /) -> int:
         """The op's id if events follow, or else a `Started`. Until the last is taken, `to` keeps the arrays alive.
 

@@ -1,50 +1,20 @@
 """What goes into the state machine, and what comes out."""
 
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from msgspec import Struct
 
-from .._engine import Contact, Presence
-from .messages import Message, ProposedView, Refusal, Shortfall
+from .._engine.events import Broke, ContactChanged, Departed, Loss, Reported
+from .messages import Failure, Message, ProposedView, Shortfall
 
-
-class Loss(NamedTuple):
-    """Why a rank is gone."""
-
-    presence: Presence
-    other_end: int = -1  # of the link that failed
-
-
-# From the network.
+# From the network. The engine's own events come too, and every `Tallied` that it had reached must precede its `Broke`.
 
 
 class Received(Struct):
+    """A peer's machine has sent a message."""
+
     peer: int
     message: Message
-
-
-class ContactChanged(Struct):
-    peer: int
-    contact: Contact
-
-
-class Reported(Struct):
-    """What a peer's engine now says of the others. It replaces what that peer said before."""
-
-    peer: int
-    unheard: set[int]
-    gone: dict[int, Loss]
-
-
-class Departed(Struct):
-    """It has said goodbye, or is certainly dead. For a rank that is gone already, it only echoes the verdict."""
-
-    peer: int
-    presence: Presence
-
-
-class Broke(Struct):
-    """The engine runs no more calls. Every `Tallied` that it had reached must come first."""
 
 
 # From the user.
@@ -78,7 +48,7 @@ class Admitting(Struct):
 
 
 class Recovering(Struct):
-    """The fields are those of a RecoverRequest."""
+    """A call of `recover`. The fields are those of a `RecoverRequest`."""
 
     min_size: int = 1
     invite: bool = True
@@ -99,21 +69,27 @@ class RecoverTimedOut(Struct):
 
 
 class Tick(Struct):
-    pass
+    """A heartbeat has passed since `SetTimer`."""
 
 
 class ViewBuilt(Struct):
+    """The outcome of `BuildView`."""
+
     attempt: int
     view: ProposedView | None  # None if there are too few newcomers
 
 
 class Formed(Struct):
+    """The outcome of `Form`."""
+
     view_id: str
     ok: bool
     reason: str | None = None  # if this rank failed by itself
 
 
 class Ruled(Struct):
+    """The outcome of `Appeal`."""
+
     appeal: int
     granted: bool
 
@@ -139,6 +115,8 @@ Event: TypeAlias = (
 
 
 class Send(Struct):
+    """Send a message to these peers' machines."""
+
     ranks: list[int]
     message: Message
 
@@ -150,6 +128,8 @@ class Expel(Struct):
 
 
 class Answer(Struct):
+    """End a call of `agree`."""
+
     number: int
     answer: bool
 
@@ -159,7 +139,7 @@ class SetTimer(Struct):
 
 
 class BuildView(Struct):
-    """Find a store and invite newcomers, then give `ViewBuilt`. It replaces any earlier one."""
+    """Invite newcomers and list the next group's members, then give `ViewBuilt`. It replaces any earlier one."""
 
     attempt: int
     absent: list[int]
@@ -191,7 +171,37 @@ class Discard(Struct):
 class Install(Struct):
     """The group of the last `Form` replaces this one."""
 
+    is_stale: bool = False  # it was inherited from a leader that may have committed it, and lists ranks that are gone
+
+
+class EndAdmission(Struct):
+    """End a call of `admit` at which no newcomer got in."""
+
+    number: int
+
+
+class FailRecovery(Struct):
+    """End a call of `recover`: for want of a quorum if there are `lost` ranks, and else as every attempt failed."""
+
+    lost: list[int]
+    unaccounted: list[int]  # those of them that may be running elsewhere
+    voters: int
+    voters_left: int
+    has_nonvoters: bool
+    failure: Failure | None
+
 
 Action: TypeAlias = (
-    Send | Expel | Answer | SetTimer | BuildView | Appeal | Form | Discard | Install | Shortfall | Refusal
+    Send
+    | Expel
+    | Answer
+    | SetTimer
+    | BuildView
+    | Appeal
+    | Form
+    | Discard
+    | Install
+    | EndAdmission
+    | FailRecovery
+    | Shortfall
 )

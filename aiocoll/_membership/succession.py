@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from .electorate import Probation
-from .events import Action, BuildView, Discard, Form, Install, Send
+from .events import Action, BuildView, Discard, FailRecovery, Form, Install, Send
 from .followers import Followers
 from .messages import (
     Abandon,
@@ -32,9 +32,11 @@ ATTEMPTS_WITH_NEWCOMERS = 2  # unless they are needed, since one of them may be 
 
 
 class Acceptor:
+    """Every rank's part: it forms the view that the leader proposes, and installs the one that is committed."""
+
     def __init__(self, verdicts: Verdicts, act: Callable[[Action], None]) -> None:
         self._verdicts, self._act = verdicts, act
-        self.request_count = self.declined = 0
+        self.request_count = 0
         self.request: RecoverRequest | None = None
         self.accepted: Proposal | None = None
         self.failure: Failure | None = None
@@ -43,14 +45,9 @@ class Acceptor:
 
     @property
     def view_id(self) -> str | None:
-        """Of the group that this rank forms or holds."""
+        """The id of the view that this rank forms or has accepted."""
         proposal = self.accepted or self._forming
         return proposal.view.id if proposal else None
-
-    @property
-    def successor_is_stale(self) -> bool:
-        """Whether ranks of the group that has replaced this one were gone before it was committed."""
-        return self.replaced and self.accepted is not None and self.accepted.excused != self.accepted.view.absent
 
     def recover(self, min_size: int, invite: bool, quorum: int) -> None:
         if self.request is None or (self.request.min_size, self.request.quorum) != (min_size, quorum):
@@ -87,15 +84,22 @@ class Acceptor:
             self.replaced = True
             # This rank now leaves, so nobody could ask it later. The leader may have died before it had told all.
             self._act(Send(self._verdicts.living(), commit))
-            self._act(Install())
+            self._act(Install(is_stale=self.accepted.excused != self.accepted.view.absent))
 
     def on_refusal(self, refusal: Refusal) -> None:
         if self.request and self.request.serial == refusal.serial:
             self.request = None
-            self._act(refusal)
-
-    def on_decline(self, number: int) -> None:
-        self.declined = max(self.declined, number)
+            electorate, lost = self._verdicts.electorate, refusal.lost
+            self._act(
+                FailRecovery(
+                    lost=lost,
+                    unaccounted=[rank for rank in lost if rank not in self._verdicts.witnessed],
+                    voters=electorate.size,
+                    voters_left=electorate.without(lost),
+                    has_nonvoters=bool(electorate.nonvoters),
+                    failure=refusal.failure,
+                )
+            )
 
     def discard(self) -> None:
         if self.accepted or self._forming:
@@ -113,7 +117,7 @@ class _Attempt:
 
 
 class Proposer:
-    """The leader's part."""
+    """The leader's part: it proposes a view, and commits or abandons it."""
 
     def __init__(self, verdicts: Verdicts, followers: Followers, quorum: Quorum, act: Callable[[Action], None]) -> None:
         self._verdicts, self._followers, self._quorum, self._act = verdicts, followers, quorum, act

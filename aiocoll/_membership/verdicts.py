@@ -9,8 +9,9 @@ import collections
 from collections.abc import Callable, Iterable
 
 from .._engine import Contact, Presence
+from .._engine.events import Loss
 from .electorate import Electorate
-from .events import Action, Expel, Loss, SetTimer
+from .events import Action, Expel, SetTimer
 
 SETTLING_TICKS = 3  # the two ends of a link notice within a heartbeat of each other, and their reports must travel
 

@@ -26,7 +26,7 @@ from .obstacles import describe
 from .peer import Peer
 from .store_finder import StoreFinder
 
-Listen: TypeAlias = Callable[[str | None], Peer]
+Listen: TypeAlias = Callable[[JobStore, str | None], Peer]
 BeAdmitted: TypeAlias = Callable[[JobStore, Peer], Coroutine[Any, Any, None]]
 
 REPORT_AFTER = 10.0  # seconds until a waiting rank first says so; the interval then doubles, up to two minutes
@@ -43,8 +43,8 @@ async def meet(
 ) -> tuple[JobStore, Founding | None]:
     """Wait until the store has this process found the job, or until `be_admitted` ends, which gives None.
 
-    `listen(bind_host)` opens this rank's listener, on all interfaces for None. Both are called again if the store is
-    lost meanwhile. Cancelling withdraws and leaves nothing open.
+    `listen(job_store, bind_host)` opens this rank's listener, on all interfaces for None. Both are called again if the
+    store is lost meanwhile. Cancelling withdraws and leaves nothing open.
     """
     search = _Search(job, timeout)
     while True:
@@ -142,7 +142,7 @@ async def _apply(
     job, connection = search.job, job_store.client.connection
     try:
         bind_host = _bind_host(job_store, job)
-        own = listen(bind_host).replace(
+        own = listen(job_store, bind_host).replace(
             address=job.reach.advertise or bind_host or "", store_host=connection.remote_host, tag=job.tag
         )
     except Exception as error:

@@ -4,15 +4,15 @@ The membership machine goes on whatever becomes of a caller, so one that gives u
 """
 
 import asyncio
-import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 from .._base import log
 from .._base.values import finite, name_ranks, printable
 from .._membership import events
 from .._membership.events import Action
-from .._membership.messages import Refusal, Shortfall
+from .._membership.messages import Shortfall
 from .._rendezvous.meeting import report_intervals
 from ..errors import AbortedError, Error, GroupError, InitTimeoutError, OpTimeoutError, PeerLostError
 from .driver import Vote
@@ -25,37 +25,56 @@ _COUNTING = 0.5  # past the deadline, once all have voted: only a rank that free
 # A wait asks who has come after this share of its timeout, or after so many seconds, and allows for the answers.
 _ROLL_CALL_SHARE, _LATEST_ROLL_CALL, _ROLL_CALL_TIME = 0.25, 5.0, 0.07
 
+_Futures: TypeAlias = Sequence[asyncio.Future[Any]]
+
 
 class Changes:
-    """Its coroutines run on the control loop."""
+    """Turns the machine's actions into the outcomes of calls. Its coroutines run on the control loop."""
 
     def __init__(self, runtime: Runtime, group: LocalGroup) -> None:
-        self._runtime, self._group, self._driver = runtime, group, group.membership
-        self._machine = group.membership.machine
+        self._runtime, self._group = runtime, group
+        self._membership, self._driver = group.membership, group.driver
         self._builder = SuccessorBuilder(runtime, group)
-        self._refusal: Refusal | None = None
+        self._new_future = runtime.thread.loop.create_future
+        self._installed: asyncio.Future[events.Install] = self._new_future()
+        self._failed: asyncio.Future[events.FailRecovery] = self._new_future()  # a new one follows each failure
+        self._fell_short: asyncio.Future[None] = self._new_future()  # and each shortfall
+        self._admissions: dict[int, asyncio.Future[None]] = {}  # each ends if no newcomer gets in
         self._shortfall: Shortfall | None = None
-        group.membership.build_with(self._on_action)
+        self._driver.send_changes_to(self._on_action)
 
     def _on_action(self, action: Action) -> None:
-        if isinstance(action, Refusal):
-            self._refusal = action
-        self._shortfall = action if isinstance(action, Shortfall) else self._shortfall
-        if isinstance(action, events.Form):
-            self._shortfall = None
-        self._builder.perform(action)
+        match action:
+            case events.Install():
+                self._installed.set_result(action)
+            case events.EndAdmission(number):
+                self._admissions.pop(number).set_result(None)
+            case events.FailRecovery() if not self._membership.recovering:  # or else it has been called again since
+                self._failed.set_result(action)
+                self._failed = self._new_future()
+            case Shortfall():
+                self._shortfall = action
+                self._fell_short.set_result(None)
+                self._fell_short = self._new_future()
+            case events.Form():
+                self._shortfall = None
+        self._builder.perform(action)  # last, so that whoever sees the successor finds `_installed` done
+
+    def has_dead_ranks(self, successor: LocalGroup) -> bool:
+        """Whether this successor is an inherited view that lists dead ranks. Every survivor gets the same answer."""
+        return successor.lineage.follows(self._group.lineage) and self._installed.result().is_stale
 
     async def answer(self, vote: Vote, started: float, timeout: float) -> bool:
-        """Of an agreement that the engine could not finish. A timeout or cancelling makes the vote a no if it can."""
-        group = self._group
+        """Wait for an answer that the engine did not bring. A timeout or cancelling makes the vote a no if it can."""
+        group, outcomes = self._group, (self._driver.answered(vote), self._installed)
 
-        def answered() -> object:
-            return vote.answer is not None or group.successor
+        def answered() -> bool:
+            return vote.answer is not None or self._installed.done()
 
         try:
             with group.waiting_in("agree"):
-                if not await self._wait(answered, started + timeout - time.monotonic()):
-                    await self._within(0 if self._driver.withdraw(vote) else _COUNTING, answered)
+                if not await self._wait_with_roll_call(outcomes, started + timeout - time.monotonic()):
+                    await self._wait(outcomes, 0 if self._driver.withdraw(vote) else _COUNTING)
         except asyncio.CancelledError:
             if not answered():
                 self._give_up(vote, f"was cancelled after {(time.monotonic() - started) * 1e3:.0f} ms (")
@@ -72,14 +91,14 @@ class Changes:
             numel_out=0,
             timeout=timeout,
             elapsed=elapsed,
-            missing=self._machine.absentees(vote.number),
+            missing=self._membership.absentees(vote.number),
         )
 
     def _give_up(self, vote: Vote, what: str) -> str:
         group = self._group
         self._driver.withdraw(vote)
-        late = group.faults.absences(self._machine.absentees(vote.number))
-        if self._machine.voter.is_cast(vote.number):
+        late = group.faults.absences(self._membership.absentees(vote.number))
+        if self._membership.has_cast(vote.number):
             late = "Every rank had voted, so the others may have an answer."
         line = f'rank {group.rank}: agree {what}group "{group.view.name}"). {late}'.rstrip()
         log.error("%s", line)
@@ -89,29 +108,27 @@ class Changes:
         return bool(await self._builder.newcomers())
 
     async def look_for_newcomers(self, nobody_waits: bytearray, then: Callable[[], None]) -> None:
-        """Rank 0 does so for every `admit`, while the engine holds that call in its place."""
+        """Ask the store for newcomers. Rank 0 does so for every `admit`, while the engine holds that call back."""
         try:
             nobody_waits[0] = not await self.newcomers_wait()
         finally:
             then()
 
     async def admission(self, number: int) -> LocalGroup | None:
-        """The larger group, or None if no newcomer got in. After a fault it may still form, and `recover` gives it."""
-        group, control = self._group, self._group.control
-        self._driver.feed_and_notify(events.Admitting(number))
-        acceptor = self._machine.acceptor
-        await control.until(
-            lambda: acceptor.replaced or acceptor.declined >= number or control.broken or 0 in control.gone
-        )
-        if acceptor.replaced:
-            await control.until(lambda: group.lineage.latest is not group)
+        """Wait for the larger group; None if no newcomer got in. After a fault it may still form, for `recover`."""
+        group = self._group
+        declined = self._admissions[number] = self._new_future()
+        self._driver.feed(events.Admitting(number))
+        await group.control.until(lambda: declined.done() or self._installed.done())
+        if self._installed.done():
             return group.lineage.latest
-        if control.broken:
+        if self._membership.broken:
             raise group.faults.error()
         return None
 
     async def recover(self, min_size: int, quorum: int, timeout: float, invite: bool) -> LocalGroup:
-        group, acceptor, job_store = self._group, self._machine.acceptor, self._runtime.job_store
+        """Ask for the group that replaces this one, and wait for it."""
+        group, job_store = self._group, self._runtime.job_store
         if job_store.is_superseded:
             raise Error(f"rank {group.rank}: {SUPERSEDED}")
         if group.successor:
@@ -119,51 +136,42 @@ class Changes:
         if group.closing:
             raise RuntimeError("the group is closed, or has been replaced")
         group.faults.abort("it called recover()")  # so that ranks which wait in a collective come too
-        self._refusal = None
         job_store.keep_address()
-        self._driver.feed_and_notify(events.Recovering(min_size, invite, quorum))
-
-        def over() -> object:
-            return (
-                group.lineage.latest is not group or (self._refusal and not acceptor.request) or job_store.is_superseded
-            )
-
+        self._driver.feed(events.Recovering(min_size, invite, quorum))
+        failed = self._failed
+        outcomes = self._installed, failed, group.superseded
         reporter = group.control.spawn(self._report())
         try:
             with group.waiting_in("recover"):
-                if not await self._wait(over, timeout):
-                    await self._last_attempt(over)
+                if not await self._wait_with_roll_call(outcomes, timeout):
+                    await self._last_attempt(outcomes)
         finally:
             reporter.cancel()
         if job_store.is_superseded:
             raise Error(f"rank {group.rank}: {SUPERSEDED}")
-        if group.lineage.latest is not group:
+        if self._installed.done():
             return group.lineage.latest
-        if self._refusal:
-            raise self._refused(self._refusal)
+        if failed.done():
+            raise self._error(failed.result())
         raise InitTimeoutError(
             f'rank {group.rank}: group "{group.view.name}" did not recover in {timeout:g} s. {self._obstacle()}',
-            self._machine.absentees(None),
+            self._membership.absentees(None),
         )
 
-    async def _last_attempt(self, over: Callable[[], object]) -> None:
-        """Without the ranks that have not come, if enough have."""
-        newcomers = await self._builder.newcomers() if self._machine.absentees(None) else []
-        self._driver.feed_and_notify(events.RecoverTimedOut(len(newcomers)))
-        earlier = self._shortfall
-        if not self._machine.absentees(None):
-            await self._within(
-                forming_timeout(self._runtime), lambda: over() or (self._shortfall and self._shortfall is not earlier)
-            )
+    async def _last_attempt(self, outcomes: _Futures) -> None:
+        """Go on without the ranks that have not come, if enough have."""
+        newcomers = await self._builder.newcomers() if self._membership.absentees(None) else []
+        self._driver.feed(events.RecoverTimedOut(len(newcomers)))
+        if not self._membership.absentees(None):
+            await self._wait([*outcomes, self._fell_short], forming_timeout(self._runtime))
 
-    def _refused(self, refusal: Refusal) -> GroupError:
-        group, electorate = self._group, self._machine.verdicts.electorate
+    def _error(self, refusal: events.FailRecovery) -> GroupError:
+        group = self._group
         if refusal.lost:
-            left, kind = electorate.without(refusal.lost), "voting ranks" if electorate.nonvoters else "ranks"
-            unaccounted = [rank for rank in refusal.lost if rank not in self._machine.verdicts.witnessed]
+            left, kind = refusal.voters_left, "voting ranks" if refusal.has_nonvoters else "ranks"
             why = (
-                f"{left} of {electorate.size} {kind} are too few to go on, since {name_ranks(unaccounted)} may be "
-                f"running elsewhere. If that cannot be, call recover(quorum={left})."
+                f"{left} of {refusal.voters} {kind} are too few to go on, since {name_ranks(refusal.unaccounted)} may "
+                f"be running elsewhere. If that cannot be, call recover(quorum={left})."
             )
             return PeerLostError(
                 f'rank {group.rank}: group "{group.view.name}" lost {name_ranks(refusal.lost)}; '
@@ -178,13 +186,13 @@ class Changes:
         group = self._group
         for interval in report_intervals():
             await asyncio.sleep(max(0.0, interval - _ROLL_CALL_TIME))
-            self._driver.feed_and_notify(events.RollCall())
+            self._driver.feed(events.RollCall())
             await asyncio.sleep(_ROLL_CALL_TIME)
             log.warning("rank %d waits to recover group %r. %s", group.rank, group.view.name, self._obstacle())
 
     def _obstacle(self) -> str:
-        if late := self._machine.absentees(None):
-            others = any(not other.control.broken and not other.closing for other in self._runtime.groups)
+        if late := self._membership.absentees(None):
+            others = any(not other.membership.broken and not other.closing for other in self._runtime.groups)
             advice = " If a rank waits in another group, abort() that group first."
             return self._group.faults.absences(late) + advice * others
         if (short := self._shortfall) is None:
@@ -192,20 +200,26 @@ class Changes:
         askers = name_ranks(short.askers)
         return f"There are {short.survivors} ranks, {askers} asked for {short.min_size}, and too few newcomers came."
 
-    async def _wait(self, condition: Callable[[], object], timeout: float) -> bool:
-        """As `_within`. Only a wait that may time out makes every rank tell every other whether it has come."""
+    async def _wait_with_roll_call(self, outcomes: _Futures, timeout: float) -> bool:
+        """Wait as `_wait` does. If that may time out, have every rank tell every other whether it has come."""
         until_roll_call = min(_ROLL_CALL_SHARE * timeout, _LATEST_ROLL_CALL)
-        if await self._within(until_roll_call, condition):
+        if await self._wait(outcomes, until_roll_call):
             return True
-        self._driver.feed_and_notify(events.RollCall())
-        return await self._within(max(timeout - until_roll_call, _ROLL_CALL_TIME), condition)
+        self._driver.feed(events.RollCall())
+        return await self._wait(outcomes, max(timeout - until_roll_call, _ROLL_CALL_TIME))
 
-    async def _within(self, timeout: float, condition: Callable[[], object]) -> bool:
-        """Whether the condition came to hold in time. Raises if this rank is left out."""
-        group, verdicts = self._group, self._machine.verdicts
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(finite(timeout)):
-                await group.control.until(lambda: condition() or verdicts.left_out)
-        if not condition() and verdicts.left_out:
-            raise group.faults.loss(group.rank)
-        return bool(condition())
+    async def _wait(self, outcomes: _Futures, timeout: float) -> bool:
+        """Wait for any outcome, and say whether one came. Raises if this rank is left out or the group closes."""
+        control = self._group.control
+        out = control.spawn(control.until(lambda: self._membership.left_out))
+        try:
+            await asyncio.wait([*outcomes, out], timeout=finite(timeout), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            out.cancel()
+        if any(outcome.done() for outcome in outcomes):
+            return True
+        if self._membership.left_out:
+            raise self._group.faults.loss(self._group.rank)
+        if control.closed:
+            raise RuntimeError("the group is closed")
+        return False

@@ -29,17 +29,17 @@ class Companion:
         return self._group.faults
 
     def note_user(self) -> None:
-        """The running task waits for this group's calls."""
+        """Note that the running task waits for this group's calls."""
         task, self._latest_turn = asyncio.current_task(), object()
         self._user = weakref.ref(task) if task else None
         self._turn.set(self._latest_turn)
 
     def before_no(self) -> None:
-        """Unless the vote is that of a task beside the user's, and so does not keep this rank from its calls."""
+        """Tell the peers how far this rank has come, unless a task beside the user's votes, which holds up no call."""
         user = self._user() if self._user else None
         if user is None or user.done() or self._turn.get() is self._latest_turn:
             # This rank will start no call here until the parent's next agreement is over.
-            self._group.control.tell(_VOTING, [self._parent.membership.machine.voter.called + 1, self._calls()])
+            self._group.control.tell(_VOTING, [self._parent.membership.agreements + 1, self._calls()])
 
     def say_waiting(self) -> None:
         self._group.control.tell(_WAITING, self._calls())
@@ -52,16 +52,16 @@ class Companion:
         )
 
     async def break_if_skipped(self) -> None:
-        """For a rank that waits here. Cancelling is harmless."""
+        """Break the group if a peer votes without making the call that this rank waits in. Cancelling is harmless."""
         with contextlib.suppress(RuntimeError):  # it has closed
             await self._runtime.thread.call(self._watch())
 
     async def _watch(self) -> None:
-        control, voter = self._group.control, self._parent.membership.machine.voter
+        control, parent = self._group.control, self._parent.membership
 
         def skippers() -> list[int]:
-            notes = control.notes(_VOTING, tuple[int, int]).items()
-            return [rank for rank, (agreement, calls) in notes if agreement > voter.called and calls < self._calls()]
+            notes, voted = control.notes(_VOTING, tuple[int, int]).items(), parent.agreements
+            return [rank for rank, (agreement, calls) in notes if agreement > voted and calls < self._calls()]
 
         await control.until(skippers)
         self.faults.abort(f"it waited for the gradients of rank {skippers()[0]}, which has skipped wait() and voted")

@@ -1,4 +1,4 @@
-"""A group's control channels, as Python uses them: notes between ranks, and the engine's news of who is gone."""
+"""A group's control channels, as Python uses them: notes between ranks, and waits that end when a rank is gone."""
 
 import asyncio
 import collections
@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 from .. import _engine
 from .._base.threads import unless
 from .._diagnostics.faults import Faults
-from .._engine import EventKind, Presence
+from .._engine.events import Closed, GroupEvent, NoteReceived
+from .._membership.machine import Membership
 from .._net.messages import pack, typed, unpack
 
 T = TypeVar("T")
@@ -17,50 +18,44 @@ MEMBERSHIP = b"M"  # begins the notes that are not for a topic, but for the memb
 
 
 class Control:
-    """Lives on the control loop. A note is a small value under a topic, and passes on a broken group too."""
+    """Sends and collects notes, on the control loop. A note is a small value under a topic, and outlives faults."""
 
-    def __init__(self, core: _engine.Group, faults: Faults, rank: int, size: int) -> None:
-        self._core, self._faults, self.rank, self.size = core, faults, rank, size
-        self.gone: dict[int, Presence] = {}  # with this rank itself, if it was left out
-        self.broken = self.closed = False
+    def __init__(self, core: _engine.Group, faults: Faults, membership: Membership, rank: int, size: int) -> None:
+        self._core, self._faults, self._membership = core, faults, membership
+        self.rank, self.size = rank, size
+        self.closed = False
         self._labels: collections.Counter[str] = collections.Counter()
         self._notes: dict[str, dict[int, Any]] = {}
         self._changed = asyncio.Event()
         self._tasks: set[asyncio.Task[Any]] = set()
 
-    def on_event(self, event: _engine.Event) -> None:
-        if event.kind is EventKind.NOTE and not event.detail[0].startswith(MEMBERSHIP):
-            topic, value = unpack(event.detail[0], tuple[str, Any])
-            self._notes.setdefault(topic, {})[event.peer] = value
-        elif event.kind is EventKind.GONE:
-            self.gone[event.peer] = Presence(event.detail)
-        self.broken |= event.kind is EventKind.BROKEN
-        self.closed |= event.kind is EventKind.CLOSED
-        self.notify()
+    def on_event(self, event: GroupEvent) -> None:
+        match event:
+            case NoteReceived(peer, note) if not note.startswith(MEMBERSHIP):
+                topic, value = unpack(note, tuple[str, Any])
+                self._notes.setdefault(topic, {})[peer] = value
+            case Closed():
+                self.closed = True
 
     def notify(self) -> None:
         """Have every `until` look at its condition again."""
         self._changed.set()
         self._changed.clear()
 
-    def left_out(self, rank: int) -> bool:
-        """Whether it is gone though it may live, and not by its own choice."""
-        return self.gone.get(rank) in (Presence.SILENT, Presence.UNLINKED, Presence.EXCLUDED)
-
     def next_label(self, kind: str) -> str:
-        """Ranks that ask in the same order get the same label."""
+        """Return a new label. Ranks that ask in the same order get the same label."""
         self._labels[kind] += 1
         return f"{kind}{self._labels[kind]}"
 
     async def until(self, condition: Callable[[], object]) -> None:
-        """Raises `RuntimeError` if the group closes first."""
+        """Wait until `condition()` is true. Raises `RuntimeError` if the group closes first."""
         while not condition():
             if self.closed:
                 raise RuntimeError("the group is closed")
             await self._changed.wait()
 
     async def wait_broken(self) -> None:
-        await self.until(lambda: self.broken)
+        await self.until(lambda: self._membership.broken)
 
     async def unless(self, work: Awaitable[T], problem: Callable[[], Exception | None]) -> T:
         """Await `work`, but cancel it and raise as soon as news of this group makes `problem` return an error."""
@@ -71,7 +66,7 @@ class Control:
             watch.cancel()
 
     async def unless_broken(self, work: Awaitable[T]) -> T:
-        return await self.unless(work, lambda: self._faults.error() if self.broken else None)
+        return await self.unless(work, lambda: self._faults.error() if self._membership.broken else None)
 
     def tell(self, topic: str, value: Any, ranks: Iterable[int] | None = None) -> None:
         """Send a note to `ranks`, or to all; to this rank too."""
@@ -84,16 +79,18 @@ class Control:
         return topic in self._notes
 
     def notes(self, topic: str, kind: Any) -> dict[int, Any]:
-        """The latest that each rank has sent."""
+        """Return the latest note that each rank has sent."""
         return dict(typed(self._notes.get(topic, {}).copy(), dict[int, kind]))
 
     def unheard(self, topic: str, ranks: Iterable[int] | None = None) -> list[int]:
-        """The living ranks whose note has not come."""
+        """List the living ranks whose note has not come. A rank that was left out waits for none."""
+        if self._membership.left_out:
+            return []
         notes, ranks = self._notes.get(topic, {}), range(self.size) if ranks is None else ranks
-        return [rank for rank in ranks if rank not in notes and rank not in self.gone]
+        return [rank for rank in ranks if rank not in notes and rank not in self._membership.gone]
 
     async def collect(self, topic: str, kind: Any, ranks: Iterable[int] | None = None) -> dict[int, Any]:
-        """The notes of `ranks`, or of all, once each has sent one or is gone. They must be of type `kind`."""
+        """Take the notes of `ranks`, or of all, once each has sent one or is gone. They must be of type `kind`."""
         waiting = self.unheard(topic, ranks)
 
         def all_heard() -> bool:
@@ -103,12 +100,12 @@ class Control:
 
         await self.until(all_heard)
         notes = self._notes.pop(topic, {})
-        if self.rank in self.gone:
+        if self._membership.left_out:
             raise self._faults.loss(self.rank)
         return dict(typed(notes, dict[int, kind]))
 
     async def exchange(self, topic: str, value: Any, kind: Any, ranks: Sequence[int] | None = None) -> list[Any]:
-        """A barrier with values, in the order of `ranks`. Raises `PeerLostError` if one of them is gone."""
+        """Swap values with `ranks`, and return them in that order. Raises `PeerLostError` if one of them is gone."""
         ranks = range(self.size) if ranks is None else ranks
         self.tell(topic, value, ranks)
         notes = await self.collect(topic, kind, ranks)
@@ -118,7 +115,7 @@ class Control:
         return [notes[rank] for rank in ranks]
 
     def spawn(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """A task that outlives whoever waits for it."""
+        """Start a task that outlives whoever waits for it."""
         task = asyncio.create_task(coroutine)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)

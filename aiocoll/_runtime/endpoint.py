@@ -51,7 +51,7 @@ async def request(
 
 
 class Endpoint:
-    """Control channels are kept until the group that they are for claims them."""
+    """This rank's listeners. It keeps each control channel that comes until the group that it is for claims it."""
 
     def __init__(
         self, credentials: Credentials, engine: _engine.Engine, shared_memory: bool, claim_timeout: float
@@ -59,7 +59,6 @@ class Endpoint:
         self._engine = engine
         self._handlers: dict[str, Handler] = {}
         self._name = ""
-        self.bind_host: str | None = None
         self._credentials, self._shared_memory, self._claim_timeout = credentials, shared_memory, claim_timeout
         self._acceptors: list[Acceptor] = []
         self._channels: dict[str, dict[int, asyncio.Future[tuple[socket.socket, bytes]]]] = {}
@@ -72,7 +71,7 @@ class Endpoint:
     def open(self, reach: Reach, bind_host: str | None, peer_timeout: float) -> Peer:
         """Listen, and describe this process."""
         self.close()
-        self.bind_host, self._name = bind_host, f"aiocoll-{secrets.token_hex(12)}"
+        self._name = f"aiocoll-{secrets.token_hex(12)}"
         with reach.listen(bind_host) as tcp:
             port = tcp.getsockname()[1]
             self._acceptors.append(
@@ -115,7 +114,7 @@ class Endpoint:
 
     @contextlib.contextmanager
     def forming(self, group: str) -> Iterator[None]:
-        """Channels for `group` that are unclaimed when this ends, or come later, are closed."""
+        """Keep the channels for `group`. Those that are unclaimed when this ends, or come later, are closed."""
         self._channels.setdefault(group, {})
         if expiry := self._expiries.pop(group, None):
             expiry.cancel()
@@ -125,7 +124,7 @@ class Endpoint:
             self._discard(group)
 
     async def channel(self, group: str, peer: int) -> tuple[socket.socket, bytes]:
-        """The channel that `peer` opens to this rank, and its key."""
+        """Wait for the channel that `peer` opens to this rank, and return it with its key."""
         if group in self._finished:
             raise ConnectionResetError("a rank gave up before this one was ready")
         channels = self._channels[group]
@@ -134,7 +133,7 @@ class Endpoint:
         return arrived
 
     def fail(self, group: str, peer: int, error: OSError) -> None:
-        """If that channel is awaited, it cannot come."""
+        """Fail the wait for a channel that cannot come, if there is one."""
         if (arrival := self._channels[group].get(peer)) and not arrival.done():
             del self._channels[group][peer]
             arrival.set_exception(error)
@@ -146,7 +145,7 @@ class Endpoint:
                 self.fail(group, peer, OSError(*shortage.args))
 
     def _check_later(self, group: str, deadline: float) -> None:
-        """This rank may never start to form the group, so its channels go once a peer has given up."""
+        """Close the group's channels once a peer has given up, since this rank may never start to form it."""
         loop = asyncio.get_running_loop()
 
         def check() -> None:

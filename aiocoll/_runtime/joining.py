@@ -31,7 +31,7 @@ _KEPT = "kept"
 
 
 def forming_timeout(runtime: Runtime) -> float:
-    """Nobody yet watches a newcomer's heartbeat, so forming a group with one needs a bound of its own."""
+    """The time allowed for forming the next group, in which nobody yet watches a newcomer's heartbeat."""
     return min(runtime.options.timeout, max(runtime.options.peer_timeout, 5.0))
 
 
@@ -56,7 +56,7 @@ class Invitations(contextlib.ExitStack):
         self._accepted: list[tuple[Peer, socket.socket]] = []
 
     async def invite(self, waiting: Sequence[Peer], members: Sequence[Peer], first_id: int) -> list[Peer]:
-        """The newcomers who answer and reach every member's host, as they will be in the group."""
+        """Return the newcomers who answer and reach every member's host, as they will be in the group."""
         hosts = {peer.address: peer.port for peer in members}
         await asyncio.gather(*(self._invite(peer, hosts) for peer in waiting[: MAX_RANKS - len(members)]))
         return [peer.replace(id=first_id + i) for i, (peer, _) in enumerate(self._accepted)]
@@ -87,7 +87,7 @@ class Invitations(contextlib.ExitStack):
 
 
 async def _first_unreachable(hosts: dict[str, int]) -> str | None:
-    """A rank that was left out for a bad link comes back with it, and forming a group would hold up the whole job."""
+    """Find a member's host that does not answer. A rank that was left out for a bad link may still have that link."""
 
     async def unreachable(host: str, port: int) -> str | None:
         with contextlib.suppress(ConnectionRefusedError):  # which forming shows at once
@@ -110,33 +110,29 @@ class Newcomer:
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._calls: asyncio.Queue[tuple[socket.socket, asyncio.Event]] | None = None
-        self._is_busy = False
+        # Done once a member's call has come, with its socket and an event that lets its handler close that.
+        self._call: asyncio.Future[tuple[socket.socket, asyncio.Event]] | None = None
         runtime.endpoint.offer("invite", self._on_call)
 
     async def be_admitted(self, job_store: JobStore, own: Peer) -> None:
-        self._runtime.use_store(job_store)
-        self._calls = asyncio.Queue()
-        calls = self._calls
+        call = self._call = asyncio.get_running_loop().create_future()
         try:
             with contextlib.suppress(StoreError):
                 check_encryption(read_peers(await job_store.client.members()), own)
             while True:
-                sock, over = await calls.get()
+                sock, over = await call
                 try:
                     return await self._answer(job_store, own, sock)
                 except Exception as error:
                     if is_own_failure(error):  # it would fail at every admit()
                         raise
                     log.info("an attempt to join failed: %s", error)
-                finally:
-                    self._is_busy = False
-                    over.set()
+                over.set()
+                call = self._call = asyncio.get_running_loop().create_future()
                 job_store.apply(job_store.application)
         finally:
-            self._calls = None
-            while not calls.empty():
-                calls.get_nowait()[1].set()
+            if not call.cancel() and not call.cancelled():
+                call.result()[1].set()
 
     async def _on_call(self, sock: socket.socket) -> None:
         async with asyncio.timeout(ANSWER_TIMEOUT):
@@ -145,10 +141,9 @@ class Newcomer:
             log.warning(
                 "this newcomer was invited, but cannot reach the member at %s. %s", printable(unreachable), ADVICE
             )
-        if unreachable or self._is_busy or self._calls is None:
+        if unreachable or self._call is None or self._call.done():
             return await send_message(sock, _Reply(None, unreachable))
-        self._is_busy = True
-        self._calls.put_nowait((sock, over := asyncio.Event()))
+        self._call.set_result((sock, over := asyncio.Event()))
         await over.wait()
 
     async def _answer(self, job_store: JobStore, own: Peer, sock: socket.socket) -> None:

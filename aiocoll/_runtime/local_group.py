@@ -12,8 +12,9 @@ from .._backends.executor import Executor
 from .._base.threads import in_daemon_thread
 from .._diagnostics.diagnosis import Member, Reporter
 from .._diagnostics.faults import Faults
-from .._engine import EventKind
+from .._engine.events import Greeted, GroupEvent, Opened
 from .._membership.electorate import Electorate
+from .._membership.machine import Membership
 from .._net.messages import unpack
 from .._rendezvous.peer import Peer
 from .control import Control
@@ -22,6 +23,7 @@ from .lineage import Lineage
 
 WORLD = "world"  # names the first group and its successors
 CLOSE_TIMEOUT = 10.0
+_MOST_QUIET_TICKS = 60  # so that a refused link is judged even with no peer_timeout
 
 
 class View(NamedTuple):
@@ -35,7 +37,7 @@ class View(NamedTuple):
 
     @property
     def peer_timeout(self) -> float:
-        """The shortest counts, so that all ranks find a silence at about the same time."""
+        """The shortest of the peers', so that all ranks find a silence at about the same time."""
         return min(peer.peer_timeout for peer in self.peers)
 
 
@@ -47,7 +49,7 @@ class Greeting(NamedTuple):
 
 
 class LocalGroup:
-    """Made on the control loop, where its coroutines run. `core`, `faults` and the rest are safe from any thread."""
+    """This rank's side of one group. Its coroutines run on the control loop, and the rest is safe from any thread."""
 
     def __init__(
         self,
@@ -55,7 +57,7 @@ class LocalGroup:
         rank: int,
         latencies: dict[int, float],
         heartbeat: float,
-        open_core: Callable[["LocalGroup"], _engine.Group],
+        core: _engine.Group,
         has_arbiter: bool,
     ) -> None:
         self.view, self.rank, self.size = view, rank, len(view.peers)
@@ -72,15 +74,13 @@ class LocalGroup:
         self._aborting: asyncio.Task[None] | None = None
         self._wrapping: asyncio.Task[Any] | None = None
         self.lineage = Lineage(self)
-        self.core = open_core(self)
+        self.core = core
         self.faults = Faults(self.core, Reporter(rank, view.name, self.members))
-        self.control = Control(self.core, self.faults, rank, self.size)
-        nonvoters = [rank for rank, peer in enumerate(view.peers) if not peer.voting]
-        electorate = Electorate(
-            self.size, nonvoters, [rank for rank, peer in enumerate(view.peers) if peer.on_probation]
-        )
-        has_arbiter &= self.is_world  # the store knows nothing of the job's other groups
-        self.membership = Driver(self.core, self.control, heartbeat, view.peer_timeout, electorate, has_arbiter)
+        # The store knows nothing of the job's other groups, and so cannot rule on them.
+        self.membership = _new_membership(view, rank, heartbeat, has_arbiter and self.is_world)
+        self.control = Control(core, self.faults, self.membership, rank, self.size)
+        self.driver = Driver(self.membership, core, self.control, heartbeat)
+        self.superseded: asyncio.Future[None] = self._loop.create_future()  # another job has taken this one's place
 
     @property
     def is_world(self) -> bool:
@@ -88,7 +88,7 @@ class LocalGroup:
 
     @property
     def latency(self) -> float:
-        """Of one trip between hosts: the same on every rank, and not swayed by a few that measured badly."""
+        """The time of one trip between hosts: the same on every rank, and not swayed by a few that measured badly."""
         return statistics.median_low(greeting.latency for greeting in self.greetings)
 
     @property
@@ -116,18 +116,20 @@ class LocalGroup:
         await self._unless_awaited_is_gone(lambda: self._formed)
 
     async def _unless_awaited_is_gone(self, reached: Callable[[], object]) -> None:
-        gone = self.control.gone
+        gone = self.membership.gone
 
         def lost() -> list[int]:
+            if self.membership.left_out:
+                return [self.rank]
             return [rank for rank in self.core.awaited() if rank in gone] if gone else []
 
         await self.control.until(lambda: reached() or lost())
         if not reached():
-            raise self.faults.loss(self.rank if self.rank in gone else lost()[0])
+            raise self.faults.loss(lost()[0])
 
     @contextlib.contextmanager
     def waiting_in(self, call: str) -> Iterator[None]:
-        """For `aiocoll status`: the engine of a broken group knows nothing of such a wait."""
+        """Record a wait for `aiocoll status`, since the engine of a broken group knows nothing of it."""
         self.waits.append(wait := (call, time.monotonic()))
         try:
             yield
@@ -135,26 +137,29 @@ class LocalGroup:
             self.waits.remove(wait)
 
     def wrap_once(self, wrap: Callable[[], Coroutine[Any, Any, Any]]) -> asyncio.Task[Any]:
-        """On the caller's loop. All who ask for a successor must get the same `Group`."""
+        """Start `wrap` on the caller's loop, once, since all who ask for a successor must get the same `Group`."""
         wrapping = self._wrapping = self._wrapping or asyncio.create_task(wrap())
         return wrapping
 
     def attach(self, executor: Executor) -> None:
-        """It is aborted when the group breaks, and closed with it."""
+        """Have an executor aborted when the group breaks, and closed with it."""
         self.check_open()
         self._executor = executor
         self._loop.call_soon_threadsafe(self._abort_executor_if_broken)
 
-    def on_event(self, event: _engine.Event) -> None:
-        if event.kind is EventKind.GREETED:
-            self.greetings = [unpack(event.detail[rank], Greeting) for rank in range(self.size)]
-        self._formed |= event.kind is EventKind.FORMED
+    def on_event(self, event: GroupEvent) -> None:
+        match event:
+            case Greeted(greetings):
+                self.greetings = [unpack(greeting, Greeting) for greeting in greetings]
+            case Opened():
+                self._formed = True
+        self.control.notify()  # the waiters run once this has returned, or raised
         self.control.on_event(event)
+        self.driver.on_event(event)
         self._abort_executor_if_broken()
-        self.membership.on_event(event)
 
     def _abort_executor_if_broken(self) -> None:
-        if self.control.broken and self._executor and not self._aborting:
+        if self.membership.broken and self._executor and not self._aborting:
             self._aborting = self.control.spawn(in_daemon_thread(self._executor.abort))
             self._aborting.add_done_callback(lambda _: self.core.release_all())
 
@@ -182,7 +187,7 @@ class LocalGroup:
         self.core.close(timeout, max(timeout, linger))
 
     async def finish_close(self) -> None:
-        """Once the engine has closed it."""
+        """Close its backend and leave its lineage, once the engine has closed it."""
         if self._aborting:
             await self._aborting
         if self._executor:
@@ -190,3 +195,11 @@ class LocalGroup:
                 await in_daemon_thread(self._executor.close)
         self._wrapping = None
         self.lineage.leave()
+
+
+def _new_membership(view: View, rank: int, heartbeat: float, has_arbiter: bool) -> Membership:
+    size = len(view.peers)
+    nonvoters = [rank for rank, peer in enumerate(view.peers) if not peer.voting]
+    on_probation = [rank for rank, peer in enumerate(view.peers) if peer.on_probation]
+    quiet_ticks = min(_MOST_QUIET_TICKS, _engine.QUIET_SHARE * view.peer_timeout / heartbeat)
+    return Membership(rank, size, quiet_ticks, Electorate(size, nonvoters, on_probation), has_arbiter)

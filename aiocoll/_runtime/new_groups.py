@@ -20,18 +20,18 @@ def _digest(*parts: object) -> str:
 
 
 async def derive(runtime: Runtime, parent: LocalGroup, ranks: list[int], label: str) -> LocalGroup:
-    """The group of `ranks`, all of whom are about to call this with the same label."""
+    """Form the group of `ranks`, all of whom are about to call this with the same label."""
 
     def problem(connected: bool) -> Exception | None:
         # Once connected, a peer may already be done, and be free to break or close the parent.
-        for rank, presence in parent.control.gone.items():
-            if rank in ranks and presence is not Presence.LEFT:
+        for rank, loss in parent.membership.gone.items():
+            if rank in ranks and loss.presence is not Presence.LEFT:
                 return parent.faults.loss(rank)
         if connected:
             return None
-        if parent.control.broken:
+        if parent.membership.broken:
             return parent.faults.error()
-        return next((parent.faults.loss(rank) for rank in parent.control.gone if rank in ranks), None)
+        return next((parent.faults.loss(rank) for rank in parent.membership.gone if rank in ranks), None)
 
     def watch(phase: Awaitable[Any], connected: bool) -> Awaitable[Any]:
         return parent.control.unless(phase, lambda: problem(connected))
@@ -58,7 +58,7 @@ async def derive(runtime: Runtime, parent: LocalGroup, ranks: list[int], label: 
 
 
 async def assemble(runtime: Runtime, parent: LocalGroup, ranks: list[int], timeout: float) -> LocalGroup:
-    """The group of `ranks`, once they have all asked for it."""
+    """Form the group of `ranks`, once they have all asked for it."""
     parent.check_open()
     label = parent.control.next_label(f"ranks-{_digest(sorted(ranks))[:8]}.")
     try:

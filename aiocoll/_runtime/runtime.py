@@ -18,7 +18,7 @@ from .._base import at_exit, log
 from .._base.threads import ControlThread, LoopStoppedError
 from .._base.values import printable
 from .._diagnostics.diagnosis import raised
-from .._engine import EventKind
+from .._engine.events import Broke, Closed
 from .._model.spec import digest
 from .._net.credentials import Credentials
 from .._net.messages import pack
@@ -46,16 +46,17 @@ _open_runtimes: set["Runtime"] = set()  # only so that exit can close them
 
 
 class Runtime:
-    """Methods run on the control loop, unless they say otherwise."""
+    """One process's part in a job. Its methods run on the control loop, unless they say otherwise."""
 
     job_store: JobStore
     join_queue: JoinQueue
 
     def __init__(self, options: Options, credentials: Credentials) -> None:
         self.options, self.credentials = options, credentials
-        self._engine, self._events = _engine.Engine(), _engine.EventQueue()
+        self._engine = _engine.Engine()
         self.endpoint = Endpoint(credentials, self._engine, options.shared_memory, options.timeout)
         self.groups: set[LocalGroup] = set()
+        self._groups_by_id: dict[int, LocalGroup] = {}  # the engine's id, until it has closed the group
         self.endpoint.offer("status", functools.partial(status.answer, self.groups))
         self._traces = trace_directory()
         self._entering = True  # keeps the runtime open while it has no group yet
@@ -65,32 +66,30 @@ class Runtime:
         self._warned = self._ending = False
         self._cleanups: set[asyncio.Task[None]] = set()
         self.thread = ControlThread()
-        self.thread.loop.call_soon_threadsafe(self.thread.loop.add_reader, self._events.fileno(), self._dispatch)
+        self.thread.loop.call_soon_threadsafe(self.thread.loop.add_reader, self._engine.fileno(), self._dispatch)
         _open_runtimes.add(self)
 
     async def meet(self, job: JobAddress, be_admitted: meeting.BeAdmitted | None) -> meeting.Founding | None:
         """Wait at the job's store until this process founds the job, or has been admitted."""
         options = self.options
 
-        def listen(bind_host: str | None) -> Peer:
+        def listen(job_store: JobStore, bind_host: str | None) -> Peer:
+            self.job_store, self.join_queue = job_store, JoinQueue(job_store)
+            job_store.when_superseded(self._end_superseded)
             own = self.endpoint.open(job.reach, bind_host, options.peer_timeout)
             return own.replace(voting=options.voting, on_probation=options.elastic)
 
-        job_store, founding = await meeting.meet(job, options.timeout, listen, be_admitted)
-        self.use_store(job_store)
+        _, founding = await meeting.meet(job, options.timeout, listen, be_admitted)
         return founding
-
-    def use_store(self, job_store: JobStore) -> None:
-        self.job_store, self.join_queue = job_store, JoinQueue(job_store)
-        job_store.when_superseded(self._end_superseded)
 
     def _end_superseded(self) -> None:
         for group in self.groups:
             group.faults.abort(SUPERSEDED)
-            group.control.notify()
+            if not group.superseded.done():
+                group.superseded.set_result(None)
 
     def entered(self) -> None:
-        """It has its first group, and from now on ends with its last."""
+        """Note that it has its first group, and from now on ends with its last."""
         self._entering = False
 
     def for_loop(self, loop: asyncio.AbstractEventLoop, make: Callable[[asyncio.AbstractEventLoop], Any]) -> Any:
@@ -123,14 +122,12 @@ class Runtime:
         heartbeat = max(1.0, size / MOST_BEATS_A_SECOND, parent.heartbeat if parent else 0)
         heartbeat = min(heartbeat, view.peer_timeout / BEATS_PER_TIMEOUT)
         timing = view.peer_timeout, heartbeat, _spin_time(view.peers[rank], view.peers), farthest
-
-        def open_core(group: LocalGroup) -> _engine.Group:
-            source = parent.core if parent else None
-            return self._engine.open_group(
-                self._events, group, digest(view.id), rank, source, list(channels), links, greeting, *timing
-            )
-
-        self.groups.add(group := LocalGroup(view, rank, latencies, heartbeat, open_core, self.job_store.is_arbiter))
+        source = parent.core if parent else None
+        core = self._engine.open_group(digest(view.id), rank, source, list(channels), links, greeting, *timing)
+        group = self._groups_by_id[core.id] = LocalGroup(
+            view, rank, latencies, heartbeat, core, self.job_store.is_arbiter
+        )
+        self.groups.add(group)
         return group
 
     def _warn_of_tcp(self, peers: Sequence[Peer], rank: int) -> None:
@@ -142,15 +139,16 @@ class Runtime:
                 log.warning("rank %d uses TCP within its host, which is slower: %s", rank, why)
 
     def _dispatch(self) -> None:
-        for event in self._events.take(0):
-            group: LocalGroup = event.entry
+        for group_id, event in self._engine.take_events():
+            group = self._groups_by_id[group_id]
             try:
-                if event.kind in (EventKind.BROKEN, EventKind.CLOSED):
+                if isinstance(event, Broke | Closed):
                     write_trace(group, self._traces)
                 group.on_event(event)
             except Exception as error:  # whoever waits for this event must hear, and other groups must not suffer
-                group.faults.abort(f"it could not take in news of rank {event.peer}: {error!r}")
-            if event.kind is EventKind.CLOSED:
+                group.faults.abort(f"it could not take in the event {type(event).__name__}: {error!r}")
+            if isinstance(event, Closed):
+                del self._groups_by_id[group_id]
                 cleanup = asyncio.create_task(self._forget(group))
                 self._cleanups.add(cleanup)
                 cleanup.add_done_callback(self._cleanups.discard)
@@ -169,9 +167,8 @@ class Runtime:
         self._ending = True
         try:
             self.endpoint.close()
+            asyncio.get_running_loop().remove_reader(self._engine.fileno())
             self._engine.stop()
-            asyncio.get_running_loop().remove_reader(self._events.fileno())
-            self._events.close()
             with self._per_loop_lock:
                 for each in self._per_loop.values():
                     each.close()
@@ -193,14 +190,14 @@ class Runtime:
         await self._end_if_unused()
 
     async def close_from_outside(self, group: LocalGroup | None, timeout: float) -> None:
-        """From any loop: close a group and its family, or for None everything. Cancelling ends only the wait."""
+        """Close a group and its family, or for None everything, from any loop. Cancelling ends only the wait."""
         with contextlib.suppress(LoopStoppedError):
             await asyncio.wait([asyncio.wrap_future(self.thread.submit(self._close(group, timeout)))])
         if self._ending:
             await self.thread.aclose()
 
     def close_blocking(self, group: LocalGroup | None, timeout: float) -> None:
-        """The same, from a thread that has no loop."""
+        """Close as `close_from_outside` does, from a thread that has no loop."""
         # It may be closed already, or the parent's of this forked process. Its end cancels the closing.
         with contextlib.suppress(LoopStoppedError, concurrent.futures.CancelledError):
             self.thread.submit(self._close(group, timeout)).result()
@@ -213,7 +210,7 @@ class Runtime:
             self.thread.submit(self._close(None, 0, linger))
 
     def close_soon(self, group: LocalGroup) -> bool:
-        """From a finalizer, in any thread. Returns whether there was anything to close."""
+        """Start to close a group from a finalizer, in any thread. Returns whether there was anything to close."""
         if group.closing or os.getpid() != self._pid or self._ending:
             return False
         group.begin_close(CLOSE_TIMEOUT)

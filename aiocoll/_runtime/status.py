@@ -56,7 +56,7 @@ async def answer(groups: Collection[LocalGroup], sock: socket.socket) -> None:
 def _describe(group: LocalGroup, peers_too: bool) -> _Answer:
     statuses = group.faults.statuses(range(group.size) if peers_too else [group.rank])
     rows = [(group.members[each.rank], group.view.peers[each.rank].local_name, each) for each in statuses]
-    fault = str(group.faults.error(at_fault=True)) if group.control.broken else None
+    fault = str(group.faults.error(at_fault=True)) if group.membership.broken else None
     vote = next((Vote(call, time.monotonic() - since) for call, since in group.waits), None)
     return _Answer(group.view.id, group.view.name, group.size, group.rank, group.heartbeat, fault, vote, rows)
 

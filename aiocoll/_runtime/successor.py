@@ -8,6 +8,7 @@ import msgspec
 
 from .._base import log
 from .._diagnostics.diagnosis import raised
+from .._engine import Presence
 from .._membership import events
 from .._membership.events import Action
 from .._membership.messages import ProposedView
@@ -20,6 +21,7 @@ from .local_group import LocalGroup, View
 from .runtime import Runtime
 
 _QUEUE_CHECK = 0.05  # between looks for newcomers, while there are too few
+_EXPELLED = (Presence.SILENT, Presence.UNLINKED, Presence.EXCLUDED)  # gone though it may live, and not by choice
 
 
 class _Details(NamedTuple):
@@ -28,10 +30,10 @@ class _Details(NamedTuple):
 
 
 class SuccessorBuilder:
-    """Lives on the control loop."""
+    """Carries out the machine's actions that concern the next group, on the control loop."""
 
     def __init__(self, runtime: Runtime, group: LocalGroup) -> None:
-        self._runtime, self._group, self._driver = runtime, group, group.membership
+        self._runtime, self._group, self._driver = runtime, group, group.driver
         self._building: asyncio.Task[None] | None = None
         self._forming: asyncio.Task[None] | None = None
         self._formed: tuple[LocalGroup, int] | None = None  # with how many of its ranks are not newcomers
@@ -44,15 +46,15 @@ class SuccessorBuilder:
                 self._building = self._group.control.spawn(self._build_view(action))
             case events.Appeal():
                 self._group.control.spawn(self._appeal(action))
-            case events.Form(draft):
-                self._forming = self._group.control.spawn(self._form(draft))
+            case events.Form(proposed):
+                self._forming = self._group.control.spawn(self._form(proposed))
             case events.Discard() if self._forming:
                 self._forming.cancel()
             case events.Install() if self._formed:
                 self._install(*self._formed)
 
     async def newcomers(self) -> list[Peer]:
-        """They wait for the job, not for a part of it."""
+        """List the newcomers that wait. They wait for the job, so a part of it has none."""
         if not (group := self._group).is_world or group.closing:
             return []
         return await self._runtime.join_queue.waiting(group.view.peers[group.rank].address)
@@ -64,7 +66,7 @@ class SuccessorBuilder:
         self._runtime.job_store.keep_address()
         timeout = joining.forming_timeout(self._runtime)
         granted = await self._runtime.job_store.appeal(Appeal(view.epoch, side, missing, appeal.is_tie), timeout)
-        self._driver.feed_and_notify(events.Ruled(appeal.number, granted))
+        self._driver.feed(events.Ruled(appeal.number, granted))
 
     def _members(self, absent: list[int]) -> list[int]:
         return sorted(set(range(self._group.size)).difference(absent))
@@ -85,7 +87,7 @@ class SuccessorBuilder:
                 return
             log.warning("rank %d could not draw up the next group: %r", self._group.rank, error)
         await asyncio.sleep(_QUEUE_CHECK * build.recovering)
-        self._driver.feed_and_notify(events.ViewBuilt(build.attempt, None))
+        self._driver.feed(events.ViewBuilt(build.attempt, None))
 
     async def _offer_if_enough(self, build: events.BuildView) -> bool:
         runtime, group, members = self._runtime, self._group, self._members(build.absent)
@@ -96,47 +98,48 @@ class SuccessorBuilder:
             newcomers = await invitations.invite(invited, peers, group.view.next_id)
             if len(members) + len(newcomers) >= build.min_size:
                 details = _Details(newcomers, build.ends_probation)
-                draft = ProposedView(secrets.token_hex(16), build.absent, msgspec.to_builtins(details))
-                await invitations.send(self._view(draft.id, members, details))
-                await self._offer(build, draft, newcomers)
+                proposed = ProposedView(secrets.token_hex(16), build.absent, msgspec.to_builtins(details))
+                await invitations.send(self._view(proposed.id, members, details))
+                await self._offer(build, proposed, newcomers)
                 return True
         return False
 
-    async def _offer(self, build: events.BuildView, draft: ProposedView, newcomers: list[Peer]) -> None:
-        """Returns once the draft is given up."""
-        machine = self._driver.machine
-        self._driver.feed_and_notify(events.ViewBuilt(build.attempt, draft))
-        await self._group.control.until(lambda: machine.acceptor.view_id != draft.id)
-        if len(machine.verdicts.gone) == len(build.absent):  # no member is to blame, so two newcomers may be
+    async def _offer(self, build: events.BuildView, proposed: ProposedView, newcomers: list[Peer]) -> None:
+        """Give the machine a view to propose, and wait until that is abandoned."""
+        membership = self._group.membership
+        self._driver.feed(events.ViewBuilt(build.attempt, proposed))
+        await self._group.control.until(lambda: membership.next_view_id != proposed.id)
+        if len(membership.gone) == len(build.absent):  # no member is to blame, so two newcomers may be
             for peer in newcomers[1:]:
                 self._runtime.join_queue.postpone(peer.local_name, f"no group formed with the newcomer at {peer.where}")
 
-    async def _form(self, draft: ProposedView) -> None:
-        runtime, group, members = self._runtime, self._group, self._members(draft.absent)
+    async def _form(self, proposed: ProposedView) -> None:
+        runtime, group, members = self._runtime, self._group, self._members(proposed.absent)
         try:
-            view = self._view(draft.id, members, typed(draft.details, _Details))
+            view = self._view(proposed.id, members, typed(proposed.details, _Details))
             timeout = joining.forming_timeout(runtime)
             new = await form(runtime, view, members.index(group.rank), timeout, parent=group, ranks=members)
         except Exception as error:
             log.warning("rank %d could not form the next group: %s", group.rank, error)
             reason = raised(error) if is_own_failure(error) else None
-            return self._driver.feed_and_notify(events.Formed(draft.id, False, reason))
+            return self._driver.feed(events.Formed(proposed.id, False, reason))
         try:
             group.lineage.add_child(new.lineage)
             self._formed = new, len(members)
-            self._driver.feed_and_notify(events.Formed(draft.id, True))
+            self._driver.feed(events.Formed(proposed.id, True))
             await group.control.until(lambda: new.lineage.is_successor)
         finally:
             if not new.lineage.is_successor:
                 new.begin_close(0)
 
     def _install(self, new: LocalGroup, members: int) -> None:
-        group, control = self._group, self._group.control
+        group, gone = self._group, self._group.membership.gone
         self._formed = self._building = self._forming = None
         if group.is_world:
             kept, peers = {peer.local_name for peer in new.view.peers}, enumerate(group.view.peers)
             lost = [(rank, peer) for rank, peer in peers if peer.local_name not in kept]
-            departures = [Departure(peer.local_name, peer.tag, control.left_out(rank)) for rank, peer in lost]
+            expelled = {rank for rank, loss in gone.items() if loss.presence in _EXPELLED}
+            departures = [Departure(peer.local_name, peer.tag, rank in expelled) for rank, peer in lost]
             self._runtime.job_store.move_to(new.view.epoch, departures)
         joining.welcome(new, members)
         group.hand_over_to(new)

@@ -48,7 +48,7 @@ async def test_it_shows_each_call_and_who_is_waited_for(status, monkeypatch):
 async def test_it_shows_who_keeps_a_broken_group_from_recovering(status):
     async with ranks(3, token="") as groups:
         waits = [asyncio.create_task(call) for call in (groups[0].recover(), groups[1].agree(True))]
-        await until(lambda: all(group._local.waits and group._local.control.broken for group in groups[:2]))
+        await until(lambda: all(group._local.waits and group._local.membership.broken for group in groups[:2]))
         output = await status(groups[0].store._client.connection.address[1], "--timeout", "30")
         assert re.findall(r"(\w+) +- +[\d.]+ s +rank 2\n", output) == ["recover", "agree"]
         assert "Waiting for rank 2." in output

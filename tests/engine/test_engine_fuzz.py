@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import select
 import socket
 import struct
 
@@ -11,6 +12,7 @@ import pytest
 
 from aiocoll import _engine
 from aiocoll._engine import Cause, Contact, EventKind, Presence
+from aiocoll._engine.events import Broke, Closed, ContactChanged, Departed, NoteReceived, Reported
 from aiocoll._model import collectives
 from aiocoll._model.spec import Form, Spec
 from aiocoll._net.handshake import MAGIC
@@ -84,9 +86,13 @@ class Rig:
         (ours, self.control), self.key = socket.socketpair(), os.urandom(16)
         links = [_engine.tcp_links({1: (1, "", 0)})]
         channels = [-1, (Stream(fileno=ours.detach()), self.key, peer_address, dials, None)]
-        group = self.engine.open_group(self.events, "group", GROUP, 0, None, channels, links, b"", 0.05, 1.0, 0, 0)
+        group = self.engine.open_group(GROUP, 0, None, channels, links, b"", 0.05, 1.0, 0, 0)
         self.control.recv(1)  # its greeting, so it knows the key
         return group
+
+    def group_events(self, timeout):
+        select.select([self.engine], [], [], timeout)
+        return [event for _, event in self.engine.take_events()]
 
     def dial(self, kind, key, purpose, data=b""):
         sock = socket.create_connection(self.address)
@@ -141,17 +147,20 @@ def test_garbage_from_a_peer_ends_calls_and_nothing_else(seed):
             if not pending and not closing:
                 closing = True
                 group.close(0, 0)
-            for event in events.take(0.1):
-                pending -= event.entry != "group"
-                closed |= event.kind == EventKind.CLOSED
+            select.select([events, rig.engine], [], [], 0.1)
+            for event in events.take(0):
+                pending -= 1
                 ends.add(event.kind)
-                if event.kind == EventKind.REPORT:  # which is for the membership rules to judge
+            for event in rig.group_events(0):
+                closed |= isinstance(event, Closed)
+                ends.add(type(event))
+                if isinstance(event, Reported):  # which is for the membership rules to judge
                     group.expel([(1, Presence.SILENT, -1)])
         assert not guarded[:, :100].any() and not guarded[:, 200:].any()
         for sock in theirs:
             sock.close()
     rig.engine.stop()
-    assert ends >= {EventKind.FAILED, EventKind.NOTE, EventKind.GONE}
+    assert ends >= {EventKind.FAILED, NoteReceived, Departed}
 
 
 @pytest.mark.parametrize(("presence", "cause"), [(Presence.EXCLUDED, Cause.TIMEOUT), (len(Presence), Cause.LOST)])
@@ -160,7 +169,7 @@ def test_a_fault_with_an_unknown_presence_loses_its_sender(presence, cause):
     group = rig.open_group()
     with rig.control:
         rig.control.send(frame("fault", a_fault(rng, Cause.TIMEOUT, 1, a_status(rng, 0, presence))))
-        assert rig.events.take(30)[0].kind is EventKind.BROKEN
+        assert rig.group_events(30)[0] == Broke()
         assert group.fault()[0] is cause
     rig.engine.stop()
 
@@ -178,8 +187,7 @@ def test_a_redial_that_comes_back_to_its_own_engine_is_refused(dials):
     rig = Rig()
     group = rig.open_group(rig.address, dials)
     rig.control.close()
-    event = rig.events.take(30)[0]
-    assert (event.kind, event.detail) == (EventKind.CONTACT, Contact.REFUSED) and group.working()
+    assert rig.group_events(30)[0] == ContactChanged(1, Contact.REFUSED) and group.working()
     rig.engine.stop()
 
 

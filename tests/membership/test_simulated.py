@@ -11,6 +11,7 @@ from membership.simulator.entering import STORE_FAULTS, EnteringWorld
 from membership.simulator.world import FAULTS, World, explore
 
 from aiocoll._engine import Presence
+from aiocoll._engine.events import Broke, Loss, Reported
 from aiocoll._membership import events
 from aiocoll._membership.agreement import VoteCoordinator, Voter
 from aiocoll._membership.machine import Membership
@@ -65,15 +66,15 @@ def test_a_rank_that_is_late_for_the_next_group_does_not_expel_itself_from_the_l
     for event in events.Received(0, Proposal((0, 1), [], draft)), events.Formed("next", True):
         machine.handle(event)
     assert events.Install() in machine.handle(events.Received(0, Commit("next")))
-    assert not machine.handle(events.Reported(0, set(), {1: events.Loss(Presence.SILENT)}))
+    assert not machine.handle(Reported(0, set(), {1: Loss(Presence.SILENT)}))
 
 
 def test_a_leader_commits_only_once_its_quorum_has_parted_with_the_same_ranks():
     """Until then rank 1 could still go on with rank 2, which may have no tally."""
-    leader, loss = Membership(0, 3, 6), events.Loss(Presence.SILENT)
-    for event in events.Voted(True, 0), events.Tallied(1, True, False), events.Broke():
+    leader, loss = Membership(0, 3, 6), Loss(Presence.SILENT)
+    for event in events.Voted(True, 0), events.Tallied(1, True, False), Broke():
         leader.handle(event)
-    leader.verdicts.expel({2: loss})
+    leader._verdicts.expel({2: loss})
     for gone in (), (2,):
         actions = leader.handle(events.Received(1, FollowerState(0, called=1, vote=True, commit_quorum=0, gone=gone)))
         assert (events.Answer(1, True) in actions) == bool(gone)

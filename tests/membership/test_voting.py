@@ -7,6 +7,7 @@ from processes import finish, line, scripts
 
 import aiocoll
 from aiocoll._engine import Contact
+from aiocoll._engine.events import ContactChanged, Reported
 from aiocoll._membership import events
 from aiocoll._membership.electorate import Electorate
 from aiocoll._membership.machine import Membership
@@ -70,16 +71,16 @@ async def test_a_call_on_a_group_that_admit_has_replaced_is_a_group_error_too(po
 def test_workers_that_cannot_hear_a_voter_leave_in_its_place(nonvoters, gone):
     machine = Membership(0, 6, 6, Electorate(6, nonvoters))
     for worker in 2, 3, 4:
-        machine.handle(events.Reported(worker, {1}, {}))
+        machine.handle(Reported(worker, {1}, {}))
     for _ in range(10):
         machine.handle(events.Tick())
-    assert machine.verdicts.gone.keys() == gone
+    assert machine.gone.keys() == gone
 
 
 @pytest.mark.parametrize(("nonvoters", "gone"), [([], {1}), ([2, 3, 4, 5], set())])
 def test_workers_cannot_outvote_a_voter(nonvoters, gone):
     machine = Membership(5, 6, 6, Electorate(6, nonvoters))
-    machine.handle(events.ContactChanged(1, Contact.SILENT))
+    machine.handle(ContactChanged(1, Contact.SILENT))
     for worker in 2, 3, 4:
-        machine.handle(events.Reported(worker, {1}, {}))
-    assert machine.verdicts.gone.keys() == gone
+        machine.handle(Reported(worker, {1}, {}))
+    assert machine.gone.keys() == gone

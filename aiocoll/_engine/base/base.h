@@ -2,6 +2,7 @@
 #pragma once
 
 #include <sched.h>
+#include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -64,6 +65,8 @@ class Fd {
  private:
   int fd_;
 };
+
+inline Fd make_eventfd() { return Fd(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd")); }
 
 inline size_t round_up_to_page(size_t size) { return (size + getpagesize() - 1) / getpagesize() * getpagesize(); }
 

@@ -1,4 +1,4 @@
-// How the engine's news reaches Python: the ends of calls, calls that a backend may run, and what befalls a group.
+// How news of calls reaches Python: their ends, and that a backend may run them.
 #pragma once
 
 #include <sys/eventfd.h>
@@ -14,33 +14,22 @@ namespace aiocoll {
 
 struct Event {
   enum Kind {
-    // These end an op, or for kClosed a group.
+    // These end an op.
     kDone,
     kFailed,
     kWithdrawn,
     kExpired,
-    kClosed,
     // The last that a backend's queue hears of an op, unless that is kWithdrawn.
     kReady,
-    // These end nothing.
-    kBroken,
-    kNote,
-    kGone,
-    kContact,
-    kReport,
-    kGreeted,
-    kFormed,
   };
   Kind kind;
   uint64_t id;
-  int peer = -1;
   Blobs blobs;
-  // For kFailed, whether this op is what broke the group; for kGone, the peer's Presence; for kContact, its Contact.
-  int detail = 0;
+  bool at_fault = false;        // for kFailed: this op is what broke the group
   std::unique_ptr<Op> receive;  // one that has succeeded, which can be undone until this event is taken
   bool holds_state = false;     // its blobs go to Python uncopied
 
-  static Event blank() { return {kNote, 0}; }  // for nobody: it only wakes the reader
+  static Event blank() { return {kWithdrawn, 0}; }  // for nobody: it only wakes the reader
 };
 
 // Any thread may push. One reader takes events, woken through a descriptor or by waiting.

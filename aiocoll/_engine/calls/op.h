@@ -13,12 +13,6 @@ constexpr size_t kMaxObject = 256 << 20;
 
 using Blobs = std::map<size_t, Bytes>;
 
-inline Bytes blob_of(std::string_view bytes) {
-  Bytes blob(bytes.size());
-  Region{blob.data(), bytes.size()}.write(bytes.data());
-  return blob;
-}
-
 class EventQueue;
 
 struct Site {

@@ -47,7 +47,7 @@ class OpTable {
     }
     clear_deadline(op);
     const std::shared_ptr<EventQueue> queue = std::move(op.queue);
-    Event event{kind, op.id, -1, succeeded ? std::move(op.blobs) : Blobs{}, op.at_fault};
+    Event event{kind, op.id, succeeded ? std::move(op.blobs) : Blobs{}, op.at_fault};
     event.holds_state = op.call->cargo == Call::kState;
     if (succeeded && op.call->revocable()) event.receive = std::move(node.mapped());
     queue->push(std::move(event));

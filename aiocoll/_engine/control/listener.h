@@ -138,7 +138,7 @@ class Listener {
   std::mutex mutex_;
   std::shared_ptr<const TlsKey> tls_;
   Socket socket_;
-  Fd bell_{checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd")};
+  Fd bell_ = make_eventfd();
   std::list<Caller> callers_;  // oldest first
   std::mutex python_mutex_;    // for these two, so that Python never waits for a key exchange
   std::deque<Socket> for_python_;

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <sys/epoll.h>
-#include <sys/eventfd.h>
 
 #include <atomic>
 
@@ -36,7 +35,7 @@ class Poller {
   }
 
   Fd epoll{checked(epoll_create1(EPOLL_CLOEXEC), "epoll_create1")};
-  Fd bell{checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd")};
+  Fd bell = make_eventfd();
   std::atomic<bool> asleep{false};
   std::atomic<Seconds> reminder{kNever};
 };

@@ -11,15 +11,14 @@ namespace aiocoll {
 
 class FailureDetector {
  public:
-  using Announce = std::function<void(Event::Kind, int peer, int detail, std::string_view report)>;
-  FailureDetector(Peers& peers, Scheduler& scheduler, Faults& faults, Seconds peer_timeout,
-                  std::function<bool()> advance_calls, Announce announce)
+  FailureDetector(Peers& peers, Scheduler& scheduler, Faults& faults, const EventSink& events, Seconds peer_timeout,
+                  std::function<bool()> advance_calls)
       : peers_(peers),
         scheduler_(scheduler),
         faults_(faults),
+        events_(events),
         peer_timeout_(peer_timeout),
         advance_calls_(std::move(advance_calls)),
-        announce_(std::move(announce)),
         watched_(peers.size) {}
 
   void on_contact(int peer, Contact contact) {
@@ -27,7 +26,7 @@ class FailureDetector {
     if (contact == Contact::kDead) return on_death(peer);
     if (contact == watched.contact || !peers_.present(peer) || watched.parted || peers_.leaving()) return;
     if (std::max(std::exchange(watched.contact, contact), contact) >= Contact::kSilent) report_due_ = true;
-    announce_(Event::kContact, peer, static_cast<int>(contact), {});
+    events_.emit(events::ContactChanged{peer, contact});
   }
 
   // The others see a death for themselves, so it is reported only with the next heartbeat, unless someone has doubts.
@@ -38,6 +37,7 @@ class FailureDetector {
     unreported_ = true;
     report_due_ |= watched_[peer].doubted;
     lose(peer);
+    events_.emit(events::Departed{peer, Presence::kDead});
   }
 
   // All at once, so that a rank which has lost touch tells nobody on the far side of only some of them.
@@ -59,7 +59,8 @@ class FailureDetector {
   }
 
   void on_report(int from, std::string_view body) {
-    for (const Sighting& sighting : decode<std::vector<Sighting>>(body)) {
+    auto sightings = decode<std::vector<Sighting>>(body);
+    for (const Sighting& sighting : sightings) {
       check(sighting.rank, sighting.presence, sighting.other_end);
       const bool gone = sighting.presence != Presence::kPresent;
       // One of the two is out, so the peer's going is no death.
@@ -68,7 +69,7 @@ class FailureDetector {
       report_due_ |= !peers_.present(sighting.rank);
     }
     if (watched_[from].parted) peers_.hang_up(from);
-    announce_(Event::kReport, from, 0, body);
+    events_.emit(events::Reported{from, std::move(sightings)});
   }
 
   void on_fault(Fault fault) {
@@ -98,7 +99,7 @@ class FailureDetector {
     leavers_.push_back(from);
     scheduler_.forget(from);
     if (faults_.working()) scheduler_.mailbox().drain(from, goodbye.messages);
-    announce_(Event::kGone, from, static_cast<int>(Presence::kLeft), {});
+    events_.emit(events::Departed{from, Presence::kLeft});
     faults_.guarded([&] { scheduler_.compare(from, goodbye.last); });
     check_leavers();
   }
@@ -174,7 +175,6 @@ class FailureDetector {
     faults_.stop_asking(rank);
     finish_what_has_come();
     faults_.break_for(rank);
-    announce_(Event::kGone, rank, static_cast<int>(peers_.presence(rank)), {});
   }
 
   // A peer's news can overtake the data that it sent first, and should not fail a call that lacks nothing more.
@@ -185,9 +185,9 @@ class FailureDetector {
   Peers& peers_;
   Scheduler& scheduler_;
   Faults& faults_;
+  const EventSink& events_;
   const Seconds peer_timeout_;
   const std::function<bool()> advance_calls_;
-  const Announce announce_;
   std::vector<Watched> watched_;
   std::vector<int> leavers_;
   std::string reported_;

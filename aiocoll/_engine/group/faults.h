@@ -3,6 +3,7 @@
 // the ops end, so that their errors can say who was at fault. Those that a backend has end when it releases them.
 #pragma once
 
+#include "group/events.h"
 #include "group/fingerprint.h"
 #include "group/scheduler.h"
 
@@ -10,8 +11,8 @@ namespace aiocoll {
 
 class Faults {
  public:
-  Faults(OpTable& ops, Peers& peers, Scheduler& scheduler, std::function<void()> on_broken)
-      : ops_(ops), peers_(peers), scheduler_(scheduler), on_broken_(std::move(on_broken)) {}
+  Faults(OpTable& ops, Peers& peers, Scheduler& scheduler, const EventSink& events)
+      : ops_(ops), peers_(peers), scheduler_(scheduler), events_(events) {}
 
   bool working() const { return !fault_ && !peers_.leaving(); }
   bool broken() const { return fault_ != nullptr; }
@@ -177,13 +178,13 @@ class Faults {
   // The callers first, or the control thread would have the GIL while their errors wait.
   void settle() {
     ops_.end_if(Event::kFailed, [](const Op& op) { return !op.ready || op.released; });
-    on_broken_();
+    events_.emit(events::Broke{});
   }
 
   OpTable& ops_;
   Peers& peers_;
   Scheduler& scheduler_;
-  const std::function<void()> on_broken_;
+  const EventSink& events_;
   std::shared_ptr<Fault> fault_;
   volatile int* flag_ = nullptr;  // in memory that a GPU reads
   bool told_ = false;

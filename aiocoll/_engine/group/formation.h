@@ -2,19 +2,15 @@
 // So nobody is done before everybody has heard from everybody, and no later frame meets an engine that lacks the group.
 #pragma once
 
-#include "calls/op.h"
 #include "control/peers.h"
+#include "group/events.h"
 
 namespace aiocoll {
 
 class Formation {
  public:
-  Formation(Peers& peers, std::string greeting, std::function<void(Blobs)> on_greeted, std::function<void()> on_formed)
-      : peers_(peers),
-        greeting_(std::move(greeting)),
-        on_greeted_(std::move(on_greeted)),
-        on_formed_(std::move(on_formed)),
-        steps_(peers.size) {}
+  Formation(Peers& peers, const EventSink& events, std::string greeting)
+      : peers_(peers), events_(events), greeting_(std::move(greeting)), steps_(peers.size), greetings_(peers.size) {}
 
   void begin() {
     peers_.tell_all(Frame::kGreeting, greeting_);
@@ -47,21 +43,20 @@ class Formation {
 
   void reach(int peer, Step step, std::string_view greeting = {}) {
     steps_[peer] = step;
-    if (step == kGreeted) greetings_.emplace(peer, blob_of(greeting));
+    if (step == kGreeted) greetings_[peer] = greeting;
     if (++reached_[step] < peers_.size) return;
-    if (step == kFormed) return on_formed_();
-    on_greeted_(std::exchange(greetings_, {}));
+    if (step == kFormed) return events_.emit(events::Opened{});
+    events_.emit(events::Greeted{std::exchange(greetings_, {})});
     peers_.tell_all(Frame::kFormed, {});
     reach(peers_.rank, kFormed);
   }
 
   Peers& peers_;
+  const EventSink& events_;
   const std::string greeting_;
-  const std::function<void(Blobs)> on_greeted_;
-  const std::function<void()> on_formed_;
   std::vector<Step> steps_;
   int reached_[3] = {};
-  Blobs greetings_;
+  std::vector<std::string> greetings_;  // by rank, until all have come
 };
 
 }  // namespace aiocoll

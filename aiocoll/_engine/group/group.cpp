@@ -6,34 +6,22 @@ namespace aiocoll {
 
 constexpr Seconds kLeastLinger = 1;  // the least time that the peers get to read a goodbye
 
-Group::Group(uint64_t id, std::shared_ptr<EventQueue> queue, GroupOptions options)
+Group::Group(uint64_t id, std::shared_ptr<GroupEventQueue> events, GroupOptions options)
     : id(id),
       key(options.key),
       rank(options.rank),
       size(options.channels.size()),
       spin(options.spin),
       poller_(std::move(options.poller)),
-      queue_(std::move(queue)),
+      events_{std::move(events), id},
       peers_(key, rank, options.channels),
-      formation_(
-          peers_, std::move(options.greeting), [this](Blobs all) { announce(Event::kGreeted, -1, 0, std::move(all)); },
-          [this] { announce(Event::kFormed); }),
+      formation_(peers_, events_, std::move(options.greeting)),
       scheduler_(ops_, peers_, options.transports, options.latency),
-      faults_(ops_, peers_, scheduler_, [this] { announce(Event::kBroken); }),
-      detector_(
-          peers_, scheduler_, faults_, options.peer_timeout, [this] { return advance_calls(); },
-          [this](Event::Kind kind, int peer, int detail, std::string_view report) {
-            Blobs blobs;
-            if (kind == Event::kReport) blobs.emplace(0, blob_of(report));
-            announce(kind, peer, detail, std::move(blobs));
-          }) {
+      faults_(ops_, peers_, scheduler_, events_),
+      detector_(peers_, scheduler_, faults_, events_, options.peer_timeout, [this] { return advance_calls(); }) {
   for (const auto& channel : options.channels) {
     if (channel) channel->limit_heartbeat(options.heartbeat);
   }
-}
-
-void Group::announce(Event::Kind kind, int peer, int detail, Blobs blobs) {
-  queue_->push({kind, id, peer, std::move(blobs), detail});
 }
 
 Group::CallerLock::~CallerLock() {
@@ -321,11 +309,8 @@ void Group::on_frame(int from, Message& message) {
     case Frame::kReceived:
       scheduler_.hear_confirmation(from, message.kind, body);
       return scheduler_.finish_confirmed();
-    case Frame::kNote: {
-      Blobs blobs;
-      blobs.emplace(0, blob_of(body));
-      return announce(Event::kNote, from, 0, std::move(blobs));
-    }
+    case Frame::kNote:
+      return events_.emit(events::NoteReceived{from, std::move(message.body)});
     default:
       throw ProtocolError("a frame makes no sense");
   }
@@ -369,7 +354,7 @@ void Group::advance_close(Seconds time) {
   scheduler_.close();
   peers_.close();
   state_ = State::kClosed;
-  announce(Event::kClosed);
+  events_.emit(events::Closed{});
 }
 
 }  // namespace aiocoll

@@ -29,7 +29,7 @@ struct Closed : std::runtime_error {
 
 class Group {
  public:
-  Group(uint64_t id, std::shared_ptr<EventQueue> queue, GroupOptions options);
+  Group(uint64_t id, std::shared_ptr<GroupEventQueue> events, GroupOptions options);
 
   // From any thread; native.pyi says what each does. If no event is to follow, start() gives the op back.
   std::unique_ptr<Op> start(std::unique_ptr<Op> op);
@@ -88,7 +88,6 @@ class Group {
   void run_timers(Seconds time);
   void expire(Op& op);
   void after_news();
-  void announce(Event::Kind kind, int peer = -1, int detail = 0, Blobs blobs = {});
   void on_frame(int peer, Message& message);
   void attach(int peer, Message& message);
   bool may_leave() const { return state_ == State::kClosing && ops_.empty() && !faults_.diagnosing(); }
@@ -98,7 +97,7 @@ class Group {
   std::atomic<bool> busy_{false};
   std::atomic<Seconds> next_timer_{kNever};
   const std::shared_ptr<Poller> poller_;
-  const std::shared_ptr<EventQueue> queue_;
+  const EventSink events_;
   State state_ = State::kOpen;
   Seconds close_by_ = kNever;    // when the present step of closing gives up
   Seconds deliver_by_ = kNever;  // until when the peers may take to read what this rank has sent

@@ -5,6 +5,7 @@
 
 #include "calls/op.h"
 #include "control/channel.h"
+#include "group/events.h"
 #include "links/link.h"
 
 namespace aiocoll {
@@ -41,6 +42,9 @@ void bind_shortcuts(nanobind::module_& module);
 
 // By a shortcut of its `self`, or else by `function`.
 nanobind::object call_with_shortcuts(const Invocation& call, PyObject* function);
+
+// Each as a pair of its group's id and an object of events.py.
+nanobind::list take_group_events(GroupEventQueue& queue);
 
 nanobind::object adopt_blob(Bytes bytes);
 

@@ -73,21 +73,20 @@ struct EventHandle {
   nb::object entry;
   uint64_t id;
   Event::Kind kind;
-  int peer;
   nb::object detail;
 };
 
 // If its blobs are too large to copy, that fails their call and no other.
 EventHandle to_python(Event& event, nb::object entry) {
-  if (event.blobs.empty()) return {entry, event.id, event.kind, event.peer, nb::int_(event.detail)};
+  if (event.blobs.empty()) return {entry, event.id, event.kind, nb::int_(int{event.at_fault})};
   nb::dict blobs;
   for (auto& [index, blob] : event.blobs) {
     const nb::object bytes = event.holds_state ? adopt_blob(std::move(blob))
                                                : nb::steal(PyBytes_FromStringAndSize(blob.data(), blob.size()));
-    if (!bytes.is_valid()) return {entry, event.id, Event::kFailed, event.peer, nb::borrow(nb::python_error().value())};
+    if (!bytes.is_valid()) return {entry, event.id, Event::kFailed, nb::borrow(nb::python_error().value())};
     blobs[nb::int_(index)] = bytes;
   }
-  return {entry, event.id, event.kind, event.peer, blobs};
+  return {entry, event.id, event.kind, blobs};
 }
 
 nb::list take_events(QueueHandle& self, bool one_receive) {
@@ -95,9 +94,7 @@ nb::list take_events(QueueHandle& self, bool one_receive) {
   for (Event& event : self.queue->take(one_receive)) {
     const auto found = self.entries.find(event.id);
     if (found == self.entries.end()) continue;
-    const nb::object entry =
-        event.kind <= Event::kReady ? nb::steal(self.entries.extract(found).mapped()) : nb::borrow(found->second);
-    list.append(to_python(event, entry));
+    list.append(to_python(event, nb::steal(self.entries.extract(found).mapped())));
   }
   return list;
 }
@@ -132,9 +129,9 @@ int64_t start(GroupHandle& self, const CallHandle& call, nb::handle in, nb::hand
 }
 
 // A channel is given as a rank of `parent`, whose channel it shares, or as a NewChannel.
-GroupHandle open_group(EngineHandle& self, QueueHandle& queue, nb::handle entry, uint64_t key, int rank,
-                       GroupHandle* parent, nb::list channels, const std::vector<TransportsHandle>& transports,
-                       nb::bytes greeting, Seconds peer_timeout, Seconds heartbeat, Seconds spin, Seconds latency) {
+GroupHandle open_group(EngineHandle& self, uint64_t key, int rank, GroupHandle* parent, nb::list channels,
+                       const std::vector<TransportsHandle>& transports, nb::bytes greeting, Seconds peer_timeout,
+                       Seconds heartbeat, Seconds spin, Seconds latency) {
   const auto& poller = self.engine->poller;
   GroupOptions options{key, rank, {}, {}, from_python(greeting), peer_timeout, heartbeat, spin, latency, poller};
   const auto inherited = parent ? parent->group->channels() : options.channels;
@@ -146,8 +143,7 @@ GroupHandle open_group(EngineHandle& self, QueueHandle& queue, nb::handle entry,
     if (!channel) throw std::runtime_error("the group is closed");
   }
   for (const TransportsHandle& each : transports) options.transports.push_back(std::move(*each.transports));
-  auto group = std::make_shared<Group>(++last_id, queue.queue.get(), std::move(options));
-  queue.entries.emplace(group->id, entry.inc_ref().ptr());
+  auto group = std::make_shared<Group>(++last_id, self.engine->events, std::move(options));
   self.engine->add(group);
   return {self.engine, Owned(group)};
 }
@@ -242,9 +238,7 @@ NB_MODULE(native, module) {
   BIND_ENUM("Cargo", Call::kArrays, Call::kObject, Call::kState);
   BIND_ENUM("TaskKind", Task::kSend, Task::kReceive, Task::kReduce, Task::kCopy);
   BIND_ENUM("Buffer", Buffer::kIn, Buffer::kOut, Buffer::kScratch, Buffer::kWindow, Buffer::kBlob, Buffer::kLaunchTime);
-  BIND_ENUM("EventKind", Event::kDone, Event::kFailed, Event::kWithdrawn, Event::kExpired, Event::kClosed,
-            Event::kReady, Event::kBroken, Event::kNote, Event::kGone, Event::kContact, Event::kReport, Event::kGreeted,
-            Event::kFormed);
+  BIND_ENUM("EventKind", Event::kDone, Event::kFailed, Event::kWithdrawn, Event::kExpired, Event::kReady);
   BIND_ENUM("Contact", Contact::kHeard, Contact::kQuiet, Contact::kSilent, Contact::kRefused, Contact::kDead);
   BIND_ENUM("Presence", Presence::kPresent, Presence::kUnanswered, Presence::kLeft, Presence::kDead, Presence::kSilent,
             Presence::kRefused, Presence::kUnlinked, Presence::kExcluded);
@@ -256,7 +250,6 @@ NB_MODULE(native, module) {
       .def_ro("entry", &EventHandle::entry)
       .def_ro("id", &EventHandle::id)
       .def_ro("kind", &EventHandle::kind)
-      .def_ro("peer", &EventHandle::peer)
       .def_ro("detail", &EventHandle::detail);
 
   nb::class_<QueueHandle>(module, "EventQueue")
@@ -284,12 +277,15 @@ NB_MODULE(native, module) {
 
   nb::class_<EngineHandle>(module, "Engine")
       .def(nb::init())
+      .def("fileno", [](EngineHandle& self) { return self.engine->events->fd(); })
+      .def("take_events", [](EngineHandle& self) { return take_group_events(*self.engine->events); })
       .def("listen", aiocoll::listen)
-      .def("open_group", open_group, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(),
-           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
+      .def("open_group", open_group, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg())
       .def("stop", [](EngineHandle& self) { self.engine->stop(); });
 
   nb::class_<GroupHandle>(module, "Group")
+      .def_prop_ro("id", [](GroupHandle& self) { return self.group->id; })
       .def("start", start, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
       .def("cancel",
            [](GroupHandle& self, uint64_t id, QueueHandle& queue) { self.group->cancel(id, queue.queue.get()); })

@@ -35,9 +35,11 @@ class Engine {
     if (new_listener_) new_listener_->close();
     poller->epoll = Fd();
     poller->bell = Fd();
+    events->close();
   }
 
   const std::shared_ptr<Poller> poller = std::make_shared<Poller>();
+  const std::shared_ptr<GroupEventQueue> events = std::make_shared<GroupEventQueue>();
 
  private:
   // How often a thread that is busy moving data looks at the control channels.

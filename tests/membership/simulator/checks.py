@@ -20,7 +20,7 @@ def _seen_to_end(view, rank):
 
 
 def _has_majority(seat):
-    verdicts = seat.machine.verdicts
+    verdicts = seat.machine._verdicts
     return verdicts.electorate.share(verdicts.gone.keys(), set(), Probation.ENDING) is Share.MAJORITY
 
 
@@ -58,16 +58,16 @@ class Checks:
             self.seen.add("half of the ranks or fewer went on, by a quorum")
         for number, answers in view.answers.items():
             # An inherited draft may list ranks that are gone, and never enter it.
-            ranks = [rank for rank in old.machine.verdicts.living() if view.processes[rank] in new.view.processes]
+            ranks = [rank for rank in old.machine._verdicts.living() if view.processes[rank] in new.view.processes]
             kept = {answers[rank] for rank in ranks if rank in answers}
             require(len(kept) < 2, "two answers to agreement", number, "of", view.name, "go on in", new.view.name)
             lost = self.commits and kept == {False} and any(answers.values())
             require(not lost, "a commit is lost:", new.view.name, "goes on without agreement", number, "of", view.name)
 
     def on_answer(self, seat, number, answer):
-        gone, votes, answers = seat.machine.verdicts.gone, seat.view.votes[number], seat.view.answers[number]
+        gone, votes, answers = seat.machine.gone, seat.view.votes[number], seat.view.answers[number]
         for rank, other in answers.items():  # only a rank that had parted with this one may have another answer
-            apart = seat.rank in seat.view.seats[rank].machine.verdicts.gone
+            apart = seat.rank in seat.view.seats[rank].machine.gone
             apart |= self.commits and not _has_majority(seat.view.seats[rank] if answer else seat)  # which refuses all
             require(other == answer or apart, "two answers to agreement", number, "at", seat, "and rank", rank)
         if self.commits:
@@ -77,7 +77,7 @@ class Checks:
             against = [rank for rank in against if not _seen_to_end(seat.view, rank)]
             require(not against, "a wrong answer:", seat, "got yes to agreement", number, "without ranks", against)
         else:
-            retired = any(each.machine.acceptor.request_count for each in seat.view.seats.values())
+            retired = any(each.machine.retired for each in seat.view.seats.values())
             require(retired or not all(votes.values()), "a wrong answer:", seat, "got no to agreement", number)
         answers[seat.rank] = answer
 
@@ -85,15 +85,15 @@ class Checks:
         view, votes = seat.view, seat.view.votes[number]
         unanimous = len(votes) == seat.size and all(votes.values())
         # A rank that has done its share, and is left out while it takes its yes back, has still voted for it.
-        done = view.withdrawn[number].intersection(seat.machine.verdicts.gone)
+        done = view.withdrawn[number].intersection(seat.machine.gone)
         against = [rank for rank in range(seat.size) if not votes.get(rank) and rank not in done]
         require(not (answer and against), "a commit lacks a vote:", seat, "got yes to", number, "without", against)
         require(answer or not unanimous or seat.broken, "a wrong answer:", seat, "got no to agreement", number)
         # The engine's own yes needs every rank, and a later one only repeats the first.
         if seat.broken and number not in seat.finished and not any(view.answers[number].values()):
-            quorum = _may_go_on(view, {view.processes[rank] for rank in seat.machine.verdicts.living()})
+            quorum = _may_go_on(view, {view.processes[rank] for rank in seat.machine._verdicts.living()})
             require(quorum or not answer, "a commit lacks a quorum:", seat, "got yes to agreement", number)
-            if unanimous and seat.machine.verdicts.gone:
+            if unanimous and seat.machine.gone:
                 self.seen.add(f"a commit {'made' if answer else 'refused'} with{'out' * (not quorum)} a quorum")
 
     def on_grant(self, seat, appeal):
@@ -119,7 +119,7 @@ class Checks:
     def on_expel(self, seat, losses):
         for rank, loss in losses.items():
             # A link has really failed, and the leader has been cut off before it could hear of the mending.
-            process, is_leader = seat.view.processes[rank], seat.machine.verdicts.leader == seat.rank
+            process, is_leader = seat.view.processes[rank], seat.machine._verdicts.leader == seat.rank
             is_third = loss.presence is Presence.UNLINKED and seat.rank not in (rank, loss.other_end)
             if is_leader and is_third and seat.net.is_cut(seat.process, process):
                 self.blamed.update([process] * (seat.view.processes[loss.other_end] in self.blamed))

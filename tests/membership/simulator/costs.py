@@ -6,6 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from aiocoll._engine import Presence
+from aiocoll._engine.events import Broke, Departed
 from aiocoll._membership import events
 from aiocoll._membership.machine import Membership
 from aiocoll._membership.messages import Commit, ProposedView
@@ -40,7 +41,7 @@ def by_messages(size, start, dead=()):
     due, sent, rounds = collections.defaultdict(list), collections.Counter(), 0
     waiting = set(machines)
     for rank in machines:
-        due[0] += [(rank, event) for event in (*(events.Departed(peer, Presence.DEAD) for peer in dead), *start)]
+        due[0] += [(rank, event) for event in (*(Departed(peer, Presence.DEAD) for peer in dead), *start)]
     while waiting:
         rounds = min(due)
         commit = None
@@ -69,6 +70,6 @@ def costs(size):
         "`agree`": in_the_engine("agree", size),
         "`admit`, with nobody waiting": met,
         "`admit`, forming a group": Cost(*map(sum, zip(met, grown, strict=True))),
-        "`agree`, after a death": by_messages(size, [events.Broke(), events.Voted(True)], dead=[0]),
-        "`recover`, after a death": by_messages(size, [events.Broke(), events.Recovering()], dead=[0]),
+        "`agree`, after a death": by_messages(size, [Broke(), events.Voted(True)], dead=[0]),
+        "`recover`, after a death": by_messages(size, [Broke(), events.Recovering()], dead=[0]),
     }

@@ -3,9 +3,9 @@
 import collections
 
 from aiocoll._engine import Contact, Presence
+from aiocoll._engine.events import Broke, ContactChanged, Departed, Loss, Reported
 from aiocoll._membership import events
 from aiocoll._membership.electorate import Electorate
-from aiocoll._membership.events import Loss
 from aiocoll._membership.machine import Membership
 
 from .network import QUIET
@@ -116,7 +116,7 @@ class Seat:
     def _on_broken(self):
         for number in sorted(self.tallies):
             self.feed(events.Tallied(number, self.tallies[number], number + 1 in self.tallies))
-        self.feed(events.Broke())
+        self.feed(Broke())
         self.process.on_broken(self)
 
     def _tell_peers(self):
@@ -144,13 +144,13 @@ class Seat:
         self.contacts[peer] = contact
         if max(before, contact) >= Contact.SILENT:
             self._report_soon()
-        self.queue(events.ContactChanged(peer, contact))
+        self.queue(ContactChanged(peer, contact))
 
     def _depart(self, peer, presence):
         self.gone[peer] = Loss(presence)
         if peer in self.doubted:
             self._report_soon()
-        self.queue(events.Departed(peer, presence))
+        self.queue(Departed(peer, presence))
         self.python(self.process.on_forming, self)
 
     def _report_soon(self):
@@ -170,7 +170,7 @@ class Seat:
         if peer in gone or self.rank in gone:
             self.parted.add(peer)
             self.talking.discard(peer)
-        self.queue(events.Reported(peer, set(unheard), gone))
+        self.queue(Reported(peer, set(unheard), gone))
 
     def _expel(self, losses):
         if losses := {rank: loss for rank, loss in losses.items() if rank not in self.gone}:
@@ -179,8 +179,6 @@ class Seat:
             self.talking -= self.talking if self.rank in losses else losses.keys()
             self.abort()
             self._tell_peers()
-            for rank, loss in losses.items():
-                assert not self.machine.handle(events.Departed(rank, loss.presence))  # the engine echoes a verdict
             self.python(self.process.on_forming, self)
 
     def close(self):

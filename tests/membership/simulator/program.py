@@ -1,7 +1,7 @@
 """A process that steps, agrees, admits and recovers as the tutorial does, and the work that a draft takes."""
 
 from aiocoll._membership import events
-from aiocoll._membership.messages import ProposedView, Refusal
+from aiocoll._membership.messages import ProposedView
 
 from .checks import require
 from .engine import Seat, View
@@ -75,7 +75,7 @@ class Process:
 
     def _on_tallied(self, seat, number, answer):
         self.world.checks.on_answer(seat, number, answer)
-        for earlier in range(seat.machine.voter.decided + 1, number + 1):
+        for earlier in range(seat.machine._voter.decided + 1, number + 1):
             seat.feed(events.Tallied(earlier, seat.tallies[earlier], True))
 
     def _on_answer(self, seat, number, answer):
@@ -121,7 +121,7 @@ class Process:
 
         def overdue():
             seat.feed(events.RecoverTimedOut())
-            late, living = seat.machine.absentees(None), seat.machine.verdicts.living()
+            late, living = seat.machine.absentees(None), seat.machine._verdicts.living()
             if is_short := len(living) - len(late) < max(seat.view.processes[rank].min_size for rank in living):
                 self.world.checks.blamed.update(seat.view.processes)
             if is_short or late:
@@ -141,11 +141,11 @@ class Process:
             return
         seat.abort()
         if isinstance(self.doing, tuple):
-            for number in range(seat.machine.voter.decided + 1, self.doing[1] + 1):
+            for number in range(seat.machine._voter.decided + 1, self.doing[1] + 1):
                 if number in seat.tallies:
                     seat.feed(events.Tallied(number, seat.tallies[number], number + 1 in seat.tallies))
                 seat.feed(events.Withdrew(number))
-                if not seat.machine.voter.is_cast(number) and seat.view.votes[number][seat.rank]:
+                if not seat.machine.has_cast(number) and seat.view.votes[number][seat.rank]:
                     seat.view.withdrawn[number].add(seat.rank)
                     seat.view.votes[number][seat.rank] = False
         self._next(self.rng.choice([self._recover, self._step]))
@@ -162,12 +162,8 @@ class Process:
             self._next(self._recover)
 
     def on_news(self, seat):
-        machine = seat.machine
-        declined = seat is self.group and machine.acceptor.declined >= self.admissions
-        if seat is self.group and machine.verdicts.left_out:
+        if seat is self.group and seat.machine.left_out:
             self.leave("it was left out")
-        elif seat is self.group and self.doing == "admission" and (declined or 0 in machine.verdicts.gone):
-            self._next(self._step)
 
     def leave(self, why):
         self.net.note(self, "leaves:", why)
@@ -193,7 +189,10 @@ class Process:
             seat.python(self._discard)
         elif isinstance(action, events.Install):
             seat.python(self._install, seat)
-        elif isinstance(action, Refusal):
+        elif isinstance(action, events.EndAdmission):
+            if seat is self.group and self.doing == "admission" and not seat.machine.broken:
+                self._next(self._step)
+        elif isinstance(action, events.FailRecovery):
             seat.python(self.leave, "too few were left") if action.lost else self._next(self._recover)
 
     def _build_view(self, seat, build):

@@ -25,7 +25,7 @@ MOMENTS = {
     "a call for votes": lambda action: _sends(action, messages.CastVotes),
     "a decision": lambda action: _sends(action, messages.Decision),
     "a proposal": lambda action: _sends(action, messages.Proposal),
-    "an acceptance": lambda action: _sends(action, messages.Standing) and action.message.accepted,
+    "an acceptance": lambda action: _sends(action, messages.FollowerState) and action.message.accepted,
     "a commit": lambda action: _sends(action, messages.Commit),
 }
 BRIEF = 1.5  # so that even all of a schedule's brief outages in a row are no silence
