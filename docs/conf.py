@@ -1,5 +1,12 @@
 """Sphinx's settings. The source is the whole repository, so that each link means the same as on a forge."""
 
+import sys
+from unittest.mock import MagicMock
+
+# Reading aiocoll.torch's docstrings should not need gigabytes of torch. Autodoc's own mocks fail on `Tensor | None`.
+for module in "torch", "torch.distributed", "aiocoll._torch.registration":
+    sys.modules[module] = MagicMock()
+
 project = "aiocoll"
 root_doc = "README"
 include_patterns = ["README.md", "CHANGELOG.md", "docs/**"]
