@@ -32,6 +32,12 @@ endif()
 target_compile_options(native PRIVATE -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off
                                       $<$<BOOL:${AIOCOLL_WERROR}>:-Werror>)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set_source_files_properties(aiocoll/_engine/kernels/kernels_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
+  set_source_files_properties(aiocoll/_engine/kernels/kernels_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c;-fno-lto")
+endif()
+# The path of a small call crosses many files. The AVX2 file stays out, so that none of its code can reach the others.
+include(CheckIPOSupported)
+check_ipo_supported(RESULT can_link_whole LANGUAGES CXX)
+if(can_link_whole AND NOT AIOCOLL_SANITIZE)
+  set_property(TARGET native PROPERTY INTERPROCEDURAL_OPTIMIZATION_RELEASE ON)
 endif()
 install(TARGETS native LIBRARY DESTINATION aiocoll/_engine)

@@ -17,38 +17,17 @@ namespace aiocoll {
 
 class LaunchOrder {
  public:
-  uint64_t propose(uint64_t call, uint64_t stream) {
-    places_[call] = line_.emplace(Key(++clock_, stream, call), false).first;
-    return clock_;
-  }
-
-  // These two return the calls that have become due, in order.
-  std::vector<uint64_t> decide(uint64_t call, uint64_t time) {
-    auto node = line_.extract(places_.at(call));
-    places_.erase(call);
-    std::get<0>(node.key()) = time;
-    node.mapped() = true;
-    line_.insert(std::move(node));
-    clock_ = std::max(clock_, time);
-    return take_due();
-  }
-
-  std::vector<uint64_t> withdraw(uint64_t call) {
-    if (const auto place = places_.extract(call)) line_.erase(place.mapped());
-    return take_due();
-  }
+  // Puts a call in line, and gives this rank's time for it.
+  uint64_t propose(uint64_t call, uint64_t stream);
+  // These two fix a call's time or take it out of line, and return the calls that have become due, in order.
+  std::vector<uint64_t> decide(uint64_t call, uint64_t time);
+  std::vector<uint64_t> withdraw(uint64_t call);
 
  private:
   using Key = std::tuple<uint64_t, uint64_t, uint64_t>;  // time, stream, call
   using Line = std::map<Key, bool>;                      // whether the time is decided
 
-  std::vector<uint64_t> take_due() {
-    std::vector<uint64_t> due;
-    for (; !line_.empty() && line_.begin()->second; line_.erase(line_.begin())) {
-      due.push_back(std::get<2>(line_.begin()->first));
-    }
-    return due;
-  }
+  std::vector<uint64_t> take_due();
 
   uint64_t clock_ = 0;
   Line line_;

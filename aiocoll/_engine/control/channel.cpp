@@ -1,5 +1,7 @@
 #include "control/channel.h"
 
+#include <algorithm>
+
 namespace aiocoll {
 
 constexpr Seconds kFlushRetry = 5e-3;
@@ -61,11 +63,20 @@ void Channel::limit_silence(Seconds timeout) {
   timeout_ = std::min(timeout_, timeout);
 }
 
-// clang-format off
-Seconds Channel::heartbeat() { std::lock_guard lock(mutex_); return heartbeat_; }
-Contact Channel::contact() { std::lock_guard lock(mutex_); return contact_; }
-Seconds Channel::silence() { std::lock_guard lock(mutex_); return std::max(0.0, now() - heard_); }
-// clang-format on
+Seconds Channel::heartbeat() {
+  std::lock_guard lock(mutex_);
+  return heartbeat_;
+}
+
+Contact Channel::contact() {
+  std::lock_guard lock(mutex_);
+  return contact_;
+}
+
+Seconds Channel::silence() {
+  std::lock_guard lock(mutex_);
+  return std::max(0.0, now() - heard_);
+}
 
 bool Channel::due(Seconds time) {
   std::lock_guard lock(mutex_);

@@ -55,18 +55,18 @@ class Channel {
 
   const std::shared_ptr<const TlsKey>& tls() const { return tls_; }
 
-  // Without `flush`, a frame goes out with the next one.
+  // Sends a frame. Without `flush`, it goes out with the next one.
   void post(uint64_t group, Frame kind, std::string_view body, bool flush, std::shared_ptr<const Fd> file = {});
-  // The connection comes to both ends' groups as a kLink. Throws if this process cannot open a socket.
+  // Has a TCP link dialled, which comes to both ends' groups as a kLink. Throws if this process cannot open a socket.
   void open_link(uint64_t group, LinkId link);
-  // The shortest that any group asks for counts.
+  // These two lower a setting, so that the shortest that any group asks for counts.
   void limit_heartbeat(Seconds interval);
   void limit_silence(Seconds timeout);
   Seconds heartbeat();
   Contact contact();
   Seconds silence();
 
-  // From the engine's thread. Each also reads what has come.
+  // These three are for the engine's thread: to read and dial, to send a heartbeat, and to take the peer's redial.
   News poll();
   News beat(Seconds late);
   News resume(const Opening& opening, Socket socket);

@@ -12,27 +12,14 @@ namespace aiocoll {
 // Safe from any thread.
 class Poller {
  public:
-  void watch(const Socket& socket, uint64_t key, uint32_t events = EPOLLIN) {
-    epoll_event event{events, {.u64 = key}};
-    checked(epoll_ctl(epoll.get(), EPOLL_CTL_ADD, socket.fd(), &event), "epoll_ctl");
-  }
-
-  // Closing alone would leave a socket registered while a child that is about to exec holds a copy.
-  Socket unwatch(Socket& socket) {
-    if (socket.open()) epoll_ctl(epoll.get(), EPOLL_CTL_DEL, socket.fd(), nullptr);
-    return std::exchange(socket, Socket());
-  }
-
+  // Has the engine's thread hear of a socket's events under `key`.
+  void watch(const Socket& socket, uint64_t key, uint32_t events = EPOLLIN);
+  // Stops watching a socket, and takes it out of its variable.
+  Socket unwatch(Socket& socket);
   // Has the channels and the listener tended by then.
-  void remind(Seconds time) {
-    for (Seconds seen = reminder.load(); time < seen;) {
-      if (reminder.compare_exchange_weak(seen, time)) return wake();
-    }
-  }
-
-  void wake() {
-    if (asleep.load() && asleep.exchange(false)) eventfd_write(bell.get(), 1);
-  }
+  void remind(Seconds time);
+  // Wakes the engine's thread, if it sleeps.
+  void wake();
 
   Fd epoll{checked(epoll_create1(EPOLL_CLOEXEC), "epoll_create1")};
   Fd bell = make_eventfd();

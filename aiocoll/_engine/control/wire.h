@@ -39,7 +39,7 @@ enum class Frame : uint8_t {
 // How a control channel fares. Only kDead is final, and certain.
 enum class Contact : uint8_t { kHeard, kQuiet, kSilent, kRefused, kDead };
 
-// A peer's standing in one group. From kLeft on it is gone, for good.
+// Whether a peer is still in one group. From kLeft on it is gone, for good.
 enum class Presence : uint8_t { kPresent, kUnanswered, kLeft, kDead, kSilent, kRefused, kUnlinked, kExcluded };
 
 // One line of a report: a rank that the reporter does not hear, or counts as gone.

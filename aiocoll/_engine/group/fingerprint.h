@@ -2,42 +2,14 @@
 // many.
 #pragma once
 
-#include <unordered_map>
-
 #include "control/wire.h"
 
 namespace aiocoll {
 
-// Equal for statuses of which a fault's message would say the same. The hash is FNV-1a, which is alike in every build.
-inline uint64_t fingerprint(Status status) {
-  const bool has_called = status.asked.seq && status.presence == Presence::kPresent;
-  CallInfo& call = has_called ? status.asked : status.last;
-  Writer facts;
-  facts(status.presence, status.finished, call.seq, call.summary, call.file, call.line, status.asked.signature);
-  if (!has_called) facts(status.called);
-  uint64_t hash = 0xcbf29ce484222325;
-  for (unsigned char byte : facts.bytes) hash = (hash ^ byte) * 0x100000001b3;
-  return hash;
-}
+// Hashes what a fault's message would say of a status. The hash is FNV-1a, which is alike in every build.
+uint64_t fingerprint(Status status);
 
-// The first ranks that do not answer keep statuses of their own, since the message says how long each has been silent.
-inline std::vector<Status> merge_alike(std::vector<Status> statuses) {
-  constexpr size_t kMostDescribed = 8;
-  std::vector<Status> merged;
-  std::unordered_map<uint64_t, size_t> places;
-  size_t absent = 0;
-  for (Status& status : statuses) {
-    const bool apart = status.presence != Presence::kPresent && ++absent <= kMostDescribed;
-    const size_t place = apart ? merged.size() : places.emplace(fingerprint(status), merged.size()).first->second;
-    if (place == merged.size()) {
-      merged.push_back(std::move(status));
-    } else if (std::vector<int32_t>& runs = merged[place].alike; !runs.empty() && runs.back() == status.rank - 1) {
-      ++runs.back();
-    } else {
-      runs.insert(runs.end(), 2, status.rank);
-    }
-  }
-  return merged;
-}
+// Keeps one status for each fingerprint, and lists in it the other ranks that it stands for.
+std::vector<Status> merge_alike(std::vector<Status> statuses);
 
 }  // namespace aiocoll

@@ -9,47 +9,20 @@ namespace aiocoll {
 
 class Formation {
  public:
-  Formation(Peers& peers, const EventSink& events, std::string greeting)
-      : peers_(peers), events_(events), greeting_(std::move(greeting)), steps_(peers.size), greetings_(peers.size) {}
-
-  void begin() {
-    peers_.tell_all(Frame::kGreeting, greeting_);
-    reach(peers_.rank, kGreeted, greeting_);
-  }
-
-  // The peer drops a greeting that comes before it has opened the group, so it gets one more.
-  void on_greeting(int peer, std::string_view greeting) {
-    if (greeted(peer)) return;
-    peers_.post(peer, Frame::kGreeting, greeting_);
-    reach(peer, kGreeted, greeting);
-  }
-
-  void on_formed(int peer) {
-    if (steps_[peer] == kGreeted) reach(peer, kFormed);
-  }
-
+  Formation(Peers& peers, const EventSink& events, std::string greeting);
+  // Greets every peer.
+  void begin();
+  // These two take the frames of those names, and emit Greeted and Opened in their turn.
+  void on_greeting(int peer, std::string_view greeting);
+  void on_formed(int peer);
   bool greeted(int peer) const { return steps_[peer] >= kGreeted; }
   // The ranks that forming waits for.
-  std::vector<int> awaited() const {
-    std::vector<int> ranks;
-    for (int peer = 0; peer < peers_.size; ++peer) {
-      if (steps_[peer] < (reached_[kGreeted] < peers_.size ? kGreeted : kFormed)) ranks.push_back(peer);
-    }
-    return ranks;
-  }
+  std::vector<int> awaited() const;
 
  private:
   enum Step : uint8_t { kNothing, kGreeted, kFormed };
 
-  void reach(int peer, Step step, std::string_view greeting = {}) {
-    steps_[peer] = step;
-    if (step == kGreeted) greetings_[peer] = greeting;
-    if (++reached_[step] < peers_.size) return;
-    if (step == kFormed) return events_.emit(events::Opened{});
-    events_.emit(events::Greeted{std::exchange(greetings_, {})});
-    peers_.tell_all(Frame::kFormed, {});
-    reach(peers_.rank, kFormed);
-  }
+  void reach(int peer, Step step, std::string_view greeting = {});
 
   Peers& peers_;
   const EventSink& events_;

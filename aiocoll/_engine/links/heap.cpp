@@ -1,5 +1,6 @@
 #include "links/heap.h"
 
+#include <fcntl.h>
 #include <pthread.h>
 
 #include <algorithm>

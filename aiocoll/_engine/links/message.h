@@ -10,11 +10,14 @@ constexpr size_t kMaxSegment = 1 << 20;
 
 struct Header {
   uint64_t id;         // a collective's sequence number, or a tag
-  uint64_t signature;  // hash of all that the ranks must agree on; once a message is accepted, its launch time
+  uint64_t signature;  // hash of all that the ranks must agree on
   uint64_t total;      // bytes in the whole block
   uint32_t size;       // of the segment, whose bytes follow unless it has been written back
   uint32_t kind;       // the mailbox's kind of message; in a collective, its Form
-  uint64_t sent_at;    // of a message, by the wall clock
+  union {
+    uint64_t sent_at;      // of an eager message or an offer, by the wall clock
+    uint64_t launch_time;  // of an acceptance or of data, for a GPU's message
+  };
 };
 
 }  // namespace aiocoll

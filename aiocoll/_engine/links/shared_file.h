@@ -48,43 +48,23 @@ struct alignas(128) Notice {
 // the start, and the owner reserves the rest before it first writes there.
 class SharedFile {
  public:
-  static Fd create(Purpose purpose, size_t slots) {
-    Fd file = nameless_file("aiocoll");
-    const size_t start = notice_at(purpose, slots);
-    checked(-(errno = make_pages(file, start, size_for(purpose, slots) - start)), "cannot reserve shared memory");
-    return file;
-  }
-
-  SharedFile(const Fd& file, Purpose purpose, size_t slots)
-      : notice_at_(notice_at(purpose, slots)), size_(size_for(purpose, slots)) {
-    if (size_of(file) < size_) throw ProtocolError("a shared file is too small");
-    base_ = map_shared(file, size_);
-  }
-
+  // Makes a file, which each rank then maps with the constructor.
+  static Fd create(Purpose purpose, size_t slots);
+  SharedFile(const Fd& file, Purpose purpose, size_t slots);
   SharedFile(const SharedFile&) = delete;
   ~SharedFile() { munmap(base_, size_); }
 
   // Makes the pages from the offset `reserved` up to `end` exist, and moves that on. A kernel older than 5.14 cannot,
   // and makes each as it is touched.
-  void reserve(size_t& reserved, const char* end) {
-    constexpr int kPopulateWrite = 23;
-    if (end <= base_ + reserved) return;
-    const size_t wanted = round_up_to_page(end - base_);
-    if (madvise(base_ + reserved, wanted - reserved, kPopulateWrite) && errno != EINVAL) throw std::bad_alloc();
-    reserved = wanted;
-  }
+  void reserve(size_t& reserved, const char* end);
 
   std::span<char> outboxes() const { return {base_, notice_at_}; }
   Notice& notice() const { return *reinterpret_cast<Notice*>(base_ + notice_at_); }
   CellQueue& queue(size_t slot) const { return reinterpret_cast<CellQueue*>(&notice() + 1)[slot]; }
 
  private:
-  static size_t notice_at(Purpose purpose, size_t slots) {
-    return kOutboxBytes[purpose] * (purpose == kMail ? slots : 1);
-  }
-  static size_t size_for(Purpose purpose, size_t slots) {
-    return notice_at(purpose, slots) + sizeof(Notice) + slots * sizeof(CellQueue);
-  }
+  static size_t notice_at(Purpose purpose, size_t slots);
+  static size_t size_for(Purpose purpose, size_t slots);
 
   const size_t notice_at_, size_;
   char* base_;

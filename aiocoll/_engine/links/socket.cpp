@@ -6,6 +6,7 @@
 #include <netinet/tcp.h>
 #include <pthread.h>
 
+#include <algorithm>
 #include <cstring>
 #include <set>
 
@@ -39,6 +40,17 @@ void enable(int fd, int level, int option) {
   setsockopt(fd, level, option, &on, sizeof on);
 }
 
+// Up to this size, the kernel handles one flat buffer faster than a list of two.
+constexpr size_t kFlat = 1024;
+
+struct Parts {
+  Parts(std::span<const char> head, std::span<const char> rest)
+      : parts{{const_cast<char*>(head.data()), head.size()}, {const_cast<char*>(rest.data()), rest.size()}} {}
+  msghdr* get() { return &message; }
+  iovec parts[2];
+  msghdr message{.msg_iov = parts, .msg_iovlen = 2};
+};
+
 struct WithFile {
   explicit WithFile(std::span<const char> bytes) : part{const_cast<char*>(bytes.data()), bytes.size()} {}
   iovec part;
@@ -63,6 +75,13 @@ Socket::Socket(Fd fd, std::unique_ptr<Tls> tls) : fd_(std::move(fd)), tls_(std::
   OpenSockets& sockets = OpenSockets::all();
   std::lock_guard lock(sockets.mutex);
   sockets.descriptors.insert(fd_.get());
+}
+
+Socket& Socket::operator=(Socket other) noexcept {
+  std::swap(fd_, other.fd_);
+  std::swap(tls_, other.tls_);
+  std::swap(state_, other.state_);
+  return *this;
 }
 
 Fd Socket::release() {
@@ -113,6 +132,41 @@ size_t Socket::receive_with(std::span<char> bytes, std::deque<Fd>& files) {
   if (header && header->cmsg_type == SCM_RIGHTS) std::memcpy(&descriptor, CMSG_DATA(header), sizeof descriptor);
   if (descriptor >= 0 || parts.message.msg_flags & MSG_CTRUNC) files.emplace_back(descriptor);
   return size;
+}
+
+std::optional<char> Socket::peek() {
+  char first;
+  return moved(recv(fd(), &first, 1, MSG_DONTWAIT | MSG_PEEK), state_.ended) ? std::optional(first) : std::nullopt;
+}
+
+size_t Socket::send(std::span<const char> head, std::span<const char> rest) {
+  if (tls_) return moved(tls_->send(head, rest), state_.cannot_send);
+  constexpr int kFlags = MSG_NOSIGNAL | MSG_DONTWAIT;
+  if (rest.empty()) return moved(::send(fd(), head.data(), head.size(), kFlags), state_.cannot_send);
+  if (head.size() + rest.size() > kFlat)
+    return moved(sendmsg(fd(), Parts(head, rest).get(), kFlags), state_.cannot_send);
+  char flat[kFlat];
+  return send({flat, std::ranges::copy(rest, std::ranges::copy(head, flat).out).out});
+}
+
+size_t Socket::receive(std::span<char> head, std::span<char> rest) {
+  if (tls_) return moved(tls_->receive(head, rest), state_.ended);
+  if (rest.empty()) return moved(recv(fd(), head.data(), head.size(), MSG_DONTWAIT), state_.ended);
+  if (head.size() + rest.size() > kFlat)
+    return moved(recvmsg(fd(), Parts(head, rest).get(), MSG_DONTWAIT), state_.ended);
+  char flat[kFlat];
+  const size_t all = receive({flat, head.size() + rest.size()}), first = std::min(all, head.size());
+  std::copy_n(flat, first, head.data());
+  std::copy_n(flat + first, all - first, rest.data());
+  return all;
+}
+
+size_t Socket::moved(ssize_t result, bool& over) {
+  if (result > 0) return result;
+  if (result < 0 && (errno == EAGAIN || errno == EINTR)) return 0;
+  if (result < 0 && !state_.error) state_.error = errno;
+  over = true;
+  return 0;
 }
 
 }  // namespace aiocoll

@@ -117,7 +117,7 @@ void Mailbox::rematch(int rank, uint64_t tag, bool offers_too) {
 
 void Mailbox::add_send(Peer& peer, Op& op) {
   const size_t size = op.input().size();
-  Header header{op.call->tag, op.label->signature, size, 0, kOffer, wall_time()};
+  Header header{op.call->tag, op.label->signature, size, 0, kOffer, {wall_time()}};
   if (op.call->peer == rank_) {
     if (op.backend) complete_(op);  // first, so that its backend has the message before the receive asks for it
     arrive(rank_, header, {header.signature, size, 0, 0, {}, copier_.pack(op)}, nullptr);
@@ -178,7 +178,7 @@ bool Mailbox::withdraw(const Op& op) {
 void Mailbox::arrive(int rank, const Header& header, Arrival arrival, const char* data) {
   Peer& peer = peers_[rank];
   const uint64_t tag = header.id;
-  peer.latest = std::max(peer.latest, probes_.believe(header.sent_at));
+  peer.latest = std::max(peer.latest, probes_.clamp_sent_at(header.sent_at));
   arrival.envelope = {tag, peer.latest, rank, ++arrivals_};
   const auto receive = oldest(peer.posted, tag);
   if (receive != peer.posted.end() && oldest(peer.arrived, tag) == peer.arrived.end()) {
@@ -213,7 +213,8 @@ void Mailbox::match(Op& op, Arrival& arrival, const char* data) {
   if (arrival.offer) {
     peer.accepted.emplace(op.offer = arrival.offer, Incoming{&op, 0, nullptr});
     if (op.call->ordered) op.propose();
-    peer.queue.push_back({{arrival.offer, op.launch_time, arrival.total, 0, kAccept}, nullptr, 0});
+    peer.queue.push_back(
+        {{.id = arrival.offer, .total = arrival.total, .kind = kAccept, .launch_time = op.launch_time}, nullptr, 0});
     return;
   }
   op.message_part(0, arrival.total).write(data);
@@ -248,7 +249,7 @@ bool Mailbox::read_data(int rank, Peer& peer, const Header& header) {
   if (header.size != size) throw ProtocolError("a segment has the wrong size");
   if (!links_.receive(rank, op ? op->message_part(offset, size) : arrival->part(offset, size))) return false;
   ++peer.read;
-  if (op) op->launch_time = std::max(op->launch_time, header.signature);
+  if (op) op->launch_time = std::max(op->launch_time, header.launch_time);
   if ((found->second.offset += size) < total) return true;
   peer.accepted.erase(found);
   if (op) {
@@ -275,9 +276,10 @@ bool Mailbox::read(int rank, Peer& peer) {
     arrive(rank, header, {header.signature, header.total, ++peer.offers_seen, 0, {}}, nullptr);
   } else if (header.kind == kAccept && peer.offered.contains(header.id)) {
     Op* op = peer.offered.extract(header.id).mapped();
-    op->launch_time = header.signature;
+    op->launch_time = header.launch_time;
     if (op->call->ordered) op->propose();
-    peer.queue.push_back({{header.id, op->launch_time, op->input().size(), 0, kData}, op, 0});
+    peer.queue.push_back(
+        {{.id = header.id, .total = op->input().size(), .kind = kData, .launch_time = op->launch_time}, op, 0});
   } else if (header.kind == kCredit && header.total <= peer.spent) {
     peer.spent -= header.total;
   } else {

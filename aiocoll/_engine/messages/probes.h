@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 #include <set>
 
 #include "calls/op.h"
@@ -16,58 +17,24 @@ inline uint64_t wall_time() { return std::chrono::system_clock::now().time_since
 class Probes {
  public:
   bool pending() const { return !posted_.empty(); }
-  uint64_t believe(uint64_t sent_at) const { return std::max(swept_at_, std::min(sent_at, wall_time())); }
+  uint64_t clamp_sent_at(uint64_t sent_at) const { return std::max(swept_at_, std::min(sent_at, wall_time())); }
 
-  void add(Op& probe) {
-    posted_.emplace(std::pair(probe.call->tag, probe.id), &probe);
-    look_again(probe.call->tag);
-  }
-
+  void add(Op& probe);
   bool withdraw(const Op& probe) { return posted_.erase({probe.call->tag, probe.id}); }
 
-  void on_waiting(const Envelope& message) {
-    unreported_.insert(message);
-    look_again(message.tag);
-  }
-
-  // Says whether the message had been reported.
+  // Notes a message that no receive has taken.
+  void on_waiting(const Envelope& message);
+  // Notes that a receive has taken a message, and says whether that had been reported.
   bool on_taken(const Envelope& message) { return !unreported_.erase(message); }
 
-  // The message may meanwhile be with a receive, which may yet put it back.
-  void take_back(const Envelope& message, bool waits) {
-    if (waits) return on_waiting(message);
-    taken_back_.insert(message);
-  }
-  void on_put_back(const Envelope& message, bool reported) {
-    if (taken_back_.erase(message) || !reported) on_waiting(message);
-  }
-
-  void look_again(uint64_t tag) {
-    if (pending()) due_.insert(tag);
-  }
-
-  // Once every link has been read to its end. Says whether any probe has its answer.
-  bool report(auto has_receive, auto complete) {
-    bool any = false;
-    for (uint64_t tag : std::exchange(due_, {})) {
-      auto probe = posted_.lower_bound({tag, 0});
-      auto message = unreported_.lower_bound({tag});
-      while (probe != posted_.end() && probe->first.first == tag && message != unreported_.end() &&
-             message->tag == tag) {
-        if (has_receive(*message)) {
-          ++message;
-          continue;
-        }
-        Op& op = *posted_.extract(probe++).mapped();
-        op.message = unreported_.extract(message++).value();
-        op.out.write(0, sizeof op.message.sender, reinterpret_cast<const char*>(&op.message.sender));
-        complete(op);
-        any = true;
-      }
-    }
-    if (any) swept_at_ = wall_time();
-    return any;
-  }
+  // Undoes a probe's report. The message may meanwhile be with a receive, which may yet put it back.
+  void take_back(const Envelope& message, bool waits);
+  // Notes that a receive has returned its message.
+  void on_put_back(const Envelope& message, bool reported);
+  // Has the next report() consider this tag.
+  void look_again(uint64_t tag);
+  // Completes the probes that have an answer, and says whether any had. Every link must have been read to its end.
+  bool report(const std::function<bool(const Envelope&)>& has_receive, const std::function<void(Op&)>& complete);
 
  private:
   std::map<std::pair<uint64_t, uint64_t>, Op*> posted_;  // by tag and id

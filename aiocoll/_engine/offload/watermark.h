@@ -14,14 +14,10 @@ class Watermark {
  public:
   Watermark(int rank, int size) : rank_(rank), size_(size), levels_(std::bit_width<unsigned>(size - 1)) {}
 
+  // These two record how far this rank has come, and what a peer has told it.
   void reach(uint64_t number) { own_ = std::max(own_, number); }
 
-  void hear(int peer, uint64_t number) {
-    const unsigned behind = (rank_ - peer + size_) % size_;
-    if (!std::has_single_bit(behind)) throw ProtocolError("a confirmation came from the wrong rank");
-    levels_[std::countr_zero(behind)].heard = number;
-  }
-
+  void hear(int peer, uint64_t number);
   // Calls tell(peer, number) with whatever is new, and returns what all have reached.
   uint64_t spread(auto tell) {
     uint64_t least = own_;
@@ -33,13 +29,7 @@ class Watermark {
   }
 
   // The peers that have yet to confirm a number.
-  std::vector<int> awaited(uint64_t number) const {
-    std::vector<int> peers;
-    for (size_t k = 0; k < levels_.size(); ++k) {
-      if (levels_[k].heard < number) peers.push_back((rank_ - (1 << k) + size_) % size_);
-    }
-    return peers;
-  }
+  std::vector<int> awaited(uint64_t number) const;
 
  private:
   struct Level {

@@ -1,11 +1,6 @@
 // The thread that serves all the groups of one rank, and their control channels. It never takes the GIL.
 #pragma once
 
-#include <pthread.h>
-#include <signal.h>
-
-#include <algorithm>
-#include <cmath>
 #include <thread>
 
 #include "thread/switchboard.h"
@@ -17,102 +12,20 @@ class Engine {
   Engine() : thread_([this] { run(); }) {}
   ~Engine() { stop(); }
 
-  // The thread takes each over in its next turn. A listener replaces the last.
-  void add(std::shared_ptr<Group> group) {
-    hand_over([&] { new_groups_.push_back(std::move(group)); });
-  }
-
-  void listen(std::shared_ptr<Listener> listener) {
-    hand_over([&] { new_listener_ = std::move(listener); });
-  }
-
-  void stop() {
-    if (stopping_.exchange(true)) return;
-    poller->wake();
-    thread_.join();
-    switchboard_.close();
-    new_groups_.clear();
-    if (new_listener_) new_listener_->close();
-    poller->epoll = Fd();
-    poller->bell = Fd();
-    events->close();
-  }
+  // These two hand the thread something to serve from its next turn. A listener replaces the last.
+  void add(std::shared_ptr<Group> group);
+  void listen(std::shared_ptr<Listener> listener);
+  // Ends the thread, and lets go of its groups and descriptors.
+  void stop();
 
   const std::shared_ptr<Poller> poller = std::make_shared<Poller>();
   const std::shared_ptr<GroupEventQueue> events = std::make_shared<GroupEventQueue>();
 
  private:
-  // How often a thread that is busy moving data looks at the control channels.
-  static constexpr Seconds kListenEvery = 250e-6;
-
-  void hand_over(auto put) {
-    {
-      std::lock_guard lock(mutex_);
-      put();
-      has_new_ = true;
-    }
-    poller->wake();
-  }
-
-  void run() {
-    pthread_setname_np(pthread_self(), "aiocoll-engine");
-    // Signals must reach a thread that runs Python.
-    sigset_t signals;
-    sigfillset(&signals);
-    pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-
-    for (Seconds moved_at = 0, listened_at = 0; !stopping_;) {
-      if (has_new_) take_over();
-      const Seconds time = now();
-      if (time - listened_at > kListenEvery) {
-        listened_at = time;
-        switchboard_.read();
-      }
-      if (time >= switchboard_.next_timer()) switchboard_.run_timers(time);
-      bool moved = false;
-      Seconds spin = 0;
-      for (auto& [key, group] : switchboard_.open_groups()) {
-        if (group->busy() || time >= group->next_timer()) moved |= group->service(time);
-        if (group->busy()) spin = std::max(spin, group->spin);
-      }
-      if (!moved && time - moved_at < spin) {
-        relax(time - moved_at);
-      } else if (moved || sleep()) {
-        moved_at = now();
-      } else {
-        listened_at = now();
-      }
-    }
-  }
-
-  void take_over() {
-    std::lock_guard lock(mutex_);
-    has_new_ = false;
-    if (new_listener_) switchboard_.listen(std::exchange(new_listener_, nullptr));
-    for (auto& group : std::exchange(new_groups_, {})) switchboard_.add(group);
-  }
-
-  // Returns true at once if the last look before sleeping moved something.
-  bool sleep() {
-    // Set first: a caller that changes a group after the look below then rings the bell.
-    poller->asleep = true;
-    fds_ = {{poller->bell.get(), POLLIN, 0}, {poller->epoll.get(), POLLIN, 0}};
-    bool moved = false;
-    Seconds until = kNever;
-    for (auto& [key, group] : switchboard_.open_groups()) {
-      if (group->busy()) moved |= group->prepare_to_sleep(fds_);
-      until = std::min(until, group->next_timer());
-    }
-    if (!moved && !has_new_ && !stopping_) {
-      const Seconds wait = std::clamp(std::min(until, switchboard_.next_timer()) - now(), 0.0, 3600.0);
-      const timespec timeout{static_cast<time_t>(wait), static_cast<long>(std::fmod(wait, 1) * 1e9)};
-      ppoll(fds_.data(), fds_.size(), &timeout, nullptr);
-    }
-    poller->asleep = false;
-    if (eventfd_t count; fds_[0].revents) eventfd_read(poller->bell.get(), &count);
-    if (fds_[1].revents) switchboard_.read();
-    return moved;
-  }
+  void hand_over(const std::function<void()>& put);
+  void run();
+  void take_over();
+  bool sleep();
 
   std::atomic<bool> stopping_{false}, has_new_{false};
   std::mutex mutex_;
