@@ -11,12 +11,12 @@ _last: list[Callable[[], object]] = []
 
 
 def after_handlers(callback: Callable[[], object]) -> None:
-    """The last one given runs first. Other threads still run then."""
+    """Run a callback after every `atexit` handler. The last one given runs first. Other threads still run then."""
     _callbacks[callback] = None
 
 
 def last_of_all(callback: Callable[[], object]) -> None:
-    """Runs after those of `after_handlers`."""
+    """Run a callback after those of `after_handlers`."""
     _last.append(callback)
 
 
@@ -25,7 +25,10 @@ def withdraw(callback: Callable[[], object]) -> None:
 
 
 class _LastOut:
-    """`atexit` lets go of its handlers only once it has called them all, and nothing else refers to this one."""
+    """Runs the callbacks as it is freed.
+
+    `atexit` lets go of its handlers only once it has called them all, and nothing else refers to this one.
+    """
 
     def __call__(self) -> None:
         pass

@@ -23,12 +23,12 @@ class Launch(msgspec.Struct, frozen=True):
 
     @property
     def finished_key(self) -> str:
-        """Holds a rank that has ended well, and so will not be replaced."""
+        """The store's key that names a rank that has ended well, and so will not be replaced."""
         return f"aiocoll/finished/{self.round}"
 
 
 def current_launch() -> Launch | None:
-    """None under any other launcher."""
+    """The `aiocoll run` that started this process; None under any other launcher."""
     if not (text := os.environ.get(VARIABLE)):
         return None
     try:
@@ -38,7 +38,7 @@ def current_launch() -> Launch | None:
 
 
 def launch_at(host: str, port: int) -> Launch | None:
-    """None too if the program, or an inner launcher, has chosen another address."""
+    """As `current_launch`, but None if the program, or an inner launcher, has chosen another address."""
     if (launch := current_launch()) is None or (host, port) == (launch.store_host, launch.store_port):
         return launch
     masters = launch.master_host, "localhost", "127.0.0.1", socket.gethostname().lower()

@@ -17,13 +17,13 @@ def machine_id() -> str:
 
 
 def network_id() -> str:
-    """Equal for threads that share a loopback interface."""
+    """An id that is equal for threads that share a loopback interface."""
     return f"{machine_id()}/{os.stat('/proc/thread-self/ns/net').st_ino}"
 
 
 @functools.cache
 def process_id() -> str:
-    """Unlike a pid and a host's name, which containers share, this is no other process's."""
+    """An id that no other process has, unlike a pid and a host's name, which containers share."""
     return secrets.token_hex(8)
 
 
@@ -38,7 +38,7 @@ class Quota(NamedTuple):
 
 
 def cpu_quota(proc: Path = Path("/proc/self")) -> Quota | None:
-    """The tightest that this process can see."""
+    """The tightest CPU quota that this process can see."""
     quotas = []
     for directory in _cgroups(proc):
         with contextlib.suppress(OSError, ValueError):  # there is no such file, or it says "max"
@@ -52,7 +52,7 @@ def cpu_quota(proc: Path = Path("/proc/self")) -> Quota | None:
 
 
 def _cgroups(proc: Path) -> Iterator[Path]:
-    """This process's own and those above it, in version 2's hierarchy and in that of version 1's cpu controller."""
+    """This process's cgroups and those above them, in version 2's hierarchy and in version 1's cpu controller."""
     try:
         memberships, mounts = (os.fsdecode((proc / name).read_bytes()).splitlines() for name in ("cgroup", "mountinfo"))
     except OSError:
@@ -73,7 +73,7 @@ def _unescape(field: str) -> str:
 
 
 def raise_descriptor_limit() -> None:
-    """To the hard limit, for this process and those that it starts. The usual soft limit is too low for many ranks."""
+    """Raise the soft limit on descriptors, which is too low for many ranks, to the hard one. Children inherit it."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

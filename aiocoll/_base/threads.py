@@ -62,7 +62,7 @@ class ControlThread(threading.Thread):
         return await run_on(self.loop, self, coroutine)
 
     def block_on(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        """The same for a caller that has no loop. Ctrl-C cancels the coroutine."""
+        """Run `coroutine` on the loop, for a caller that has none. Ctrl-C cancels the coroutine."""
         future = self.submit(coroutine)
         try:
             return future.result()
@@ -142,7 +142,7 @@ async def unless(work: Awaitable[T], alarm: asyncio.Future[Any], error: Callable
 
 
 async def outcome_of(future: concurrent.futures.Future[T]) -> T:
-    """Cancelling ends only the wait."""
+    """Await another thread's future. Cancelling ends only the wait."""
     return await asyncio.shield(asyncio.wrap_future(future))
 
 

@@ -79,8 +79,8 @@ def describe(report: GroupReport) -> Iterator[str]:
     waits = {rank: _waits_for(report, status) for rank, (_, status) in report.rows.items()}
     for rank, (member, status) in sorted(report.rows.items()):
         doing = ["none yet", "-", "-"]
-        if not status.current and (vote := report.votes.get(rank)):
-            doing = [vote.call, "-", f"{vote.age:.1f} s"]
+        if not status.current and (wait := report.waits.get(rank)):
+            doing = [wait.call, "-", f"{wait.age:.1f} s"]
         elif call := status.current or status.last:
             age = f"{call.age:.1f} s" if status.current else "-"
             doing = [call.title if status.current else f"none; last was {call.title}", call.site, age]
@@ -103,9 +103,9 @@ def _waits_for(report: GroupReport, status: Status) -> list[int]:
     """The ranks that have not made the call say more than the neighbour whose bytes are due."""
     if status.current is None:
         absent = [
-            rank for rank, (_, peer) in report.rows.items() if rank not in report.votes and peer.presence not in _GONE
+            rank for rank, (_, peer) in report.rows.items() if rank not in report.waits and peer.presence not in _GONE
         ]
-        return absent if status.rank in report.votes else []
+        return absent if status.rank in report.waits else []
     seq = status.current.seq or 0
     peers = [peer for _, peer in report.rows.values() if peer.rank != status.rank]
     late = [peer.rank for peer in peers if (peer.finished if _is_quiet(report, peer) else peer.called) < seq]

@@ -44,7 +44,10 @@ class CallInfo(NamedTuple):
 
 
 class Status(NamedTuple):
-    """`called` and `finished` count collectives. `asked` is its side of the call under diagnosis."""
+    """What a rank last said of its calls.
+
+    `called` and `finished` count collectives. `asked` is its side of the call under diagnosis.
+    """
 
     rank: int
     presence: Presence
@@ -65,7 +68,7 @@ class Status(NamedTuple):
 
     @classmethod
     def read_all(cls, raws: Sequence[Sequence[Any]]) -> list["Status"]:
-        """In a fault, one stands for the runs of ranks that are like it. The first stays first."""
+        """Expand a fault's statuses, in which one stands for the ranks that are like it. The first stays first."""
         statuses = []
         for raw in raws:
             statuses.append(status := cls.read(raw))
@@ -98,7 +101,10 @@ class Reporter(NamedTuple):
     members: Sequence[Member]
 
     def error(self, fault: Fault, at_fault: bool) -> GroupError:
-        """`at_fault` is for the very call that timed out; all others are told that its rank gave up."""
+        """Make the exception for a fault.
+
+        `at_fault` is for the very call that timed out; all others are told that its rank gave up.
+        """
         text = self.explain(fault)
         if fault.cause in (Cause.LOST, Cause.LINK):
             return PeerLostError(text, blamed(fault))
@@ -151,7 +157,7 @@ class Reporter(NamedTuple):
         return f"the link between {' and '.join(map(self.name, sorted(ends)))}"
 
     def absences(self, statuses: Sequence[Status]) -> str:
-        """Of ranks that have not called something, from their last heartbeats."""
+        """Describe the ranks that have not called something, from their last heartbeats."""
         return printable(self._describe(statuses, lambda status: f"has not called it{_last(status, fresh=False)}"))
 
     def _describe(self, missing: Sequence[Status], state: Callable[[Status], str]) -> str:
@@ -222,7 +228,7 @@ def _calls(fault: Fault) -> list[tuple[int, CallInfo]]:
 
 
 def _missing(fault: Fault) -> list[Status]:
-    """Those that have not made the call, and those that stopped answering before they finished it."""
+    """The ranks that have not made the call, and those that stopped answering before they finished it."""
 
     def is_missing(status: Status) -> bool:
         if fault.seq is None:

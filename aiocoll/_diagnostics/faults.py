@@ -10,7 +10,7 @@ _LONGEST_REASON = 4000
 
 
 class Faults:
-    """Safe from any thread."""
+    """Breaks one group and words its errors, from any thread."""
 
     def __init__(self, core: _engine.Group, reporter: Reporter) -> None:
         self._core, self.reporter = core, reporter
@@ -31,7 +31,7 @@ class Faults:
         return self.reporter.error(self.fault(), at_fault)
 
     def statuses(self, ranks: Iterable[int]) -> list[Status]:
-        """As of the last heartbeat."""
+        """These ranks' statuses, as of the last heartbeat."""
         survey = self._core.survey()
         return [Status.read(survey[rank]) for rank in ranks]
 

@@ -64,7 +64,10 @@ def _done(call: Call) -> bool:
 
 
 def _slowest(group: GroupTrace, calls: dict[int, list[tuple[Call, Record]]]) -> dict[int, str]:
-    """A rank is charged for the time that others spent in a call before it came."""
+    """Find the ranks that kept the others waiting.
+
+    A rank is charged for the time that others spent in a call before it came.
+    """
     delays = dict.fromkeys((record.rank for record in group), 0.0)
     worst: dict[int, tuple[float, Call]] = {}
     for sides in calls.values():

@@ -21,7 +21,10 @@ _MEETINGS = {name for name, each in COLLECTIVES.items() if each.kind is CallKind
 
 
 def sort_into_jobs(records: Sequence[Record]) -> list[JobTrace]:
-    """Groups that share a process are one job, which thus keeps its newcomers. Oldest first, each on one clock."""
+    """Sort the records into jobs.
+
+    Groups that share a process are one job, which thus keeps its newcomers. Oldest first, each on one clock.
+    """
     groups: dict[str, dict[int, Record]] = {}
     for record in sorted(records, key=lambda record: record.written):  # of copies, the last is the fullest
         groups.setdefault(record.group_id, {})[record.rank] = record
@@ -37,7 +40,7 @@ def sort_into_jobs(records: Sequence[Record]) -> list[JobTrace]:
 
 
 def began(job: JobTrace) -> float:
-    """By the wall clock."""
+    """When it began, by the wall clock."""
     first = job[0][0]
     return first.unix_time - first.written + first.opened
 
@@ -104,7 +107,10 @@ def chrome_trace(jobs: dict[int, JobTrace], findings: list[str]) -> dict[str, An
 
 
 def _tracks(record: Record) -> list[list[Call]]:
-    """Calls in flight together go on separate tracks, since viewers drop slices that overlap without nesting."""
+    """Spread calls over tracks.
+
+    Calls in flight together go on separate tracks, since viewers drop slices that overlap without nesting.
+    """
     tracks: list[list[Call]] = [[]]
     for call in sorted(record.calls, key=lambda call: call.started):
         free = next((track for track in tracks if not track or end_of(track[-1], record) < call.started), None)

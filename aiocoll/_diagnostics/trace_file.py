@@ -26,7 +26,7 @@ class Process(msgspec.Struct, frozen=True):
 
 
 class Call(msgspec.Struct, frozen=True):
-    """`seq` is None for a send or a receive, and `ended` is None while it is pending."""
+    """One call in a trace. `seq` is None for a send or a receive, and `ended` is None while it is pending."""
 
     seq: Number | None
     name: str
@@ -38,7 +38,10 @@ class Call(msgspec.Struct, frozen=True):
 
 
 class Record(msgspec.Struct, frozen=True):
-    """Times are seconds on the monotonic clock that `clock` names, but `unix_time` is `written` by the wall clock."""
+    """One rank's trace of one group.
+
+    Times are seconds on the monotonic clock that `clock` names, but `unix_time` is `written` by the wall clock.
+    """
 
     group_id: str
     group: str
@@ -54,7 +57,7 @@ class Record(msgspec.Struct, frozen=True):
 
 
 def save(document: dict[str, Any], path: Path) -> None:
-    """Readers see the old file or the new one, never a part."""
+    """Write a file atomically. Readers see the old file or the new one, never a part."""
     draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
         draft.write_text(json.dumps(document, allow_nan=False))
@@ -70,7 +73,10 @@ def write(record: Record, directory: Path) -> None:
 
 
 def read(path: Path) -> Record | None:
-    """None for the output of an earlier merge. Raises `Error` for any other file that is not a record."""
+    """Read a trace file.
+
+    None for the output of an earlier merge. Raises `Error` for any other file that is not a record.
+    """
     try:
         match document := json.loads(path.read_bytes()):
             case {"otherData": {"format": format}} if format == MERGED_FORMAT:

@@ -31,7 +31,7 @@ class Tls:
     """One end of a connection, as in tls.h. Its calls raise as a socket's do, and EBADMSG for what is forged."""
 
     def shake_hands(self) -> bool:
-        """False if the peer has closed the connection."""
+        """Go on with the handshake. Returns False if the peer has closed the connection."""
 
     def send(self, data: bytes | memoryview, /) -> int: ...
     def recv(self, most: int, /) -> bytes: ...
@@ -42,10 +42,10 @@ class TlsKey:
     def start(self, descriptor: int, dials: bool, /) -> Tls: ...
 
 def tcp_links(peers: dict[int, tuple[int, str, int]], /) -> Transports:
-    """Each with the fields of `TcpSettings`, in tcp_link.h."""
+    """Make TCP links to these peers, each with the fields of `TcpSettings`, in tcp_link.h."""
 
 def shm_links(rank: int, peers: list[int], /) -> Transports:
-    """`peers` share memory with this rank."""
+    """Make links to the peers that share memory with this rank."""
 
 def check_shared_memory() -> None:
     """Raises `OSError` unless this process can make a shared file."""
@@ -113,7 +113,7 @@ class SharedPages:
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 def shared_pages(size: int, /) -> SharedPages | None:
-    """None if they would be too few to lend, or cannot be had."""
+    """Allocate pages of the heap. Returns None if they would be too few to lend, or cannot be had."""
 
 @final
 class Blob:
@@ -170,7 +170,7 @@ class Listener:
         """Readable while `take` has something."""
 
     def take(self) -> int:
-        """The descriptor of a connection that is for Python. Raises as `socket.accept` does."""
+        """Take the descriptor of a connection that is for Python. Raises as `socket.accept` does."""
 
     def close(self) -> None: ...
 
@@ -202,7 +202,7 @@ class Engine:
         latency: float,
         /,
     ) -> Group:
-        """`key` names the group on the wire. Takes over the transports.
+        """Open a group, which `key` names on the wire. It takes over the transports.
 
         Each peer's control channel is given as its rank in `parent`, or as a new one: a socket, which is taken over,
         the pair's key, where the peer's engine listens unless it is on this host, whether this end dials, and the TLS
@@ -234,7 +234,7 @@ class Group:
         """The backend has finished with these offloaded ops. Until then they cannot end, even on a broken group."""
 
     def release_all(self) -> None:
-        """Once the group is broken, and its backend has stopped."""
+        """End every op of a broken group, whose backend has stopped."""
 
     def rematch(self, receive: Call, /) -> None:
         """Once a receive has been given up: let those that still wait have any message that it put back."""
@@ -257,7 +257,10 @@ class Group:
     def abort(self, reason: bytes, /) -> None: ...
     def post_note(self, peers: list[int], note: bytes, /) -> None: ...
     def expel(self, verdicts: list[tuple[int, Presence, int]], /) -> None:
-        """Each is a rank, why it is gone, and the other end of a failed link. All hear of it before any later note."""
+        """Count ranks as gone, break the group, and tell all of that before any later note.
+
+        Each verdict is a rank, why it is gone, and the other end of a failed link.
+        """
 
     def awaited(self) -> list[int]:
         """The ranks that forming waits for."""
@@ -269,7 +272,7 @@ class Group:
         """Set the int there to 1 the moment that the group breaks. It must last until the group has closed."""
 
     def working(self) -> bool:
-        """False from the moment that it breaks, which is before `fault` can say why."""
+        """Whether it runs calls. That ends the moment that it breaks, before `fault` can say why."""
 
     def fault(self) -> tuple[Any, ...] | None: ...
     def survey(self) -> list[tuple[Any, ...]]:

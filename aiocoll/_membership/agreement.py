@@ -33,6 +33,8 @@ class _Vote:
 
 
 class Voter:
+    """Every rank's part: it holds its open votes, and casts them when asked."""
+
     def __init__(self, act: Callable[[Action], None]) -> None:
         self._act = act
         self.decided, self.answer = 0, False
@@ -48,7 +50,7 @@ class Voter:
 
     @property
     def commit_quorum(self) -> int | None:
-        """That of a commit for which this rank has cast a yes."""
+        """The quorum of a commit for which this rank has cast a yes."""
         return self._open[0].quorum if self.vote else None
 
     def is_cast(self, number: int) -> bool:
@@ -84,7 +86,7 @@ class Voter:
 
 
 class VoteCoordinator:
-    """The leader's part. No rank that waits is ever more than one agreement behind another."""
+    """The leader's part: it counts the votes. No rank that waits is ever more than one agreement behind another."""
 
     def __init__(self, verdicts: Verdicts, followers: Followers, quorum: Quorum, act: Callable[[Action], None]) -> None:
         self._verdicts, self._followers, self._quorum, self._act = verdicts, followers, quorum, act
@@ -113,7 +115,7 @@ class VoteCoordinator:
             self._ask(CastVotes(number, True))
 
     def _decide_for(self, number: int) -> None:
-        """Every living rank has cast a yes."""
+        """Decide an agreement for which every living rank has cast a yes. A commit also needs a quorum."""
         verdicts, followers = self._verdicts, self._followers
         if followers.states[verdicts.rank].commit_quorum is not None:
             parted = {rank for rank, loss in verdicts.gone.items() if loss.presence not in _CERTAIN}

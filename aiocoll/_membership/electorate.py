@@ -29,7 +29,7 @@ class Electorate:
 
     @property
     def nonvoters(self) -> set[int]:
-        """As far as this rank knows."""
+        """The ranks that have no vote, as far as this rank knows."""
         if self.probation is Probation.OVER or len(self._nonvoters | self._on_probation) == self._size:
             return self._nonvoters
         return self._nonvoters | self._on_probation

@@ -15,6 +15,8 @@ from .quorum import Quorum
 from .succession import Acceptor, Proposer
 from .verdicts import Verdicts
 
+_OF_AGREEMENT = events.Voted, events.Tallied
+
 
 class Membership:
     """The one owner of who is gone and of whether the group is broken.
@@ -81,10 +83,7 @@ class Membership:
 
     def handle(self, event: Event) -> list[Action]:
         """Take an event, and return what is to be done, in order."""
-        self._broken |= isinstance(event, Broke)
-        if isinstance(event, events.Admitting):
-            self._admissions.append(event.number)
-        if not self._verdicts.left_out:
+        if not self._verdicts.left_out or isinstance(event, Broke | events.Admitting):
             self._advance(event)
         if self._admissions and not self._acceptor.replaced:
             self._end_admissions()
@@ -117,7 +116,7 @@ class Membership:
         elif verdicts.leader != leader:
             self._acceptor.on_new_leader()
         # A whole group's agreements are the engine's business, and cost no message here.
-        if self._broken or not isinstance(event, events.Voted | events.Tallied):
+        if self._broken or not isinstance(event, _OF_AGREEMENT):
             self._settle()
 
     def _end_admissions(self) -> None:
@@ -147,9 +146,12 @@ class Membership:
                 self._verdicts.on_departure(peer, presence)
             case events.Tick():
                 self._verdicts.on_tick()
+            case Broke():
+                self._broken = True
             case events.Withdrew(number):
                 self._voter.withdraw(number)
             case events.Admitting(number):
+                self._admissions.append(number)
                 self._act(Send([0], messages.Admit(number)))
             case events.Recovering(min_size, invite, quorum):
                 self._acceptor.recover(min_size, invite, quorum)

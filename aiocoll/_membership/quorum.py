@@ -21,7 +21,10 @@ class Quorum:
         return max([self._verdicts.electorate.probation, *(s.probation for s in self._followers.living().values())])
 
     def holds(self, lowered: list[int]) -> bool | None:
-        """None until that is known. `lowered` is the quorum that each rank asks for, with 0 for the usual one."""
+        """Whether this side may go on; None until that is known.
+
+        `lowered` is the quorum that each rank asks for, with 0 for the usual one.
+        """
         verdicts, gone = self._verdicts, self._verdicts.gone.keys()
         witnessed = {rank for each in self._followers.living().values() for rank in each.witnessed}
         ended = (witnessed | verdicts.witnessed) & gone
@@ -49,5 +52,5 @@ class Quorum:
         self._rulings[appeal] = granted
 
     def forget_denials(self) -> None:
-        """So that the next call of `recover` asks again."""
+        """Forget the store's denials, so that the next call of `recover` asks again."""
         self._rulings = {appeal: ruling for appeal, ruling in self._rulings.items() if ruling is not False}

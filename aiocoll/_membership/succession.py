@@ -181,7 +181,10 @@ class Proposer:
             self._build_view(max(request.min_size for request in requests.values()))
 
     def _possibly_committed(self) -> Proposal | None:
-        """A commit needs all that a proposal does not excuse. So one without the view proves there was none."""
+        """Find the proposal that an earlier leader may have committed.
+
+        A commit needs all that a proposal does not excuse. So one without the view proves there was none.
+        """
         states = self._followers.living()
         proposals = [state.accepted for state in states.values() if state.accepted]
         if not proposals:

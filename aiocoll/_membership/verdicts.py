@@ -17,6 +17,8 @@ SETTLING_TICKS = 3  # the two ends of a link notice within a heartbeat of each o
 
 
 class Verdicts:
+    """Judges the reports, and records who is gone."""
+
     def __init__(
         self, rank: int, size: int, quiet_ticks: float, electorate: Electorate, act: Callable[[Action], None]
     ) -> None:
@@ -38,7 +40,7 @@ class Verdicts:
 
     @property
     def count(self) -> int:
-        """Of the ranks that are not gone."""
+        """How many ranks are not gone."""
         return self.size - len(self.gone)
 
     def living(self) -> list[int]:
@@ -67,7 +69,7 @@ class Verdicts:
         self.expel({rank: loss for rank, loss in gone.items() if rank not in leavers})
 
     def _on_dismissal(self, peer: int, gone: dict[int, Loss]) -> None:
-        """The peer has parted with this rank, and those that it keeps will follow it. The smaller side is out."""
+        """Judge a peer that has parted with this rank, and takes others along. The smaller side is out."""
         kept, voters = self.electorate.without([*self.gone, *gone]), self.electorate.without(self.gone)
         if 2 * kept >= voters or gone[self.rank].presence is Presence.EXCLUDED:
             self.expel({self.rank: gone[self.rank]})
@@ -114,7 +116,7 @@ class Verdicts:
         self._set_timer()
 
     def _are_most(self, suspect: int, witnesses: int) -> bool:
-        """Against a voter, only voters count."""
+        """Whether the witnesses are a majority. Against a voter, only voters count."""
         nonvoters = self.electorate.nonvoters
         if not nonvoters or suspect in nonvoters:
             return 2 * witnesses > self.count
@@ -127,7 +129,7 @@ class Verdicts:
             self._act(SetTimer())
 
     def _claims(self) -> set[tuple[int, int]]:
-        """Each rank with one that it does not hear. The leader's suspects cannot say, so they count as agreeing."""
+        """Pair each rank with those that it does not hear. The leader's suspects cannot say, and count as agreeing."""
         suspects, reports = self._suspects, self._reports.items()
         claims = {(peer, rank) for peer, unheard in reports if peer not in suspects for rank in unheard}
         claims |= {(self.rank, rank) for rank in suspects}
@@ -154,7 +156,7 @@ class Verdicts:
 
 
 def _ends_to_drop(claims: set[tuple[int, int]], nonvoters: set[int]) -> dict[int, Loss]:
-    """One end of every bad link: first one with no vote, then the one with the most, the less heard, the higher."""
+    """Choose an end of each bad link: one with no vote, then the one with the most, the less heard, the higher."""
     links: dict[int, set[int]] = collections.defaultdict(set)
     for peer, rank in claims:
         links[peer].add(rank)

@@ -16,7 +16,7 @@ _SIOCGIFADDR = 0x8915
 
 
 def clean_host(host: str) -> str:
-    """A host as users write it, without spaces or brackets, and a name in lower case."""
+    """Strip spaces and brackets from a host as users write it, and put a name in lower case."""
     if not isinstance(host, str):
         raise TypeError(f"a host must be a string, not {type(host).__name__}")
     host = host.strip().removeprefix("[").removesuffix("]")

@@ -20,7 +20,7 @@ HOW_TO_GET_TLS = (
 
 @dataclasses.dataclass(frozen=True)
 class Credentials:
-    """Others pass it along whole, and only this package reads the token."""
+    """The token and the choice of encryption. Only this package reads the token."""
 
     token: str = dataclasses.field(repr=False)
     encrypt: bool | None = None  # None for the connections that leave the machine
@@ -30,7 +30,7 @@ class Credentials:
         return hmac.digest(self.token.encode(errors="surrogateescape"), message, "sha256")
 
     def wants_tls(self, sock: socket.socket) -> bool:
-        """Whether this end insists on it. A connection has it if either end does."""
+        """Whether this end insists on TLS. A connection has it if either end does."""
         if sock.family == socket.AF_UNIX:
             return False
         return not stays_on_machine(sock) if self.encrypt is None else self.encrypt
@@ -50,7 +50,7 @@ class Credentials:
 
 
 def find_credentials(token: str | None = None, encrypt: bool | None = None) -> Credentials:
-    """With the token given, or else AIOCOLL_TOKEN, or else the user's own. A blank token counts as none."""
+    """Find the token: the one given, or else AIOCOLL_TOKEN, or else the user's own. A blank one counts as none."""
     if token is not None and not isinstance(token, str):
         raise TypeError(f"token must be a string, not {type(token).__name__}")
     if encrypt not in (True, False, None):

@@ -59,7 +59,7 @@ def _proof(credentials: Credentials, role: str, service: str, nonces: bytes) -> 
 
 
 def _same_user(sock: socket.socket) -> bool:
-    """Abstract unix names have no permissions, so each end checks the other's user."""
+    """Whether the peer of a unix socket is the same user, since abstract names have no permissions."""
     return sock.family != socket.AF_UNIX or peer_process(sock)[1] == os.geteuid()
 
 
@@ -69,14 +69,17 @@ def _tls_flags(sock: socket.socket, credentials: Credentials) -> int:
 
 
 def _nonce(sock: socket.socket, size: int) -> bytes:
-    """It starts with a digest of the connection's two ends, as this one sees them."""
+    """Make a nonce that starts with a digest of the connection's two ends, as this one sees them."""
     ends = [] if sock.family == socket.AF_UNIX else [sock.getsockname(), sock.getpeername()]
     path = repr(sorted((host_of(end), end[1]) for end in ends)).encode()
     return hashlib.blake2b(path, digest_size=_PATH_SIZE).digest() + os.urandom(size - _PATH_SIZE)
 
 
 def _needs_tls(flags: int, ours: bytes, theirs: bytes) -> bool:
-    """What relays a connection may be a tunnel to another machine, or another user who wants to take it over."""
+    """Whether a connection must be encrypted.
+
+    What relays a connection may be a tunnel to another machine, or another user who wants to take it over.
+    """
     return bool(flags & _WANTS_TLS or (flags & _WANTS_TLS_IF_RELAYED and ours[:_PATH_SIZE] != theirs[:_PATH_SIZE]))
 
 
@@ -88,7 +91,7 @@ def _lacks_tls(who: str, peer: str) -> AuthError:
 
 
 async def _start_tls(sock: Stream, credentials: Credentials, *, dials: bool) -> bool:
-    """False if the peer has another key."""
+    """Shake hands in TLS. Returns False if the peer has another key."""
     tls = sock.start_tls(credentials.tls_key, dials=dials)
     while True:
         try:

@@ -17,7 +17,7 @@ def pack(value: object) -> bytes:
 
 
 def typed(value: object, kind: Any) -> Any:
-    """What another process sent, as a value of that type. Anything else is a `ConnectionError`."""
+    """Convert what another process sent to that type. Anything else is a `ConnectionError`."""
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
@@ -32,13 +32,13 @@ def unpack(data: bytes | bytearray, kind: Any) -> Any:
 
 
 async def send_message(sock: socket.socket, value: object) -> None:
-    """Cancelling leaves the socket fit only to close."""
+    """Send one value. Cancelling leaves the socket fit only to close."""
     data = pack(value)
     await send_all(sock, _LENGTH.pack(len(data)) + data)
 
 
 async def recv_message(sock: socket.socket, limit: int, kind: Any = Any) -> Any:
-    """One value of at most `limit` bytes, and nothing after it. Cancelling leaves the socket fit only to close."""
+    """Read one value of at most `limit` bytes, and nothing after it. Cancelling leaves the socket fit only to close."""
     (length,) = _LENGTH.unpack(await recv_exactly(sock, _LENGTH.size))
     if length > limit:
         raise ConnectionError(f"the peer sent a message of {length} bytes, and the limit is {limit}")

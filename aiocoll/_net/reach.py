@@ -24,7 +24,7 @@ class Reach(NamedTuple):
     advertise: str | None = None
 
     def listen(self, host: str | None) -> socket.socket:
-        """On the first of the ports that is free. `host` None means all interfaces."""
+        """Listen on the first of the ports that is free. `host` None means all interfaces."""
         if self.ports is None:
             return listen(host, 0)
         shown = f"ports= (AIOCOLL_PORTS) is {self.ports[0]}-{self.ports[-1]}"
@@ -53,7 +53,7 @@ def chosen_interface() -> str | None:
 
 
 def find_reach(ports: Ports | None = None, advertise: str | None = None) -> Reach:
-    """From the arguments, and the environment for those left out."""
+    """Read how this rank is reached from the arguments, and the environment for those left out."""
     return Reach(_ports(*_setting(ports, "ports")), _host(*_setting(advertise, "advertise")))
 
 

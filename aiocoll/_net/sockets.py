@@ -104,7 +104,9 @@ def pauses() -> Iterator[float]:
 
 
 async def knock(address: tuple[str, int] | str, timeout: float) -> bool:
-    """False if the network did not let it through. Raises `ConnectionRefusedError` if nothing listens there.
+    """Try to connect, and hang up.
+
+    False if the network did not let it through. Raises `ConnectionRefusedError` if nothing listens there.
 
     The kernel answers, however busy the process is.
     """

@@ -7,7 +7,10 @@ from .._engine import Tls, TlsKey
 
 
 class Stream(socket.socket):
-    """Only `send` and `recv` pass through TLS. After `BlockingIOError`, `send` must be given the same bytes again."""
+    """A socket that may carry TLS.
+
+    Only `send` and `recv` pass through TLS. After `BlockingIOError`, `send` must be given the same bytes again.
+    """
 
     tls: Tls | None = None
 

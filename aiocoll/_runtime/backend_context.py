@@ -12,7 +12,7 @@ from .runtime import Runtime
 
 
 class _BackendContext:
-    """As `backend.Context` describes."""
+    """Implements `backend.Context` for one group."""
 
     def __init__(self, runtime: Runtime, group: LocalGroup) -> None:
         self._runtime, self._group = runtime, group

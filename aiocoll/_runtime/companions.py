@@ -45,7 +45,7 @@ class Companion:
         self._group.control.tell(_WAITING, self._calls())
 
     async def until_waited_for(self) -> None:
-        """Returns once a rank waits in a call that this one has not made. Raises `RuntimeError` if the group closes."""
+        """Wait until a rank waits in a call that this one has not made. Raises `RuntimeError` if the group closes."""
         control = self._group.control
         await self._runtime.thread.call(
             control.until(lambda: max(control.notes(_WAITING, int).values(), default=0) > self._calls())

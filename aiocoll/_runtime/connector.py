@@ -30,7 +30,7 @@ _STAY = 0.5
 
 
 class NewChannel(NamedTuple):
-    """As `Engine.open_group` takes it."""
+    """A new control channel, as `Engine.open_group` takes it."""
 
     sock: socket.socket
     key: bytes
@@ -66,7 +66,7 @@ class Connector(contextlib.ExitStack):
         return self._peers[peer].where
 
     async def connect(self) -> None:
-        """A peer that cannot be reached does not stop the other connections, for which their peers wait.
+        """Open the missing channels. One that fails does not stop the others, for which their peers wait.
 
         A failure of this rank's own is raised at once, and is for the caller to tell the others.
         """
@@ -145,7 +145,7 @@ class Connector(contextlib.ExitStack):
         return sock, opening.key
 
     async def _knock(self) -> None:
-        """Nothing else would show that a peer died before it dialled. While channels still come, that can wait."""
+        """Once channels stop coming, check that their peers still listen, since one may have died before it dialled."""
         while awaited := [peer for peer in self.missing if peer < self._rank]:
             before = len(self.channels)
             await asyncio.sleep(_KNOCK_EVERY + _KNOCK_EVERY_PER_PEER * len(awaited))
@@ -164,7 +164,7 @@ class Connector(contextlib.ExitStack):
 
 
 async def _numeric_address(peer: Peer, sock: socket.socket) -> str:
-    """Of the addresses of its name, the one that this connection leads to, if any does."""
+    """Resolve a peer's name, preferring the address that this connection leads to."""
     addresses = [address.partition("%")[0] for address in await resolve(peer.address)]
     with contextlib.suppress(OSError):  # the engine finds out if the connection has been reset
         if (connected := host_of(sock.getpeername()).partition("%")[0]) in addresses:

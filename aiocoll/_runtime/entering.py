@@ -44,7 +44,7 @@ async def enter(runtime: Runtime, job: JobAddress) -> Entry:
 
 
 async def _form_first(runtime: Runtime, view: View, rank: int, timeout: float) -> LocalGroup:
-    """With no group yet, only the store can tell the others of a rank that fails."""
+    """Form the job's first group. With no group yet, only the store can tell the others of a rank that fails."""
     store, key = runtime.job_store.store, FAILURE + view.id
 
     async def listen() -> AbortedError:

@@ -32,7 +32,7 @@ async def form(
     parent: LocalGroup | None = None,
     ranks: Sequence[int] = (),
 ) -> LocalGroup:
-    """The view begins with these `ranks` of `parent`, whose control channels it shares.
+    """Form the group of a view. That begins with these `ranks` of `parent`, whose control channels it shares.
 
     If this fails or is cancelled, only the peers that have had this rank's greeting see it leave. So the caller must
     pass on any failure that `is_own_failure`.

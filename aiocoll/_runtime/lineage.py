@@ -37,7 +37,7 @@ class Lineage(Generic[T]):
         self.add_child(successor)
 
     def family(self) -> list[T]:
-        """This group and all that were made from it. From any thread."""
+        """List this group and all that were made from it, from any thread."""
         found, waiting = {self: None}, [self]
         while waiting:
             new = [child for child in waiting.pop()._children.copy() if child not in found]
@@ -46,7 +46,7 @@ class Lineage(Generic[T]):
         return [each._group for each in found]
 
     def leave(self) -> None:
-        """Once the group has closed: its parent takes its children."""
+        """Give the children of a group that has closed to its parent."""
         if self._parent is not None:
             self._parent._children.discard(self)
             for child in self._children:

@@ -24,7 +24,7 @@ _INQUIRY_TIMEOUT = 30.0  # for an inquirer that stops half way
 _AT_ONCE = 256  # connections, well within the usual limit on descriptors
 
 
-class Vote(NamedTuple):
+class Wait(NamedTuple):
     """A rank's wait in `recover` or `agree`, of which the engine of a broken group knows nothing."""
 
     call: str
@@ -40,7 +40,7 @@ class _Answer(NamedTuple):
     rank: int
     heartbeat: float
     fault: str | None
-    vote: Vote | None
+    wait: Wait | None
     rows: list[tuple[Member, str, Status]]  # each with its peer's local name
 
 
@@ -57,13 +57,16 @@ def _describe(group: LocalGroup, peers_too: bool) -> _Answer:
     statuses = group.faults.statuses(range(group.size) if peers_too else [group.rank])
     rows = [(group.members[each.rank], group.view.peers[each.rank].local_name, each) for each in statuses]
     fault = str(group.faults.error(at_fault=True)) if group.membership.broken else None
-    vote = next((Vote(call, time.monotonic() - since) for call, since in group.waits), None)
-    return _Answer(group.view.id, group.view.name, group.size, group.rank, group.heartbeat, fault, vote, rows)
+    wait = next((Wait(call, time.monotonic() - since) for call, since in group.waits), None)
+    return _Answer(group.view.id, group.view.name, group.size, group.rank, group.heartbeat, fault, wait, rows)
 
 
 @dataclass
 class GroupReport:
-    """`answered` are the ranks that spoke for themselves. Other rows are from their last heartbeat to `witness`."""
+    """One group, as its ranks describe it.
+
+    `answered` are the ranks that spoke for themselves. Other rows are from their last heartbeat to `witness`.
+    """
 
     name: str
     size: int
@@ -71,7 +74,7 @@ class GroupReport:
     witness: int  # an index into the peers
     fault: str | None = None
     rows: dict[int, tuple[Member, Status]] = field(default_factory=dict)
-    votes: dict[int, Vote] = field(default_factory=dict)
+    waits: dict[int, Wait] = field(default_factory=dict)
     answered: set[int] = field(default_factory=set)
 
 
@@ -85,7 +88,7 @@ class JobReport:
 
 
 async def inquire(host: str, port: int, credentials: Credentials, timeout: float) -> list[JobReport]:
-    """The jobs at this store."""
+    """Ask the members of each job at this store how they fare."""
     try:
         async with asyncio.timeout(timeout):
             with contextlib.closing(connection := await Connection.open(host, port, credentials)):
@@ -97,7 +100,7 @@ async def inquire(host: str, port: int, credentials: Credentials, timeout: float
         raise StoreError(f"no store answers at {show(host, port)}: {why}") from None
 
     def seen_from_here(peer: Peer) -> Peer:
-        """The loopback of another machine is not ours."""
+        """Replace a loopback address of the store's machine with the address at which that is reached."""
         there = connection.remote_host
         is_there = not peer.address or (is_loopback(peer.address) and not is_loopback(there))
         return peer.replace(address=there) if is_there else peer
@@ -113,7 +116,7 @@ async def inquire(host: str, port: int, credentials: Credentials, timeout: float
 async def _survey(
     peers: list[Peer], credentials: Credentials, timeout: float, turns: asyncio.Semaphore
 ) -> tuple[list[GroupReport], list[Peer]]:
-    """The groups of one job's members, and those that are in none or did not answer."""
+    """Find the groups of one job's members, and those that are in none or did not answer."""
     reports: dict[str, GroupReport] = {}
     seen: set[str] = set()  # not by host and pid, which containers share
 
@@ -124,15 +127,15 @@ async def _survey(
                 with await request((peer.address, peer.port), credentials, "status") as sock:
                     await send_message(sock, surveyed)
                     groups: list[_Answer] = await recv_message(sock, MAX_MESSAGE, list[_Answer])
-            for id, name, size, own, heartbeat, fault, vote, rows in groups:
+            for id, name, size, own, heartbeat, fault, wait, rows in groups:
                 report = reports.setdefault(id, GroupReport(name, size, heartbeat, index))
                 report.fault = report.fault or fault
                 for member, local_name, status in rows:
                     seen.add(local_name)
                     if status.rank == own or status.rank not in report.answered:
                         report.rows[status.rank] = member, status
-                if vote:
-                    report.votes[own] = vote
+                if wait:
+                    report.waits[own] = wait
                 report.answered.add(own)
 
     await asyncio.gather(*(ask(index, []) for index in range(len(peers))))

@@ -17,13 +17,13 @@ from .local_group import LocalGroup
 
 
 def trace_directory() -> Path | None:
-    """Absolute, so that the program may change its working directory."""
+    """The directory that AIOCOLL_TRACE names, made absolute so that the program may change its working directory."""
     name = os.environ.get("AIOCOLL_TRACE", "").strip()
     return Path(name).expanduser().absolute() if name else None
 
 
 def write_trace(group: LocalGroup, directory: Path | None) -> None:
-    """From any thread. Never raises: a trace is not worth a job."""
+    """Write a group's trace, from any thread. It never raises: a trace is not worth a job."""
     try:
         if directory is not None:
             trace_file.write(_capture(group), directory)
