@@ -12,6 +12,7 @@ from aiocoll._membership.machine import Membership
 
 PACKAGE = Path(__file__).parents[1] / "aiocoll"
 ENGINE = PACKAGE / "_engine"
+WAY_IN = "_internal"  # from a public object to the one that the package itself uses
 ENGINE_LAYERS = [
     "kernels",
     "base",
@@ -56,7 +57,7 @@ def trespasses(sources):
             if isinstance(node, ast.ImportFrom) and node.level and node.module:
                 yield from (f"{name}: {alias.name}" for alias in node.names if alias.name.startswith("_"))
             elif isinstance(node, ast.Attribute) and not is_self(node.value) and node.attr in ours - owned[name]:
-                private = node.attr.startswith("_") and not node.attr.endswith("__")
+                private = node.attr.startswith("_") and not node.attr.endswith("__") and node.attr != WAY_IN
                 if private or not isinstance(node.ctx, ast.Load):
                     yield f"{name}: {node.attr}"
 

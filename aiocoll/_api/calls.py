@@ -28,8 +28,8 @@ from .._model.operands import (
     without_twins,
 )
 from .._model.spec import VARIES, Shape, Spec
+from .completion import COMPUTED, guarded
 from .dispatcher import Dispatcher
-from .request import COMPUTED
 from .starter import R, Starter, Timeout, repeatable
 
 Counts: TypeAlias = Sequence[int] | ndarray[Any, Any] | None
@@ -255,6 +255,7 @@ class Calls(Starter[R]):
         """Wait until every rank has called it."""
         return self._submit(_BARRIER, [], [], 0, timeout, None)
 
+    @guarded
     def broadcast_object(self, obj: Any, root: int = 0, *, timeout: Timeout = DEFAULT) -> R:
         """Return the root's `obj`, a state that is copied at the call. Other ranks' `obj` is ignored."""
         root = self._rank(root, "root")
@@ -262,24 +263,29 @@ class Calls(Starter[R]):
         spec, own = Spec(collectives.BROADCAST_OBJECT, root=root), objects.encode(obj) if root == self.rank else None
         return self._with_blobs(spec, own, timeout, lambda blobs: objects.decode(own or blobs[root]))
 
+    @guarded
     def all_gather_object(self, obj: Any, *, timeout: Timeout = DEFAULT) -> R:
         """Return a list of every rank's `obj`, by rank. Each is a state that is copied at the call."""
         return self._collect(collectives.ALL_GATHER_OBJECT, obj, None, timeout)
 
+    @guarded
     def gather_object(self, obj: Any, root: int = 0, *, timeout: Timeout = DEFAULT) -> R:
         """Return on the root what `all_gather_object` does. Other ranks get None."""
         return self._collect(collectives.GATHER_OBJECT, obj, self._rank(root, "root"), timeout)
 
+    @guarded
     def send_object(self, obj: Any, dst: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
         """Send `obj`, a state that is copied at the call, for `recv_object`. It is ordered as `send` is."""
         spec = Spec(collectives.SEND_OBJECT, peer=self._rank(dst, "dst"), tag=_tag(tag))
         return self._with_blobs(spec, objects.encode(obj), timeout, lambda _: None)
 
+    @guarded
     def recv_object(self, src: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
         """Return the next object from `src` with this tag. Cancelling or a timeout loses nothing, as with `recv`."""
         spec = Spec(collectives.RECV_OBJECT, peer=self._rank(src, "src"), tag=_tag(tag))
         return self._with_blobs(spec, None, timeout, lambda blobs: objects.decode(blobs[0]))
 
+    @guarded
     def broadcast_state(self, state: Any, root: int = 0, *, timeout: Timeout = DEFAULT) -> R:
         """Return the root's `state`: nested values and arrays of any size, such as a `state_dict()`.
 
@@ -291,16 +297,19 @@ class Calls(Starter[R]):
             return self._with_state(spec, state, timeout, state)
         return self._with_blobs(spec, None, timeout, lambda blobs: states.unpack(blobs[root]))
 
+    @guarded
     def send_state(self, state: Any, dst: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
         """Send a state for `recv_state`. Its arrays are not copied, so leave them alone until the call has ended."""
         spec = Spec(collectives.SEND_STATE, peer=self._rank(dst, "dst"), tag=_tag(tag))
         return self._with_state(spec, state, timeout, None)
 
+    @guarded
     def recv_state(self, src: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
         """Return the next state from `src` with this tag, in new memory. Giving up loses nothing, as with `recv`."""
         spec = Spec(collectives.RECV_STATE, peer=self._rank(src, "src"), tag=_tag(tag))
         return self._with_blobs(spec, None, timeout, lambda blobs: states.unpack(blobs[0]))
 
+    @guarded
     def probe(self, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
         """Return the rank whose message with this tag has waited longest for a receive.
 
@@ -319,6 +328,7 @@ class Calls(Starter[R]):
         packed = state if type(state) is states.Packed else states.pack(state)
         return self._start(self._dispatcher.program(spec), packed.pieces, None, 0, timeout, result)
 
+    @guarded
     def _collect(self, collective: Collective, obj: Any, root: int | None, timeout: Timeout) -> R:
         own, rank, size = objects.encode(obj), self.rank, self.size
 

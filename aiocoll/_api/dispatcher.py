@@ -4,10 +4,7 @@ import functools
 import threading
 
 from .._backends.executor import Executor
-from .._backends.registry import Nccl
-from .._backends.threaded import ThreadedExecutor
 from .._model.arrays import Array
-from .._nccl.executor import NcclExecutor
 from .._plans.program import compile_call
 from .._runtime.backend_context import executor_context
 from .._runtime.local_group import LocalGroup
@@ -17,8 +14,9 @@ PROGRAMS_KEPT = 512
 
 
 class Dispatcher:
-    def __init__(self, runtime: Runtime, local: LocalGroup) -> None:
-        self.runtime, self.local = runtime, local
+    def __init__(self, runtime: Runtime, local: LocalGroup, keeps: object = None) -> None:
+        """Calls in flight refer to it, so what it `keeps` alive outlasts them."""
+        self.runtime, self.local, self._keeps = runtime, local, keeps
         layout = tuple(greeting.first_neighbour for greeting in local.greetings)
         self.program = functools.lru_cache(PROGRAMS_KEPT)(
             functools.partial(
@@ -27,15 +25,15 @@ class Dispatcher:
         )
         self._lock = threading.Lock()
         self._executor: Executor | None = None
-        self._chosen = runtime.options.backend
+        self._backend = runtime.options.backend
 
     def executor_for(self, arrays: list[Array]) -> Executor | None:
-        """None if the engine moves these arrays itself."""
+        """Return the executor that takes these arrays, or None if the engine moves them itself."""
         devices = {array.device for array in arrays}
         if len(devices) > 1:
             places = sorted("the CPU" if device is None else f"CUDA device {device}" for device in devices)
             raise ValueError(f"the arrays of one call must be in one place, but these are on {' and '.join(places)}")
-        if devices <= {None} and (self._chosen is None or isinstance(self._chosen, Nccl)):
+        if devices <= {None} and not self._backend.takes_cpu_arrays:
             return None
         return self.executor()
 
@@ -45,16 +43,7 @@ class Dispatcher:
     def _first_executor(self) -> Executor:
         with self._lock:
             if self._executor is None:
-                backend, context = self._chosen or Nccl(), executor_context(self.runtime, self.local)
-                peers = self.local.view.peers
-                is_private = peers[0].encrypt is not False
-                if isinstance(backend, Nccl) and is_private and len({peer.machine for peer in peers}) > 1:
-                    raise ValueError(
-                        "this group encrypts what leaves a machine, but NCCL would carry GPU arrays between its "
-                        "machines in the clear. On a network that you trust, give every rank encrypt=False or "
-                        "AIOCOLL_ENCRYPT=0. Otherwise copy the arrays to the CPU."
-                    )
-                executor = NcclExecutor(context) if isinstance(backend, Nccl) else ThreadedExecutor(backend, context)
+                executor = self._backend.make_executor(executor_context(self.runtime, self.local))
                 self.local.attach(executor)
                 self._executor = executor
             return self._executor

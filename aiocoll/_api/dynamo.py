@@ -18,10 +18,15 @@ def hide_calls(cls: type) -> None:
 
 def hide_group_calls() -> None:
     hide_calls(Calls)
-    for cls in Calls.__subclasses__():
+    for cls in _descendants(Calls):
         for name in *CALLED_BY_SHORTCUTS, "empty":
             if method := getattr(cls, name, None):
                 _hide(method)
+
+
+def _descendants(cls: type) -> list[type]:
+    children: list[type] = cls.__subclasses__()
+    return [each for child in children for each in (child, *_descendants(child))]
 
 
 def _hide(method: Any) -> None:

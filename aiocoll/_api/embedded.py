@@ -24,14 +24,15 @@ from .._runtime.runtime import Runtime
 from .._store.client import connect_client
 from .._store.store import Store
 from ..errors import PeerLostError
+from .backends import DEFAULT_BACKEND
+from .detached import DetachedCalls
 from .dispatcher import Dispatcher
-from .handles import HandleCalls
 
 PEER_TIMEOUT = 30.0
 
 
-class EmbeddedGroup(HandleCalls):
-    """Its own methods block."""
+class EmbeddedGroup(DetachedCalls):
+    """A group for a thread with no loop. Making one and closing one block."""
 
     def __init__(self, runtime: Runtime, local: LocalGroup, orders_streams: bool) -> None:
         super().__init__(Dispatcher(runtime, local), orders_streams=orders_streams)
@@ -46,7 +47,13 @@ class EmbeddedGroup(HandleCalls):
         return self._core.counters()
 
     def abort(self, reason: str) -> None:
+        """Break it and close it. Groups that were made from it carry on."""
         self._local.faults.abort(reason)
+        self._runtime.close_blocking(self._local, 0, with_family=False)
+
+    def _raise_unless_failed(self, closed: RuntimeError) -> None:
+        if not self._local.faults.found():
+            raise closed
 
     def close(self) -> None:
         self._runtime.close_blocking(self._local, CLOSE_TIMEOUT)
@@ -61,7 +68,7 @@ def enter(
     orders_streams: bool,
 ) -> EmbeddedGroup:
     """The group of the framework's ranks `members`, in which this process has `rank`."""
-    options = read_options(timeout, timeout, PEER_TIMEOUT)
+    options = read_options(timeout, timeout, PEER_TIMEOUT, DEFAULT_BACKEND)
     job = JobAddress("", 0, rank, len(members), find_credentials(), find_reach())
     if store_address and (launch := launch_at(clean_host(store_address[0]), store_address[1])):
         name = f"{launch.job}/torch-{digest([launch.round, *members]):x}".lstrip("/")

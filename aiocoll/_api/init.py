@@ -19,7 +19,9 @@ from .._runtime.options import Transport, read_options
 from .._runtime.runtime import Runtime
 from .._store.standings import Way
 from ..backend import Backend
-from .group import Group, open_group
+from .backends import choose_backend
+from .group import Group, public_group
+from .internal import open_group
 
 T = TypeVar("T")
 
@@ -112,7 +114,13 @@ class Entrance:
         given = SimpleNamespace(**{"rank": None, "world_size": None, **arguments})
         timeouts = given.timeout, given.op_timeout, given.peer_timeout
         self._options = read_options(
-            *timeouts, given.transport, given.backend, given.device, given.voting, given.quorum, way is Way.EITHER
+            *timeouts,
+            choose_backend(given.backend),
+            given.transport,
+            given.device,
+            given.voting,
+            given.quorum,
+            way is Way.EITHER,
         )
         reach, credentials = find_reach(given.ports, given.advertise), find_credentials(given.token, given.encrypt)
         place = given.init_method, given.rank, given.world_size
@@ -141,4 +149,4 @@ class Entrance:
             raise
         if local.rank == 0:  # most launchers leave the port to us, so the user cannot know it
             log.info("the job has formed; to see it, run: aiocoll status %s", show(*runtime.job_store.address))
-        return await open_group(runtime, local, even_if_broken=is_newcomer), is_newcomer
+        return public_group(await open_group(runtime, local, even_if_broken=is_newcomer)), is_newcomer

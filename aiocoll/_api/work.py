@@ -1,171 +1,185 @@
-"""The future that a call returns, and how the engine's news reaches it."""
+"""Calls as futures of a loop."""
 
 import asyncio
 import collections
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from contextvars import Context
 from threading import get_ident
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from .._engine import CallKind, Event, EventKind, EventQueue
+from .._engine import CallKind, CallState, CompletionQueue
 from .._runtime.runtime import Runtime
-from .request import Request
+from .completion import COMPUTED, Completion
+from .dispatcher import Dispatcher
 from .scope import current_scope
+from .signatures import AwaitableCalls
 
 T = TypeVar("T", covariant=True)  # so that a list may hold the works of different calls
 
-_Callback: TypeAlias = tuple[Callable[[Any], object], "Work[Any]", Context]
-
 _TAKERS = (CallKind.RECEIVE, CallKind.PROBE)
-_RECEIVES_A_TURN = 64
-
-
-class Work(asyncio.Future[T]):  # type: ignore[type-var]
-    """A call in flight. It runs whether or not it is awaited. Once it has ended, nothing touches its arrays.
-
-    Cancelling gives the call up, which breaks the group unless the call has in fact finished, or is a probe or a
-    receive on the CPU. The future ends, cancelled, a moment later: once the arrays are free and the late rank is known.
-    """
-
-    _request: Request | None = None
-    _cancelling = False
-    _message: Any = None
-
-    def cancel(self, msg: Any = None) -> bool:
-        if self.done():
-            return False
-        self._cancelling, self._message = True, msg
-        if self._request is not None:
-            self._request.cancel()
-        return True
-
-    def _settle(self, request: Request, end: Event) -> None:
-        try:
-            if self._cancelling:
-                super().cancel(request.abandon(end) or self._message)
-            else:
-                self._end(*request.outcome(end))
-        except Exception as raised:  # the future must end all the same
-            self.set_exception(raised.with_traceback(None))
-
-    def _take_callbacks(self) -> list[_Callback]:
-        callbacks = [(callback, self, context) for callback, context in self._callbacks or ()]
-        for callback, _, _ in callbacks:
-            self.remove_done_callback(callback)
-        return callbacks
-
-    def _end(self, value: Any, error: Exception | None) -> None:
-        if self._cancelling:
-            super().cancel(self._message)
-        elif error is None:
-            self.set_result(value)
-        else:
-            self.set_exception(error)
-
-
-def is_cancelling(work: Work[Any]) -> bool:
-    return work._cancelling
-
-
-def resumer(work: Work[Any]) -> Callable[[], None]:
-    """Lets a call that was started HELD go on, from any thread."""
-    return work._request.resume if work._request else lambda: None
 
 
 class LoopWaiter:
-    """Makes and settles the futures of one loop, which the engine wakes through one descriptor."""
+    """The queue through which the engine wakes one loop. It lives as long as the loop reads it, or a call needs it."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.loop, self.events = loop, EventQueue()
+        self.loop, self.queue = loop, CompletionQueue()
         self.thread = 0  # in which the loop was last seen running
-        self._pending: dict[int, Work[Any]] = {}
-        self._ends: collections.deque[Event] = collections.deque()
-        self._due: collections.deque[_Callback] = collections.deque()
-        self.events.mark_turn()
-        loop.add_reader(self.events.fileno(), self._deliver)
+        loop.add_reader(self.queue.fileno(), self._run)
 
-    def ended(self, value: Any, error: Exception | None, slowly: bool = False) -> Work[Any]:
-        work: Work[Any] = Work(loop=self.loop)
-        if slowly:
-            self.loop.call_soon(self._end_late, work, value, error)
-        elif error is None:
-            work.set_result(value)
-        else:
-            work.set_exception(error)
-        return work
-
-    def _end_late(self, work: Work[Any], value: Any, error: Exception | None) -> None:
-        self.events.mark_turn()
-        if not work.done():
-            work._end(value, error)
-
-    def track(self, request: Request) -> Work[Any]:
-        work: Work[Any] = Work(loop=self.loop)
-        self._pending[request.id], work._request = work, request
-        request.pin()
-        if (scope := current_scope.get()) is not None:
-            scope.add(work, request.program.spec)
-        return work
-
-    def _deliver(self) -> None:
-        """A task that awaits a message is woken here. A turn later it may have been cancelled, and would drop it."""
-        ends, due = self._ends, self._due
-        self.events.mark_turn()
+    @classmethod
+    def of_running_loop(cls, runtime: Runtime) -> "LoopWaiter":
         try:
-            for _ in range(_RECEIVES_A_TURN):
-                if not ends and not due:
-                    ends += self.events.take_through_receive()
-                received = self._settle_taken()
-                while due:
-                    _call_back(*due.popleft())
-                if not received:
-                    break
-        finally:
-            if ends or due:  # Ctrl-C came between them, and the loop may run on
-                self.loop.call_soon(self._deliver)
+            loop = asyncio.get_running_loop()
+        except RuntimeError:
+            raise RuntimeError("no event loop runs in this thread: use group.blocking here") from None
+        waiter = runtime.for_loop(loop, cls)
+        waiter.thread = get_ident()
+        return waiter
 
-    def _settle_taken(self) -> bool:
-        """Whether the last was a receive's or a probe's success, after which the queue may hold more."""
-        ends, received = self._ends, False
-        while ends:
-            # There is none if Ctrl-C came just as the call started.
-            if (work := self._pending.get(ends[0].id)) and (request := work._request):
-                request.unpin()
-                if received := request.program.spec.collective.kind in _TAKERS and ends[0].kind is EventKind.DONE:
-                    self._due += work._take_callbacks()
-                if not work.done():  # by its user, or by a delivery that was interrupted
-                    work._settle(request, ends[0])
-                work._request = None
-            self._pending.pop(ends.popleft().id, None)
-        return received
+    def _run(self) -> None:
+        self.queue.run()
 
     def close(self) -> None:
-        """From any thread, once the engine has ended every call."""
+        """From any thread, once the engine has ended every call or the loop is closed."""
         try:
             self.loop.call_soon_threadsafe(self._close)
         except RuntimeError:  # the loop is closed, and nobody is left to tell
-            self.events.take(0)
-            self._pending.clear()
+            self.queue.close()
+            while self.queue.take(0):
+                pass
 
     def _close(self) -> None:
-        self.loop.remove_reader(self.events.fileno())
-        self._ends += self.events.take(0)
-        self._deliver()
-        self.events.close()
+        self.loop.remove_reader(self.queue.fileno())
+        self.queue.run()
+        self.queue.close()
 
 
-def _call_back(callback: Callable[[Any], object], work: Work[Any], context: Context) -> None:
-    try:
-        context.run(callback, work)
-    except Exception as error:
-        work.get_loop().call_exception_handler({"message": f"Exception in callback {callback!r}", "exception": error})
+class _Wakeups(NamedTuple):
+    callbacks: list[Callable[[Any], object]]
+    calls: Iterator[object]  # each step of which calls one, so that Ctrl-C can neither lose nor repeat it
 
 
-def waiter_of_running_loop(runtime: Runtime) -> LoopWaiter:
-    try:
-        loop = asyncio.get_running_loop()
-    except RuntimeError:
-        raise RuntimeError("no event loop runs in this thread: use group.blocking here") from None
-    waiter: LoopWaiter = runtime.for_loop(loop, LoopWaiter)
-    waiter.thread = get_ident()
-    return waiter
+class Work(asyncio.Future[T]):  # type: ignore[type-var]
+    """A call in flight, as a future. It runs whether or not it is awaited.
+
+    Once it has ended, in any way, nothing touches its arrays, and only its result refers to them.
+    """
+
+    _call: Completion | None = None  # until it has settled
+    _waiter: LoopWaiter | None = None
+    _message: Any = None
+    _wakeups: _Wakeups | None = None
+
+    def cancel(self, msg: Any = None) -> bool:
+        """Give the call up. That breaks the group, unless the call has finished, is a probe, or receives on the CPU.
+
+        The future ends, cancelled, a moment later: once the arrays are free and the late rank is known. Without a
+        `msg`, its `CancelledError` carries the line that names that rank.
+        """
+        if self.done() or self._call is None:
+            return super().cancel(msg)
+        if self._message is None:
+            self._message = msg
+        self._call.cancel()
+        return True
+
+    def cancelling(self) -> bool:
+        """Return whether it has been cancelled, even if it has yet to end."""
+        return ((call := self._call) is not None and call.cancelled) or self.cancelled()
+
+    def _track(self, call: Completion, waiter: LoopWaiter) -> None:
+        self._call, self._waiter = call, waiter
+        if call.ended:
+            waiter.queue.put(self._settle, False)
+            waiter.loop.call_soon(waiter.queue.run)
+        else:
+            call.pin()
+            call.report_to(waiter.queue, self._settle, False)
+
+    def _settle(self) -> None:
+        """End the future as its call has. If Ctrl-C interrupts this, the queue calls it again."""
+        if (call := self._call) is None or self._waiter is None:
+            return
+        if not call.ended:  # it is putting its message back
+            return call.report_to(self._waiter.queue, self._settle, False)
+        if not self.done():
+            if call.program.spec.collective.kind in _TAKERS:
+                self._take_callbacks()
+            try:
+                self._resolve(call)
+            except Exception as raised:  # the future must end all the same
+                self.set_exception(raised.with_traceback(None))
+        call.clean_up()
+        call.release()
+        while self._wakeups:
+            self._call_back(self._wakeups.calls)
+        self._call = self._waiter = None
+
+    def _resolve(self, call: Completion) -> None:
+        if call.cancelled:
+            line = call.abandon()
+            super().cancel(line if self._message is None else self._message)  # anyio knows its own by the message
+            return
+        value, error = call.outcome()
+        self.set_result(value) if error is None else self.set_exception(error)
+
+    def _take_callbacks(self) -> None:
+        """A task that awaits a message is woken in this turn. By the next it might be cancelled, and drop it."""
+        if self._wakeups is None:
+            waiting = [(context, callback, self) for callback, context in self._callbacks or ()]
+            self._wakeups = _Wakeups([each[1] for each in waiting], itertools.starmap(Context.run, waiting))
+        for callback in self._wakeups.callbacks:
+            self.remove_done_callback(callback)
+
+    def _call_back(self, calls: Iterator[object]) -> None:
+        try:
+            collections.deque(calls, maxlen=0)
+            self._wakeups = None
+        except Exception as error:
+            self.get_loop().call_exception_handler({"message": "Exception in a Work's callback", "exception": error})
+
+
+class FutureCalls(AwaitableCalls):
+    """Calls that give a `Work` of the running loop."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        super().__init__(dispatcher)
+        self._shortcuts.give_futures(Work)
+        self._last_waiter = LoopWaiter.of_running_loop(dispatcher.runtime)
+
+    def _loop_waiter(self) -> LoopWaiter:
+        waiter = self._last_waiter
+        # Cheaper than get_running_loop(), which makes a system call on Python 3.11.
+        if waiter.thread != get_ident() or not waiter.loop.is_running():
+            waiter = self._last_waiter = LoopWaiter.of_running_loop(self._dispatcher.runtime)
+        return waiter
+
+    def _check_caller(self) -> None:
+        self._loop_waiter()
+
+    def _hand_over(self, call: Completion) -> Work[Any]:
+        waiter = self._loop_waiter()
+        work: Work[Any] = Work(loop=waiter.loop)
+        # Any other waits for a turn of the loop: decoding may take long, and retrying a call that fails must not spin.
+        if call.state is CallState.SUCCEEDED and not call.flags & COMPUTED and not waiter.queue.turn_is_due():
+            work.set_result(call.result)
+            return work
+        work._track(call, waiter)
+        if (scope := current_scope.get()) is not None:
+            scope.add(work, call.program.spec)
+        return work
+
+    @staticmethod
+    def _resumer(work: Work[Any]) -> Callable[[], None]:
+        """Return what lets a call that was started HELD go on, from any thread."""
+        return work._call.resume if work._call else lambda: None
+
+
+async def until_ended(call: Completion) -> None:
+    """Wait in the running loop until `call` can be polled. Cancelling ends only the wait."""
+    while not call.poll():
+        ended = asyncio.Event()
+        call.report_to(LoopWaiter.of_running_loop(call.dispatcher.runtime).queue, ended.set, False)
+        await ended.wait()

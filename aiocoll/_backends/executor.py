@@ -1,7 +1,7 @@
 """Runs a backend for one group, under the engine's ordering, checks and deadlines.
 
-The engine matches each call across ranks and sends it, as a job, to an event queue of the backend's. A thread runs it
-there and releases it. Only then can the call end, and it succeeds once the peers have released theirs.
+The engine matches each call across ranks and sends it, as an operation, to an event queue of the backend's. A thread
+runs it there and releases it. Only then can the call end, and it succeeds once the peers have released theirs.
 """
 
 import collections
@@ -19,7 +19,7 @@ from .._model.collectives import SEND
 from .._model.spec import Spec
 from ..backend import Backend, Context
 from ..errors import DeviceError
-from .job import Job
+from .operation import Operation
 
 ABORT_PATIENCE = 5.0
 
@@ -31,11 +31,20 @@ class ExecutorContext(NamedTuple):
     core: _engine.Group
     faults: Faults
     shared: Context  # the part that a user's backend sees too
+    encrypts_between_machines: bool
     meet: Callable[[str, float], None]  # waits so long for the living ranks to reach a topic, on a broken group too
 
 
+class BackendChoice(NamedTuple):
+    """What `backend=` has chosen."""
+
+    make_executor: Callable[[ExecutorContext], "Executor"]
+    takes_cpu_arrays: bool  # which the engine otherwise moves itself
+    connects_at_once: bool  # as each group forms, and not at its first call
+
+
 class Executor:
-    """What is common to a user's backend and to NCCL's."""
+    """Runs one group's operations on a backend: a user's, or NCCL."""
 
     ordered = False  # whether its calls go to a GPU's launch order, and may overlap
 
@@ -48,16 +57,18 @@ class Executor:
         self.broken = context.faults.found()  # or closed: no call reaches the backend any more
         self._to_self: dict[int, collections.deque[list[Any]]] = {}  # copies of what this rank sent itself, by tag
 
-    def job(self, spec: Spec, inputs: list[Array], outputs: list[Array], snapshot: bool, orders_streams: bool) -> Job:
-        """In the caller's thread. Raises if the backend refuses the call."""
+    def prepare(
+        self, spec: Spec, inputs: list[Array], outputs: list[Array], snapshot: bool, orders_streams: bool
+    ) -> Operation:
+        """Make a call's operation, in the caller's thread. Raises if the backend refuses it."""
         try:
-            return self._job(spec, inputs, outputs, snapshot, orders_streams)
+            return self._prepare(spec, inputs, outputs, snapshot, orders_streams)
         except DeviceError as error:  # unlike a bad argument it will not pass, so the others must not wait
             self._faults.abort(f"it raised DeviceError: {error}")
             raise
 
     def connect(self) -> None:
-        """Blocks. The group's `close` does not free the backend under it."""
+        """Meet the peers' backends, and block until that is done. Closing the group waits for it."""
         if not self._enter():
             raise self._faults.error() if self._faults.found() else RuntimeError("the group is closed")
         try:
@@ -66,7 +77,7 @@ class Executor:
             self._leave()
 
     def abort(self) -> None:
-        """Blocks. The engine has already failed the calls, so what the backend then reports cannot pass for success."""
+        """Stop what is running, and wait for that. The engine has already failed the calls, so none can succeed."""
         with self._lock:
             self.broken = True
         deadline = time.monotonic() + ABORT_PATIENCE
@@ -77,14 +88,16 @@ class Executor:
             self._leave_running()
 
     def close(self) -> None:
-        """Blocks. The engine has ended every call."""
+        """Free the backend, once the engine has ended every call. It may block."""
         with self._lock:
             self.broken = True
             self._to_self.clear()
             stuck = bool(self._running)
         self._close(stuck)
 
-    def _job(self, spec: Spec, inputs: list[Array], outputs: list[Array], snapshot: bool, orders_streams: bool) -> Job:
+    def _prepare(
+        self, spec: Spec, inputs: list[Array], outputs: list[Array], snapshot: bool, orders_streams: bool
+    ) -> Operation:
         raise NotImplementedError
 
     def _connect(self) -> None:
@@ -115,10 +128,10 @@ class Executor:
         with self._lock:
             return self._changed.wait_for(lambda: not self._running, deadline - time.monotonic())
 
-    def _admit(self, job: Job, op: int) -> bool:
-        """Whether the job is to run, after which its thread must `_leave`."""
-        if not job.matches():
-            self._core.reject(op)
+    def _admit(self, operation: Operation, op_id: int) -> bool:
+        """Whether the operation is to run, after which its thread must `_leave`."""
+        if not operation.matches():
+            self._core.reject(op_id)
         return self._enter()
 
     def _enter(self) -> bool:
@@ -133,31 +146,35 @@ class Executor:
             if self.broken:
                 self._changed.notify_all()
 
-    def _perform(self, job: Job, backend: Backend) -> object:
+    def _perform(self, operation: Operation, backend: Backend) -> object:
         """Returns what must stay alive while a device may still read it."""
-        spec = job.spec
+        spec = operation.spec
         if spec.peer != self._rank:
-            job.run(backend)
+            operation.run(backend)
             return None
         # One thread runs all messages to oneself, and the engine hands over each send before its receive.
         waiting = self._to_self.setdefault(spec.tag, collections.deque())
         if spec.collective is SEND:
-            waiting.append([array.data.copy() for array in job.inputs])
+            waiting.append([array.data.copy() for array in operation.inputs])
             return None
         copies = waiting.popleft()
         if not waiting:
             del self._to_self[spec.tag]
-        for array, data in zip(job.outputs, copies, strict=True):
+        for array, data in zip(operation.outputs, copies, strict=True):
             array.data[...] = data
         return copies
 
-    def _fail(self, job: Job, error: BaseException) -> None:
+    def _fail(self, operation: Operation, error: BaseException) -> None:
         text = f"{type(error).__name__}: {error}"
         if self._core.working():
             if isinstance(error, DeviceError):
-                job.blame(DeviceError(*error.args))
-            elif job.device is not None:
-                job.blame(DeviceError(f"rank {self._rank}: {job.spec.name} failed on CUDA device {job.device}: {text}"))
+                operation.blame(DeviceError(*error.args))
+            elif operation.device is not None:
+                operation.blame(
+                    DeviceError(
+                        f"rank {self._rank}: {operation.spec.name} failed on CUDA device {operation.device}: {text}"
+                    )
+                )
             else:  # the Work's error cannot carry the traceback, which leads to the arrays
                 trace = "".join(traceback.format_exception(error))
                 log.error("rank %d: the backend %r failed\n%s", self._rank, self.name, trace)

@@ -11,10 +11,10 @@ from .._model.cuda import import_cupy
 from .._model.spec import Spec
 from ..backend import Backend
 from .executor import Executor, ExecutorContext
-from .job import Job, ready_jobs
+from .operation import Operation
 
 
-class _ScopedJob(Job):
+class _ScopedOperation(Operation):
     scope: contextlib.AbstractContextManager[Any]
 
 
@@ -28,15 +28,17 @@ class ThreadedExecutor(Executor):
         self._workers: dict[tuple[int, int] | None, tuple[_engine.EventQueue, threading.Thread]] = {}
         self._connected = self._stopping = False
 
-    def _job(self, spec: Spec, inputs: list[Array], outputs: list[Array], snapshot: bool, orders_streams: bool) -> Job:
+    def _prepare(
+        self, spec: Spec, inputs: list[Array], outputs: list[Array], snapshot: bool, orders_streams: bool
+    ) -> Operation:
         backend = self._backend
         self._check_support(backend, spec)
         if any(array.device is not None for array in inputs or outputs):
             import_cupy()
         scope = contextlib.nullcontext() if self.broken else backend.prepare(spec.name, inputs + outputs, spec.op)
-        job = _ScopedJob(self._queue_for(spec.pair(self._rank)), spec, inputs, outputs, snapshot)
-        job.scope = scope
-        return job
+        operation = _ScopedOperation(self._queue_for(spec.pair(self._rank)), spec, inputs, outputs, snapshot)
+        operation.scope = scope
+        return operation
 
     def _connect(self) -> None:
         if not self._connected:
@@ -69,26 +71,26 @@ class ThreadedExecutor(Executor):
     def _serve(self, queue: _engine.EventQueue) -> None:
         _engine.reset_float_mode()  # a backend that computes on the CPU must give every rank the same bits too
         while not self._stopping:
-            for job, op in ready_jobs(queue, 3600.0):
-                self._attend(job(), op)
-                self._core.release([op])
+            for operation, op_id in queue.take(3600.0):
+                self._attend(operation(), op_id)
+                self._core.release([op_id])
         queue.take(0)
 
-    def _attend(self, job: _ScopedJob | None, op: int) -> None:
-        if job is None or not self._admit(job, op):
+    def _attend(self, operation: _ScopedOperation | None, op_id: int) -> None:
+        if operation is None or not self._admit(operation, op_id):
             return
         try:
-            self._run(job)
+            self._run(operation)
         except BaseException as error:
-            self._fail(job, error)
+            self._fail(operation, error)
         finally:
             self._leave()
 
-    def _run(self, job: _ScopedJob) -> None:
-        if job.spec.peer < 0:
+    def _run(self, operation: _ScopedOperation) -> None:
+        if operation.spec.peer < 0:
             self._connect()
-        with job.scope:
+        with operation.scope:
             try:
-                _kept = self._perform(job, self._backend)  # until the scope has ended
+                _kept = self._perform(operation, self._backend)  # until the scope has ended
             except BaseException as error:
-                self._fail(job, error)  # now, for leaving the scope may wait for work that only abort() ends
+                self._fail(operation, error)  # now, for leaving the scope may wait for work that only abort() ends

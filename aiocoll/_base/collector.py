@@ -8,9 +8,10 @@ from collections.abc import Iterator
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
     """Or they would set off full collections, each of which takes 100 ms once torch is imported."""
-    if was_enabled := gc.isenabled():  # or this could undo another thread's enabling, for good
-        gc.disable()
+    was_enabled = gc.isenabled()
     try:
+        if was_enabled:  # or this could undo another thread's enabling, for good
+            gc.disable()
         yield
     finally:
         if was_enabled:

@@ -1,5 +1,7 @@
 """Gives a job's steps out, one attempt at a time, and counts or undoes each."""
 
+from typing import Any
+
 from .._base import log
 from .._diagnostics.diagnosis import raised
 from ..errors import GroupError
@@ -12,11 +14,14 @@ from .undo import Snapshot
 
 
 class Attempts:
+    """The inside of a `Job`, which is also what a gradient averager follows."""
+
     def __init__(self, roster: Roster, replica: Replica) -> None:
         self._roster, self._replica = roster, replica
         self.followers: list[Follower] = []
         self.step: Step | None = None  # from when it is given out until it has ended
         self.shares = Shares(0, 1)  # of that step
+        self._entered = False  # whether its `async with` has begun
         self._snapshot: Snapshot | None = None  # and, if it has failed, until the program comes for the next
         self._group, self._buffers = roster.group, BufferSharer(roster.group)
         self._attached: list[Follower] = []  # to that group
@@ -43,17 +48,34 @@ class Attempts:
                 await follower.attach(group)
                 self._attached.append(follower)
 
-    def drop(self, follower: Follower) -> None:
+    async def follow(self, follower: Follower) -> None:
+        """Have `follower` attached to each of the job's groups: to this one at once, if a step is under way."""
+        self.followers.append(follower)
+        if self.step is not None:
+            await self.attach_now()
+
+    def unfollow(self, follower: Follower) -> None:
         for followers in self.followers, self._attached:
             if follower in followers:
                 followers.remove(follower)
+
+    def tensors_kept_equal(self) -> list[Any]:
+        """Return the parameters and buffers that the job itself keeps equal."""
+        return [*self._replica.parameters().values(), *persistent_buffers(self._replica.state).values()]
+
+    @property
+    def is_in_step(self) -> bool:
+        return self.step is not None and self._entered
+
+    def on_step_begin(self) -> None:
+        self._entered = True
 
     def begin(self) -> Step:
         self._snapshot = self._replica.snapshot()
         return self._open_step()
 
     def _open_step(self) -> Step:
-        self.shares = Shares(self._group.rank, self._group.size)
+        self.shares, self._entered = Shares(self._group.rank, self._group.size), False
         self.step = Step(self._replica.step, self._group, self.shares, self)
         return self.step
 

@@ -14,8 +14,8 @@ import numpy as np
 import xxhash
 
 from .._base.values import printable
+from .._engine import Pins
 from .._model import states
-from .._model.pins import Pins
 from ..errors import CheckpointError
 from .leaves import bytes_of
 
@@ -159,7 +159,7 @@ class Writer:
                 return Claim.NEEDLESS if self._is_saved() else Claim.WON
         return Claim.NEEDLESS
 
-    def write(self, packed: states.Packed, pins: Pins | None) -> None:
+    def write(self, packed: states.Packed, pins: Pins) -> None:
         """It holds the `pins` of the state's memory, since it may outlive its caller's wait."""
         self._remove_leftovers()
         with open(self._partial, "r+b", buffering=0) as stream:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from .._api.group import Group, id_of
+from .._api.group import Group
 from .._base import log
 from .._base.threads import in_daemon_thread
 from .._base.values import integer, printable
@@ -140,7 +140,7 @@ class Checkpoints:
     async def _write(self, group: Group, replica: Replica, report: Report, alone: bool) -> _Outcome:
         """Cancelling drops the file, unless it is complete."""
         label = Label(report.version.step, report.digest, report.ended)
-        writer = Writer(self.folder, label, xxhash.xxh3_64_hexdigest(id_of(group).encode()), alone)
+        writer = Writer(self.folder, label, xxhash.xxh3_64_hexdigest(group._internal.local.view.id.encode()), alone)
         failure = f"step {label.step} could not be saved in {self.folder}: "
         if self._torn:
             return _Outcome(failure=failure + "the loop was interrupted after the commit, so the update may be partial")

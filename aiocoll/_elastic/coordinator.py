@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from .._api.group import Group, all_ready, announce, announcements, commit
+from .._api.group import Group
 from .._base import log
 from .._net.messages import typed
 from ..errors import Error, GroupError, PeerLostError
@@ -29,7 +29,7 @@ class Coordinator:
             self._checkpoints.check_step(step)
         if self._replica.set_step(step) and step and not self._has_stepped:
             # Should this rank die now, the others must not start afresh and overwrite what it has loaded.
-            announce(self._roster.group, _PROMISE, self._replica.version)
+            self._roster.internal.local.control.tell(_PROMISE, self._replica.version)
 
     async def enter(self) -> None:
         """Returns once this rank has the job's state."""
@@ -97,7 +97,7 @@ class Coordinator:
         self._admits = True
         while roster.fault is None or await self._recover(intent()):
             try:
-                if await all_ready(roster.group, await self._is_ready(intent())):
+                if await roster.internal.all_ready(await self._is_ready(intent())):
                     return Move.STEP
                 if move := await self._hold_meeting(intent):
                     return Move.LEAVE if move is Move.DISBAND and intent() is not Intent.EXIT else move
@@ -110,14 +110,14 @@ class Coordinator:
         return Move.DISBAND if intent() is Intent.EXIT else Move.LEAVE
 
     async def _recover(self, intent: Intent) -> bool:
-        broken = self._roster.group
+        broken = self._roster.internal
         try:
             if intent is Intent.EXIT or not await self._roster.recover(self._replica.step, self._save_unasked):
                 return False
         except Error:  # this may be the job's end
             await self._save_unasked()
             raise
-        self._promised = max([self._promised, *announcements(broken, _PROMISE, Version)])
+        self._promised = max([self._promised, *broken.local.control.notes(_PROMISE, Version).values()])
         return True
 
     async def _is_ready(self, intent: Intent) -> bool:
@@ -151,7 +151,7 @@ class Coordinator:
                 if save_due:
                     await self._save(reports, plan, explicit=False)
                 # Or a rank that saw this meeting fail would stay in a loop that the others have left.
-                if not await commit(group, True):
+                if not await group._internal.commit(True):
                     roster.fail("")
                     return None
                 if group.rank in ranks and (own.stop == replica.step or not own.replaying):

@@ -16,15 +16,13 @@ from .._base.values import MAX_RANKS, integer
 from ..errors import LeftError
 from . import contents
 from .attempts import Attempts
-from .buffers import persistent_buffers
 from .checkpoints import Checkpoints
 from .coordinator import Coordinator
 from .meeting import Move
 from .names import Names
 from .replica import Replica
 from .roster import Roster
-from .shares import Shares
-from .step import Follower, Step, has_begun, is_absorbed
+from .step import Step, is_absorbed
 
 _LAST_STEP = 2**63 - 1
 
@@ -84,7 +82,7 @@ class Job:
 
     def __init__(self, roster: Roster, replica: Replica, checkpoints: Checkpoints | None) -> None:
         self._roster, self._replica, self._checkpoints = roster, replica, checkpoints
-        self._coordinator, self._attempts = Coordinator(roster, replica, checkpoints), Attempts(roster, replica)
+        self._coordinator, self._internal = Coordinator(roster, replica, checkpoints), Attempts(roster, replica)
         self._left = self._was_dropped = False  # the latter if a loop was left before a step was surely applied
         self._task: asyncio.Task[Any] | None = None  # that runs the loop
 
@@ -138,7 +136,7 @@ class Job:
 
     def _on_loop_dropped(self) -> None:
         """A generator is not told of a `break` or an exception in its loop, but it is let go of at that moment."""
-        self._was_dropped = self._attempts.is_applying
+        self._was_dropped = self._internal.is_applying
         if self._was_dropped and self._checkpoints and self._task and self._task.cancelling():
             self._checkpoints.set_torn(True)
 
@@ -150,16 +148,16 @@ class Job:
         """
         if not self._checkpoints:
             raise RuntimeError("the job has nowhere to save: give aiocoll.elastic() a checkpoint folder")
-        if is_in_step(self):
+        if self._internal.is_in_step:
             raise RuntimeError("job.save() was called inside a step: call it once the step is committed and applied")
         if self._left:  # and has saved, if it was the last
             return
         self._refuse_if_closed()
         if self._was_dropped and sys.exception() is not None:
             self._checkpoints.set_torn(True)
-        self._attempts.undo_aftermath()
+        self._internal.undo_aftermath()
         # With a step in hand its group must not change, as it could in a meeting.
-        if await self._coordinator.save(alone=self._attempts.step is not None) is Move.LEAVE:
+        if await self._coordinator.save(alone=self._internal.step is not None) is Move.LEAVE:
             await self._depart()
 
     def leave(self) -> None:
@@ -182,14 +180,14 @@ class Job:
         if absorbed := error is not None and self._left and is_absorbed(error, LeftError):
             error = None
         try:
-            if error is None and not self._roster.closed and not is_in_step(self):
-                self._attempts.withdraw()
+            if error is None and not self._roster.closed and not self._internal.is_in_step:
+                self._internal.withdraw()
                 self._left = await self._coordinator.exit()
         except BaseException as raised_now:
             error = raised_now
             raise
         finally:
-            self._attempts.withdraw()
+            self._internal.withdraw()
             self._replica.close()
             self._roster.resign()
             await self._roster.first.__aexit__(None if error is None else type(error), error, trace)
@@ -210,7 +208,7 @@ class Job:
     async def _steps(self, count: int | None) -> AsyncIterator[Step]:
         self._refuse_if_left()
         self._refuse_if_closed()
-        attempts, coordinator = self._attempts, self._coordinator
+        attempts, coordinator = self._internal, self._coordinator
         # To end a later loop before its first step would pass that loop off as done.
         is_untouched = coordinator.has_ended_loop
         attempts.withdraw()
@@ -231,28 +229,3 @@ class Job:
                 if attempts.step is step and not self._roster.closed:
                     raise RuntimeError(f"step {step.number} was never run: its work goes inside `async with step`")
                 attempts.undo_aftermath()
-
-
-async def follow(job: Job, follower: Follower) -> None:
-    """Have `follower` attached to each of the job's groups: to this one at once, if a step is under way."""
-    job._attempts.followers.append(follower)
-    if job._attempts.step is not None:
-        await job._attempts.attach_now()
-
-
-def unfollow(job: Job, follower: Follower) -> None:
-    job._attempts.drop(follower)
-
-
-def is_in_step(job: Job) -> bool:
-    return (step := job._attempts.step) is not None and has_begun(step)
-
-
-def shares_of(job: Job) -> Shares:
-    """Those of the step that is under way."""
-    return job._attempts.shares
-
-
-def tensors_in_state(job: Job) -> list[Any]:
-    """The parameters and buffers that the job itself keeps equal."""
-    return [*job._replica.parameters().values(), *persistent_buffers(job.state).values()]

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Sequence
 
-from .._api.group import Group, drain_mail, seal_mail, unreceived_from
+from .._api.internal import InternalGroup
 from .._base import log
 from .._base.values import name_ranks
 
@@ -12,23 +12,23 @@ _LOOK_EVERY = 0.001
 _RECEIVE_PATIENCE = 1.0  # for the next of a leaver's messages to be received
 
 
-async def collect_mail(group: Group, leavers: Sequence[int] = ()) -> None:
+async def collect_mail(group: InternalGroup, leavers: Sequence[int] = ()) -> None:
     """Every rank calls it. Sends stop, and each rank reads all that has been sent to it, for the next group to keep.
 
     The leavers have no rank there, so the program's tasks get a moment to receive their messages here.
     """
-    counts = await group.all_gather_object(seal_mail(group, True))
+    counts = await group.all_gather_object(group.local.seal(True))
     expected = {rank: sent[group.rank] for rank, sent in enumerate(counts) if group.rank in sent}
-    while not drain_mail(group, expected):
+    while not group.local.core.drain(expected):
         await asyncio.sleep(_LOOK_EVERY)
     if group.rank not in leavers:
         await _await_receives(group, leavers)
     await group.barrier()
 
 
-async def _await_receives(group: Group, leavers: Sequence[int]) -> None:
+async def _await_receives(group: InternalGroup, leavers: Sequence[int]) -> None:
     fewest, deadline = None, 0.0
-    while waiting := sum(unreceived_from(group, rank) for rank in leavers):
+    while waiting := sum(group.local.core.unreceived(rank) for rank in leavers):
         if waiting != fewest:
             fewest, deadline = waiting, time.monotonic() + _RECEIVE_PATIENCE
         elif time.monotonic() > deadline:

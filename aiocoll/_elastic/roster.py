@@ -6,7 +6,8 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
 
-from .._api.group import Group, abort_family, newcomers_wait, note_leaving, recover, seal_mail
+from .._api.group import Group, public_group
+from .._api.internal import InternalGroup
 from .._base import log
 from .._base.values import printable
 from .._diagnostics.diagnosis import Member
@@ -29,6 +30,10 @@ class Roster:
         self._wary = False  # newcomers have cost a step, so the next wait until one is committed
 
     @property
+    def internal(self) -> InternalGroup:
+        return self.group._internal
+
+    @property
     def is_too_small(self) -> bool:
         return self.group.size < (self.min_size or 1)
 
@@ -46,13 +51,13 @@ class Roster:
         if self.group.rank or (self._wary and not self.leaving) or not (now or time.monotonic() >= self._next_look):
             return False
         self._next_look = time.monotonic() + _LOOK_EVERY
-        return await newcomers_wait(self.group)
+        return await self.internal.newcomers_wait()
 
     async def admit(self, step: int) -> bool:
         """Whether any newcomer got in."""
-        await collect_mail(self.group)
+        await collect_mail(self.internal)
         if (larger := await self.group.admit()) is self.group:
-            seal_mail(larger, False)
+            self.internal.local.seal(False)
             return False
         self._move_to(larger, step, "")
         return True
@@ -60,7 +65,7 @@ class Roster:
     async def part_with(self, leavers: Sequence[int]) -> None:
         """Every rank calls it. Those that stay must then recover."""
         with contextlib.suppress(GroupError):  # as when a quicker rank has begun to
-            await collect_mail(self.group, leavers)
+            await collect_mail(self.internal, leavers)
         self.fault, self._proven = "", self.group.members
 
     async def recover(self, step: int, on_wait: Callable[[], Awaitable[None]]) -> bool:
@@ -69,9 +74,9 @@ class Roster:
             return False
         if (retries := self._retries + 1) > MOST_RETRIES:
             raise GroupError(f"step {step} has failed {retries} times in a row with the same ranks. {self.fault}")
-        abort_family(self.group, "it is recovering the job")
+        self.internal.abort_family("it is recovering the job")
         self._wary |= not set(self.group.members) <= set(self._proven)
-        recovery = asyncio.ensure_future(recover(self.group, self.min_size, invite=not self._wary))
+        recovery = asyncio.ensure_future(self.internal.recover(self.min_size, invite=not self._wary))
         may_wait = self.min_size is not None
         try:
             while not (await asyncio.wait([recovery], timeout=_LEAVING_PATIENCE))[0]:
@@ -80,7 +85,7 @@ class Roster:
                 if may_wait:
                     may_wait = False
                     await on_wait()
-            group = recovery.result()
+            group = public_group(recovery.result())
         except PeerLostError as error:
             if self.group.rank in error.ranks:
                 error.add_note("In an elastic job, enter aiocoll.elastic() again, or start the process again.")
@@ -97,7 +102,7 @@ class Roster:
         """Before closing the group."""
         if not self.closed:
             self.closed = True
-            note_leaving(self.group)
+            self.internal.local.note_leaving()
 
     async def depart(self, step: int) -> None:
         log.info("step %d: %s leaves the job", step, _name([self.group.members[self.group.rank]]))

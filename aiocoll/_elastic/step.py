@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from types import TracebackType
 from typing import Any, Protocol, TypeVar
 
-from .._api.group import Group, abort_family, commit, is_working
+from .._api.group import Group
 from .._api.scope import CallScope
 from .._diagnostics.diagnosis import raised
 from ..errors import GroupError
@@ -40,6 +40,7 @@ class Host(Protocol):
 
     followers: list[Follower]
 
+    def on_step_begin(self) -> None: ...
     async def before_vote(self) -> None: ...
     def on_step_end(self, committed: bool, error: BaseException | None, skipped: bool) -> None: ...
 
@@ -86,6 +87,7 @@ class Step:
         if self._scope is not None:
             raise RuntimeError(f"step {self.number} has been entered before: job.steps() gives it again if need be")
         self._scope, self._inside = CallScope(), True
+        self._host.on_step_begin()
         return self._group
 
     async def __aexit__(
@@ -115,7 +117,7 @@ class Step:
             await follower.before_vote()
         await self._host.before_vote()
         await scope.finish_needed()
-        if not is_working(self._group):
+        if not self._group._internal.local.core.working():
             raise await self._group.wait_broken()
 
     async def _vote(self, scope: CallScope, error: BaseException | None) -> None:
@@ -123,12 +125,12 @@ class Step:
         committed = False
         try:
             if error is not None:  # which ends the calls here, and frees the ranks that wait for this one
-                abort_family(self._group, raised(error))
+                self._group._internal.abort_family(raised(error))
             with contextlib.suppress(GroupError):
                 if error is None or isinstance(error, Exception):
-                    committed = await commit(self._group, error is None)
+                    committed = await self._group._internal.commit(error is None)
                 else:
-                    await commit(self._group, False, _PARTING_VOTE)
+                    await self._group._internal.commit(False, _PARTING_VOTE)
         finally:
             try:
                 for follower in self._host.followers:
@@ -136,10 +138,6 @@ class Step:
             finally:
                 await scope.cancel_rest(f"step {self.number}" if committed else None)
         self._committed = committed
-
-
-def has_begun(step: Step) -> bool:
-    return step._scope is not None
 
 
 def is_absorbed(error: BaseException, kind: type[Exception] = GroupError) -> bool:

@@ -4,7 +4,7 @@
 import ssl  # noqa: F401
 
 from .native import *  # noqa: F403
-from .native import Started, StartFlag
+from .native import StartFlag
 
 # As plain integers, which are several times faster: they are on the path of every call.
-IN_PLACE, SNAPSHOT, FINISHED = int(StartFlag.IN_PLACE), int(StartFlag.SNAPSHOT), int(Started.FINISHED)
+IN_PLACE, SNAPSHOT = int(StartFlag.IN_PLACE), int(StartFlag.SNAPSHOT)

@@ -1,7 +1,7 @@
 """What the binding in python/ offers. Its enums' values come from the C++."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from socket import socket
 from typing import Any, final
 
@@ -11,12 +11,11 @@ CallKind = enum.IntEnum("CallKind", "COLLECTIVE SEND RECEIVE PROBE")
 Cargo = enum.IntEnum("Cargo", "ARRAYS OBJECT STATE")
 TaskKind = enum.IntEnum("TaskKind", "SEND RECEIVE REDUCE COPY")
 Buffer = enum.IntEnum("Buffer", "IN OUT SCRATCH WINDOW BLOB LAUNCH_TIME")
-EventKind = enum.IntEnum("EventKind", "DONE FAILED WITHDRAWN EXPIRED READY")
 Contact = enum.IntEnum("Contact", "HEARD QUIET SILENT REFUSED DEAD")
 Presence = enum.IntEnum("Presence", "PRESENT UNANSWERED LEFT DEAD SILENT REFUSED UNLINKED EXCLUDED")
 Cause = enum.IntEnum("Cause", "TIMEOUT CANCEL MISMATCH LOST LINK ABORT")
 StartFlag = enum.IntEnum("StartFlag", "IN_PLACE SNAPSHOT HELD")
-Started = enum.IntEnum("Started", "FINISHED FINISHED_LATE")
+CallState = enum.IntEnum("CallState", "RUNNING LAUNCHED SUCCEEDED FAILED WITHDRAWN EXPIRED")
 QUIET_SHARE: float
 INT8_BLOCK: int
 OPENING_SIZE: int
@@ -120,23 +119,11 @@ class Blob:
     """The bytes of a state that has come, where the engine put them."""
 
     def take(self, offset: int, size: int, /) -> Part:
-        """Each must lie after the last."""
-
-@final
-class Event:
-    entry: Any  # on a backend's queue, a weak reference to the job
-    id: int
-    kind: EventKind
-    # Blobs by number, of which a state's is a Blob. For FAILED, whether this call broke the group, or an exception.
-    detail: Any
+        """Each must lie after the last, unless it has been taken before."""
 
 @final
 class EventQueue:
-    """Where events arrive. It keeps each entry alive until its last event has been taken."""
-
-    def fileno(self) -> int: ...
-    def mark_turn(self) -> None:
-        """Its loop has just run other tasks. Calls long after that are FINISHED_LATE."""
+    """Where a backend's operations arrive once every rank has made the call."""
 
     def wait(self, seconds: float, /) -> bool:
         """Whether there are events to take."""
@@ -144,15 +131,8 @@ class EventQueue:
     def watch(self, query: int, streams: list[list[int]], seconds: float, /) -> list[tuple[int, int]]:
         """Wait also for each stream's CUDA events, through `cuEventQuery`. Gives how many are done, and any error."""
 
-    def take(self, wait: float, /) -> list[Event]: ...
-    def take_through_receive(self) -> list[Event]:
-        """No further than the first success of a receive or a probe, so that cancelling can still undo the next."""
-
-    def relay_once(self, to: EventQueue, entry: Any, /) -> None:
-        """As soon as this queue holds anything, `to` gets an event with `entry`. Nothing else may use `to`."""
-
-    def close(self) -> None:
-        """Free the descriptor."""
+    def take(self, wait: float, /) -> list[tuple[Any, int]]:
+        """Return a weak reference to each operation that is ready, with its id."""
 
     def interrupt(self) -> None: ...
 
@@ -215,18 +195,6 @@ class Engine:
 class Group:
     id: int
 
-    def start(self, call: Call, source: Any, target: Any, flags: int, timeout: float, to: EventQueue, /) -> int:
-        """The op's id if events follow, or else a `Started`. Until the last is taken, `to` keeps the arrays alive.
-
-        Flags: IN_PLACE makes the target the source too; SNAPSHOT copies the source aside first; HELD has a
-        collective wait in its place for `resume`.
-        For an offloaded call `source` is the job, and `target` is ignored. A probe writes an int32 there.
-        """
-
-    def cancel(self, id: int, queue: EventQueue, /) -> None:
-        """A receive or a probe whose success still waits in `queue` undoes that, and ends withdrawn instead."""
-
-    def resume(self, id: int, /) -> None: ...
     def reject(self, id: int, /) -> None:
         """Break the group because an offloaded op does not match the peers'."""
 
@@ -235,9 +203,6 @@ class Group:
 
     def release_all(self) -> None:
         """End every op of a broken group, whose backend has stopped."""
-
-    def rematch(self, receive: Call, /) -> None:
-        """Once a receive has been given up: let those that still wait have any message that it put back."""
 
     def seal(self, sealed: bool, /) -> dict[int, int]:
         """Stop moving sends, or go on. Gives how many messages of the links each peer has been sent, for `drain`."""
@@ -284,10 +249,96 @@ class Group:
     def counters(self) -> dict[str, float]: ...
 
 @final
-class Repeatable:
-    """Stands in for a method of a `Starter`, which it runs only if that one's `Shortcuts` know no call like this."""
+class CompletionQueue:
+    """Functions that a loop or a thread is to call, most of them because a call has ended."""
 
-    def __init__(self, method: Callable[..., Any], /) -> None: ...
+    def fileno(self) -> int:
+        """Readable while there is something to `run`."""
+
+    def close(self) -> None:
+        """Free the descriptor."""
+
+    def put(self, entry: Callable[[], object], wakes: bool, /) -> None:
+        """Add an entry. Unless it `wakes` the reader, the caller arranges a `run`."""
+
+    def run(self) -> None:
+        """Call the entries in order. One that Ctrl-C interrupts stays first, so each must be safe to repeat."""
+
+    def take(self, wait: float, /) -> Callable[[], object] | None: ...
+    def turn_is_due(self) -> bool:
+        """Whether the last `run` is so long ago that the loop's other tasks should now get a turn."""
+
+@final
+class Pins:
+    """As in pins.h. They are released when they are dropped."""
+
+    def add_buffer(self, owner: Any, /) -> None: ...
+    def add_storage(self, storage: Any, stand_in_for: Callable[[Any], Any], /) -> None: ...
+
+class Completion:
+    """The part of `aiocoll._api.completion.Completion` that an exception must not be able to interrupt.
+
+    It keeps its arguments alive. The innermost `Guarded` function that is running owns it.
+    """
+
+    dispatcher: Any
+    program: Any
+    source: Any  # for an offloaded call the operation, and `target` then holds all its arrays
+    target: Any
+    flags: int
+    result: Any
+    pins: Pins
+    state: CallState
+    ended: bool  # so that nothing touches its arrays
+    at_fault: bool  # giving it up is what broke the group
+    cancelled: bool
+    committed: bool
+
+    def __init__(self, dispatcher: Any, program: Any, source: Any, target: Any, flags: int, result: Any, /) -> None: ...
+    def start(self, group: Group, timeout: float, /) -> None:
+        """Hand the program's call to the engine. A probe writes an int32 to its target.
+
+        Flags: IN_PLACE makes the target the source too; SNAPSHOT copies the source aside first; HELD has a collective
+        wait in its place for `resume`.
+        """
+
+    def end(self, state: CallState, /) -> None:
+        """End a call that was never started."""
+
+    def mark_launched(self) -> None: ...
+    def resume(self) -> None: ...
+    def cancel(self) -> None:
+        """Give it up, unless it is committed. A receive or a probe that has succeeded puts its message back."""
+
+    def commit(self) -> bool:
+        """Return whether it has ended. If so that is now final, and cancelling does nothing."""
+
+    def wait_once(self, seconds: float, or_launch: bool, /) -> bool:
+        """Wait for its end, deaf to signals, and return whether that has come."""
+
+    def report_to(self, queue: CompletionQueue, entry: Callable[[], object], or_launch: bool, /) -> None:
+        """Put `entry` in `queue` once it has ended. By the time that is called, cancelling may have reopened it."""
+
+    def clean_up(self) -> bool:
+        """Unpin, and let waiting receives have a message that it put back. Returns whether its memory stayed put."""
+
+    def blobs(self) -> dict[int, Any]:
+        """What it has received other than into its arrays, by number: bytes, or for a state a `Blob`."""
+
+    def release(self) -> None:
+        """Commit it, and let go of its arrays. An offloaded call can let go before its end."""
+
+def give_up(completions: Sequence[Completion], /) -> None:
+    """Cancel them, wait for their ends with no way to interrupt, and call each one's `abandon`."""
+
+@final
+class Guarded:
+    """Calls `function`. If that raises, it first does `give_up` on the completions that were made meanwhile.
+
+    A `repeatable` method of a `Starter` runs only if that one's `Shortcuts` know no call like this.
+    """
+
+    def __init__(self, function: Callable[..., Any], repeatable: bool, /) -> None: ...
     def __call__(self, *arguments: Any, **named: Any) -> Any: ...
 
 @final
@@ -298,12 +349,12 @@ class Shortcuts:
     tuple or a dict. A repeated call comes back to the `Starter` only for what it cannot do itself.
     """
 
-    def __init__(self, group: Group, op_timeout: float, /) -> None: ...
+    def __init__(self, group: Group, dispatcher: Any, completion: type[Completion], op_timeout: float, /) -> None: ...
     def give_values(self) -> None:
         """A call that ends within its start returns its result."""
 
     def give_futures(self, kind: type[Any], /) -> None:
-        """Such a call returns a finished future of this kind, which belongs to its waiter's `loop`."""
+        """Such a call returns a finished future of this kind, for the loop of the starter's `_loop_waiter`."""
 
     def learn(
         self,
@@ -316,7 +367,7 @@ class Shortcuts:
         maker_of: Callable[[Any], Callable[[], Any]],
         /,
     ) -> None:
-        """From a `Repeatable`'s method, whose arguments have passed its checks. The arrays are the caller's objects.
+        """From a repeatable method, whose arguments have passed its checks. The arrays are the caller's objects.
 
         `result` is None, an argument, or a new output, and then `maker_of(result)` will make the next. Nothing is
         learnt unless each array among the arguments is an input, an output or the one that is `ignored`.

@@ -25,12 +25,13 @@ class Array:
         dtype: The element type's name. If NumPy lacks it, as with a tensor's bfloat16, `data` holds the bits as
             unsigned integers.
         device: A CUDA ordinal, or None.
+        source: The object that the caller passed.
     """
 
-    __slots__ = ("_source", "data", "device", "dtype")
+    __slots__ = ("data", "device", "dtype", "source")
 
     def __init__(self, source: Any, data: Any, dtype: str, device: int | None = None) -> None:
-        self._source = source
+        self.source = source
         self.data = data
         self.dtype = dtype
         self.device = device
@@ -62,10 +63,6 @@ def as_array(x: Any, name: str) -> Array:
         raise TypeError(f"{name} is a masked array, and its mask would be ignored: pass {name}.filled() or {name}.data")
     data = _from_host_memory(x, name)
     return Array(x, data, _dtype_name(data.dtype))
-
-
-def source_of(array: Array) -> Any:
-    return array._source
 
 
 def describe_on_device(x: Any) -> tuple[str, int, int] | None:
@@ -105,7 +102,7 @@ def _device_view(owner: Any, device: int, address: int, typestr: str, shape: Sha
 
 def producer_stream(array: Array) -> int | None:
     """The stream that a foreign array asks its users to wait for. DLPack has already made the current one wait."""
-    return None if hasattr(x := array._source, "__dlpack__") else x.__cuda_array_interface__.get("stream")
+    return None if hasattr(x := array.source, "__dlpack__") else x.__cuda_array_interface__.get("stream")
 
 
 def is_cupy(x: Any) -> bool:
@@ -126,13 +123,19 @@ def owner_of(x: Any) -> Any:
     if type(x) is Array:
         if x.device is None:
             return owner_of(x.data)
-        return x._source.untyped_storage() if is_tensor(x._source) else None
+        return x.source.untyped_storage() if is_tensor(x.source) else None
     if type(x) is tuple and len(x) == 3:  # from `raw_bytes`
         return x[0]
     base: Any = getattr(x[0] if type(x) is tuple else x, "base", None)
     while hasattr(base, "base"):
         base = base.base
     return base.owner if type(base) is _Borrowed else base
+
+
+def increment_versions(outputs: list[Array]) -> None:
+    """Tell autograd that the tensors among these are written, so that it refuses to use their old values."""
+    if tensors := [output.source for output in outputs if is_tensor(output.source)]:
+        sys.modules["torch"]._C._increment_version(tensors)
 
 
 def is_storage(x: Any) -> bool:
@@ -251,10 +254,10 @@ def form_of(array: Array) -> Form:
 def is_writable(array: Array) -> bool:
     if array.device is None:
         return bool(array.data.flags.writeable)
-    if array._source is array.data or is_tensor(array._source):
+    if array.source is array.data or is_tensor(array.source):
         return True
-    interface = getattr(array._source, "__cuda_array_interface__", None)
-    return not is_jax(array._source) and not (interface and interface["data"][1])
+    interface = getattr(array.source, "__cuda_array_interface__", None)
+    return not is_jax(array.source) and not (interface and interface["data"][1])
 
 
 def geometry(array: Array) -> Any:
@@ -284,7 +287,7 @@ def wire_view(array: Array) -> Any:
 
 
 def empty_like(array: Array, shape: Shape) -> Array:
-    source = array._source
+    source = array.source
     if is_tensor(source):
         return _from_tensor(sys.modules["torch"].empty(shape, dtype=source.dtype, device=source.device), "out")
     if array.device is None:
@@ -321,7 +324,7 @@ def maker_of(x: Any) -> Callable[[], Any]:
 
 def result_of(output: Array, like: Array) -> tuple[Any, bool]:
     """What the user gets for an `empty_like`, and whether that is a function to call once it has been written."""
-    if not is_jax(like._source):
-        return output._source, False
+    if not is_jax(like.source):
+        return output.source, False
     jnp = sys.modules["jax.numpy"]  # its arrays cannot be written, and so are made afterwards
     return lambda _: jnp.asarray(output.data) if output.device is None else jnp.from_dlpack(output.data), True

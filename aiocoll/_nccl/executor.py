@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from .. import _engine
 from .._backends.executor import Executor, ExecutorContext
-from .._backends.job import Job
+from .._backends.operation import Operation
 from .._base import log
 from .._engine import Cause
 from .._model.arrays import Array
@@ -17,9 +17,9 @@ from .._model.spec import Spec
 from ..errors import DeviceError
 from .communicators import Communicators, Pair, refuse_shared_gpu
 from .device import Device
-from .job import GpuJob
 from .launch import Launch, direct_call
 from .launcher import Launcher, join_launcher, leave_launcher
+from .operation import GpuOperation
 from .poison import Poisoner
 
 ALARM_PATIENCE = 1.0
@@ -27,8 +27,8 @@ DRAIN_CHECK = 0.002
 
 
 class _InFlight(NamedTuple):
-    op: int
-    job: "weakref.ref[GpuJob]"
+    op_id: int
+    operation: "weakref.ref[GpuOperation]"
     event: Any
 
 
@@ -41,15 +41,15 @@ class _Pipeline:
         self.calls: collections.deque[_InFlight] = collections.deque()
         self.events: list[int] = []
 
-    def launch(self, job: GpuJob, op: int) -> None:
-        self._executor.launch(self, job, op)
+    def launch(self, operation: GpuOperation, op_id: int) -> None:
+        self._executor.launch(self, operation, op_id)
 
     def advance(self, finished: int, error: int) -> None:
         self._executor.advance(self, finished, error)
 
-    def jobs(self) -> list[GpuJob]:
+    def operations(self) -> list[GpuOperation]:
         """From any thread."""
-        return [job for call in self.calls.copy() if (job := call.job()) is not None]
+        return [operation for call in self.calls.copy() if (operation := call.operation()) is not None]
 
 
 class NcclExecutor(Executor):
@@ -59,6 +59,12 @@ class NcclExecutor(Executor):
     _launcher: Launcher
 
     def __init__(self, context: ExecutorContext) -> None:
+        if context.encrypts_between_machines:
+            raise ValueError(
+                "this group encrypts what leaves a machine, but NCCL would carry GPU arrays between its machines in "
+                "the clear. On a network that you trust, give every rank encrypt=False or AIOCOLL_ENCRYPT=0. "
+                "Otherwise copy the arrays to the CPU."
+            )
         super().__init__("nccl", context)
         self._default = current_ordinal() if context.shared.device is None else context.shared.device
         self._communicators = Communicators(context.shared)
@@ -84,7 +90,9 @@ class NcclExecutor(Executor):
             with self._device.current:
                 self._communicators.get(self._device, None)
 
-    def _job(self, spec: Spec, inputs: list[Array], outputs: list[Array], snapshot: bool, orders_streams: bool) -> Job:
+    def _prepare(
+        self, spec: Spec, inputs: list[Array], outputs: list[Array], snapshot: bool, orders_streams: bool
+    ) -> Operation:
         self._check_support(Launch, spec)
         for array in inputs + outputs:
             if not array.data.dtype.isnative:
@@ -94,7 +102,7 @@ class NcclExecutor(Executor):
         if not self._bound and not self.broken:
             self._bind(ordinal)
         if self.broken:  # the engine will fail it
-            return Job(_engine.EventQueue(), spec, inputs, outputs, snapshot)
+            return Operation(_engine.EventQueue(), spec, inputs, outputs, snapshot)
         device = self._device
         if device.ordinal != ordinal:
             raise DeviceError(
@@ -103,28 +111,27 @@ class NcclExecutor(Executor):
             )
         pair = spec.pair(self._rank)
         pipeline = self._pipelines.get(pair) or self._pipelines.setdefault(pair, _Pipeline(self, pair))
-        job = GpuJob(self._launcher.queue, spec, inputs, outputs, snapshot)
-        job.place_after_caller(device, pipeline, orders_streams)
-        return job
+        operation = GpuOperation(self._launcher.queue, spec, inputs, outputs, snapshot)
+        operation.place_after_caller(device, pipeline, orders_streams)
+        return operation
 
-    def launch(self, pipeline: _Pipeline, job: GpuJob, op: int) -> None:
-        if not self._admit(job, op):
+    def launch(self, pipeline: _Pipeline, operation: GpuOperation, op_id: int) -> None:
+        if not self._admit(operation, op_id):
             return
         try:
-            event = self._enqueue(pipeline, job)
-            pipeline.calls.append(_InFlight(op, weakref.ref(job), event))
+            event = self._enqueue(pipeline, operation)
+            pipeline.calls.append(_InFlight(op_id, weakref.ref(operation), event))
             pipeline.events.append(event.ptr)
-            job.mark_launched(event)
+            operation.mark_launched(event)
         except BaseException as error:  # the call then ends once the group has been aborted
-            self._fail(job, error)
+            self._fail(operation, error)
         finally:
             self._leave()
-        job.on_launch()
 
-    def _enqueue(self, pipeline: _Pipeline, job: GpuJob) -> Any:
+    def _enqueue(self, pipeline: _Pipeline, operation: GpuOperation) -> Any:
         """Returns the event behind its kernels."""
         device = self._device
-        cupy, guarded = device.cupy, job.orders_streams and self._size > 1
+        cupy, guarded = device.cupy, operation.orders_streams and self._size > 1
         if guarded and self._poisoner is None:
             self._poisoner = Poisoner(cupy)
             self._core.flag_faults_at(self._poisoner.alarm)
@@ -134,18 +141,18 @@ class NcclExecutor(Executor):
             # It does not wait for the default stream, and goes ahead of kernels that fill the GPU: peers wait for it.
             pipeline.stream = cupy.cuda.Stream(non_blocking=True, priority=-1)
         stream = pipeline.stream
-        for mark in job.marks:
+        for mark in operation.marks:
             stream.wait_event(mark)
-        if call := direct_call(job, self._size):
+        if call := direct_call(operation, self._size):
             self._communicators.get(device, None).enqueue([call], stream.ptr)
         else:
             with stream:
                 launch = Launch(device, self._rank, self._size, self._communicators, pipeline.pair, stream.ptr)
-                self._perform(job, launch)
+                self._perform(operation, launch)
                 launch.flush()
         if guarded and self._poisoner is not None:
             with stream:
-                for output in job.outputs:
+                for output in operation.outputs:
                     self._poisoner.guard(output)
         (event := device.event()).record(stream)
         return event
@@ -156,32 +163,32 @@ class NcclExecutor(Executor):
             check(error, "running a call")
             self._communicators.verify(pipeline.pair)
         except Exception as raised:
-            if (job := pipeline.calls[0].job()) is not None:
-                self._fail(job, raised)
+            if (operation := pipeline.calls[0].operation()) is not None:
+                self._fail(operation, raised)
             # After CUDA's error, nothing runs any more.
-            job, finished = None, len(pipeline.calls) if error else finished
+            operation, finished = None, len(pipeline.calls) if error else finished
         if self._poisoner is not None and not self._core.working():
-            self._poisoned |= any(job.followed for job in pipeline.jobs())
+            self._poisoned |= any(operation.followed for operation in pipeline.operations())
         ops = [self._retire(pipeline.calls.popleft()) for _ in range(finished)]
         del pipeline.events[:finished]
         if ops:
             self._core.release(ops)
 
     def _retire(self, call: _InFlight) -> int:
-        if (job := call.job()) is not None:
-            job.retire()
+        if (operation := call.operation()) is not None:
+            operation.retire()
         self._device.recycle([call.event])
-        return call.op
+        return call.op_id
 
-    def _in_flight(self) -> list[GpuJob]:
-        return [job for pipeline in list(self._pipelines.values()) for job in pipeline.jobs()]
+    def _in_flight(self) -> list[GpuOperation]:
+        return [operation for pipeline in list(self._pipelines.values()) for operation in pipeline.operations()]
 
     def _log_delay(self) -> None:
         """The engines see only that every rank has called. Whose GPU is late, only that rank knows."""
         if self._faults.fault().cause not in (Cause.TIMEOUT, Cause.CANCEL):
             return
-        oldest = [jobs[0] for pipeline in list(self._pipelines.values()) if (jobs := pipeline.jobs())]
-        if late := next((job for job in oldest if job.is_behind_caller()), None):
+        oldest = [operations[0] for pipeline in list(self._pipelines.values()) if (operations := pipeline.operations())]
+        if late := next((operation for operation in oldest if operation.is_behind_caller()), None):
             log.error(
                 'rank %d: its GPU had not begun %s in group "%s": kernels queued before that call were still running',
                 self._rank,
@@ -190,7 +197,9 @@ class NcclExecutor(Executor):
             )
 
     def _log_poisoning(self) -> None:
-        if self._poisoner is not None and (any(job.followed for job in self._in_flight()) or self._poisoned):
+        if self._poisoner is not None and (
+            any(operation.followed for operation in self._in_flight()) or self._poisoned
+        ):
             log.error(
                 "rank %d: the group broke during a GPU call whose wait() had returned. Its output is now NaN (-1 in "
                 "integers), and the group's next call raises. The cause: %s",
@@ -227,11 +236,11 @@ class NcclExecutor(Executor):
 
     def _leave_running(self) -> None:
         """A launched kernel cannot be taken back, but what the caller does next with its arrays can go after it."""
-        if not (jobs := self._in_flight()):
+        if not (operations := self._in_flight()):
             return super()._leave_running()
-        for job in jobs:
-            for stream in job.streams:
-                job.go_before(stream)
+        for operation in operations:
+            for stream in operation.streams:
+                operation.go_before(stream)
         log.error(
             "rank %d: its GPU is still busy, so an aborted call has yet to run, and may then write to its arrays. Use "
             "them on the stream that was current at the call, which waits for that, or synchronise the device first.",

@@ -1,6 +1,6 @@
 """The one thread that launches on a GPU, for all groups and messages, and notices when kernels end.
 
-NCCL deadlocks if two ranks launch on their communicators in different orders. Jobs reach this thread in an order
+NCCL deadlocks if two ranks launch on their communicators in different orders. Operations reach this thread in an order
 that all ranks share (see launch_order.h), so it may block in a launch: the peers come to that one too.
 """
 
@@ -9,10 +9,9 @@ import threading
 import weakref
 
 from .. import _engine
-from .._backends.job import ready_jobs
 from .._base import at_exit
 from .._model.cuda import event_query, ignore_captures, on_device
-from .job import GpuJob, Pipeline
+from .operation import GpuOperation, Pipeline
 
 # A launch blocks once the driver's queue is full, and a communicator should not be aborted with a thread inside it.
 MOST_IN_FLIGHT = 64
@@ -27,7 +26,7 @@ class Launcher:
     def __init__(self, ordinal: int) -> None:
         self.queue, self._ordinal, self._query = _engine.EventQueue(), ordinal, event_query()
         self.ranks: set[tuple[str, int]] = set()  # that use it, each with its group's id
-        self._waiting: collections.deque[tuple[weakref.ref[GpuJob], int]] = collections.deque()
+        self._waiting: collections.deque[tuple[weakref.ref[GpuOperation], int]] = collections.deque()
         self._busy: dict[Pipeline, None] = {}
         self._thread = threading.Thread(target=self._serve, name="aiocoll-launcher", daemon=True)
         self._stopping = False
@@ -43,7 +42,7 @@ class Launcher:
         with on_device(self._ordinal):
             ignore_captures()
             while True:
-                self._waiting += ready_jobs(self.queue, 0)
+                self._waiting += self.queue.take(0)
                 if self._stopping:
                     return
                 more = self._launch_some()
@@ -62,13 +61,13 @@ class Launcher:
         for _ in range(LAUNCHES_BETWEEN_LOOKS):
             if not self._waiting:
                 return False
-            reference, op = self._waiting[0]
-            if (job := reference()) is not None:  # or its group broke, and has let it go
-                if len(job.pipeline.events) >= MOST_IN_FLIGHT:
+            reference, op_id = self._waiting[0]
+            if (operation := reference()) is not None:  # or its group broke, and has let it go
+                if len(operation.pipeline.events) >= MOST_IN_FLIGHT:
                     return False
-                job.pipeline.launch(job, op)
-                if job.pipeline.events:
-                    self._busy[job.pipeline] = None
+                operation.pipeline.launch(operation, op_id)
+                if operation.pipeline.events:
+                    self._busy[operation.pipeline] = None
             self._waiting.popleft()
         return True
 

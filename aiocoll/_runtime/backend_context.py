@@ -43,7 +43,8 @@ def executor_context(runtime: Runtime, group: LocalGroup) -> ExecutorContext:
         group.control.tell(topic, None)
         await asyncio.wait_for(group.control.collect(topic, None), timeout)
 
-    shared = _BackendContext(runtime, group)
+    shared, peers = _BackendContext(runtime, group), group.view.peers
+    encrypts = peers[0].encrypt is not False and len({peer.machine for peer in peers}) > 1
     return ExecutorContext(
-        group.view.id, group.core, group.faults, shared, lambda *at: runtime.thread.block_on(meet(*at))
+        group.view.id, group.core, group.faults, shared, encrypts, lambda *at: runtime.thread.block_on(meet(*at))
     )

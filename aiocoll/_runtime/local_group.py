@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import statistics
 import time
-from collections.abc import Callable, Coroutine, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from .. import _engine
 from .._backends.executor import Executor
@@ -72,7 +72,6 @@ class LocalGroup:
         self._loop = asyncio.get_running_loop()
         self._executor: Executor | None = None
         self._aborting: asyncio.Task[None] | None = None
-        self._wrapping: asyncio.Task[Any] | None = None
         self.lineage = Lineage(self)
         self.core = core
         self.faults = Faults(self.core, Reporter(rank, view.name, self.members))
@@ -136,11 +135,6 @@ class LocalGroup:
         finally:
             self.waits.remove(wait)
 
-    def wrap_once(self, wrap: Callable[[], Coroutine[Any, Any, Any]]) -> asyncio.Task[Any]:
-        """Start `wrap` on the caller's loop, once, since all who ask for a successor must get the same `Group`."""
-        wrapping = self._wrapping = self._wrapping or asyncio.create_task(wrap())
-        return wrapping
-
     def attach(self, executor: Executor) -> None:
         """Have an executor aborted when the group breaks, and closed with it."""
         self.check_open()
@@ -193,7 +187,6 @@ class LocalGroup:
         if self._executor:
             with contextlib.suppress(RuntimeError):  # no thread can start while the interpreter exits
                 await in_daemon_thread(self._executor.close)
-        self._wrapping = None
         self.lineage.leave()
 
 

@@ -1,11 +1,10 @@
 """The settings that `init` and `join` take, and that all their groups share."""
 
 import os
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
-from .._backends.registry import find_backend
+from .._backends.executor import BackendChoice
 from .._base.values import MAX_RANKS, Duration, choice, integer, seconds
-from ..backend import Backend
 
 Transport: TypeAlias = Literal["auto", "tcp"]
 TRANSPORTS: tuple[str, ...] = get_args(Transport)
@@ -17,7 +16,7 @@ class Options(NamedTuple):
     op_timeout: float
     peer_timeout: float
     shared_memory: bool
-    backend: Backend | None
+    backend: BackendChoice
     device: int | None
     voting: bool
     quorum: int  # 0 for more than half
@@ -32,8 +31,8 @@ def read_options(
     timeout: Duration,
     op_timeout: Duration,
     peer_timeout: Duration,
+    backend: BackendChoice,
     transport: str = "auto",
-    backend: Any = None,
     device: int | None = None,
     voting: bool = True,
     quorum: int | None = None,
@@ -53,7 +52,7 @@ def read_options(
         op_timeout=seconds(op_timeout, "op_timeout"),
         peer_timeout=silence,
         shared_memory=transport == "auto",
-        backend=find_backend(backend),
+        backend=backend,
         device=None if device is None else integer(device, "device", 0, 2**31 - 1),
         voting=bool(voting),
         quorum=read_quorum(quorum),

@@ -10,8 +10,9 @@ import operator
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from .. import _engine
 from .._base import at_exit, log
@@ -34,6 +35,8 @@ from .endpoint import Endpoint
 from .local_group import CLOSE_TIMEOUT, Greeting, LocalGroup, View
 from .options import Options
 from .tracing import trace_directory, write_trace
+
+T = TypeVar("T")
 
 BEATS_PER_TIMEOUT = 10
 MOST_BEATS_A_SECOND = 64  # to all peers together, unless peer_timeout needs more
@@ -61,7 +64,7 @@ class Runtime:
         self._traces = trace_directory()
         self._entering = True  # keeps the runtime open while it has no group yet
         self._pid = os.getpid()
-        self._per_loop: dict[asyncio.AbstractEventLoop, Any] = {}
+        self._per_loop: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by the loop's id
         self._per_loop_lock = threading.Lock()
         self._warned = self._ending = False
         self._cleanups: set[asyncio.Task[None]] = set()
@@ -92,16 +95,20 @@ class Runtime:
         """Note that it has its first group, and from now on ends with its last."""
         self._entering = False
 
-    def for_loop(self, loop: asyncio.AbstractEventLoop, make: Callable[[asyncio.AbstractEventLoop], Any]) -> Any:
-        """From `loop`'s thread: the one object made for it, which is closed with the runtime."""
+    def for_loop(self, loop: asyncio.AbstractEventLoop, make: Callable[[asyncio.AbstractEventLoop], T]) -> T:
+        """Return the one waiter made for `loop`, from that loop's thread. It is closed with the loop or the runtime."""
         if os.getpid() != self._pid:
             raise RuntimeError("this group belongs to the parent process: a forked child cannot use it")
         with self._per_loop_lock:
-            if loop not in self._per_loop:
+            waiter: T | None = self._per_loop.get(id(loop))
+            if waiter is None:
                 if self._ending:
                     raise RuntimeError("the group is closed")
-                self._per_loop[loop] = make(loop)
-            return self._per_loop[loop]
+                for earlier in list(self._per_loop.values()):
+                    if earlier.loop.is_closed():  # and calls that it left running keep the waiter
+                        earlier.close()
+                waiter = self._per_loop[id(loop)] = make(loop)
+            return waiter
 
     def open_group(
         self, view: View, rank: int, connector: Connector, parent: LocalGroup | None, ranks: Sequence[int]
@@ -170,7 +177,7 @@ class Runtime:
             asyncio.get_running_loop().remove_reader(self._engine.fileno())
             self._engine.stop()
             with self._per_loop_lock:
-                for each in self._per_loop.values():
+                for each in list(self._per_loop.values()):
                     each.close()
             if hasattr(self, "job_store"):
                 await self.job_store.close()
@@ -178,10 +185,12 @@ class Runtime:
             _open_runtimes.discard(self)
             self.thread.stop()
 
-    async def _close(self, group: LocalGroup | None, timeout: float, linger: float = 0.0) -> None:
+    async def _close(
+        self, group: LocalGroup | None, timeout: float, linger: float = 0.0, with_family: bool = True
+    ) -> None:
         if group is None:
             self._entering = False
-        groups = group.lineage.family() if group else list(self.groups)
+        groups = list(self.groups) if group is None else group.lineage.family() if with_family else [group]
         for each in groups:
             each.begin_close(timeout, linger)
         await _until_closed(groups)
@@ -196,11 +205,11 @@ class Runtime:
         if self._ending:
             await self.thread.aclose()
 
-    def close_blocking(self, group: LocalGroup | None, timeout: float) -> None:
+    def close_blocking(self, group: LocalGroup, timeout: float, with_family: bool = True) -> None:
         """Close as `close_from_outside` does, from a thread that has no loop."""
         # It may be closed already, or the parent's of this forked process. Its end cancels the closing.
         with contextlib.suppress(LoopStoppedError, concurrent.futures.CancelledError):
-            self.thread.submit(self._close(group, timeout)).result()
+            self.thread.submit(self._close(group, timeout, with_family=with_family)).result()
         if self._ending:
             self.thread.join()
 

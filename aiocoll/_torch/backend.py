@@ -1,17 +1,22 @@
 """One process group's backend. From torch 2.14 it is a `Backend` of torch's; before that Python cannot derive one."""
 
+import inspect
 import itertools
 import os
+import sys
 import threading
 from collections.abc import Callable
 from datetime import timedelta
+from types import FrameType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 from torch.futures import Future
 from torch.utils._pytree import tree_leaves
 
+from .._api.completion import guarded
 from .._api.dynamo import hide_calls
 from .._api.embedded import EmbeddedGroup
 from .._base import at_exit
@@ -55,6 +60,7 @@ CALLS = {
     "recv_anysource": ("recvAnySource", 0),
 }
 _MESSAGES = {"send", "recv", "recv_anysource"}
+_BLOCKING_MESSAGE_CALLS = [inspect.unwrap(function).__code__ for function in (dist.send, dist.recv)]
 
 
 class _Collector(threading.local):
@@ -111,6 +117,8 @@ class Backend(_Base):  # type: ignore[misc]
     def abort(self) -> None:
         at_exit.withdraw(self._finish_calls)
         self._calls.abort("its process group was aborted")
+        self._watcher.close()
+        self._calls.sweep()
 
     def shutdown(self) -> None:
         at_exit.withdraw(self._finish_calls)
@@ -123,20 +131,21 @@ class Backend(_Base):  # type: ignore[misc]
         if os.getpid() == self._pid:
             self._calls.finish_followed()
 
+    @guarded
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
         """As on Gloo, rank 0 keeps the time, and the error starts with the words that programs look for."""
         limit = usual = self._translation.timeout
         if opts.timeout is not None and opts.timeout.days >= 0:
             limit = opts.timeout.total_seconds()
-        op = self._calls.barrier(timeout=max(limit, usual) if self._calls.rank else limit)
+        call = self._calls.barrier(timeout=max(limit, usual) if self._calls.rank else limit)
         try:
-            self._work(Started([op], []), "barrier").wait()
+            self._work(Started([call], []), "barrier").wait()
         except OpTimeoutError as error:
             late = error.missing if wait_all_ranks else error.missing[:1]
             lead = f"Rank {error.rank} timed out in monitoredBarrier"
             if late and limit:
                 lead = f"Rank{'s' * (len(late) > 1)} {', '.join(map(str, late))} failed to pass monitoredBarrier"
-            raise as_dist_error(OpTimeoutError(f"{lead}: {error}", **vars(op.error))) from None
+            raise as_dist_error(OpTimeoutError(f"{lead}: {error}", **vars(call.error))) from None
 
     def start_coalescing(self) -> None:
         self._batch = []
@@ -165,13 +174,26 @@ def _method(name: str, title: str, inputs: int) -> Callable[..., Work]:
             work = self._work(translate(self._translation, *args, **options), name)
         except Exception as error:
             raise as_dist_error(error) from error.__cause__
-        if end_event is not None:
-            work.when_settled(end_event)
-        if getattr(args[-1] if args else options.get("opts"), "asyncOp", True):
+        # Here the call still has an owner, as it would not if Ctrl-C came in torch's code before its wait.
+        if self._batch is None and _caller_blocks(name, args[-1] if args else options.get("opts")):
+            work.block()
+        else:
             work.may_go_unawaited()
+        if end_event is not None:
+            work.when_usable(end_event)
         return work
 
-    return call
+    return guarded(call)
+
+
+def _caller_blocks(name: str, opts: Any) -> bool:
+    """Whether torch is about to wait for this call. A message has no options to say so."""
+    if name not in _MESSAGES:
+        return not getattr(opts, "asyncOp", True)
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    return frame is not None and frame.f_back is not None and frame.f_back.f_code in _BLOCKING_MESSAGE_CALLS
 
 
 def _begin_event(title: str, inputs: Any) -> Callable[[], None]:

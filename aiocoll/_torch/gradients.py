@@ -11,13 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._api.group import Group, companion_of, handle_calls
+from .._api.detached import DetachedCalls
+from .._api.group import Group
 from .._api.starter import Timeout
+from .._api.work import until_ended
 from .._base.opening import Opening
 from .._base.values import DEFAULT, choice, finite, integer, seconds
+from .._elastic.attempts import Attempts
 from .._elastic.buffers import BufferSharer
-from .._elastic.job import Job, follow, is_in_step, shares_of, tensors_in_state, unfollow
+from .._elastic.job import Job
 from .._elastic.shares import Shares
+from .._engine import give_up
 from .._model.arrays import is_dense
 from .._model.collectives import COMPRESSIONS
 from ..errors import GroupError, OpTimeoutError
@@ -42,7 +46,7 @@ class GradientAverager:
         module: torch.nn.Module | None,
         bucket_bytes: int,
         compress: str | None,
-        job: Job | None,
+        job: Attempts | None,
     ) -> None:
         self._parameters, self._module, self._bucket_bytes, self._compress = parameters, module, bucket_bytes, compress
         self._job = job
@@ -99,7 +103,7 @@ class GradientAverager:
                 hook.remove()
         self._accumulators.clear()
         if self._job:
-            unfollow(self._job, self._follower)
+            self._job.unfollow(self._follower)
         try:
             if self._group:
                 await self._group.__aexit__(*error)
@@ -112,14 +116,14 @@ class GradientAverager:
         if self._group:
             await self._group.close(timeout=0)
         group = self._group = await parent.dup()
-        self._calls = handle_calls(group)  # autograd runs a GPU's hooks in a thread that has no loop
-        self._companion, self._buffers = companion_of(parent, group), BufferSharer(group)
+        self._calls = DetachedCalls(group._internal.dispatcher)  # autograd runs a GPU's hooks in a thread with no loop
+        self._companion, self._buffers = parent._internal.add_companion(group._internal), BufferSharer(group)
         trained = await group.all_reduce(np.array([each.tensor.requires_grad for each in self._parameters]), "max")
         self._lay_out(np.flatnonzero(trained).tolist())
         await self._start_from_rank_0(group)
 
     async def _start_from_rank_0(self, group: Group) -> None:
-        kept_equal = set(map(id, tensors_in_state(self._job))) if self._job else set()
+        kept_equal = set(map(id, self._job.tensors_kept_equal())) if self._job else set()
         tensors = [each.tensor for each in self._parameters]
         chosen = [
             index
@@ -135,10 +139,10 @@ class GradientAverager:
             await self._buffers.share(buffers, timeout)
 
     def _is_active(self) -> bool:
-        return self._job is None or is_in_step(self._job)
+        return self._job is None or self._job.is_in_step
 
     def _shares(self) -> Shares:
-        return shares_of(self._job) if self._job else _EVEN
+        return self._job.shares if self._job else _EVEN
 
     def _weight(self) -> Weight:
         return self._weigher.weight(self._shares())
@@ -225,7 +229,7 @@ class GradientAverager:
                 await self._all_ended()
         except TimeoutError:
             for call in self._round.calls:
-                call.give_up(limit)
+                call.time_out(limit)
             await self._all_ended()
         finally:
             timer.cancel()
@@ -235,15 +239,16 @@ class GradientAverager:
     async def _give_up(self) -> None:
         try:
             for call in self._round.calls:
-                call.give_up()
+                call.cancel()
             await self._all_ended()
         finally:
+            give_up(self._round.calls)  # if that wait was interrupted too
             self._round.restore()
             self._lay_out(self._trained)
 
     async def _all_ended(self) -> None:
         for call in self._round.calls:
-            await call.wait_in_loop()
+            await until_ended(call)
 
 
 class _Follower:
@@ -364,13 +369,13 @@ def average_gradients(
             raise ValueError(f"compress is for tensors on the CPU, and {on_gpu.name} is on {on_gpu.tensor.device}")
     module, job = (
         parameters if isinstance(parameters, torch.nn.Module) else None,
-        group if isinstance(group, Job) else None,
+        group._internal if isinstance(group, Job) else None,
     )
 
     async def make() -> GradientAverager:
         averager = GradientAverager(found, module, bucket_bytes, compress, job)
         try:
-            await (follow(group, averager._follower) if isinstance(group, Job) else averager._attach(group))
+            await (group._internal.follow(averager._follower) if isinstance(group, Job) else averager._attach(group))
         except BaseException as error:
             await averager.__aexit__(type(error), error, None)
             raise

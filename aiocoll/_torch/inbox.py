@@ -5,94 +5,97 @@ import threading
 
 from torch import Tensor
 
-from .._api.handles import Handle, HandleCalls
+from .._api.completion import Completion, Outcome
+from .._api.detached import DetachedCalls
+from .._engine import CallState, give_up
 from .watcher import Watcher
 
 
-class _Receive(Handle):
-    """One that cannot start when it is posted. Its value is the sender. The inbox's lock guards its stages.
+class _QueuedReceive(Completion):
+    """A receive that cannot start when it is posted, and whose stages the watcher starts. Its value is the sender.
 
-    It is on the CPU, so only a wait has a timeout.
+    It is on the CPU, so only a wait has a timeout. Its stages stay uncommitted until it is, so that both can be undone.
     """
 
-    def __init__(self, calls: HandleCalls, lock: threading.Lock, tensor: Tensor, src: int | None, tag: int) -> None:
-        super().__init__(calls)
-        self._lock, self._tensor, self._src, self._tag = lock, tensor, src, tag
-        self._probe: Handle | None = None
-        self._call: Handle | None = None
+    def __init__(self, group: DetachedCalls, tensor: Tensor, src: int | None, tag: int) -> None:
+        self._group, self._tensor, self._src, self._tag = group, tensor, src, tag
+        self._lock = threading.Lock()  # so that no stage starts once it has been given up
+        self._probe: Completion | None = None
+        self._receive: Completion | None = None
+        self._own_error: Exception | None = None
+        super().__init__(None, (), None, None, 0, None)
 
-    def start(self) -> Handle | None:
-        """Gives the probe, if it must wait for that and be called again."""
-        if self._call is not None:  # it was given up
-            return None
-        try:
-            if self._src is None:
-                self._probe = probe = self._probe or self._calls.probe(self._tag, timeout=None)
-                if not probe.done:
-                    return probe
-                if probe.error:
-                    raise probe.error
-                self._src = probe.value
-            self._call = self._calls.recv(self._tensor, self._src, self._tag, timeout=None)
-        except Exception as error:
-            self._call = Handle(self._calls).ended(None, error.with_traceback(None))
-        return None
-
-    def end_with_its_call(self, watcher: Watcher) -> None:
-        assert self._call is not None
-        self._call.when_usable(self._end)
-        watcher.watch(self._call)
-
-    def give_up(self, patience: float | None = None) -> None:
+    def advance(self, watcher: Watcher) -> Completion | None:
+        """Start the next stage. Returns the probe, if this must be called again once that has ended."""
         with self._lock:
-            if stage := self._call or self._probe:
-                # A probe reports a message once, so one that it has found is not put back for want of patience.
-                if not (self._call and self._probe and patience is not None):
-                    stage.give_up(patience)
-                return
-            late = TimeoutError(f"rank {self._calls.rank}: recv timed out behind an earlier one from any rank")
-            self._call = Handle(self._calls).ended(None, late)
-        self._end()
+            try:
+                if self._src is None and not self.ended:
+                    self._probe = probe = self._probe or self._group.probe(self._tag, timeout=None)
+                    if not probe.ended:
+                        return probe
+                    self._src, error = probe.outcome()
+                    if error:
+                        raise error
+                if self._src is not None and not self.ended:
+                    self._receive = self._group.recv(self._tensor, self._src, self._tag, timeout=None)
+                    watcher.after_end(self._receive, lambda: self.end(CallState.SUCCEEDED))
+            except Exception as error:
+                self._own_error = error.with_traceback(None)
+                self.end(CallState.FAILED)
+            return None
 
-    def _end(self) -> None:
-        assert self._call is not None
-        self.ended(self._src, self._call.error)
-        self.events.interrupt()
-        self._call_back()
+    def time_out(self, limit: float) -> None:
+        self._withdraw(TimeoutError(f"rank {self._group.rank}: recv timed out before all of a message had come"))
+
+    def abandon(self) -> None:
+        self._withdraw(RuntimeError(f"rank {self._group.rank}: recv was given up by a wait that was interrupted"))
+
+    def _withdraw(self, error: Exception) -> None:
+        with self._lock:
+            if not self.committed:
+                for stage in filter(None, (self._receive, self._probe)):  # the probe last, to find the message again
+                    give_up([stage])
+                self._own_error = self._own_error or error
+                self.end(CallState.WITHDRAWN)
+
+    def outcome(self) -> Outcome:
+        with self._lock:
+            if (receive := self._receive) is not None and receive.poll() and receive.state is not CallState.WITHDRAWN:
+                return Outcome(self._src, receive.error)
+            return Outcome(None, self._own_error if self._own_error or receive is None else receive.error)
+
+    @property
+    def group_works(self) -> bool:
+        return False  # which matters only to a call on a GPU
 
 
 class Inbox:
     """Messages go to receives in the order of posting. So while one waits for any rank, later ones of its tag queue."""
 
-    def __init__(self, calls: HandleCalls, watcher: Watcher) -> None:
-        self._calls, self._watcher, self._lock = calls, watcher, threading.Lock()
-        self._queues: dict[int, collections.deque[_Receive]] = {}
+    def __init__(self, group: DetachedCalls, watcher: Watcher) -> None:
+        self._group, self._watcher, self._lock = group, watcher, threading.Lock()
+        self._queues: dict[int, collections.deque[_QueuedReceive]] = {}
 
-    def receive(self, tensor: Tensor, src: int | None, tag: int, timeout: float) -> Handle:
+    def receive(self, tensor: Tensor, src: int | None, tag: int, timeout: float) -> Completion:
         with self._lock:
-            first = tag not in self._queues
-            if src is not None and (first or tensor.is_cuda):
-                return self._calls.recv(tensor, src, tag, timeout=timeout)
-            receive = _Receive(self._calls, self._lock, tensor, src, tag)
-            self._queues.setdefault(tag, collections.deque()).append(receive)
-        if first:
-            self._advance(tag)
+            if src is not None and (tag not in self._queues or tensor.is_cuda):
+                return self._group.recv(tensor, src, tag, timeout=timeout)
+            receive = _QueuedReceive(self._group, tensor, src, tag)
+            if tag in self._queues:
+                self._queues[tag].append(receive)
+            else:
+                queue = collections.deque([receive])
+                self._watcher.run(lambda: self._advance(tag, queue))  # first, so that no queue is left unserved
+                self._queues[tag] = queue
         return receive
 
-    def _advance(self, tag: int) -> None:
-        """Start the receives up to the next that must probe. Callbacks may post more, so none runs under the lock."""
-        probe, started = None, []
-        while True:
-            with self._lock:
-                queue = self._queues[tag]
-                while queue and (probe := queue[0].start()) is None:
-                    started.append(queue.popleft())
-                if not queue:
-                    del self._queues[tag]
-            if probe is None or not probe.poll():
-                break
-        if probe is not None:
-            probe.when_usable(lambda: self._advance(tag))
-            self._watcher.watch(probe)
-        for receive in started:
-            receive.end_with_its_call(self._watcher)
+    def _advance(self, tag: int, queue: collections.deque[_QueuedReceive]) -> None:
+        """In the watcher: start the receives up to the next that must wait for its probe."""
+        with self._lock:
+            if self._queues.get(tag) is not queue:
+                return
+            while queue:
+                if (probe := queue[0].advance(self._watcher)) is not None:
+                    return self._watcher.after_end(probe, lambda: self._advance(tag, queue))
+                queue.popleft()
+            del self._queues[tag]

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
+from .._api.completion import guarded
 from .._api.dynamo import hide_calls
 from .backend import CALLS, NAME, Backend
 
@@ -133,7 +134,7 @@ def _method(name: str, ours: str) -> Callable[..., Any]:
             work.register_as_graph_input(None)
         return work
 
-    return call
+    return guarded(call)
 
 
 for _name in (*CALLS, *_NAMES_BEFORE_2_13):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .._api.completion import guarded
 from .._api.dynamo import hide_calls
 from .backend import CALLS, NAME, Backend, collect_works
 from .work import Work
@@ -62,7 +63,7 @@ def _method(name: str) -> Callable[..., Any]:
         return works[0]
 
     call.__code__ = call.__code__.replace(co_name=name)  # by which torch knows not to come back here
-    return call
+    return guarded(call)
 
 
 for _name in (*CALLS, "_end_coalescing"):

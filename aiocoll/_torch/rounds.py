@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from .._api.handles import Handle, HandleCalls
+from .._api.completion import Completion, guarded
+from .._api.detached import DetachedCalls
 from .buckets import InFlight, Parameter, as_real, deliver, stage, too_early
 from .weights import Weight
 
@@ -28,19 +29,20 @@ class Round:
     ) -> None:
         self._parameters, self._buckets, self._guards, self._compress = parameters, buckets, guards, compress
         self._waiting = [set(bucket) for bucket in buckets]  # the parameters that each bucket still lacks
-        self.calls: list[Handle] = []  # one for each bucket, and then others
+        self.calls: list[Completion] = []  # one for each bucket, and then others
         self.staged: dict[int, Tensor] = {}
         self._taken: dict[int, tuple[Tensor, int]] = {}  # the gradients whose place a guard holds, and their versions
         self._has_weight = True
         self._sums: Any = None
 
-    def on_gradient(self, index: int, bucket: int, calls: HandleCalls, scale: float) -> None:
+    def on_gradient(self, index: int, bucket: int, calls: DetachedCalls, scale: float) -> None:
         self._waiting[bucket].discard(index)
         # Buckets start in one order on all ranks, in whatever order they fill.
         while (turn := len(self.calls)) < len(self._buckets) and not self._waiting[turn]:
             self.start(self._buckets[turn], calls, scale)
 
-    def start(self, bucket: list[int], calls: HandleCalls, scale: float) -> None:
+    @guarded
+    def start(self, bucket: list[int], calls: DetachedCalls, scale: float) -> None:
         arrays = {}
         for index in bucket:
             name, parameter = self._parameters[index]
@@ -52,10 +54,11 @@ class Round:
                 if index not in self._guards:
                     self._guards[index] = InFlight.standing_for(gradient, name)
                 self._taken[index], parameter.grad = (gradient, gradient._version), self._guards[index]
-            arrays[name] = as_real(staged)
+            arrays[name] = as_real(staged).data  # so that only the program's own writes change the gradient's version
         self.calls.append(calls.all_reduce(arrays, "avg", self._compress, timeout=None))
 
-    def start_rest(self, calls: HandleCalls, weight: Weight) -> None:
+    @guarded
+    def start_rest(self, calls: DetachedCalls, weight: Weight) -> None:
         """The last buckets, and the sum of what the ranks know of each parameter and of their own weights."""
         for bucket in self._buckets[len(self.calls) :]:
             self.start(bucket, calls, weight.scale)

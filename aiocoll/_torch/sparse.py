@@ -5,18 +5,18 @@ import threading
 import torch
 from torch import Tensor
 
-from .._api.handles import HandleCalls
+from .._api.detached import DetachedCalls
 from ..errors import MismatchError
 
 
 class SparseSum:
     """Starts the calls. Calling it once they have ended puts the sum in `tensor`, with the same bits on every rank."""
 
-    def __init__(self, calls: HandleCalls, tensor: Tensor, timeout: float) -> None:
+    def __init__(self, group: DetachedCalls, tensor: Tensor, timeout: float) -> None:
         own = tensor.detach().coalesce()
         kind = f"all_reduce of a sparse {own.dtype} tensor of shape {tuple(own.shape)}, {own.sparse_dim()} axes sparse"
         state = kind, own.indices().cpu(), own.values().cpu()
-        self.ops = [calls.broadcast_state(state, root, timeout=timeout) for root in range(calls.size)]
+        self.calls = [group.broadcast_state(state, root, timeout=timeout) for root in range(group.size)]
         self._tensor, self._lock, self._summed = tensor, threading.Lock(), False
 
     def __call__(self) -> None:
@@ -24,7 +24,7 @@ class SparseSum:
         with self._lock, torch.inference_mode(tensor.is_inference()), torch.no_grad():
             if self._summed:
                 return
-            kinds, indices, values = zip(*(op.value for op in self.ops), strict=True)
+            kinds, indices, values = zip(*(call.value for call in self.calls), strict=True)
             if other := next((rank for rank, kind in enumerate(kinds) if kind != kinds[0]), None):
                 message = f"calls differ: rank 0 called {kinds[0]}; rank {other} called {kinds[other]}."
                 raise MismatchError(message, seq=None, calls=dict(enumerate(kinds)))

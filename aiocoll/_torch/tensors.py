@@ -24,7 +24,8 @@ class Copies:
     def add(self, output: Tensor, flat: Tensor) -> None:
         if not output.is_contiguous() and any(not output.stride(axis) and n > 1 for axis, n in enumerate(output.shape)):
             raise ValueError("an output is expanded, so its elements share memory: pass tensor.contiguous()")
-        self._pairs.append((output.data, flat))  # autograd must not see a write that comes at no known moment
+        torch.autograd.graph.increment_version(output)  # now, since the write itself comes at no known moment
+        self._pairs.append((output.data, flat))
 
     def __call__(self) -> None:
         with self._lock, torch.inference_mode():  # in which any tensor may be written

@@ -1,93 +1,85 @@
-"""Notices when calls that nobody waits for become usable, and so runs their callbacks."""
+"""The threads that act when calls become usable, whether or not anyone waits for those."""
 
 import collections
-import functools
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from .._api.handles import Handle
+from .._api.completion import Completion
 from .._base import at_exit, log
-from .._engine import EventQueue
+from .._engine import CompletionQueue
 
-STALL = 1e-3  # for each thread, with no callback ending, before one more thread starts
+STALL = 1e-3  # for each thread, with no task ending, before one more thread starts
 _IDLE_WAIT = 3600.0
+
+Task = Callable[[], object]
 
 
 class Watcher:
-    """One thread, the leader, runs callbacks in the order in which their calls end.
+    """One thread, the leader, runs tasks in the order in which their calls end. Ctrl-C never reaches it.
 
-    A callback may wait for another future, as PowerSGD's does. So a second thread replaces a leader that is stuck.
+    A task may wait for another future, as PowerSGD's does. So a second thread replaces a leader that is stuck.
     """
 
     def __init__(self) -> None:
         self._pid, self._lock = os.getpid(), threading.Lock()
-        self._events = EventQueue()
-        self._watched: set[Handle] = set()
-        self._ready: collections.deque[Callable[[], object]] = collections.deque()
+        self._tasks = CompletionQueue()
         self._threads: set[threading.Thread] = set()
         self._leader: threading.Thread | None = None
-        self._busy = threading.Event()  # the leader may be in a callback
-        self._polls = 0
-        self._closed = False
+        self._busy = threading.Event()  # the leader may be in a task
+        self._tasks_run = 0
+        self._started = self._closed = False
 
-    def watch(self, op: Handle) -> None:
-        if op.poll_usable():
-            return
-        with self._lock:
-            if self._closed or op in self._watched:
-                return
-            self._start()
-            self._watched.add(op)
-        self._listen_to(op)
+    def after(self, calls: Sequence[Completion], task: Task) -> None:
+        """Run `task` in one of these threads, once all the calls are usable."""
+        self._start()
+        waiting = collections.deque(calls)
+        if not self._listen(waiting, task):
+            self.run(task)
 
-    def may_run_here(self) -> bool:
-        """Not in a user's thread, whose locks, signals and autocast a callback would meet, while there is another."""
-        return self._closed or threading.current_thread() in self._threads
+    def after_end(self, call: Completion, task: Task) -> None:
+        """Run `task` there once `call` has ended, which unlike `after` does not commit it."""
+        self._start()
+        call.report_to(self._tasks, task, False)
 
-    def run(self, task: Callable[[], object]) -> None:
-        with self._lock:
-            if not self.may_run_here():
-                self._start()
-                self._ready.append(task)
-                return self._events.interrupt()
-        task()
+    def _listen(self, waiting: collections.deque[Completion], task: Task) -> bool:
+        """Have the first call that is not usable yet report here. Returns whether there is one."""
+        while waiting and waiting[0].poll_usable():
+            waiting.popleft()
+        if waiting:
+            call = waiting[0]
+            call.report_to(self._tasks, lambda: self._listen(waiting, task) or task(), call.group_works)
+            return True
+        return False
+
+    def run(self, task: Task) -> None:
+        self._start()
+        self._tasks.put(task, True)
+        if self._closed:
+            self._tasks.run()
 
     def close(self) -> None:
+        """End the threads, and run the tasks that they have left."""
         if os.getpid() != self._pid:
             return
         with self._lock:
             self._closed, threads = True, self._threads - {threading.current_thread()}
             self._busy.set()
         at_exit.withdraw(self.close)
-        self._events.interrupt()
+        for _ in threads:
+            self._tasks.put(lambda: None, True)
         deadline = time.monotonic() + at_exit.JOIN_TIMEOUT
         for thread in threads:
             thread.join(deadline - time.monotonic())
-        while self._watched:
-            self._watched.pop().poll()
-        while self._ready:
-            self._ready.popleft()()
-        self._events.take(0)
+        while task := self._tasks.take(0):
+            self._run_task(task)
 
     def _start(self) -> None:
-        if self._leader is None:
+        if not (self._started or self._closed):
             at_exit.after_handlers(self.close)  # a thread that the exit ends inside torch aborts the process
-            self._threads.add(standby := threading.Thread(target=self._stand_by, name="aiocoll-spare", daemon=True))
-            standby.start()
-            self._appoint_leader()
-
-    def _listen_to(self, op: Handle) -> None:
-        op.events.relay_once(self._events, op)
-        if op.usable:  # another thread may have taken the last event
-            op.events.interrupt()
-
-    def _poll(self, op: Handle) -> None:
-        if op.poll_usable():
-            self._watched.discard(op)
-        elif not self._closed:
-            self._listen_to(op)
+            threading.Thread(target=self._stand_by, name="aiocoll-spare", daemon=True).start()
+            self._started = True
 
     def _appoint_leader(self) -> None:
         self._leader = threading.Thread(target=self._lead, name="aiocoll-futures", daemon=True)
@@ -96,35 +88,42 @@ class Watcher:
         self._leader.start()
 
     def _lead(self) -> None:
-        while task := self._next():
-            try:
-                task()
-            except Exception:
-                log.exception("completing a future failed")
-            del task  # or an idle leader would keep its tensors
-            self._polls += 1
-
-    def _next(self) -> Callable[[], object] | None:
-        """None if this thread is to end."""
-        while True:
-            with self._lock:
-                if self._closed:
-                    return None
-                if self._leader is not threading.current_thread():
-                    self._threads.remove(threading.current_thread())
-                    return None
-                if self._ready:
-                    self._busy.set()
-                    return self._ready.popleft()
+        while self._still_leads():
+            if (task := self._tasks.take(0)) is None:
                 self._busy.clear()
-            self._ready += (functools.partial(self._poll, event.entry) for event in self._events.take(_IDLE_WAIT))
+                task = self._tasks.take(_IDLE_WAIT)
+            if task is not None:
+                self._busy.set()
+                self._run_task(task)
+                task = None  # or an idle leader would keep its tensors
+        if self._closed:
+            self._busy.set()  # which the spare thread waits for
+
+    def _still_leads(self) -> bool:
+        with self._lock:
+            if self._leader is not threading.current_thread():
+                self._threads.discard(threading.current_thread())
+                return False
+            return not self._closed
+
+    def _run_task(self, task: Task) -> None:
+        try:
+            task()
+        except Exception:
+            log.exception("completing a future failed")
+        self._tasks_run += 1
 
     def _stand_by(self) -> None:
+        with self._lock:
+            if self._leader is not None or self._closed:  # it was started twice, or too late
+                return
+            self._threads.add(threading.current_thread())
+            self._appoint_leader()
         while self._busy.wait() and not self._closed:
-            if not self._busy.is_set():  # most callbacks have ended before this thread has the GIL
+            if not self._busy.is_set():  # most tasks have ended before this thread has the GIL
                 continue
-            polls = self._polls
+            tasks_run = self._tasks_run
             time.sleep(STALL * len(self._threads))
             with self._lock:
-                if self._busy.is_set() and self._polls == polls and not self._closed:
+                if self._busy.is_set() and self._tasks_run == tasks_run and not self._closed:
                     self._appoint_leader()

@@ -1,13 +1,11 @@
-"""What `async_op=True` returns.
+"""What `async_op=True` returns: torch's view of one or more completions.
 
-As on Gloo, a work *settles* by itself once its calls have ended: its outputs are written, its future completes, and the
-callbacks of that run, in the watcher's thread. All of it comes before `wait` returns and, for a collective, before a
-later barrier ends.
+As on Gloo, it needs no waiter. Once its calls are usable, the watcher writes its outputs and runs the callbacks of its
+future. All of that comes before `wait` returns and, for a collective, before a later barrier ends.
 """
 
 import contextlib
 import heapq
-import math
 import threading
 from collections.abc import Callable
 from datetime import timedelta
@@ -18,9 +16,10 @@ from torch import Tensor
 from torch._C._distributed_c10d import Work as BaseWork
 from torch.futures import Future
 
-from .._api.handles import HandleCalls
+from .._api.detached import DetachedCalls
 from .._base import log
 from .._base.values import seconds
+from .._engine import give_up
 from .errors import as_dist_error
 from .translation import Started
 from .watcher import Watcher
@@ -29,7 +28,7 @@ _c10d: Any = torch._C._distributed_c10d
 
 
 class Backlog:
-    """A group's collectives that have not settled, and have something to do then."""
+    """A group's collectives that have outputs to write or callbacks to run, which a later barrier must see done."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -37,59 +36,93 @@ class Backlog:
         self._numbers: list[int] = []  # a heap, whose top is in `_works`
 
     def add(self, number: int, work: "Work") -> None:
-        with self._lock:
-            self._works[number] = work
-            heapq.heappush(self._numbers, number)
+        if number:
+            with self._lock:
+                self._works[number] = work
+                heapq.heappush(self._numbers, number)
 
     def discard(self, number: int) -> None:
         with self._lock:
             self._works.pop(number, None)
-            while self._numbers and self._numbers[0] not in self._works:
-                heapq.heappop(self._numbers)
+            self._prune()
 
     def oldest_before(self, number: int) -> "Work | None":
         with self._lock:
+            self._prune()
             return self._works[self._numbers[0]] if self._numbers and self._numbers[0] < number else None
+
+    def _prune(self) -> None:
+        while self._numbers and self._numbers[0] not in self._works:
+            heapq.heappop(self._numbers)
+
+
+class _Callback:
+    """A function that the watcher is to run, and that others can wait for."""
+
+    def __init__(self, function: Callable[[], object]) -> None:
+        self._function: Callable[[], object] | None = function
+        self._thread: int | None = None
+        self.returned = threading.Event()
+
+    def __call__(self) -> None:
+        function, self._function, self._thread = self._function, None, threading.get_ident()
+        try:
+            if function is not None:
+                function()
+        finally:
+            self.returned.set()
+
+    def has_returned(self, blocking: bool) -> bool:
+        """It counts as true within the callback itself, which may wait for its own work."""
+        return self._thread == threading.get_ident() or self.returned.wait(None if blocking else 0)
 
 
 class Work(BaseWork):
     """`number` is its place among the group's collectives, or 0 for a message."""
 
     def __init__(
-        self, calls: HandleCalls, watcher: Watcher, backlog: Backlog, started: Started, number: int, is_barrier: bool
+        self, group: DetachedCalls, watcher: Watcher, backlog: Backlog, started: Started, number: int, is_barrier: bool
     ) -> None:
         super().__init__()
-        self._calls, self._watcher, self._backlog, self._number = calls, watcher, backlog, number
-        self._ops, self._outputs, last_step, self._source, self._patience = started
+        self._group, self._watcher, self._backlog, self._number = group, watcher, backlog, number
+        self._calls, self._outputs, last_step, self._source, self._wait_limit = started
         self._last_step = last_step or None
         self._is_barrier = is_barrier
-        self._lock = threading.RLock()  # held while it settles
-        self._settling = False
+        self._is_written = self._last_step is None
         self._future: Future[list[Tensor]] | None = None
-        self._called_back: threading.Event | None = None  # if the future was pending when it was handed out
-        self._on_settling: list[Callable[[], object]] = []
+        self._callbacks: list[_Callback] = []
         self._unregister: Callable[[], object] | None = None
-        self._listed = False
         self._error: Exception | None = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """On a GPU it makes the current stream wait, and blocks only until the launch, unless it has a timeout.
 
-        A timeout gives the call up, as it does everywhere in aiocoll. For torch, zero means that none was given.
+        A timeout or Ctrl-C gives the call up, as everywhere in aiocoll. For torch, zero means that none was given.
         """
-        limit = seconds(timeout, "timeout") if timeout else self._patience
-        for op in self._ops:
-            op.wait(limit)
-        self._settle()
-        self._calls.sweep()  # the caller may now know earlier calls to have ended, and resize their tensors
+        limit = seconds(timeout, "timeout") if timeout else None
+        try:
+            self.block(limit)
+            while not self._is_usable():  # another thread has cancelled a receive, or the group has broken
+                self.block(limit)
+        except BaseException:
+            give_up(self._calls)
+            raise
+        self._catch_up(blocking=True)
+        self._group.sweep()  # the caller may now know earlier calls to have ended, and resize their tensors
         if unregister := self._unregister:
             self._unregister = None
             unregister()
         self._finish()
         return True
 
+    def block(self, limit: float | None = None) -> None:
+        """Wait until its calls are usable. Until they are polled, a receive can still put its message back."""
+        limit = self._wait_limit if limit is None else limit
+        for call in self._calls:
+            call.wait(or_launch=True) if limit is None else call.wait(limit)
+
     def is_completed(self) -> bool:
-        if completed := all(op.poll() for op in self._ops) and self._settle(blocking=False):
+        if completed := all(call.poll() for call in self._calls) and self._catch_up(blocking=False):
             self._try_to_finish()
         return completed
 
@@ -97,10 +130,9 @@ class Work(BaseWork):
         return self.exception() is None
 
     def exception(self) -> Exception | None:
-        if self._error is None and (
-            error := next((op.error for op in self._ops if op.poll_usable() and op.error), None)
-        ):
-            self._error = as_dist_error(error)
+        for call in self._calls:
+            if self._error is None and call.poll_usable() and call.error:
+                self._error = as_dist_error(call.error)
         return self._error
 
     def result(self) -> list[Tensor]:
@@ -108,115 +140,91 @@ class Work(BaseWork):
         return self._outputs
 
     def source_rank(self) -> int:
-        sender = self._source if self._source >= 0 or not self._ops else self._ops[0].value
+        sender = self._source if self._source >= 0 or not self._calls else self._calls[0].value
         return sender if isinstance(sender, int) else -1
 
     _source_rank = source_rank
 
     def get_future(self) -> Future[list[Tensor]]:
         if self._future is None:
-            with self._lock:
-                if self._future is None:
-                    self._future = self._make_future()
+            # Only an error raised in a callback reaches torch's C++ side, such as DDP's reducer, as an error.
+            # With `devices`, each callback gets a stream of its own, and its users wait for that.
+            ended: Future[Any] = Future(devices=list({x.device for x in self._outputs if x.is_cuda}))
+            future = ended.then(lambda _: self._finish())
+            self.when_usable(lambda: ended.set_result(None))
+            self._future = future
         return self._future
 
-    def _make_future(self) -> Future[list[Tensor]]:
-        # Only an error raised in a callback reaches torch's C++ side, such as DDP's reducer, as an error.
-        # With `devices`, each callback gets a stream of its own, and its users wait for that.
-        ended: Future[Any] = Future(devices=list({x.device for x in self._outputs if x.is_cuda}))
-        future = ended.then(lambda _: self._finish())
-        if self._settle_if_ready():
-            ended.set_result(None)
-        else:
-            self._called_back = threading.Event()
-            self._on_settling.append(lambda: ended.set_result(None))
-            self._settle_later()
-        return future
-
-    def when_settled(self, callback: Callable[[], object]) -> None:
-        self._on_settling.append(callback)
-        if not self._settle_if_ready():
-            self._settle_later()
+    def when_usable(self, function: Callable[[], object]) -> None:
+        """Call `function` now if its calls are usable, and else in the watcher once they are."""
+        if self._is_usable() and self._finish_earlier(blocking=False):
+            function()
+            return
+        callback = _Callback(function)
+        self._watch(callback)
+        self._callbacks.append(callback)  # only now, or after a Ctrl-C a wait might be for one that never runs
+        self._backlog.add(self._number, self)
+        self._leave_backlog_if_done()
 
     def may_go_unawaited(self) -> None:
         """On a GPU the last step would hold up the watcher's stream, so there it is left to a wait or a barrier."""
         if self._last_step is None:
             return
         if any(output.is_cuda for output in self._outputs):
-            self._list()
-        else:
-            self.when_settled(self._try_to_finish)
-
-    def _list(self) -> None:
-        if self._number:
-            self._listed = True
             self._backlog.add(self._number, self)
-
-    def _settle_if_ready(self) -> bool:
-        return all(op.poll_usable() for op in self._ops) and self._settle(blocking=False)
-
-    def _settle_later(self) -> None:
-        self._list()
-        self._watch_from(0)
-
-    def _watch_from(self, index: int) -> None:
-        while index < len(self._ops) and self._ops[index].poll_usable():
-            index += 1
-        if index == len(self._ops):
-            self._watcher.run(self._settle)
+        elif self._is_usable():
+            self._try_to_finish()
         else:
-            self._ops[index].when_usable(lambda: self._watch_from(index + 1))
-            self._watcher.watch(self._ops[index])
+            self._backlog.add(self._number, self)
+            self._watch(self._try_to_finish)
 
-    def _settle(self, blocking: bool = True) -> bool:
-        """Once its calls are usable. False if that would have meant waiting for another thread."""
-        if self._is_barrier and self.exception() is None and not self._settle_earlier(blocking):
-            return False
-        if self._called_back is not None and not self._watcher.may_run_here():
-            return self._called_back.wait(None if blocking else 0)
-        if not (self._on_settling or self._listed or self._settling):
-            return True
-        if not self._lock.acquire(blocking):
-            return False
-        try:
-            if (self._on_settling or self._listed) and not self._settling:  # it is, if its own callback asks
-                self._call_back()
-        finally:
-            self._lock.release()
-        return True
+    def _watch(self, function: Callable[[], object]) -> None:
+        def task() -> None:
+            try:
+                self._finish_earlier(blocking=True)
+            finally:
+                function()
+                self._leave_backlog_if_done()
 
-    def _call_back(self) -> None:
-        self._settling = True
-        try:
-            while self._on_settling:
-                self._on_settling.pop(0)()
-        finally:
-            self._settling = self._listed = False
-            if self._called_back is not None:
-                self._called_back.set()
+        self._watcher.after(self._calls, task)
+
+    def _leave_backlog_if_done(self) -> None:
+        if self._is_written and all(each.returned.is_set() for each in self._callbacks):
             self._backlog.discard(self._number)
 
-    def _settle_earlier(self, blocking: bool) -> bool:
+    def _is_usable(self) -> bool:
+        return all(call.poll_usable() for call in self._calls)
+
+    def _catch_up(self, blocking: bool) -> bool:
+        """Once its calls are usable: return whether what must precede its end is done, as it is if `blocking`."""
+        return self._finish_earlier(blocking) and all(each.has_returned(blocking) for each in self._callbacks)
+
+    def _finish_earlier(self, blocking: bool) -> bool:
+        """If it is a barrier that has succeeded, see the collectives before it to their ends."""
+        if not self._is_barrier or self.exception() is not None:
+            return True
         while earlier := self._backlog.oldest_before(self._number):
-            for op in earlier._ops:
-                op.wait()
-            if not earlier._settle(blocking):
+            earlier.block()
+            if not earlier._catch_up(blocking):
                 return False
             earlier._try_to_finish()
-            self._backlog.discard(earlier._number)  # it is still there if its own callback called this barrier
-        self._calls.sweep(math.inf)
+            self._backlog.discard(earlier._number)
+        self._group.sweep()
         return True
 
     def _finish(self) -> list[Tensor]:
         """Make the outputs ready for the caller's stream, or raise."""
-        for op in self._ops:
-            op.follow()
+        for call in self._calls:
+            call.follow()
         if self.exception() is None and self._last_step is not None:
             try:
                 self._last_step()
             except Exception as error:
-                log.error("rank %d: the outputs of a call could not be written: %s", self._calls.rank, error)
+                log.error("rank %d: the outputs of a call could not be written: %s", self._group.rank, error)
                 self._error = as_dist_error(error)
+        if not self._is_written:
+            self._is_written = True
+            self._leave_backlog_if_done()
         if self._error is not None:
             raise self._error
         return self._outputs
@@ -242,9 +250,9 @@ def joined(works: list[Work]) -> Started:
         for step in steps:
             step()
 
-    ops, outputs = [op for work in works for op in work._ops], [x for work in works for x in work._outputs]
-    patience = max((work._patience for work in works if work._patience is not None), default=None)
-    return Started(ops, outputs, take_steps if steps else None, patience=patience)
+    calls, outputs = [call for work in works for call in work._calls], [x for work in works for x in work._outputs]
+    wait_limit = max((work._wait_limit for work in works if work._wait_limit is not None), default=None)
+    return Started(calls, outputs, take_steps if steps else None, wait_limit=wait_limit)
 
 
 class _Ticket(BaseWork):

@@ -60,7 +60,7 @@ async def test_a_break_writes_the_trace_and_a_rank_that_never_called_is_named(tr
     verdict = "had not called barrier seq=1: it had made no call"
     async with ranks(3) as groups:
         await asyncio.gather(groups[0].barrier(timeout=0.05), groups[1].barrier(), return_exceptions=True)
-        await asyncio.gather(*(group._on_control_loop(group._local.control.wait_broken()) for group in groups))
+        await asyncio.gather(*(group._internal.on_control_loop(group._local.control.wait_broken()) for group in groups))
         assert verdict in merge()
         with pytest.raises(aiocoll.GroupError):
             await groups[2].barrier()  # too late to count

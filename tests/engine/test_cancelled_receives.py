@@ -16,7 +16,7 @@ from control_support import bytes_received, idle, spin_until
 from processes import line, scripts
 
 import aiocoll
-from aiocoll._api import blocking
+from aiocoll._api.completion import Completion
 from aiocoll.testing import ranks
 
 
@@ -103,7 +103,7 @@ async def test_ctrl_c_in_a_blocking_receive_keeps_a_message_that_came_meanwhile(
 
         def interrupt_and_send():
             main = threading.main_thread().ident
-            spin_until(lambda: sys._current_frames()[main].f_code is blocking._wait.__code__)
+            spin_until(lambda: sys._current_frames()[main].f_code is Completion.wait.__code__)
             signal.pthread_kill(main, signal.SIGUSR1)
             sender.blocking.send_object("kept", 1)
 

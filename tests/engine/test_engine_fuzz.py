@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from aiocoll import _engine
-from aiocoll._engine import Cause, Contact, EventKind, Presence
+from aiocoll._engine import CallState, Cause, Contact, Presence
 from aiocoll._engine.events import Broke, Closed, ContactChanged, Departed, NoteReceived, Reported
 from aiocoll._model import collectives
 from aiocoll._model.spec import Form, Spec
@@ -78,7 +78,7 @@ class Rig:
     """An engine that is rank 0, and the sockets of a rank 1 that the test plays."""
 
     def __init__(self):
-        self.engine, self.events, listener = _engine.Engine(), _engine.EventQueue(), listen("127.0.0.1", 0)
+        self.engine, listener = _engine.Engine(), listen("127.0.0.1", 0)
         self.address = listener.getsockname()
         self.listener = self.engine.listen(listener, MAGIC[0], 100)
 
@@ -100,6 +100,12 @@ class Rig:
         return sock
 
 
+def start(group, program, source, target, flags):
+    call = _engine.Completion(None, program, source, target, flags, None)
+    call.start(group, 30.0)
+    return call
+
+
 def data_message(rng):
     size = rng.choice(NUMBERS)
     total = rng.choice([size, size, 100, 2**40])
@@ -118,9 +124,8 @@ def damaged(rng, make):
 @pytest.mark.parametrize("seed", range(4))
 def test_garbage_from_a_peer_ends_calls_and_nothing_else(seed):
     rng, rig = random.Random(seed), Rig()
-    events = rig.events
     programs = [compile_call(spec, 0, (0, 1)) for spec in SPECS]
-    ends = set()
+    ends, ends_of_calls = set(), set()
     for _ in range(400):
         group = rig.open_group()
         theirs = [rig.control]
@@ -128,7 +133,7 @@ def test_garbage_from_a_peer_ends_calls_and_nothing_else(seed):
             kind = rng.choice([0] * 9 + [rng.randrange(4)])
             data = damaged(rng, data_message) if rng.random() < 0.5 else b""
             theirs.append(rig.dial(kind, rig.key, purpose, data))
-        guarded, pending = np.zeros((2, 300), "uint8"), 0
+        guarded, calls = np.zeros((2, 300), "uint8"), []
         arrays = (
             (None, guarded[0, 100:200]),
             (None, None),
@@ -138,29 +143,27 @@ def test_garbage_from_a_peer_ends_calls_and_nothing_else(seed):
         )
         for program, (source, target) in zip(programs, arrays, strict=True):
             flags = _engine.IN_PLACE * (program.spec.name == "all_reduce")
-            pending += group.start(program.call, source, target, flags, 30.0, events) > 0
+            calls.append(start(group, program, source, target, flags))
         with contextlib.suppress(BrokenPipeError):
             theirs[0].send(damaged(rng, control_frame))
         theirs[0].shutdown(socket.SHUT_WR)
         closing = closed = False
-        while pending or not closed:
-            if not pending and not closing:
+        while not closed:
+            if all(call.ended for call in calls) and not closing:
                 closing = True
                 group.close(0, 0)
-            select.select([events, rig.engine], [], [], 0.1)
-            for event in events.take(0):
-                pending -= 1
-                ends.add(event.kind)
+            select.select([rig.engine], [], [], 0.001)
             for event in rig.group_events(0):
                 closed |= isinstance(event, Closed)
                 ends.add(type(event))
                 if isinstance(event, Reported):  # which is for the membership rules to judge
                     group.expel([(1, Presence.SILENT, -1)])
+        ends_of_calls.update(call.state for call in calls)
         assert not guarded[:, :100].any() and not guarded[:, 200:].any()
         for sock in theirs:
             sock.close()
     rig.engine.stop()
-    assert ends >= {EventKind.FAILED, NoteReceived, Departed}
+    assert ends >= {NoteReceived, Departed} and CallState.FAILED in ends_of_calls
 
 
 @pytest.mark.parametrize(("presence", "cause"), [(Presence.EXCLUDED, Cause.TIMEOUT), (len(Presence), Cause.LOST)])
@@ -195,7 +198,7 @@ def test_a_link_that_comes_back_to_its_own_engine_is_refused():
     rig = Rig()
     with socket.create_server(("127.0.0.1", 0)) as mirror:
         group = rig.open_group(mirror.getsockname(), dials=True)
-        group.start(compile_call(SPECS[-1], 0, (0, 1)).call, bytes(100_000), None, 0, 30.0, rig.events)
+        start(group, compile_call(SPECS[-1], 0, (0, 1)), bytes(100_000), None, 0)
         with rig.control, mirror.accept()[0] as dialled, socket.create_connection(rig.address) as back:
             back.sendall(dialled.recv(_engine.OPENING_SIZE, socket.MSG_WAITALL))
             back.settimeout(10)

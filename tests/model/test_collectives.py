@@ -36,4 +36,4 @@ async def test_a_backend_refuses_a_collective_that_it_has_never_heard_of(unknown
     array = as_array(np.ones(2), "x")
     async with ranks(1, backend=StoreBackend) as (group,):
         with pytest.raises(NotImplementedError, match="nonesuch is unsupported"):
-            group._dispatcher.executor().job(Spec(unknown, (form_of(array),)), [], [array], False, False)
+            group._dispatcher.executor().prepare(Spec(unknown, (form_of(array),)), [], [array], False, False)

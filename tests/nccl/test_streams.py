@@ -11,10 +11,9 @@ from conformance import same
 from nccl.rig import check_sum, held, still_pending, until, values
 
 from aiocoll import AbortedError
-from aiocoll._api.handles import Handle, HandleCalls
-from aiocoll._api.request import Request
+from aiocoll._api.detached import DetachedCalls
 from aiocoll._nccl.device import Device
-from aiocoll._nccl.job import GpuJob
+from aiocoll._nccl.operation import GpuOperation
 
 
 class Foreign:
@@ -80,7 +79,7 @@ async def test_cuda_call_follows_torchs_current_stream(on_cuda):
 def starter(group, cupy):
     """Starts calls as the torch backend does. CuPy's current stream stands for torch's, so that this needs no torch."""
     Device.torch_stream = lambda self: cupy.cuda.get_current_stream().ptr
-    return HandleCalls(group._dispatcher, orders_streams=True)
+    return DetachedCalls(group._dispatcher, orders_streams=True)
 
 
 async def follow_a_call(group, cupy):
@@ -94,7 +93,7 @@ async def follow_a_call(group, cupy):
         with hold as holding:
             with side:
                 op = calls.all_reduce(x)
-            op.wait()
+            op.wait(or_launch=True)
             with other:
                 op.follow()
                 cupy.copyto(seen, x)
@@ -102,7 +101,7 @@ async def follow_a_call(group, cupy):
         with other:
             same(seen.get(), values(0) + values(1))
         op.wait(60)
-        assert op.error is None
+        assert op.poll() and op.error is None
 
 
 async def test_a_stream_can_follow_a_call_that_has_yet_to_run(on):
@@ -116,7 +115,7 @@ async def follow_a_call_that_is_aborted(group, cupy):
     calls.all_reduce(x).wait(60)
     cupy.copyto(seen, x)
     with held(cupy, cupy.cuda.get_current_stream()) if group.rank else contextlib.nullcontext():
-        (op := calls.all_reduce(x)).wait()
+        (op := calls.all_reduce(x)).wait(or_launch=True)
         op.follow()
         cupy.copyto(seen, x)
         await group.store.barrier("followed", group.rank, 2)
@@ -126,7 +125,7 @@ async def follow_a_call_that_is_aborted(group, cupy):
     assert "whose wait() had returned" in lines[0] and "enough" in lines[0]
     for each in op, calls.all_reduce(x):
         each.wait(60)
-        assert isinstance(each.error, AbortedError)
+        assert each.poll() and isinstance(each.error, AbortedError)
 
 
 async def test_what_follows_an_aborted_call_reads_nan_and_the_next_call_fails(on):
@@ -151,20 +150,12 @@ async def test_cuda_graph_refuses_a_call_and_is_not_disturbed_by_one_in_flight(o
     await on_cuda(capture, 2)
 
 
-async def launch_between_two_looks(group, cupy):
-    class Late(Handle):
-        def poll(self, wait=0.0):
-            ended = super().poll(wait)
-            job.launched = True
-            return ended
-
-    job, called = GpuJob.__new__(GpuJob), []
-    job.orders_streams = True
-    op = Late(HandleCalls(group._dispatcher))
-    op.track(Request(group._dispatcher, None, job, None, 0, None, op.events, 0))
-    op.when_usable(lambda: called.append(True))
-    assert op.poll_usable() and called
+async def launch_before_the_hand_over(group, cupy):
+    operation, called = GpuOperation.__new__(GpuOperation), []
+    operation.mark_launched(None)
+    operation.when_launched(lambda: called.append(True))
+    assert called
 
 
 async def test_whoever_finds_a_call_launched_completes_its_future(on_standin):
-    await on_standin(launch_between_two_looks, 1)
+    await on_standin(launch_before_the_hand_over, 1)

@@ -147,7 +147,7 @@ asyncio.run(main())
 
 async def test_a_rank_that_cannot_hand_its_group_over_does_not_stay_in_it(port):
     source = f"""{FAILING}
-aiocoll._api.work.LoopWaiter = lambda _: os.open("/", os.O_WRONLY)
+aiocoll._api.work.CompletionQueue = lambda: os.open("/", os.O_WRONLY)
 asyncio.run(report(aiocoll.init()))
 signal.pause()
 """

@@ -13,6 +13,7 @@ constexpr size_t kMaxObject = 256 << 20;
 
 using Blobs = std::map<size_t, Bytes>;
 
+class Completion;
 class EventQueue;
 
 struct Site {
@@ -52,7 +53,7 @@ struct Progress {
   bool ready = false;        // offloaded, matched, and handed to its backend
   bool released = false;     // ready, and its backend has finished
   bool at_fault = false;     // giving it up is what broke the group
-  bool announced = false;    // an event tells of its end even if that comes on the spot
+  bool announced = false;    // it ends through its completion even if it succeeds on the spot
   bool reported = false;     // a probe has reported this receive's message
   bool returning = false;    // a receive that was given up after it had begun, and now puts its message back
   bool expired = false;      // it was given up for its timeout
@@ -60,7 +61,7 @@ struct Progress {
   uint64_t offer = 0;        // by which a receive's message comes, until all of it has
 };
 
-// Python keeps the arrays alive until it has taken the op's last event.
+// Python keeps the arrays alive until the op's completion has ended.
 struct Op : Record, Progress {
   uint64_t id;
   std::shared_ptr<const Call> call;
@@ -68,7 +69,7 @@ struct Op : Record, Progress {
   bool in_place = false;
   bool snapshot = false;  // the input overlaps the output, so it is copied aside first
   Seconds timeout;
-  std::shared_ptr<EventQueue> queue;
+  std::shared_ptr<Completion> completion;
   std::shared_ptr<EventQueue> backend;  // if offloaded: where it goes once it is ready
   Blobs blobs;
 

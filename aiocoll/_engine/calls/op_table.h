@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <set>
 
+#include "calls/completion.h"
 #include "calls/event_queue.h"
 
 namespace aiocoll {
@@ -24,43 +25,38 @@ class OpTable {
     return *live_.insert(live_.end(), std::move(attempted_))->second;
   }
 
-  // Takes back a receive or a probe whose success still waits in `queue`, or gives null.
-  Op* revive(uint64_t id, const std::shared_ptr<EventQueue>& queue) {
-    std::optional<Event> event = queue->recall(id);
-    if (!event) return nullptr;
-    Op& op = *live_.emplace(id, std::move(event->receive)).first->second;
-    op.queue = queue;
-    op.blobs = std::move(event->blobs);
-    return &op;
+  // Takes back a receive or a probe that has succeeded.
+  Op& revive(const std::shared_ptr<Completion>& completion) {
+    std::unique_ptr<Op> op = completion->reopen();
+    op->completion = completion;
+    const uint64_t id = op->id;
+    return *live_.emplace(id, std::move(op)).first->second;
   }
 
   // Nothing else in the group may point to the op or to its arrays by now.
-  void end(Op& op, Event::Kind kind) {
+  void end(Op& op, Completion::State state) {
     Table::node_type node = live_.extract(op.id);
-    if (op.ended == kNever) record(op, kind);  // one that puts its message back may have ended before
+    if (op.ended == kNever) record(op, state);  // one that puts its message back may have ended before
     if (op.backend && !op.ready) op.backend->withdraw(op);
-    const bool succeeded = kind == Event::kDone;
+    const bool succeeded = state == Completion::kSucceeded;
     if (attempting(op) && succeeded && op.blobs.empty() && !op.announced) {
       attempting_ = 0;
       attempted_ = std::move(node);
       return;
     }
     clear_deadline(op);
-    const std::shared_ptr<EventQueue> queue = std::move(op.queue);
-    Event event{kind, op.id, succeeded ? std::move(op.blobs) : Blobs{}, op.at_fault};
-    event.holds_state = op.call->cargo == Call::kState;
-    if (succeeded && op.call->revocable()) event.receive = std::move(node.mapped());
-    queue->push(std::move(event));
+    if (!succeeded) op.blobs.clear();
+    std::exchange(op.completion, {})->end(state, std::move(node.mapped()));
   }
 
-  void end_if(Event::Kind kind, auto chosen) {
+  void end_if(Completion::State state, auto chosen) {
     for (auto at = live_.begin(); at != live_.end();) {
-      if (Op& op = *(at++)->second; chosen(op)) end(op, kind);
+      if (Op& op = *(at++)->second; chosen(op)) end(op, state);
     }
   }
 
-  // A caller first tries to finish its op itself. If that succeeds, end_attempt() gives the op back, and no event
-  // follows.
+  // A caller first tries to finish its op itself. If that succeeds, end_attempt() gives the op back, and its
+  // completion hears nothing.
   void begin_attempt(const Op& op) { attempting_ = op.id; }
   bool attempting(const Op& op) const { return op.id == attempting_; }
   std::unique_ptr<Op> end_attempt() { return std::exchange(attempting_, 0) ? nullptr : std::move(attempted_.mapped()); }
@@ -112,9 +108,9 @@ class OpTable {
  private:
   static constexpr size_t kHistory = 1024;
 
-  void record(Op& op, Event::Kind kind) {
+  void record(Op& op, Completion::State state) {
     op.ended = now();
-    op.failed = kind != Event::kDone;
+    op.failed = state != Completion::kSucceeded;
     ++(op.failed ? counts_.failed : counts_.completed);
     counts_.busy += op.ended - op.started;
     if (history_.size() < kHistory) history_.emplace_back();

@@ -59,7 +59,8 @@ class Faults {
         guarded([&] { mailbox.put_back(op); });
       return;
     }
-    if (mailbox.withdraw(op)) return ops_.end(op, kind == Fault::kTimeout ? Event::kExpired : Event::kWithdrawn);
+    if (mailbox.withdraw(op))
+      return ops_.end(op, kind == Fault::kTimeout ? Completion::kExpired : Completion::kWithdrawn);
     if (op.call->revocable()) {
       ops_.clear_deadline(op);
       op.expired = kind == Fault::kTimeout;
@@ -177,7 +178,7 @@ class Faults {
 
   // The callers first, or the control thread would have the GIL while their errors wait.
   void settle() {
-    ops_.end_if(Event::kFailed, [](const Op& op) { return !op.ready || op.released; });
+    ops_.end_if(Completion::kFailed, [](const Op& op) { return !op.ready || op.released; });
     events_.emit(events::Broke{});
   }
 

@@ -50,7 +50,7 @@ std::unique_ptr<Op> Group::start(std::unique_ptr<Op> owned) {
   }
   Op& op = ops_.add(std::move(owned));
   if (faults_.broken()) {
-    if (!faults_.diagnosing()) ops_.end(op, Event::kFailed);
+    if (!faults_.diagnosing()) ops_.end(op, Completion::kFailed);
     return nullptr;
   }
   const uint64_t op_id = op.id;  // any of the next steps may end the op
@@ -63,11 +63,11 @@ std::unique_ptr<Op> Group::start(std::unique_ptr<Op> owned) {
   return nullptr;
 }
 
-void Group::cancel(uint64_t op_id, const std::shared_ptr<EventQueue>& queue) {
+void Group::cancel(uint64_t op_id, const std::shared_ptr<Completion>& completion) {
   CallerLock lock(*this);
   if (!faults_.working()) return;
   if (Op* op = ops_.live(op_id)) return faults_.give_up(*op, Fault::kCancel);
-  if (Op* receive = ops_.revive(op_id, queue)) faults_.guarded([&] { scheduler_.mailbox().put_back(*receive); });
+  if (completion->can_reopen()) faults_.guarded([&] { scheduler_.mailbox().put_back(ops_.revive(completion)); });
 }
 
 void Group::resume(uint64_t op_id) {
@@ -86,14 +86,14 @@ void Group::release(const std::vector<uint64_t>& op_ids) {
   for (uint64_t op_id : op_ids) {
     Op* op = ops_.live(op_id);
     if (!op || !op->ready || std::exchange(op->released, true) || faults_.diagnosing()) continue;
-    faults_.broken() ? ops_.end(*op, Event::kFailed) : scheduler_.release(*op);
+    faults_.broken() ? ops_.end(*op, Completion::kFailed) : scheduler_.release(*op);
   }
   scheduler_.finish_confirmed();
 }
 
 void Group::release_all() {
   CallerLock lock(*this);
-  if (faults_.fault()) ops_.end_if(Event::kFailed, [](const Op&) { return true; });
+  if (faults_.fault()) ops_.end_if(Completion::kFailed, [](const Op&) { return true; });
 }
 
 void Group::rematch(const Call& receive) {
@@ -320,7 +320,7 @@ void Group::close(Seconds timeout, Seconds linger) {
   CallerLock lock(*this);
   state_ = std::max(state_, State::kClosing);
   if (faults_.working()) {  // no peer needs a probe, and whoever waits in one must hear of a new group at once
-    ops_.end_if(Event::kWithdrawn,
+    ops_.end_if(Completion::kWithdrawn,
                 [&](const Op& op) { return op.call->kind == Call::kProbe && scheduler_.mailbox().withdraw(op); });
   }
   deliver_by_ = std::min(deliver_by_, now() + linger);
@@ -332,7 +332,7 @@ void Group::advance_close(Seconds time) {
   // Copies within this rank wait for nobody, and are no reason to break the group.
   if (state_ == State::kClosing && time >= close_by_ && !mailbox.copying()) {
     close_by_ = kNever;
-    if (faults_.working()) ops_.end_if(Event::kWithdrawn, [&](const Op& op) { return mailbox.withdraw(op); });
+    if (faults_.working()) ops_.end_if(Completion::kWithdrawn, [&](const Op& op) { return mailbox.withdraw(op); });
     if (!ops_.empty()) faults_.break_with("it closed the group with calls unfinished");
   }
   if (may_leave()) {

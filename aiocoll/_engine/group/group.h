@@ -31,9 +31,9 @@ class Group {
  public:
   Group(uint64_t id, std::shared_ptr<GroupEventQueue> events, GroupOptions options);
 
-  // From any thread; native.pyi says what each does. If no event is to follow, start() gives the op back.
+  // From any thread; native.pyi says what each does. An op that succeeds on the spot may be given back.
   std::unique_ptr<Op> start(std::unique_ptr<Op> op);
-  void cancel(uint64_t id, const std::shared_ptr<EventQueue>& queue);
+  void cancel(uint64_t id, const std::shared_ptr<Completion>& completion);
   void resume(uint64_t id);
   void reject(uint64_t id);
   void release(const std::vector<uint64_t>& ids);

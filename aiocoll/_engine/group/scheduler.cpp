@@ -86,7 +86,7 @@ void Scheduler::succeed(Op& op) {
   } else if (!op.returning && !ops_.attempting(op)) {
     mail_is_slow_ = false;
   }
-  ops_.end(op, !op.returning ? Event::kDone : op.expired ? Event::kExpired : Event::kWithdrawn);
+  ops_.end(op, !op.returning ? Completion::kSucceeded : op.expired ? Completion::kExpired : Completion::kWithdrawn);
 }
 
 void Scheduler::finish_confirmed() {

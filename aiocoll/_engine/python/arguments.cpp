@@ -39,6 +39,12 @@ size_t as_size(nb::handle value) {
 
 }  // namespace
 
+void increment_version(nb::handle tensor) {
+  static PyObject* const increment =
+      nb::object(nb::module_::import_("torch._C").attr("_increment_version")).release().ptr();
+  result_of(PyObject_CallOneArg, increment, nb::make_tuple(tensor).ptr());
+}
+
 void Arguments::import_numpy() {
   if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
 }

@@ -50,4 +50,7 @@ class Arguments {
   nanobind::handle calls_;
 };
 
+// Tells autograd that a tensor is written to, so that a gradient which needs its old values is refused.
+void increment_version(nanobind::handle tensor);
+
 }  // namespace aiocoll

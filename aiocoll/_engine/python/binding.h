@@ -35,9 +35,10 @@ struct Invocation {
 
 void bind_blob(nanobind::module_& module);
 void bind_call(nanobind::module_& module);
+void bind_completion(nanobind::module_& module);
+void bind_guarded(nanobind::module_& module);
 void bind_heap(nanobind::module_& module);
 void bind_links(nanobind::module_& module);
-void bind_repeatable(nanobind::module_& module);
 void bind_shortcuts(nanobind::module_& module);
 
 // By a shortcut of its `self`, or else by `function`.
@@ -47,6 +48,7 @@ nanobind::object call_with_shortcuts(const Invocation& call, PyObject* function)
 nanobind::list take_group_events(GroupEventQueue& queue);
 
 nanobind::object adopt_blob(Bytes bytes);
+Bytes copy_blob(nanobind::handle blob);
 
 // Leaves Python's socket closed, and takes its TLS along.
 Socket take_socket(nanobind::handle socket);

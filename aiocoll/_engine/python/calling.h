@@ -37,6 +37,10 @@ nanobind::object result_of(auto function, auto... arguments) {
   return nanobind::steal(result);
 }
 
+inline void check_signals() {
+  if (into_python(PyErr_CheckSignals) < 0) throw nanobind::python_error();
+}
+
 nanobind::object call_method(nanobind::handle self, PyObject* name, const auto&... arguments) {
   PyObject* const values[] = {self.ptr(), arguments.ptr()...};
   return result_of(PyObject_VectorcallMethod, name, +values, std::size(values), nullptr);

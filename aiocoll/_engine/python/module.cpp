@@ -10,7 +10,7 @@
 
 #include "offload/device_watch.h"
 #include "python/calling.h"
-#include "python/handles.h"
+#include "python/py_completion.h"
 
 namespace nb = nanobind;
 
@@ -69,63 +69,16 @@ nb::list watch(QueueHandle& self, uintptr_t query, const std::vector<std::vector
   return list;
 }
 
-struct EventHandle {
-  nb::object entry;
-  uint64_t id;
-  Event::Kind kind;
-  nb::object detail;
-};
-
-// If its blobs are too large to copy, that fails their call and no other.
-EventHandle to_python(Event& event, nb::object entry) {
-  if (event.blobs.empty()) return {entry, event.id, event.kind, nb::int_(int{event.at_fault})};
-  nb::dict blobs;
-  for (auto& [index, blob] : event.blobs) {
-    const nb::object bytes = event.holds_state ? adopt_blob(std::move(blob))
-                                               : nb::steal(PyBytes_FromStringAndSize(blob.data(), blob.size()));
-    if (!bytes.is_valid()) return {entry, event.id, Event::kFailed, nb::borrow(nb::python_error().value())};
-    blobs[nb::int_(index)] = bytes;
-  }
-  return {entry, event.id, event.kind, blobs};
-}
-
-nb::list take_events(QueueHandle& self, bool one_receive) {
-  nb::list list;
-  for (Event& event : self.queue->take(one_receive)) {
-    const auto found = self.entries.find(event.id);
-    if (found == self.entries.end()) continue;
-    list.append(to_python(event, nb::steal(self.entries.extract(found).mapped())));
-  }
-  return list;
-}
-
-void relay_once(QueueHandle& self, QueueHandle& to, nb::handle entry) {
-  const auto id = reinterpret_cast<uintptr_t>(&self);
-  if (to.entries.try_emplace(id, entry.ptr()).second) entry.inc_ref();
-  self.queue->relay_once(to.queue.get(), id);
-}
-
 nb::list take(QueueHandle& self, Seconds time) {
   if (time > 0) wait_for_events(self, time);
-  return take_events(self, false);
-}
-
-int64_t start(GroupHandle& self, const CallHandle& call, nb::handle in, nb::handle out, int flags, Seconds timeout,
-              QueueHandle& queue) {
-  auto op = std::make_unique<Op>();
-  // For an offloaded call `in` is the job, which says where it is to go and what the engine swaps first.
-  QueueHandle* backend = call.call->offloaded ? nb::cast<QueueHandle*>(in.attr("queue")) : nullptr;
-  nb::object job = backend ? nb::weakref(in) : nb::object();
-  append_arrays(op->in, backend ? in.attr("source") : nb::borrow(in), false);
-  if (!append_arrays(op->out, backend ? in.attr("target") : nb::borrow(out), true)) {
-    throw std::invalid_argument("the arrays do not fit the call");
+  nb::list list;
+  for (Event& event : self.queue->take()) {
+    const auto found = self.entries.find(event.id);
+    if (found == self.entries.end()) continue;
+    const nb::object operation = nb::steal(self.entries.extract(found).mapped());
+    if (event.kind == Event::kReady) list.append(nb::make_tuple(operation, event.id));
   }
-  if (backend) op->backend = backend->queue.get();
-  const int64_t id = start_op(self, op, call, flags, timeout, queue);
-  if (id <= kFinished) return id;
-  queue.entries.emplace(id, (backend ? nb::make_tuple(in) : nb::make_tuple(in, out)).release().ptr());
-  if (backend) backend->entries.emplace(id, job.release().ptr());
-  return id;
+  return list;
 }
 
 // A channel is given as a rank of `parent`, whose channel it shares, or as a NewChannel.
@@ -229,39 +182,29 @@ NB_MODULE(native, module) {
   });
   bind_blob(module);
   bind_call(module);
+  bind_completion(module);
+  bind_guarded(module);
   bind_heap(module);
   bind_links(module);
-  bind_repeatable(module);
   bind_shortcuts(module);
   module.attr("QUIET_SHARE") = kQuietShare;
   BIND_ENUM("CallKind", Call::kCollective, Call::kSend, Call::kReceive, Call::kProbe);
   BIND_ENUM("Cargo", Call::kArrays, Call::kObject, Call::kState);
   BIND_ENUM("TaskKind", Task::kSend, Task::kReceive, Task::kReduce, Task::kCopy);
   BIND_ENUM("Buffer", Buffer::kIn, Buffer::kOut, Buffer::kScratch, Buffer::kWindow, Buffer::kBlob, Buffer::kLaunchTime);
-  BIND_ENUM("EventKind", Event::kDone, Event::kFailed, Event::kWithdrawn, Event::kExpired, Event::kReady);
   BIND_ENUM("Contact", Contact::kHeard, Contact::kQuiet, Contact::kSilent, Contact::kRefused, Contact::kDead);
   BIND_ENUM("Presence", Presence::kPresent, Presence::kUnanswered, Presence::kLeft, Presence::kDead, Presence::kSilent,
             Presence::kRefused, Presence::kUnlinked, Presence::kExcluded);
   BIND_ENUM("Cause", Fault::kTimeout, Fault::kCancel, Fault::kMismatch, Fault::kLost, Fault::kLink, Fault::kAbort);
   BIND_ENUM("StartFlag", kInPlace, kSnapshot, kHeld);
-  BIND_ENUM("Started", kFinished, kFinishedLate);
-
-  nb::class_<EventHandle>(module, "Event")
-      .def_ro("entry", &EventHandle::entry)
-      .def_ro("id", &EventHandle::id)
-      .def_ro("kind", &EventHandle::kind)
-      .def_ro("detail", &EventHandle::detail);
+  BIND_ENUM("CallState", Completion::kRunning, Completion::kLaunched, Completion::kSucceeded, Completion::kFailed,
+            Completion::kWithdrawn, Completion::kExpired);
 
   nb::class_<QueueHandle>(module, "EventQueue")
       .def(nb::init())
-      .def("fileno", [](QueueHandle& self) { return self.queue->fd(); })
-      .def("mark_turn", [](QueueHandle& self) { self.turned = now(); })
       .def("wait", wait_for_events)
       .def("watch", watch)
       .def("take", take)
-      .def("take_through_receive", [](QueueHandle& self) { return take_events(self, true); })
-      .def("relay_once", relay_once)
-      .def("close", [](QueueHandle& self) { self.queue->close(); })
       .def("interrupt", [](QueueHandle& self) { self.queue->push(Event::blank()); });
 
   nb::class_<LaunchOrder>(module, "LaunchOrder")
@@ -286,14 +229,9 @@ NB_MODULE(native, module) {
 
   nb::class_<GroupHandle>(module, "Group")
       .def_prop_ro("id", [](GroupHandle& self) { return self.group->id; })
-      .def("start", start, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
-      .def("cancel",
-           [](GroupHandle& self, uint64_t id, QueueHandle& queue) { self.group->cancel(id, queue.queue.get()); })
-      .def("resume", [](GroupHandle& self, uint64_t id) { self.group->resume(id); })
       .def("reject", [](GroupHandle& self, uint64_t id) { self.group->reject(id); })
       .def("release", [](GroupHandle& self, const std::vector<uint64_t>& ids) { self.group->release(ids); })
       .def("release_all", [](GroupHandle& self) { self.group->release_all(); })
-      .def("rematch", [](GroupHandle& self, const CallHandle& receive) { self.group->rematch(*receive.call); })
       .def("seal", [](GroupHandle& self, bool sealed) { return self.group->seal(sealed); })
       .def("drain", drain)
       .def("unreceived", [](GroupHandle& self, int peer) { return self.group->unreceived(peer); })

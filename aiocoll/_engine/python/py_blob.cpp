@@ -11,6 +11,8 @@ namespace {
 struct BlobHandle {
   std::shared_ptr<Bytes> bytes;
   size_t taken = 0;  // parts come in order, so that no two share a byte
+  // By offset and size. They keep the blob whole, so that unpacking it can start again, or it can be put back.
+  std::map<std::pair<size_t, size_t>, nb::object> parts;
 };
 
 // So that one small array does not keep a whole model in memory.
@@ -41,11 +43,20 @@ class Part {
 
 nb::object adopt_blob(Bytes bytes) { return nb::cast(BlobHandle{std::make_shared<Bytes>(std::move(bytes))}); }
 
+Bytes copy_blob(nb::handle blob) {
+  const Bytes& bytes = *nb::cast<BlobHandle&>(blob).bytes;
+  Bytes copy = Bytes::for_arrays(bytes.size());
+  std::copy_n(bytes.data(), bytes.size(), copy.data());
+  return copy;
+}
+
 void bind_blob(nb::module_& module) {
   static PyType_Slot slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(Part::get_buffer)}, {0, nullptr}};
   nb::class_<Part>(module, "Part", nb::type_slots(slots));
   nb::class_<BlobHandle>(module, "Blob").def("take", [](BlobHandle& self, size_t offset, size_t size) {
-    return new Part(self, offset, size);
+    nb::object& part = self.parts[{offset, size}];
+    if (!part.is_valid()) part = nb::cast(new Part(self, offset, size), nb::rv_policy::take_ownership);
+    return part;
   });
 }
 

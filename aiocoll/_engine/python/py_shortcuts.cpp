@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "python/arguments.h"
-#include "python/handles.h"
+#include "python/py_completion.h"
 
 namespace nb = nanobind;
 
@@ -26,7 +26,7 @@ struct Shortcut {
 };
 
 // A call whose method is running. Its objects are only compared by address.
-struct Lesson {
+struct PendingKey {
   unsigned long thread;
   uint64_t hash;
   std::vector<uint64_t> key;
@@ -39,7 +39,7 @@ bool is_timeout(const Invocation& call, size_t index) {
   return name == NAME(timeout) || (!PyUnicode_CHECK_INTERNED(name) && !PyUnicode_Compare(name, NAME(timeout)));
 }
 
-// As `pin` and the queue want them: a tensor's storage stands for it, since its `.data` may be replaced meanwhile.
+// As a completion holds them: a tensor's storage stands for it, since its `.data` may be replaced meanwhile.
 nb::list held(const Arguments& arguments, const std::vector<size_t>& chosen, bool as_storages) {
   nb::list list;
   for (size_t index : chosen) {
@@ -52,7 +52,8 @@ nb::list held(const Arguments& arguments, const std::vector<size_t>& chosen, boo
 
 class Shortcuts {
  public:
-  Shortcuts(const GroupHandle& group, Seconds op_timeout) : group_(group), op_timeout_(op_timeout) {}
+  Shortcuts(const GroupHandle& group, nb::object dispatcher, nb::object completion_type, Seconds op_timeout)
+      : group_(group), dispatcher_(dispatcher), completion_type_(completion_type), op_timeout_(op_timeout) {}
 
   void give_values() { gives_values_ = true; }
   void give_futures(nb::object type) {
@@ -62,25 +63,25 @@ class Shortcuts {
   }
 
   nb::object call(const Invocation& call, PyObject* function) {
-    const Loan kit(spare_);
-    Arguments& arguments = kit->arguments;
+    const BorrowedScratch scratch(spare_);
+    Arguments& arguments = scratch->arguments;
     Seconds timeout = op_timeout_;
     if (!read(call, arguments, timeout)) return run(call, function, {});
-    if (!kit->shortcut || kit->shortcut->key != arguments.key) {
+    if (!scratch->shortcut || scratch->shortcut->key != arguments.key) {
       const auto found = known_.find(arguments.hash);
       if (found == known_.end() || found->second->key != arguments.key) {
-        return run(call, function, lesson_from(call, arguments));
+        return run(call, function, pending_key_of(call, arguments));
       }
-      kit->shortcut = found->second;
+      scratch->shortcut = found->second;
     }
-    nb::object result = repeat(call, *kit, timeout);
+    nb::object result = repeat(call, *scratch, timeout);
     return result.is_valid() ? std::move(result) : run(call, function, {});
   }
 
   void learn(nb::object program, nb::list inputs, nb::list outputs, int flags, nb::handle result, nb::handle ignored,
              nb::handle maker_of) {
-    if (!lesson_ || lesson_->thread != PyThread_get_thread_ident()) return;
-    auto [thread, hash, key, arguments, leaves] = *std::exchange(lesson_, {});
+    if (!pending_ || pending_->thread != PyThread_get_thread_ident()) return;
+    auto [thread, hash, key, arguments, leaves] = *std::exchange(pending_, {});
     Shortcut shortcut{std::move(key), program, nb::cast<CallHandle>(program[0]), {}, {}, flags, Shortcut::kNothing};
     if (std::ranges::count(arguments, result.ptr()) == 1 && !result.is_none()) {
       shortcut.result = std::ranges::find(arguments, result.ptr()) - arguments.begin();
@@ -112,8 +113,8 @@ class Shortcuts {
   static int traverse(PyObject* self, visitproc visit, void* arg) {
     Py_VISIT(Py_TYPE(self));
     if (!nb::inst_ready(self)) return 0;
-    if (const auto& kit = nb::inst_ptr<Shortcuts>(self)->spare_) {
-      for (const nb::object* each : {&kit->waiter, &kit->loop, &kit->keywords}) Py_VISIT(each->ptr());
+    if (const auto& scratch = nb::inst_ptr<Shortcuts>(self)->spare_) {
+      for (const nb::object* each : {&scratch->waiter, &scratch->loop, &scratch->keywords}) Py_VISIT(each->ptr());
     }
     return 0;
   }
@@ -124,26 +125,27 @@ class Shortcuts {
 
  private:
   // What a call needs and the next can use again. It is taken out meanwhile, since Python may make another call.
-  struct Kit {
+  struct CallScratch {
     Arguments arguments;
     std::shared_ptr<const Shortcut> shortcut;
     std::unique_ptr<Op> op;
     nb::object waiter, loop, keywords;  // the last makes a future of that loop
-    QueueHandle* queue = nullptr;
+    CompletionQueueHandle* queue = nullptr;
     std::pair<uint64_t, uint64_t> step;  // in which the loop was last seen to run
   };
-  class Loan {
+  class BorrowedScratch {
    public:
-    explicit Loan(std::unique_ptr<Kit>& home) : home_(home), kit_(home ? std::move(home) : std::make_unique<Kit>()) {}
-    ~Loan() {
-      kit_->arguments.leaves.clear();
-      home_ = std::move(kit_);
+    explicit BorrowedScratch(std::unique_ptr<CallScratch>& home)
+        : home_(home), scratch_(home ? std::move(home) : std::make_unique<CallScratch>()) {}
+    ~BorrowedScratch() {
+      scratch_->arguments.leaves.clear();
+      home_ = std::move(scratch_);
     }
-    Kit& operator*() const { return *kit_; }
-    Kit* operator->() const { return kit_.get(); }
+    CallScratch& operator*() const { return *scratch_; }
+    CallScratch* operator->() const { return scratch_.get(); }
 
    private:
-    std::unique_ptr<Kit>&home_, kit_;
+    std::unique_ptr<CallScratch>&home_, scratch_;
   };
 
   bool read(const Invocation& call, Arguments& arguments, Seconds& timeout) const {
@@ -174,20 +176,20 @@ class Shortcuts {
     return nb::cast<Seconds>(call_method(self, NAME(_limit), nb::handle(value)));
   }
 
-  static Lesson lesson_from(const Invocation& call, const Arguments& arguments) {
-    Lesson lesson{PyThread_get_thread_ident(), arguments.hash, arguments.key};
+  static PendingKey pending_key_of(const Invocation& call, const Arguments& arguments) {
+    PendingKey pending{PyThread_get_thread_ident(), arguments.hash, arguments.key};
     for (size_t i = 1; i < call.size(); ++i) {
-      if (!is_timeout(call, i)) lesson.arguments.push_back(call.values[i]);
+      if (!is_timeout(call, i)) pending.arguments.push_back(call.values[i]);
     }
-    for (const Arguments::Leaf& leaf : arguments.leaves) lesson.leaves.push_back(leaf.array.ptr());
-    return lesson;
+    for (const Arguments::Leaf& leaf : arguments.leaves) pending.leaves.push_back(leaf.array.ptr());
+    return pending;
   }
 
-  // A call that comes in between, from a signal handler or another thread, only costs this one its lesson.
-  nb::object run(const Invocation& call, PyObject* function, std::optional<Lesson> lesson) {
-    lesson_ = std::move(lesson);
+  // A call that comes in between, from a signal handler or another thread, only costs this one its shortcut.
+  nb::object run(const Invocation& call, PyObject* function, std::optional<PendingKey> pending) {
+    pending_ = std::move(pending);
     PyObject* result = into_python(PyObject_Vectorcall, function, call.values, call.positional, call.names);
-    lesson_.reset();
+    pending_.reset();
     return result ? nb::steal(result) : throw nb::python_error();
   }
 
@@ -198,9 +200,9 @@ class Shortcuts {
   }
 
   // Null if it has started nothing, and the method must say why.
-  nb::object repeat(const Invocation& call, Kit& kit, Seconds timeout) {
-    const Shortcut& shortcut = *kit.shortcut;
-    Arguments& arguments = kit.arguments;
+  nb::object repeat(const Invocation& call, CallScratch& scratch, Seconds timeout) {
+    const Shortcut& shortcut = *scratch.shortcut;
+    Arguments& arguments = scratch.arguments;
     nb::object result = shortcut.result >= 0 ? nb::borrow(argument(call, shortcut.result)) : nb::none();
     if (shortcut.call.call->offloaded) {
       return call_method(call.self(), NAME(_repeat_offloaded), shortcut.program,
@@ -211,64 +213,76 @@ class Shortcuts {
       result = result_of(PyObject_CallNoArgs, shortcut.make_output.ptr());
       if (!arguments.read_array(result.ptr())) return {};
     }
-    find_waiter(call.self(), kit);
-    std::unique_ptr<Op>& op = kit.op;
+    if (future_type_.is_valid()) find_loop(call.self(), scratch);
+    note_writes(arguments, shortcut);
+    std::unique_ptr<Op>& op = scratch.op;
     op ? op->renew() : void(op = std::make_unique<Op>());
+    if (!op->completion) op->completion = std::make_shared<Completion>();
     for (size_t index : shortcut.inputs) op->in.append(arguments.leaves[index].data, arguments.leaves[index].size);
     for (size_t index : shortcut.outputs) op->out.append(arguments.leaves[index].data, arguments.leaves[index].size);
-    int64_t id;
+    std::shared_ptr<Completion> completion = op->completion;
+    uint64_t id;
     try {
-      id = start_op(group_, op, shortcut.call, shortcut.flags, timeout, *kit.queue);
+      id = start_op(group_, op, shortcut.call, shortcut.flags, timeout);
     } catch (const Closed&) {
       return {};
     }
-    if (id == kFinished && gives_values_) return result;
-    if (id == kFinished && kit.loop.is_valid()) return finished_future(kit, result);
-    nb::object inputs = nb::none(), outputs = nb::none();
-    if (id > kFinished) {
-      inputs = held(arguments, shortcut.inputs, true);
-      outputs = held(arguments, shortcut.outputs, true);
-      kit.queue->entries.emplace(id, nb::make_tuple(inputs, outputs).release().ptr());
+    // The receive can be undone only until its result is handed over, so a signal that came meanwhile raises first.
+    std::optional<nb::python_error> interrupt;
+    if (op && op->call->kind == Call::kReceive && into_python(PyErr_CheckSignals) < 0) interrupt.emplace();
+    if (op && !interrupt) {
+      if (gives_values_) return result;
+      if (scratch.queue && !scratch.queue->turn_is_due(op->ended)) return finished_future(scratch, result);
     }
-    // A loop's waiter serves every call from that loop. Any other serves until a call has had to wait with it.
-    const nb::object waiter = kit.loop.is_valid() ? kit.waiter : std::exchange(kit.waiter, {});
-    return call_method(call.self(), NAME(_started), nb::int_(id), waiter, shortcut.program, inputs, outputs,
-                       nb::int_(shortcut.flags), result);
+    if (op) {
+      op->completion.reset();
+      completion->end(Completion::kSucceeded, std::move(op));
+    }
+    const nb::object handle = completion_type_(dispatcher_, shortcut.program, held(arguments, shortcut.inputs, true),
+                                               held(arguments, shortcut.outputs, true), shortcut.flags, result);
+    nb::cast<CompletionHandle&>(handle).adopt(group_, id, std::move(completion));
+    if (interrupt) throw std::move(*interrupt);
+    return call_method(call.self(), NAME(_hand_over), handle);
+  }
+
+  static void note_writes(const Arguments& arguments, const Shortcut& shortcut) {
+    if (shortcut.result == Shortcut::kNewOutput) return;
+    for (size_t index : shortcut.outputs) {
+      if (const Arguments::Leaf& leaf = arguments.leaves[index]; leaf.storage.is_valid()) increment_version(leaf.array);
+    }
   }
 
   // A loop runs each callback in a context. So it still runs if this thread has neither entered nor left one since.
-  void find_waiter(nb::handle self, Kit& kit) const {
+  void find_loop(nb::handle self, CallScratch& scratch) const {
     const PyThreadState& thread = *PyThreadState_Get();
     const std::pair step(thread.id, thread.context_ver);
-    if (kit.waiter.is_valid() && (gives_values_ || kit.step == step)) return;
-    if (!kit.waiter.is_valid() || !kit.loop.is_valid() ||
-        !result_of(PyObject_CallNoArgs, running_loop_.ptr()).is(kit.loop)) {
-      kit.waiter.reset();
-      nb::object waiter = call_method(self, NAME(_waiter));
-      kit.queue = nb::cast<QueueHandle*>(waiter.attr(NAME(events)));
-      if (future_type_.is_valid()) {
-        kit.keywords = nb::dict();
-        kit.keywords[NAME(loop)] = kit.loop = waiter.attr(NAME(loop));
-      }
-      kit.waiter = std::move(waiter);
+    if (scratch.queue && scratch.step == step) return;
+    if (!scratch.queue || !result_of(PyObject_CallNoArgs, running_loop_.ptr()).is(scratch.loop)) {
+      scratch.queue = nullptr;
+      scratch.waiter = call_method(self, NAME(_loop_waiter));
+      scratch.keywords = nb::dict();
+      scratch.keywords[NAME(loop)] = scratch.loop = scratch.waiter.attr(NAME(loop));
+      scratch.queue = nb::cast<CompletionQueueHandle*>(scratch.waiter.attr(NAME(queue)));
     }
-    kit.step = step;
+    scratch.step = step;
   }
 
-  nb::object finished_future(const Kit& kit, nb::handle result) const {
+  nb::object finished_future(const CallScratch& scratch, nb::handle result) const {
     auto* type = reinterpret_cast<PyTypeObject*>(future_type_.ptr());
     nb::object future = result_of(type->tp_new, type, no_arguments_.ptr(), nullptr);
-    if (into_python(type->tp_init, future.ptr(), no_arguments_.ptr(), kit.keywords.ptr()) < 0) throw nb::python_error();
+    if (into_python(type->tp_init, future.ptr(), no_arguments_.ptr(), scratch.keywords.ptr()) < 0)
+      throw nb::python_error();
     PyObject* const arguments[] = {future.ptr(), result.ptr()};
     result_of(PyObject_Vectorcall, set_result_.ptr(), +arguments, 2, nullptr);
     return future;
   }
 
   GroupHandle group_;
+  const nb::object dispatcher_, completion_type_;
   const Seconds op_timeout_;
   std::unordered_map<uint64_t, std::shared_ptr<const Shortcut>> known_;  // by the hash of their keys
-  std::optional<Lesson> lesson_;
-  std::unique_ptr<Kit> spare_;
+  std::optional<PendingKey> pending_;
+  std::unique_ptr<CallScratch> spare_;
   bool gives_values_ = false;
   nb::object future_type_, set_result_, running_loop_;
   const nb::tuple no_arguments_;
@@ -289,7 +303,7 @@ void bind_shortcuts(nb::module_& module) {
                                     {Py_tp_clear, reinterpret_cast<void*>(Shortcuts::clear)},
                                     {}};
   nb::class_<Shortcuts>(module, "Shortcuts", nb::type_slots(collected))
-      .def(nb::init<const GroupHandle&, Seconds>())
+      .def(nb::init<const GroupHandle&, nb::object, nb::object, Seconds>())
       .def("give_values", &Shortcuts::give_values)
       .def("give_futures", &Shortcuts::give_futures)
       .def("learn", &Shortcuts::learn, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(),

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from .._backends.job import Job
+from .._backends.operation import Operation
 from .._model.arrays import producer_stream
 from .._model.cuda import is_pending
 from .device import Device
@@ -14,11 +14,11 @@ class Pipeline(Protocol):
 
     events: list[int]  # behind each call, in order
 
-    def launch(self, job: "GpuJob", op: int) -> None: ...
+    def launch(self, operation: "GpuOperation", op_id: int) -> None: ...
     def advance(self, finished: int, error: int) -> None: ...
 
 
-class GpuJob(Job):
+class GpuOperation(Operation):
     """It is launched after the events `marks`, one on each of the caller's `streams`.
 
     If it `orders_streams`, its caller need not wait for its end: once it is `launched`, the caller's streams may
@@ -27,8 +27,8 @@ class GpuJob(Job):
 
     cupy_stream: Any = None  # keeps that one of `streams` alive; torch never frees its own
     finish: Any = None  # the event behind its kernels, until they have run
-    orders_streams = launched = followed = False
-    on_launch: Callable[[], object] = staticmethod(lambda: None)  # also called if launching fails
+    orders_streams = launched = False
+    _on_launch: Callable[[], object] = staticmethod(lambda: None)
 
     def place_after_caller(self, gpu: Device, pipeline: Pipeline, orders_streams: bool) -> None:
         """In the caller's thread."""
@@ -42,17 +42,19 @@ class GpuJob(Job):
         self.marks = gpu.mark(self.streams)
 
     def when_launched(self, callback: Callable[[], object]) -> None:
-        self.on_launch = callback
+        self._on_launch = callback
+        if self.launched:
+            callback()
 
     def mark_launched(self, finish: Any) -> None:
         self.finish, self.launched = finish, True
+        self._on_launch()
 
     def retire(self) -> None:
         self.finish = None
         self.gpu.recycle(self.marks)
 
     def follow(self) -> bool:
-        """Make torch's current stream wait for it. Returns whether that lets it give up its arrays."""
         self.followed, stream = True, self.gpu.torch_stream()
         self.go_before(stream)
         # torch reuses freed memory on the stream that allocated it, which is safe only if that one has waited.

@@ -1,24 +1,25 @@
 """One call, in the form in which a backend gets it."""
 
-import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from .._engine import EventKind, EventQueue
+from .._engine import EventQueue
 from .._model.arrays import Array
 from .._model.collectives import ALL_REDUCE, ALL_TO_ALL
 from .._model.spec import VARIES, Spec
 from ..backend import Backend
 
 
-class Job:
+class Operation:
     """The engine matches it, swapping `source` into `target`, and sends it to `queue`.
 
-    Only the call in flight owns its job, so that no thread of a backend's keeps the arrays after the call has ended.
+    Only the call in flight owns its operation, so that no backend's thread keeps the arrays after its end.
     """
 
     error: Exception | None = None  # for the rank at fault, in place of the group's
+    followed = False  # by a stream of the caller's, which then takes the call to be done
     source: Any = None
     target: Any = None
 
@@ -34,6 +35,13 @@ class Job:
 
     def blame(self, error: Exception) -> None:
         self.error = error
+
+    def when_launched(self, callback: Callable[[], object]) -> None:
+        """Call back once a GPU's stream can `follow` it, if that ever is so."""
+
+    def follow(self) -> bool:
+        """Make torch's current stream wait for it. Returns whether that lets it give up its arrays."""
+        raise NotImplementedError
 
     def matches(self) -> bool:
         return self.target is None or tuple(self.target) == self.spec.recv_counts
@@ -54,8 +62,3 @@ class Job:
         else:
             counts = [[rows * spec.row for rows in each] for each in (spec.counts, spec.recv_counts) if each]
             method(inputs[0] if inputs else None, outputs[0] if outputs else None, *counts, *options)
-
-
-def ready_jobs(queue: EventQueue, wait: float) -> list[tuple["weakref.ref[Any]", int]]:
-    """The jobs that have come, each with its op."""
-    return [(event.entry, event.id) for event in queue.take(wait) if event.kind is EventKind.READY]

@@ -1,0 +1,178 @@
+"""How a call ends. Futures, blocking calls, gradients and torch all wait on this one object.
+
+    RUNNING ──(LAUNCHED, on a GPU)──> SUCCEEDED | FAILED | WITHDRAWN | EXPIRED
+
+The engine moves it to the right, and there has let go of the arrays. `cancel` hurries that, and takes a receive or a
+probe that has SUCCEEDED back to RUNNING until its message is put back. `commit` makes an end final.
+
+A call always has an owner. From its start that is the `guarded` function which makes it: if any exception leaves that,
+Ctrl-C included, the call is given up and has ended before the caller hears. Before such a function returns, it has
+waited for the end or else handed the call to a `CompletionQueue`, which holds it until then.
+"""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
+
+from .. import _engine
+from .._backends.operation import Operation
+from .._base import log
+from .._engine import CallKind, CallState, Cause, StartFlag
+from .._model.pins import pin
+from .._plans.program import Program
+from ..errors import AbortedError
+from .dispatcher import Dispatcher
+
+COMPUTED = 2 * max(StartFlag)  # a flag beside the engine's: `result` is a function of the blobs received
+SIGNAL_CHECK = 0.05  # Python handles Ctrl-C only between waits
+
+_SUCCEEDED = CallState.SUCCEEDED
+_MOVED = (
+    "a tensor's storage was resized or moved while a call used it, so the call's result is lost. Wait for a call to "
+    "end before freeing, resizing or sharing its tensors."
+)
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def guarded(function: _Function) -> _Function:
+    """Make `function` the owner of the calls that it starts, until it returns."""
+    return cast(_Function, _engine.Guarded(function, False))
+
+
+class Outcome(NamedTuple):
+    """An error is returned, not raised, so that no traceback leads back to the arrays."""
+
+    value: Any
+    error: Exception | None = None
+
+
+class Completion(_engine.Completion):
+    """One call, from its start to its outcome. It keeps its arrays alive, and its group open.
+
+    Any thread may use it, and each method may be interrupted and called again.
+    """
+
+    dispatcher: Dispatcher
+    program: Program
+    _wait_limit: float | None = None  # of a wait that ran out and cancelled it, which counts as a timeout
+    _timeout_line: str | None = None
+    _kept: Outcome | None = None
+
+    def pin(self) -> None:
+        """Keep the memory under its arrays from being freed or resized until `clean_up`."""
+        pin(self.source, self.pins)
+        pin(self.target, self.pins)
+
+    def wait(self, limit: float = math.inf, *, or_launch: bool = False) -> None:
+        """Block until it has ended, cancelling it after `limit`. Whoever catches an exception should `give_up`."""
+        deadline = time.monotonic() + limit
+        while not self.wait_once(min(SIGNAL_CHECK, deadline - time.monotonic()), or_launch and self.group_works):
+            if time.monotonic() >= deadline:
+                self.time_out(limit)
+                deadline = math.inf
+            _raise_if_task_is_cancelled()
+
+    def time_out(self, limit: float) -> None:
+        """Cancel it, with the error of a call whose timeout was `limit`."""
+        self._wait_limit = limit
+        self.cancel()
+
+    @property
+    def group_works(self) -> bool:
+        return self.dispatcher.local.core.working()
+
+    def outcome(self) -> Outcome:
+        """Return the result or the error of a call that has ended."""
+        stayed_put = self.clean_up()
+        if self.state is not _SUCCEEDED:
+            return Outcome(None, self._error())
+        if not stayed_put:
+            return Outcome(None, RuntimeError(_MOVED))
+        try:
+            return Outcome(self.result(self.blobs()) if self.flags & COMPUTED else self.result)
+        except Exception as error:  # such as an object that this rank cannot decode
+            return Outcome(None, error.with_traceback(None))
+
+    def abandon(self) -> str | None:
+        """Finish a cancelled call whose outcome nobody wants. Returns the timeout line, if it broke the group."""
+        if self.committed or not self.ended:
+            return None
+        self.clean_up()
+        spec = self.program.spec
+        if self.state is _SUCCEEDED and spec.collective.kind is CallKind.RECEIVE:  # a backend cannot put it back
+            reason = f"{spec.summary().text} was cancelled after its message had come, which is now lost"
+            self.dispatcher.local.faults.abort(reason)
+        if self.at_fault:
+            self._error()
+        return self._timeout_line
+
+    def _error(self) -> Exception:
+        local, spec = self.dispatcher.local, self.program.spec
+        if self.state is CallState.FAILED:
+            return self._failure()
+        call = spec.summary().text
+        if self.state is CallState.EXPIRED or self._wait_limit is not None:
+            news = "a message came"
+            if spec.peer >= 0:
+                news = f"rank {spec.peer} sent anything, or before all of it had come"
+            return TimeoutError(f"rank {local.rank}: {call} timed out before {news}")
+        if self.cancelled:
+            return RuntimeError(f"rank {local.rank}: {call} was given up by a wait that was interrupted")
+        return AbortedError(local.rank, f"it closed the group while {call} still waited")
+
+    def _failure(self) -> Exception:
+        if isinstance(self.source, Operation) and self.source.error:
+            return self.source.error
+        faults = self.dispatcher.local.faults
+        fault = faults.fault()
+        if self.at_fault and fault.cause in (Cause.TIMEOUT, Cause.CANCEL):
+            if fault.cause is Cause.CANCEL and self._wait_limit is not None:
+                fault = fault._replace(cause=Cause.TIMEOUT, timeout=self._wait_limit)
+            if self._timeout_line is None:
+                self._timeout_line = faults.reporter.explain(fault)
+                with contextlib.suppress(Exception):  # a log handler that fails must not hide the call's own error
+                    log.error("%s", self._timeout_line)
+        return faults.reporter.error(fault, at_fault=self.at_fault)
+
+    # The rest is for those who keep a completion, and ask it again and again.
+
+    def poll(self) -> bool:
+        """Return whether it has ended. If so it has its `value` or its `error`, and no longer holds its arrays."""
+        if not self.commit():
+            return False
+        if self._kept is None:
+            outcome = self.outcome()
+            self._kept = self._kept or outcome  # another thread may have finished first, and released the arrays
+        self.release()
+        return True
+
+    def poll_usable(self) -> bool:
+        """Return whether it has ended, or has been launched so that a stream can `follow` it."""
+        return self.poll() or (self.state is CallState.LAUNCHED and self.group_works)
+
+    def follow(self) -> None:
+        """Make torch's current stream wait for a usable call. Its tensors are then the caller's again."""
+        if isinstance(operation := self.source, Operation) and self.state is CallState.LAUNCHED:
+            if operation.follow():
+                self.release()
+            if not self.clean_up():
+                self._kept = Outcome(None, RuntimeError(_MOVED))
+
+    @property
+    def value(self) -> Any:
+        return self._kept and self._kept.value
+
+    @property
+    def error(self) -> Exception | None:
+        return None if self._kept is None else self._kept.error
+
+
+def _raise_if_task_is_cancelled() -> None:
+    """Under `asyncio.run`, Ctrl-C raises nothing: it cancels the main task, which a blocking wait must notice."""
+    loop = asyncio._get_running_loop()
+    # Unlike cancelling(), this is false again once the cancellation is delivered, so clean-up code can still block.
+    if loop is not None and getattr(asyncio.current_task(loop), "_must_cancel", False):
+        raise asyncio.CancelledError

@@ -1,0 +1,47 @@
+"""Calls that start in any thread, with no loop, and give their completions. torch's `Work` is built on them."""
+
+import weakref
+
+from .._backends.operation import Operation
+from .._engine import CallKind, CompletionQueue
+from .calls import Calls
+from .completion import Completion
+from .dispatcher import Dispatcher
+
+
+class DetachedCalls(Calls[Completion]):
+    """Shares the order of the group whose dispatcher it is given.
+
+    If it `orders_streams`, a GPU call is usable from its launch, and the caller's stream must then `follow` it.
+    """
+
+    def __init__(self, dispatcher: Dispatcher, *, orders_streams: bool = False) -> None:
+        super().__init__(dispatcher)
+        self._orders_streams = orders_streams
+        self._ended = CompletionQueue()
+        self._on_gpu: weakref.WeakSet[Completion] = weakref.WeakSet()
+
+    def _hand_over(self, call: Completion) -> Completion:
+        self.sweep()
+        if not call.ended:
+            call.pin()
+            is_probe = call.program.spec.collective.kind is CallKind.PROBE  # which holds no tensor, and can stay open
+            call.report_to(self._ended, call.clean_up if is_probe else call.poll, False)
+            if self._orders_streams and isinstance(call.source, Operation):
+                self._on_gpu.add(call)
+                call.source.when_launched(call.mark_launched)
+        return call
+
+    @property
+    def op_timeout(self) -> float:
+        return self._op_timeout
+
+    def sweep(self) -> None:
+        """Let go of the tensors of calls that have ended, even if nobody waited for them."""
+        self._ended.run()
+
+    def finish_followed(self) -> None:
+        """Wait for the GPU calls that the caller takes to be done, since the peers need them."""
+        for call in list(self._on_gpu):
+            if isinstance(operation := call.source, Operation) and operation.followed:
+                call.wait()

@@ -1,0 +1,78 @@
+// A call as Python holds it, and the guard that owns it while it starts. native.pyi says what each method does.
+//
+// Python can raise between any two bytecodes, as for Ctrl-C, but not within compiled code. So each step here is all or
+// nothing, and harmless to repeat.
+#pragma once
+
+#include "calls/completion.h"
+#include "python/handles.h"
+#include "python/pins.h"
+
+namespace aiocoll {
+
+struct CompletionQueueHandle {
+  Owned<CompletionQueue> queue{std::make_shared<CompletionQueue>()};
+  Seconds turned = now();  // when its loop last ran other tasks
+
+  ~CompletionQueueHandle();
+  // Awaiting a finished future does not yield, so now and then a call must end late, to let other tasks in.
+  bool turn_is_due(Seconds time) const { return time - turned > 500e-6; }
+};
+
+enum StartFlags { kInPlace = 1, kSnapshot = 2, kHeld = 4 };
+
+// Starts `op`, which has its arrays, and gives its id. If it succeeds on the spot and is not `announced`, the caller
+// still has it and its completion is untouched.
+uint64_t start_op(const GroupHandle& group, std::unique_ptr<Op>& op, const CallHandle& call, int flags,
+                  Seconds timeout);
+
+class CompletionHandle {
+ public:
+  CompletionHandle(nanobind::object dispatcher, nanobind::object program, nanobind::object source,
+                   nanobind::object target, int flags, nanobind::object result);
+  ~CompletionHandle();
+
+  void start(const GroupHandle& group, Seconds timeout);
+  // In place of that, for an op that start_op() has started.
+  void adopt(const GroupHandle& group, uint64_t id, std::shared_ptr<Completion> completion);
+  void cancel();
+  void resume();
+  bool commit();
+  bool clean_up();
+  void release();
+  nanobind::object blobs();
+  bool at_fault() const { return completion->ended() && completion->op() && completion->op()->at_fault; }
+  bool started() const { return group_.has_value(); }
+
+  Owned<Completion> completion{std::make_shared<Completion>()};
+  nanobind::object dispatcher, program, source, target, result;
+  int flags;
+  bool cancelled = false, committed = false;
+  Pins pins;
+
+ private:
+  const Call& call() const { return *nanobind::cast<const CallHandle&>(program[0]).call; }
+
+  std::optional<GroupHandle> group_;
+  uint64_t id_ = 0;
+  nanobind::object blobs_;
+  bool rematched_ = false;
+};
+
+// Owns the calls that this thread makes during its life. If `fail` is not called, they pass to the guard around it.
+class CallGuard {
+ public:
+  CallGuard() : outer_(std::exchange(innermost_, this)) {}
+  ~CallGuard();
+  static void own(nanobind::handle completion);
+  bool owns_any() const { return !owned_.empty(); }
+  // For an exception on its way out: gives them up.
+  void fail();
+
+ private:
+  static thread_local CallGuard* innermost_;
+  CallGuard* const outer_;
+  std::vector<nanobind::object> owned_;
+};
+
+}  // namespace aiocoll
