@@ -9,7 +9,7 @@ from numpy import ndarray
 
 from .._base.values import DEFAULT, choice, integer
 from .._engine import IN_PLACE, SNAPSHOT
-from .._model import collectives, objects, states
+from .._model import collectives, states
 from .._model.arrays import Array, as_array, empty_like, form_of, result_of
 from .._model.collectives import Collective
 from .._model.operands import (
@@ -257,11 +257,11 @@ class Calls(Starter[R]):
 
     @guarded
     def broadcast_object(self, obj: Any, root: int = 0, *, timeout: Timeout = DEFAULT) -> R:
-        """Return the root's `obj`, a state that is copied at the call. Other ranks' `obj` is ignored."""
+        """Return a copy of the root's `obj`, a state that is copied at the call. Other ranks' `obj` is ignored."""
         root = self._rank(root, "root")
-        # The root decodes too, so that all ranks get equal values: a tuple comes back as a list.
-        spec, own = Spec(collectives.BROADCAST_OBJECT, root=root), objects.encode(obj) if root == self.rank else None
-        return self._with_blobs(spec, own, timeout, lambda blobs: objects.decode(own or blobs[root]))
+        spec = Spec(collectives.BROADCAST_OBJECT, root=root)
+        own = states.pack_object(obj) if root == self.rank else None  # the root unpacks it too, so all get equal values
+        return self._with_blobs(spec, own, timeout, lambda blobs: states.unpack_object(own or blobs[root]))
 
     @guarded
     def all_gather_object(self, obj: Any, *, timeout: Timeout = DEFAULT) -> R:
@@ -277,13 +277,13 @@ class Calls(Starter[R]):
     def send_object(self, obj: Any, dst: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
         """Send `obj`, a state that is copied at the call, for `recv_object`. It is ordered as `send` is."""
         spec = Spec(collectives.SEND_OBJECT, peer=self._rank(dst, "dst"), tag=_tag(tag))
-        return self._with_blobs(spec, objects.encode(obj), timeout, lambda _: None)
+        return self._with_blobs(spec, states.pack_object(obj), timeout, lambda _: None)
 
     @guarded
     def recv_object(self, src: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
         """Return the next object from `src` with this tag. Cancelling or a timeout loses nothing, as with `recv`."""
         spec = Spec(collectives.RECV_OBJECT, peer=self._rank(src, "src"), tag=_tag(tag))
-        return self._with_blobs(spec, None, timeout, lambda blobs: objects.decode(blobs[0]))
+        return self._with_blobs(spec, None, timeout, lambda blobs: states.unpack_object(blobs[0]))
 
     @guarded
     def broadcast_state(self, state: Any, root: int = 0, *, timeout: Timeout = DEFAULT) -> R:
@@ -326,16 +326,17 @@ class Calls(Starter[R]):
 
     def _with_state(self, spec: Spec, state: Any, timeout: Timeout, result: Any) -> R:
         packed = state if type(state) is states.Packed else states.pack(state)
-        return self._start(self._dispatcher.program(spec), packed.pieces, None, 0, timeout, result)
+        program = self._dispatcher.program(spec._replace(numel_in=packed.numel))
+        return self._start(program, packed.pieces, None, 0, timeout, result)
 
     @guarded
     def _collect(self, collective: Collective, obj: Any, root: int | None, timeout: Timeout) -> R:
-        own, rank, size = objects.encode(obj), self.rank, self.size
+        own, rank, size = states.pack_object(obj), self.rank, self.size
 
         def result(blobs: dict[int, bytes]) -> list[Any] | None:
             if root not in (None, rank):
                 return None
-            return [objects.decode(own if other == rank else blobs[other]) for other in range(size)]
+            return [states.unpack_object(own if other == rank else blobs[other]) for other in range(size)]
 
         return self._with_blobs(Spec(collective, root=root), own, timeout, result)
 

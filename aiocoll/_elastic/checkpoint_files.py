@@ -17,7 +17,6 @@ from .._base.values import printable
 from .._engine import Pins
 from .._model import states
 from ..errors import CheckpointError
-from .leaves import bytes_of
 
 FORMAT_VERSION = 1
 _MAGIC = b"AIOCOLLC"
@@ -209,7 +208,7 @@ class Writer:
                 file.unlink(missing_ok=True)
 
     def _stream_out(self, stream: BinaryIO, packed: states.Packed) -> bool:
-        length = sum(piece[2] if type(piece) is tuple else _size(piece) for piece in packed.pieces)
+        length = sum(map(states.size_of, packed.pieces))
         step, digest, ended = self._label
         header = _HEADER.pack(_MAGIC, FORMAT_VERSION, _ENDED * ended, step, digest, length)
         checksum, written, flushed = xxhash.xxh3_64(), 0, 0
@@ -226,15 +225,11 @@ class Writer:
         return True
 
 
-def _size(piece: Any) -> int:
-    return int(piece.nbytes) if isinstance(piece, np.ndarray) else len(piece)
-
-
 def _chunks(pieces: list[Any]) -> Iterator[memoryview]:
     """Copies, so that the checksum is of the bytes that are written, even if another thread changes the state."""
     chunk, filled = np.empty(_CHUNK, np.uint8), 0
     for piece in pieces:
-        data = np.frombuffer(bytes_of(piece), np.uint8)
+        data = np.frombuffer(states.bytes_of(piece), np.uint8)
         while len(data):
             part, data = data[: _CHUNK - filled], data[_CHUNK - filled :]
             chunk[filled : filled + len(part)] = part

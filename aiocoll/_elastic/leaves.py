@@ -4,7 +4,6 @@ What does not affect a result is ignored: an array's layout and device, a dict's
 """
 
 import asyncio
-import ctypes
 import math
 import sys
 from collections.abc import Collection, Iterator
@@ -17,6 +16,7 @@ from .._model import states
 from .._model.arrays import as_array, is_cupy, is_dense, is_jax, is_tensor, raw_bytes
 from .._model.dtypes import with_blank_gaps
 from .._model.pins import pin
+from .._model.states import bytes_of
 from .._model.states.layout import MAX_NESTING
 from .contents import PLAIN, SEQUENCES, is_array
 
@@ -64,15 +64,6 @@ def total(digests: Collection[int]) -> int:
 def digest_of(leaf: Any) -> int:
     label, piece = _split(leaf)
     return xxhash.xxh3_64_intdigest(bytes_of(piece), xxhash.xxh3_64_intdigest(label.encode(errors="surrogatepass")))
-
-
-def bytes_of(piece: Any) -> memoryview:
-    """The bytes of a piece of a packed state. They last as long as the piece does."""
-    if type(piece) is tuple:  # from `raw_bytes`
-        return memoryview((ctypes.c_char * piece[2]).from_address(piece[1])).cast("B")
-    if isinstance(piece, np.ndarray):
-        return np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data if piece.nbytes else memoryview(b"")
-    return memoryview(piece)
 
 
 def _split(leaf: Any) -> tuple[str, Any]:

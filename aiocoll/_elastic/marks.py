@@ -6,7 +6,8 @@ import numpy as np
 
 from .._model.arrays import is_cupy, is_dense, is_tensor, raw_bytes
 from .._model.cuda import on_device
-from .leaves import bytes_of, digest_of
+from .._model.states import bytes_of
+from .leaves import digest_of
 
 _SMALL = 64 << 10  # bytes that are copied at every step without a thought
 _SAMPLES = 64

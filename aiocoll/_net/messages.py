@@ -4,16 +4,16 @@ import socket
 import struct
 from typing import Any
 
-import msgpack
 import msgspec
 
+from .._base import codec
 from .sockets import recv_exactly, send_all
 
 _LENGTH = struct.Struct("!I")
 
 
 def pack(value: object) -> bytes:
-    return bytes(msgpack.packb(value, default=msgspec.to_builtins))
+    return codec.encode(value)
 
 
 def typed(value: object, kind: Any) -> Any:
@@ -25,9 +25,10 @@ def typed(value: object, kind: Any) -> Any:
 
 
 def unpack(data: bytes | bytearray, kind: Any) -> Any:
+    """Decode a message of that type. Anything else is a `ConnectionError`."""
     try:
-        return typed(msgpack.unpackb(data, strict_map_key=False), kind)
-    except (ValueError, TypeError) as error:
+        return typed(codec.decode(data), kind)
+    except ValueError as error:
         raise ConnectionError(f"the peer sent a message that is not msgpack: {error}") from error
 
 

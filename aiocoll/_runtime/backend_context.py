@@ -6,7 +6,7 @@ from typing import Any
 
 from .._backends.executor import ExecutorContext
 from .._base.values import name_ranks
-from .._store.protocol import ProtocolError, decode, encode
+from .._store.protocol import decode, encode
 from .local_group import LocalGroup
 from .runtime import Runtime
 
@@ -22,10 +22,8 @@ class _BackendContext:
         group, control = self._group, self._group.control
         if ranks is not None and self.rank not in ranks:
             raise ValueError(f"rank {self.rank} is not among {name_ranks(ranks)}")
-        try:  # here, so that it fails in the sender, and so that the sender's own value comes back as the others' do
-            value = decode(encode(value))
-        except ProtocolError:
-            raise TypeError("exchange() takes plain msgpack values, and a tuple cannot be a dict's key there") from None
+        # Here, so that a bad value fails in the sender, and the sender's own comes back as the others' do.
+        value = decode(encode(value))
 
         async def swap() -> list[Any]:
             if ranks is None and group.is_world:

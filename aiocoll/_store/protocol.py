@@ -10,7 +10,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import msgpack
+import msgspec
+
+from .._base import codec
 
 MAX_KEY = 1024  # bytes of a key, or of a barrier's name
 MAX_VALUE = 16 << 20  # bytes of an encoded value, and of all the values of one gather
@@ -26,6 +28,7 @@ FAILURE = OURS + "failure/"  # starts the key under which a rank says why it cou
 NOTICE = -1  # the id of what the server says unasked, and of a request that wants no reply
 
 _LENGTHS = struct.Struct("!II")
+_LEAVES = frozenset([type(None), bool, int, float, str, bytes, memoryview])
 
 
 class Host(enum.IntEnum):
@@ -61,31 +64,40 @@ class ProtocolError(Exception):
 
 
 def encode(value: Any) -> bytes:
-    """A user's value as it is stored."""
+    """Encode a value as it is stored. Raises `TypeError` unless it is plain, and `ValueError` if it is too large."""
     try:
-        data: bytes = msgpack.packb(value)
-    except (TypeError, ValueError, OverflowError) as error:
+        data = codec.encode(_plain(value))
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise TypeError(f"the store holds plain msgpack values only: {error}") from None
     if len(data) > MAX_VALUE:
         raise ValueError(f"the value takes {len(data)} bytes, and the store's limit is {MAX_VALUE}")
     return data
 
 
+def _plain(value: Any) -> Any:
+    """Refuse what msgspec would turn into something else in silence, such as a set, a dataclass or a date."""
+    if type(value) in _LEAVES:
+        return value
+    if isinstance(value, dict):
+        return dict(zip(map(_plain, value), map(_plain, value.values()), strict=True))
+    return tuple(map(_plain, value)) if isinstance(value, list | tuple) else codec.as_base(value)
+
+
 def decode(data: bytes | bytearray) -> Any:
     try:
-        return msgpack.unpackb(data, strict_map_key=False)
-    except (ValueError, TypeError) as error:
-        raise ProtocolError(f"a value cannot be decoded: {error!r}") from None
+        return codec.decode(data)
+    except ValueError as error:
+        raise ProtocolError(f"a value cannot be decoded: {error}") from None
 
 
 def join(values: list[bytes]) -> bytes:
-    """The encoding of a list, from the encodings of its items."""
-    return b"".join([msgpack.Packer().pack_array_header(len(values)), *values])
+    """Encode a list, given the encodings of its items."""
+    return codec.encode(list(map(msgspec.Raw, values)))
 
 
 def frame_start(head: list[Any], body_length: int) -> bytes:
     """All of a frame but its body."""
-    data: bytes = msgpack.packb(head)
+    data = codec.encode(head)
     if len(data) > MAX_HEAD:
         raise ValueError(f"the keys take {len(data)} bytes, and the limit for one request is {MAX_HEAD}")
     return _LENGTHS.pack(len(data), body_length) + data

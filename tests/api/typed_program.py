@@ -40,7 +40,7 @@ async def futures(x: Floats, row: Row, tensor: Tensor, weight: Parameter, state:
         assert_type(await group.recv([x], 0), list[Floats])
         assert_type(group.send(x, 1), Work[Any | None])
         assert_type(group.barrier(), Work[Any | None])
-        assert_type(await group.broadcast_object((1, 2)), Any)  # which comes back as a list
+        assert_type(await group.broadcast_object((1, 2)), Any)
         assert_type(await group.all_gather_object(1), list[Any])
         assert_type(await group.gather_object(1), list[Any] | Any)
         assert_type(await group.recv_object(0), Any)

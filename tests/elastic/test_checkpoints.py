@@ -519,6 +519,18 @@ def test_a_whole_checkpoint_that_needs_a_missing_library_is_not_to_be_moved_away
     assert errors.endswith("2.ckpt cannot be used: the state needs torch, which cannot be imported here.\n")
 
 
+def test_a_checkpoint_of_format_1_keeps_the_values_that_msgpack_lacks():
+    step, state = aiocoll.load_checkpoint(Path(__file__).with_name("checkpoint_v1_rare_values.ckpt"))
+    table = state.pop("table")
+    assert step == 1 and table["\udc81"].tolist() == [0, 1, 2]
+    assert state == {
+        "big": [2**64, -(2**63) - 1, 10**100],
+        "text": ["\ud800", "é\udcff" * 200],
+        "key\udc80": {2**70: b"\xed\xa0\x80"},
+        "plain": (None, True, -1.5, "é"),
+    }
+
+
 async def test_a_checkpoint_of_format_1_still_resumes(train, tmp_path):
     pytest.importorskip("torch")
     shutil.copytree(Path(__file__).with_name("checkpoints_v1"), stored := tmp_path / "stored")

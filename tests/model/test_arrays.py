@@ -8,7 +8,7 @@ import pytest
 from conformance import same, sample
 
 from aiocoll import _engine
-from aiocoll._model import objects
+from aiocoll._model.states import objects
 from aiocoll.testing import ranks, run_in_loop
 
 

@@ -6,12 +6,15 @@ import sys
 import tracemalloc
 
 import ml_dtypes
-import msgpack
+import msgspec
 import numpy as np
 import pytest
 
-from aiocoll._model import objects
-from aiocoll._model.objects import MAX_NESTING, MAX_OBJECT_BYTES, decode, encode
+from aiocoll._model.states import objects
+from aiocoll._model.states import pack_object as encode
+from aiocoll._model.states import unpack_object as decode
+from aiocoll._model.states.layout import MAX_NESTING, Kind
+from aiocoll._model.states.objects import MAX_OBJECT_BYTES
 
 
 def round_trip(value):
@@ -25,9 +28,20 @@ def nested(depth):
     return value
 
 
-def extension(code, header, elements=b""):
-    packed = msgpack.packb(header)
-    return msgpack.packb(msgpack.ExtType(code, len(packed).to_bytes(4) + packed + elements))
+def framed(outline, elements=b""):
+    return len(outline).to_bytes(8) + outline + bytes(-(8 + len(outline)) % 64) + elements
+
+
+def message(node, elements=b""):
+    return framed(msgspec.msgpack.encode([[len(elements)], node]), elements)
+
+
+def array_message(dtype, shape):
+    return message([Kind.ARRAY, 0, dtype, shape, None], bytes(8))
+
+
+def tensor_message(dtype, shape, requires_grad, elements):
+    return message([Kind.TENSOR, 0, dtype, shape, None, requires_grad, False], elements)
 
 
 def peak_memory_while_refusing(function, argument, match):
@@ -51,15 +65,48 @@ def test_plain_values_come_back_equal():
     assert decode(memoryview(encode(value))) == value
 
 
-def test_tuples_and_subclasses_come_back_plain():
+def test_subclasses_come_back_as_their_plain_base():
     number = enum.IntEnum("Number", "ONE").ONE
     word = enum.Enum("Word", {"A": "a"}, type=str).A
     ordered = collections.OrderedDict(x=1, y=2)
     ordered.move_to_end("x")
     point = collections.namedtuple("Point", "x y")(1, 2)
     result = round_trip((number, word, ordered, point, bytearray(b"b"), memoryview(b"ac")))
-    assert result == [1, "a", {"y": 2, "x": 1}, [1, 2], b"b", b"ac"]
+    assert result == (1, "a", {"y": 2, "x": 1}, (1, 2), b"b", b"ac")
+    assert list(map(type, result)) == [int, str, collections.OrderedDict, tuple, bytearray, bytes]
     assert list(result[2]) == ["y", "x"]
+    for plain in {"a": 1}, [1], 1.5, b"b" * 5000, bytearray(b"b"):
+        result = round_trip(type("Subclass", (type(plain),), {})(plain))
+        assert type(result) is type(plain) and result == plain
+    assert round_trip({word: 1, point: 2}) == {"a": 1, (1, 2): 2}
+    assert type(round_trip(np.ones(2).view(np.recarray))) is np.ndarray
+
+
+def test_a_mappings_functions_are_left_behind():
+    ordered = collections.OrderedDict(a=1)
+    ordered.hook, ordered._metadata = len, {"version": 2}
+    counts, ordered = round_trip([collections.defaultdict(lambda: 0, a=1), ordered])
+    assert type(counts) is dict and counts == ordered == {"a": 1}
+    assert vars(ordered) == {"_metadata": {"version": 2}}
+
+
+def test_values_that_a_subclass_makes_on_demand_are_not_confused():
+    class Boxing(dict):
+        def items(self):
+            return [(key, [value]) for key, value in super().items()]
+
+    assert round_trip([Boxing(a=number) for number in range(9)]) == [{"a": [number]} for number in range(9)]
+
+
+def test_an_object_may_hold_what_a_state_may():
+    value = [{1, 2}, 1j, 2**64, -(2**63) - 1, "\ud800", {(1, 2): 3, frozenset(): 4}, range(3)]
+    assert round_trip(value) == value
+
+
+def test_an_object_is_copied_as_it_is_packed_and_each_time_that_it_is_unpacked():
+    data = encode(x := np.ones(3))
+    x[0] = decode(data)[1] = 7
+    assert decode(data).tolist() == [1, 1, 1]
 
 
 DTYPES = [
@@ -117,9 +164,15 @@ def test_tensors_can_still_resize_on_both_sides(torch):
     tensor.resize_(1000)
 
 
+def test_tied_tensors_stay_tied(torch):
+    tensor = torch.arange(6.0)
+    flat, square = round_trip([tensor, tensor.view(2, 3)])
+    assert flat.data_ptr() == square.data_ptr() != tensor.data_ptr() and square.shape == (2, 3)
+
+
 def test_tensors_that_are_not_dense_cpu_memory_are_refused(torch):
     for tensor in (torch.empty(2, device="meta"), torch.eye(2).to_sparse()):
-        with pytest.raises(TypeError, match="Tensor"):
+        with pytest.raises(TypeError, match="dense tensor"):
             encode(tensor)
     with pytest.raises(ValueError, match="limit"):
         encode(torch.zeros(1).expand(2**40))
@@ -127,8 +180,8 @@ def test_tensors_that_are_not_dense_cpu_memory_are_refused(torch):
 
 def test_torch_is_not_imported_without_a_tensor():
     code = (
-        "import sys, numpy; from aiocoll._model.objects import decode, encode;"
-        "decode(encode([numpy.ones(2)])); assert 'torch' not in sys.modules"
+        "import sys, numpy; from aiocoll._model.states import pack_object, unpack_object;"
+        "unpack_object(pack_object([numpy.ones(2)])); assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
 
@@ -136,26 +189,19 @@ def test_torch_is_not_imported_without_a_tensor():
 def test_a_missing_library_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ValueError, match="needs torch"):
-        decode(extension(2, ["float32", [0], False]))
+        decode(tensor_message("float32", [0], False, b""))
 
 
 @pytest.mark.parametrize(
     ("value", "name"),
     [
-        ({1, 2}, "set"),
-        (1j, "complex"),
-        (memoryview(b"abc")[::2], "memoryview"),
         (len, "builtin_function"),
-        (2**64, "int"),
-        (-(2**63) - 1, "int"),
-        ("\ud800", "str"),
-        ({(1, 2): 3}, "tuple"),
-        ({frozenset(): 3}, "frozenset"),
-        (np.array([None]), "object"),
-        (np.zeros(1, [("a", "O")]), "object"),
+        (enum.Enum("Colour", "RED").RED, "Colour"),
+        (np.array([None]), "dtype object"),
+        (np.zeros(1, [("a", "O")]), "dtype object"),
         (np.array(["a"], np.dtypes.StringDType()), "StringDType"),
         (np.ma.array([1], mask=[True]), "MaskedArray"),
-        (msgpack.ExtType(0, b""), "ExtType"),
+        (msgspec.msgpack.Ext(0, b""), "Ext"),
     ],
     ids=lambda value: type(value).__name__,
 )
@@ -170,46 +216,55 @@ def test_a_cycle_is_refused_but_sharing_is_not():
     shared.append({"again": shared})
     with pytest.raises(TypeError, match="list that contains itself"):
         encode(shared)
+    subclass = type("Subclass", (list,), {})()
+    subclass.append(subclass)
+    with pytest.raises(TypeError, match="list that contains itself"):
+        encode(subclass)
 
 
 def test_nesting_is_limited_in_both_directions():
     assert round_trip(nested(MAX_NESTING)) == nested(MAX_NESTING)
     with pytest.raises(ValueError, match="nested"):
         encode(nested(MAX_NESTING + 1))
+    node = 0
+    for _ in range(MAX_NESTING + 1):
+        node = [Kind.COLLECTION, 0, [node]]
     with pytest.raises(ValueError, match="nested"):
-        decode(msgpack.packb(nested(MAX_NESTING + 1)))
+        decode(message(node))
 
 
-def test_large_arrays_are_refused_before_they_are_copied():
-    half = np.broadcast_to(np.uint8(0), MAX_OBJECT_BYTES // 2)
-    assert peak_memory_while_refusing(encode, [half, half], "limit") < 2**20
+def test_large_values_are_refused_before_they_are_copied():
+    halves = [np.broadcast_to(np.uint8(fill), MAX_OBJECT_BYTES // 2) for fill in range(2)]
+    gapped = np.broadcast_to(np.zeros(1, np.dtype("u1,f8", align=True)), MAX_OBJECT_BYTES)
+    for value in halves, gapped, ["x" * 2**20] * 257, [[b"x" * 4096] * 256 for _ in range(257)]:
+        assert peak_memory_while_refusing(encode, value, "limit") < 2**20
 
 
 def test_the_limit_is_on_the_encoded_size(monkeypatch):
-    monkeypatch.setattr(objects, "MAX_OBJECT_BYTES", 100)
-    assert len(encode(bytes(98))) == 100
+    monkeypatch.setattr(objects, "MAX_OBJECT_BYTES", 128)
+    assert len(encode(bytes(116))) == 128
     with pytest.raises(ValueError, match="limit"):
-        encode(bytes(99))
-    with pytest.raises(ValueError, match="limit"):
-        decode(msgpack.packb(bytes(99)))
+        encode(bytes(117))
 
 
 MALFORMED = {
     "empty": b"",
-    "reserved byte": b"\xc1",
-    "trailing bytes": b"\x01\x02",
-    "list as a key": b"\x81\x90\x00",
-    "bad UTF-8": b"\xa1\xff",
-    "endless nesting": b"\x91" * 5000,
-    "lists that overstate their lengths": b"\xdc\xff\xff" * 500 + bytes(70_000),
-    "timestamp": msgpack.packb(msgpack.Timestamp(1)),
-    "unknown extension": extension(9, []),
-    "object dtype": extension(0, ["|O8", [1]], bytes(8)),
-    "object field": extension(0, [["struct", [["a", "O", 0]], 8, False], [1]], bytes(8)),
-    "object subarray": extension(0, [["subarray", "O", [1]], [1]], bytes(8)),
-    "class that is no dtype": extension(0, [["ml_dtypes", "finfo", "<"], [1]], bytes(8)),
-    "shape past the data": extension(0, ["<f8", [2**30]], bytes(8)),
-    "negative shape": extension(0, ["<f8", [-1, -1]], bytes(8)),
+    "reserved byte": framed(b"\x92\x90\xc1"),
+    "trailing bytes": framed(b"\x92\x90\x01\x02"),
+    "list as a key": message([Kind.MAPPING, 0, [[Kind.COLLECTION, 0, []]], [0], None]),
+    "bad UTF-8": framed(b"\x92\x90\xa1\xff"),
+    "endless nesting": framed(b"\x91" * 5000),
+    "lists that overstate their lengths": framed(b"\xdc\xff\xff" * 500 + bytes(70_000)),
+    "outline past the data": (2**40).to_bytes(8),
+    "buffers that overlap": framed(msgspec.msgpack.encode([[64, -64, 64], None]), bytes(64)),
+    "timestamp": framed(b"\x92\x90\xd6\xff\0\0\0\1"),
+    "unknown extension": message(msgspec.msgpack.Ext(9, b"")),
+    "object dtype": array_message("|O8", [1]),
+    "object field": array_message(["struct", [["a", "O", 0]], 8, False], [1]),
+    "object subarray": array_message(["subarray", "O", [1]], [1]),
+    "class that is no dtype": array_message(["ml_dtypes", "finfo", "<"], [1]),
+    "shape past the data": array_message("<f8", [2**30]),
+    "negative shape": array_message("<f8", [-1, -1]),
 }
 
 
@@ -221,7 +276,7 @@ def test_malformed_bytes_are_a_value_error_and_take_little_memory(name):
 def test_malformed_tensors_are_a_value_error(torch):
     for header in (["load", [1], False], ["float32", [2**40], False], ["int32", [1], True], ["qint32", [1], False]):
         with pytest.raises(ValueError, match="malformed"):
-            decode(extension(2, header, bytes(4)))
+            decode(tensor_message(*header, bytes(4)))
 
 
 def test_damaged_bytes_decode_or_are_a_value_error():

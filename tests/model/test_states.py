@@ -7,7 +7,7 @@ import re
 import sys
 
 import ml_dtypes
-import msgpack
+import msgspec
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
 from processes import resident_bytes
 
+from aiocoll import OpTimeoutError
 from aiocoll._model.states import Packed, pack, unpack
 from aiocoll._model.states.layout import Kind
 from aiocoll.testing import ranks
@@ -212,10 +213,19 @@ async def test_nesting_has_a_limit(carry):
     ],
 )
 async def test_a_malformed_state_fails_its_receive_alone(outline, carry):
-    data = msgpack.packb(outline)
+    data = msgspec.msgpack.encode(outline)
     with pytest.raises(ValueError, match=r"the state (received is malformed|needs torch)"):
         await carry(Packed([len(data).to_bytes(8), data, bytes(-(8 + len(data)) % 64 + 8)]))
     assert await carry(1) == 1
+
+
+@pytest.mark.parametrize(("call", "rank"), [("send_state", 1), ("broadcast_state", 0)])
+async def test_a_state_that_times_out_says_how_many_elements_it_has(call, rank):
+    state = {"a": (tied := np.ones(999_999)), "b": [tied, np.ones(1)], "c": "text"}
+    async with ranks(2) as (group, _):
+        with pytest.raises(OpTimeoutError, match="numel_in=1000000,") as caught:
+            await getattr(group, call)(state, rank, timeout=0.05)
+        assert caught.value.numel_in == 1_000_000
 
 
 async def test_keeping_one_array_does_not_keep_the_rest_in_memory(carry):

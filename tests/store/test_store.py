@@ -1,4 +1,9 @@
 import asyncio
+import collections
+import dataclasses
+import datetime
+import enum
+import http
 import os
 import resource
 import socket
@@ -6,6 +11,7 @@ import sys
 import threading
 import time
 
+import numpy as np
 import pytest
 from control_support import descriptors, until
 
@@ -102,6 +108,19 @@ async def test_bad_arguments_and_limits_harm_nothing(store):
     largest = os.urandom(MAX_VALUE - 5)
     await store.set("k", largest)
     assert await asyncio.gather(store.get("k"), store.compare_set("k", largest, 1)) == [largest, 1]
+
+
+async def test_subclasses_are_stored_as_their_plain_base_and_nothing_else_is_converted(store):
+    ordered = collections.OrderedDict(a=1, b=2)
+    ordered.move_to_end("a")
+    await store.set("k", [np.float64(0.5), np.str_("s"), http.HTTPStatus.OK, ordered, (1,), memoryview(b"m")])
+    assert repr(await store.get("k")) == "[0.5, 's', 200, {'b': 2, 'a': 1}, [1], b'm']"
+    cycle = []
+    cycle.append(cycle)
+    point = dataclasses.make_dataclass("Point", ["x"])(1)
+    for bad in {1}, point, datetime.date.min, enum.Enum("Colour", "RED").RED, np.int64(1), 2**64, "\ud800", cycle:
+        with pytest.raises(TypeError, match="plain msgpack values only"):
+            await store.set("k", {"inside": [bad]})
 
 
 async def test_a_barrier_is_reusable_at_once_and_leaves_no_state(store, state):

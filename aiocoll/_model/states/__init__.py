@@ -1,6 +1,7 @@
-"""Turns the values of the state calls into a message and back. Never pickle: a peer's bytes run no code."""
+"""Turns states and objects into a message and back. Never pickle: a peer's bytes run no code."""
 
-from .packing import Packed, pack
+from .objects import pack_object, unpack_object
+from .packing import Packed, bytes_of, pack, size_of
 from .unpacking import unpack
 
-__all__ = ["Packed", "pack", "unpack"]
+__all__ = ["Packed", "bytes_of", "pack", "pack_object", "size_of", "unpack", "unpack_object"]

@@ -11,15 +11,15 @@ from typing import Any
 MAX_NESTING = 100
 LENGTH_BYTES = 8
 ALIGNMENT = 64
-BIG_INTEGER = 0  # a msgpack extension
 
+PLAIN = frozenset([type(None), bool, int, float, str])  # with short bytes, the values that are their own nodes
 COLLECTIONS: tuple[Any, ...] = (list, tuple, set, frozenset)
 MAPPINGS: tuple[Any, ...] = (dict, collections.OrderedDict, collections.Counter, collections.defaultdict)
 DEFAULT_FACTORIES: tuple[Any, ...] = (None, bool, int, float, complex, str, bytes, dict, *COLLECTIONS)
 
 
 class Kind(enum.IntEnum):
-    """With what follows it in the node."""
+    """The first item of a node. Each comment lists the items that follow it."""
 
     SAME = 0  # a number
     COLLECTION = 1  # which of COLLECTIONS, nodes

@@ -1,30 +1,32 @@
 """Lays a state out as a message. Its plain values are copied into the outline, and its arrays are only pointed to."""
 
 import collections
+import ctypes
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-import msgpack
 import numpy as np
 
 from ..._base.collector import collector_paused
 from ..arrays import as_array, is_cupy, is_jax, raw_bytes, tensor_type
 from ..dtypes import describe, with_blank_gaps
-from .layout import ALIGNMENT, BIG_INTEGER, COLLECTIONS, DEFAULT_FACTORIES, LENGTH_BYTES, MAPPINGS, MAX_NESTING, Kind
+from .layout import ALIGNMENT, COLLECTIONS, DEFAULT_FACTORIES, LENGTH_BYTES, MAPPINGS, MAX_NESTING, PLAIN, Kind
+from .outline import encode_outline
 
-_PLAIN = frozenset([type(None), bool, int, float, str])
-_ARRAY, _TENSOR = int(Kind.ARRAY), int(Kind.TENSOR)  # which are several times faster
+# Plain integers are several times faster to look up and to encode.
+_ARRAY, _TENSOR, _MAPPING = int(Kind.ARRAY), int(Kind.TENSOR), int(Kind.MAPPING)
 _LONGEST_INLINE = 4096  # of bytes
 _PADDING = [bytes(size) for size in range(ALIGNMENT)]
 
 
 class Packed(NamedTuple):
     pieces: list[Any]  # whose bytes, in index order, are the message
+    numel: int = 0  # the elements of its arrays
 
 
 class _Refusal(Exception):
-    """Gathers its path on the way out, which costs a good state nothing."""
+    """A value cannot be packed. Its path is gathered as the stack unwinds, which costs a good state nothing."""
 
     def __init__(self, error: Exception) -> None:
         self.error, self.path = error, ""
@@ -32,43 +34,66 @@ class _Refusal(Exception):
 
 @collector_paused()
 def pack(state: Any, *, from_gpu: bool = False) -> Packed:
-    """Raises `TypeError`, with its path, for a value that cannot be carried. `from_gpu` copies a GPU's arrays first."""
-    packer = _Packer(from_gpu)
-    try:
-        (tree,) = packer.nodes([state], None)
-    except _Refusal as refusal:
-        kind = ValueError if isinstance(refusal.error, ValueError) else TypeError
-        path = refusal.path if len(refusal.path) < 300 else f"{refusal.path[:200]}...{refusal.path[-80:]}"
-        raise kind(f"state{path}: {refusal.error}") from None
-    outline = msgpack.packb([packer.sizes, tree], default=_big_integer, unicode_errors="surrogatepass")
-    padding = _PADDING[-(LENGTH_BYTES + len(outline)) % ALIGNMENT]
-    return Packed([len(outline).to_bytes(LENGTH_BYTES), outline, padding, *packer.pieces])
+    """Lay out `state`, or raise `TypeError` with the path of a bad value. `from_gpu` copies a GPU's arrays first."""
+    packer = Packer(from_gpu)
+    head, buffers = packer.pack(state)
+    return Packed([head, *buffers], packer.numel)
 
 
-def _big_integer(number: int) -> object:
-    return msgpack.ExtType(BIG_INTEGER, number.to_bytes(number.bit_length() // 8 + 1, signed=True))
+def size_of(piece: Any) -> int:
+    """Return the number of bytes in a piece of a packed state."""
+    if type(piece) is bytes:
+        return len(piece)
+    return int(piece[2] if type(piece) is tuple else piece.nbytes)
 
 
-class _Packer:
-    def __init__(self, from_gpu: bool) -> None:
+def bytes_of(piece: Any) -> memoryview:
+    """Return the bytes of a piece of a packed state. They last as long as the piece does."""
+    if type(piece) is tuple:  # from `raw_bytes`
+        return memoryview((ctypes.c_char * piece[2]).from_address(piece[1])).cast("B")
+    if isinstance(piece, np.ndarray):
+        return np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data if piece.nbytes else memoryview(b"")
+    return memoryview(piece)
+
+
+class Packer:
+    """Packs one state."""
+
+    noun, one = "state", "a state"  # for errors
+
+    def __init__(self, from_gpu: bool = False) -> None:
         self._from_gpu, self._torch = from_gpu, sys.modules.get("torch")
-        self.pieces: list[Any] = []
-        self.sizes: list[int] = []
+        self.numel = 0
+        self._pieces: list[Any] = []
+        self._sizes: list[int] = []
         self._buffers: dict[object, int] = {}  # by the memory that each is
         self._numbers: dict[object, int] = {}  # by a container's id, or by all that an array's node says
         self._open: set[int] = set()
 
-    def nodes(self, values: Sequence[Any], names: Sequence[Any] | None, form: str = "[{!r}]") -> Sequence[Any]:
-        """Each of `names`, in the `form`, is the last step of a value's path."""
-        if _PLAIN.issuperset(map(type, values)):
+    def pack(self, state: Any) -> tuple[bytes, list[Any]]:
+        """Return the message up to its first buffer, and the pieces that follow."""
+        try:
+            tree = state if type(state) in PLAIN else self._node(state)
+        except (_Refusal, TypeError, ValueError) as error:
+            refusal = error if isinstance(error, _Refusal) else _Refusal(error)
+            kind = ValueError if isinstance(refusal.error, ValueError) else TypeError
+            path = refusal.path if len(refusal.path) < 300 else f"{refusal.path[:200]}...{refusal.path[-80:]}"
+            raise kind(f"{self.noun}{path}: {refusal.error}") from None
+        outline = encode_outline([self._sizes, tree])
+        padding = _PADDING[-(LENGTH_BYTES + len(outline)) % ALIGNMENT]
+        return b"".join((len(outline).to_bytes(LENGTH_BYTES), outline, padding)), self._pieces
+
+    def nodes(self, values: Sequence[Any], names: Sequence[Any], form: str = "[{!r}]") -> Sequence[Any]:
+        """Return a node for each value. Each of `names`, in the `form`, is the last step of a value's path."""
+        if PLAIN.issuperset(map(type, values)):
             return values
         nodes: list[Any] = []
         try:
             for value in values:
-                nodes.append(value if type(value) in _PLAIN else self._node(value))
+                nodes.append(value if type(value) in PLAIN else self._node(value))
         except (_Refusal, TypeError, ValueError) as error:
             refusal = error if isinstance(error, _Refusal) else _Refusal(error)
-            refusal.path = ("" if names is None else form.format(names[len(nodes)])) + refusal.path
+            refusal.path = form.format(names[len(nodes)]) + refusal.path
             raise refusal from None
         return nodes
 
@@ -78,6 +103,8 @@ class _Packer:
             return self._array(value)
         if torch and (kind is torch.Tensor or kind is torch.nn.Parameter):
             return self._tensor(value, kind is not torch.Tensor)
+        if kind is collections.defaultdict and value.default_factory not in DEFAULT_FACTORIES:
+            return self._unsupported(value)
         if kind in MAPPINGS or kind in COLLECTIONS or kind is collections.deque:
             return self._container(value)
         if kind is bytes and len(value) <= _LONGEST_INLINE:
@@ -104,7 +131,7 @@ class _Packer:
             return [Kind.JAX_ARRAY, self._array(np.asarray(value)), value.weak_type]
         if is_cupy(value):
             if not self._from_gpu:
-                raise TypeError("cannot send a CuPy array inside a state: call .get() on it first")
+                raise TypeError(f"cannot send a CuPy array inside {self.one}: call .get() on it first")
             return self._array(value.get())
         if torch and type(value) is torch.dtype:
             return [Kind.TORCH_DTYPE, str(value).removeprefix("torch.")]
@@ -112,6 +139,11 @@ class _Packer:
             return [Kind.TORCH_SIZE, list(value)]
         if torch and type(value) is torch.device:
             return [Kind.TORCH_DEVICE, str(value)]
+        return self._unsupported(value)
+
+    def _unsupported(self, value: Any) -> Any:
+        if type(value) is collections.defaultdict:
+            raise TypeError(f"cannot send a defaultdict of {value.default_factory!r}: make it a dict first")
         raise TypeError(f"cannot send a value of type {type(value).__name__}. {_advice(value)}")
 
     def _container(self, value: Any) -> Any:
@@ -120,12 +152,12 @@ class _Packer:
         if key in self._open:
             raise TypeError(f"cannot send a {type(value).__name__} that contains itself")
         if len(self._open) >= MAX_NESTING:
-            raise ValueError(f"the state is nested more than {MAX_NESTING} deep")
+            raise ValueError(f"the {self.noun} is nested more than {MAX_NESTING} deep")
         self._open.add(key)
         kind, items = type(value), list(value)
         if kind in MAPPINGS:
             keys, values = self.nodes(items, items, ", key {!r}"), self.nodes(list(value.values()), items)
-            node = [Kind.MAPPING, MAPPINGS.index(kind), keys, values, self._extra(value)]
+            node = [_MAPPING, MAPPINGS.index(kind), keys, values, self._extra(value)]
         elif kind is collections.deque:
             node = [Kind.DEQUE, self.nodes(items, range(len(items))), value.maxlen]
         elif kind is list or kind is tuple:
@@ -137,19 +169,19 @@ class _Packer:
         return node
 
     def _extra(self, mapping: Any) -> Any:
-        if type(mapping) is collections.OrderedDict and (names := list(vars(mapping))):
-            return [names, self.nodes(list(vars(mapping).values()), names, ".{}")]  # torch's versions of each module
-        if type(mapping) is not collections.defaultdict:
-            return None
-        if mapping.default_factory not in DEFAULT_FACTORIES:
-            raise TypeError(f"cannot send a defaultdict of {mapping.default_factory!r}: make it a dict first")
-        return DEFAULT_FACTORIES.index(mapping.default_factory)
+        if type(mapping) is collections.OrderedDict and (attributes := self._attributes(mapping)):
+            return [names := list(attributes), self.nodes(list(attributes.values()), names, ".{}")]
+        return DEFAULT_FACTORIES.index(mapping.default_factory) if type(mapping) is collections.defaultdict else None
+
+    def _attributes(self, mapping: Any) -> dict[str, Any]:
+        """Return the attributes that travel with an `OrderedDict`. torch keeps its modules' versions in one."""
+        return dict(vars(mapping))
 
     def _array(self, array: Any) -> Any:
         dtype = array.dtype
         description = describe(dtype)
         buffer, shape, axes = self._memory(array if type(description) is str else with_blank_gaps(array))
-        return self._once((_ARRAY, buffer, description, shape, axes), (buffer, dtype, shape, axes))
+        return self._once((_ARRAY, buffer, description, shape, axes), (buffer, dtype, shape, axes), array.size)
 
     def _tensor(self, tensor: Any, parameter: bool) -> Any:
         dtype, requires_grad = tensor_type(tensor.dtype)[0], tensor.requires_grad
@@ -157,14 +189,14 @@ class _Packer:
             buffer, shape, axes = self._buffer(raw, raw[2], raw[1:]), tuple(tensor.shape), None
         else:
             if tensor.is_cuda and not self._from_gpu:
-                raise TypeError(f"cannot send a Tensor on {tensor.device} inside a state: call .cpu() on it first")
+                raise TypeError(f"cannot send a Tensor on {tensor.device} inside {self.one}: call .cpu() on it first")
             tensor = tensor.detach().cpu() if tensor.is_cuda else tensor
             buffer, shape, axes = self._memory(as_array(tensor.resolve_conj().resolve_neg(), "it").data)
         node = _TENSOR, buffer, dtype, shape, axes, requires_grad, parameter
-        return self._once(node, node)
+        return self._once(node, node, tensor.numel())
 
     def _memory(self, array: Any) -> tuple[int, tuple[int, ...], tuple[int, ...] | None]:
-        """An array travels in the order of its memory, and so keeps a layout such as channels_last."""
+        """Return an array's buffer, shape and axes in the order of its memory, which keeps such as channels_last."""
         axes, size = None, array.nbytes
         if not array.flags.c_contiguous:
             order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
@@ -180,16 +212,18 @@ class _Packer:
         return self._buffer(array, size, place), array.shape, axes
 
     def _buffer(self, piece: Any, size: int, place: object) -> int:
-        number = self._buffers.setdefault(place, count := len(self.sizes))
+        number = self._buffers.setdefault(place, count := len(self._sizes))
         if number == count:
-            self.sizes.append(size)
-            self.pieces += (piece, _PADDING[-size % ALIGNMENT]) if size % ALIGNMENT else (piece,)
+            self._sizes.append(size)
+            self._pieces += (piece, _PADDING[-size % ALIGNMENT]) if size % ALIGNMENT else (piece,)
         return number
 
-    def _once(self, node: tuple[Any, ...], key: object) -> Any:
+    def _once(self, node: tuple[Any, ...], key: object, numel: int) -> Any:
+        """Return an array's node, or a reference if it has been seen before."""
         if key in self._numbers:
             return [Kind.SAME, self._numbers[key]]
         self._numbers[key] = len(self._numbers)
+        self.numel += numel
         return node
 
 
@@ -203,4 +237,4 @@ def _advice(value: Any) -> str:
     bases: Iterable[type] = (np.ndarray, *MAPPINGS, *COLLECTIONS, int, float, str, bytes)
     if base := next((base for base in bases if isinstance(value, base)), None):
         return f"It could not come back as that type: convert it to a plain {base.__name__}."
-    return "A state may hold dicts, lists, tuples, sets, None, numbers, str, bytes, dtypes, arrays and tensors."
+    return "Use dicts, lists, tuples, sets, None, numbers, str, bytes, dtypes, arrays and tensors."
