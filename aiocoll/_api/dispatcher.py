@@ -33,7 +33,7 @@ class Dispatcher:
         if len(devices) > 1:
             places = sorted("the CPU" if device is None else f"CUDA device {device}" for device in devices)
             raise ValueError(f"the arrays of one call must be in one place, but these are on {' and '.join(places)}")
-        if devices <= {None} and not self._backend.takes_cpu_arrays:
+        if not arrays or (devices == {None} and not self._backend.takes_cpu_arrays):
             return None
         return self.executor()
 

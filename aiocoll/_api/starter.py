@@ -6,7 +6,6 @@ from typing import Any, Generic, TypeAlias, TypeVar, cast
 from .._base.values import DEFAULT, Default, Duration, seconds
 from .._engine import SNAPSHOT, CallState, Guarded, Shortcuts
 from .._model.arrays import Array, as_array, describe_on_device, increment_versions, maker_of, wire_view
-from .._model.collectives import BARRIER
 from .._model.spec import Spec
 from .._plans.program import Program
 from ..errors import GroupError
@@ -66,7 +65,7 @@ class Starter(Generic[R]):
         """Start a checked call, on the engine or a backend. With IN_PLACE the `outputs` are its inputs too."""
         dispatcher, arrays = self._dispatcher, inputs + outputs
         source: Any
-        if spec.collective is not BARRIER and (executor := dispatcher.executor_for(arrays)):
+        if executor := dispatcher.executor_for(arrays):
             if spec.compress:
                 raise ValueError(
                     f"compress is for arrays on the CPU, and the backend {executor.name!r} does not offer it"

@@ -17,7 +17,7 @@ from .._model.spec import Spec
 from ..errors import DeviceError
 from .communicators import Communicators, Pair, refuse_shared_gpu
 from .device import Device
-from .launch import Launch, direct_call
+from .launch import Launch
 from .launcher import Launcher, join_launcher, leave_launcher
 from .operation import GpuOperation
 from .poison import Poisoner
@@ -143,15 +143,11 @@ class NcclExecutor(Executor):
         stream = pipeline.stream
         for mark in operation.marks:
             stream.wait_event(mark)
-        if call := direct_call(operation, self._size):
-            self._communicators.get(device, None).enqueue([call], stream.ptr)
-        else:
-            with stream:
-                launch = Launch(device, self._rank, self._size, self._communicators, pipeline.pair, stream.ptr)
-                self._perform(operation, launch)
-                launch.flush()
-        if guarded and self._poisoner is not None:
-            with stream:
+        with stream:
+            launch = Launch(device, self._rank, self._size, self._communicators, pipeline.pair, stream.ptr)
+            self._perform(operation, launch)
+            launch.flush()
+            if guarded and self._poisoner is not None:
                 for output in operation.outputs:
                     self._poisoner.guard(output)
         (event := device.event()).record(stream)

@@ -5,25 +5,12 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .._model.collectives import ALL_REDUCE
 from ..backend import Array, Backend
 from .communicators import Call, Communicators, Pair
 from .device import Device
-from .operation import GpuOperation
 from .reductions import Recipe, recipe_for
 
 FOLD_BYTES = 64 << 20  # of scratch memory, for a reduction that NCCL lacks
-
-
-def direct_call(operation: GpuOperation, size: int) -> Call | None:
-    """The NCCL call for an all-reduce of one array in place, if it needs no `Launch`. Most calls are such."""
-    spec = operation.spec
-    if spec.collective is not ALL_REDUCE or operation.inputs or len(operation.outputs) != 1 or not spec.numel_out:
-        return None
-    data, recipe = operation.outputs[0].data, recipe_for(operation.outputs[0].dtype, spec.op, size)
-    if recipe.encode or recipe.decode or recipe.fold or not data.flags.c_contiguous:
-        return None
-    return "allReduce", data.data.ptr, data.data.ptr, *_terms(operation.gpu.nccl, data, recipe)
 
 
 class Launch(Backend):

@@ -201,6 +201,7 @@ class GradientAverager:
                     current.start(bucket, self._calls, weight.scale)
                 await self._finish(deadline, limit)
             await self._share_buffers(limit)
+            current.restore()
         except BaseException:
             await self._give_up()
             raise

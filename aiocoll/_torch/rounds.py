@@ -32,6 +32,7 @@ class Round:
         self.calls: list[Completion] = []  # one for each bucket, and then others
         self.staged: dict[int, Tensor] = {}
         self._taken: dict[int, tuple[Tensor, int]] = {}  # the gradients whose place a guard holds, and their versions
+        self._meddled: list[str] = []
         self._has_weight = True
         self._sums: Any = None
 
@@ -83,7 +84,8 @@ class Round:
         return [index for index in self.trained() if index not in self.staged and self._usage[index].gradients]
 
     def deliver(self, size: int) -> None:
-        meddled, total = self.restore(), Weight(*self._sums[-1, :2].tolist())
+        """Put the averages in `.grad`, once it has been restored."""
+        total = Weight(*self._sums[-1, :2].tolist())
         is_whole = any(math.isclose(each, size) for each in total)  # or some ranks have skipped their part
         for index, staged in self.staged.items() if total.first else ():
             if (usage := self._usage[index]).gradients:
@@ -93,21 +95,19 @@ class Round:
                 deliver(self._parameters[index].tensor, staged, sparse_dims)
             elif not self._has_weight:
                 self._parameters[index].tensor.grad = None
-        if meddled:
-            raise RuntimeError(too_early(meddled[0]))
+        if self._meddled:
+            raise RuntimeError(too_early(self._meddled[0]))
 
-    def restore(self) -> list[str]:
-        """Put the gradients back in their places. Returns the names of those that the program has meanwhile changed."""
-        meddled = []
+    def restore(self) -> None:
+        """Put the gradients back in their places, and note those that the program has meanwhile changed."""
         for index, (gradient, version) in self._taken.items():
             name, parameter = self._parameters[index]
             if parameter.grad is self._guards[index]:
                 parameter.grad = gradient
                 if gradient._version == version:
                     continue
-            meddled.append(name)
+            self._meddled.append(name)
         self._taken = {}
-        return meddled
 
 
 def drop_gradients(parameters: Iterable[Parameter]) -> None:

@@ -265,7 +265,7 @@ async def test_the_methods_still_describe_themselves(group):
     assert list(inspect.signature(group.reduce).parameters) == ["x", "root", "op", "timeout"]
     assert (group.reduce.__name__, group.reduce.__self__) == ("reduce", group)
     text = pydoc.render_doc(aiocoll.Group, renderer=pydoc.plaintext)
-    assert "root: int = 0" in text and "Elsewhere it is unchanged" in text
+    assert "root: int = 0" in text and inspect.getdoc(group.reduce).splitlines()[0] in text
     double = mock.create_autospec(aiocoll.Group, instance=True)
     double.reduce(1)
     with pytest.raises(TypeError, match="missing a required argument"):

@@ -2,11 +2,14 @@ import asyncio
 import ctypes
 import gc
 import re
+import os
 import signal
+import sys
 import threading
 import time
 import weakref
 
+import anyio
 import numpy as np
 import pytest
 import uvloop
@@ -65,9 +68,11 @@ async def test_a_call_that_finished_in_time_succeeds_though_awaited_late():
 
 async def finish_without_the_loop(group):
     x = np.ones(64 << 20, np.float32)
+    sys.setswitchinterval(1e6)  # or the loop below would hand the GIL to any thread that asks
     work = group.all_reduce(x)
-    while group.stats()["calls_pending"]:  # pure Python: no await, and nothing that lets go of the GIL
+    while group.stats()["calls_pending"]:
         pass
+    sys.setswitchinterval(0.005)
     assert not work.done() and x[0] == x[-1] == 2
     assert (await work == 2).all()
 
@@ -173,6 +178,15 @@ def test_giving_up_is_loud(run, give_up, caplog):
     assert caplog.messages == [str(cause)]
 
 
+async def test_anyio_takes_a_cancelled_call_for_its_own():
+    async with ranks(2) as (group, peer):
+        with anyio.move_on_after(0.01) as scope:
+            await group.recv_object(1)
+        with pytest.raises(TimeoutError), anyio.fail_after(0.01):
+            await group.barrier()
+        assert scope.cancelled_caught and "barrier seq=1 was cancelled" in str(await peer.wait_broken())
+
+
 async def test_a_task_group_that_fails_gives_its_calls_up():
     async with ranks(2) as (group, peer):
 
@@ -254,6 +268,49 @@ async def test_a_group_serves_a_second_loop():
 
         results = await asyncio.gather(asyncio.to_thread(asyncio.run, elsewhere()), peer.all_reduce(np.ones(1 << 20)))
         assert all((x == 2).all() for x in results)
+
+
+@pytest.mark.parametrize("leaves_a_call", [False, True])
+async def test_loops_that_have_closed_keep_no_descriptor(run, leaves_a_call):
+    async with ranks(2) as (group, _):
+
+        async def use():
+            await group.send_object(None, 0)
+            await group.recv_object(0)
+            if leaves_a_call:
+                group.recv_object(1)
+
+        def descriptors_after(loops):
+            for _ in range(loops):
+                run(use())
+            return len(os.listdir("/proc/self/fd"))
+
+        assert await asyncio.to_thread(descriptors_after, 2) >= await asyncio.to_thread(descriptors_after, 100) - 2
+        await group.close(timeout=0)
+
+
+WRITES = {
+    "all_reduce": lambda calls, x: calls.all_reduce(x),
+    "into out": lambda calls, x: calls.all_reduce(x.clone(), out=x),
+    "a dict": lambda calls, x: calls.all_reduce({"x": x, "y": x.clone()}),
+    "strided": lambda calls, x: calls.all_reduce(x[::2]),
+    "all_gather": lambda calls, x: calls.all_gather(x.clone(), out=x),
+    "recv": lambda calls, x: (calls.send(x.clone(), 0), calls.recv(x, 0)),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+async def test_autograd_refuses_a_tensor_that_a_call_has_overwritten(write):
+    torch = pytest.importorskip("torch")
+    async with ranks(1) as (group,):
+        for _ in range(2):  # a repeated call starts another way
+            x = torch.ones(4, requires_grad=True) * 2
+            loss = x.square().sum()
+            group.blocking.all_gather(x.detach())
+            loss.backward(retain_graph=True)
+            WRITES[write](group.blocking, x.detach())
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                loss.backward()
 
 
 async def interrupted_while_blocking(group):

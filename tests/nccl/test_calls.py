@@ -245,11 +245,11 @@ async def test_the_same_with_cuda_tensors(on_cuda):
 
 async def repeat_without_the_long_way(group, cupy):
     await check_sum(group, cupy)
-    with mock.patch("aiocoll._api.calls.bundle", None), mock.patch("aiocoll._nccl.executor.Launch", None):
+    with mock.patch("aiocoll._api.calls.bundle", None):
         await check_sum(group, cupy)
 
 
-async def test_a_repeated_all_reduce_takes_both_shortcuts(on):
+async def test_a_repeated_all_reduce_takes_the_shortcut(on):
     await on(repeat_without_the_long_way, 2)
 
 

@@ -200,6 +200,22 @@ async def test_the_store_answers_while_rank_zero_blocks_its_loop(port):
         assert await finish(client) == "1\n"
 
 
+async def test_a_recovered_group_closes_once_it_and_those_that_it_replaced_are_dropped(port):
+    dropper, peer = await open_all(f"tcp://127.0.0.1:{port}", 2)
+    async with peer:
+        dropper.abort()
+        _, peer = await asyncio.gather(dropper.recover(), peer.recover())
+        del _
+        await asyncio.sleep(0)
+        recovered = await dropper.recover()  # the first still leads to it
+        await asyncio.gather(recovered.barrier(), peer.barrier())
+        with pytest.warns(ResourceWarning, match="dropped without close"):
+            del dropper, recovered
+            await asyncio.sleep(0)
+        with pytest.raises(aiocoll.PeerLostError, match="closed the group"):
+            await peer.barrier(timeout=30)
+
+
 async def test_groups_leave_nothing_behind_whether_closed_or_dropped(port, transport):
     before = holdings()
     groups = await open_all(f"tcp://127.0.0.1:{port}", 2, transport=transport)

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="n
 PROGRAMS = Path(__file__).parent / "programs"
 LAUNCHERS = {
     "collectives": ["aiocoll", "run", "-n", "3"],
+    "interrupts": ["aiocoll", "run", "-n", "3"],
     "trainers": ["aiocoll", "run", "-n", "2"],
     "works": ["aiocoll", "run", "-n", "2"],
     "training": ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node", "2"],

@@ -162,6 +162,29 @@ def check_autograd_does_not_see_an_all_reduce(group):
     loss.backward()
 
 
+def refuses_a_gradient_after(write):
+    x = torch.ones(4, requires_grad=True) * 2
+    loss = x.square().sum()
+    write(x.detach())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@on_both
+def check_autograd_sees_a_gather_or_a_scatter(group):
+    for _ in range(2):  # a repeated call starts another way
+        refuses_a_gradient_after(lambda x: dist.all_gather_into_tensor(x, torch.ones(2), group))
+        refuses_a_gradient_after(lambda x: dist.all_gather(list(x.split(2)), torch.ones(2), group))
+        refuses_a_gradient_after(lambda x: dist.reduce_scatter_tensor(x, torch.ones(8), group=group))
+
+
+def check_autograd_sees_what_gloo_writes_unseen():
+    refuses_a_gradient_after(lambda x: dist.all_to_all_single(x, torch.ones(4)))
+    for root in range(2):
+        for call in (lambda x: dist.broadcast(x, root), lambda x: (dist.send if rank == root else dist.recv)(x, peer)):  # noqa: B023
+            call(torch.ones(4)) if rank == root else refuses_a_gradient_after(call)
+
+
 def check_the_profiler_has_an_event_for_each_call():
     events = {}
     for name, group in GROUPS.items():
