@@ -157,7 +157,7 @@ class Completion(_engine.Completion):
         """Make torch's current stream wait for a usable call. Its tensors are then the caller's again."""
         if isinstance(operation := self.source, Operation) and self.state is CallState.LAUNCHED:
             if operation.follow():
-                self.release()
+                self.release_to_stream()
             if not self.clean_up():
                 self._kept = Outcome(None, RuntimeError(_MOVED))
 

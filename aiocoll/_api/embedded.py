@@ -51,9 +51,8 @@ class EmbeddedGroup(DetachedCalls):
         self._local.faults.abort(reason)
         self._runtime.close_blocking(self._local, 0, with_family=False)
 
-    def _raise_unless_failed(self, closed: RuntimeError) -> None:
-        if not self._local.faults.found():
-            raise closed
+    def _keeps_its_error(self) -> bool:
+        return self._local.faults.found()
 
     def close(self) -> None:
         self._runtime.close_blocking(self._local, CLOSE_TIMEOUT)

@@ -125,7 +125,7 @@ class InternalGroup(FutureCalls):
     async def recover(
         self, min_size: int | None, quorum: int | None = None, timeout: Timeout = DEFAULT, invite: bool = True
     ) -> "InternalGroup":
-        """Unless all ranks `invite` newcomers, it takes in none but to reach `min_size`."""
+        """Recover as `Group` does. Unless all ranks `invite` newcomers, take in none but to reach `min_size`."""
         least = 1 if min_size is None else integer(min_size, "min_size", 1, MAX_RANKS)
         votes = read_quorum(quorum) or self.runtime.options.quorum
         limit = self.runtime.options.timeout if timeout is DEFAULT else seconds(timeout, "timeout")
@@ -211,8 +211,11 @@ async def open_group(
     try:
         group = InternalGroup(runtime, local, succession)
         if runtime.options.backend.connects_at_once or runtime.options.device is not None:
-            with contextlib.suppress(*[GroupError] if even_if_broken else []):
+            try:
                 await group.connect_backend()
+            except GroupError:
+                if not even_if_broken:
+                    raise
     except BaseException as error:  # as for want of a descriptor. The peers must not wait for a rank that never calls.
         local.faults.abort(raised(error))
         await runtime.close_from_outside(local, CLOSE_TIMEOUT)

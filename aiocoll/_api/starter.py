@@ -97,14 +97,15 @@ class Starter(Generic[R]):
         try:
             call.start(self._core, limit)
         except RuntimeError as closed:
-            self._raise_unless_failed(closed)
-            call.end(CallState.FAILED)
+            local = self._dispatcher.local
+            if self._keeps_its_error():
+                call.end(CallState.FAILED)
+            elif local.successor or local.lineage.latest.leaving:
+                raise SpentGroupError(*closed.args) from None
+            else:
+                raise
         return self._hand_over(call)
 
-    def _raise_unless_failed(self, closed: RuntimeError) -> None:
-        """Refuse a call on a closed group, unless it is to fail with the error that broke the group."""
-        local = self._dispatcher.local
-        if not (local.successor or local.lineage.latest.leaving):
-            raise closed
-        if not local.recovered:
-            raise SpentGroupError(*closed.args) from None
+    def _keeps_its_error(self) -> bool:
+        """Whether the group, which is closed, still fails its calls with the error that broke it."""
+        return self._dispatcher.local.recovered

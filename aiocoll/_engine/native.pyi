@@ -326,7 +326,10 @@ class Completion:
         """What it has received other than into its arrays, by number: bytes, or for a state a `Blob`."""
 
     def release(self) -> None:
-        """Commit it, and let go of its arrays. An offloaded call can let go before its end."""
+        """Commit a call that has ended, and let go of its arrays."""
+
+    def release_to_stream(self) -> None:
+        """Let go of an offloaded call's arrays before its end, since the caller's stream waits for that."""
 
 def give_up(completions: Sequence[Completion], /) -> None:
     """Cancel them, wait for their ends with no way to interrupt, and call each one's `abandon`."""

@@ -151,13 +151,14 @@ bool CompletionHandle::clean_up() {
 }
 
 void CompletionHandle::release() {
-  if (commit()) {
-    if (completion->op()) completion->op()->blobs.clear();
-    blobs_.reset();
-    source = nb::none();
-  } else if (!call().offloaded) {
-    throw std::logic_error("the engine still uses the arrays");
-  }
+  if (!commit()) throw std::logic_error("the call has not ended");
+  if (completion->op()) completion->op()->blobs.clear();
+  blobs_.reset();
+  source = target = result = nb::none();
+}
+
+void CompletionHandle::release_to_stream() {
+  if (!call().offloaded) throw std::logic_error("the engine itself uses the arrays");
   target = result = nb::none();
 }
 
@@ -238,7 +239,8 @@ void bind_completion(nb::module_& module) {
       .def("clean_up", &Handle::clean_up)
       .def("blobs", &Handle::blobs)
       .def("commit", &Handle::commit)
-      .def("release", &Handle::release);
+      .def("release", &Handle::release)
+      .def("release_to_stream", &Handle::release_to_stream);
   module.def("give_up", give_up);
 }
 

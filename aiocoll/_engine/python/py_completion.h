@@ -40,6 +40,7 @@ class CompletionHandle {
   bool commit();
   bool clean_up();
   void release();
+  void release_to_stream();
   nanobind::object blobs();
   bool at_fault() const { return completion->ended() && completion->op() && completion->op()->at_fault; }
   bool started() const { return group_.has_value(); }
