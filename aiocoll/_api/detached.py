@@ -10,7 +10,7 @@ from .dispatcher import Dispatcher
 
 
 class DetachedCalls(Calls[Completion]):
-    """Shares the order of the group whose dispatcher it is given.
+    """Calls that give a `Completion`, in the order of the group whose dispatcher this is given.
 
     If it `orders_streams`, a GPU call is usable from its launch, and the caller's stream must then `follow` it.
     """

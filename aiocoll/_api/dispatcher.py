@@ -15,7 +15,7 @@ PROGRAMS_KEPT = 512
 
 class Dispatcher:
     def __init__(self, runtime: Runtime, local: LocalGroup, keeps: object = None) -> None:
-        """Calls in flight refer to it, so what it `keeps` alive outlasts them."""
+        """Calls in flight refer to the dispatcher, so what it `keeps` alive outlasts them."""
         self.runtime, self.local, self._keeps = runtime, local, keeps
         layout = tuple(greeting.first_neighbour for greeting in local.greetings)
         self.program = functools.lru_cache(PROGRAMS_KEPT)(

@@ -39,7 +39,7 @@ class EmbeddedGroup(DetachedCalls):
         self._runtime, self._local = runtime, local
 
     def new_group(self, ranks: list[int], timeout: float, orders_streams: bool) -> "EmbeddedGroup":
-        """It shares this group's threads and store."""
+        """Make a subgroup, which shares this group's threads and store."""
         local = self._runtime.thread.block_on(assemble(self._runtime, self._local, ranks, timeout))
         return EmbeddedGroup(self._runtime, local, orders_streams)
 
@@ -66,7 +66,7 @@ def enter(
     timeout: float,
     orders_streams: bool,
 ) -> EmbeddedGroup:
-    """The group of the framework's ranks `members`, in which this process has `rank`."""
+    """Form the group of the framework's ranks `members`, in which this process has `rank`."""
     options = read_options(timeout, timeout, PEER_TIMEOUT, DEFAULT_BACKEND)
     job = JobAddress("", 0, rank, len(members), find_credentials(), find_reach())
     if store_address and (launch := launch_at(clean_host(store_address[0]), store_address[1])):
@@ -91,7 +91,7 @@ def enter(
 
 
 def gather_at_launcher(launch: Launch, rank: int, size: int, value: Any, timeout: timedelta) -> list[Any]:
-    """Every rank's value, through the store of `aiocoll run`."""
+    """Return every rank's value, gathered through the store of `aiocoll run`."""
 
     async def gather() -> list[Any]:
         client = await connect_client(launch.store_host, launch.store_port, find_credentials(), launch.job)
@@ -104,7 +104,7 @@ def gather_at_launcher(launch: Launch, rank: int, size: int, value: Any, timeout
                 finished.cancel()
 
     async def finished_rank(store: Store) -> Exception:
-        """As when a rank dies after the job's last call, and its replacement comes alone."""
+        """Wait for a rank to finish, as when another dies after the last call and its replacement comes alone."""
         if (other := await store.get(launch.finished_key, timeout=None)) >= size:
             await asyncio.Future()
         return PeerLostError(f"rank {rank}: no process group can form, since rank {other} has finished", [other])

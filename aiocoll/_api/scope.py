@@ -15,7 +15,7 @@ _FEWEST_KEPT = 64
 
 
 class CallScope:
-    """It takes in calls from its making until `close`."""
+    """Collects the calls that start between its making and `close`."""
 
     def __init__(self) -> None:
         self._loop, self._open, self._outer = asyncio.get_running_loop(), True, current_scope.get()

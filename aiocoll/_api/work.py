@@ -42,7 +42,7 @@ class LoopWaiter:
         self.queue.run()
 
     def close(self) -> None:
-        """From any thread, once the engine has ended every call or the loop is closed."""
+        """Free the descriptor, from any thread, once the engine has ended every call or the loop is closed."""
         try:
             self.loop.call_soon_threadsafe(self._close)
         except RuntimeError:  # the loop is closed, and nobody is left to tell
@@ -126,7 +126,7 @@ class Work(asyncio.Future[T]):  # type: ignore[type-var]
         self.set_result(value) if error is None else self.set_exception(error)
 
     def _take_callbacks(self) -> None:
-        """A task that awaits a message is woken in this turn. By the next it might be cancelled, and drop it."""
+        """Arrange to wake its task in this turn: by the next, that might be cancelled and drop the message."""
         if self._wakeups is None:
             waiting = [(context, callback, self) for callback, context in self._callbacks or ()]
             self._wakeups = _Wakeups([each[1] for each in waiting], itertools.starmap(Context.run, waiting))

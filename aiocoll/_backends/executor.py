@@ -21,7 +21,7 @@ from ..backend import Backend, Context
 from ..errors import DeviceError
 from .operation import Operation
 
-ABORT_PATIENCE = 5.0
+ABORT_TIMEOUT = 5.0
 
 
 class ExecutorContext(NamedTuple):
@@ -80,10 +80,10 @@ class Executor:
         """Stop what is running, and wait for that. The engine has already failed the calls, so none can succeed."""
         with self._lock:
             self.broken = True
-        deadline = time.monotonic() + ABORT_PATIENCE
+        deadline = time.monotonic() + ABORT_TIMEOUT
         aborting = threading.Thread(target=self._abort_and_log, name="aiocoll-abort", daemon=True)
         aborting.start()
-        aborting.join(ABORT_PATIENCE)
+        aborting.join(ABORT_TIMEOUT)
         if not self._becomes_idle(deadline):
             self._leave_running()
 
@@ -121,7 +121,7 @@ class Executor:
             log.exception("the backend %r failed to abort", self.name)
 
     def _leave_running(self) -> None:
-        """Its calls are about to end, although the backend has not let go of them."""
+        """Log that calls are about to end, although the backend has not let go of them."""
         log.error("the backend %r ignores abort(), and may still write to the arrays of its call", self.name)
 
     def _becomes_idle(self, deadline: float) -> bool:
@@ -147,7 +147,7 @@ class Executor:
                 self._changed.notify_all()
 
     def _perform(self, operation: Operation, backend: Backend) -> object:
-        """Returns what must stay alive while a device may still read it."""
+        """Run an operation, and return what must stay alive while a device may still read it."""
         spec = operation.spec
         if spec.peer != self._rank:
             operation.run(backend)

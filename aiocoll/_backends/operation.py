@@ -13,7 +13,7 @@ from ..backend import Backend
 
 
 class Operation:
-    """The engine matches it, swapping `source` into `target`, and sends it to `queue`.
+    """A backend's part of one call. The engine matches it, swapping `source` into `target`, and sends it to `queue`.
 
     Only the call in flight owns its operation, so that no backend's thread keeps the arrays after its end.
     """

@@ -12,9 +12,9 @@ from ..backend import Context
 from ..errors import DeviceError
 from .device import Device
 
-ENQUEUE_PATIENCE = 1.0
-BLAME_PATIENCE = 0.5
-TEARDOWN_PATIENCE = 3.0
+ENQUEUE_TIMEOUT = 1.0
+BLAME_TIMEOUT = 0.5
+TEARDOWN_TIMEOUT = 3.0
 
 Pair: TypeAlias = tuple[int, int] | None  # a sender and a receiver, or None for the collectives
 Call: TypeAlias = tuple[Any, ...]  # a communicator's method, then its arguments but for the stream
@@ -30,7 +30,7 @@ class Communicator:
         self._inside(self._launch, calls, stream)
 
     def verify(self) -> None:
-        """Raises if one of its connections has failed, of which a kernel gives no sign."""
+        """Raise if one of its connections has failed, of which a kernel gives no sign."""
         self._inside(self._handle.check_async_error)
 
     def _inside(self, function: Callable[..., None], *arguments: Any) -> None:
@@ -40,7 +40,7 @@ class Communicator:
                 function(*arguments)
         except self._device.nccl.NcclError:
             # It may only echo a peer's death, which the engine is about to report under the right name.
-            self._aborted.wait(BLAME_PATIENCE)
+            self._aborted.wait(BLAME_TIMEOUT)
             raise
 
     def _launch(self, calls: Sequence[Call], stream: int) -> None:
@@ -56,7 +56,7 @@ class Communicator:
 
     def abort(self) -> None:
         # If the turn does not come, its holder waits for a peer that will never call, and only aborting frees it.
-        alone = self._turn.acquire(timeout=ENQUEUE_PATIENCE)
+        alone = self._turn.acquire(timeout=ENQUEUE_TIMEOUT)
         if alone:
             self._turn.release()  # nobody enters from now on
         with self._device.current:
@@ -64,7 +64,7 @@ class Communicator:
 
 
 class Communicators:
-    """One for the collectives, and one for each sender and receiver, each made when first needed."""
+    """A group's communicators: one for collectives, and one for each sender and receiver, made when first needed."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -73,7 +73,7 @@ class Communicators:
         self._changed = threading.Condition()
 
     def get(self, device: Device, pair: Pair) -> Communicator:
-        """With `device` current. Making one blocks until the peers do too."""
+        """Return a communicator, with `device` current. Making one blocks until the peers do too."""
         return self._made.get(pair) or self._create(device, pair)
 
     def _create(self, device: Device, pair: Pair) -> Communicator:
@@ -91,7 +91,7 @@ class Communicators:
                 with device.current:
                     made = Communicator(device, nccl.NcclCommunicator(len(ranks), ids[0], index), self._aborted)
             except Exception as error:
-                self._aborted.wait(BLAME_PATIENCE)
+                self._aborted.wait(BLAME_TIMEOUT)
                 with self._changed:
                     failures.append(error)
                     self._changed.notify_all()
@@ -150,13 +150,13 @@ def _start(function: Callable[[], None]) -> threading.Thread:
 
 
 def _together(functions: Iterable[Callable[[], None]]) -> None:
-    """Freeing one communicator can wait for another's stuck kernel, or for a peer: so at once, and not for ever."""
+    """Free communicators all at once, and not for ever: one can wait for another's stuck kernel, or for a peer."""
     _aborting.update(threads := list(map(_start, functions)))
     _join(threads)
 
 
 def _join(threads: Iterable[threading.Thread]) -> None:
-    deadline = time.monotonic() + TEARDOWN_PATIENCE
+    deadline = time.monotonic() + TEARDOWN_TIMEOUT
     for thread in threads:
         thread.join(max(0.0, deadline - time.monotonic()))
 

@@ -14,7 +14,7 @@ from ..errors import DeviceError
 
 
 class Device:
-    """Raises `DeviceError` if the device, its driver, CuPy or NCCL is missing."""
+    """One GPU. Making it raises `DeviceError` if the device, its driver, CuPy or NCCL is missing."""
 
     def __init__(self, ordinal: int, rank: int) -> None:
         self.ordinal, self.cupy = ordinal, import_cupy()
@@ -40,7 +40,7 @@ class Device:
         self._spare_events: list[Any] = []  # making and freeing one would each give up the GIL
 
     def place(self) -> list[str]:
-        """Equal for two ranks that NCCL takes to be on one GPU."""
+        """Return what is equal for two ranks that NCCL takes to be on one GPU."""
         boot = ""
         with contextlib.suppress(OSError):
             boot = Path("/proc/sys/kernel/random/boot_id").read_text()
@@ -48,16 +48,16 @@ class Device:
         return [host, self.cupy.cuda.Device(self.ordinal).pci_bus_id]
 
     def torch_stream(self) -> int:
-        """This thread's current one. Not through `torch.cuda.current_stream`, which takes several microseconds."""
+        """Return this thread's current stream. `torch.cuda.current_stream` would take several microseconds."""
         return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(self.ordinal))
 
     def torch_streams(self) -> list[int]:
-        """The same, or none if torch has not started CUDA."""
+        """Return that stream in a list, which is empty if torch has not started CUDA."""
         torch = sys.modules.get("torch")
         return [self.torch_stream()] if torch is not None and torch.cuda.is_initialized() else []
 
     def event(self) -> Any:
-        """With the device current."""
+        """Return an unused event. The device must be current."""
         try:
             return self._spare_events.pop()
         except IndexError:
@@ -67,7 +67,7 @@ class Device:
         self._spare_events += events
 
     def mark(self, streams: Iterable[int]) -> list[Any]:
-        """An event for each stream, which follows all that it holds now."""
+        """Record an event on each stream, behind all that it holds now."""
         marks = []
         with self.current:
             for stream in streams:

@@ -22,7 +22,7 @@ from .launcher import Launcher, join_launcher, leave_launcher
 from .operation import GpuOperation
 from .poison import Poisoner
 
-ALARM_PATIENCE = 1.0
+ALARM_TIMEOUT = 1.0
 DRAIN_CHECK = 0.002
 
 
@@ -48,7 +48,7 @@ class _Pipeline:
         self._executor.advance(self, finished, error)
 
     def operations(self) -> list[GpuOperation]:
-        """From any thread."""
+        """Return those in flight, from any thread."""
         return [operation for call in self.calls.copy() if (operation := call.operation()) is not None]
 
 
@@ -73,7 +73,7 @@ class NcclExecutor(Executor):
         self._bound = self._poisoned = False
 
     def _bind(self, ordinal: int) -> None:
-        """The first device that the group needs is its device for good."""
+        """Tie the group, for good, to the first device that it needs."""
         own_id, device = self._context.group_id, Device(ordinal, self._rank)
         with self._lock:
             if self._bound or self.broken:
@@ -129,7 +129,7 @@ class NcclExecutor(Executor):
             self._leave()
 
     def _enqueue(self, pipeline: _Pipeline, operation: GpuOperation) -> Any:
-        """Returns the event behind its kernels."""
+        """Launch its kernels, and return the event behind them."""
         device = self._device
         cupy, guarded = device.cupy, operation.orders_streams and self._size > 1
         if guarded and self._poisoner is None:
@@ -180,7 +180,7 @@ class NcclExecutor(Executor):
         return [operation for pipeline in list(self._pipelines.values()) for operation in pipeline.operations()]
 
     def _log_delay(self) -> None:
-        """The engines see only that every rank has called. Whose GPU is late, only that rank knows."""
+        """Log that this rank's GPU is late, if so. The engines see only that every rank has called."""
         if self._faults.fault().cause not in (Cause.TIMEOUT, Cause.CANCEL):
             return
         oldest = [operations[0] for pipeline in list(self._pipelines.values()) if (operations := pipeline.operations())]
@@ -213,9 +213,9 @@ class NcclExecutor(Executor):
             self._communicators.abort()
 
     def _await_alarms(self) -> None:
-        """An aborted kernel feeds its peers, so their engines must first have heard of the fault, and raised theirs."""
+        """Wait until the peers have heard of the fault and raised their alarms, since an aborted kernel feeds them."""
         with contextlib.suppress(Exception):
-            self._context.meet("alarm raised", ALARM_PATIENCE)
+            self._context.meet("alarm raised", ALARM_TIMEOUT)
 
     def _becomes_idle(self, deadline: float) -> bool:
         if not super()._becomes_idle(deadline):
@@ -231,7 +231,7 @@ class NcclExecutor(Executor):
         return True
 
     def _leave_running(self) -> None:
-        """A launched kernel cannot be taken back, but what the caller does next with its arrays can go after it."""
+        """Order the caller's streams after the launched kernels, which cannot be taken back."""
         if not (operations := self._in_flight()):
             return super()._leave_running()
         for operation in operations:

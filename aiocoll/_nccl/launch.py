@@ -14,7 +14,7 @@ FOLD_BYTES = 64 << 20  # of scratch memory, for a reduction that NCCL lacks
 
 
 class Launch(Backend):
-    """The methods pack their arrays on the current stream, and note their calls. `flush` launches those as one."""
+    """Gathers one operation's NCCL calls, packing arrays on the current stream. `flush` launches them as one."""
 
     def __init__(
         self, device: Device, rank: int, size: int, communicators: Communicators, pair: Pair, stream: int
@@ -90,7 +90,7 @@ class Launch(Backend):
     def _reduce(
         self, x: Array, out: Array | None, start: int, op: str, calls: Callable[[Any, Any, Recipe], list[Call]]
     ) -> None:
-        """`out` gets the reduced elements from `start` on."""
+        """Reduce `x`, and give `out` the elements from `start` on."""
         if not x.data.size:
             return
         recipe, source = recipe_for(x.dtype, op, self._size), self._read(x)
@@ -142,13 +142,13 @@ class Launch(Backend):
         return flat.data.ptr, flat.nbytes, self._nccl.NCCL_UINT8
 
     def _read(self, array: Array) -> Any:
-        """The elements in a row; a copy only if they are strided."""
+        """Return the elements in a row, copying them only if they are strided."""
         data = array.data
         self._scratch.append(data := data if data.flags.c_contiguous else data.copy(order="C"))
         return data if data.ndim == 1 else data.reshape(-1)
 
     def _written(self, array: Array) -> Any:
-        """A row to fill, which is the array itself unless that is strided."""
+        """Return a row to fill, which is the array itself unless that is strided."""
         data = array.data
         if data.flags.c_contiguous:
             return data if data.ndim == 1 else data.reshape(-1)
@@ -161,11 +161,11 @@ class Launch(Backend):
 
 
 def _terms(nccl: Any, flat: Any, recipe: Recipe) -> tuple[int, int, int]:
-    """NCCL's count, datatype and reduction."""
+    """Return NCCL's count, datatype and reduction."""
     return flat.nbytes // recipe.itemsize, getattr(nccl, recipe.dtype), getattr(nccl, recipe.op)
 
 
 def _blocks(flat: Any, counts: Sequence[int]) -> list[tuple[int, Any]]:
-    """Those that are not empty, each with its rank."""
+    """Cut it into blocks, and return those that are not empty, each with its rank."""
     bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
     return [(rank, flat[start:end]) for rank, (start, end) in enumerate(bounds) if end > start]

@@ -16,12 +16,12 @@ from .operation import GpuOperation, Pipeline
 # A launch blocks once the driver's queue is full, and a communicator should not be aborted with a thread inside it.
 MOST_IN_FLIGHT = 64
 LAUNCHES_BETWEEN_LOOKS = 16
-STOP_PATIENCE = 1.0  # it may be stuck in NCCL
+STOP_TIMEOUT = 1.0  # it may be stuck in NCCL
 ERROR_CHECK = 0.25  # NCCL does not end a kernel whose link has failed, so it must be asked
 
 
 class Launcher:
-    """Shared by the groups on its device, and ends with the last of them."""
+    """Launches for all the groups on one device, and ends with the last of them."""
 
     def __init__(self, ordinal: int) -> None:
         self.queue, self._ordinal, self._query = _engine.EventQueue(), ordinal, event_query()
@@ -36,7 +36,7 @@ class Launcher:
         self._stopping = True
         if self._thread.is_alive():  # which it is not in a forked child
             self.queue.interrupt()
-            self._thread.join(STOP_PATIENCE)
+            self._thread.join(STOP_TIMEOUT)
 
     def _serve(self) -> None:
         with on_device(self._ordinal):
@@ -57,7 +57,7 @@ class Launcher:
                 del self._busy[pipeline]
 
     def _launch_some(self) -> bool:
-        """Whether more could be launched now."""
+        """Launch a few operations, and return whether more could be launched now."""
         for _ in range(LAUNCHES_BETWEEN_LOOKS):
             if not self._waiting:
                 return False
@@ -92,7 +92,7 @@ def leave_launcher(ordinal: int, group_id: str, rank: int) -> None:
 
 
 def _stop_at_exit() -> None:
-    """Those of groups that did not close in time, which would poll CUDA while it is unloaded."""
+    """Stop the launchers of groups that did not close in time, which would poll CUDA while it is unloaded."""
     for launcher in list(_launchers.values()):
         launcher.stop()
 

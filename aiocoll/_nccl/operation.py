@@ -19,7 +19,7 @@ class Pipeline(Protocol):
 
 
 class GpuOperation(Operation):
-    """It is launched after the events `marks`, one on each of the caller's `streams`.
+    """An operation that is launched after the events `marks`, one on each of the caller's `streams`.
 
     If it `orders_streams`, its caller need not wait for its end: once it is `launched`, the caller's streams may
     `follow` it.
@@ -31,7 +31,7 @@ class GpuOperation(Operation):
     _on_launch: Callable[[], object] = staticmethod(lambda: None)
 
     def place_after_caller(self, gpu: Device, pipeline: Pipeline, orders_streams: bool) -> None:
-        """In the caller's thread."""
+        """Mark the point that the caller's streams have reached. It runs in the caller's thread."""
         self.gpu, self.pipeline, self.orders_streams = gpu, pipeline, orders_streams
         if orders_streams:  # not after CuPy's stream too: that is the default one, which a side stream is to overlap
             self.streams = {gpu.torch_stream()}

@@ -18,7 +18,7 @@ extern "C" __global__ void spoil(const volatile int* raised, char* data, long lo
 
 
 class Poisoner:
-    """All bits set is a NaN in every width."""
+    """Fills a failed call's output with set bits, which is a NaN in every width."""
 
     def __init__(self, cupy: Any) -> None:
         self._kernel, self._memory = cupy.RawKernel(_SOURCE, "spoil"), cupy.cuda.alloc_pinned_memory(4)

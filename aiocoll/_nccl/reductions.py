@@ -51,13 +51,13 @@ def recipe_for(dtype: str, op: str, size: int) -> Recipe:
 
 
 def _by_order(dtype: str, op: str) -> Recipe:
-    """NCCL's float min and max drop NaN. So compare integers that sort as the floats do, with NaN as the winner."""
+    """Reduce floats as integers that sort alike, with NaN as the winner, since NCCL's min and max drop NaN."""
     width = 16 if dtype == "bfloat16" else np.dtype(dtype).itemsize * 8
     bits, wire, magnitude = f"int{width}", f"int{max(width, 32)}", 2 ** (width - 1) - 1
     winner = magnitude if op == "max" else ~magnitude  # both decode to a NaN
 
     def flip(x: Any) -> Any:
-        """Negative floats sort backwards. Its own inverse."""
+        """Flip the negative floats, which sort backwards. It is its own inverse."""
         return x ^ ((x >> (width - 1)) & magnitude)
 
     def encode(x: Any) -> Any:

@@ -71,7 +71,7 @@ _collector = _Collector()
 
 
 class Backend(_Base):  # type: ignore[misc]
-    """torch finds its methods by name. It also has one for each of `CALLS`."""
+    """One process group's calls, which torch finds by name. It also has a method for each of `CALLS`."""
 
     supports_coalescing = False  # as on Gloo: `batch_isend_irecv` then gives a work for each message
     supports_splitting = _VERSION >= (2, 16)  # before that torch splits only a GPU's group, and has `new_group` too
@@ -112,7 +112,7 @@ class Backend(_Base):  # type: ignore[misc]
         return self.new_group(ranks, options._timeout) if self._calls.rank in ranks else None
 
     def perform_nocolor_split(self, device: torch.device) -> None:
-        """torch calls this on the ranks that a new group leaves out, which have nothing to do."""
+        """Do nothing. torch calls this on the ranks that a new group leaves out."""
 
     def abort(self) -> None:
         at_exit.withdraw(self._finish_calls)
@@ -133,7 +133,7 @@ class Backend(_Base):  # type: ignore[misc]
 
     @guarded
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
-        """As on Gloo, rank 0 keeps the time, and the error starts with the words that programs look for."""
+        """Name the ranks that miss a barrier. As on Gloo, rank 0 keeps the time, and the error has Gloo's words."""
         limit = usual = self._translation.timeout
         if opts.timeout is not None and opts.timeout.days >= 0:
             limit = opts.timeout.total_seconds()
@@ -211,11 +211,11 @@ hide_calls(Work)
 
 
 def collect_works(works: list[Work] | None) -> list[Work] | None:
-    """From now on this thread adds each work that it makes to `works`. Returns the list that it used before."""
+    """Have this thread add each work that it makes to `works`. Returns the list that it used before."""
     before, _collector.works = _collector.works, works
     return before
 
 
 def orders_streams() -> bool:
-    """Unless torch's own switch is on, by the values that torch takes for true."""
+    """Whether a GPU call's `wait()` may return at its launch, as it may unless torch's own switch is on."""
     return os.environ.get("TORCH_NCCL_BLOCKING_WAIT", "").strip().lower() not in ("1", "y", "yes", "t", "true")

@@ -15,7 +15,7 @@ class Parameter(NamedTuple):
 
 
 def read_parameters(parameters: torch.nn.Module | Iterable[Any]) -> list[Parameter]:
-    """A module's, or tensors, or pairs of a name and a tensor. One that comes twice counts once."""
+    """Read a module's parameters, or tensors, or pairs of a name and a tensor. One that comes twice counts once."""
     if isinstance(parameters, torch.nn.Module):
         parameters = parameters.named_parameters()
     if isinstance(parameters, Tensor) or not isinstance(parameters, Iterable):
@@ -33,7 +33,7 @@ def read_parameters(parameters: torch.nn.Module | Iterable[Any]) -> list[Paramet
 
 
 def fill_buckets(parameters: list[Parameter], chosen: Iterable[int], limit: int) -> list[list[int]]:
-    """Last parameters first, which is about the order in which `backward()` reaches them."""
+    """Group parameters into buckets, last first, which is about the order in which `backward()` reaches them."""
     buckets: list[list[int]] = []
     room = 0
     for index in sorted(chosen, reverse=True):
@@ -47,7 +47,7 @@ def fill_buckets(parameters: list[Parameter], chosen: Iterable[int], limit: int)
 
 
 def stage(parameter: Tensor, gradient: Tensor | None) -> Tensor:
-    """What is averaged in place: the gradient itself if that is safe, and else a dense copy, or zeros for none."""
+    """Return what to average in place: the gradient itself if that is safe, else a dense copy, or zeros for none."""
     if gradient is None:
         return torch.zeros_like(parameter, dtype=getattr(parameter, "grad_dtype", None))
     if gradient.layout is not torch.strided:
@@ -91,7 +91,7 @@ def as_real(staged: Tensor) -> Tensor:
 
 
 def deliver(parameter: Tensor, average: Tensor, sparse_dims: int) -> None:
-    """`sparse_dims` is 0 if any rank's gradient was dense."""
+    """Make `average` the parameter's gradient. `sparse_dims` is 0 if any rank's gradient was dense."""
     gradient = parameter.grad
     if sparse_dims:
         parameter.grad = average.to_sparse(sparse_dims)

@@ -7,7 +7,7 @@ from torch.distributed import DistBackendError
 
 
 def as_dist_error(error: Exception) -> Exception:
-    """The same error, of a class that derives from both its own and torch's."""
+    """Return the same error, of a class that derives from both its own and torch's."""
     if isinstance(error, RuntimeError):
         return error
     own_class: Any = type(error)

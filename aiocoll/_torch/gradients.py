@@ -112,7 +112,7 @@ class GradientAverager:
             self._round.restore()
 
     async def _attach(self, parent: Group) -> None:
-        """On a `dup()`, since ranks start their buckets at different points among their other calls."""
+        """Average on a new `dup()`, since ranks start their buckets at different points among their other calls."""
         if self._group:
             await self._group.close(timeout=0)
         group = self._group = await parent.dup()
@@ -297,7 +297,7 @@ class _Follower:
         self._timer = self._timer or self._loop.call_later(_SLOW, begin)
 
     async def _stand_in_when_waited_for(self, sure: bool) -> None:
-        """Unless the block is `sure` to have ended, only while this rank has nothing to add."""
+        """Join rounds that others wait in. Unless the block is `sure` to have ended, only with nothing to add."""
         averager = self._averager
         with contextlib.suppress(RuntimeError, GroupError):  # the step hears of that anyway
             while True:
@@ -316,7 +316,7 @@ class _Follower:
         self._timer = self._lookout = None
 
     def take_over(self) -> "asyncio.Task[Round] | None":
-        """The program waits after all. Gives the round in which this has stood in for it, if there is one."""
+        """Stop looking out, since the program waits after all. Returns the round in which this stood in, if any."""
         self._stop_looking()
         stand_in, self._stand_in = self._stand_in, None
         return stand_in

@@ -70,7 +70,7 @@ class _QueuedReceive(Completion):
 
 
 class Inbox:
-    """Messages go to receives in the order of posting. So while one waits for any rank, later ones of its tag queue."""
+    """Gives messages to receives in the order of posting: while one waits for any rank, later ones of its tag queue."""
 
     def __init__(self, group: DetachedCalls, watcher: Watcher) -> None:
         self._group, self._watcher, self._lock = group, watcher, threading.Lock()
@@ -90,7 +90,7 @@ class Inbox:
         return receive
 
     def _advance(self, tag: int, queue: collections.deque[_QueuedReceive]) -> None:
-        """In the watcher: start the receives up to the next that must wait for its probe."""
+        """Start the receives up to the next that must wait for its probe. It runs in the watcher."""
         with self._lock:
             if self._queues.get(tag) is not queue:
                 return

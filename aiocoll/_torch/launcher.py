@@ -50,7 +50,7 @@ def keep_store() -> None:
 
 @functools.cache
 def _serve(launch: Launch) -> Any:
-    """On one machine only on loopback, where torch would listen on every interface."""
+    """Open torch's store: for one machine only on loopback, where torch would listen on every interface."""
     with contextlib.suppress(OSError):  # the program has a store there already
         descriptor = listen(LOOPBACK if launch.nodes == 1 else None, launch.master_port).detach()
         options = {"wait_for_workers": False, "multi_tenant": True, "master_listen_fd": descriptor}

@@ -41,7 +41,7 @@ def backend_of(group: Any) -> Backend | None:
 
 
 def _create(options: Any, _: Any) -> Any:
-    """Called by `init_process_group` and `new_group`, on the members only.
+    """Make a backend, for `init_process_group` or `new_group`. torch calls it on the members only.
 
     torch makes each device's backend in turn, and stops if it is given a process group. Only its variables say whether
     another backend is still to come and, before 2.14, which group holds those that it has made.

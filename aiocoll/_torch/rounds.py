@@ -15,7 +15,7 @@ from .weights import Weight
 
 
 class _Usage(NamedTuple):
-    """Of one parameter, summed over the ranks."""
+    """How the ranks have used one parameter, as sums over them."""
 
     trainers: float
     gradients: float
@@ -60,7 +60,7 @@ class Round:
 
     @guarded
     def start_rest(self, calls: DetachedCalls, weight: Weight) -> None:
-        """The last buckets, and the sum of what the ranks know of each parameter and of their own weights."""
+        """Start the last buckets, and the sum of what the ranks know of each parameter and of their own weights."""
         for bucket in self._buckets[len(self.calls) :]:
             self.start(bucket, calls, weight.scale)
         self._has_weight, rows = bool(weight.scale), []
@@ -73,14 +73,14 @@ class Round:
 
     @functools.cached_property
     def _usage(self) -> list[_Usage]:
-        """This and the rest are known once the calls have ended."""
+        """Each parameter's usage. It is known, as all below is, once the calls have ended."""
         return [_Usage(*row) for row in self._sums[:-1].tolist()]
 
     def trained(self) -> list[int]:
         return [index for index, usage in enumerate(self._usage) if usage.trainers]
 
     def unfrozen(self) -> list[int]:
-        """The parameters that have a gradient, and had no bucket."""
+        """Return the parameters that have a gradient, and had no bucket."""
         return [index for index in self.trained() if index not in self.staged and self._usage[index].gradients]
 
     def deliver(self, size: int) -> None:

@@ -10,7 +10,7 @@ from ..errors import MismatchError
 
 
 class SparseSum:
-    """Starts the calls. Calling it once they have ended puts the sum in `tensor`, with the same bits on every rank."""
+    """A sum in flight. Calling it once its calls have ended fills `tensor`, with the same bits on every rank."""
 
     def __init__(self, group: DetachedCalls, tensor: Tensor, timeout: float) -> None:
         own = tensor.detach().coalesce()

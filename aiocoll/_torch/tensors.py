@@ -53,7 +53,7 @@ def flat_input(tensor: Tensor) -> Tensor:
 
 
 def flat_output(tensor: Tensor, copies: Copies, keep: bool = False) -> Tensor:
-    """A flat view, or else a stand-in to be copied back. With `keep` that starts with the tensor's values."""
+    """Return a flat view, or else a stand-in to be copied back. With `keep` that starts with the tensor's values."""
     if tensor.layout is not torch.strided or tensor.is_contiguous() or (tensor.dim() == 1 and tensor.stride(0)):
         return flat_input(tensor)
     flat = tensor.detach().contiguous().view(-1) if keep else tensor.new_empty(tensor.numel())

@@ -32,7 +32,7 @@ _FOLDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 class Started(NamedTuple):
-    """`last_step`, unless it is None or empty, writes the outputs once the `calls` have ended. It may be repeated."""
+    """The calls behind one of torch's. Once they have ended, `last_step` writes the outputs. It may be repeated."""
 
     calls: list[Completion]
     outputs: Tensors
@@ -49,7 +49,7 @@ class Translation:
         self.timeout = timeout.total_seconds()
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Started:
-        """Several tensors are reduced with each other too, as if each were a rank's.
+        """Reduce in place. Several tensors are reduced with each other too, as if each were a rank's.
 
         As on Gloo and NCCL, autograd does not see this write, for tensor parallelism makes it on live activations.
         """
@@ -68,7 +68,7 @@ class Translation:
         return Started(total.calls, tensors, total)
 
     def _average_integers(self, tensor: Tensor, opts: Any) -> Started:
-        """Rounded towards zero, as by NCCL. Lightning asks every backend but Gloo for it."""
+        """Average integers, rounding towards zero as NCCL does. Lightning asks every backend but Gloo for it."""
         total, copies = flat_input(tensor).to(torch.int64, copy=True), Copies(divisor=self._group.size)
         copies.add(tensor.data, total)
         return Started([self._group.all_reduce(total, timeout=self._limit(opts))], [tensor], copies)
@@ -206,7 +206,7 @@ class Translation:
         return own.total_seconds() if own and own.days >= 0 else self.timeout
 
     def _message_limits(self, tensor: Tensor) -> tuple[float, float | None]:
-        """From the call, as on torch's NCCL backend, or from a wait, as on Gloo, so that a receive can stand by."""
+        """Return the timeout from the call, as on NCCL, and that from a wait, as on Gloo. Only one applies."""
         return (self.timeout, None) if tensor.is_cuda else (math.inf, self.timeout)
 
     def _check_equal(self, blocks: Tensors, own: Tensor) -> None:
@@ -220,7 +220,7 @@ class Translation:
         return [block.numel() for block in blocks]
 
     def _split(self, tensor: Tensor, rows: Sequence[int] | None) -> list[int]:
-        """Elements for each rank, from rows of axis 0."""
+        """Return the number of elements for each rank, given rows of axis 0."""
         size = self._group.size
         if not tensor.dim():
             raise ValueError("all_to_all_single splits axis 0, and a scalar has none")

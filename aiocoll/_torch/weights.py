@@ -36,7 +36,7 @@ class Weigher:
         return self._fixed or Weight(0.0 if shares.has_skipped else shares.weight, shares.weight)
 
     def on_backward(self, shares: Shares) -> bool:
-        """Returns whether the gradients that this rank has so far are to be dropped, since they had no weight."""
+        """Note a `backward()`, and return whether to drop this rank's gradients so far, since they had no weight."""
         shares.use()
         if shares.is_void or self.has_weight:
             return False
@@ -44,7 +44,7 @@ class Weigher:
         return bool(shares.weight) and not self._fixed.first
 
     def adjust(self, gradient: Tensor, shares: Shares) -> Tensor:
-        """What to accumulate in its place. A mean over an empty share may have made it NaN."""
+        """Return the gradient to accumulate in this one's place. A mean over an empty share may have made it NaN."""
         if not shares.weight:
             return torch.zeros_like(gradient)
         scale = self.weight(shares).scale

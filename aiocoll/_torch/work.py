@@ -73,12 +73,12 @@ class _Callback:
             self.returned.set()
 
     def has_returned(self, blocking: bool) -> bool:
-        """It counts as true within the callback itself, which may wait for its own work."""
+        """Whether it has run. That is true within the callback itself, which may wait for its own work."""
         return self._thread == threading.get_ident() or self.returned.wait(None if blocking else 0)
 
 
 class Work(BaseWork):
-    """`number` is its place among the group's collectives, or 0 for a message."""
+    """One of torch's calls in flight. `number` is its place among the group's collectives, or 0 for a message."""
 
     def __init__(
         self, group: DetachedCalls, watcher: Watcher, backlog: Backlog, started: Started, number: int, is_barrier: bool
@@ -95,7 +95,7 @@ class Work(BaseWork):
         self._error: Exception | None = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """On a GPU it makes the current stream wait, and blocks only until the launch, unless it has a timeout.
+        """Wait for the call, or raise. On a GPU and with no timeout, it is the current stream that waits for the end.
 
         A timeout or Ctrl-C gives the call up, as everywhere in aiocoll. For torch, zero means that none was given.
         """
@@ -167,7 +167,7 @@ class Work(BaseWork):
         self._leave_backlog_if_done()
 
     def may_go_unawaited(self) -> None:
-        """On a GPU the last step would hold up the watcher's stream, so there it is left to a wait or a barrier."""
+        """Have the watcher write the outputs. On a GPU that would hold up its stream, so a wait or a barrier does."""
         if self._last_step is None:
             return
         if any(output.is_cuda for output in self._outputs):
@@ -196,7 +196,7 @@ class Work(BaseWork):
         return all(call.poll_usable() for call in self._calls)
 
     def _catch_up(self, blocking: bool) -> bool:
-        """Once its calls are usable: return whether what must precede its end is done, as it is if `blocking`."""
+        """Return whether all that must precede its end is done, once its calls are usable. It is, if `blocking`."""
         return self._finish_earlier(blocking) and all(each.has_returned(blocking) for each in self._callbacks)
 
     def _finish_earlier(self, blocking: bool) -> bool:
@@ -234,7 +234,7 @@ class Work(BaseWork):
             self._finish()
 
     def register_as_graph_input(self, wrapper: BaseWork | None) -> None:
-        """Lets `wait_tensor` find it by its outputs, until it is waited for. torch has done that for its `wrapper`."""
+        """Let `wait_tensor` find it by its outputs, until it is waited for. torch has done that for its `wrapper`."""
         if wrapper is None:
             ticket = _Ticket(self)
             for output in self._outputs:
@@ -243,7 +243,7 @@ class Work(BaseWork):
 
 
 def joined(works: list[Work]) -> Started:
-    """What one work that stands for them all is made from."""
+    """Return the makings of one work that stands for them all."""
     steps = [work._last_step for work in works if work._last_step is not None]
 
     def take_steps() -> None:

@@ -1,8 +1,8 @@
 import asyncio
 import ctypes
 import gc
-import re
 import os
+import re
 import signal
 import sys
 import threading

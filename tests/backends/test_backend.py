@@ -216,7 +216,7 @@ async def test_a_backend_that_ignores_abort_cannot_hang_the_caller(monkeypatch, 
             gate.wait()
 
     gate = threading.Event()
-    monkeypatch.setattr(executor, "ABORT_PATIENCE", 0.1)
+    monkeypatch.setattr(executor, "ABORT_TIMEOUT", 0.1)
     async with ranks(1, backend=Deaf) as (group,):
         with pytest.raises(OpTimeoutError):
             await group.all_reduce(np.ones(3), timeout=0.3)

@@ -18,7 +18,7 @@ from nccl.rig import allow_many_devices, another_job, check_sum, held, still_pen
 
 import aiocoll
 from aiocoll import AbortedError, DeviceError, MismatchError, OpTimeoutError, PeerLostError
-from aiocoll._backends.executor import ABORT_PATIENCE
+from aiocoll._backends.executor import ABORT_TIMEOUT
 from aiocoll.testing import run_in_loop, run_in_processes
 
 
@@ -51,7 +51,7 @@ async def fail_in_turn(group, cupy):
                     else asyncio.wait_for(group.all_reduce(x), 0.3)
                 )
             assert isinstance(caught.value, OpTimeoutError) == (give_up == "timeout")
-            assert time.monotonic() - started < ABORT_PATIENCE
+            assert time.monotonic() - started < ABORT_TIMEOUT
         else:
             with held(cupy, cupy.cuda.get_current_stream()):
                 await group.barrier()
@@ -81,7 +81,7 @@ async def test_timeout_cancel_and_mismatch_are_each_survived(on):
 
 
 async def time_out_behind_own_kernels(group, cupy):
-    aiocoll._backends.executor.ABORT_PATIENCE, lines = 0.3, []
+    aiocoll._backends.executor.ABORT_TIMEOUT, lines = 0.3, []
     logging.getLogger("aiocoll").addFilter(lambda record: lines.append(record.getMessage()))
     x, saved = cupy.asarray(values(group.rank)), cupy.asarray(values(9))
     await group.all_reduce(x, "max")  # which ends in a copy to x, even if NCCL's kernel is aborted
@@ -144,7 +144,7 @@ async def stall_inside_nccl(group, cupy):
             group.abort("enough")
             with pytest.raises(AbortedError, match="enough"):
                 await work
-            assert time.monotonic() - started < ABORT_PATIENCE
+            assert time.monotonic() - started < ABORT_TIMEOUT
         await group.store.barrier(f"freed {step}", group.rank, 2)
         gate.set()
         with pytest.raises(AbortedError, match="enough"):
