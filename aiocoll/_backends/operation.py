@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._engine import EventQueue
+from .._engine import BackendQueue
 from .._model.arrays import Array
 from .._model.collectives import ALL_REDUCE, ALL_TO_ALL
 from .._model.spec import VARIES, Spec
@@ -24,7 +24,7 @@ class Operation:
     target: Any = None
 
     def __init__(
-        self, queue: EventQueue, spec: Spec, inputs: list[Array], outputs: list[Array], snapshot: bool
+        self, queue: BackendQueue, spec: Spec, inputs: list[Array], outputs: list[Array], snapshot: bool
     ) -> None:
         self.queue, self.spec, self._snapshot = queue, spec, snapshot
         self.inputs, self.outputs = inputs, outputs

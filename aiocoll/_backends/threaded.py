@@ -25,7 +25,7 @@ class ThreadedExecutor(Executor):
         self._backend.context = context.shared
         self._backend.open()
         self.name = self._backend.name
-        self._workers: dict[tuple[int, int] | None, tuple[_engine.EventQueue, threading.Thread]] = {}
+        self._workers: dict[tuple[int, int] | None, tuple[_engine.BackendQueue, threading.Thread]] = {}
         self._connected = self._stopping = False
 
     def _prepare(
@@ -57,10 +57,10 @@ class ThreadedExecutor(Executor):
                 thread.join()
             self._backend.close()
 
-    def _queue_for(self, pair: tuple[int, int] | None) -> _engine.EventQueue:
+    def _queue_for(self, pair: tuple[int, int] | None) -> _engine.BackendQueue:
         with self._lock:
             if pair not in self._workers:
-                queue = _engine.EventQueue()
+                queue = _engine.BackendQueue()
                 if self.broken:
                     return queue
                 thread = threading.Thread(target=self._serve, args=(queue,), name="aiocoll-backend", daemon=True)
@@ -68,7 +68,7 @@ class ThreadedExecutor(Executor):
                 self._workers[pair] = queue, thread
             return self._workers[pair][0]
 
-    def _serve(self, queue: _engine.EventQueue) -> None:
+    def _serve(self, queue: _engine.BackendQueue) -> None:
         _engine.reset_float_mode()  # a backend that computes on the CPU must give every rank the same bits too
         while not self._stopping:
             for operation, op_id in queue.take(3600.0):

@@ -122,11 +122,11 @@ class Blob:
         """Each must lie after the last, unless it has been taken before."""
 
 @final
-class EventQueue:
+class BackendQueue:
     """Where a backend's operations arrive once every rank has made the call."""
 
     def wait(self, seconds: float, /) -> bool:
-        """Whether there are events to take."""
+        """Wait until there is something to take, and say whether there is."""
 
     def watch(self, query: int, streams: list[list[int]], seconds: float, /) -> list[tuple[int, int]]:
         """Wait also for each stream's CUDA events, through `cuEventQuery`. Gives how many are done, and any error."""

@@ -102,7 +102,7 @@ class NcclExecutor(Executor):
         if not self._bound and not self.broken:
             self._bind(ordinal)
         if self.broken:  # the engine will fail it
-            return Operation(_engine.EventQueue(), spec, inputs, outputs, snapshot)
+            return Operation(_engine.BackendQueue(), spec, inputs, outputs, snapshot)
         device = self._device
         if device.ordinal != ordinal:
             raise DeviceError(

@@ -24,7 +24,7 @@ class Launcher:
     """Launches for all the groups on one device, and ends with the last of them."""
 
     def __init__(self, ordinal: int) -> None:
-        self.queue, self._ordinal, self._query = _engine.EventQueue(), ordinal, event_query()
+        self.queue, self._ordinal, self._query = _engine.BackendQueue(), ordinal, event_query()
         self.ranks: set[tuple[str, int]] = set()  # that use it, each with its group's id
         self._waiting: collections.deque[tuple[weakref.ref[GpuOperation], int]] = collections.deque()
         self._busy: dict[Pipeline, None] = {}

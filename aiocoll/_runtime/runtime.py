@@ -153,7 +153,8 @@ class Runtime:
                     write_trace(group, self._traces)
                 group.on_event(event)
             except Exception as error:  # whoever waits for this event must hear, and other groups must not suffer
-                group.faults.abort(f"it could not take in the event {type(event).__name__}: {error!r}")
+                source = f"rank {event.peer}" if hasattr(event, "peer") else "the group"
+                group.faults.abort(f"it could not take in news of {source}: {error!r}")
             if isinstance(event, Closed):
                 del self._groups_by_id[group_id]
                 cleanup = asyncio.create_task(self._forget(group))

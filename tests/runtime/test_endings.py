@@ -63,7 +63,7 @@ async def test_a_daemon_thread_may_wake_in_the_engine_while_the_interpreter_exit
                 sleep(0.2)  # the fault itself: an exit that outlasts the thread's wait
 
         sys.modules["slow to go"] = SlowToGo()
-        waits = map(aiocoll._engine.EventQueue().wait, [0.01] * 10_000)
+        waits = map(aiocoll._engine.BackendQueue().wait, [0.01] * 10_000)
         threading.Thread(target=list, args=[waits], daemon=True).start()
     """
     async with scripts(source, 1, port) as (process,):

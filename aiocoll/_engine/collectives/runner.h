@@ -1,7 +1,7 @@
 // Runs one collective's stages over the links, by the rules in plan.py. Guarded by the group's lock.
 #pragma once
 
-#include "calls/event_queue.h"
+#include "calls/backend_queue.h"
 #include "collectives/combiner.h"
 #include "links/links.h"
 

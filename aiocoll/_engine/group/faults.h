@@ -11,176 +11,54 @@ namespace aiocoll {
 
 class Faults {
  public:
-  Faults(OpTable& ops, Peers& peers, Scheduler& scheduler, const EventSink& events)
-      : ops_(ops), peers_(peers), scheduler_(scheduler), events_(events) {}
-
+  Faults(OpTable& ops, Peers& peers, Scheduler& scheduler, const EventSink& events);
   bool working() const { return !fault_ && !peers_.leaving(); }
   bool broken() const { return fault_ != nullptr; }
   bool diagnosing() const { return diagnosis_ends_ != kNever; }
   Seconds diagnosis_ends() const { return diagnosis_ends_; }
   std::shared_ptr<const Fault> fault() const { return diagnosing() ? nullptr : fault_; }
 
-  Status status_of(int rank) {
-    Status status = rank == peers_.rank ? scheduler_.status(nullptr) : peers_.status(rank);
-    status.other_end = peers_.sighting(rank).other_end;
-    if (unanswered_.contains(rank) && status.presence == Presence::kPresent) status.presence = Presence::kUnanswered;
-    return status;
-  }
-
-  void flag_at(volatile int* flag) {
-    flag_ = flag;
-    if (fault_) *flag = 1;
-  }
-
-  // Whatever goes wrong while data moves breaks the group, and never the thread.
+  // What is known of a rank, this one included.
+  Status status_of(int rank);
+  // Has `flag` set to 1 the moment that the group breaks.
+  void flag_at(volatile int* flag);
+  // Runs an action that moves data. Whatever it throws breaks the group, and never the thread.
   void guarded(auto action) {
     try {
       action();
-    } catch (const Mismatch& found) {
-      mismatch({found.seq}, scheduler_.find({found.seq}), -1);
-    } catch (const MailMismatch& found) {
-      mismatch({0, found.signature}, found.receive, found.receive->peer);
-    } catch (const std::bad_alloc&) {
-      break_with("it ran out of memory");
-    } catch (const std::system_error& error) {
-      fail_on_resource_error(error);
-    } catch (const std::exception& error) {
-      break_with(error.what());
+    } catch (...) {
+      break_on_exception();
     }
   }
 
-  // A probe or a receive ends alone, unless a backend has begun it. Any other op breaks the group.
-  void give_up(Op& op, Fault::Kind kind) {
-    Mailbox& mailbox = scheduler_.mailbox();
-    // A copy within this rank waits for nobody, so it is left to finish. A receive can still give its message back.
-    if (mailbox.copying(op)) {
-      ops_.clear_deadline(op);
-      if (kind == Fault::kCancel && op.call->kind == Call::kReceive && !op.returning)
-        guarded([&] { mailbox.put_back(op); });
-      return;
-    }
-    if (mailbox.withdraw(op))
-      return ops_.end(op, kind == Fault::kTimeout ? Completion::kExpired : Completion::kWithdrawn);
-    if (op.call->revocable()) {
-      ops_.clear_deadline(op);
-      op.expired = kind == Fault::kTimeout;
-      return guarded([&] { mailbox.put_back(op); });
-    }
-    op.at_fault = true;
-    diagnose({kind, peers_.rank, describe(&op), op.timeout, {}, {scheduler_.status(&op)}}, {op.seq}, op.peer);
-  }
-
-  // These five do nothing unless the group is working.
-  void break_for(int lost) {
-    if (working()) adopt(about(Fault::kLost, lost));
-  }
-
-  void break_link(int peer, int error) {
-    if (!working() || !peers_.present(peer)) return;
-    Fault fault = about(Fault::kLink, peer);
-    fault.reason = error ? std::generic_category().message(error) : "Connection closed";
-    if (error == Tls::kForged) fault.reason = "TLS found that bytes had been changed on their way";
-    adopt(std::move(fault));
-    tell_peers();
-  }
-
-  void fail_on_resource_error(const std::system_error& error) {
-    const bool descriptors = error.code().value() == EMFILE || error.code().value() == ENFILE;
-    if (!descriptors) return break_with(error.what());
-    break_with("pid " + std::to_string(getpid()) +
-               " ran out of file descriptors while opening a link; raise its `ulimit -n`, or close some groups");
-  }
-
-  void break_with(std::string reason) {
-    if (!working()) return;
-    halt({Fault::kAbort, peers_.rank, {}, 0, std::move(reason), {}});
-    conclude();
-  }
-
-  void adopt(Fault fault) {
-    if (!working()) return;
-    halt(std::move(fault));
-    settle();
-  }
-
-  std::string answer(Query query) {
-    const Status status = scheduler_.status(scheduler_.find(query.call));
-    return status.asked.seq && fingerprint(status) == query.fingerprint ? "" : encode(status);
-  }
-
-  void hear_answer(int peer, std::string_view answer) {
-    if (!answer.empty()) {
-      peers_.update(peer, decode<Status>(answer), true);
-    } else if (diagnosing()) {
-      peers_.update(peer, fault_->statuses.front(), true);
-    }
-    stop_asking(peer);
-  }
-
-  // The peer has answered the diagnosis, or never will.
-  void stop_asking(int peer) {
-    if (unanswered_.erase(peer) && unanswered_.empty()) conclude();
-  }
-
-  void conclude() {
-    for (int peer = 0; diagnosing() && peer < peers_.size; ++peer) {
-      if (peer != peers_.rank && (fault_->call.seq || peer == fault_->call.peer))
-        fault_->statuses.push_back(status_of(peer));
-    }
-    fault_->statuses = merge_alike(std::move(fault_->statuses));
-    diagnosis_ends_ = kNever;
-    unanswered_.clear();
-    tell_peers();
-    settle();
-  }
-
-  void tell_peers() {
-    if (fault_ && !std::exchange(told_, true)) peers_.tell_all(Frame::kFault, encode(*fault_));
-  }
-
-  void tell_again(int peer) {
-    if (told_) peers_.post(peer, Frame::kFault, encode(*fault_));
-  }
+  // Cancels an op, or times it out. A probe or a receive ends alone, unless a backend has begun it. Any other op breaks
+  // the group.
+  void give_up(Op& op, Fault::Kind kind);
+  // These five break the group, if it is still working: for a lost rank, a failed link, a lack of resources, any other
+  // reason, and a fault that a peer has found.
+  void break_for(int lost);
+  void break_link(int peer, int error);
+  void fail_on_resource_error(const std::system_error& error);
+  void break_with(std::string reason);
+  void adopt(Fault fault);
+  // These two give this rank's answer to a peer's diagnosis, and take a peer's answer to its own.
+  std::string answer(Query query);
+  void hear_answer(int peer, std::string_view answer);
+  // Notes that a peer has answered the diagnosis, or never will.
+  void stop_asking(int peer);
+  // Ends the diagnosis with the answers that have come, tells the peers, and ends the ops.
+  void conclude();
+  // These two send the fault: once to all, and again to a peer that has only now opened the group.
+  void tell_peers();
+  void tell_again(int peer);
 
  private:
-  static constexpr Seconds kDiagnosisTime = 0.07;
-
-  Fault about(Fault::Kind kind, int peer) {
-    return {kind, peers_.rank, describe(scheduler_.first_collective()), 0, {}, {status_of(peer)}};
-  }
-
-  void mismatch(CallId call, const Record* own, int peer) {
-    if (!working()) return;
-    Fault fault{Fault::kMismatch, peers_.rank, describe(own), 0, {}, {scheduler_.status(own)}};
-    fault.call.seq = call.seq;
-    diagnose(std::move(fault), call, peer);
-  }
-
-  // Asks one peer, or with -1 all of them, what it called. Their engines answer, so no GIL is needed.
-  void diagnose(Fault fault, CallId call, int only) {
-    halt(std::move(fault));
-    diagnosis_ends_ = now() + kDiagnosisTime;
-    const std::string query = encode(Query{call, fingerprint(fault_->statuses.front())});
-    for (int peer = 0; peer < peers_.size; ++peer) {
-      if (peer == peers_.rank || (only >= 0 && peer != only) || !peers_.present(peer)) continue;
-      peers_.post(peer, Frame::kQuery, query);
-      unanswered_.insert(peer);
-    }
-    if (unanswered_.empty()) conclude();
-  }
-
-  void halt(Fault fault) {
-    fault_ = std::make_shared<Fault>(std::move(fault));
-    if (flag_) *flag_ = 1;
-    scheduler_.halt();
-    ops_.clear_deadlines();
-  }
-
-  // The callers first, or the control thread would have the GIL while their errors wait.
-  void settle() {
-    ops_.end_if(Completion::kFailed, [](const Op& op) { return !op.ready || op.released; });
-    events_.emit(events::Broke{});
-  }
+  void break_on_exception();
+  Fault about(Fault::Kind kind, int peer);
+  void mismatch(CallId call, const Record* own, int peer);
+  void diagnose(Fault fault, CallId call, int only);
+  void halt(Fault fault);
+  void settle();
 
   OpTable& ops_;
   Peers& peers_;

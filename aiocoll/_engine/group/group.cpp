@@ -73,7 +73,9 @@ void Group::cancel(uint64_t op_id, const std::shared_ptr<Completion>& completion
 void Group::resume(uint64_t op_id) {
   CallerLock lock(*this);
   Op* op = ops_.live(op_id);
-  if (op && std::exchange(op->held, false) && faults_.working()) faults_.guarded([&] { scheduler_.attempt(op_id, 0); });
+  if (!op || op->phase != Op::Phase::kHeld) return;
+  op->phase = Op::Phase::kWithEngine;
+  if (faults_.working()) faults_.guarded([&] { scheduler_.attempt(op_id, 0); });
 }
 
 void Group::reject(uint64_t op_id) {
@@ -85,7 +87,9 @@ void Group::release(const std::vector<uint64_t>& op_ids) {
   CallerLock lock(*this);
   for (uint64_t op_id : op_ids) {
     Op* op = ops_.live(op_id);
-    if (!op || !op->ready || std::exchange(op->released, true) || faults_.diagnosing()) continue;
+    if (!op || op->phase != Op::Phase::kWithBackend) continue;
+    op->phase = Op::Phase::kReleased;
+    if (faults_.diagnosing()) continue;
     faults_.broken() ? ops_.end(*op, Completion::kFailed) : scheduler_.release(*op);
   }
   scheduler_.finish_confirmed();
@@ -149,6 +153,51 @@ std::vector<Status> Group::survey() {
   std::vector<Status> statuses;
   for (int peer = 0; peer < size; ++peer) statuses.push_back(faults_.status_of(peer));
   return statuses;
+}
+
+void Group::abort(std::string reason) {
+  CallerLock lock(*this);
+  faults_.break_with(std::move(reason));
+}
+
+void Group::expel(std::vector<Sighting> verdicts) {
+  CallerLock lock(*this);
+  detector_.expel(std::move(verdicts));
+}
+
+std::vector<int> Group::awaited() {
+  std::lock_guard lock(lock_);
+  return formation_.awaited();
+}
+
+void Group::flag_faults_at(volatile int* flag) {
+  std::lock_guard lock(lock_);
+  faults_.flag_at(flag);
+}
+
+size_t Group::unreceived(int peer) {
+  std::lock_guard lock(lock_);
+  return scheduler_.mailbox().waiting_from(peer);
+}
+
+bool Group::working() {
+  std::lock_guard lock(lock_);
+  return faults_.working();
+}
+
+std::shared_ptr<const Fault> Group::fault() {
+  std::lock_guard lock(lock_);
+  return faults_.fault();
+}
+
+std::vector<Record> Group::history() {
+  std::lock_guard lock(lock_);
+  return ops_.history();
+}
+
+std::pair<OpCounts, TrafficByTransport> Group::counters() {
+  std::lock_guard lock(lock_);
+  return std::pair(ops_.counts(), scheduler_.traffic());
 }
 
 bool Group::service(Seconds time) {

@@ -46,17 +46,15 @@ class Group {
   void post_note(const std::vector<int>& peers, std::string_view note);
   std::vector<std::shared_ptr<Channel>> channels();
   std::vector<Status> survey();
-  // clang-format off
-  void abort(std::string reason) { CallerLock lock(*this); faults_.break_with(std::move(reason)); }
-  void expel(std::vector<Sighting> verdicts) { CallerLock lock(*this); detector_.expel(std::move(verdicts)); }
-  std::vector<int> awaited() { std::lock_guard lock(lock_); return formation_.awaited(); }
-  void flag_faults_at(volatile int* flag) { std::lock_guard lock(lock_); faults_.flag_at(flag); }
-  size_t unreceived(int peer) { std::lock_guard lock(lock_); return scheduler_.mailbox().waiting_from(peer); }
-  bool working() { std::lock_guard lock(lock_); return faults_.working(); }
-  std::shared_ptr<const Fault> fault() { std::lock_guard lock(lock_); return faults_.fault(); }
-  std::vector<Record> history() { std::lock_guard lock(lock_); return ops_.history(); }
-  auto counters() { std::lock_guard lock(lock_); return std::pair(ops_.counts(), scheduler_.traffic()); }
-  // clang-format on
+  void abort(std::string reason);
+  void expel(std::vector<Sighting> verdicts);
+  std::vector<int> awaited();
+  void flag_faults_at(volatile int* flag);
+  size_t unreceived(int peer);
+  bool working();
+  std::shared_ptr<const Fault> fault();
+  std::vector<Record> history();
+  std::pair<OpCounts, TrafficByTransport> counters();
 
   // From the engine's thread. The first two say whether anything moved.
   bool service(Seconds time);

@@ -38,7 +38,7 @@ void Scheduler::attempt(uint64_t id, Seconds spin) {
   (collective ? collective_links_ : mail_links_).set_asleep(false);
   for (Seconds moved_at = started;;) {
     const bool moved = collective ? advance_collectives() : mailbox_.advance();
-    if (!ops_.live(id) || op->ready) return;
+    if (!ops_.live(id) || op->handed_over()) return;
     const Seconds time = now();
     if (moved) moved_at = time;
     if (time - started > kAttemptTime || (!moved && time - moved_at >= longest_spin)) {
@@ -51,7 +51,7 @@ void Scheduler::attempt(uint64_t id, Seconds spin) {
 
 // The one for the links to work on. Only a GPU's calls may begin before those ahead have ended: its stream orders them.
 Op* Scheduler::next_collective() const {
-  if (ready_ == queue_.size() || queue_[ready_]->held) return nullptr;
+  if (ready_ == queue_.size() || queue_[ready_]->phase == Op::Phase::kHeld) return nullptr;
   return !ready_ || queue_[ready_]->call->ordered ? queue_[ready_] : nullptr;
 }
 
@@ -73,7 +73,7 @@ bool Scheduler::advance_collectives() {
 // The links have done their part.
 void Scheduler::complete(Op& op) {
   if (!op.backend) return succeed(op);
-  op.ready = true;
+  op.phase = Op::Phase::kWithBackend;
   if (op.seq) ++ready_;
   if (op.call->ordered && op.peer == peers_.rank) op.propose();
   op.backend->hand_over(op);
@@ -83,10 +83,11 @@ void Scheduler::succeed(Op& op) {
   if (op.seq) {
     queue_.pop_front();
     finished_ = op.seq;
-  } else if (!op.returning && !ops_.attempting(op)) {
+  } else if (!op.returning() && !ops_.attempting(op)) {
     mail_is_slow_ = false;
   }
-  ops_.end(op, !op.returning ? Completion::kSucceeded : op.expired ? Completion::kExpired : Completion::kWithdrawn);
+  if (!op.returning()) return ops_.end(op, Completion::kSucceeded);
+  ops_.end(op, op.given_up == Op::GivenUp::kTimedOut ? Completion::kExpired : Completion::kWithdrawn);
 }
 
 void Scheduler::finish_confirmed() {
@@ -202,7 +203,8 @@ Status Scheduler::status(const Record* asked) {
   const Op* current = queue_.empty() ? ops_.oldest() : queue_.front();
   std::vector<int> waits_for = collective_links_.blockers(runner_.waits());
   if (current && current->peer >= 0) waits_for = {current->peer};
-  if (current && current->seq && current->released) waits_for = confirmations_.awaited(current->seq);
+  if (current && current->seq && current->phase == Op::Phase::kReleased)
+    waits_for = confirmations_.awaited(current->seq);
   waits_for.resize(std::min(waits_for.size(), kMostWaitsTold));
   const CallInfo last = describe(ops_.latest());
   const int rank = peers_.rank;

@@ -6,7 +6,7 @@
 
 #include <list>
 
-#include "calls/event_queue.h"
+#include "calls/backend_queue.h"
 
 namespace aiocoll {
 

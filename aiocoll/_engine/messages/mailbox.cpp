@@ -148,7 +148,7 @@ Mailbox::Arrival& Mailbox::keep(Arrival arrival) {
 }
 
 void Mailbox::put_back(Op& op) {
-  op.returning = true;
+  if (!op.returning()) op.given_up = Op::GivenUp::kCancelled;
   Peer& peer = peers_[op.message.sender];
   if (op.call->kind == Call::kProbe) {
     probes_.take_back(op.message, peer.arrived.contains({op.message.tag, op.message.number}));

@@ -6,7 +6,7 @@
 
 namespace aiocoll {
 
-std::vector<StreamProgress> watch_device(EventQueue& queue, EventQuery query,
+std::vector<StreamProgress> watch_device(BackendQueue& queue, EventQuery query,
                                          const std::vector<std::vector<uintptr_t>>& streams, Seconds time) {
   constexpr int kNotReady = 600;  // CUDA_ERROR_NOT_READY
   // After spinning, it sleeps for a share of what it has waited: so it is late by that share at most.

@@ -2,7 +2,7 @@
 // polls.
 #pragma once
 
-#include "calls/event_queue.h"
+#include "calls/backend_queue.h"
 
 namespace aiocoll {
 
@@ -15,7 +15,7 @@ struct StreamProgress {
 
 // Waits until a CUDA event has finished or failed, `queue` has news, or `time` is up. `streams` holds the events of
 // each stream, in order.
-std::vector<StreamProgress> watch_device(EventQueue& queue, EventQuery query,
+std::vector<StreamProgress> watch_device(BackendQueue& queue, EventQuery query,
                                          const std::vector<std::vector<uintptr_t>>& streams, Seconds time);
 
 }  // namespace aiocoll

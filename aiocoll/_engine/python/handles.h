@@ -34,8 +34,8 @@ class Owned {
   uint64_t born_ = forks;
 };
 
-struct QueueHandle {
-  Owned<EventQueue> queue{std::make_shared<EventQueue>()};
+struct BackendQueueHandle {
+  Owned<BackendQueue> queue{std::make_shared<BackendQueue>()};
   // What each id stands for, until its last event has been taken.
   std::unordered_map<uint64_t, PyObject*> entries;
 };

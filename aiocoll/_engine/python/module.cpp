@@ -55,13 +55,14 @@ nb::object to_python(const Fault* fault) {
                         to_python(fault->statuses));
 }
 
-bool wait_for_events(QueueHandle& self, Seconds time) {
-  EventQueue& queue = *self.queue.get();
+bool wait_for_entries(BackendQueueHandle& self, Seconds time) {
+  BackendQueue& queue = *self.queue.get();
   return without_gil([&] { return queue.wait(time); });
 }
 
-nb::list watch(QueueHandle& self, uintptr_t query, const std::vector<std::vector<uintptr_t>>& streams, Seconds time) {
-  EventQueue& queue = *self.queue.get();
+nb::list watch(BackendQueueHandle& self, uintptr_t query, const std::vector<std::vector<uintptr_t>>& streams,
+               Seconds time) {
+  BackendQueue& queue = *self.queue.get();
   const auto progress =
       without_gil([&] { return watch_device(queue, reinterpret_cast<EventQuery>(query), streams, time); });
   nb::list list;
@@ -69,14 +70,14 @@ nb::list watch(QueueHandle& self, uintptr_t query, const std::vector<std::vector
   return list;
 }
 
-nb::list take(QueueHandle& self, Seconds time) {
-  if (time > 0) wait_for_events(self, time);
+nb::list take(BackendQueueHandle& self, Seconds time) {
+  if (time > 0) wait_for_entries(self, time);
   nb::list list;
-  for (Event& event : self.queue->take()) {
-    const auto found = self.entries.find(event.id);
+  for (const auto [id, ready] : self.queue->take()) {
+    const auto found = self.entries.find(id);
     if (found == self.entries.end()) continue;
     const nb::object operation = nb::steal(self.entries.extract(found).mapped());
-    if (event.kind == Event::kReady) list.append(nb::make_tuple(operation, event.id));
+    if (ready) list.append(nb::make_tuple(operation, id));
   }
   return list;
 }
@@ -200,12 +201,12 @@ NB_MODULE(native, module) {
   BIND_ENUM("CallState", Completion::kRunning, Completion::kLaunched, Completion::kSucceeded, Completion::kFailed,
             Completion::kWithdrawn, Completion::kExpired);
 
-  nb::class_<QueueHandle>(module, "EventQueue")
+  nb::class_<BackendQueueHandle>(module, "BackendQueue")
       .def(nb::init())
-      .def("wait", wait_for_events)
+      .def("wait", wait_for_entries)
       .def("watch", watch)
       .def("take", take)
-      .def("interrupt", [](QueueHandle& self) { self.queue->push(Event::blank()); });
+      .def("interrupt", [](BackendQueueHandle& self) { self.queue->interrupt(); });
 
   nb::class_<LaunchOrder>(module, "LaunchOrder")
       .def(nb::init())

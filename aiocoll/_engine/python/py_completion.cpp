@@ -76,7 +76,7 @@ uint64_t start_op(const GroupHandle& group, std::unique_ptr<Op>& op, const CallH
   op->started = now();
   op->in_place = flags & kInPlace;
   op->snapshot = flags & kSnapshot;
-  op->held = flags & kHeld;
+  if (flags & kHeld) op->phase = Op::Phase::kHeld;
   op->call = call.call;
   if (op->input().size() < op->call->in_bytes || op->out.size() < op->call->out_bytes) {
     throw std::invalid_argument("the arrays do not fit the call");
@@ -106,7 +106,8 @@ CompletionHandle::~CompletionHandle() {
 void CompletionHandle::start(const GroupHandle& group, Seconds timeout) {
   const CallHandle prepared = nb::cast<CallHandle>(program[0]);
   // For an offloaded call `source` is the operation, which says where it is to go and what the engine swaps first.
-  QueueHandle* backend = prepared.call->offloaded ? nb::cast<QueueHandle*>(source.attr("queue")) : nullptr;
+  BackendQueueHandle* backend =
+      prepared.call->offloaded ? nb::cast<BackendQueueHandle*>(source.attr("queue")) : nullptr;
   nb::object operation = backend ? nb::weakref(source) : nb::object();
   auto op = std::make_unique<Op>();
   append_arrays(op->in, backend ? source.attr("source") : source, false);

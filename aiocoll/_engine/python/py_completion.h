@@ -42,7 +42,9 @@ class CompletionHandle {
   void release();
   void release_to_stream();
   nanobind::object blobs();
-  bool at_fault() const { return completion->ended() && completion->op() && completion->op()->at_fault; }
+  bool at_fault() const {
+    return completion->ended() && completion->op() && completion->op()->given_up == Op::GivenUp::kBrokeGroup;
+  }
   bool started() const { return group_.has_value(); }
 
   Owned<Completion> completion{std::make_shared<Completion>()};

@@ -1,0 +1,80 @@
+#include "calls/op_table.h"
+
+#include <algorithm>
+
+namespace aiocoll {
+
+constexpr size_t kHistory = 1024;
+
+Op& OpTable::add(std::unique_ptr<Op> op) {
+  ++counts_.started;
+  const uint64_t id = op->id;
+  if (!attempted_) return *live_.emplace_hint(live_.end(), id, std::move(op))->second;
+  attempted_.key() = id;
+  attempted_.mapped() = std::move(op);
+  return *live_.insert(live_.end(), std::move(attempted_))->second;
+}
+
+Op& OpTable::revive(const std::shared_ptr<Completion>& completion) {
+  std::unique_ptr<Op> op = completion->reopen();
+  op->completion = completion;
+  const uint64_t id = op->id;
+  return *live_.emplace(id, std::move(op)).first->second;
+}
+
+void OpTable::end(Op& op, Completion::State state) {
+  Table::node_type node = live_.extract(op.id);
+  if (op.ended == kNever) record(op, state);  // one that puts its message back may have ended before
+  if (op.backend && !op.handed_over()) op.backend->withdraw(op);
+  const bool succeeded = state == Completion::kSucceeded;
+  if (attempting(op) && succeeded && op.blobs.empty() && !op.announced) {
+    attempting_ = 0;
+    attempted_ = std::move(node);
+    return;
+  }
+  clear_deadline(op);
+  if (!succeeded) op.blobs.clear();
+  std::exchange(op.completion, {})->end(state, std::move(node.mapped()));
+}
+
+Op* OpTable::live(uint64_t id) const {
+  const auto found = live_.find(id);
+  return found == live_.end() ? nullptr : found->second.get();
+}
+
+const Record* OpTable::latest() const {
+  const Record* ended = recorded_ ? &history_[(recorded_ - 1) % kHistory] : nullptr;
+  const Record* live = live_.empty() ? nullptr : live_.rbegin()->second.get();
+  return live && (!ended || live->started > ended->started) ? live : ended;
+}
+
+const Record* OpTable::find(CallId call) const {
+  const auto fits = [&](const Record& record) {
+    return record.seq == call.seq && (call.seq || record.label->signature == call.signature);
+  };
+  for (size_t back = 1; back <= history_.size(); ++back) {
+    if (const Record& record = history_[(recorded_ - back) % kHistory]; fits(record)) return &record;
+  }
+  const auto found = std::ranges::find_if(live_, [&](auto& entry) { return fits(*entry.second); });
+  return found == live_.end() ? nullptr : found->second.get();
+}
+
+std::vector<Record> OpTable::history() const {
+  std::vector<Record> records = history_;
+  for (const auto& [id, op] : live_) {
+    if (op->ended == kNever) records.push_back(*op);
+  }
+  std::ranges::sort(records, {}, &Record::started);
+  return records;
+}
+
+void OpTable::record(Op& op, Completion::State state) {
+  op.ended = now();
+  op.failed = state != Completion::kSucceeded;
+  ++(op.failed ? counts_.failed : counts_.completed);
+  counts_.busy += op.ended - op.started;
+  if (history_.size() < kHistory) history_.emplace_back();
+  history_[recorded_++ % kHistory] = op;
+}
+
+}  // namespace aiocoll

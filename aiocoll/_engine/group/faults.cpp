@@ -1,0 +1,166 @@
+#include "group/faults.h"
+
+namespace aiocoll {
+
+constexpr Seconds kDiagnosisTime = 0.07;
+
+Faults::Faults(OpTable& ops, Peers& peers, Scheduler& scheduler, const EventSink& events)
+    : ops_(ops), peers_(peers), scheduler_(scheduler), events_(events) {}
+
+Status Faults::status_of(int rank) {
+  Status status = rank == peers_.rank ? scheduler_.status(nullptr) : peers_.status(rank);
+  status.other_end = peers_.sighting(rank).other_end;
+  if (unanswered_.contains(rank) && status.presence == Presence::kPresent) status.presence = Presence::kUnanswered;
+  return status;
+}
+
+void Faults::flag_at(volatile int* flag) {
+  flag_ = flag;
+  if (fault_) *flag = 1;
+}
+
+// From within a handler.
+void Faults::break_on_exception() {
+  try {
+    throw;
+  } catch (const Mismatch& found) {
+    mismatch({found.seq}, scheduler_.find({found.seq}), -1);
+  } catch (const MailMismatch& found) {
+    mismatch({0, found.signature}, found.receive, found.receive->peer);
+  } catch (const std::bad_alloc&) {
+    break_with("it ran out of memory");
+  } catch (const std::system_error& error) {
+    fail_on_resource_error(error);
+  } catch (const std::exception& error) {
+    break_with(error.what());
+  }
+}
+
+void Faults::give_up(Op& op, Fault::Kind kind) {
+  Mailbox& mailbox = scheduler_.mailbox();
+  // A copy within this rank waits for nobody, so it is left to finish. A receive can still give its message back.
+  if (mailbox.copying(op)) {
+    ops_.clear_deadline(op);
+    if (kind == Fault::kCancel && op.call->kind == Call::kReceive && !op.returning())
+      guarded([&] { mailbox.put_back(op); });
+    return;
+  }
+  if (mailbox.withdraw(op))
+    return ops_.end(op, kind == Fault::kTimeout ? Completion::kExpired : Completion::kWithdrawn);
+  if (op.call->revocable()) {
+    ops_.clear_deadline(op);
+    if (kind == Fault::kTimeout) op.given_up = Op::GivenUp::kTimedOut;
+    return guarded([&] { mailbox.put_back(op); });
+  }
+  op.given_up = Op::GivenUp::kBrokeGroup;
+  diagnose({kind, peers_.rank, describe(&op), op.timeout, {}, {scheduler_.status(&op)}}, {op.seq}, op.peer);
+}
+
+void Faults::break_for(int lost) {
+  if (working()) adopt(about(Fault::kLost, lost));
+}
+
+void Faults::break_link(int peer, int error) {
+  if (!working() || !peers_.present(peer)) return;
+  Fault fault = about(Fault::kLink, peer);
+  fault.reason = error ? std::generic_category().message(error) : "Connection closed";
+  if (error == Tls::kForged) fault.reason = "TLS found that bytes had been changed on their way";
+  adopt(std::move(fault));
+  tell_peers();
+}
+
+void Faults::fail_on_resource_error(const std::system_error& error) {
+  const bool descriptors = error.code().value() == EMFILE || error.code().value() == ENFILE;
+  if (!descriptors) return break_with(error.what());
+  break_with("pid " + std::to_string(getpid()) +
+             " ran out of file descriptors while opening a link; raise its `ulimit -n`, or close some groups");
+}
+
+void Faults::break_with(std::string reason) {
+  if (!working()) return;
+  halt({Fault::kAbort, peers_.rank, {}, 0, std::move(reason), {}});
+  conclude();
+}
+
+void Faults::adopt(Fault fault) {
+  if (!working()) return;
+  halt(std::move(fault));
+  settle();
+}
+
+std::string Faults::answer(Query query) {
+  const Status status = scheduler_.status(scheduler_.find(query.call));
+  return status.asked.seq && fingerprint(status) == query.fingerprint ? "" : encode(status);
+}
+
+void Faults::hear_answer(int peer, std::string_view answer) {
+  if (!answer.empty()) {
+    peers_.update(peer, decode<Status>(answer), true);
+  } else if (diagnosing()) {
+    peers_.update(peer, fault_->statuses.front(), true);
+  }
+  stop_asking(peer);
+}
+
+void Faults::stop_asking(int peer) {
+  if (unanswered_.erase(peer) && unanswered_.empty()) conclude();
+}
+
+void Faults::conclude() {
+  for (int peer = 0; diagnosing() && peer < peers_.size; ++peer) {
+    if (peer != peers_.rank && (fault_->call.seq || peer == fault_->call.peer))
+      fault_->statuses.push_back(status_of(peer));
+  }
+  fault_->statuses = merge_alike(std::move(fault_->statuses));
+  diagnosis_ends_ = kNever;
+  unanswered_.clear();
+  tell_peers();
+  settle();
+}
+
+void Faults::tell_peers() {
+  if (fault_ && !std::exchange(told_, true)) peers_.tell_all(Frame::kFault, encode(*fault_));
+}
+
+void Faults::tell_again(int peer) {
+  if (told_) peers_.post(peer, Frame::kFault, encode(*fault_));
+}
+
+Fault Faults::about(Fault::Kind kind, int peer) {
+  return {kind, peers_.rank, describe(scheduler_.first_collective()), 0, {}, {status_of(peer)}};
+}
+
+void Faults::mismatch(CallId call, const Record* own, int peer) {
+  if (!working()) return;
+  Fault fault{Fault::kMismatch, peers_.rank, describe(own), 0, {}, {scheduler_.status(own)}};
+  fault.call.seq = call.seq;
+  diagnose(std::move(fault), call, peer);
+}
+
+// Asks one peer, or with -1 all of them, what it called. Their engines answer, so no GIL is needed.
+void Faults::diagnose(Fault fault, CallId call, int only) {
+  halt(std::move(fault));
+  diagnosis_ends_ = now() + kDiagnosisTime;
+  const std::string query = encode(Query{call, fingerprint(fault_->statuses.front())});
+  for (int peer = 0; peer < peers_.size; ++peer) {
+    if (peer == peers_.rank || (only >= 0 && peer != only) || !peers_.present(peer)) continue;
+    peers_.post(peer, Frame::kQuery, query);
+    unanswered_.insert(peer);
+  }
+  if (unanswered_.empty()) conclude();
+}
+
+void Faults::halt(Fault fault) {
+  fault_ = std::make_shared<Fault>(std::move(fault));
+  if (flag_) *flag_ = 1;
+  scheduler_.halt();
+  ops_.clear_deadlines();
+}
+
+// The callers first, or the control thread would have the GIL while their errors wait.
+void Faults::settle() {
+  ops_.end_if(Completion::kFailed, [](const Op& op) { return op.phase != Op::Phase::kWithBackend; });
+  events_.emit(events::Broke{});
+}
+
+}  // namespace aiocoll
