@@ -2,7 +2,6 @@
 
 import asyncio as _asyncio
 import os as _os
-import sys as _sys
 
 from . import _engine, backend
 from ._api.group import Group
@@ -61,9 +60,7 @@ __all__ = [
     "serve_store",
 ]
 
-# A checkpoint may hold pickled members. New ones name this module, and older ones the last of these.
-Member.__module__ = __name__
-_sys.modules["aiocoll._control"] = _sys.modules["aiocoll._control.diagnosis"] = _sys.modules[__name__]
+Member.__module__ = __name__  # so that a pickled one names no private module
 
 _engine.skip_frames_under(_os.path.dirname(__file__) + _os.sep)
 _engine.skip_frames_under(_asyncio.tasks.__file__)

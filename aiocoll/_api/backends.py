@@ -1,7 +1,6 @@
 """Turns what `backend=` names into the way to make each group's executor."""
 
 import functools
-import importlib.metadata
 from typing import Any
 
 from .._backends.executor import BackendChoice
@@ -21,6 +20,8 @@ def choose_backend(backend: Any) -> BackendChoice:
     if isinstance(backend, str):
         if (name := backend.strip().lower()) in _BUILT_IN:
             return _BUILT_IN[name]
+        import importlib.metadata  # which would add 10 ms to every start
+
         known = {entry.name.lower(): entry for entry in importlib.metadata.entry_points(group=ENTRY_POINTS)}
         if name not in known:
             raise ValueError(f"no backend is named {backend!r}; there are {', '.join(['cpu', 'nccl', *known])}")

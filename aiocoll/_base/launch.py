@@ -43,3 +43,9 @@ def launch_at(host: str, port: int) -> Launch | None:
         return launch
     masters = launch.master_host, "localhost", "127.0.0.1", socket.gethostname().lower()
     return launch if port == launch.master_port and host in masters else None
+
+
+def slurm_job_name() -> str | None:
+    """Return a name made of the ids of Slurm's job and step, or None outside Slurm."""
+    job, alias, step = (os.environ.get(name, "").strip() for name in ("SLURM_JOB_ID", "SLURM_JOBID", "SLURM_STEP_ID"))
+    return f"slurm-{job or alias}" + f".{step}" * bool(step) if job or alias else None

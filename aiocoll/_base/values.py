@@ -92,8 +92,8 @@ def job_name(value: Any, name: str) -> str | None:
     return text or None
 
 
-def given_job_name(argument: Any) -> str | None:
-    return job_name(argument, "job") or job_name(os.environ.get("AIOCOLL_JOB"), "AIOCOLL_JOB")
+def given_job_name(argument: Any, name: str = "job") -> str | None:
+    return job_name(argument, name) or job_name(os.environ.get("AIOCOLL_JOB"), "AIOCOLL_JOB")
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -69,7 +69,8 @@ def read(file: Path) -> tuple[Label, Any]:
     with open(file, "rb") as stream:
         is_whole = False
         try:
-            label, length = _verify(stream)
+            label, length = _read_header(stream)
+            _verify_checksum(stream, _HEADER.size + length)
             is_whole = True  # so an error is this process's, such as a missing library, and the file is worth keeping
             return label, states.unpack(_Payload(stream, length))
         except (OSError, ValueError) as error:
@@ -84,8 +85,8 @@ def _advise_earlier(file: Path) -> str:
     return f" Move it out of the folder to use {earlier[max(earlier)].name} instead." if earlier else ""
 
 
-def _verify(stream: BinaryIO) -> tuple[Label, int]:
-    """Returns the payload's length too."""
+def _read_header(stream: BinaryIO) -> tuple[Label, int]:
+    """Return a file's label and its payload's length. Raises `ValueError` unless the header fits the file."""
     header, size = stream.read(_HEADER.size), os.fstat(stream.fileno()).st_size
     if not _MAGIC.startswith(header[: len(_MAGIC)]):
         raise ValueError("it is damaged, or was not written by aiocoll")
@@ -96,12 +97,16 @@ def _verify(stream: BinaryIO) -> tuple[Label, int]:
         raise ValueError(f"it is damaged, or is in format {version}, which needs a later release of aiocoll")
     if size != (expected := _HEADER.size + length + _CHECKSUM_BYTES):
         raise ValueError(f"it is {'cut off' if size < expected else 'damaged'}: it has {size} of {expected} bytes")
-    checksum = xxhash.xxh3_64(header)
+    return Label(step, digest, bool(flags & _ENDED)), length
+
+
+def _verify_checksum(stream: BinaryIO, length: int) -> None:
+    checksum = xxhash.xxh3_64()
+    stream.seek(0)
     for start in range(0, length, _CHUNK):
         checksum.update(stream.read(min(_CHUNK, length - start)))
     if stream.read() != checksum.digest():
         raise ValueError("it is damaged: its checksum is wrong")
-    return Label(step, digest, bool(flags & _ENDED)), length
 
 
 class _Payload:
@@ -184,11 +189,10 @@ class Writer:
         self._folder.mkdir(parents=True, exist_ok=True)
         if (latest := max(list_files(self._folder), default=-1)) > self._label.step:
             raise LaterStepError(f"it holds step {latest}, which is later")
-        with contextlib.suppress(FileNotFoundError, struct.error), open(self._file, "rb") as stream:
-            _, _, _, step, digest, length = _HEADER.unpack(stream.read(_HEADER.size))
-            whole = os.fstat(stream.fileno()).st_size == _HEADER.size + length + _CHECKSUM_BYTES
+        with contextlib.suppress(FileNotFoundError, ValueError), open(self._file, "rb") as stream:
+            label, _ = _read_header(stream)
             # A rank that is alone may have been left out by ranks that have since saved a later point of this step.
-            return bool(whole and (self._alone or (step, digest) == self._label[:2]))
+            return self._alone or label[:2] == self._label[:2]
         return False
 
     def _await_other_writer(self) -> None:

@@ -3,7 +3,7 @@
 import collections
 import random
 import sys
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,8 @@ import numpy as np
 from .._model import states
 from .._model.arrays import as_array, form_of, is_cupy, is_tensor
 from .._model.operands import check_output
-from .._model.states.layout import MAX_NESTING
+from .._model.states.layout import MAX_NESTING, PLAIN
 
-PLAIN = frozenset([type(None), bool, int, float, str])
 SEQUENCES = (list, tuple, collections.deque)
 OBJECT, _PLAIN_VALUE = "an object with a state", "a plain value"
 _COPIED_KEYS = {"state", "param_groups"}, {"base_lrs", "last_epoch"}  # of an optimizer's state_dict(), a scheduler's
@@ -38,7 +37,7 @@ def check(state: Any) -> None:
 
 def walk(value: Any, path: str = "state", depth: int = 0) -> Iterator[tuple[str, Any]]:
     """The value and all that it contains, with their paths. Objects are not opened, and plain items are left out."""
-    _check_depth(depth)
+    check_depth(depth)
     yield path, value
     if accessors(value):
         return
@@ -55,7 +54,7 @@ def read(value: Any, depth: int = 0) -> Any:
     """With each object's state in place of the object. Arrays are not copied."""
     if type(value) in PLAIN:
         return value
-    _check_depth(depth)
+    check_depth(depth)
     if found := accessors(value):
         return found[0]()
     if isinstance(value, Mapping):
@@ -73,7 +72,7 @@ def like(sequence: Any, items: list[Any]) -> Any:
     return tuple(items) if isinstance(sequence, tuple) else items
 
 
-def _check_depth(depth: int) -> None:
+def check_depth(depth: int) -> None:
     if depth > MAX_NESTING:
         raise ValueError(f"the state is nested more than {MAX_NESTING} deep, or contains itself")
 
@@ -114,10 +113,10 @@ def form(array: Any) -> str:
     return f"{'a tensor' if is_tensor(array) else 'an array'} {form_of(as_array(array, 'it'))}"
 
 
-def blueprint_of(state: Any) -> dict[str, str]:
-    """What kind of value is at each path. Ranks that run the same program begin with the same blueprint."""
+def blueprint_of(values: Iterable[tuple[str, Any]]) -> dict[str, str]:
+    """Return the kind of value at each path of a `walk`. Ranks that run the same program begin with the same."""
     kinds = {}
-    for path, value in walk(state):
+    for path, value in values:
         if accessors(value):
             kinds[path] = OBJECT
         elif is_array(value):

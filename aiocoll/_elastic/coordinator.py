@@ -193,10 +193,9 @@ class Coordinator:
                 return reports, plan
 
     async def _report(self, intent: Intent, diverged: str | None) -> Report:
-        report = await self._replica.report(intent)
+        report = await self._report_state(intent)
         is_looking = self._admits and (intent in (Intent.STEP, Intent.LEAVE) or self.sits_out)
         return report._replace(
-            ended=report.ended or (intent is Intent.SAVE and self._has_run_last_step()),
             stop=self._count,
             diverged=diverged,
             stored=self._checkpoints.found if self._checkpoints else -1,
@@ -209,8 +208,11 @@ class Coordinator:
         """A save then raises, which is better now than hours later."""
         return self._checkpoints is not None and intent is Intent.STEP and not self._replica.can_pack()
 
-    def _has_run_last_step(self) -> bool:
-        return self._in_loop and self._count is not None and self._replica.step >= self._count
+    async def _report_state(self, intent: Intent) -> Report:
+        """Return the replica's report. A save after a loop's last step counts as made after that loop."""
+        report = await self._replica.report(intent)
+        has_run_last_step = self._in_loop and self._count is not None and self._replica.step >= self._count
+        return report._replace(ended=True) if intent is Intent.SAVE and has_run_last_step else report
 
     def _settle(self, reports: list[Report], steppers: list[int]) -> None:
         group, count = self._roster.group, self._count
@@ -263,6 +265,5 @@ class Coordinator:
         """For a rank that cannot meet the others, and may be the last."""
         if self._checkpoints is not None and self._replica.is_sound:
             self._replica.expire_digests()
-            report = await self._replica.report(Intent.SAVE)
-            report = report._replace(ended=report.ended or self._has_run_last_step())
+            report = await self._report_state(Intent.SAVE)
             await self._checkpoints.save_alone(self._roster.group, self._replica, report, explicit)

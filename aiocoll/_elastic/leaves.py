@@ -17,8 +17,8 @@ from .._model.arrays import as_array, is_cupy, is_dense, is_jax, is_tensor, raw_
 from .._model.dtypes import with_blank_gaps
 from .._model.pins import pin
 from .._model.states import bytes_of
-from .._model.states.layout import MAX_NESTING
-from .contents import PLAIN, SEQUENCES, is_array
+from .._model.states.layout import PLAIN
+from .contents import SEQUENCES, check_depth, is_array
 
 _A_TURN = 8 << 20  # bytes to hash before the loop's other tasks run
 _CHUNK = 1 << 20  # elements to compare at a time, which bounds the temporary arrays
@@ -27,8 +27,7 @@ _ULPS_A_STEP, _MOST_ROUNDING = 16, 0.02
 
 def flatten(value: Any, path: str = "state", depth: int = 0) -> Iterator[tuple[str, Any]]:
     """The leaves, with their paths. An empty dict has none, since merely reading `optimizer.state[p]` makes one."""
-    if depth > MAX_NESTING:
-        raise ValueError(f"the state is nested more than {MAX_NESTING} deep, or contains itself")
+    check_depth(depth)
     if isinstance(value, dict):
         for key, each in value.items():
             yield from flatten(each, f"{path}[{key!r}]", depth + 1)

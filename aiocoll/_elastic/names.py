@@ -4,7 +4,8 @@ from collections.abc import MutableMapping
 from types import FrameType
 from typing import Any
 
-from .contents import PLAIN, accessors, is_array, read, walk
+from .._model.states.layout import PLAIN
+from .contents import accessors, is_array, read, walk
 from .leaves import differing, total
 
 
@@ -12,7 +13,6 @@ class Names:
     """The variables from which the caller of `elastic` built its state."""
 
     def __init__(self, frame: FrameType, state: MutableMapping[Any, Any]) -> None:
-        self._state = state
         paths = {id(value): path for path, value in walk(state) if _has_identity(value)}
         self._bound: dict[str, tuple[str, Any]] = {}  # each name's path and value
         for name, value in _variables(frame).items():
@@ -37,11 +37,11 @@ class Names:
         """The state has been replaced with that of another step."""
         self._unchanged_since.clear()
 
-    def complaint(self, step: int) -> str | None:
+    def complaint(self, step: int, values: dict[str, Any]) -> str | None:
         """If a name now stands for another value, while steps have gone by and the state's has not changed."""
         if self._frame is None:
             return None
-        variables, values = _variables(self._frame), dict(walk(self._state))
+        variables = _variables(self._frame)
         held = {id(value) for value in values.values() if type(value) not in PLAIN}
         for name, (path, first) in self._bound.items():
             now = variables.get(name, first)

@@ -2,7 +2,7 @@
 
 import collections
 import weakref
-from collections.abc import MutableMapping
+from collections.abc import Iterable, MutableMapping
 from typing import Any
 
 from .._model import states
@@ -14,20 +14,20 @@ class Payloads:
     """Makes and takes them for one rank's state."""
 
     def __init__(self, state: MutableMapping[Any, Any]) -> None:
-        self._state = state
-        self._own_blueprint = self._first_blueprint = contents.blueprint_of(state)  # the second is the job's
-        self._first_arrays = {path: weakref.ref(each) for path, each in contents.walk(state) if contents.is_array(each)}
+        self._state, values = state, list(contents.walk(state))
+        self._own_blueprint = self._first_blueprint = contents.blueprint_of(values)  # the second is the job's
+        self._first_arrays = {path: weakref.ref(each) for path, each in values if contents.is_array(each)}
         self._objects: list[str] = []  # the paths at which the last payload had one
 
-    def pack(self, **extras: Any) -> states.Packed:
-        """Raises `ValueError` or `TypeError` for a value that cannot travel."""
-        tree, values = contents.read(self._state), list(contents.walk(self._state))
+    def pack(self, values: list[tuple[str, Any]], **extras: Any) -> states.Packed:
+        """Pack the state, given its `walk`. Raises `ValueError` or `TypeError` for a value that cannot travel."""
+        tree = contents.read(self._state)
         named = {path: (type(each).__name__, each._fields) for path, each in values if contents.is_named_tuple(each)}
         payload = {
             "state": tree,
             "first_blueprint": self._first_blueprint,
-            "blueprint": contents.blueprint_of(self._state),
-            "unreplaced": self._unreplaced(),
+            "blueprint": contents.blueprint_of(values),
+            "unreplaced": self._unreplaced(values),
             "named_tuples": named,
         }
         try:
@@ -36,9 +36,8 @@ class Payloads:
             states.pack(tree, from_gpu=True)  # whose error has the path as the user knows it
             raise
 
-    def _unreplaced(self) -> list[str]:
+    def _unreplaced(self, values: Iterable[tuple[str, Any]]) -> list[str]:
         """The arrays that the program began with. Only those are filled in place: another may be a view of its data."""
-        values = contents.walk(self._state)
         return [path for path, each in values if path in self._first_arrays and self._first_arrays[path]() is each]
 
     def take(self, payload: dict[str, Any], where: str) -> None:
@@ -50,12 +49,12 @@ class Payloads:
 
     def refill(self, tree: Any) -> None:
         """With values that this rank has chosen."""
-        fill(self._state, tree, set(self._unreplaced()))
+        fill(self._state, tree, set(self._unreplaced(contents.walk(self._state))))
 
     def check_objects(self) -> None:
         """Before the first step with a state that was taken. Until then the program may still build them."""
         paths, self._objects = self._objects, []
-        own = contents.blueprint_of(self._state) if paths else {}
+        own = contents.blueprint_of(contents.walk(self._state)) if paths else {}
         if path := next((path for path in paths if own.get(path) != contents.OBJECT), None):
             raise ValueError(
                 f"{path} has become an object in the job, and this rank has none to load its state into. Put the "

@@ -1,6 +1,7 @@
 """This rank's copy of a job's state: which version it is, how far it can be trusted, and how it gets another."""
 
 import asyncio
+import enum
 import time
 from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
@@ -26,16 +27,24 @@ TAG = 2**63 - 1
 _CHECK_SHARE, _LEAST_BETWEEN_CHECKS = 1 / 100, 1.0  # of the job's time that hashing may take; seconds
 
 
+class _Trust(enum.Enum):
+    """How this rank's state stands to the job's."""
+
+    AGREED = enum.auto()  # it was the job's at the last comparison, and has had every step since
+    DOUBTFUL = enum.auto()  # it may have missed a part of a step, or kept a part of a failed one
+    PROPOSED = enum.auto()  # no other rank has it yet: it is a founder's, or the program has set the step
+
+
 class Replica:
     def __init__(self, state: MutableMapping[Any, Any], names: Names, newcomer: bool) -> None:
         self.state, self._names, self._newcomer = state, names, newcomer
         self.version = Version(NO_STATE if newcomer else 0, 0)
         self._payloads, self._gradients = Payloads(state), Gradients()
         self._averaged: Callable[[], Iterable[Any]] = tuple
-        self._undo = Undo(state, self._gradients)
-        self._proposed, self._doubtful = not newcomer, False
+        self._undo = Undo(self._gradients)
+        self._trust = _Trust.AGREED if newcomer else _Trust.PROPOSED
         self._lost: str | None = None
-        self._given: tuple[int, int] | None = None  # the digests of what it was given, for as long as it replays
+        self._replay_digests: tuple[int, int] | None = None  # of what it was given, for as long as it replays
         self._digests: tuple[int, int] | None = None  # of the state and the gradients, while the program waits
         self._end: tuple[int, int] | None = None  # the step and the digest with which a loop ended
         self._checked_step, self._next_check = 0, 0.0
@@ -51,16 +60,16 @@ class Replica:
     @property
     def replaying(self) -> bool:
         """Whether the program has yet to reach the point that this state is from. What it changes then is undone."""
-        return self._given is not None
+        return self._replay_digests is not None
 
     @property
     def replays_end(self) -> bool:
         """Whether that point is the end of a loop."""
-        return self._given is not None and self._end == (self.step, self._given[0])
+        return self._replay_digests is not None and self._end == (self.step, self._replay_digests[0])
 
     @property
     def needs_check(self) -> bool:
-        return self._proposed or self._doubtful or self.replaying or time.monotonic() >= self._next_check
+        return self._trust is not _Trust.AGREED or self.replaying or time.monotonic() >= self._next_check
 
     @property
     def unchecked(self) -> bool:
@@ -69,7 +78,7 @@ class Replica:
     @property
     def is_sound(self) -> bool:
         """Whether it is the job's state, as far as this rank alone can tell."""
-        return self.version.generation != NO_STATE and not (self._proposed or self._doubtful or self.replaying)
+        return self.version.generation != NO_STATE and self._trust is _Trust.AGREED and not self.replaying
 
     def parameters(self) -> dict[str, Any]:
         return find_parameters(contents.walk(self.state))
@@ -78,8 +87,9 @@ class Replica:
         """Some parameters may be hidden in the state's objects, and known only to an averager."""
         self._averaged = averaged
 
-    def _all_parameters(self) -> dict[str, Any]:
-        found = self.parameters()
+    def _all_parameters(self, values: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+        """Return the parameters in a `walk` of the state, and those that only an averager knows."""
+        found = find_parameters(values)
         known = set(map(id, found.values()))
         return found | {
             f"averaged:{index}": each for index, each in enumerate(self._averaged()) if id(each) not in known
@@ -93,44 +103,48 @@ class Replica:
     def set_step(self, step: int) -> bool:
         if self.ignores_step:
             return False
-        self.version = Version(self.version.generation + (not self._proposed), step)
-        self._proposed, self._doubtful, self._lost, self._given, self._end = True, False, None, None, None
-        self._edits = {}
+        self.version = Version(self.version.generation + (self._trust is not _Trust.PROPOSED), step)
+        self._trust, self._edits = _Trust.PROPOSED, {}
+        self._lost = self._replay_digests = self._end = None
         return True
 
     def snapshot(self) -> Snapshot:
-        return self._undo.snapshot(list(self._all_parameters().values()), thorough=not self.unchecked)
+        values = list(contents.walk(self.state))
+        return self._undo.snapshot(values, list(self._all_parameters(values).values()), thorough=not self.unchecked)
 
     def commit(self, snapshot: Snapshot | None, tally: Tally, doubtful: bool) -> None:
-        if not self._proposed:
+        if self._trust is not _Trust.PROPOSED:
             self.version = Version(self.version.generation, self.step + 1)
-        self._doubtful, self._tally = self._doubtful or doubtful, self._tally.plus(tally)
+        self._tally = self._tally.plus(tally)
+        if doubtful:
+            self.doubt()
         if snapshot is not None:
             snapshot.on_commit()
 
     def roll_back(self, snapshot: Snapshot) -> str | None:
         """Returns the path of something that it put back."""
-        if self._proposed:  # the program has set the step, and so chosen this state
+        if self._trust is _Trust.PROPOSED:  # the program has set the step, and so chosen this state
             return None
         if lost := snapshot.lost():
-            self._lost, self._doubtful = lost, True
+            self._lost, self._trust = lost, _Trust.DOUBTFUL
         return snapshot.restore()
 
     def doubt(self) -> None:
         """It may have missed a part of the step, and so takes the others' state if that differs."""
-        self._doubtful = True
+        if self._trust is _Trust.AGREED:
+            self._trust = _Trust.DOUBTFUL
 
     def arrive(self) -> None:
         """The program has reached the job's next step."""
         self._payloads.check_objects()
-        self._given, self._newcomer, self._end, self._edits = None, False, None, {}
+        self._replay_digests, self._newcomer, self._end, self._edits = None, False, None, {}
 
     def end_loop(self) -> None:
         assert self._digests is not None
         self._end, self._leaves_at_end = (self.step, self._digests[0]), dict(self._leaves)
         for keys in self._edits:  # a save before the next step must have them as edits too
             self._leaves_at_end["state" + "".join(f"[{key!r}]" for key in keys)] = 0
-        self._given, self._newcomer = None, False
+        self._replay_digests, self._newcomer = None, False
 
     def restore_edits(self) -> None:
         """Once the program has run the code after that loop."""
@@ -152,7 +166,8 @@ class Replica:
         if self._digests is None:
             started = time.thread_time()
             self._leaves = await leaves.digests_of(contents.read(self.state))
-            of_gradients = await leaves.digests_of(self._gradients.read(self._all_parameters()))
+            parameters = self._all_parameters(contents.walk(self.state))
+            of_gradients = await leaves.digests_of(self._gradients.read(parameters))
             self._digests = leaves.total(self._leaves.values()), leaves.total(of_gradients.values())
             self._names.note(self.step, self._leaves)
             cost = 3 * (time.thread_time() - started)  # the next step's snapshot reads it all twice more
@@ -160,12 +175,15 @@ class Replica:
         return self._digests
 
     async def has_changed_in_replay(self, gradients: bool = True) -> bool:
-        return self._given is not None and (await self.digests())[: 1 + gradients] != self._given[: 1 + gradients]
+        return (
+            self._replay_digests is not None
+            and (await self.digests())[: 1 + gradients] != self._replay_digests[: 1 + gradients]
+        )
 
     async def report(self, intent: Intent) -> Report:
         digest, gradients = await self.digests()
         informed = self.version.generation != NO_STATE
-        sure = informed and not (self._proposed or self._doubtful or await self.has_changed_in_replay())
+        sure = informed and self._trust is _Trust.AGREED and not await self.has_changed_in_replay()
         follows_end = self._end is not None and self._end[0] == self.step and intent not in (Intent.STEP, Intent.LEAVE)
         return Report(
             intent,
@@ -173,7 +191,7 @@ class Replica:
             digest,
             gradients,
             sure,
-            self._proposed,
+            self._trust is _Trust.PROPOSED,
             self.replaying,
             intent is Intent.FINISH or follows_end,
             unchecked=self.unchecked,
@@ -229,10 +247,10 @@ class Replica:
             or is_behind
             or (own.intent is Intent.ENTER and source.intent is not own.intent)
         ):
-            self._given = self._digests
+            self._replay_digests = self._digests
             self._end = (source.version.step, source.digest) if source.ended else None
         self.version, self._checked_step = source.version, source.version.step
-        self._proposed, self._doubtful, self._lost, self._tally = False, False, None, Tally()
+        self._trust, self._lost, self._tally = _Trust.AGREED, None, Tally()
 
     async def resume(self, label: Label, saved: dict[str, Any], where: str) -> None:
         """Take a checkpoint's state. The first time, the averager that some gradients are for may be yet to come."""
@@ -241,14 +259,14 @@ class Replica:
         self._names.forget()
         self.version, self._checked_step, self._digests = Version(0, label.step), label.step, None
         digest, gradients = await self.digests()
-        self._given = self._digests = digest, leaves.total(saved_gradients.values()) if is_first else gradients
-        self._end = (label.step, self._given[0]) if label.ended else None
-        self._proposed = self._newcomer = False
+        self._replay_digests = self._digests = digest, leaves.total(saved_gradients.values()) if is_first else gradients
+        self._end = (label.step, self._replay_digests[0]) if label.ended else None
+        self._trust, self._newcomer = _Trust.AGREED, False
 
     def _take(self, given: dict[str, Any], where: str) -> None:
         self._edits = copy_edits(given["state"], given["edits"])
         self._payloads.take(given, where)
-        self._gradients.fill(self._all_parameters(), given["gradients"])
+        self._gradients.fill(self._all_parameters(contents.walk(self.state)), given["gradients"])
 
     def _real_difference(self, given: Any) -> str | None:
         """Buffers differ harmlessly, as after a forward pass on one rank."""
@@ -260,12 +278,13 @@ class Replica:
 
     def pack(self) -> states.Packed:
         """All that a newcomer or a checkpoint needs. Raises `ValueError` or `TypeError` if there is no such thing."""
-        if complaint := self._names.complaint(self.step):
+        values = list(contents.walk(self.state))
+        if complaint := self._names.complaint(self.step, dict(values)):
             raise ValueError(complaint)
         edits = list(self._edits)
         if self._end is not None and self._end[0] == self.step and not self.replaying:
             edits = find_edits(contents.read(self.state), self._leaves_at_end, self._leaves)
-        return self._payloads.pack(gradients=self._gradients.read(self._all_parameters()), edits=edits)
+        return self._payloads.pack(values, gradients=self._gradients.read(self._all_parameters(values)), edits=edits)
 
     def can_pack(self) -> bool:
         try:

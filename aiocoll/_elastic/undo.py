@@ -12,8 +12,8 @@ import weakref
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
-from .._model.states.layout import MAX_NESTING
-from .contents import PLAIN, SEQUENCES, accessors, is_array, is_module, is_optimizer, like, walk
+from .._model.states.layout import MAX_NESTING, PLAIN
+from .contents import SEQUENCES, accessors, is_array, is_module, is_optimizer, like
 from .filling import copy_into, load
 from .generators import global_generators
 from .gradients import Gradients, GradientSnapshot
@@ -24,13 +24,12 @@ from .marks import copy_of, is_large, mark_of
 class Undo:
     """Takes a snapshot of one state before each step."""
 
-    def __init__(self, state: MutableMapping[Any, Any], gradients: Gradients) -> None:
-        self._state, self._gradients = state, gradients
+    def __init__(self, gradients: Gradients) -> None:
+        self._gradients = gradients
         self._copies_large = False
         self._scalers: weakref.WeakSet[Any] | None = None
 
-    def snapshot(self, parameters: list[Any], thorough: bool) -> "Snapshot":
-        values = list(walk(self._state))
+    def snapshot(self, values: list[tuple[str, Any]], parameters: list[Any], thorough: bool) -> "Snapshot":
         if self._scalers is None and parameters:
             self._scalers = weakref.WeakSet(_all_scalers())
         return Snapshot(self, values, parameters, list(self._scalers or ()), thorough)

@@ -70,25 +70,25 @@ class Noticeboard:
     async def post(self, notice: Posting, size: int) -> None:
         def post(store: ForeignStore) -> None:
             store.set(_NOTICE, msgspec.json.encode(notice).decode())
-            for key in _places(size):  # after a restart the ranks may be elsewhere
-                store.delete_key(key)
+            for rank in range(size):  # after a restart the ranks may be elsewhere
+                store.delete_key(_place_key(rank))
 
         await self._ask(post)
 
     async def sign_in(self, rank: int) -> None:
         place = msgspec.json.encode(Place(network_id(), self.host)).decode()
-        await self._ask(lambda store: store.set(_places(rank + 1)[rank], place))
+        await self._ask(lambda store: store.set(_place_key(rank), place))
 
     async def places(self, size: int) -> list[Place] | None:
         """By rank, once all have signed in. It does not wait, since torch's wait names no rank and ignores Ctrl-C."""
-        keys = _places(size)
+        keys = list(map(_place_key, range(size)))
         texts = await self._ask(lambda store: list(map(store.get, keys)) if store.check(keys) else None)
         with contextlib.suppress(msgspec.DecodeError):
             return [msgspec.json.decode(text, type=Place) for text in texts] if texts else None
         return None
 
     async def missing(self, size: int) -> list[int]:
-        return await self._ask(lambda store: [rank for rank, key in enumerate(_places(size)) if not store.check([key])])
+        return await self._ask(lambda store: [rank for rank in range(size) if not store.check([_place_key(rank)])])
 
     async def _ask(self, request: Callable[[ForeignStore], T]) -> T:
         def ask() -> T:
@@ -101,8 +101,8 @@ class Noticeboard:
             raise StoreError(f"cannot use torch's store, through which the ranks find each other: {error}") from error
 
 
-def _places(size: int) -> list[str]:
-    return [f"aiocoll/place/{rank}" for rank in range(size)]
+def _place_key(rank: int) -> str:
+    return f"aiocoll/place/{rank}"
 
 
 async def choose_address(places: list[Place]) -> tuple[str, str | None]:

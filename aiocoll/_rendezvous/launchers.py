@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .._base.launch import launch_at
+from .._base.launch import launch_at, slurm_job_name
 from .._base.values import MAX_NAME, MAX_RANKS, given_job_name, integer, parse_integer, printable, switch
 from .._net.addresses import LOOPBACK, clean_host, is_loopback, split_address
 from .._net.credentials import Credentials
@@ -89,11 +89,6 @@ def _slurm_host() -> str | None:
     return nodes and re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).partition(",")[0]
 
 
-def _slurm_job() -> str | None:
-    job, step = _env("SLURM_JOB_ID", "SLURM_JOBID"), _env("SLURM_STEP_ID")
-    return job and f"slurm-{job}" + f".{step}" * bool(step)
-
-
 def _open_mpi_job() -> str | None:
     return _env("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
 
@@ -112,7 +107,7 @@ def _launchers() -> list[_Launcher]:
         _BY_HAND,
         _Launcher("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", open_mpi_host, _open_mpi_job),
         *[mpich] * bool(_env("MPI_LOCALNRANKS") or not _env("SLURM_PROCID")),  # srun sets PMI_RANK too
-        _Launcher("SLURM_PROCID", slurm_size, _slurm_host, _slurm_job),
+        _Launcher("SLURM_PROCID", slurm_size, _slurm_host, slurm_job_name),
     ]
     return [launcher for launcher in known if _env(launcher.rank)]
 
@@ -123,10 +118,9 @@ _BY_HAND = _Launcher("RANK", "WORLD_SIZE", job=_torchrun_job)
 def _launchers_name(size: int) -> str | None:
     """Only a launcher that has started as many ranks as the job has gives all of them the same id."""
     launchers = [each for each in _launchers() if size < 0 or _env(each.size) == str(size)]
-    if size < 0 and not _env(
-        "SLURM_STEP_ID"
-    ):  # a batch script has these variables too, and starts its processes by hand
-        launchers = [each for each in launchers if each.job is not _slurm_job]
+    # A batch script has Slurm's variables too, and starts its processes by hand.
+    if size < 0 and not _env("SLURM_STEP_ID"):
+        launchers = [each for each in launchers if each.job is not slurm_job_name]
     ids = (launcher.job() for launcher in launchers)
     name = next(filter(None, ids), None)
     return name and printable(name.lower())[-MAX_NAME:]

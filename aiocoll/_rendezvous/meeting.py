@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hashlib
 import sys
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, NamedTuple, TypeAlias
@@ -13,6 +12,7 @@ from .._base import log
 from .._base.machine import process_id
 from .._base.values import finite, printable
 from .._diagnostics.diagnosis import raised
+from .._model.spec import digest
 from .._net.addresses import LOOPBACK, is_loopback, show
 from .._net.messages import typed
 from .._net.reach import chosen_interface
@@ -122,14 +122,13 @@ def _bind_host(job_store: JobStore, job: JobAddress) -> str | None:
 
 
 def _application(job: JobAddress, id: str, term: float, card: object) -> Application:
-    arguments = hashlib.blake2b(repr(sys.argv[1:]).encode(), digest_size=8).hexdigest()
     return Application(
         id=id,
         term=max(term, SHORTEST_TERM),
         card=card,
         name=job.name,
         way=job.way,
-        slot=Slot(job.rank, job.size, arguments) if job.rank >= 0 else None,
+        slot=Slot(job.rank, job.size, f"{digest(sys.argv[1:]):x}") if job.rank >= 0 else None,
         start_size=job.start_size,
         open_seats=open_seats(),
         tag=job.tag,
@@ -185,7 +184,7 @@ def _found(job_store: JobStore, founded: Founded, own: Peer) -> Founding:
         peers.append(card)
     store_host = next((peer.store_host for peer in peers if not is_loopback(peer.store_host)), LOOPBACK)
     peers = [peer.replace(id=rank, address=peer.address or store_host) for rank, peer in enumerate(peers)]
-    rank = founded.ids.index(own.local_name)
+    rank = [peer.local_name for peer in peers].index(own.local_name)
     job_store.take_seat(founded.charter, peers[rank])
     return Founding(peers, rank)
 

@@ -79,8 +79,7 @@ def check_compatible(peers: Sequence[Peer]) -> None:
 def read_peers(cards: Iterable[Any]) -> list[Peer]:
     peers = []
     for card in cards:
-        with contextlib.suppress(
-            msgspec.ValidationError
-        ):  # any client can post one, and must not spoil it for the rest
+        # Any client can post one, and must not spoil it for the rest.
+        with contextlib.suppress(msgspec.ValidationError):
             peers.append(msgspec.convert(card, Peer))
     return peers

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .._diagnostics.diagnosis import Member, Status
-from .._net.addresses import is_loopback, show
+from .._net.addresses import show
 from .._net.credentials import Credentials
 from .._net.messages import recv_message, send_message, typed
 from .._rendezvous.peer import Peer, read_peers
@@ -99,14 +99,8 @@ async def inquire(host: str, port: int, credentials: Credentials, timeout: float
         why = str(error) or f"nothing came in {timeout:g} s; the process that hosts it may be frozen or hold the GIL"
         raise StoreError(f"no store answers at {show(host, port)}: {why}") from None
 
-    def seen_from_here(peer: Peer) -> Peer:
-        """Replace a loopback address of the store's machine with the address at which that is reached."""
-        there = connection.remote_host
-        is_there = not peer.address or (is_loopback(peer.address) and not is_loopback(there))
-        return peer.replace(address=there) if is_there else peer
-
     async def report(name: str, members: list[Any], applicants: list[Any], machines: int) -> JobReport:
-        peers = list(map(seen_from_here, read_peers(members)))
+        peers = [peer.replace(address=connection.seen_from_here(peer.address)) for peer in read_peers(members)]
         return JobReport(name, *await _survey(peers, credentials, timeout, turns), read_peers(applicants), machines)
 
     turns = asyncio.Semaphore(_AT_ONCE)

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from .._base.threads import LoopStoppedError, run_on
 from .._base.values import MAX_RANKS, Duration, finite, integer, name_ranks, printable, seconds
-from .._net.addresses import host_of, show
+from .._net.addresses import host_of, is_loopback, show
 from .._net.credentials import Credentials
 from .._net.handshake import DIAL_TIMEOUT, dial
 from .._net.messages import typed
@@ -65,6 +65,11 @@ class Connection:
             if error.errno in OUT_OF_DESCRIPTORS:
                 raise StoreError(f"no file descriptors to reach the store at {show(host, port)}: {error}") from error
             raise
+
+    def seen_from_here(self, host: str) -> str:
+        """Return where to reach another client's `host`. One on the store's machine may give loopback, or nothing."""
+        is_stores = not host or (is_loopback(host) and not is_loopback(self.remote_host))
+        return self.remote_host if is_stores else host
 
     def close(self) -> None:
         if not self.channel.closed:

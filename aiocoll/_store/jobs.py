@@ -9,9 +9,6 @@ from .machines import Machines
 from .protocol import MAX_STANDING, NOTICE, OK, Client, ProtocolError
 from .standings import Appeal, Application, Machine, Notice, Seat, Standing
 
-_decode_standing = msgspec.msgpack.Decoder(Standing).decode
-_decode_appeal = msgspec.msgpack.Decoder(Appeal).decode
-
 
 class Jobs:
     def __init__(self, store_id: str, return_time: float, restarted: bool) -> None:
@@ -56,7 +53,7 @@ class Jobs:
         registry = self.registry
         match request:
             case ["stand"] if len(body) <= MAX_STANDING:
-                self._stand(client, _decode_standing(body))
+                self._stand(client, msgspec.msgpack.decode(body, type=Standing))
             case ["renew"]:
                 registry.renew(client)
                 self._machines.renew(client)
@@ -69,7 +66,7 @@ class Jobs:
             case ["obstacle", bool(give_up)]:
                 return registry.obstacle(client, give_up)
             case ["appeal"]:
-                return registry.rule(client, _decode_appeal(body))
+                return registry.rule(client, msgspec.msgpack.decode(body, type=Appeal))
             case ["queue"]:
                 registry.call_for_newcomers(self.scope_of(client))
                 return [each.card for each in registry.queue(self.scope_of(client))]

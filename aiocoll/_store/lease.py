@@ -26,8 +26,6 @@ _RENEW_EVERY, _RENEWALS_PER_TERM = 1.0, 5
 _DOUBT_AFTER = 1.0  # without an answer, and then the address is tried afresh
 _LONGEST_DOUBT = 30.0
 
-_decode_notice = msgspec.msgpack.Decoder(Notice).decode
-
 
 @dataclasses.dataclass
 class Address:
@@ -97,7 +95,7 @@ class Lease:
 
     def _read_notice(self, body: bytes) -> None:
         try:
-            notice = _decode_notice(body)
+            notice = msgspec.msgpack.decode(body, type=Notice)
         except msgspec.DecodeError as error:
             raise ProtocolError(f"a notice is malformed: {error}") from None
         self._on_notice(notice)

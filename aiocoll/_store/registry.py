@@ -378,10 +378,7 @@ class Registry:
         charter = Charter(name, sibling.standing.charter.family if sibling else id, id, self._id)
         if sibling is None:
             job.arguments.clear()
-        applications = [lease.standing for lease in founders]
-        notice = Founded(
-            charter=charter, ids=[each.id for each in applications], cards=[each.card for each in applications]
-        )
+        notice = Founded(charter=charter, cards=[lease.standing.card for lease in founders])
         self._tell([lease.client for lease in founders], notice)
         for lease in founders:
             self._take_seat(lease.client, seat_for(lease.standing, charter))

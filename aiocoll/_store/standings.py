@@ -144,8 +144,7 @@ Standing: TypeAlias = Application | Seat | Machine
 
 class Founded(_Message, frozen=True):
     charter: Charter
-    ids: list[str]  # by rank
-    cards: list[Any]
+    cards: list[Any]  # by rank
 
 
 class Refused(_Message, frozen=True):

@@ -297,6 +297,7 @@ async def test_machines_that_claim_one_node_rank_are_refused(programs):
         ("--nnodes 3:2", "such as 2:4"),
         ("--max-restarts many", "or inf"),
         ("--node-rank 1", "needs an --nnodes above that"),
+        ("--nnodes 1:2 --node-rank 0 --master-addr 127.0.0.1", "name the job with --job"),
         ("-n lots", "cpu, gpu or auto"),
         ("--no-python nonesuch", "no such command"),
     ],

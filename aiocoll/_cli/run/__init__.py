@@ -45,7 +45,7 @@ def add_parser(subparsers: Any) -> None:
     several = parser.add_argument_group("several machines")
     store = "where the machines meet; the one that this names hosts the store, unless one is there"
     option(several, "--store", type=address, metavar="HOST:PORT", help=store)
-    name = "the job's name, by default AIOCOLL_JOB; not needed under srun, or with --node-rank"
+    name = "the job's name, by default AIOCOLL_JOB; not needed under srun, or with --node-rank and a fixed --nnodes"
     option(several, "--job", "--rdzv-id", metavar="NAME", help=name)
     least = "start once so many machines wait; later ones join a job that takes newcomers (default: 1)"
     option(several, "--min-nodes", type=bounded(1, MAX_RANKS), metavar="M", help=least)

@@ -8,9 +8,9 @@ import shutil
 import sys
 from dataclasses import dataclass
 
-from ..._base.launch import VARIABLE
+from ..._base.launch import VARIABLE, slurm_job_name
 from ..._base.machine import usable_cores
-from ..._base.values import MAX_RANKS, job_name, parse_integer
+from ..._base.values import MAX_RANKS, given_job_name, parse_integer
 from ..._net.addresses import clean_host, is_loopback, split_address
 from ..arguments import bounded
 
@@ -54,32 +54,32 @@ def read_settings(args: argparse.Namespace) -> Settings:
     if args.standalone and (args.store or least > 1):
         raise ValueError("--standalone is for a job on one machine, and needs no --store and no other nodes")
     store = args.store or (_torchruns_store(args) if most > 1 and not args.standalone else None)
-    job = job_name(args.job, "--job") or job_name(os.environ.get("AIOCOLL_JOB"), "AIOCOLL_JOB")
+    job = given_job_name(args.job, "--job")
     if store is None:
         least = most = 1
+    node_rank = args.node_rank if least == most else None  # as in torchrun, a job that may grow numbers its own
+    if store is None:
         if not (args.standalone or args.nnodes):
             _refuse_lone_part(args.size)
     elif args.port:
         raise ValueError("--port is for a job on one machine: the store's address has its port")
-    elif not (job := job or _slurm_step()) and args.node_rank is None:
+    elif not (job := job or (slurm_job_name() if _srun_nodes() > 1 else None)) and node_rank is None:
         raise ValueError("name the job with --job, the same on every machine, so that no other run can meet it")
     if args.node_rank is not None and (args.node_rank >= most or (store and not args.nnodes)):
         raise ValueError(f"--node-rank {args.node_rank} needs an --nnodes above that")
-    node_rank = args.node_rank if least == most else None  # as in torchrun, a job that may grow numbers its own
-    master_port = 0 if store else args.master_port or 0
-    timing = args.max_restarts, args.grace
     return Settings(
-        _command(args),
-        args.program,
-        args.size,
-        *timing,
-        job or "",
-        store,
-        args.port,
-        master_port,
-        least,
-        most,
-        node_rank,
+        command=_command(args),
+        program=args.program,
+        size=args.size,
+        max_restarts=args.max_restarts,
+        grace=args.grace,
+        job=job or "",
+        store=store,
+        port=args.port,
+        master_port=0 if store else args.master_port or 0,
+        min_nodes=least,
+        max_nodes=most,
+        node_rank=node_rank,
     )
 
 
@@ -129,10 +129,9 @@ def _count(variable: str) -> int:
     return int(text) if text.isdecimal() else 0
 
 
-def _slurm_step() -> str | None:
-    """The id of an `srun` that has started this command on several machines."""
-    job, step = (os.environ.get(name, "").strip() for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
-    return f"slurm-{job}.{step}" if job and step and _count("SLURM_STEP_NUM_NODES") > 1 else None
+def _srun_nodes() -> int:
+    """Return the number of machines on which an `srun` has started this command, or 0."""
+    return _count("SLURM_STEP_NUM_NODES") if os.environ.get("SLURM_STEP_ID", "").strip() and slurm_job_name() else 0
 
 
 def _refuse_lone_part(ranks: int) -> None:
@@ -143,7 +142,7 @@ def _refuse_lone_part(ranks: int) -> None:
     is_all_here = (host == "localhost" or is_loopback(host)) and size <= max(ranks, _count("LOCAL_WORLD_SIZE"))
     if host and size > 1 and not is_all_here:
         cause = f"MASTER_ADDR and WORLD_SIZE={size} are set, as for a job on several machines"
-    elif nodes := _slurm_step() and _count("SLURM_STEP_NUM_NODES"):
+    elif (nodes := _srun_nodes()) > 1:
         cause = f"srun has started this command on {nodes} machines"
     else:
         return

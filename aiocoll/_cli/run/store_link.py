@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import hashlib
 import os
 import secrets
 import socket
@@ -13,7 +12,8 @@ from collections.abc import Callable
 import msgspec
 
 from ..._base.values import printable
-from ..._net.addresses import LOOPBACK, bind_address, is_loopback, show
+from ..._model.spec import digest
+from ..._net.addresses import LOOPBACK, bind_address, show
 from ..._net.credentials import Credentials, find_credentials
 from ..._net.reach import chosen_interface, find_reach
 from ..._net.sockets import listen, pauses, reserve
@@ -67,7 +67,7 @@ class StoreLink:
             id=self.id,
             term=_TERM,
             name=settings.job,
-            command=hashlib.blake2b(repr(settings.program).encode(), digest_size=8).hexdigest(),
+            command=f"{digest(settings.program):x}",
             may_restart=settings.max_restarts > 0,
             ranks=settings.size,
             min_nodes=settings.min_nodes,
@@ -89,10 +89,9 @@ class StoreLink:
             self._lease.client.connection.notify(["set", key], encode(value))
 
     def seen_from_here(self, round: Round) -> Round:
-        """The store's own machine knows only loopback as its address."""
+        """Return the round with an address for its master that this machine can reach."""
         assert self._lease is not None
-        there = self._lease.client.connection.remote_host
-        return round._replace(master_host=there) if is_loopback(round.master_host) and not is_loopback(there) else round
+        return round._replace(master_host=self._lease.client.connection.seen_from_here(round.master_host))
 
     async def close(self) -> None:
         if self._reserved is not None:

@@ -6,6 +6,7 @@ one by one. Another round follows only if the whole job has failed.
 
 import asyncio
 import contextlib
+import enum
 import os
 import signal
 import time
@@ -26,9 +27,15 @@ from .store_link import StoreLink
 FAILURE_GRACE = 2.0  # for ranks to notice a failure and print their own errors
 OUTSIDERS_GRACE = 5.0  # for processes that are no part of the job, and so have nothing to save
 QUIET_GRACE = 2.0  # of the grace period passes before the launcher says whom it waits for
-LAST_WORD = 4.0  # for the job's other ranks to finish too, so that the store can tell waiting machines
+FINISH_TIMEOUT = 4.0  # for the job's other ranks to finish too, so that the store can tell waiting machines
 ECHO_TIME = 30.0  # after a failure, within which those of other ranks are put down to it
 _REPORT_AFTER, _LOOK_EVERY = 5.0, 1.0
+
+
+class _Shutdown(enum.IntEnum):
+    """How far the launcher has gone to end this round's processes."""
+
+    NOT_BEGUN, SIGNALLED, KILLED = range(3)
 
 
 class Supervisor:
@@ -41,7 +48,8 @@ class Supervisor:
         self._due: dict[int, asyncio.TimerHandle] = {}  # the replacements that wait, by local rank
         self._losses: list[RankProcess] = []  # failures that count only if the job does not recover from them
         self._finishers: list[RankProcess] = []  # members that have ended well: they have finished the job, or left it
-        self._has_formed = self._has_been_member = self._has_warned = self._dismissed = self._killed = False
+        self._has_formed = self._has_been_member = self._has_warned = False
+        self._shutdown = _Shutdown.NOT_BEGUN
         self._failure: tuple[str, int] | None = None  # what ends the job, and the status for it
         self._interrupt: int | None = None
 
@@ -77,7 +85,7 @@ class Supervisor:
         self._report(Phase.FINISHED)
         if self._settings.store:
             await self._until(
-                lambda: link.outcome or not (self._has_finished and link.in_touch) or self._ending(), LAST_WORD
+                lambda: link.outcome or not (self._has_finished and link.in_touch) or self._ending(), FINISH_TIMEOUT
             )
 
     @property
@@ -119,7 +127,7 @@ class Supervisor:
     async def _run_round(self) -> bool:
         """Whether another is to follow."""
         assert self._round is not None
-        self._has_formed, self._dismissed, self._killed = self._round.joins, False, False
+        self._has_formed, self._shutdown = self._round.joins, _Shutdown.NOT_BEGUN
         self._has_been_member |= not self._round.joins
         self._losses, self._finishers = [], []
         for local_rank in range(self._settings.size):
@@ -178,7 +186,7 @@ class Supervisor:
         if self._interrupt is None:
             processes.signal(signal.SIGTERM)
         processes.signal(signal.SIGCONT)  # or a stopped rank would not get it
-        self._dismissed = True  # whoever ends from here on was told to
+        self._shutdown = max(self._shutdown, _Shutdown.SIGNALLED)  # whoever ends from here on was told to
         if await self._members_end_in_time():
             await self._until(lambda: not processes.live, min(self._settings.grace, OUTSIDERS_GRACE))
         self._kill()
@@ -258,13 +266,13 @@ class Supervisor:
             return
         self._report()
         for rank in ended:
-            if not rank.process.returncode and rank.member and not self._dismissed:
+            if not rank.process.returncode and rank.member and self._shutdown is _Shutdown.NOT_BEGUN:
                 self._finishers.append(rank)
                 self._link.set(self._launch(rank.serial).finished_key, rank.number)
         for rank in filter(lambda rank: rank.process.returncode, ended):
-            if not (self._ending() or self._dismissed):
+            if self._shutdown is _Shutdown.NOT_BEGUN and not self._ending():
                 self._on_failure(rank)
-            elif self._interrupt and not self._killed and rank.status() != 128 + self._interrupt:
+            elif self._interrupt and self._shutdown is not _Shutdown.KILLED and rank.status() != 128 + self._interrupt:
                 self._say_soon(f"{rank.ending()} while the job was ending")  # so perhaps before it had saved
         self._changed.set()
 
@@ -358,5 +366,5 @@ class Supervisor:
             self._changed.set()
 
     def _kill(self) -> None:
-        self._killed = True
+        self._shutdown = _Shutdown.KILLED
         self._processes.signal(signal.SIGKILL)
