@@ -150,7 +150,7 @@ class Calls(Starter[R]):
     def _blocks(
         self, collective: Collective, block: Array, label: str, root: int | None, counts: Counts
     ) -> tuple[Spec, list[Shape], int]:
-        """The call, the shapes that the whole may have, and the element of it at which this rank's block starts."""
+        """Return the call, the shapes that the whole may have, and the element at which this rank's block starts."""
         form, numel = form_of(block), block.data.size
         if counts is None:
             rows, row, shapes = (1,) * self.size, numel, [(self.size, *form.shape)]
@@ -360,7 +360,7 @@ def _all_reduce_of(arrays: Bundle, op: str, compress: str | None) -> Spec:
 
 
 def _output(out: Any, like: Array, *shapes: Shape) -> tuple[Array, int, Any]:
-    """The array to write, new or checked, with the flags and the result that go with it."""
+    """Allocate or check the array to write, and return it with the flags and the result that go with it."""
     if out is not None:
         array = as_array(out, "out")
         check_fit(array, "out", like, *shapes)

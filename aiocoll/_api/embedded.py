@@ -14,7 +14,7 @@ from .._model.spec import digest
 from .._net.addresses import clean_host, show
 from .._net.credentials import find_credentials
 from .._net.reach import find_reach
-from .._rendezvous.foreign_store import ForeignStore, Noticeboard
+from .._rendezvous.foreign_store import ForeignRendezvous, ForeignStore
 from .._rendezvous.launchers import JobAddress
 from .._runtime import entering
 from .._runtime.local_group import CLOSE_TIMEOUT, LocalGroup
@@ -73,8 +73,8 @@ def enter(
         name = f"{launch.job}/torch-{digest([launch.round, *members]):x}".lstrip("/")
         job = dataclasses.replace(job, host=launch.store_host, port=launch.store_port, name=name)
     else:
-        board = Noticeboard(lambda: store, clean_host(store_address[0]) if store_address else None)
-        job = dataclasses.replace(job, noticeboard=board)
+        board = ForeignRendezvous(lambda: store, clean_host(store_address[0]) if store_address else None)
+        job = dataclasses.replace(job, foreign_store=board)
     runtime = Runtime(options, job.credentials)
     try:
         local, _ = runtime.thread.block_on(entering.enter(runtime, job))
@@ -82,8 +82,8 @@ def enter(
         runtime.begin_close()
         raise
     finally:
-        if job.noticeboard is not None:
-            job.noticeboard.close()
+        if job.foreign_store is not None:
+            job.foreign_store.close()
     if rank == 0 and local.size > 1:  # as a warning, which shows without any setup: nothing else gives the port
         where = show(*runtime.job_store.address)
         log.warning("to see what this job waits for, run on %s: aiocoll status %s", local.members[0].host, where)

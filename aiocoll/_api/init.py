@@ -17,7 +17,7 @@ from .._rendezvous.launchers import find_job
 from .._runtime import entering
 from .._runtime.options import Transport, read_options
 from .._runtime.runtime import Runtime
-from .._store.standings import Way
+from .._store.registrations import EntryMode
 from ..backend import Backend
 from .backends import choose_backend
 from .group import Group, public_group
@@ -75,7 +75,7 @@ def init(
         AuthError: The other end holds another token, or differs about encryption.
         StoreError: The store cannot be hosted or reached, or a running job already has this rank.
     """
-    return Entrance(Way.FOUND, locals()).opening()
+    return Entrance(EntryMode.FOUND, locals()).opening()
 
 
 def join(
@@ -99,7 +99,7 @@ def join(
 
     It is used as `init` is, and the arguments mean the same.
     """
-    return Entrance(Way.JOIN, locals()).opening()
+    return Entrance(EntryMode.JOIN, locals()).opening()
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:
@@ -110,7 +110,7 @@ def run(main: Coroutine[Any, Any, T]) -> T:
 class Entrance:
     """The arguments of `init`, checked, and the way into the job that they name."""
 
-    def __init__(self, way: Way, arguments: Mapping[str, Any], start_size: int | None = None) -> None:
+    def __init__(self, way: EntryMode, arguments: Mapping[str, Any], start_size: int | None = None) -> None:
         given = SimpleNamespace(**{"rank": None, "world_size": None, **arguments})
         timeouts = given.timeout, given.op_timeout, given.peer_timeout
         self._options = read_options(
@@ -120,7 +120,7 @@ class Entrance:
             given.device,
             given.voting,
             given.quorum,
-            way is Way.EITHER,
+            way is EntryMode.EITHER,
         )
         reach, credentials = find_reach(given.ports, given.advertise), find_credentials(given.token, given.encrypt)
         place = given.init_method, given.rank, given.world_size
@@ -131,7 +131,7 @@ class Entrance:
         defaults = {name: each.default for name, each in inspect.signature(init).parameters.items()}
         if unknown := options.keys() - defaults.keys():
             raise TypeError(f"elastic() got an unexpected keyword argument {min(unknown)!r}")
-        return cls(Way.EITHER, {**defaults, **options}, start_size)
+        return cls(EntryMode.EITHER, {**defaults, **options}, start_size)
 
     def opening(self) -> Opening[Group]:
         async def enter() -> Group:
@@ -140,7 +140,7 @@ class Entrance:
         return Opening(enter)
 
     async def enter(self) -> tuple[Group, bool]:
-        """The group, and whether this process is a newcomer to it. Cancelling leaves nothing open."""
+        """Return the group, and whether this process is a newcomer to it. Cancelling leaves nothing open."""
         runtime = Runtime(self._options, self._job.credentials)
         try:
             local, is_newcomer = await runtime.thread.call(entering.enter(runtime, self._job))

@@ -100,7 +100,7 @@ def describe(report: GroupReport) -> Iterator[str]:
 
 
 def _waits_for(report: GroupReport, status: Status) -> list[int]:
-    """The ranks that have not made the call say more than the neighbour whose bytes are due."""
+    """Return whom a rank waits for: those that have not made the call, or else the peer whose bytes are due."""
     if status.current is None:
         absent = [
             rank for rank, (_, peer) in report.rows.items() if rank not in report.waits and peer.presence not in _GONE

@@ -30,7 +30,7 @@ class Attempts:
         replica.include_gradients_of(lambda: (each for follower in followers for each in follower.parameters))
 
     async def attach_followers(self) -> bool:
-        """False if the group has broken."""
+        """Attach the followers, and return whether the group still works."""
         try:
             await self.attach_now()
         except GroupError as error:
@@ -86,7 +86,7 @@ class Attempts:
             pass
 
     def withdraw(self) -> None:
-        """The program has gone on to other things, and what it does now is no part of the last step."""
+        """Drop the last step and its snapshot, since what the program does from now on is no part of it."""
         if self._snapshot is not None:
             self._snapshot.release()
         self.step = self._snapshot = None
@@ -112,7 +112,7 @@ class Attempts:
             if error is not None and not is_absorbed(error):  # a program that catches it may mean to change the state
                 self.withdraw()
 
-    def undo_aftermath(self) -> None:
+    def undo_since_failure(self) -> None:
         """Undo what the program has done since a step failed, as if that had been committed."""
         self.is_applying = False
         if self.step is None and (snapshot := self._snapshot) is not None:

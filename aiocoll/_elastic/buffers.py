@@ -12,7 +12,7 @@ from .marks import is_large, mark_of
 
 
 def persistent_buffers(state: Any) -> dict[str, Any]:
-    """Those of a state's modules that their `state_dict()` holds, by their path."""
+    """Return the buffers that the `state_dict()` of a state's modules holds, by their path."""
     found: dict[str, Any] = {}
     for path, value in walk(state):
         if is_module(value) and (buffers := dict(value.named_buffers(remove_duplicate=False))):
@@ -21,14 +21,14 @@ def persistent_buffers(state: Any) -> dict[str, Any]:
 
 
 class BufferSharer:
-    """One for each group. A large buffer, which is mostly a constant such as a mask, travels only once it changes."""
+    """Broadcasts buffers in one group. A large one, mostly a constant such as a mask, travels only once it changes."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
         self._sent: dict[str, Any] = {}
 
     async def share(self, buffers: dict[str, Any], timeout: Timeout = DEFAULT) -> None:
-        """Every rank calls it. A buffer of another shape than rank 0's, as a cache may be, is left alone."""
+        """Take rank 0's buffers, on all ranks together. One of another shape, as a cache may be, is left alone."""
         if self._group.size == 1:
             return
         own = {name: each for name, each in buffers.items() if is_dense(each) and not each.is_quantized}

@@ -27,7 +27,7 @@ _NAME = re.compile(r"step-(\d+)\.(ckpt|\w+\.partial)")
 _KEPT = 2
 _CHUNK = 1 << 20  # small enough to stay in the cache from its copy to its write
 _FLUSH_EVERY = 16 << 20
-_STALLED, _LOOK_EVERY = 10.0, 0.02  # when waiting for another rank's file
+_STALLED, _POLL_INTERVAL = 10.0, 0.02  # when waiting for another rank's file
 
 
 class Label(NamedTuple):
@@ -164,7 +164,7 @@ class Writer:
         return Claim.NEEDLESS
 
     def write(self, packed: states.Packed, pins: Pins) -> None:
-        """It holds the `pins` of the state's memory, since it may outlive its caller's wait."""
+        """Write the claimed file. It holds the `pins` of the state's memory, since it may outlive its caller's wait."""
         self._remove_leftovers()
         with open(self._partial, "r+b", buffering=0) as stream:
             if not self._stream_out(stream, packed):
@@ -178,7 +178,7 @@ class Writer:
             files[step].unlink(missing_ok=True)
 
     def release(self) -> None:
-        """From any thread, before the state may change. What is not yet written whole is dropped."""
+        """Give up the claim and drop a partial file. Call it, from any thread, before the state may change."""
         self._released = True
         if self._owns:
             self._owns = False
@@ -201,11 +201,11 @@ class Writer:
             while time.monotonic() < grown + _STALLED:
                 if size != (size := self._partial.stat().st_size):
                     grown = time.monotonic()
-                time.sleep(_LOOK_EVERY)
+                time.sleep(_POLL_INTERVAL)
             self._partial = self._file.with_suffix(f".{os.urandom(8).hex()}.partial")  # that rank may yet wake
 
     def _remove_leftovers(self) -> None:
-        """Of savers that died. They go first, since they may be what fills the disk."""
+        """Remove the partial files of savers that died, which may be what fills the disk."""
         for step, file in _entries(self._folder):
             # A rank that is alone may have been left out by ranks that are saving this very step.
             if file.suffix == ".partial" and file != self._partial and step <= self._label.step - self._alone:
@@ -230,7 +230,7 @@ class Writer:
 
 
 def _chunks(pieces: list[Any]) -> Iterator[memoryview]:
-    """Copies, so that the checksum is of the bytes that are written, even if another thread changes the state."""
+    """Yield the pieces in copied chunks, so that the checksum is of what is written even if the state changes."""
     chunk, filled = np.empty(_CHUNK, np.uint8), 0
     for piece in pieces:
         data = np.frombuffer(states.bytes_of(piece), np.uint8)

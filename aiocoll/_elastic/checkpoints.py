@@ -65,7 +65,7 @@ class Checkpoints:
         return max(found, default=-1)
 
     async def load(self) -> tuple[Label, Any]:
-        """The checkpoint that was found."""
+        """Read the checkpoint that `open` found."""
 
         def load() -> tuple[Label, Any]:
             if (file := list_files(self.folder).get(self.found)) is None:
@@ -79,7 +79,7 @@ class Checkpoints:
         return self._loaded and version == Version(0, self.found)
 
     def check_step(self, step: int) -> None:
-        """That the program has set."""
+        """Refuse a step that the program has set, if the folder holds a later one."""
         if step < self.found:
             raise CheckpointError(
                 f"job.step was set to {step}, but {self.folder} holds step {self.found}, which is never replaced. Set "
@@ -88,11 +88,11 @@ class Checkpoints:
             )
 
     def set_torn(self, torn: bool) -> None:
-        """Whether the program was interrupted while it applied a step, so that its state must not be saved."""
+        """Note whether the program was interrupted while it applied a step, so that its state must not be saved."""
         self._torn = torn
 
     def check_entry(self, version: Version) -> None:
-        """Once this rank has the job's state."""
+        """Refuse a folder that is ahead of the job that this rank has entered, and start the clock."""
         if Version(0, self.found) > version:
             raise CheckpointError(
                 f"{self.folder} holds step {self.found}, but the job that this rank has joined is at step "
@@ -102,7 +102,7 @@ class Checkpoints:
         self._restart_clock(version.step)
 
     def _restart_clock(self, step: int, provisional: bool = False) -> None:
-        """A `provisional` save was made before the program had got to the next step, and may have to be made again."""
+        """Time the next save from now. A `provisional` one came before the next step, and may have to be made again."""
         self._step, self._time, self._provisional = step, time.monotonic(), provisional
 
     def is_due(self, step: int) -> bool:
@@ -113,7 +113,7 @@ class Checkpoints:
         return step // self._every > self._step // self._every
 
     async def save(self, group: Group, replica: Replica, source: Report, holds: bool, explicit: bool) -> None:
-        """Every rank calls it. Each folder is written by one of the ranks that use it and hold the source's state.
+        """Save the source's state, on all ranks together. Each folder is written by one of its ranks that hold it.
 
         If none could, that is raised where the save was `explicit`. Otherwise the job goes on, and tries again later.
         """
@@ -138,7 +138,7 @@ class Checkpoints:
             log.error("%s", own.failure)
 
     async def _write(self, group: Group, replica: Replica, report: Report, alone: bool) -> _Outcome:
-        """Cancelling drops the file, unless it is complete."""
+        """Claim and write this step's file. Cancelling drops the file, unless it is complete."""
         label = Label(report.version.step, report.digest, report.ended)
         writer = Writer(self.folder, label, xxhash.xxh3_64_hexdigest(group._internal.local.view.id.encode()), alone)
         failure = f"step {label.step} could not be saved in {self.folder}: "

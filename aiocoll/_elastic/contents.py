@@ -36,7 +36,7 @@ def check(state: Any) -> None:
 
 
 def walk(value: Any, path: str = "state", depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """The value and all that it contains, with their paths. Objects are not opened, and plain items are left out."""
+    """Yield the value and all that it contains, with their paths. Objects are not opened; plain items are skipped."""
     check_depth(depth)
     yield path, value
     if accessors(value):
@@ -51,7 +51,7 @@ def walk(value: Any, path: str = "state", depth: int = 0) -> Iterator[tuple[str,
 
 
 def read(value: Any, depth: int = 0) -> Any:
-    """With each object's state in place of the object. Arrays are not copied."""
+    """Return the value as a tree, with each object's state in place of the object. Arrays are not copied."""
     if type(value) in PLAIN:
         return value
     check_depth(depth)
@@ -66,7 +66,7 @@ def read(value: Any, depth: int = 0) -> Any:
 
 
 def like(sequence: Any, items: list[Any]) -> Any:
-    """The items in the built-in kind of that sequence."""
+    """Put the items in the built-in kind of that sequence."""
     if isinstance(sequence, collections.deque):
         return collections.deque(items, sequence.maxlen)
     return tuple(items) if isinstance(sequence, tuple) else items
@@ -78,7 +78,7 @@ def check_depth(depth: int) -> None:
 
 
 def accessors(value: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
-    """How to get and set the state of an object that has one."""
+    """Return the getter and the setter of an object's state, or None if it has none."""
     if type(value) in PLAIN or type(value) is dict or type(value) is np.ndarray:
         return None
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
@@ -127,7 +127,7 @@ def blueprint_of(values: Iterable[tuple[str, Any]]) -> dict[str, str]:
 
 
 def check_blueprint(own: dict[str, str], first: dict[str, str], latest: dict[str, str], where: str) -> None:
-    """Each value that a rank has built must be as the job's was at first, or as that is now."""
+    """Raise unless each value that a rank has built is as the job's was at first, or as that is now."""
     for path in {**own, **first}:
         if own.get(path) not in (first.get(path), latest.get(path)):
             raise ValueError(

@@ -32,13 +32,13 @@ class Coordinator:
             self._roster.internal.local.control.tell(_PROMISE, self._replica.version)
 
     async def enter(self) -> None:
-        """Returns once this rank has the job's state."""
+        """Meet the others until this rank has the job's state."""
         await self._meet(lambda: Intent.ENTER)
         if self._checkpoints:
             self._checkpoints.check_entry(self._replica.version)
 
     async def next_step(self, count: int | None) -> Move:
-        """STEP if there is one, LEAVE if this rank has left, and else the loop is over."""
+        """Meet the others, and return STEP if there is one, LEAVE if this rank has left, and else the loop is over."""
         replica, roster = self._replica, self._roster
 
         def intent() -> Intent:
@@ -81,7 +81,7 @@ class Coordinator:
         return False
 
     async def _meet(self, intent: Callable[[], Intent]) -> Move:
-        """Meets the others until this rank may go on, recovering the group whenever that has failed."""
+        """Meet the others until this rank may go on, recovering the group whenever that has failed."""
         if self._is_meeting:
             raise RuntimeError("another task is between two steps of the job: call job.save() from the loop's own task")
         self._is_meeting = True
@@ -121,7 +121,7 @@ class Coordinator:
         return True
 
     async def _is_ready(self, intent: Intent) -> bool:
-        """Whether this rank can step with no more ado, as nearly always."""
+        """Whether this rank can step without a meeting, as nearly always."""
         if self._settled is not self._roster.group or intent is not (Intent.FINISH if self.sits_out else Intent.STEP):
             return False
         if (self._replica.needs_check and not self.sits_out) or self._is_save_due(intent):
@@ -135,9 +135,9 @@ class Coordinator:
         return not self.has_ended_loop if intent is Intent.FINISH else self._checkpoints.is_due(self._replica.step)
 
     async def _hold_meeting(self, intent: Callable[[], Intent]) -> Move | None:
-        """None if this rank is to meet again."""
+        """Meet once, and carry out what is decided. Returns None if this rank is to meet again."""
         roster, replica, group = self._roster, self._replica, self._roster.group
-        reports, plan = await self._unite(intent)
+        reports, plan = await self._synchronize(intent)
         move, ranks = meeting.next_move(reports)
         own, save_due = reports[group.rank], any(report.save_due for report in reports)
         match move:
@@ -166,8 +166,8 @@ class Coordinator:
                 return move
         return move if group.rank in ranks else None
 
-    async def _unite(self, intent: Callable[[], Intent]) -> tuple[list[Report], Transfer]:
-        """Returns once no rank needs a state."""
+    async def _synchronize(self, intent: Callable[[], Intent]) -> tuple[list[Report], Transfer]:
+        """Exchange reports and transfer states until no rank needs one."""
         group, replica, diverged = self._roster.group, self._replica, None
         if intent() is not Intent.ENTER:
             await self._undo_replay()
@@ -205,7 +205,7 @@ class Coordinator:
         )
 
     def _cannot_save(self, intent: Intent) -> bool:
-        """A save then raises, which is better now than hours later."""
+        """Whether a save would fail. One is then made at once, since its error is better now than hours later."""
         return self._checkpoints is not None and intent is Intent.STEP and not self._replica.can_pack()
 
     async def _report_state(self, intent: Intent) -> Report:
@@ -236,7 +236,7 @@ class Coordinator:
         await self._replica.resume(label, saved, f"the checkpoint in {self._checkpoints.folder}")
 
     async def _check_replay(self) -> None:
-        """The state can be put back after code that ran again, but a `break` that it has led to cannot."""
+        """Raise if code that ran again has ended the program: the state can be put back, but a `break` cannot."""
         replica = self._replica
         if self.has_ended_loop and await replica.has_changed_in_replay(gradients=False):
             raise RuntimeError(
@@ -246,7 +246,7 @@ class Coordinator:
             )
 
     async def _undo_replay(self) -> None:
-        """A resumed program runs from its first line, though the checkpoint already has the effects of that."""
+        """Reload the checkpoint if a resumed program has changed the state: it already has that code's effects."""
         checkpoints, replica = self._checkpoints, self._replica
         if checkpoints and checkpoints.is_loaded(replica.version) and await replica.has_changed_in_replay():
             if not self.has_ended_loop and await replica.has_changed_in_replay(gradients=False):
@@ -262,7 +262,7 @@ class Coordinator:
         await self._save_alone(explicit=False)
 
     async def _save_alone(self, explicit: bool) -> None:
-        """For a rank that cannot meet the others, and may be the last."""
+        """Save without meeting the others, as a rank that may be the last must."""
         if self._checkpoints is not None and self._replica.is_sound:
             self._replica.expire_digests()
             report = await self._report_state(Intent.SAVE)

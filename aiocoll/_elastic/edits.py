@@ -13,7 +13,7 @@ Keys: TypeAlias = tuple[Any, ...]  # a way down through dicts
 
 
 def find_edits(tree: Any, before: dict[str, int], now: dict[str, int]) -> list[Keys]:
-    """`before` and `now` are the digests of the leaves."""
+    """Return the keys of what has changed, given the digests of the leaves `before` and `now`."""
     changed = sorted({path for path, _ in before.items() ^ now.items()})
 
     def search(value: Any, path: str, keys: Keys) -> Iterator[Keys]:
@@ -40,7 +40,7 @@ def copy_edits(tree: Any, edits: list[Keys]) -> dict[Keys, Any]:
 
 
 def with_value(tree: Any, keys: Keys, value: Any) -> Any:
-    """Dicts on the way are copied, since they may be an object's own."""
+    """Return the tree with `value` at `keys`. Dicts on the way are copied, since they may be an object's own."""
     if not keys:
         return value
     tree = copy.copy(tree) if isinstance(tree, dict) else {}

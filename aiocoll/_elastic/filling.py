@@ -13,7 +13,7 @@ from .leaves import differing
 
 
 def fill(state: MutableMapping[Any, Any], given: dict[Any, Any], in_place: set[str]) -> None:
-    """Arrays are written to only at the paths that are to be filled `in_place`."""
+    """Make `state` equal to `given`. Arrays are written to only at the paths that are to be filled `in_place`."""
     _Filler(in_place).fill(state, given, "state")
 
 
@@ -31,7 +31,7 @@ def load(owner: Any, given: Any, path: str) -> None:
 
 
 def _load_optimizer(optimizer: Any, given: Any) -> None:
-    """torch makes new `param_groups`, and casts the moments to their parameter's dtype. This undoes both."""
+    """Load an optimizer, and undo torch's making new `param_groups` and casting moments to their parameter's dtype."""
     groups = list(optimizer.param_groups)
     optimizer.load_state_dict(given)
     for index, (old, new) in enumerate(zip(groups, optimizer.param_groups, strict=False)):
@@ -63,7 +63,7 @@ class _Filler:
         self._sources: dict[int, tuple[Any, Any]] = {}
 
     def fill(self, own: Any, given: Any, path: str) -> Any:
-        """Returns what is to stand at that path."""
+        """Fill one value, and return what is to stand at its path."""
         if accessors(own):
             load(own, given, path)
             return own

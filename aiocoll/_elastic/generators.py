@@ -15,7 +15,7 @@ _numpy_states: dict[bytes, Any] = {}  # the latest that was read, by the generat
 
 
 def global_generators() -> list[tuple[Callable[[Any], object], Any]]:
-    """How to set each one's state, and the state that it has now."""
+    """Return each generator's setter, with the state that it has now."""
     found: list[tuple[Callable[[Any], object], Any]] = [(np.random.set_state, _numpy_state())]
     if (torch := sys.modules.get("torch")) is not None:
         generators = [torch.default_generator]
@@ -26,7 +26,7 @@ def global_generators() -> list[tuple[Callable[[Any], object], Any]]:
 
 
 def _numpy_state() -> Any:
-    """Reading it takes as long as all the rest of a small step's snapshot, and most programs never draw from it."""
+    """Return NumPy's state, from a cache if unchanged: reading it takes as long as the rest of a small snapshot."""
     generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(generator) is not np.random.MT19937:
         return np.random.get_state(legacy=False)

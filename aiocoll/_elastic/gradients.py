@@ -16,7 +16,7 @@ _MOST_PARTS = 256
 
 
 def find_parameters(values: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """By a name that is the same on every rank. `values` is the walk of a state."""
+    """Find the parameters in the `walk` of a state, by names that are the same on every rank."""
     found: dict[int, tuple[str, Any]] = {}
     for path, value in values:
         owners = [(path, value)]
@@ -30,7 +30,7 @@ def find_parameters(values: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _parts_of(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
-    """A long container holds data, and would be slow to search at every step."""
+    """Yield the items of short containers. A long one holds data, and would be slow to search at every step."""
     if depth and isinstance(value, dict | list | tuple) and len(value) <= _MOST_PARTS:
         for key, each in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _parts_of(each, f"{path}.{key}", depth - 1)
@@ -56,19 +56,19 @@ class Gradients:
     def on_commit(self, parameters: Iterable[Any]) -> None:
         self._marks = {id(each): mark_of(each) for each in parameters if each.grad is not None and is_large(each)}
 
-    def note_habit(self, carried: bool) -> None:
-        """Whether the program has added to an earlier step's gradient, or dropped a spent one."""
+    def note_carrying(self, carried: bool) -> None:
+        """Note whether the program has added to an earlier step's gradient, or dropped a spent one."""
         self._carried = self._carried or carried
 
     def is_spent(self, parameter: Any) -> bool:
-        """A no holds until the next commit, since the job itself may then write the parameter, to undo or to mend."""
+        """Whether a gradient has been applied. A no holds until the next commit: the job may itself write meanwhile."""
         mark = None if self._carried or not is_dense(parameter.grad) else self._marks.get(id(parameter))
         if not (spent := mark is not None and mark != mark_of(parameter)):
             self._marks.pop(id(parameter), None)
         return spent
 
     def read(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        """Those that the next step may add to: each as a dense tensor, and its number of sparse dimensions."""
+        """Return those that the next step may add to: each as a dense tensor, and its number of sparse dimensions."""
         return {
             name: (each.grad.detach().to_dense(), 0 if is_dense(each.grad) else each.grad.sparse_dim())
             for name, each in parameters.items()
@@ -101,7 +101,7 @@ class GradientSnapshot:
                     self._hook(parameter, self._on_unspent_reached)
             elif gradient.is_cpu and not any(sample_of(gradient)):
                 self._zeroed.append(parameter)
-                gradients.note_habit(carried=False)
+                gradients.note_carrying(carried=False)
             else:
                 self._hook(parameter, self._on_spent_reached)
 
@@ -117,15 +117,15 @@ class GradientSnapshot:
 
     def _on_unspent_reached(self, parameter: Any) -> None:
         if parameter.grad is not None and parameter.grad.any():
-            self._gradients.note_habit(carried=True)
+            self._gradients.note_carrying(carried=True)
 
     def _on_spent_reached(self, parameter: Any) -> None:
         carried = parameter.grad is not None and any(sample_of(parameter.grad))
-        self._gradients.note_habit(carried)
+        self._gradients.note_carrying(carried)
         self._copies.append((parameter, copy_of(parameter.grad) if carried else None))
 
     def release(self) -> None:
-        """Once the step's block has ended."""
+        """Remove the hooks, once the step's block has ended."""
         while self._hooks:
             self._hooks.popitem()[1].remove()
 

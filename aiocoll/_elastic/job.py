@@ -135,7 +135,7 @@ class Job:
         return steps
 
     def _on_loop_dropped(self) -> None:
-        """A generator is not told of a `break` or an exception in its loop, but it is let go of at that moment."""
+        """Note that a loop was left. A generator is not told of a `break` or an exception, but is dropped just then."""
         self._was_dropped = self._internal.is_applying
         if self._was_dropped and self._checkpoints and self._task and self._task.cancelling():
             self._checkpoints.set_torn(True)
@@ -155,7 +155,7 @@ class Job:
         self._refuse_if_closed()
         if self._was_dropped and sys.exception() is not None:
             self._checkpoints.set_torn(True)
-        self._internal.undo_aftermath()
+        self._internal.undo_since_failure()
         # With a step in hand its group must not change, as it could in a meeting.
         if await self._coordinator.save(alone=self._internal.step is not None) is Move.LEAVE:
             await self._depart()
@@ -228,4 +228,4 @@ class Job:
                 yield step
                 if attempts.step is step and not self._roster.closed:
                     raise RuntimeError(f"step {step.number} was never run: its work goes inside `async with step`")
-                attempts.undo_aftermath()
+                attempts.undo_since_failure()

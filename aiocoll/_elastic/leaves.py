@@ -20,13 +20,13 @@ from .._model.states import bytes_of
 from .._model.states.layout import PLAIN
 from .contents import SEQUENCES, check_depth, is_array
 
-_A_TURN = 8 << 20  # bytes to hash before the loop's other tasks run
+_BYTES_PER_YIELD = 8 << 20  # bytes to hash before the loop's other tasks run
 _CHUNK = 1 << 20  # elements to compare at a time, which bounds the temporary arrays
 _ULPS_A_STEP, _MOST_ROUNDING = 16, 0.02
 
 
 def flatten(value: Any, path: str = "state", depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """The leaves, with their paths. An empty dict has none, since merely reading `optimizer.state[p]` makes one."""
+    """Yield the leaves, with their paths. An empty dict has none: merely reading `optimizer.state[p]` makes one."""
     check_depth(depth)
     if isinstance(value, dict):
         for key, each in value.items():
@@ -41,15 +41,15 @@ def flatten(value: Any, path: str = "state", depth: int = 0) -> Iterator[tuple[s
 
 
 async def digests_of(tree: Any) -> dict[str, int]:
-    """A hash of each leaf and its path. `total` makes one of them."""
+    """Hash each leaf with its path. `total` makes one digest of them."""
     digests, unpaused = {}, 0
     for path, leaf in list(flatten(tree)):
         label, piece = _split(leaf)
         digest, pins = xxhash.xxh3_64(f"{path}{label}".encode(errors="surrogatepass")), pin(piece)
         data = bytes_of(piece)
-        for start in range(0, len(data), _A_TURN):
-            digest.update(part := data[start : start + _A_TURN])
-            if (unpaused := unpaused + len(part)) >= _A_TURN:
+        for start in range(0, len(data), _BYTES_PER_YIELD):
+            digest.update(part := data[start : start + _BYTES_PER_YIELD])
+            if (unpaused := unpaused + len(part)) >= _BYTES_PER_YIELD:
                 unpaused = await asyncio.sleep(0, 0)
         digests[path] = digest.intdigest()
         del pins
@@ -66,7 +66,7 @@ def digest_of(leaf: Any) -> int:
 
 
 def _split(leaf: Any) -> tuple[str, Any]:
-    """A text and a piece of memory, which together say all about it."""
+    """Return a text and a piece of memory, which together say all about a leaf."""
     if type(leaf) in PLAIN or type(leaf) is list:
         return repr(leaf), b""
     if isinstance(leaf, set | frozenset):
@@ -93,7 +93,7 @@ def _on_host(array: Any) -> Any:
 
 
 def differing(own: Any, other: Any, path: str = "state") -> Iterator[tuple[str, Any, Any]]:
-    """The path and both values of each leaf that differs. One that is missing is `...`."""
+    """Yield the path and both values of each leaf that differs. One that is missing is `...`."""
     others = dict(flatten(other, path))
     for place, leaf in flatten(own, path):
         if not equal(leaf, given := others.pop(place, ...)):

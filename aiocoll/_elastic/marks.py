@@ -14,7 +14,7 @@ _SAMPLES = 64
 
 
 def is_large(array: Any) -> bool:
-    """CuPy's never are: it counts no writes, and to hash one would cost far more than to copy it on its GPU."""
+    """Whether to watch an array in place of copying it. Never CuPy's, which costs far more to hash than to copy."""
     return not is_cupy(array) and (not is_tensor(array) or is_dense(array)) and bool(array.nbytes > _SMALL)
 
 
@@ -28,7 +28,7 @@ def copy_of(array: Any) -> Any:
 
 
 def mark_of(array: Any, thorough: bool = False) -> object:
-    """Changes if it is written to. NumPy counts no writes, so its arrays are hashed.
+    """Return a value that changes if the array is written to. NumPy counts no writes, so its arrays are hashed.
 
     torch counts them, but not those of fused optimizers or through `.data`. So a sample is looked at too, or to be
     `thorough` the whole tensor.
@@ -40,7 +40,7 @@ def mark_of(array: Any, thorough: bool = False) -> object:
 
 
 def sample_of(tensor: Any) -> bytes:
-    """Some words from all over a large tensor."""
+    """Return some words from all over a large tensor."""
     if raw := raw_bytes(tensor):
         words = np.frombuffer(bytes_of(raw), np.uint32, raw[2] // 4)
         return words[:: len(words) // _SAMPLES | 1].tobytes()

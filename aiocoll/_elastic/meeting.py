@@ -70,7 +70,7 @@ class Transfer(NamedTuple):
 
 
 def loaders(reports: Sequence[Report]) -> list[int]:
-    """The ranks that are to read their checkpoints, in a job that has no state yet."""
+    """Return the ranks that are to read their checkpoints, in a job that has no state yet."""
     if any(
         report.version > Version(0, 0) or (report.version.generation == 0 and not report.proposed) for report in reports
     ):
@@ -82,7 +82,7 @@ def loaders(reports: Sequence[Report]) -> list[int]:
 
 
 def plan_transfer(reports: Sequence[Report]) -> Transfer:
-    """Raises if the job has no state to go on with."""
+    """Decide whose state counts, and who must take it. Raises if the job has no state to go on with."""
     if diverged := {rank: report.diverged for rank, report in enumerate(reports) if report.diverged}:
         path = printable(next(iter(diverged.values())))
         raise DivergedError(
@@ -162,7 +162,7 @@ class Move(enum.Enum):
 
 
 def next_move(reports: Sequence[Report]) -> tuple[Move, list[int]]:
-    """Once no rank needs a state. Those that are not replaying say where the job is."""
+    """Decide what happens next, once no rank needs a state. Those that are not replaying say where the job is."""
 
     def ranks(*intents: Intent) -> list[int]:
         return [rank for rank, report in enumerate(reports) if report.intent in intents]

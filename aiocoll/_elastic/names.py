@@ -27,18 +27,18 @@ class Names:
         self._frame, self._bound = None, {}
 
     def note(self, step: int, digests: dict[str, int]) -> None:
-        """Whenever the state has been hashed."""
+        """Record since which step each variable's value is unchanged, given the digests of the state's leaves."""
         for path in {path for path, _ in self._bound.values()}:
             digest = total([each for place, each in digests.items() if place.startswith(path)])
             if self._unchanged_since.get(path, (None,))[0] != digest:
                 self._unchanged_since[path] = digest, step
 
     def forget(self) -> None:
-        """The state has been replaced with that of another step."""
+        """Drop that record, since the state has been replaced with that of another step."""
         self._unchanged_since.clear()
 
-    def complaint(self, step: int, values: dict[str, Any]) -> str | None:
-        """If a name now stands for another value, while steps have gone by and the state's has not changed."""
+    def stale_variable(self, step: int, values: dict[str, Any]) -> str | None:
+        """Return an error's text if a variable has been rebound, and the state's value has not changed for steps."""
         if self._frame is None:
             return None
         variables = _variables(self._frame)
@@ -56,7 +56,7 @@ class Names:
 
 
 def _has_identity(value: Any) -> bool:
-    """Equal numbers and strings may be one object by chance, and so are known by their names."""
+    """Whether `id` tells this value from others. Equal numbers and strings may be one object by chance."""
     is_container = isinstance(value, dict | list) or (isinstance(value, tuple) and bool(value))
     return is_container or is_array(value) or accessors(value) is not None
 

@@ -11,7 +11,7 @@ from .filling import fill
 
 
 class Payloads:
-    """Makes and takes them for one rank's state."""
+    """Packs one rank's state, and fills it from another's payload."""
 
     def __init__(self, state: MutableMapping[Any, Any]) -> None:
         self._state, values = state, list(contents.walk(state))
@@ -37,7 +37,7 @@ class Payloads:
             raise
 
     def _unreplaced(self, values: Iterable[tuple[str, Any]]) -> list[str]:
-        """The arrays that the program began with. Only those are filled in place: another may be a view of its data."""
+        """Return the paths of the program's first arrays. Only those are filled in place: another may view its data."""
         return [path for path, each in values if path in self._first_arrays and self._first_arrays[path]() is each]
 
     def take(self, payload: dict[str, Any], where: str) -> None:
@@ -48,11 +48,11 @@ class Payloads:
         self._objects = [path for path, kind in payload["blueprint"].items() if kind == contents.OBJECT]
 
     def refill(self, tree: Any) -> None:
-        """With values that this rank has chosen."""
+        """Fill the state with values that this rank has chosen."""
         fill(self._state, tree, set(self._unreplaced(contents.walk(self._state))))
 
     def check_objects(self) -> None:
-        """Before the first step with a state that was taken. Until then the program may still build them."""
+        """Raise if the program lacks an object that the last payload had. It may build them until its first step."""
         paths, self._objects = self._objects, []
         own = contents.blueprint_of(contents.walk(self._state)) if paths else {}
         if path := next((path for path in paths if own.get(path) != contents.OBJECT), None):
@@ -63,7 +63,7 @@ class Payloads:
 
 
 class _NamedTuples:
-    """They travel as plain tuples. Each class is found among those that this process has, and is never imported."""
+    """Restores named tuples, which travel plain. Each class is found among this process's, and is never imported."""
 
     def __init__(self, named: dict[str, tuple[str, tuple[str, ...]]]) -> None:
         self._named = named

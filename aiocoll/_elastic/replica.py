@@ -64,7 +64,7 @@ class Replica:
 
     @property
     def replays_end(self) -> bool:
-        """Whether that point is the end of a loop."""
+        """Whether the point that this state is from is the end of a loop."""
         return self._replay_digests is not None and self._end == (self.step, self._replay_digests[0])
 
     @property
@@ -84,7 +84,7 @@ class Replica:
         return find_parameters(contents.walk(self.state))
 
     def include_gradients_of(self, averaged: Callable[[], Iterable[Any]]) -> None:
-        """Some parameters may be hidden in the state's objects, and known only to an averager."""
+        """Keep an averager's gradients too, since some parameters may be hidden in the state's objects."""
         self._averaged = averaged
 
     def _all_parameters(self, values: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -97,7 +97,7 @@ class Replica:
 
     @property
     def ignores_step(self) -> bool:
-        """A newcomer's state does not count before it has stepped."""
+        """Whether setting the step has no effect, as on a newcomer that has yet to step."""
         return self._newcomer and self.replaying
 
     def set_step(self, step: int) -> bool:
@@ -122,7 +122,7 @@ class Replica:
             snapshot.on_commit()
 
     def roll_back(self, snapshot: Snapshot) -> str | None:
-        """Returns the path of something that it put back."""
+        """Undo a failed step, and return the path of something that was put back."""
         if self._trust is _Trust.PROPOSED:  # the program has set the step, and so chosen this state
             return None
         if lost := snapshot.lost():
@@ -130,12 +130,12 @@ class Replica:
         return snapshot.restore()
 
     def doubt(self) -> None:
-        """It may have missed a part of the step, and so takes the others' state if that differs."""
+        """Note that this rank may have missed a part of the step, and so takes the others' state if that differs."""
         if self._trust is _Trust.AGREED:
             self._trust = _Trust.DOUBTFUL
 
     def arrive(self) -> None:
-        """The program has reached the job's next step."""
+        """End any replay, since the program has reached the job's next step."""
         self._payloads.check_objects()
         self._replay_digests, self._newcomer, self._end, self._edits = None, False, None, {}
 
@@ -147,7 +147,7 @@ class Replica:
         self._replay_digests, self._newcomer = None, False
 
     def restore_edits(self) -> None:
-        """Once the program has run the code after that loop."""
+        """Put back a checkpoint's edits, once the program has run the code after the loop again."""
         if self._edits and not self.replaying:
             tree = contents.read(self.state)
             for keys, value in self._edits.items():
@@ -159,7 +159,7 @@ class Replica:
         self._names.close()
 
     def expire_digests(self) -> None:
-        """The program has run since they were made."""
+        """Drop the digests, since the program has run and may have changed the state."""
         self._digests = None
 
     async def digests(self) -> tuple[int, int]:
@@ -201,7 +201,7 @@ class Replica:
         )
 
     async def transfer(self, group: Group, reports: list[Report], plan: Transfer) -> str | None:
-        """Every rank calls it. Returns a path at which this rank's state differs too much to be mended."""
+        """Carry out the plan, on all ranks together. Returns a path at which this rank's state is beyond mending."""
         source, rank, lacking = reports[plan.source], group.rank, sorted(plan.takers + plan.suspects)
         # The others that hold the state may hold other gradients.
         senders = [each for each in plan.holders if reports[each].gradients == source.gradients]
@@ -236,7 +236,7 @@ class Replica:
         return None
 
     def _adopt(self, source: Report, own: Report) -> None:
-        """This rank now holds the source's state."""
+        """Record that this rank now holds the source's state."""
         if own.version != source.version:
             self._names.forget()
         # A founder has not missed any of the program, nor has a rank to which another has just given a step.
@@ -269,7 +269,7 @@ class Replica:
         self._gradients.fill(self._all_parameters(contents.walk(self.state)), given["gradients"])
 
     def _real_difference(self, given: Any) -> str | None:
-        """Buffers differ harmlessly, as after a forward pass on one rank."""
+        """Return a path that differs by more than rounding. Buffers may differ, as after a forward pass on one rank."""
         buffers, steps = persistent_buffers(self.state), self.step - self._checked_step
         for path, own, other in leaves.differing(contents.read(self.state), given):
             if path not in buffers and not leaves.is_rounding(own, other, steps):
@@ -277,10 +277,10 @@ class Replica:
         return None
 
     def pack(self) -> states.Packed:
-        """All that a newcomer or a checkpoint needs. Raises `ValueError` or `TypeError` if there is no such thing."""
+        """Pack all that a newcomer or a checkpoint needs. Raises `ValueError` or `TypeError` if that cannot be done."""
         values = list(contents.walk(self.state))
-        if complaint := self._names.complaint(self.step, dict(values)):
-            raise ValueError(complaint)
+        if stale_variable := self._names.stale_variable(self.step, dict(values)):
+            raise ValueError(stale_variable)
         edits = list(self._edits)
         if self._end is not None and self._end[0] == self.step and not self.replaying:
             edits = find_edits(contents.read(self.state), self._leaves_at_end, self._leaves)
@@ -294,7 +294,7 @@ class Replica:
         return True
 
     def _offer(self) -> states.Packed | str:
-        """Or why there is none. That must end the rank that asks, and not every rank that has the state in turn."""
+        """Pack the state, or say why not. A failure must end the rank that asks, and not each holder in turn."""
         try:
             return self.pack()
         except Exception as error:

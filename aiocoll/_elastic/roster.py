@@ -15,8 +15,8 @@ from ..errors import GroupError, PeerLostError
 from .mail import collect_mail
 
 MOST_RETRIES = 20  # in a row, with the same members
-_LOOK_EVERY = 0.02  # for newcomers, where steps are shorter than that
-_LEAVING_PATIENCE = 1.0  # with a recovery that waits for others
+_POLL_INTERVAL = 0.02  # for newcomers, where steps are shorter than that
+_LEAVE_CHECK_INTERVAL = 1.0  # for `job.leave()`, while a recovery waits for others
 
 
 class Roster:
@@ -25,9 +25,9 @@ class Roster:
         self.min_size = min_size
         self.fault: str | None = None  # why the group must be recovered
         self.leaving = self.closed = False
-        self._retries, self._next_look = 0, 0.0
+        self._retries, self._next_poll = 0, 0.0
         self._proven = group.members  # those of the last committed step
-        self._wary = False  # newcomers have cost a step, so the next wait until one is committed
+        self._defers_newcomers = False  # newcomers have cost a step, so the next wait until one is committed
 
     @property
     def internal(self) -> InternalGroup:
@@ -41,20 +41,24 @@ class Roster:
         self.fault = cause
 
     def on_commit(self) -> None:
-        self._retries, self._proven, self._wary = 0, self.group.members, False
+        self._retries, self._proven, self._defers_newcomers = 0, self.group.members, False
 
     def ask_to_leave(self) -> None:
         self.leaving = True
 
     async def newcomers_wait(self, now: bool) -> bool:
-        """Only rank 0 looks, and unless it is to do so `now`, only every so often."""
-        if self.group.rank or (self._wary and not self.leaving) or not (now or time.monotonic() >= self._next_look):
+        """Whether newcomers wait. Only rank 0 asks the store, and unless it is to do so `now`, only every so often."""
+        if (
+            self.group.rank
+            or (self._defers_newcomers and not self.leaving)
+            or not (now or time.monotonic() >= self._next_poll)
+        ):
             return False
-        self._next_look = time.monotonic() + _LOOK_EVERY
+        self._next_poll = time.monotonic() + _POLL_INTERVAL
         return await self.internal.newcomers_wait()
 
     async def admit(self, step: int) -> bool:
-        """Whether any newcomer got in."""
+        """Admit the newcomers that wait, and return whether any got in."""
         await collect_mail(self.internal)
         if (larger := await self.group.admit()) is self.group:
             self.internal.local.seal(False)
@@ -63,23 +67,23 @@ class Roster:
         return True
 
     async def part_with(self, leavers: Sequence[int]) -> None:
-        """Every rank calls it. Those that stay must then recover."""
+        """Collect the leavers' messages, on all ranks together. Those that stay must then recover."""
         with contextlib.suppress(GroupError):  # as when a quicker rank has begun to
             await collect_mail(self.internal, leavers)
         self.fault, self._proven = "", self.group.members
 
     async def recover(self, step: int, on_wait: Callable[[], Awaitable[None]]) -> bool:
-        """False if this rank is to leave instead. If it may be waiting for newcomers, it calls `on_wait` once."""
+        """Replace the broken group, or return False to leave instead. A wait for newcomers calls `on_wait` once."""
         if self.leaving:
             return False
         if (retries := self._retries + 1) > MOST_RETRIES:
             raise GroupError(f"step {step} has failed {retries} times in a row with the same ranks. {self.fault}")
         self.internal.abort_family("it is recovering the job")
-        self._wary |= not set(self.group.members) <= set(self._proven)
-        recovery = asyncio.ensure_future(self.internal.recover(self.min_size, invite=not self._wary))
+        self._defers_newcomers |= not set(self.group.members) <= set(self._proven)
+        recovery = asyncio.ensure_future(self.internal.recover(self.min_size, invite=not self._defers_newcomers))
         may_wait = self.min_size is not None
         try:
-            while not (await asyncio.wait([recovery], timeout=_LEAVING_PATIENCE))[0]:
+            while not (await asyncio.wait([recovery], timeout=_LEAVE_CHECK_INTERVAL))[0]:
                 if self.leaving:
                     return False
                 if may_wait:
@@ -99,7 +103,7 @@ class Roster:
         return True
 
     def resign(self) -> None:
-        """Before closing the group."""
+        """Tell the others that this rank leaves on purpose, before its group is closed."""
         if not self.closed:
             self.closed = True
             self.internal.local.note_leaving()
@@ -122,7 +126,7 @@ class Roster:
 
 
 async def until_all_know(group: Group) -> None:
-    """Before raising what a collective has shown. That breaks the group, and a slower rank would go on unawares."""
+    """Wait for all ranks before raising what a collective has shown, or a slower one would only see the group break."""
     with contextlib.suppress(GroupError):
         await group.barrier()
 

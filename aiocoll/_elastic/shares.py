@@ -17,7 +17,7 @@ _LEEWAY = 0.01  # for each batch, where other contents move its fingerprint by a
 
 
 class Tally(NamedTuple):
-    """Tells whether ranks have shared the same batches. Unlike a hash, it bears the rounding of their processors."""
+    """A checksum of the batches that a rank has shared. Unlike a hash, it tolerates processors' rounding."""
 
     batches: int = 0
     fingerprint: float = 0.0
@@ -31,7 +31,7 @@ class Tally(NamedTuple):
 
 
 class Shares:
-    """Of one rank in one attempt at a step."""
+    """One rank's shares in one attempt at a step."""
 
     def __init__(self, rank: int, size: int) -> None:
         self._rank, self._size = rank, size
@@ -64,7 +64,7 @@ class Shares:
         return type(items)(*parts) if hasattr(items, "_fields") else type(items)(parts)
 
     def _weigh(self, own: int, total: int) -> None:
-        """A share under `no_grad` is for evaluation, unless there is no other, as with a frozen backbone."""
+        """Set the next `backward()`'s weight. A share under `no_grad` is for evaluation, unless there is no other."""
         if (torch := sys.modules.get("torch")) is None or torch.is_grad_enabled():
             is_skipped = bool(self._unused) and not self.weight
             self.has_skipped = is_skipped and (self.has_skipped or not self.is_void)
@@ -76,7 +76,7 @@ class Shares:
         self._is_used = False
 
     def use(self) -> None:
-        """A `backward()` has begun."""
+        """Note that a `backward()` has begun, and raise if it is unclear which share it is for."""
         lengths, self._unused, self._is_used = sorted(self._unused), set(), True
         if len(lengths) > 1 and any(length % self._size for length in lengths):
             raise RuntimeError(
@@ -86,7 +86,7 @@ class Shares:
 
 
 def _columns_of(items: Any) -> list[Any]:
-    """What is to be cut: a dict's values, the arrays of a batch such as `[x, y]`, or else the batch itself."""
+    """Return what is to be cut: a dict's values, the arrays of a batch such as `[x, y]`, or else the batch itself."""
     columns = list(items.values()) if isinstance(items, Mapping) else [items]
     if isinstance(items, list | tuple) and items and all(is_array(each) and each.ndim for each in items):
         if hasattr(items, "_fields") or len({(each.ndim, each.dtype) for each in items}) > 1:
@@ -103,7 +103,7 @@ def _columns_of(items: Any) -> list[Any]:
 
 
 def _fingerprint(value: Any, depth: int = 0) -> float:
-    """From a few of its items. What is costly to read, as a data set or a GPU's tensor is, counts for nothing."""
+    """Sum a few of a batch's items. What is costly to read, as a data set or a GPU's tensor is, counts for nothing."""
     if is_tensor(value) and value.is_cpu and is_dense(value) and not value.is_complex() and value.numel():
         flat = value.detach().reshape(-1)
         numbers = flat[:: flat.numel() // _SAMPLES | 1].tolist()

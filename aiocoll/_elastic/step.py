@@ -12,24 +12,26 @@ from ..errors import GroupError
 from .shares import Shares
 
 _Items = TypeVar("_Items")
-_PARTING_VOTE = 1.0  # how long an interrupted rank waits to vote. Peers that come later find the group broken.
+_INTERRUPTED_VOTE_TIMEOUT = (
+    1.0  # how long an interrupted rank waits to vote. Peers that come later find the group broken.
+)
 
 
 class Follower(Protocol):
-    """Has calls of its own in each step, on a group that it makes from the job's."""
+    """Makes calls of its own in each step, on a group that it derives from the job's, as a gradient averager does."""
 
     @property
     def parameters(self) -> Iterable[Any]:
-        """Those whose gradients it changes."""
+        """The parameters whose gradients it changes."""
 
     async def attach(self, group: Group) -> None:
-        """Every rank calls it, before the first step in that group."""
+        """Move to this group, before its first step. Every rank calls it."""
 
     def on_empty_share(self) -> None:
-        """The program may now skip its calls."""
+        """Note that this rank's share is empty, so that the program may skip its calls."""
 
     async def before_vote(self) -> None:
-        """See its calls to their end. The block has raised nothing."""
+        """Finish its calls. The step's block has raised nothing."""
 
     async def end_step(self, committed: bool) -> bool:
         """End what still runs. Returns whether it has made calls that the program had skipped."""
@@ -121,7 +123,7 @@ class Step:
             raise await self._group.wait_broken()
 
     async def _vote(self, scope: CallScope, error: BaseException | None) -> None:
-        """Receives stay posted until all have voted, since the others' sends may need them."""
+        """Vote, and only then cancel the step's other calls, since others' sends may need its receives."""
         committed = False
         try:
             if error is not None:  # which ends the calls here, and frees the ranks that wait for this one
@@ -130,7 +132,7 @@ class Step:
                 if error is None or isinstance(error, Exception):
                     committed = await self._group._internal.commit(error is None)
                 else:
-                    await self._group._internal.commit(False, _PARTING_VOTE)
+                    await self._group._internal.commit(False, _INTERRUPTED_VOTE_TIMEOUT)
         finally:
             try:
                 for follower in self._host.followers:
@@ -141,5 +143,5 @@ class Step:
 
 
 def is_absorbed(error: BaseException, kind: type[Exception] = GroupError) -> bool:
-    """A `TaskGroup` raises its tasks' errors together."""
+    """Whether an error is of that kind, or is a `TaskGroup`'s that holds only such."""
     return error.split(kind)[1] is None if isinstance(error, BaseExceptionGroup) else isinstance(error, kind)

@@ -36,7 +36,7 @@ class Undo:
 
 
 def _all_scalers() -> list[Any]:
-    """A `GradScaler` remembers that it has unscaled, whether or not the program has named it in the state."""
+    """Find every `GradScaler`. One remembers that it has unscaled, whether or not it is in the state."""
     kind = sys.modules["torch"].amp.GradScaler
     kinds = (kind, *kind.__subclasses__())
     return [each for each in gc.get_referrers(*kinds) if type(each) in kinds and hasattr(each, "_per_optimizer_states")]
@@ -86,7 +86,7 @@ class Snapshot:
         return array
 
     def _copy_watched(self, *_: object) -> None:
-        """An optimizer is about to step, though the step has not been committed."""
+        """Copy the watched arrays, since an optimizer is about to step before the commit."""
         self.lost()
         self._arrays += [(path, array, copy_of(array)) for path, _, array, _ in self._watched]
         self._watched = []
@@ -103,7 +103,7 @@ class Snapshot:
         self.lost()
 
     def lost(self) -> str | None:
-        """The path of an array that has been written to, and of which there is no copy."""
+        """Return the path of an array that has been written to, and of which there is no copy."""
         for path, state, array, mark in self._watched:
             if mark_of(array, self._thorough) != mark:
                 self._undo._copies_large = True
@@ -112,7 +112,7 @@ class Snapshot:
         return self._lost
 
     def restore(self) -> str | None:
-        """Returns the path of something in the state that it had to put back. It may be called again."""
+        """Put the state back, and return the path of something that had changed. It may be called again."""
         self._gradients.release()
         changed = []
         for path, container, items in self._containers:
@@ -139,7 +139,7 @@ class Snapshot:
 
 
 def _refill(path: str, container: Any, items: Any) -> list[str]:
-    """Returns the paths of what was not in its place."""
+    """Put a container's items back, and return the paths of those that were not in their place."""
     if isinstance(items, dict):
         moved = [key for key in {**items, **container} if container.get(key, ...) is not items.get(key, ...)]
         for key in moved:
@@ -156,7 +156,7 @@ def _refill(path: str, container: Any, items: Any) -> list[str]:
 
 
 def _map_arrays(value: Any, function: Callable[[Any], Any], depth: int = 0) -> Any:
-    """A copy of an object's state, with what the function gives in place of each array."""
+    """Copy an object's state, with what the function gives in place of each array."""
     if type(value) in PLAIN or depth > MAX_NESTING:
         return value
     if is_array(value):

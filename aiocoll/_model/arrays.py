@@ -47,7 +47,7 @@ class _Borrowed:
 
 
 def as_array(x: Any, name: str) -> Array:
-    """`name` is the argument, for errors."""
+    """View any array's memory as an `Array`. `name` is the argument's, for errors."""
     if type(x) is np.ndarray:
         return Array(x, x, _dtype_name(x.dtype))
     if is_tensor(x):
@@ -66,8 +66,7 @@ def as_array(x: Any, name: str) -> Array:
 
 
 def describe_on_device(x: Any) -> tuple[str, int, int] | None:
-    """For a contiguous CuPy array or CUDA tensor: a text that is equal for all that pass the same checks, its address,
-    and its size."""
+    """Return a contiguous GPU array's key, address and size. All with the same key pass the same checks."""
     if is_cupy(x) and x.flags.c_contiguous and x.dtype.names is None:
         return f"cupy {x.data.device_id} {x.dtype.num} {x.dtype.str} {x.shape}", x.data.ptr, x.nbytes
     if is_tensor(x) and not hasattr(x, "wait") and x.is_cuda and is_dense(x) and x.is_contiguous():
@@ -88,7 +87,7 @@ def _from_device_memory(x: Any) -> Any:
 
 
 def _device_view(owner: Any, device: int, address: int, typestr: str, shape: Shape, strides: Any) -> Any:
-    """Not `cupy.asarray(owner)`, which blocks on the owner's stream and copies to the current device."""
+    """View a GPU's memory. `cupy.asarray(owner)` would block on the owner's stream, and copy to the current device."""
     try:
         cupy = import_cupy()
     except DeviceError:  # enough to check the call, which the group then refuses in a way that tells the other ranks
@@ -101,7 +100,7 @@ def _device_view(owner: Any, device: int, address: int, typestr: str, shape: Sha
 
 
 def producer_stream(array: Array) -> int | None:
-    """The stream that a foreign array asks its users to wait for. DLPack has already made the current one wait."""
+    """Return the stream that a foreign array's users must wait for. DLPack has already made the current one wait."""
     return None if hasattr(x := array.source, "__dlpack__") else x.__cuda_array_interface__.get("stream")
 
 
@@ -119,7 +118,7 @@ def is_dense(tensor: Any) -> bool:
 
 
 def owner_of(x: Any) -> Any:
-    """What holds the memory of an `Array` or of its `wire_view`, unless that is NumPy itself."""
+    """Return what holds the memory of an `Array` or of its `wire_view`, unless that is NumPy itself."""
     if type(x) is Array:
         if x.device is None:
             return owner_of(x.data)
@@ -144,7 +143,7 @@ def is_storage(x: Any) -> bool:
 
 
 def stand_in_for(storage: Any) -> Any:
-    """A storage of fixed size over the same memory, or None if this one cannot swap with such a one.
+    """Make a storage of fixed size over the same memory, or return None if this one cannot swap with that.
 
     torch has the swap from 2.12. It would forget that memory is shared between processes, or which streams use a GPU's.
     """
@@ -204,7 +203,7 @@ def _dtype_name(dtype: np.dtype[Any]) -> str:
 
 @functools.cache
 def tensor_type(dtype: Any) -> tuple[str, str]:
-    """Its name, and the NumPy type that holds its bits."""
+    """Return a torch dtype's name, and the NumPy type that holds its bits."""
     name = str(dtype).removeprefix("torch.")
     if name.startswith("q"):
         raise TypeError(f"quantized tensors ({dtype}) are not supported: pass tensor.int_repr()")
@@ -232,7 +231,7 @@ def _from_tensor(x: Any, name: str) -> Array:
 
 
 def raw_bytes(tensor: Any) -> tuple[Any, int, int] | None:
-    """The storage, address and size of a contiguous tensor on the CPU, which the engine takes as an input.
+    """Return the storage, address and size of a contiguous CPU tensor, which the engine takes as an input.
 
     It is several times quicker than `as_array`, to which it leaves all other tensors, sound or not, by giving None.
     """
@@ -261,7 +260,7 @@ def is_writable(array: Array) -> bool:
 
 
 def geometry(array: Array) -> Any:
-    """A NumPy array at the same addresses. For a GPU's memory it must never be read."""
+    """Return a NumPy array at the same addresses, for tests of overlap. A GPU's must never be read."""
     data = array.data
     if array.device is None:
         return data
@@ -273,7 +272,7 @@ def geometry(array: Array) -> Any:
 
 
 def wire_view(array: Array) -> Any:
-    """A view whose bytes, read in index order, are the elements in this machine's byte order.
+    """Return a view whose bytes, read in index order, are the elements in this machine's byte order.
 
     If the elements have gaps it comes in a tuple, with the parts of an element that lie between them.
     """
@@ -300,7 +299,7 @@ def empty_like(array: Array, shape: Shape) -> Array:
 
 
 def empty_shared(shape: Any, dtype: Any) -> Any:
-    """In the process's heap, unless that would gain nothing or has no room."""
+    """Allocate an array in the process's shared heap, unless that would gain nothing or has no room."""
     torch: Any = sys.modules.get("torch")
     as_tensor = torch is not None and isinstance(dtype, torch.dtype)
     bits = np.dtype(tensor_type(dtype)[1] if as_tensor else dtype)
@@ -316,14 +315,14 @@ def empty_shared(shape: Any, dtype: Any) -> Any:
 
 
 def maker_of(x: Any) -> Callable[[], Any]:
-    """What makes more outputs like this NumPy array or tensor."""
+    """Return a function that allocates outputs like this NumPy array or tensor."""
     if is_tensor(x):
         return functools.partial(sys.modules["torch"].empty, x.shape, dtype=x.dtype, device=x.device)
     return functools.partial(np.empty, x.shape, x.dtype)
 
 
 def result_of(output: Array, like: Array) -> tuple[Any, bool]:
-    """What the user gets for an `empty_like`, and whether that is a function to call once it has been written."""
+    """Return what the user gets for an `empty_like`, and whether that is a function to call once it is written."""
     if not is_jax(like.source):
         return output.source, False
     jnp = sys.modules["jax.numpy"]  # its arrays cannot be written, and so are made afterwards

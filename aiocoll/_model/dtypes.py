@@ -16,7 +16,7 @@ _NUMBERS = {id(dtype): name for name, dtype in _BY_NAME.items()}
 
 
 def describe(dtype: np.dtype[Any]) -> object:
-    """A dtype as plain values. `dtype.str` alone would lose fields, and calls bfloat16 two bytes of void."""
+    """Describe a dtype in plain values. `dtype.str` alone would lose fields, and calls bfloat16 two bytes of void."""
     if number := _NUMBERS.get(id(dtype)):
         return number
     if dtype.names is not None and dtype.fields is not None:
@@ -34,7 +34,7 @@ def describe(dtype: np.dtype[Any]) -> object:
 
 
 def build_dtype(description: Any) -> np.dtype[Any]:
-    """The inverse of `describe`. Every leaf is checked, since raw bytes read as objects would be wild pointers."""
+    """Invert `describe`. Every leaf is checked, since raw bytes read as objects would be wild pointers."""
     dtype: np.dtype[Any]
     match description:
         case str() if description in _BY_NAME:
@@ -65,7 +65,7 @@ def build_dtype(description: Any) -> np.dtype[Any]:
 
 
 def build_torch_dtype(name: str, of_elements: bool = True) -> tuple[Any, Any]:
-    """torch, and its dtype of that name. Quantized elements are more than their bytes."""
+    """Return torch, and its dtype of that name. Quantized elements are refused, being more than their bytes."""
     torch = sys.modules.get("torch") or importlib.import_module("torch")
     dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype) or (of_elements and name.startswith("q")):
@@ -74,7 +74,7 @@ def build_torch_dtype(name: str, of_elements: bool = True) -> tuple[Any, Any]:
 
 
 def with_blank_gaps(array: Any) -> Any:
-    """A copy, if its elements have gaps: those may hold fields that were not meant to be sent."""
+    """Return the array, or a copy with its elements' gaps zeroed: they may hold fields not meant to be sent."""
     if extents_between_gaps(array.dtype) is None:
         return array
     copy = np.zeros(array.shape, array.dtype)

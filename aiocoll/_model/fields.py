@@ -10,7 +10,7 @@ Extents: TypeAlias = tuple[tuple[int, int], ...]
 
 
 def extents_between_gaps(dtype: np.dtype[Any]) -> Extents | None:
-    """The offset and size of each run of bytes that belongs to an element; None if all of them do."""
+    """Return the offset and size of each run of an element's own bytes, or None if it has no gaps."""
     return None if dtype.names is None else _extents(dtype)
 
 

@@ -70,7 +70,7 @@ def check_outputs(outputs: Bundle, name: str) -> dict[int, int]:
 
 
 def without_twins(arrays: Bundle, twins: dict[int, int]) -> Bundle:
-    """Tied weights are reduced once."""
+    """Drop the repeats of tied arrays, so that tied weights are reduced once."""
     keys = arrays.keys
     if not twins or keys is None:
         return arrays

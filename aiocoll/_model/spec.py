@@ -27,7 +27,7 @@ class Form(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """What travels with a call for the sake of messages."""
+    """The description of a call that travels with it, for error messages and traces."""
 
     name: str
     text: str
@@ -65,13 +65,13 @@ class Spec(NamedTuple):
         return self.collective.name
 
     def signature(self) -> int:
-        """Equal on ranks whose calls belong together."""
+        """Return a hash that is equal on ranks whose calls belong together."""
         name = self.name.replace("recv", "send")
         counts = None if self.collective is ALL_TO_ALL else self.counts  # the engine checks each block's length
         return digest((name, self.forms, self.op, self.root, self.keys, self.ties, counts, self.backend, self.compress))
 
     def pair(self, rank: int) -> tuple[int, int] | None:
-        """The sender and the receiver of `rank`'s message; None for a collective."""
+        """Return the sender and the receiver of `rank`'s message, or None for a collective."""
         if self.peer < 0:
             return None
         return (rank, self.peer) if self.collective.kind is CallKind.SEND else (self.peer, rank)
@@ -99,9 +99,10 @@ class Spec(NamedTuple):
 
 
 def digest(value: object) -> int:
+    """Hash a value's `repr` to 64 bits, alike in every process."""
     return int.from_bytes(hashlib.blake2b(repr(value).encode(errors="replace"), digest_size=8).digest())
 
 
 def _cut(text: str) -> str:
-    """Long texts end in a hash, so that calls which differ never read alike."""
+    """Shorten a long text. It then ends in a hash, so that calls which differ never read alike."""
     return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}... #{digest(text) >> 32:08x}"

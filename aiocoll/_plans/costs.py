@@ -29,7 +29,7 @@ class Cost(NamedTuple):
 
 
 def cheapest(latency: float, costs: Mapping[str, Cost]) -> str:
-    """The first is the usual algorithm, which is the best between near hosts."""
+    """Name the fastest algorithm. The first is the usual one, which is the best between near hosts."""
     usual = next(iter(costs))
     if latency < NEAR:
         return usual
@@ -38,5 +38,5 @@ def cheapest(latency: float, costs: Mapping[str, Cost]) -> str:
 
 
 def in_flight(latency: float) -> int:
-    """The bytes that keep a fast link busy for a round trip."""
+    """Return the bytes that keep a fast link busy for a round trip."""
     return min(MOST_IN_FLIGHT, math.ceil(2 * latency * FASTEST_RATE))

@@ -11,7 +11,7 @@ MOST_UNSENT = 512 << 10  # so that a fast flow waits for a slow one, and leaves 
 
 
 def spin_time(ranks: int, cores: int, in_process: int, quota: float) -> float:
-    """How long to look for a peer's answer before sleeping.
+    """Return how long to poll for a peer's answer before sleeping.
 
     It depends on the ranks on this machine and in this process, and on the cores that a CPU quota leaves each.
     """
@@ -23,5 +23,5 @@ def spin_time(ranks: int, cores: int, in_process: int, quota: float) -> float:
 
 
 def tcp_settings(latency: float, peers: int) -> tuple[int, str, int]:
-    """As `tcp_links` takes them, for a peer this far away that is one of so many on other hosts."""
+    """Return the flows, congestion control and unsent limit for a peer this far away, one of `peers` remote ones."""
     return (1, "", 0) if latency < LONG_LINK else (max(1, FLOWS // peers), CONGESTION, MOST_UNSENT)

@@ -41,7 +41,7 @@ class Span(NamedTuple):
 
 
 class Send(NamedTuple):
-    """To one peer, or to several on this host, who all read one published copy."""
+    """Send a span to one peer, or to several on this host, who all read one published copy."""
 
     peers: tuple[int, ...]
     span: Span
@@ -98,7 +98,7 @@ class Schedule(NamedTuple):
 
 
 def spans_of(step: Step) -> list[Span]:
-    """Every local span that a step reads or writes."""
+    """Return every local span that a step reads or writes."""
     if isinstance(step, Reduce):
         return [step.span, *(source for source in step.inputs if isinstance(source, Span))]
     return [step.span, step.source] if isinstance(step, Copy) else [step.span]

@@ -44,7 +44,7 @@ def compile_call(
     backend: str | None = None,
     ordered: bool = False,
 ) -> Program:
-    """With a `backend` the engine only matches the call and, if it is `ordered`, places it in a GPU's launch order."""
+    """Build a call's program. With a `backend` it only matches the call and, if `ordered`, agrees its launch order."""
     spec, hosts = spec._replace(backend=backend), hosts_of(layout, latency)
     kind, cargo = spec.collective.kind, _CARGOES.get(spec.collective.payload, Cargo.ARRAYS)
     summary = msgspec.msgpack.encode(spec.summary())
@@ -108,7 +108,7 @@ def _stages(spec: Spec, rank: int, hosts: Hosts) -> list[_Stage]:
 
 
 def _task(task: Task, stage: _Stage, divisor: int) -> tuple[Any, ...]:
-    """As py_call.cpp reads it: (kind, delay, needs, span, peers sent to, inputs, divisor, merges, may lend)."""
+    """Lay a task out for py_call.cpp: (kind, delay, needs, span, peers sent to, inputs, divisor, merges, may lend)."""
 
     def in_bytes(span: Span) -> tuple[Buffer, int, int, bool]:
         offset = span.offset if span.buffer in (Buffer.WINDOW, Buffer.BLOB) else span.offset * stage.itemsize

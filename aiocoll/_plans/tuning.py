@@ -105,7 +105,7 @@ def all_reduce(rank: int, hosts: Hosts, count: int, itemsize: int, codec: str = 
 
 
 def compressed(rank: int, hosts: Hosts, count: int, itemsize: int, compression: str) -> Choice | None:
-    """An all-reduce. None if nothing would be saved."""
+    """Choose a compressed all-reduce, or return None if that would save nothing."""
     codec, sent_itemsize = COMPRESSIONS[compression]
     if len(hosts) == 1 or itemsize <= sent_itemsize:
         return None
@@ -179,7 +179,7 @@ def scatter(rank: int, hosts: Hosts, counts: tuple[int, ...], root: int) -> Choi
 def all_to_all(
     rank: int, hosts: Hosts, send_counts: tuple[int, ...], recv_counts: tuple[int, ...], even: bool
 ) -> Choice:
-    """Unless the blocks are `even`, a rank knows only its own counts, and they must not sway the choice."""
+    """Choose an all-to-all. Unless the blocks are `even`, a rank knows only its own counts, which must not sway it."""
     block = send_counts[0]
     if even and len(hosts) >= BRUCK_HOSTS and block <= BRUCK_BLOCK and _packs(hosts, block * hosts.size):
         return _choice("bruck", bruck_all_to_all(rank, hosts.size, block), hosts, block * hosts.size)
@@ -221,12 +221,12 @@ def agree(rank: int, hosts: Hosts) -> list[Choice]:
 
 
 def admit(rank: int, hosts: Hosts) -> list[Choice]:
-    """Every rank says that it has come, and rank 0 with that whether newcomers wait."""
+    """Choose the stage in which every rank says that it has come, and rank 0 whether newcomers wait."""
     return [all_reduce(rank, hosts, 1, 1)]
 
 
 def _exchanges(h: int, size: int, blocks: int = 1) -> dict[str, Cost]:
-    """The all-reduces in which every host talks to every other. One shot sends the array in so many `blocks`."""
+    """Cost the all-reduces in which every host talks to every other. One shot sends the array in so many `blocks`."""
     return {
         "pairwise": Cost(2, 2 * (h - 1), 2 * size * (h - 1) / h),
         "one-shot": Cost(1, blocks * (h - 1), size * (h - 1)),
@@ -234,7 +234,7 @@ def _exchanges(h: int, size: int, blocks: int = 1) -> dict[str, Cost]:
 
 
 def _rooted(hosts: Hosts, size: int) -> dict[str, Cost]:
-    """The ways to broadcast or to reduce."""
+    """Cost the ways to broadcast or to reduce."""
     h, rounds = len(hosts), (len(hosts) - 1).bit_length()
     costs = {"direct": Cost(1, h - 1, size * (h - 1))}
     if h == 1:
@@ -270,13 +270,13 @@ def _reduction(
 def _choice(
     name: str, plan: Plan, hosts: Hosts, longest: int | None, itemsize: int = 1, most: int = SHARED_SEGMENT
 ) -> Choice:
-    """`longest` bounds every step of every rank, in elements; it is None where not all ranks could know it."""
+    """Schedule a plan. `longest` bounds every rank's steps, in elements, or is None if not all ranks could know it."""
     size = min(_held_segment(hosts, most), _sent_segment(hosts, most))
     return Choice(name, _pipelined(plan, hosts, longest, max(1, size // itemsize), size))
 
 
 def _held_segment(hosts: Hosts, most: int) -> int:
-    """What a segment may take in memory."""
+    """Return the most bytes that a segment may take in memory."""
     if hosts.largest == 1:
         return TCP_SEGMENT
     neighbours = 1 << (hosts.largest - 1).bit_length()  # rounded up, so that segments are whole pages
@@ -284,12 +284,12 @@ def _held_segment(hosts: Hosts, most: int) -> int:
 
 
 def _sent_segment(hosts: Hosts, most: int) -> int:
-    """What it may take on the network."""
+    """Return the most bytes that a segment may take on the network."""
     return max(SMALLEST_SEGMENT, most if hosts.latency < NEAR else min(most, FAR_SEGMENT))
 
 
 def _pipelined(plan: Plan, hosts: Hosts, longest: int | None, segment: int, sent: int) -> Schedule:
-    """A round runs as many ticks behind the last as keep the network busy until the segments for it have come."""
+    """Schedule each round enough ticks behind the last to keep the network busy until its segments have come."""
     if longest is not None and longest <= segment:
         return schedule(plan, max(1, longest), 0)  # no larger than needed, since windows hold segments
     return schedule(plan, segment, 1 + in_flight(hosts.latency) // (sent * len(hosts)))

@@ -14,7 +14,7 @@ WIDE_ITEMSIZE = 4
 
 
 def codec_for(spec: Spec, dtype: str) -> str:
-    """The codec in which partial results are kept, or "" for none. A minimum or a maximum is exact anyway."""
+    """Return the codec for partial results, or "" for none. A minimum or a maximum is exact anyway."""
     return "float32" if dtype in NARROW_FLOATS and spec.op in ("sum", "avg", "prod") else ""
 
 

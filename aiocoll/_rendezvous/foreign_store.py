@@ -31,7 +31,7 @@ class ForeignStore(Protocol):
     def delete_key(self, key: str, /) -> Any: ...
 
 
-class Posting(NamedTuple):
+class StoreAddress(NamedTuple):
     host: str
     port: int
     store_id: str
@@ -42,8 +42,8 @@ class Place(NamedTuple):
     store_host: str | None  # this rank's name for the foreign store's machine
 
 
-class Noticeboard:
-    """Cancelling a coroutine abandons its request, which may still take effect."""
+class ForeignRendezvous:
+    """Our keys in the foreign store. Cancelling a coroutine abandons its request, which may still take effect."""
 
     def __init__(self, connect: Callable[[], ForeignStore], host: str | None) -> None:
         self._connect: Callable[[], ForeignStore] | None = functools.cache(connect)
@@ -61,13 +61,13 @@ class Noticeboard:
         """Let go of the store, whose file or port torch gives up only with the last reference."""
         self._connect = None
 
-    async def read(self) -> Posting | None:
+    async def read(self) -> StoreAddress | None:
         text = await self._ask(lambda store: store.get(_NOTICE) if store.check([_NOTICE]) else None)
         with contextlib.suppress(msgspec.DecodeError):  # as another release may have left it
-            return msgspec.json.decode(text, type=Posting) if text else None
+            return msgspec.json.decode(text, type=StoreAddress) if text else None
         return None
 
-    async def post(self, notice: Posting, size: int) -> None:
+    async def post(self, notice: StoreAddress, size: int) -> None:
         def post(store: ForeignStore) -> None:
             store.set(_NOTICE, msgspec.json.encode(notice).decode())
             for rank in range(size):  # after a restart the ranks may be elsewhere
@@ -80,7 +80,7 @@ class Noticeboard:
         await self._ask(lambda store: store.set(_place_key(rank), place))
 
     async def places(self, size: int) -> list[Place] | None:
-        """By rank, once all have signed in. It does not wait, since torch's wait names no rank and ignores Ctrl-C."""
+        """Return each rank's place, or None until all have come. torch's own wait names no rank, and ignores Ctrl-C."""
         keys = list(map(_place_key, range(size)))
         texts = await self._ask(lambda store: list(map(store.get, keys)) if store.check(keys) else None)
         with contextlib.suppress(msgspec.DecodeError):
@@ -106,7 +106,7 @@ def _place_key(rank: int) -> str:
 
 
 async def choose_address(places: list[Place]) -> tuple[str, str | None]:
-    """How the others reach rank 0, and where it listens."""
+    """Return the address by which the others reach rank 0, and the one on which it listens."""
     if interface := chosen_interface():
         return interface, interface
     remote = [place.store_host for place in places if place.network != places[0].network]

@@ -14,9 +14,18 @@ from .._net.reach import chosen_interface
 from .._store.client import Connection
 from .._store.lease import Address, Lease
 from .._store.protocol import Host
+from .._store.registrations import (
+    Application,
+    ArbitrationRequest,
+    Departure,
+    JobIdentity,
+    Notice,
+    Obstacle,
+    Seat,
+    Superseded,
+)
 from .._store.registry import seat_for
 from .._store.server import Server
-from .._store.standings import Appeal, Application, Charter, Departure, Notice, Obstacle, Seat, Superseded
 from .._store.store import Store
 from ..errors import StoreError
 from .launchers import JobAddress
@@ -32,12 +41,12 @@ os.register_at_fork(after_in_child=_open_seats.clear)
 
 
 def open_seats() -> tuple[str, ...]:
-    """The ids under which this process is a member of any job. The store may also remember some that it has left."""
+    """Return the ids under which this process is a member of any job. The store may remember some that it has left."""
     return tuple(_open_seats.copy())
 
 
 async def open_connection(host: str, port: int, job: JobAddress) -> Connection:
-    """A store at this rank's own advertised address is looked for on this host first: NAT seldom leads back to it."""
+    """Connect to a store. One at our own advertised address is tried on this host first: NAT seldom leads back."""
     if host != job.reach.advertise:
         return await Connection.open(host, port, job.credentials)
     with contextlib.suppress(ConnectionError):
@@ -49,7 +58,7 @@ async def open_connection(host: str, port: int, job: JobAddress) -> Connection:
 
 
 class JobStore(Lease):
-    """Used on one loop."""
+    """A rank's lease at the store. Used on one loop."""
 
     application: Application
 
@@ -76,45 +85,45 @@ class JobStore(Lease):
 
     @property
     def seat(self) -> Seat:
-        assert isinstance(self.standing, Seat)
-        return self.standing
+        assert isinstance(self.registration, Seat)
+        return self.registration
 
     def apply(self, application: Application) -> None:
         self.application, self.is_superseded = application, False
         _open_seats.discard(application.id)
         self.keep_address(False)
-        self.stand(application)
+        self.register(application)
 
-    def take_seat(self, charter: Charter, own: Peer, epoch: int = 0, tag: str | None = None) -> None:
+    def take_seat(self, charter: JobIdentity, own: Peer, epoch: int = 0, tag: str | None = None) -> None:
         seat = seat_for(self.application, charter)
         self.is_superseded = False
         _open_seats.add(seat.id)
         tag = seat.tag if tag is None else tag
-        self.stand(msgspec.structs.replace(seat, card=msgspec.to_builtins(own), epoch=epoch, tag=tag))
+        self.register(msgspec.structs.replace(seat, card=msgspec.to_builtins(own), epoch=epoch, tag=tag))
 
     def move_to(self, epoch: int, departures: Sequence[Departure]) -> None:
-        """The job has its next group."""
-        if isinstance(self.standing, Seat):
+        """Tell the store that the job has its next group, and who has left."""
+        if isinstance(self.registration, Seat):
             latest = (*self.seat.departures[-_DEPARTURES_KEPT:], *departures)
-            self.stand(msgspec.structs.replace(self.seat, epoch=epoch, departures=latest, favoured=False))
+            self.register(msgspec.structs.replace(self.seat, epoch=epoch, departures=latest, favoured=False))
 
     async def close(self) -> None:
-        if isinstance(self.standing, Seat):
-            _open_seats.discard(self.standing.id)
+        if isinstance(self.registration, Seat):
+            _open_seats.discard(self.registration.id)
         await super().close()
 
     def when_superseded(self, callback: Callable[[], None]) -> None:
         self._on_superseded = callback
 
     async def confirm(self) -> None:
-        """Returns once the store has taken this process's standing. Raises `OSError` if it does not."""
+        """Wait until the store has taken this process's registration. Raises `OSError` if it does not."""
         with contextlib.suppress(StoreError):
             if await self.client.ask(["renew"], b"", ANSWER_TIMEOUT) and not self.is_superseded:
                 return
         raise ConnectionError("the store is gone, or has given the job up")
 
     async def obstacle(self, give_up: bool) -> Obstacle | None:
-        """Why this process is still waiting to enter. None if the store does not say."""
+        """Ask why this process is still waiting to enter. Returns None if the store does not say."""
         with contextlib.suppress(StoreError, OSError):
             answer: Obstacle | None = typed(
                 await self.client.ask(["obstacle", give_up], b"", ANSWER_TIMEOUT), Obstacle | None
@@ -122,21 +131,21 @@ class JobStore(Lease):
             return answer
         return None
 
-    async def appeal(self, appeal: Appeal, patience: float) -> bool:
-        """Whether the store lets this side go on. It has `patience` in which to be reached."""
+    async def appeal(self, appeal: ArbitrationRequest, timeout: float) -> bool:
+        """Ask the store whether this side may go on. The answer is no unless it is reached within `timeout`."""
         if not appeal.is_tie and not all(appeal.missing.values()):
             return False
         loop, body, ruling = asyncio.get_running_loop(), msgspec.msgpack.encode(appeal), None
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(patience) as limit:
+            async with asyncio.timeout(timeout) as limit:
                 while ruling is None:
                     with contextlib.suppress(StoreError):
                         ruling = await self.client.ask(["appeal"], body, None)
                         limit.reschedule(min(limit.when() or 0, loop.time() + _EVIDENCE_TIMEOUT))
                     if ruling is None:
                         await asyncio.sleep(_APPEAL_EVERY)
-        if ruling and isinstance(self.standing, Seat) and self.seat.epoch == appeal.epoch:
-            self.stand(msgspec.structs.replace(self.seat, favoured=True))
+        if ruling and isinstance(self.registration, Seat) and self.seat.epoch == appeal.epoch:
+            self.register(msgspec.structs.replace(self.seat, favoured=True))
         return bool(ruling)
 
     def _take_notice(self, notice: Notice) -> None:
@@ -144,6 +153,6 @@ class JobStore(Lease):
             if not self.answer.done():
                 self.answer.set_result(notice)
         # A group that has never looked for newcomers makes no claim to the address.
-        elif isinstance(self.standing, Seat) and notice.family == self.seat.charter.family and self.keeps_address:
+        elif isinstance(self.registration, Seat) and notice.family == self.seat.charter.family and self.keeps_address:
             self.is_superseded = True
             self._on_superseded()

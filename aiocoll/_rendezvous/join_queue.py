@@ -20,7 +20,7 @@ class JoinQueue:
         self._has_warned = False
 
     async def waiting(self, own_address: str) -> list[Peer]:
-        """None of them if the store does not answer."""
+        """Return the newcomers that wait, or none if the store does not answer."""
         job_store = self._job_store
         is_worth_asking = job_store.in_touch or not job_store.keeps_address
         job_store.keep_address()

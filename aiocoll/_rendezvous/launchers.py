@@ -16,8 +16,8 @@ from .._net.addresses import LOOPBACK, clean_host, is_loopback, split_address
 from .._net.credentials import Credentials
 from .._net.reach import ANYWHERE, Reach
 from .._net.sockets import peer_process
-from .._store.standings import Way
-from .foreign_store import Noticeboard
+from .._store.registrations import EntryMode
+from .foreign_store import ForeignRendezvous
 
 _ADVICE = "Start the program with `aiocoll run -n N`, torchrun, mpirun or srun"
 
@@ -32,11 +32,11 @@ class JobAddress:
     size: int
     credentials: Credentials
     reach: Reach = ANYWHERE
-    way: Way = Way.FOUND
+    way: EntryMode = EntryMode.FOUND
     name: str | None = ""  # None for the one job that is there
     start_size: int | None = None
     tag: str = ""  # by which `aiocoll run` knows this process
-    noticeboard: Noticeboard | None = None  # which gives the store's address, in place of the host and the port
+    foreign_store: ForeignRendezvous | None = None  # which gives the store's address, in place of the host and the port
     may_host: bool = False  # the store, if the address leads to its machine
     one_host: bool = False  # the launcher says that no rank is anywhere else
 
@@ -56,7 +56,7 @@ class _Launcher:
 
 
 def _env(*names: str) -> str | None:
-    """The first of these variables that is set and not blank."""
+    """Return the first of these variables that is set and not blank."""
     return next(filter(None, (os.environ.get(name, "").strip() for name in names)), None)
 
 
@@ -70,7 +70,7 @@ def _one_host(local_size: str, size: str) -> str:
 
 
 def _mpich_job() -> str | None:
-    """MPICH gives a job no id, but on one host all its ranks hold a socket to the same proxy process."""
+    """Make up an id, which MPICH does not give: on one host all its ranks hold a socket to the same proxy process."""
     if _env("MPI_LOCALNRANKS") != _env("PMI_SIZE"):
         return None
     with (
@@ -82,8 +82,8 @@ def _mpich_job() -> str | None:
 
 
 def _slurm_host() -> str | None:
-    """The first host of a list such as `gpu[03-05,09],cpu1`. The list is sorted, so rank 0 may be on another."""
-    if _env("SLURM_STEP_NUM_NODES") == "1" and not _env("MASTER_PORT") and not _wants_visitors():
+    """Return the first host of a list such as `gpu[03-05,09],cpu1`. It is sorted, so rank 0 may be on another."""
+    if _env("SLURM_STEP_NUM_NODES") == "1" and not _env("MASTER_PORT") and not _wants_remote_access():
         return LOOPBACK  # only the step's own tasks know its port
     nodes = _env("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
     return nodes and re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).partition(",")[0]
@@ -99,7 +99,7 @@ def _torchrun_job() -> str | None:
 
 
 def _launchers() -> list[_Launcher]:
-    """Those that gave this process a rank, innermost first: torchrun may run under mpirun, and either under Slurm."""
+    """List those that gave this process a rank, innermost first: torchrun may run under mpirun, both under Slurm."""
     slurm_size = "SLURM_STEP_NUM_TASKS" if _env("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
     open_mpi_host = functools.partial(_one_host, "OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE")
     mpich = _Launcher("PMI_RANK", "PMI_SIZE", lambda: _one_host("MPI_LOCALNRANKS", "PMI_SIZE"), _mpich_job)
@@ -116,7 +116,7 @@ _BY_HAND = _Launcher("RANK", "WORLD_SIZE", job=_torchrun_job)
 
 
 def _launchers_name(size: int) -> str | None:
-    """Only a launcher that has started as many ranks as the job has gives all of them the same id."""
+    """Name the job by the id of a launcher that started all its ranks, and so gave them all the same."""
     launchers = [each for each in _launchers() if size < 0 or _env(each.size) == str(size)]
     # A batch script has Slurm's variables too, and starts its processes by hand.
     if size < 0 and not _env("SLURM_STEP_ID"):
@@ -126,14 +126,14 @@ def _launchers_name(size: int) -> str | None:
     return name and printable(name.lower())[-MAX_NAME:]
 
 
-def _wants_visitors() -> bool:
+def _wants_remote_access() -> bool:
     """Whether AIOCOLL_INTERFACE asks that other machines can reach the job."""
     interface = _env("AIOCOLL_INTERFACE")
     return interface not in (None, "lo") and not is_loopback(clean_host(interface or ""))
 
 
 def _all_on_this_host(size: int) -> bool:
-    """By the innermost launcher that says."""
+    """Whether all ranks are on this host, according to the innermost launcher that says."""
     count = _env("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
     if count is None and _env("SLURM_STEP_NUM_NODES") == "1":
         count = _env("SLURM_STEP_NUM_TASKS")
@@ -162,13 +162,13 @@ def _address_from_environment(launcher: _Launcher) -> tuple[str, int]:
 
 
 def _place(
-    rank: int | None, size: int | None, launcher: _Launcher, way: Way, start_size: int | None
+    rank: int | None, size: int | None, launcher: _Launcher, way: EntryMode, start_size: int | None
 ) -> tuple[int, int]:
-    """The rank and the size, if this process has any."""
+    """Return the rank and the size, or -1 for both if this process has none."""
     is_given = rank is not None or size is not None
     if start_size and is_given:
         raise ValueError("start_size is for processes that have no rank: give either it, or rank and world_size")
-    if way is Way.JOIN or (way is Way.EITHER and not is_given and not _env(launcher.rank)):
+    if way is EntryMode.JOIN or (way is EntryMode.EITHER and not is_given and not _env(launcher.rank)):
         return -1, -1
     rank = _given(rank, "rank", launcher.rank, 0, MAX_RANKS - 1)
     size = _given(size, "world_size", launcher.size, 1, MAX_RANKS)
@@ -184,7 +184,7 @@ def find_job(
     credentials: Credentials,
     reach: Reach = ANYWHERE,
     *,
-    way: Way = Way.FOUND,
+    way: EntryMode = EntryMode.FOUND,
     job: str | None = None,
     start_size: int | None = None,
 ) -> JobAddress:
@@ -197,9 +197,9 @@ def find_job(
     launcher = next(iter(_launchers()), _BY_HAND)
     address = split_address(init_method, "init_method") if scheme.lower() == "tcp" else None
     launched = address is None or (rank is None and world_size is None)  # else the job need not be the launcher's
-    way = Way.JOIN if way is Way.EITHER and switch("AIOCOLL_JOIN") else way
+    way = EntryMode.JOIN if way is EntryMode.EITHER and switch("AIOCOLL_JOIN") else way
     rank, size = _place(rank, world_size, launcher, way, start_size)
-    way = Way.JOIN if rank < 0 and not start_size else way
+    way = EntryMode.JOIN if rank < 0 and not start_size else way
     host, port = address or _address_from_environment(launcher)
     found = JobAddress(host, port, rank, size, credentials, reach, way, start_size=start_size)
     name = given_job_name(job)
@@ -214,7 +214,7 @@ def find_job(
     return dataclasses.replace(
         found,
         name=name or ("" if rank >= 0 else None),
-        noticeboard=Noticeboard.of_torchrun(host, port) if behind_agent else None,
-        may_host=rank == 0 or first_on_node or (rank < 0 and way is Way.EITHER),
-        one_host=launched and _all_on_this_host(size) and not _wants_visitors() and not reach.advertise,
+        foreign_store=ForeignRendezvous.of_torchrun(host, port) if behind_agent else None,
+        may_host=rank == 0 or first_on_node or (rank < 0 and way is EntryMode.EITHER),
+        one_host=launched and _all_on_this_host(size) and not _wants_remote_access() and not reach.advertise,
     )

@@ -18,7 +18,7 @@ from .._net.messages import typed
 from .._net.reach import chosen_interface
 from .._net.sockets import pauses
 from .._store.lease import SHORTEST_TERM
-from .._store.standings import Application, Founded, GivenUp, Obstacle, Refused, Slot, Way
+from .._store.registrations import Application, EntryMode, Founded, GivenUp, Obstacle, Refused, Slot
 from ..errors import AbortedError, InitTimeoutError, StoreError
 from .job_store import JobStore, open_seats
 from .launchers import JobAddress
@@ -30,7 +30,7 @@ Listen: TypeAlias = Callable[[JobStore, str | None], Peer]
 BeAdmitted: TypeAlias = Callable[[JobStore, Peer], Coroutine[Any, Any, None]]
 
 REPORT_AFTER = 10.0  # seconds until a waiting rank first says so; the interval then doubles, up to two minutes
-FAILURE_STAY = 2.0  # for which a rank that cannot listen waits to tell the others so
+FAILURE_LINGER = 2.0  # for which a rank that cannot listen waits to tell the others so
 
 
 class Founding(NamedTuple):
@@ -66,7 +66,7 @@ def report_intervals() -> Iterator[float]:
 
 
 class _StoreLostError(Exception):
-    """It went away, as the last job's does when that closes."""
+    """The store went away, as the last job's does when that closes."""
 
 
 class _Search:
@@ -85,7 +85,7 @@ class _Search:
         job, problem = self.job, "no answer"
 
         async def report() -> None:
-            where = "" if job.noticeboard else f" at {show(job.host, job.port)}"
+            where = "" if job.foreign_store else f" at {show(job.host, job.port)}"
             for interval in report_intervals():
                 await asyncio.sleep(interval)
                 log.warning("%s is waiting for rank 0 or a launcher to host the store%s (%s)", job.who, where, problem)
@@ -146,9 +146,9 @@ async def _apply(
         )
     except Exception as error:
         if job.rank >= 0:
-            failure = _application(job, f"failed-{process_id()}-{job.rank}", FAILURE_STAY, raised(error))
-            job_store.apply(msgspec.structs.replace(failure, way=Way.FOUND))
-            await asyncio.wait([job_store.answer], timeout=min(FAILURE_STAY, search.remaining()))
+            failure = _application(job, f"failed-{process_id()}-{job.rank}", FAILURE_LINGER, raised(error))
+            job_store.apply(msgspec.structs.replace(failure, way=EntryMode.FOUND))
+            await asyncio.wait([job_store.answer], timeout=min(FAILURE_LINGER, search.remaining()))
         raise
     job_store.apply(_application(job, own.local_name, own.peer_timeout, msgspec.to_builtins(own)))
     stranded, reporter = asyncio.create_task(job_store.until_stranded()), asyncio.create_task(_report(job_store, job))

@@ -1,12 +1,12 @@
 """Puts into words why a process is still waiting to enter a job."""
 
 from .._base.values import name_ranks, printable
-from .._store.standings import Obstacle, Way
+from .._store.registrations import EntryMode, Obstacle
 from .launchers import JobAddress
 
 
 def describe(obstacle: Obstacle, job: JobAddress, where: str) -> tuple[str, str]:
-    """What the process waits for, and what to do about that."""
+    """Return what the process waits for, and what to do about that."""
     the_job = f"job {obstacle.name!r}" if obstacle.name else "the job"
     shown = [repr(name) if name else "one with no name" for name in obstacle.others[:8]]
     others = f" The store's other jobs are: {', '.join(shown)}. To enter one, name it with job= or AIOCOLL_JOB."
@@ -17,11 +17,11 @@ def describe(obstacle: Obstacle, job: JobAddress, where: str) -> tuple[str, str]
         cause = f"{the_job} at {where} is already running, with {obstacle.members} of its members there"
         entry = (
             "call aiocoll.join() or aiocoll.elastic(), since init() only starts a job"
-            if job.way is Way.FOUND
+            if job.way is EntryMode.FOUND
             else "give all its processes one job=, or this one no rank: it stands in for no rank that the job has lost"
         )
         advice = f"To enter it, {entry}. To start another job, name that with job= or AIOCOLL_JOB."
-    elif job.way is Way.JOIN:
+    elif job.way is EntryMode.JOIN:
         cause = (
             f"no job {f'named {obstacle.name!r} ' * bool(obstacle.name)}is running at {where}, so there is none to join"
         )

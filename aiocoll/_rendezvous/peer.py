@@ -13,7 +13,7 @@ from ..errors import AuthError
 
 
 class Peer(msgspec.Struct, frozen=True, kw_only=True):
-    """One `init` or `join`."""
+    """The process behind one `init` or `join`."""
 
     host: str
     pid: int
@@ -48,7 +48,7 @@ class Peer(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def check_encryption(peers: Sequence[Peer], own: Peer | None = None) -> None:
-    """A rank passes on the data of others, so one that encrypts less would expose theirs."""
+    """Raise `AuthError` if settings differ: a rank relays others' data, so one that encrypts less would expose it."""
     everyone = [*peers, own] if own else peers
     settings = {peer.encrypt for peer in everyone}
     if len(settings) < 2 or (True not in settings and all(is_loopback(peer.address) for peer in everyone)):
@@ -65,7 +65,7 @@ def check_encryption(peers: Sequence[Peer], own: Peer | None = None) -> None:
 
 
 def check_compatible(peers: Sequence[Peer]) -> None:
-    """Every rank comes to the same verdict, before any of them dials."""
+    """Raise if these peers cannot form a group. Every rank comes to the same verdict, before any of them dials."""
     check_encryption(peers)
     holders: dict[str, int] = {}
     for rank, peer in enumerate(peers):

@@ -12,7 +12,7 @@ from .._net.sockets import listen, pauses
 from .._store.protocol import Host
 from .._store.server import Server
 from ..errors import AuthError, InitTimeoutError, StoreError
-from .foreign_store import Noticeboard, Posting, choose_address
+from .foreign_store import ForeignRendezvous, StoreAddress, choose_address
 from .job_store import ANSWER_TIMEOUT, PROBE_TIMEOUT, JobStore, open_connection
 from .launchers import JobAddress
 
@@ -22,10 +22,10 @@ class StoreFinder:
         self._job = job
 
     async def attempt(self) -> JobStore:
-        """`OSError` means that another attempt may succeed. Cancelling leaves nothing open."""
+        """Try once to reach or host the store. `OSError` means to try again. Cancelling leaves nothing open."""
         job = self._job
-        if job.noticeboard is not None:
-            return await self._through(job.noticeboard)
+        if job.foreign_store is not None:
+            return await self._through(job.foreign_store)
         if not job.may_host:
             return await self._connect(job.host, job.port)
         try:
@@ -46,9 +46,9 @@ class StoreFinder:
         return await self._host_or_share(bind_host)
 
     async def failure(self, timeout: float, problem: str) -> InitTimeoutError:
-        """Why no attempt has succeeded."""
+        """Build the error that says why no attempt has succeeded."""
         job, missing = self._job, []
-        if job.noticeboard is None:
+        if job.foreign_store is None:
             host = "rank 0, which hosts it, has started" if job.rank >= 0 else "a job or a store has been started there"
             return InitTimeoutError(
                 f"{job.who}: no store answered at {show(job.host, job.port)} within {timeout:g} s ({problem}). Check "
@@ -57,8 +57,8 @@ class StoreFinder:
             )
         with contextlib.suppress(StoreError, TimeoutError):
             async with asyncio.timeout(ANSWER_TIMEOUT):
-                if job.rank == 0 or not await job.noticeboard.read():
-                    missing = await job.noticeboard.missing(job.size)
+                if job.rank == 0 or not await job.foreign_store.read():
+                    missing = await job.foreign_store.missing(job.size)
         if missing:
             return InitTimeoutError(f"{job.who}: {name_ranks(missing)} did not come within {timeout:g} s", missing)
         return InitTimeoutError(f"{job.who} cannot reach rank 0 within {timeout:g} s ({problem}). {ADVICE}", [0])
@@ -99,18 +99,18 @@ class StoreFinder:
             "another port (MASTER_PORT)."
         )
 
-    async def _through(self, board: Noticeboard) -> JobStore:
+    async def _through(self, foreign: ForeignRendezvous) -> JobStore:
         job = self._job
         try:
-            return await self._follow(board)
+            return await self._follow(foreign)
         except (OSError, AuthError) as error:
             if job.rank != 0 and isinstance(error, AuthError):
                 raise
             if job.rank >= 0:
-                await board.sign_in(job.rank)
+                await foreign.sign_in(job.rank)
             if job.rank != 0:
                 raise
-        if (places := await board.places(job.size)) is None:
+        if (places := await foreign.places(job.size)) is None:
             raise ConnectionRefusedError("some ranks have not come")
         advertise = job.reach.advertise
         host, bind_host = (advertise, chosen_interface()) if advertise else await choose_address(places)
@@ -120,14 +120,14 @@ class StoreFinder:
             raise StoreError(f"rank 0 cannot host the store: {error}") from error
         found = await self._host(host, sock, restarted=False)
         try:
-            await board.post(Posting(*found.address, found.store_id), job.size)
+            await foreign.post(StoreAddress(*found.address, found.store_id), job.size)
         except BaseException:
             await found.close()
             raise
         return found
 
-    async def _follow(self, board: Noticeboard) -> JobStore:
-        if (notice := await board.read()) is None:
+    async def _follow(self, foreign: ForeignRendezvous) -> JobStore:
+        if (notice := await foreign.read()) is None:
             raise ConnectionRefusedError("rank 0 has not said where it hosts the store")
         try:
             async with asyncio.timeout(PROBE_TIMEOUT):

@@ -11,7 +11,7 @@ from .._net.messages import typed
 from .._rendezvous.launchers import JobAddress
 from .._rendezvous.peer import check_compatible
 from .._store.protocol import FAILURE
-from .._store.standings import Way
+from .._store.registrations import EntryMode
 from ..errors import AbortedError, PeerLostError, StoreError
 from .forming import LAST_WORD, form, is_own_failure
 from .joining import Newcomer
@@ -28,12 +28,12 @@ async def enter(runtime: Runtime, job: JobAddress) -> Entry:
     loop, timeout = asyncio.get_running_loop(), runtime.options.timeout
     deadline = loop.time() + timeout
     newcomer = Newcomer(runtime)
-    founding = await runtime.meet(job, None if job.way is Way.FOUND else newcomer.be_admitted)
+    founding = await runtime.meet(job, None if job.way is EntryMode.FOUND else newcomer.be_admitted)
     if founding is None:
         group = newcomer.group
     else:
         check_compatible(founding.peers)
-        if job.way is Way.EITHER:
+        if job.way is EntryMode.EITHER:
             runtime.job_store.keep_address()
         peers = [peer.replace(on_probation=False) for peer in founding.peers]
         view = View(runtime.job_store.seat.charter.id, WORLD, peers, len(peers))

@@ -20,7 +20,7 @@ from .._net.reach import ADVICE
 from .._net.sockets import is_shortage, knock, ready
 from .._rendezvous.job_store import ANSWER_TIMEOUT, JobStore
 from .._rendezvous.peer import Peer, check_encryption, read_peers
-from .._store.standings import Charter
+from .._store.registrations import JobIdentity
 from ..errors import AuthError, StoreError
 from .endpoint import MAX_MESSAGE, request
 from .forming import form, is_own_failure
@@ -44,7 +44,7 @@ class Invitation(NamedTuple):
     view: View
     rank: int  # the newcomer's
     members: int  # how many of the view's ranks are not newcomers
-    charter: Charter
+    charter: JobIdentity
 
 
 class Invitations(contextlib.ExitStack):

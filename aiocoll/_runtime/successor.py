@@ -14,7 +14,7 @@ from .._membership.events import Action
 from .._membership.messages import ProposedView
 from .._net.messages import typed
 from .._rendezvous.peer import Peer
-from .._store.standings import Appeal, Departure
+from .._store.registrations import ArbitrationRequest, Departure
 from . import joining
 from .forming import form, is_own_failure
 from .local_group import LocalGroup, View
@@ -65,7 +65,9 @@ class SuccessorBuilder:
         missing = {view.peers[rank].local_name: view.peers[rank].tag for rank in appeal.missing}
         self._runtime.job_store.keep_address()
         timeout = joining.forming_timeout(self._runtime)
-        granted = await self._runtime.job_store.appeal(Appeal(view.epoch, side, missing, appeal.is_tie), timeout)
+        granted = await self._runtime.job_store.appeal(
+            ArbitrationRequest(view.epoch, side, missing, appeal.is_tie), timeout
+        )
         self._driver.feed(events.Ruled(appeal.number, granted))
 
     def _members(self, absent: list[int]) -> list[int]:

@@ -77,7 +77,7 @@ class Connection:
             self.channel.close()
 
     async def request(self, request: list[Any], body: bytes, timeout: float) -> Any:
-        """The value that the server replies with. Cancelling withdraws a request that waits."""
+        """Send a request, and return the value of its reply. Cancelling withdraws a request that waits."""
         if self.channel.closed:
             raise self._ended()
         loop, id = asyncio.get_running_loop(), next(self._ids)
@@ -110,7 +110,7 @@ class Connection:
         self.channel.send([NOTICE, *request], body)
 
     def listen(self, on_notice: Callable[[bytes], None]) -> None:
-        """For what the server says unasked."""
+        """Set the callback for what the server says unasked."""
         self._on_notice = on_notice
 
     def _ended(self) -> StoreError:
@@ -164,7 +164,7 @@ class StoreClient:
         self._switched.clear()
 
     def expect_return(self, expect: bool) -> None:
-        """If so, a request that finds the connection lost waits a little for the next."""
+        """Set whether a request that finds the connection lost waits a little for the next."""
         self._expects_return = expect
 
     async def close(self) -> None:
@@ -177,15 +177,15 @@ class StoreClient:
                 await run_on(self._loop, self._thread, disconnect())
 
     async def gather(self, name: str, rank: int, size: int, value: Any, timeout: Duration) -> list[Any]:
-        """A barrier that gives every rank's value, in rank order."""
+        """Wait in a barrier, and return every rank's value, in rank order."""
         return list(await self.arrive(name, rank, size, encode(value), timeout))
 
     async def members(self) -> list[Any]:
-        """The cards of those that are in this client's job."""
+        """Return the cards of the members of this client's job."""
         return list(await self.ask(["members"], b"", TIMEOUT))
 
     async def queue(self) -> list[Any]:
-        """The cards of those that wait to be admitted to it, oldest first."""
+        """Return the cards of those that wait to be admitted to it, oldest first."""
         return list(await self.ask(["queue"], b"", TIMEOUT))
 
     async def arrive(self, name: str, rank: int, size: int, body: bytes, timeout: Duration) -> Any:
@@ -229,7 +229,7 @@ class StoreClient:
 async def connect_client(
     host: str, port: int, credentials: Credentials, job: str | None, limit: float = TIMEOUT
 ) -> StoreClient:
-    """Tries for `limit` seconds, until the store is up. It uses the keys of that `job`, or of the only one there."""
+    """Connect, retrying for `limit` seconds. The client uses the keys of that `job`, or of the only one there."""
     problem = "no answer"
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(finite(limit)):

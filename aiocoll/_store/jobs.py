@@ -6,14 +6,14 @@ from typing import Any
 import msgspec
 
 from .machines import Machines
-from .protocol import MAX_STANDING, NOTICE, OK, Client, ProtocolError
-from .standings import Appeal, Application, Machine, Notice, Seat, Standing
+from .protocol import MAX_REGISTRATION, NOTICE, OK, Client, ProtocolError
+from .registrations import Application, ArbitrationRequest, Machine, Notice, Registration, Seat
 
 
 class Jobs:
     def __init__(self, store_id: str, return_time: float, restarted: bool) -> None:
         self._id = store_id
-        self._machines = Machines(store_id, return_time, restarted, _tell)
+        self._machines = Machines(store_id, return_time, restarted, _notify)
         self.registry = self._machines.registry
         self._returned: set[str] = set()
 
@@ -22,7 +22,7 @@ class Jobs:
         return bool(self._machines)
 
     def scope_of(self, client: Client) -> str:
-        """The name of the job whose keys it uses."""
+        """Return the name of the job whose keys a client uses."""
         name = self.registry.name_of(client)
         return client.scope if name is None else name
 
@@ -31,7 +31,7 @@ class Jobs:
         return name in self._returned
 
     def handle(self, client: Client, request: list[Any], body: bytes) -> bytes:
-        """The reply. Raises `ProtocolError` if the request is malformed."""
+        """Carry out a request, and return its reply. Raises `ProtocolError` if the request is malformed."""
         try:
             reply = self._dispatch(client, request, body)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
@@ -52,8 +52,8 @@ class Jobs:
     def _dispatch(self, client: Client, request: list[Any], body: bytes) -> object:
         registry = self.registry
         match request:
-            case ["stand"] if len(body) <= MAX_STANDING:
-                self._stand(client, msgspec.msgpack.decode(body, type=Standing))
+            case ["register"] if len(body) <= MAX_REGISTRATION:
+                self._register(client, msgspec.msgpack.decode(body, type=Registration))
             case ["renew"]:
                 registry.renew(client)
                 self._machines.renew(client)
@@ -66,7 +66,7 @@ class Jobs:
             case ["obstacle", bool(give_up)]:
                 return registry.obstacle(client, give_up)
             case ["appeal"]:
-                return registry.rule(client, msgspec.msgpack.decode(body, type=Appeal))
+                return registry.rule(client, msgspec.msgpack.decode(body, type=ArbitrationRequest))
             case ["queue"]:
                 registry.call_for_newcomers(self.scope_of(client))
                 return [each.card for each in registry.queue(self.scope_of(client))]
@@ -78,26 +78,28 @@ class Jobs:
                 raise ProtocolError("a request is malformed")
         return None
 
-    def _stand(self, client: Client, standing: Standing) -> None:
-        match standing:
+    def _register(self, client: Client, registration: Registration) -> None:
+        match registration:
             case Application():
-                self.registry.apply(client, standing)
+                self.registry.apply(client, registration)
             case Seat():
-                client.use_keys_of(standing.charter.name)
-                self.registry.seat(client, standing)
+                client.use_keys_of(registration.charter.name)
+                self.registry.seat(client, registration)
                 if self.registry.name_of(client) == client.scope:
-                    (self._returned.discard if standing.charter.store == self._id else self._returned.add)(client.scope)
+                    (self._returned.discard if registration.charter.store == self._id else self._returned.add)(
+                        client.scope
+                    )
             case Machine():
-                client.use_keys_of(standing.name)
-                self._machines.update(client, standing)
+                client.use_keys_of(registration.name)
+                self._machines.update(client, registration)
 
     def _describe(self, name: str) -> tuple[str, list[Any], list[Any], int]:
         members, applicants = self.registry.members(name), self.registry.applicants(name)
         machines = self._machines.waiting().get(name, 0)
-        return name, [seat.card for seat in members], [lease.standing.card for lease in applicants], machines
+        return name, [seat.card for seat in members], [lease.registration.card for lease in applicants], machines
 
 
-def _tell(clients: Iterable[Client], notice: Notice) -> None:
+def _notify(clients: Iterable[Client], notice: Notice) -> None:
     body = msgspec.msgpack.encode(notice)
     for client in clients:
         client.send([NOTICE, OK, None], body)

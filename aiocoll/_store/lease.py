@@ -1,4 +1,4 @@
-"""Keeps a process's standing at the store: renews it, and brings it back to a store that has been away."""
+"""Keeps a process's registration at the store: renews it, and brings it back to a store that has been away."""
 
 import asyncio
 import contextlib
@@ -17,14 +17,14 @@ from .._net.sockets import knock, listen, pauses
 from ..errors import AuthError, StoreError
 from .client import Connection, StoreClient
 from .protocol import Host, ProtocolError
+from .registrations import Notice, Registration
 from .server import Server
-from .standings import Notice, Standing
 
 SHORTEST_TERM = 1.0  # since a renewal needs the GIL
 LINGER = 5.0
 _RENEW_EVERY, _RENEWALS_PER_TERM = 1.0, 5
-_DOUBT_AFTER = 1.0  # without an answer, and then the address is tried afresh
-_LONGEST_DOUBT = 30.0
+_REDIAL_AFTER = 1.0  # without an answer, and then the address is tried afresh
+_LONGEST_SILENCE = 30.0
 
 
 @dataclasses.dataclass
@@ -43,7 +43,7 @@ class Lease:
         self, connection: Connection, server: Server | None, address: Address, on_notice: Callable[[Notice], None]
     ) -> None:
         self.client = StoreClient(connection)
-        self.standing: Standing | None = None
+        self.registration: Registration | None = None
         self._lost_at: float | None = None
         self._server, self._address, self._on_notice = server, address, on_notice
         self._keeps_address, self._stranded = asyncio.Event(), asyncio.Event()
@@ -57,19 +57,19 @@ class Lease:
 
     @property
     def has_been_away(self) -> bool:
-        """For longer than it takes another process here to host the store."""
-        return self._lost_at is not None and time.monotonic() - self._lost_at > _DOUBT_AFTER
+        """Whether the store has been lost for longer than it takes another process here to host it."""
+        return self._lost_at is not None and time.monotonic() - self._lost_at > _REDIAL_AFTER
 
     @property
     def keeps_address(self) -> bool:
         return self._keeps_address.is_set()
 
-    def stand(self, standing: Standing | None) -> None:
-        """Tell the store, now and whenever it has forgotten. It does not wait."""
-        self.standing = standing
-        if standing is None:
+    def register(self, registration: Registration | None) -> None:
+        """Register with the store, now and whenever it has forgotten; None withdraws. It does not wait."""
+        self.registration = registration
+        if registration is None:
             return self.client.connection.notify(["release"])
-        self.client.connection.notify(["stand"], msgspec.msgpack.encode(standing))
+        self.client.connection.notify(["register"], msgspec.msgpack.encode(registration))
         self._task = self._task or asyncio.create_task(self._run())
 
     def keep_address(self, keep: bool = True) -> None:
@@ -79,7 +79,7 @@ class Lease:
         (self._stranded.set if self.client.closed and not keep else self._stranded.clear)()
 
     async def until_stranded(self) -> None:
-        """Returns once the store is lost, unless this process keeps its address."""
+        """Wait until the store is lost, unless this process keeps its address."""
         await self._stranded.wait()
 
     async def close(self) -> None:
@@ -87,7 +87,7 @@ class Lease:
         if self._task is not None:
             self._task.cancel()
         self.client.expect_return(False)
-        self.stand(None)
+        self.register(None)
         self.client.connection.close()
         server, self._server = self._server, None
         if server is not None:
@@ -110,35 +110,35 @@ class Lease:
             connection.listen(self._read_notice)
             self.client.switch_to(connection)
             self._lost_at = None
-            self.stand(self.standing)
+            self.register(self.registration)
             log.info("the store at %s answers again", show(*connection.address))
 
     async def _renew(self) -> Connection | None:
-        """Returns when the connection has ended, or with a better one."""
+        """Renew the lease until the connection ends, or return a better connection."""
         connection = self.client.connection
         while not connection.channel.closed:
-            term = self.standing.term if self.standing else _LONGEST_DOUBT
+            term = self.registration.term if self.registration else _LONGEST_SILENCE
             if (await asyncio.wait([connection.ended], timeout=min(_RENEW_EVERY, term / _RENEWALS_PER_TERM)))[0]:
                 break
             answer = asyncio.create_task(connection.request(["renew"], b"", float("inf")))
             try:
-                if not (await asyncio.wait([answer], timeout=_DOUBT_AFTER))[0]:
+                if not (await asyncio.wait([answer], timeout=_REDIAL_AFTER))[0]:
                     self._lost_at = time.monotonic()
                     with contextlib.suppress(InterruptedError):
-                        return await unless(self._look_elsewhere(term), answer, InterruptedError)
+                        return await unless(self._redial(term), answer, InterruptedError)
                 with contextlib.suppress(StoreError):
-                    if not await answer and self.standing:  # it was silent for so long that the store forgot it
-                        self.stand(self.standing)
+                    if not await answer and self.registration:  # it was silent for so long that the store forgot it
+                        self.register(self.registration)
                     self._lost_at = None
             finally:
                 answer.cancel()
                 answer.add_done_callback(lambda task: task.cancelled() or task.exception())
         return None
 
-    async def _look_elsewhere(self, term: float) -> Connection | None:
-        """A host that vanishes ends no connection, and TCP may take long to notice that another has taken its place."""
+    async def _redial(self, term: float) -> Connection | None:
+        """Dial the address afresh: a host that vanishes ends no connection, and TCP is slow to notice its successor."""
         loop = asyncio.get_running_loop()
-        deadline, known = loop.time() + min(term, _LONGEST_DOUBT), self.client.connection.hello.id
+        deadline, known = loop.time() + min(term, _LONGEST_SILENCE), self.client.connection.hello.id
         while True:
             if connection := await self._attempt():
                 is_same = connection.hello.id == known
@@ -147,7 +147,7 @@ class Lease:
                 connection.close()
                 if not is_same:
                     return None
-            await asyncio.sleep(deadline - loop.time() if connection else _DOUBT_AFTER / 4)
+            await asyncio.sleep(deadline - loop.time() if connection else _REDIAL_AFTER / 4)
 
     async def _return(self) -> Connection:
         waits = pauses()
@@ -164,7 +164,7 @@ class Lease:
         old = self.client.connection
         try:
             # The kernel would go on trying a silent address, ever more rarely.
-            if await knock((old.dialled, old.address[1]), _DOUBT_AFTER):
+            if await knock((old.dialled, old.address[1]), _REDIAL_AFTER):
                 return await self._address.connect()
         except (OSError, StoreError):
             pass
@@ -175,7 +175,7 @@ class Lease:
         return None
 
     def _host_if_vacant(self) -> None:
-        """Of the processes on the store's machine, the kernel lets one have the port."""
+        """Host the store if it was on this machine. Of the processes that try, the kernel lets one have the port."""
         hello, port = self.client.connection.hello, self.client.connection.address[1]
         if self._server is None and hello.host is self._address.role and hello.network == network_id():
             with contextlib.suppress(OSError):

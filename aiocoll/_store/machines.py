@@ -9,15 +9,15 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from .._base.values import MAX_RANKS
-from .registry import FRESH, Entry, Registry, Tell
-from .standings import Briefing, Departure, Machine, Outcome, Phase, Refused, Round, Seat
+from .registrations import Briefing, Departure, JobOutcome, Machine, Phase, Refused, Round, Seat
+from .registry import FRESH, LeaseRecord, Notify, Registry
 
 
 @dataclass(eq=False)
 class _Node:
     """What the store knows of one launcher."""
 
-    entry: Entry[Machine]
+    entry: LeaseRecord[Machine]
     ranks_job: str  # the name under which its ranks enter, which their program may choose
     is_early: bool  # it came when the job had begun to end, and so may be there for the next run
     round: Round | None = None  # None while it waits
@@ -25,12 +25,12 @@ class _Node:
     departed: dict[str, bool] = field(default_factory=dict)
     has_members: bool = False  # now or earlier in this round
     exits: set[str] = field(default_factory=set)  # the commands of the launchers that it has seen end their round
-    outcome: Outcome = Outcome.UNKNOWN
+    outcome: JobOutcome = JobOutcome.UNKNOWN
     told: Briefing | None = None
 
     @property
     def machine(self) -> Machine:
-        return self.entry.standing
+        return self.entry.registration
 
 
 @dataclass
@@ -45,10 +45,10 @@ class _Census:
 
 
 class Machines:
-    """Whoever changes it, or the registry, then calls `brief`."""
+    """The launchers at one store. Whoever changes it, or the registry, then calls `brief`."""
 
-    def __init__(self, store_id: str, return_time: float, restarted: bool, tell: Tell) -> None:
-        self._tell, self.registry = tell, Registry(store_id, return_time, restarted, tell, self)
+    def __init__(self, store_id: str, return_time: float, restarted: bool, notify: Notify) -> None:
+        self._notify, self.registry = notify, Registry(store_id, return_time, restarted, notify, self)
         self._nodes: dict[str, _Node] = {}
         self._by_client: dict[Hashable, _Node] = {}
         self._by_job: dict[str, dict[str, _Node]] = {}
@@ -63,7 +63,7 @@ class Machines:
         return len(self._nodes)
 
     def waiting(self) -> dict[str, int]:
-        """How many machines wait, by the job's name."""
+        """Return how many machines wait, by the job's name."""
         return {name: census.waiting for name, census in self._censuses.items() if census.waiting}
 
     def update(self, client: Hashable, machine: Machine) -> None:
@@ -71,7 +71,7 @@ class Machines:
         for known in self._by_client.get(client), self._nodes.get(machine.id):
             if known and (known.machine.id, known.machine.name) != (machine.id, machine.name):
                 self._forget(known)
-        entry = Entry(client, machine, now, now, now + machine.term)
+        entry = LeaseRecord(client, machine, now, now, now + machine.term)
         node = self._nodes.get(machine.id) or self._add(entry)
         if node.entry.client != client:
             del self._by_client[node.entry.client]
@@ -81,7 +81,7 @@ class Machines:
             node.round = machine.round
         elif node.round and node.round == machine.round:  # and not one that it has yet to hear of
             node.round, node.members, node.departed, node.has_members = None, {}, {}, False
-        if before is entry or node.told is None or before.standing.phase is not machine.phase:
+        if before is entry or node.told is None or before.registration.phase is not machine.phase:
             self._changed.add(machine.name)
 
     def renew(self, client: Hashable) -> None:
@@ -139,8 +139,8 @@ class Machines:
             if (node := self._has_news.pop()) is self._nodes.get(node.machine.id):
                 self._brief(node, self._censuses[node.machine.name])
 
-    def _add(self, entry: Entry[Machine]) -> _Node:
-        machine = entry.standing
+    def _add(self, entry: LeaseRecord[Machine]) -> _Node:
+        machine = entry.registration
         node = _Node(entry, machine.name, any(other.exits for other in self._of(machine.name)))
         self._nodes[machine.id] = self._by_job.setdefault(machine.name, {})[machine.id] = node
         for name in self.registry.names() if machine.round else ():  # its ranks may have come back first
@@ -167,7 +167,7 @@ class Machines:
         return node.entry.connected and self.registry.now - node.entry.heard <= FRESH
 
     def _is_active(self, node: _Node) -> bool:
-        """Once its ranks have entered the job, their own leases say whether a silent machine still counts."""
+        """Whether a machine takes part in a round. Once its ranks are members, a silent one counts by their leases."""
         is_there = not node.has_members or self._is_fresh(node)
         return node.round is not None and node.machine.phase is not Phase.FINISHED and is_there
 
@@ -210,7 +210,7 @@ class Machines:
         )
         if briefing != node.told:
             node.told = briefing
-            self._tell([node.entry.client], briefing)
+            self._notify([node.entry.client], briefing)
         for tag in list(filter(self.has_ended, node.departed)):  # the launcher remembers
             del node.departed[tag]
             node.members.pop(tag, None)
@@ -221,9 +221,9 @@ class Machines:
         chosen = waiting[: min(each.machine.max_nodes for each in waiting)]
         chosen.sort(key=lambda each: MAX_RANKS if each.machine.node_rank is None else each.machine.node_rank)
         size, first = sum(each.machine.ranks for each in chosen), chosen[0].machine
-        if reason := _objection([each.machine for each in chosen], size):
+        if reason := _refusal_reason([each.machine for each in chosen], size):
             if min(each.entry.heard for each in chosen) > max(each.entry.since for each in chosen):  # so all live
-                self._tell([each.entry.client for each in chosen], Refused(reason=reason))
+                self._notify([each.entry.client for each in chosen], Refused(reason=reason))
                 for node in chosen:
                     self._forget(node)
             return
@@ -242,12 +242,12 @@ def _conclude(nodes: list[_Node], has_active: bool) -> None:
         took_part = node.has_members or (node.round is not None and not node.round.joins)
         is_spare = not node.is_early and node.machine.command in finished | node.exits
         if finished and (took_part or is_spare):
-            node.outcome = Outcome.FINISHED
+            node.outcome = JobOutcome.FINISHED
         elif is_spare and not (node.outcome or has_active or node.machine.may_restart):
-            node.outcome = Outcome.FAILED
+            node.outcome = JobOutcome.FAILED
 
 
-def _objection(machines: list[Machine], size: int) -> str | None:
+def _refusal_reason(machines: list[Machine], size: int) -> str | None:
     if size > MAX_RANKS:
         return f"the machines have {size} ranks together, and the limit is {MAX_RANKS}"
     if len(machines) < max(machine.min_nodes for machine in machines):
@@ -259,7 +259,7 @@ def _objection(machines: list[Machine], size: int) -> str | None:
 
 
 def _late_round(machine: Machine, rounds: list[Round]) -> Round:
-    """Its numbers follow those in use, and only label its processes: the job gives each newcomer its rank."""
+    """Make a round for a late machine. Its numbers only label its processes: the job gives each newcomer its rank."""
     nodes, size = max((each.nodes for each in rounds), default=0), max((each.size for each in rounds), default=0)
     id = f"{machine.id}-{machine.started}"
     return Round(id, nodes, nodes + 1, size, size + machine.ranks, machine.host, machine.master_port, joins=True)

@@ -16,7 +16,7 @@ from .._base import codec
 
 MAX_KEY = 1024  # bytes of a key, or of a barrier's name
 MAX_VALUE = 16 << 20  # bytes of an encoded value, and of all the values of one gather
-MAX_STANDING = 1 << 20  # bytes of what a client says of itself and its job
+MAX_REGISTRATION = 1 << 20  # bytes of what a client says of itself and its job
 MAX_STORED = 1 << 30  # bytes of all keys and values
 MAX_WAITING = 1 << 16  # waiting requests, and keys waited for, on one connection
 MAX_HEAD = 1 << 20
@@ -96,7 +96,7 @@ def join(values: list[bytes]) -> bytes:
 
 
 def frame_start(head: list[Any], body_length: int) -> bytes:
-    """All of a frame but its body."""
+    """Encode all of a frame but its body."""
     data = codec.encode(head)
     if len(data) > MAX_HEAD:
         raise ValueError(f"the keys take {len(data)} bytes, and the limit for one request is {MAX_HEAD}")
@@ -113,7 +113,7 @@ class FrameParser:
         self._buffer += data
 
     def next_frame(self) -> tuple[list[Any], bytes] | None:
-        """The next head and body, if they are complete."""
+        """Remove and return the next head and body, or None if they are not complete."""
         if len(self._buffer) < _LENGTHS.size:
             return None
         head_length, body_length = _LENGTHS.unpack_from(self._buffer)

@@ -26,8 +26,8 @@ from ..errors import StoreError
 from .channel import Channel
 from .jobs import Jobs
 from .protocol import NOTICE, OK, Client, Hello, Host
-from .registry import Entry
-from .standings import Seat
+from .registrations import Seat
+from .registry import LeaseRecord
 from .state import StoreState
 
 _FLUSH_TIMEOUT = 2.0
@@ -74,13 +74,13 @@ class Server:
                 if lease.client not in self._probes:
                     self._probes[lease.client] = asyncio.create_task(self._probe(lease))
 
-    async def _probe(self, lease: Entry[Seat]) -> None:
-        """A member that holds the GIL cannot renew its lease, but its engine still answers."""
+    async def _probe(self, lease: LeaseRecord[Seat]) -> None:
+        """Extend a quiet member's lease if its engine answers: one that holds the GIL cannot renew it."""
         try:
-            card, client = typed(lease.standing.card, _Listener), lease.client
+            card, client = typed(lease.registration.card, _Listener), lease.client
             assert isinstance(client, Client)
             client.send([NOTICE, OK, None], b"")  # which a restarted machine answers with a reset
-            async with asyncio.timeout(min(lease.standing.term, _EXPOSED_RETURN_TIME)):
+            async with asyncio.timeout(min(lease.registration.term, _EXPOSED_RETURN_TIME)):
                 with await connect((card.address, card.port)) as sock:
                     await send_all(sock, bytes(_engine.OPENING_SIZE))
                     await recv_exactly(sock, 1)
@@ -123,7 +123,7 @@ class Server:
                 channel.close()
 
     def _dismiss_next_job(self) -> None:
-        """Ranks that came early for the next `init` on this address belong to the next store."""
+        """Drop the ranks that came early for the next `init` on this address. They belong to the next store."""
         for client, channel in list(self._channels.items()):
             if self._jobs.registry.is_applicant(client):
                 channel.close()

@@ -37,7 +37,7 @@ class Timer(Protocol):
 
 @dataclass(eq=False)
 class _Waits:
-    """One client's."""
+    """One client's waiting requests."""
 
     by_id: dict[int, "Wait"] = field(default_factory=dict)
     load: int = 0  # their weight
@@ -156,7 +156,7 @@ class StoreState:
         return self.jobs.handle(client, request, body)
 
     def _known(self, key: Key) -> Key:
-        """For a request whose answer would be wrong if the key only seems absent."""
+        """Return the key, or refuse if it may only seem absent because an earlier store was lost."""
         scope, name = key
         if key in self.values or key in self._reset or name.startswith(OURS) or not self.jobs.has_lost_keys(scope):
             return key
@@ -202,7 +202,7 @@ class StoreState:
         return self.values[key]
 
     def _watch(self, wait: Wait, timeout: float | None) -> bytes | None:
-        self._put_off(wait, timeout)
+        self._defer(wait, timeout)
         for key in wait.absent:
             self.watchers.setdefault(key, set()).add(wait)
         return None
@@ -219,7 +219,7 @@ class StoreState:
         elif barrier.held + len(wait.value) > MAX_VALUE:
             problem = f"the ranks' values take more than {MAX_VALUE} bytes together"
         else:
-            self._put_off(wait, timeout)
+            self._defer(wait, timeout)
             wait.barrier = self.barriers[key] = barrier
             barrier.arrived[wait.rank] = wait
             barrier.held += len(wait.value)
@@ -231,7 +231,7 @@ class StoreState:
         self._finish(list(barrier.arrived.values()), REFUSED, problem)
         raise _Refusal(problem)
 
-    def _put_off(self, wait: Wait, timeout: float | None) -> None:
+    def _defer(self, wait: Wait, timeout: float | None) -> None:
         if timeout is not None and not timeout >= 0:
             raise ProtocolError("a timeout is negative")
         waits = self.waits.get(wait.client) or _Waits()

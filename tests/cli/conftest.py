@@ -16,7 +16,7 @@ sys.path.append({str(Path(__file__).parents[1])!r})
 from control_support import a_peer
 rank, joining = int(os.environ["RANK"]), "AIOCOLL_JOIN" in os.environ
 async def arrive():
-    return (await meet(find_job("env://", None, None, find_credentials()), 100, lambda _: a_peer()))[0]
+    return (await meet(find_job("env://", None, None, find_credentials()), 100, lambda *_: a_peer()))[0]
 """
 
 

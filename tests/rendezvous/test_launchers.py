@@ -8,7 +8,7 @@ import pytest
 
 from aiocoll._net.credentials import find_credentials
 from aiocoll._rendezvous.launchers import find_job
-from aiocoll._store.standings import Way
+from aiocoll._store.registrations import EntryMode
 
 PLAIN = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "a", "MASTER_PORT": "29500"}
 OPEN_MPI = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2", "PMIX_NAMESPACE": "job@1"}
@@ -60,16 +60,18 @@ def test_mistakes_are_named(find, change, method, complaint):
 
 
 def test_a_newcomer_needs_no_rank(find):
-    assert find({}, "tcp://a:1", way=Way.JOIN).port == 1
+    assert find({}, "tcp://a:1", way=EntryMode.JOIN).port == 1
 
 
 def test_a_launcher_names_only_the_job_that_it_has_started(find):
     slurm = {**SLURM, "MASTER_ADDR": "a", "MASTER_PORT": "1"}
-    assert find(slurm).name == find(slurm, way=Way.JOIN).name == "slurm-77.0"
+    assert find(slurm).name == find(slurm, way=EntryMode.JOIN).name == "slurm-77.0"
     assert find({**slurm, "RANK": "0", "WORLD_SIZE": "4"}).name == "slurm-77.0"
     assert find({**slurm, **PLAIN}).name == ""
     assert (
-        find(slurm, "tcp://b:1", way=Way.JOIN).name is find({**slurm, "SLURM_STEP_ID": ""}, way=Way.JOIN).name is None
+        find(slurm, "tcp://b:1", way=EntryMode.JOIN).name
+        is find({**slurm, "SLURM_STEP_ID": ""}, way=EntryMode.JOIN).name
+        is None
     )
     assert [find({**PLAIN, "TORCHELASTIC_RUN_ID": id}).name for id in ("none", "Run7")] == ["", "run7"]
     assert find({**slurm, "AIOCOLL_JOB": "a"}).name == "a" and find({**slurm, "AIOCOLL_JOB": "a"}, job="b").name == "b"
@@ -96,8 +98,8 @@ def test_slurm_meets_on_the_first_node_of_the_step(find, nodes, host):
 
 def test_an_explicit_address_bypasses_torchruns_agent(find):
     variables = {**PLAIN, "TORCHELASTIC_USE_AGENT_STORE": "True"}
-    assert find(variables).noticeboard
-    assert not find(variables, "tcp://a:1").noticeboard
+    assert find(variables).foreign_store
+    assert not find(variables, "tcp://a:1").foreign_store
 
 
 WORKER = f"""
@@ -111,7 +113,7 @@ from control_support import a_peer
 async def main():
     target = find_job("env://", None, None, find_credentials())
     for round in range(3):
-        job_store, (peers, _) = await meet(target, 60, lambda _: a_peer(port=round))
+        job_store, (peers, _) = await meet(target, 60, lambda *_: a_peer(port=round))
         assert [peer.port for peer in peers] == [round, round]
         if os.environ.get("TORCHELASTIC_RESTART_COUNT") == "0" and round == 1:
             os._exit(1)
@@ -145,7 +147,7 @@ def test_a_job_is_on_one_host_only_if_its_launcher_says_so(find, monkeypatch):
     assert find({**one_node, "AIOCOLL_INTERFACE": "eth0"}).host == "a"
     assert find({**one_node, "AIOCOLL_INTERFACE": "lo"}).one_host
     for variables in one_node, {**one_node, "MASTER_PORT": "5"}:  # a newcomer must look where the members meet
-        assert find(variables, way=Way.JOIN).host == find(variables).host
+        assert find(variables, way=EntryMode.JOIN).host == find(variables).host
     assert not find({**one_node, **PLAIN, "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2"}).one_host
     for name, value in one_node.items():
         monkeypatch.setenv(name, value)

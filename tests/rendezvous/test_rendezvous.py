@@ -27,7 +27,7 @@ async def arrive(port):
     tasks = []
 
     def arrive(rank, size=2, *, host=HOST, token="secret", timeout=30, **extra):
-        def make_card(bind_host):
+        def make_card(_, bind_host):
             return a_peer(neighbourhood=bind_host, **extra)  # a field that the meeting only carries
 
         async def met():

@@ -8,7 +8,17 @@ import pytest
 
 from aiocoll._store.jobs import Jobs
 from aiocoll._store.protocol import MAX_BODY, OK, REFUSED, Client, FrameParser, ProtocolError, encode, frame_start
-from aiocoll._store.standings import Appeal, Application, Charter, Departure, Machine, Phase, Seat, Slot, Way
+from aiocoll._store.registrations import (
+    Application,
+    ArbitrationRequest,
+    Departure,
+    EntryMode,
+    JobIdentity,
+    Machine,
+    Phase,
+    Seat,
+    Slot,
+)
 from aiocoll._store.state import StoreState
 
 
@@ -53,23 +63,27 @@ def test_random_and_damaged_requests_raise_only_protocol_errors_and_leave_no_wai
         )
         slot, charter = (
             rng.choice([None, Slot(rng.randrange(2), size)]),
-            Charter(name, *rng.choices(["id", "id-1"], k=3)),
+            JobIdentity(name, *rng.choices(["id", "id-1"], k=3)),
         )
         own = {"id": id, "term": 2.0, "card": rng.choice([None, {"pid": 5}]), "slot": slot, "tag": tag}
         nodes = {"ranks": size, "min_nodes": size, "max_nodes": 2, "node_rank": rng.choice([None, 0]), "master_port": 1}
-        standings = [
-            Application(**own, name=rng.choice([name, None]), way=rng.choice(list(Way)), start_size=size),
+        registrations = [
+            Application(**own, name=rng.choice([name, None]), way=rng.choice(list(EntryMode)), start_size=size),
             Seat(**own, charter=charter, epoch=size, departures=(Departure(rng.choice("pqrs"), tag, True),)),
             Machine(id=id, term=2.0, name=name, command="", host="", phase=rng.choice(list(Phase)), **nodes),
         ]
-        return rng.choice(standings) if operation == "stand" else Appeal(size, [id], {"q": tag}, size == 1)
+        return (
+            rng.choice(registrations)
+            if operation == "register"
+            else ArbitrationRequest(size, [id], {"q": tag}, size == 1)
+        )
 
     def request():
         key, timeout, small = rng.choice("abc"), rng.choice([None, 1.0]), rng.randrange(4)
         head = rng.choice(
             [
                 *(["cancel"], ["hello"], ["renew"], ["release"], ["set", key], ["delete", key], ["scope", key]),
-                *(["stand"], ["stand"], ["stand"], ["appeal"], ["queue"], ["jobs"], ["obstacle", small > 1]),
+                *(["register"], ["register"], ["register"], ["appeal"], ["queue"], ["jobs"], ["obstacle", small > 1]),
                 *(["add", key, small], ["compare_set", key, small], ["get", key, timeout], ["roll", [1], [small]]),
                 *(["wait", ["a", key], timeout], ["barrier", key, small, rng.choice([2, 3, 3, 3]), timeout]),
             ]
@@ -78,7 +92,7 @@ def test_random_and_damaged_requests_raise_only_protocol_errors_and_leave_no_wai
         if rng.random() < 0.2:
             head[rng.randrange(len(head))] = rng.choice([None, -1, 2**64 - 1, float("nan"), [], [[]], {}, b"x", "a"])
         body = rng.choice([b"", encode(1), encode({"waiting": 1}), rng.randbytes(5)])
-        body = msgspec.msgpack.encode(message(head[1])) if head[1] in ("stand", "appeal") else body
+        body = msgspec.msgpack.encode(message(head[1])) if head[1] in ("register", "appeal") else body
         data = bytearray(frame_start(head, len(body)) + body)
         if rng.random() < 0.2:
             data[rng.randrange(len(data))] = rng.randrange(256)

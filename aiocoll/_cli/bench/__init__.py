@@ -36,7 +36,7 @@ def add_parser(subparsers: Any) -> None:
 
 
 def sizes(text: str) -> list[int]:
-    """Byte counts, from a list of sizes and ranges. A range goes up by factors of four and includes both ends."""
+    """Parse a list of sizes and ranges into byte counts. A range goes up by factors of four and includes both ends."""
     found = []
     for item in text.split(","):
         first, dots, last = item.partition("..")

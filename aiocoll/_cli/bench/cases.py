@@ -42,7 +42,7 @@ class Case(NamedTuple):
 
 
 def find_dtype(name: str, op: str | None = None) -> np.dtype[Any]:
-    """Raises `TypeError` or `ValueError` unless the type exists and has the reduction."""
+    """Look a dtype up. Raises `TypeError` or `ValueError` unless it exists and has the reduction."""
     if name == "bfloat16":
         try:
             import ml_dtypes  # noqa: F401
@@ -57,7 +57,7 @@ def find_dtype(name: str, op: str | None = None) -> np.dtype[Any]:
 
 
 def make_case(group: Group, name: str, nbytes: int, dtype: np.dtype[Any], op: str) -> Case:
-    """The size is rounded down to whole elements and equal blocks, but never to nothing. Rank 0 is the root."""
+    """Build a call to time, with root 0. Its size is rounded down to whole elements and equal blocks, but not to 0."""
     rank, size, collective = group.rank, group.size, COLLECTIVES[name]
     blocks = size if collective.has_blocks else 1
     count = 0 if collective is BARRIER else max(1, nbytes // dtype.itemsize // blocks)

@@ -63,7 +63,7 @@ async def report(group: Group, settings: Settings) -> int:
 
 
 async def report_on_uvloop(group: Group, settings: Settings) -> int:
-    """For the ranks of `-n`, which start on asyncio's own loop: figures must not depend on who started the ranks."""
+    """Run `report` on uvloop, for the ranks of `-n`: figures must not depend on who started the ranks."""
     return await asyncio.to_thread(run, report(group, settings))
 
 
@@ -88,7 +88,7 @@ async def _measure(group: Group, case: Case, seconds: float) -> dict[str, Any]:
 
 
 async def _batch(group: Group, call: Callable[[], Awaitable[Any]], calls: int) -> float:
-    """Seconds a call on the slowest rank, since a rank that only sends is done before its data has arrived."""
+    """Return the seconds a call on the slowest rank, since one that only sends is done before its data arrives."""
     await group.barrier()
     start = time.perf_counter()
     for _ in range(calls):

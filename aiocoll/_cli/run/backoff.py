@@ -5,7 +5,7 @@ HEALTHY_AFTER = 60.0  # a process that has run for so long did not fail for the 
 
 
 class Backoff:
-    """A first failure is replaced at once. Each that follows it closely waits twice as long as the last."""
+    """Exponential backoff. A first failure is replaced at once, and each that follows closely waits twice as long."""
 
     def __init__(self) -> None:
         self._next: dict[int, float] = {}

@@ -7,7 +7,7 @@ from ..._base import launch
 from ..._base.launch import Launch
 from ..._base.machine import usable_cores
 from ..._net.addresses import show
-from ..._store.standings import Round
+from ..._store.registrations import Round
 from .settings import Settings
 
 # Holds an entry point by which `import torch` calls `_torch/launcher.py`. torch 2.14 loads a backend's own entry point

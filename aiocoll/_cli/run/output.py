@@ -14,7 +14,7 @@ _LINE_START = re.compile(rb"(?<=\n)(?=[^\r])|(?<=\r)(?=[^\r\n])")
 
 
 class Screen:
-    """Remembers who left a line unfinished, so that nobody else continues it. Safe from any thread."""
+    """Writes prefixed lines, so that no source continues another's unfinished one. Safe from any thread."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

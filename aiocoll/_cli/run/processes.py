@@ -21,7 +21,7 @@ _REAPER = (
 
 @dataclass(eq=False)
 class RankProcess:
-    """It leads a session of its own."""
+    """One process of the job, which leads a session of its own."""
 
     number: int  # its RANK
     serial: int  # among all that this launcher has started
@@ -35,7 +35,7 @@ class RankProcess:
         self.member, self.member_pid, self.is_forgotten = True, pid, False
 
     def forget(self, left_out: bool) -> None:
-        """One that has closed its group by itself must be left to finish."""
+        """Note that the job has gone on without it. One that closed its group by itself must be left to finish."""
         self.member, self.is_forgotten = self.member and not left_out, True
 
     def signal(self, number: int) -> None:
@@ -66,7 +66,7 @@ class Processes:
 
     @contextlib.contextmanager
     def bound_to_launcher(self) -> Iterator[None]:
-        """Those that live when this ends, or the launcher is killed, are killed."""
+        """Kill the processes that still live when this block ends, or when the launcher is killed."""
         quiet = subprocess.DEVNULL
         with subprocess.Popen(
             _REAPER, shell=True, bufsize=0, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
@@ -90,7 +90,7 @@ class Processes:
             rank.signal(number)
 
     def take_ended(self) -> list[RankProcess]:
-        """Of those that end together, one that was killed is the likelier cause, and comes first."""
+        """Remove and return the processes that have ended. A killed one is the likelier cause, and comes first."""
         ended = [rank for rank in self.live if rank.process.poll() is not None]
         self._reap_orphans()
         for rank in ended:
@@ -106,7 +106,7 @@ class Processes:
             self._reaper.stdin.write(f"{' '.join(str(rank.process.pid) for rank in self.live)}\n".encode())
 
     def _reap_orphans(self) -> None:
-        """A container's first process inherits them."""
+        """Reap the orphans that a container's first process inherits."""
         with contextlib.suppress(ChildProcessError):
             while child := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 if any(child.si_pid == rank.process.pid for rank in self.live):

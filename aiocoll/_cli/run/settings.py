@@ -47,7 +47,7 @@ def count_processes(text: str) -> int:
 
 
 def read_settings(args: argparse.Namespace) -> Settings:
-    """Raises `ValueError` for what cannot be meant."""
+    """Check the command line against the environment. Raises `ValueError` for what cannot be meant."""
     if args.nnodes and args.min_nodes:
         raise ValueError("give --nnodes or --min-nodes, not both")
     least, most = args.nnodes or (args.min_nodes or 1, MAX_RANKS if args.store or args.min_nodes else 1)
@@ -135,7 +135,7 @@ def _srun_nodes() -> int:
 
 
 def _refuse_lone_part(ranks: int) -> None:
-    """Each machine would run a job of its own, in silence."""
+    """Raise if the environment speaks of several machines, each of which would run a job of its own in silence."""
     if VARIABLE in os.environ:  # the variables are an outer `aiocoll run`'s
         return
     host, size = clean_host(os.environ.get("MASTER_ADDR", "")), _count("WORLD_SIZE")

@@ -16,7 +16,7 @@ HANDLED = (*ENDING, *WARNINGS, SIGTSTP, SIGCONT)
 
 @contextlib.contextmanager
 def handling(handler: Callable[[int], None]) -> Iterator[None]:
-    """Afterwards a signal that ends jobs ends this process, and a warning still does not."""
+    """Handle the signals within a block. Afterwards one that ends jobs ends this process, and a warning does not."""
     loop = asyncio.get_running_loop()
     for number in HANDLED:
         if number != SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it

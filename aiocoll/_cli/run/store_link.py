@@ -21,8 +21,8 @@ from ..._net.token_file import NoHomeError
 from ..._store.client import Connection
 from ..._store.lease import Address, Lease
 from ..._store.protocol import Host, encode
+from ..._store.registrations import Briefing, JobOutcome, Machine, Notice, Phase, Refused, Round
 from ..._store.server import Server
-from ..._store.standings import Briefing, Machine, Notice, Outcome, Phase, Refused, Round
 from ...errors import AuthError, StoreError
 from .settings import Settings
 
@@ -30,13 +30,13 @@ _TERM = 30.0  # as the ranks' default `peer_timeout`
 
 
 class StoreLink:
-    """`on_news` is called whenever `briefing` or `refusal` changes."""
+    """A launcher's connection to the store. It calls `on_news` whenever `briefing` or `refusal` changes."""
 
     def __init__(self, settings: Settings, on_news: Callable[[], None]) -> None:
         self._settings, self._on_news = settings, on_news
         self._credentials, self._reach = _credentials(settings), find_reach()
         self.id, self.briefing = secrets.token_hex(8), Briefing()
-        self.outcome = Outcome.UNKNOWN  # which a restarted store has forgotten
+        self.outcome = JobOutcome.UNKNOWN  # which a restarted store has forgotten
         self.refusal: StoreError | None = None
         self.problem = "no answer"  # while it has yet to reach the store
         self._lease: Lease | None = None
@@ -47,7 +47,7 @@ class StoreLink:
         return self._lease is not None and self._lease.in_touch
 
     async def open(self) -> None:
-        """Tries until the store answers. Cancelling leaves nothing open."""
+        """Reach or host the store, retrying until it answers, and register there. Cancelling leaves nothing open."""
         settings = self._settings
         try:
             self._reserved = reserve((settings.store and self._reach.ports) or [settings.master_port])
@@ -77,12 +77,12 @@ class StoreLink:
             master_port=self._reserved.getsockname()[1],
         )
         self._lease.keep_address()
-        self._lease.stand(self._machine)
+        self._lease.register(self._machine)
 
     def report(self, phase: Phase, round: Round | None, started: int, alive: list[int]) -> None:
         if self._lease is not None and self.refusal is None:
             changes = {"phase": phase, "round": round, "started": started, "alive": tuple(alive)}
-            self._lease.stand(msgspec.structs.replace(self._machine, **changes))
+            self._lease.register(msgspec.structs.replace(self._machine, **changes))
 
     def set(self, key: str, value: object) -> None:
         if self._lease is not None:
@@ -132,7 +132,7 @@ class StoreLink:
             self.briefing, self.outcome = notice, self.outcome or notice.outcome
         elif isinstance(notice, Refused) and self._lease is not None:
             self.refusal = StoreError(f"refused at {show(*self.address)}: {printable(notice.reason)}")
-            self._lease.stand(None)
+            self._lease.register(None)
         self._on_news()
 
 

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from ..._base.launch import Launch
 from ..._base.values import finite, name_ranks
 from ..._net.addresses import show
-from ..._store.standings import Outcome, Phase, Round
+from ..._store.registrations import JobOutcome, Phase, Round
 from . import signals
 from .backoff import Backoff
 from .environment import environment
@@ -28,8 +28,8 @@ FAILURE_GRACE = 2.0  # for ranks to notice a failure and print their own errors
 OUTSIDERS_GRACE = 5.0  # for processes that are no part of the job, and so have nothing to save
 QUIET_GRACE = 2.0  # of the grace period passes before the launcher says whom it waits for
 FINISH_TIMEOUT = 4.0  # for the job's other ranks to finish too, so that the store can tell waiting machines
-ECHO_TIME = 30.0  # after a failure, within which those of other ranks are put down to it
-_REPORT_AFTER, _LOOK_EVERY = 5.0, 1.0
+CASCADE_WINDOW = 30.0  # after a failure, within which those of other ranks are put down to it
+_REPORT_AFTER, _POLL_INTERVAL = 5.0, 1.0
 
 
 class _Shutdown(enum.IntEnum):
@@ -69,7 +69,7 @@ class Supervisor:
     async def _serve(self) -> None:
         opening = asyncio.create_task(self._link.open())
         opening.add_done_callback(lambda _: self._changed.set())
-        await self._until_saying(opening.done, self._missing_store)
+        await self._until_reporting(opening.done, self._missing_store)
         if not opening.done():
             opening.cancel()
             await asyncio.wait([opening])
@@ -90,7 +90,7 @@ class Supervisor:
 
     @property
     def _has_finished(self) -> bool:
-        return self._link.outcome is Outcome.FINISHED or any(not rank.is_forgotten for rank in self._finishers)
+        return self._link.outcome is JobOutcome.FINISHED or any(not rank.is_forgotten for rank in self._finishers)
 
     def _status(self) -> int:
         if self._failure is not None:
@@ -105,17 +105,17 @@ class Supervisor:
         return 0
 
     async def _next_round(self) -> bool:
-        """Wait for the other machines. False if there is nothing more to run."""
+        """Wait for the other machines, and return whether there is a round to run."""
         link = self._link
         self._report(Phase.WAITING)
 
         def has_round() -> bool:
             return link.briefing.round not in (None, self._round)
 
-        await self._until_saying(lambda: has_round() or link.outcome or link.refusal, self._missing_machines)
+        await self._until_reporting(lambda: has_round() or link.outcome or link.refusal, self._missing_machines)
         if link.refusal:
             raise link.refusal
-        if link.outcome is Outcome.FAILED:
+        if link.outcome is JobOutcome.FAILED:
             self._failure = "the job has failed on the other machines", 1
         elif link.outcome and not self._has_been_member:
             self._say_soon("the job has finished without this machine")
@@ -125,7 +125,7 @@ class Supervisor:
         return True
 
     async def _run_round(self) -> bool:
-        """Whether another is to follow."""
+        """Start the ranks, supervise them to their end, and return whether another round is to follow."""
         assert self._round is not None
         self._has_formed, self._shutdown = self._round.joins, _Shutdown.NOT_BEGUN
         self._has_been_member |= not self._round.joins
@@ -133,8 +133,8 @@ class Supervisor:
         for local_rank in range(self._settings.size):
             self._start(local_rank)
         self._report(Phase.RUNNING)
-        while not (self._ending() or self._has_lost_machine() or self._is_spent()):
-            await self._until(lambda: self._ending() or self._has_lost_machine() or self._is_spent(), _LOOK_EVERY)
+        while not self._is_round_over():
+            await self._until(self._is_round_over, _POLL_INTERVAL)
         again = not self._ending() and self._conclude_round()
         pause = max((timer.when() for timer in self._due.values()), default=0) - asyncio.get_running_loop().time()
         await self._end_processes()
@@ -142,8 +142,10 @@ class Supervisor:
             await self._until(self._ending, max(0.0, pause))
         return again and not self._ending()
 
-    def _is_spent(self) -> bool:
-        """Whether this machine has no member of the job left, and none to come."""
+    def _is_round_over(self) -> bool:
+        """Whether the job is ending, has lost a machine, or has no member left on this one and none to come."""
+        if self._ending() or self._has_lost_machine():
+            return True
         if self._has_members() or (self._due and not self._has_formed):
             return False
         if not (self._processes.live or self._due) or not self._has_formed:
@@ -151,7 +153,7 @@ class Supervisor:
         return self._link.briefing.running is False or (self._has_finished and not self._link.in_touch)
 
     def _has_lost_machine(self) -> bool:
-        """Once ranks have met through aiocoll, they judge that for themselves."""
+        """Whether a machine was lost before the job formed. After that the ranks judge for themselves."""
         briefing = self._link.briefing
         return briefing.has_lost_machine and not (self._has_formed or self._has_finished)
 
@@ -213,8 +215,8 @@ class Supervisor:
                     self._changed.clear()
                     await self._changed.wait()
 
-    async def _until_saying(self, condition: Callable[[], object], why: Callable[[], str]) -> None:
-        """Or until the launcher is told to end."""
+    async def _until_reporting(self, condition: Callable[[], object], why: Callable[[], str]) -> None:
+        """Wait for `condition`, or for the launcher's end, and print `why` at growing intervals."""
         interval = _REPORT_AFTER
         while True:
             await self._until(lambda: condition() or self._ending(), interval)
@@ -254,7 +256,7 @@ class Supervisor:
         )
 
     def _start(self, local_rank: int) -> None:
-        """Until the job has formed, the others wait in `init` for a rank of this number."""
+        """Start one process. Until the job has formed it is a member, since the others wait in `init` for its rank."""
         assert self._round is not None
         round, details = self._link.seen_from_here(self._round), self._launch(self._processes.started)
         variables = environment(self._settings, round, details, local_rank, self._restarts, self._has_formed)
@@ -280,11 +282,11 @@ class Supervisor:
         assert self._round is not None
         most, now = self._settings.max_restarts, time.monotonic()
         # Ranks that cannot recover fail with the first, and as under torchrun that is one restart.
-        is_echo = not self._has_formed and rank.started < self._restarted_at > now - ECHO_TIME
-        spare = is_echo or self._restarts < most
+        is_cascade = not self._has_formed and rank.started < self._restarted_at > now - CASCADE_WINDOW
+        spare = is_cascade or self._restarts < most
         self._losses = [*(each for each in self._losses if not each.is_forgotten), rank]
         if spare and (self._has_members() or not self._has_finished):
-            if not is_echo:
+            if not is_cascade:
                 self._restarts, self._restarted_at = self._restarts + 1, now
             local_rank = rank.number - self._round.first_rank
             delay = self._backoff.delay(local_rank, now - rank.started)
@@ -346,13 +348,13 @@ class Supervisor:
         asyncio.get_running_loop().call_later(FAILURE_GRACE, replace_if_hung)
 
     def _say_soon(self, message: str) -> None:
-        """Off the loop, since a reader that has stalled must not stall the store."""
+        """Print a message off the loop, since a reader that has stalled must not stall the store."""
         asyncio.get_running_loop().run_in_executor(None, self._output.say, message)
 
     def _pass_on(self, number: int) -> None:
         if number in signals.ENDING:
             self._output.outlive_reader()
-        # A second Ctrl-C is a person out of patience. Schedulers repeat SIGTERM, and do not mean that.
+        # A second Ctrl-C asks to kill. Schedulers repeat SIGTERM, and do not mean that.
         if number == signal.SIGINT and self._interrupt is not None:
             self._say_soon("interrupted again: killing the ranks")
             self._kill()

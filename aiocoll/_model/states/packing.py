@@ -21,6 +21,8 @@ _PADDING = [bytes(size) for size in range(ALIGNMENT)]
 
 
 class Packed(NamedTuple):
+    """A state laid out as a message."""
+
     pieces: list[Any]  # whose bytes, in index order, are the message
     numel: int = 0  # the elements of its arrays
 

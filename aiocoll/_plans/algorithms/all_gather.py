@@ -62,7 +62,7 @@ def dissemination_barrier(rank: int, hosts: Hosts) -> Plan:
 
 
 def direct_barrier(rank: int, hosts: Hosts) -> Plan:
-    """The same with each leader signalling every other, in 1 round. On one host, every rank does."""
+    """Each host reports to its leader, which signals every other in 1 round. On one host, every rank does."""
     local = hosts.local(rank)
     if len(hosts) == 1:
         return [[step for peer in local for step in publish(rank, local, peer, NOTHING, NOTHING)]]

@@ -112,7 +112,7 @@ def _ring(me: int, ranks: Sequence[int], sources: Sequence[Span], targets: Seque
 
 
 def _of_all_hosts(merges: Merges, me: int, ranks: Sequence[int], block: int, source: Span, target: Span) -> Reduce:
-    """Without `merges`, a block's sum starts at the host of its own number, as in a ring."""
+    """Reduce a block of every host. Without `merges`, its sum starts at the host of its own number, as in a ring."""
     inputs: tuple[Span | int, ...] = (*ranks[:me], source, *ranks[me + 1 :])
     first = 0 if merges else block
     return Reduce(target, inputs[first:] + inputs[:first], True, merges)
@@ -143,7 +143,7 @@ def _pairwise_encoded(me: int, ranks: Sequence[int], sources: Sequence[Span], ta
 
 
 def _doubling(me: int, ranks: Sequence[int], sources: Sequence[Span], targets: Sequence[Span]) -> Plan:
-    """Ranks past the largest power of two hand their arrays to a twin, and get the result back from it."""
+    """Reduce by recursive doubling. Ranks past the largest power of two have a twin take part for them."""
     (partial,), (target,) = sources, targets
     power = 1 << (len(ranks).bit_length() - 1)
     twin = me ^ power

@@ -51,7 +51,7 @@ def binomial_scatter(rank: int, hosts: Hosts, counts: Sequence[int], root: int) 
 
 
 def _edges(rank: int, hosts: Hosts, root: int, packed: Packing) -> list[list[tuple[int, Span, bool]]]:
-    """For each round down the tree: this rank's peer, the blocks below their edge, and whether the peer is a child."""
+    """List, for each round down the tree, this rank's peer, the blocks below their edge, and whether it is a child."""
     position = hosts.position(root, rank)
     node = binomial(position, len(hosts))
     rounds: list[list[tuple[int, Span, bool]]] = [[] for _ in range(node.height)]

@@ -33,21 +33,21 @@ class Hosts:
         return self._host[rank]
 
     def local(self, rank: int) -> tuple[int, ...]:
-        """The ranks on this rank's host, itself included."""
+        """Return the ranks on this rank's host, itself included."""
         return self._ranks[self._host[rank]]
 
     def proxy(self, host: int, rank: int) -> int:
-        """Who on `host` handles `rank`'s block: the rank itself at home, and elsewhere each rank in turn."""
+        """Return who on `host` handles `rank`'s block: the rank itself at home, and elsewhere each rank in turn."""
         ranks = self[host]
         return rank if ranks is self.local(rank) else ranks[self._place[rank] % len(ranks)]
 
     def seen_from(self, root: int, position: int) -> tuple[int, ...]:
-        """The ranks of the host `position` after the root's. The first leads its host, and the root leads its own."""
+        """Return the ranks of the host `position` after the root's, leader first. The root leads its own."""
         ranks = self[self._host[root] + position]
         return (root, *(rank for rank in ranks if rank != root)) if ranks is self.local(root) else ranks
 
     def position(self, root: int, rank: int) -> int:
-        """How many hosts after the root's this rank's host comes."""
+        """Return how many hosts after the root's this rank's host comes."""
         return (self._host[rank] - self._host[root]) % len(self._ranks)
 
 

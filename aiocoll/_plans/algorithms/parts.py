@@ -12,30 +12,30 @@ NOTHING = Span(SCRATCH, 0, 0)
 
 
 def blocks(buffer: Buffer, counts: Sequence[int]) -> list[Span]:
-    """Blocks of the given lengths, end to end."""
+    """Lay out blocks of the given lengths, end to end."""
     offsets = itertools.accumulate(counts, initial=0)
     return [Span(buffer, offset, count) for offset, count in zip(offsets, counts, strict=False)]
 
 
 def cut(buffer: Buffer, count: int, parts: int, unit: int = 1) -> list[Span]:
-    """Blocks that begin at multiples of `unit`, and are as even as that allows."""
+    """Cut a buffer into blocks that begin at multiples of `unit`, and are as even as that allows."""
     units, longer = divmod(-(-count // unit), parts)
     starts = [min(count, unit * (part * units + min(part, longer))) for part in range(parts + 1)]
     return [Span(buffer, start, stop - start) for start, stop in itertools.pairwise(starts)]
 
 
 def distances(size: int) -> list[int]:
-    """The powers of two below `size`: one for each round of a logarithmic algorithm."""
+    """Return the powers of two below `size`: one for each round of a logarithmic algorithm."""
     return [1 << bit for bit in range((size - 1).bit_length())]
 
 
 def ahead_of(me: int, size: int) -> list[int]:
-    """The others, from the next one round. If all send in this order and receive in reverse, none waits."""
+    """List the others, from the next one round. If all send in this order and receive in reverse, none waits."""
     return [*range(me + 1, size), *range(me)]
 
 
 def copy(count: int) -> Plan:
-    """All that a collective comes to in a group of one."""
+    """Copy the input to the output, which is all that a collective does in a group of one."""
     return [[Copy(Span(OUT, 0, count), Span(IN, 0, count))]]
 
 
@@ -104,6 +104,6 @@ class Packing:
         self.whole = Span(SCRATCH, 0, offset)
 
     def run(self, start: int, hosts: int) -> Span:
-        """The blocks of so many hosts from position `start`, or of as many as there are."""
+        """Return the blocks of so many hosts from position `start`, or of as many as there are."""
         stop = min(start + hosts, len(self._starts) - 1)
         return Span(SCRATCH, self._starts[start], self._starts[stop] - self._starts[start])

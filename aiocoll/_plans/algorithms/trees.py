@@ -21,7 +21,7 @@ Tree: TypeAlias = Callable[[int, int], Node]
 
 
 def binomial(position: int, size: int) -> Node:
-    """ceil(log2(h)) rounds, and as many children at the root. A subtree is the positions up to the lowest set bit."""
+    """Place a host in a binomial tree: ceil(log2(h)) rounds. A subtree is the positions up to the lowest set bit."""
     height, reach = (size - 1).bit_length(), position & -position
     children = [
         (height + 1 - distance.bit_length(), position + distance)
@@ -34,13 +34,13 @@ def binomial(position: int, size: int) -> Node:
 
 
 def chain(position: int, size: int) -> Node:
-    """h-1 rounds, which segments overlap, and one child each: no host sends or receives the array twice."""
+    """Place a host in a chain: h-1 rounds, which segments overlap. No host sends or receives the array twice."""
     children = [(position + 1, position + 1)] if position + 1 < size else []
     return Node(size - 1, position, position - 1 if position else None, children)
 
 
 def star(position: int, size: int) -> Node:
-    """1 round, in which the root's host sends to every other."""
+    """Place a host in a star: 1 round, in which the root's host sends to every other."""
     return Node(1, 1, 0, []) if position else Node(1, 0, None, [(1, child) for child in range(1, size)])
 
 

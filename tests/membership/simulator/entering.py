@@ -9,8 +9,17 @@ import itertools
 from msgspec.structs import replace
 
 from aiocoll._membership import events
+from aiocoll._store.registrations import (
+    Application,
+    ArbitrationRequest,
+    Departure,
+    EntryMode,
+    Founded,
+    Seat,
+    Slot,
+    Superseded,
+)
 from aiocoll._store.registry import Registry, seat_for
-from aiocoll._store.standings import Appeal, Application, Departure, Founded, Seat, Slot, Superseded, Way
 
 from . import engine
 from .checks import require
@@ -109,12 +118,12 @@ class Entrant(Process):
         self.rank, self.connection, self._is_slow = rank, None, False
         self.heard = self.reset_at = -float("inf")  # by the clock of its connection's store
         self.min_size, self.has_arbiter = self.rng.choice(world.min_sizes), world.has_arbiter
-        self.application = self.standing = Application(
+        self.application = self.registration = Application(
             id=self.name,
             term=TIMEOUT,
             card=None,
             name=world.name,
-            way=Way.EITHER,
+            way=EntryMode.EITHER,
             slot=None if rank is None else Slot(rank, world.size),
             start_size=world.size if world.checks.views_founded == 0 else self.rng.choice([1, 2, world.size]),
             tag=str(self.net.processes.index(self)) * (self.rng.random() < 0.7),
@@ -127,9 +136,9 @@ class Entrant(Process):
             if self._is_slow:
                 return
             self.connection, self.reset_at = Connection(store, self), -float("inf")
-            self.stand(self.standing)
+            self.register(self.registration)
         elif store.registry.name_of(self.connection) is None:
-            self.stand(self.standing)
+            self.register(self.registration)
         store.registry.renew(self.connection)
         self.heard = store.registry.now
 
@@ -140,11 +149,11 @@ class Entrant(Process):
             return registry.now >= RETURN_TIME
         return registry.now >= self.heard + TIMEOUT or registry.now >= self.reset_at + RETURN_TIME
 
-    def stand(self, standing):
-        self.standing = standing
-        if standing and (connection := self.connection):
-            take = connection.registry.seat if isinstance(standing, Seat) else connection.registry.apply
-            connection.send(None, lambda: take(connection, standing))
+    def register(self, registration):
+        self.registration = registration
+        if registration and (connection := self.connection):
+            take = connection.registry.seat if isinstance(registration, Seat) else connection.registry.apply
+            connection.send(None, lambda: take(connection, registration))
 
     def ask(self, question, then):
         if connection := self.connection:
@@ -159,14 +168,14 @@ class Entrant(Process):
         self.net.note(self, "is told", notice)
         if isinstance(notice, Founded) and not self.group:
             self._discard()
-            self.stand(seat_for(self.application, notice.charter))
+            self.register(seat_for(self.application, notice.charter))
             self.enter(engine.Seat(self, self.world.views[notice.charter.id]))
         elif isinstance(notice, Superseded):
-            if isinstance(self.standing, Seat) and notice.family == self.standing.charter.family:
+            if isinstance(self.registration, Seat) and notice.family == self.registration.charter.family:
                 self.world.checks.on_superseded(self)
                 self.leave("its job was superseded") if self.group else self._discard()
         elif not self.group and not isinstance(notice, Founded):
-            self.standing = None
+            self.registration = None
             self.net.end(self, killed=False)
 
     def on_action(self, seat, action):
@@ -177,14 +186,16 @@ class Entrant(Process):
     def _appeal(self, seat, action):
         processes, ruled = seat.view.processes, []
         missing = {processes[rank].name: processes[rank].application.tag for rank in action.missing}
-        appeal = Appeal(seat.view.epoch, [processes[rank].name for rank in action.side], missing, action.is_tie)
+        appeal = ArbitrationRequest(
+            seat.view.epoch, [processes[rank].name for rank in action.side], missing, action.is_tie
+        )
 
         def rule(granted):
             if granted is None or ruled or seat.closed:
                 return
             ruled.append(granted)
             if granted:
-                self.stand(replace(self.standing, favoured=True))
+                self.register(replace(self.registration, favoured=True))
                 self.world.checks.on_grant(seat, action)
             seat.queue(events.Ruled(action.number, granted))
 
@@ -197,26 +208,26 @@ class Entrant(Process):
         self.net.after(TIMEOUT / 2, self, rule, False)
 
     def _on_invitation(self, view):
-        if self.group or self.forming or self.standing is not self.application:
+        if self.group or self.forming or self.registration is not self.application:
             return
-        self.stand(seat := replace(seat_for(self.application, view.charter), epoch=view.epoch - 1, tag=""))
+        self.register(seat := replace(seat_for(self.application, view.charter), epoch=view.epoch - 1, tag=""))
 
         def take_part(is_seated):
-            if is_seated and self.standing is seat:
+            if is_seated and self.registration is seat:
                 Process._on_invitation(self, view)
 
         self.ask(lambda registry, connection: registry.name_of(connection) is not None, take_part)
-        self.net.after(2, self, lambda: self.standing is seat and not self.forming and self._discard())
+        self.net.after(2, self, lambda: self.registration is seat and not self.forming and self._discard())
 
     def _discard(self):
         super()._discard()
-        if not self.group and isinstance(self.standing, Seat):
-            self.stand(self.application)
+        if not self.group and isinstance(self.registration, Seat):
+            self.register(self.application)
 
     def enter(self, seat):
         view, gone = seat.view, self.group.view.processes if self.group else ()
         departures = tuple(Departure(each.name, "", False) for each in gone if each not in view.processes)
-        self.stand(replace(seat_for(self.application, view.charter), epoch=view.epoch, departures=departures))
+        self.register(replace(seat_for(self.application, view.charter), epoch=view.epoch, departures=departures))
         super().enter(seat)
 
     def on_end(self, killed):
@@ -261,7 +272,9 @@ class EnteringWorld(World):
     def may_end(self, active):
         """Not while enough wait to found a job that has ended."""
         waiting = [
-            each for each in self.net.processes if each.alive and not each.frozen and each.standing is each.application
+            each
+            for each in self.net.processes
+            if each.alive and not each.frozen and each.registration is each.application
         ]
         is_enough = waiting and all(
             not each.application.slot and each.application.start_size <= len(waiting) for each in waiting

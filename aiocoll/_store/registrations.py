@@ -1,7 +1,7 @@
 """What processes and the store tell each other about jobs.
 
-Each client has one *standing*, which says all that the store must know of it. It sends that again when it changes, and
-to a store that has been restarted. The store answers with *notices*, whenever it has something to say.
+Each client has one *registration*, which says all that the store must know of it. It sends that again when it
+changes, and to a store that has been restarted. The store answers with *notices*, whenever it has news.
 """
 
 import enum
@@ -21,7 +21,7 @@ class _Message(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     pass
 
 
-class Way(enum.IntEnum):
+class EntryMode(enum.IntEnum):
     """What a process asks for: `init` founds a job, `join` joins one, and `elastic` does whichever fits."""
 
     FOUND, JOIN, EITHER = range(3)
@@ -35,7 +35,7 @@ class Slot(NamedTuple):
     arguments: _Name = ""  # a digest of its command line, which a restart does not change
 
 
-class Charter(NamedTuple):
+class JobIdentity(NamedTuple):
     """One job, from its founding to its end."""
 
     name: _Name  # empty if it has none
@@ -51,7 +51,7 @@ class Application(_Message, frozen=True):
     term: _Term
     card: Any  # what the others must know of it, which the store only passes on
     name: _Name | None  # None for the one job that is there
-    way: Way
+    way: EntryMode
     slot: Slot | None = None
     start_size: _Size | None = None
     open_seats: tuple[_Name, ...] = ()  # the ids of those that its process holds in other jobs
@@ -70,7 +70,7 @@ class Seat(_Message, frozen=True):
     id: _Name
     term: _Term
     card: Any
-    charter: Charter
+    charter: JobIdentity
     slot: Slot | None = None
     tag: _Name = ""
     epoch: int = 0  # how many groups the job has had before its latest
@@ -78,7 +78,7 @@ class Seat(_Message, frozen=True):
     favoured: bool = False  # a store has granted its appeal in this epoch
 
 
-class Appeal(NamedTuple):
+class ArbitrationRequest(NamedTuple):
     """One side of a broken group asks to go on without a majority."""
 
     epoch: int
@@ -102,7 +102,7 @@ class Phase(enum.IntEnum):
     WAITING, RUNNING, FINISHED = range(3)
 
 
-class Outcome(enum.IntEnum):
+class JobOutcome(enum.IntEnum):
     UNKNOWN, FINISHED, FAILED = range(3)
 
 
@@ -139,11 +139,11 @@ class Machine(_Message, frozen=True):
     alive: tuple[int, ...] = ()
 
 
-Standing: TypeAlias = Application | Seat | Machine
+Registration: TypeAlias = Application | Seat | Machine
 
 
 class Founded(_Message, frozen=True):
-    charter: Charter
+    charter: JobIdentity
     cards: list[Any]  # by rank
 
 
@@ -164,7 +164,7 @@ class Superseded(_Message, frozen=True):
 
 
 class Briefing(_Message, frozen=True):
-    """To a launcher: what the store knows of its job."""
+    """What the store tells a launcher about its job."""
 
     round: Round | None = None
     waiting: int = 0  # machines, while it is one of them
@@ -174,7 +174,7 @@ class Briefing(_Message, frozen=True):
     departed: dict[str, bool] = {}  # the tags of those that the job has gone on without, and whether they were left out
     has_lost_machine: bool = False  # of its round
     has_other_command: bool = False  # some machine that takes part
-    outcome: Outcome = Outcome.UNKNOWN
+    outcome: JobOutcome = JobOutcome.UNKNOWN
 
 
 Notice: TypeAlias = Founded | Refused | GivenUp | Superseded | Briefing
