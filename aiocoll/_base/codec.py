@@ -33,7 +33,7 @@ _decode = msgspec.msgpack.Decoder().decode
 
 
 def decode(data: bytes | bytearray | memoryview, decoder: Callable[[Any], Any] = _decode) -> Any:
-    """Decode what another process sent. Raises `ValueError` if it is malformed."""
+    """Decode what another process sent. Raises `ValueError` if it is malformed, or nested past the recursion limit."""
     try:
         _scan(data)  # a decoder may allocate a list at its declared length, so first see that the data holds it all
         return decoder(data)

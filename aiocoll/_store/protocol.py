@@ -5,6 +5,7 @@ A frame is two lengths, a head and a body. The head is a msgpack list: `[id, ope
 """
 
 import enum
+import itertools
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ FAILURE = OURS + "failure/"  # starts the key under which a rank says why it cou
 NOTICE = -1  # the id of what the server says unasked, and of a request that wants no reply
 
 _LENGTHS = struct.Struct("!II")
+_MAX_NESTING = 1024  # in a program that has raised the recursion limit, which otherwise comes first
 _LEAVES = frozenset([type(None), bool, int, float, str, bytes, memoryview])
 
 
@@ -74,13 +76,16 @@ def encode(value: Any) -> bytes:
     return data
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, depth: int = 0) -> Any:
     """Refuse what msgspec would turn into something else in silence, such as a set, a dataclass or a date."""
     if type(value) in _LEAVES:
         return value
+    if depth >= _MAX_NESTING:
+        raise ValueError(f"this one is nested more than {_MAX_NESTING} deep, or contains itself")
+    depths = itertools.repeat(depth + 1)
     if isinstance(value, dict):
-        return dict(zip(map(_plain, value), map(_plain, value.values()), strict=True))
-    return tuple(map(_plain, value)) if isinstance(value, list | tuple) else codec.as_base(value)
+        return dict(zip(map(_plain, value, depths), map(_plain, value.values(), depths), strict=True))
+    return tuple(map(_plain, value, depths)) if isinstance(value, list | tuple) else codec.as_base(value)
 
 
 def decode(data: bytes | bytearray) -> Any:

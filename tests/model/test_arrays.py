@@ -243,7 +243,7 @@ REFUSED = [
     (lambda g: g.all_to_all(X, send_counts=[1, 3]), ValueError, "recv_counts"),
     (lambda g: g.all_to_all(X, send_counts=[1, 3], recv_counts=[2, 2]), ValueError, "sends itself"),
     (lambda g: g.send(X, 1, tag=-1), ValueError, "tag"),
-    (lambda g: g.all_gather_object({1, 2}), TypeError, "set"),
+    (lambda g: g.all_gather_object({len}), TypeError, "builtin_function"),
     (lambda g: g.broadcast_object(np.zeros(objects.MAX_OBJECT_BYTES + 1, "u1")), ValueError, "limit|most"),
 ]
 

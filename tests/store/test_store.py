@@ -7,6 +7,7 @@ import http
 import os
 import resource
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -121,6 +122,12 @@ async def test_subclasses_are_stored_as_their_plain_base_and_nothing_else_is_con
     for bad in {1}, point, datetime.date.min, enum.Enum("Colour", "RED").RED, np.int64(1), 2**64, "\ud800", cycle:
         with pytest.raises(TypeError, match="plain msgpack values only"):
             await store.set("k", {"inside": [bad]})
+
+
+def test_a_cycle_is_refused_however_high_the_recursion_limit():
+    program = "import sys; from aiocoll._store.protocol import encode; sys.setrecursionlimit(10**7); "
+    ended = subprocess.run([sys.executable, "-c", program + "x = []; x.append(x); encode(x)"], capture_output=True)
+    assert ended.stderr.endswith(b"nested more than 1024 deep, or contains itself\n")
 
 
 async def test_a_barrier_is_reusable_at_once_and_leaves_no_state(store, state):
