@@ -4,9 +4,9 @@ The membership machine goes on whatever becomes of a caller, so one that gives u
 """
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable
 
 from .._base import log
 from .._base.values import finite, name_ranks, printable
@@ -25,8 +25,6 @@ _COUNTING = 0.5  # past the deadline, once all have voted: only a rank that free
 # A wait asks who has come after this share of its timeout, or after so many seconds, and allows for the answers.
 _ROLL_CALL_SHARE, _LATEST_ROLL_CALL, _ROLL_CALL_TIME = 0.25, 5.0, 0.07
 
-_Futures: TypeAlias = Sequence[asyncio.Future[Any]]
-
 
 class Changes:
     """Turns the machine's actions into the outcomes of calls. Its coroutines run on the control loop."""
@@ -35,46 +33,43 @@ class Changes:
         self._runtime, self._group = runtime, group
         self._membership, self._driver = group.membership, group.driver
         self._builder = SuccessorBuilder(runtime, group)
-        self._new_future = runtime.thread.loop.create_future
-        self._installed: asyncio.Future[events.Install] = self._new_future()
-        self._failed: asyncio.Future[events.FailRecovery] = self._new_future()  # a new one follows each failure
-        self._fell_short: asyncio.Future[None] = self._new_future()  # and each shortfall
-        self._admissions: dict[int, asyncio.Future[None]] = {}  # each ends if no newcomer gets in
+        self._install: events.Install | None = None
+        self._refusals: list[events.FailRecovery] = []
+        self._ended_admissions: set[int] = set()  # at which no newcomer got in, until their callers have seen that
         self._shortfall: Shortfall | None = None
+        self._shortfalls = 0
         self._driver.send_changes_to(self._on_action)
 
     def _on_action(self, action: Action) -> None:
         match action:
             case events.Install():
-                self._installed.set_result(action)
+                self._install = action
             case events.EndAdmission(number):
-                self._admissions.pop(number).set_result(None)
+                self._ended_admissions.add(number)
             case events.FailRecovery() if not self._membership.recovering:  # or else it has been called again since
-                self._failed.set_result(action)
-                self._failed = self._new_future()
+                self._refusals.append(action)
             case Shortfall():
                 self._shortfall = action
-                self._fell_short.set_result(None)
-                self._fell_short = self._new_future()
+                self._shortfalls += 1
             case events.Form():
                 self._shortfall = None
-        self._builder.perform(action)  # last, so that whoever sees the successor finds `_installed` done
+        self._builder.perform(action)  # last, so that whoever sees the successor finds `_install` set
 
     def has_dead_ranks(self, successor: LocalGroup) -> bool:
         """Whether this successor is an inherited view that lists dead ranks. Every survivor gets the same answer."""
-        return successor.lineage.follows(self._group.lineage) and self._installed.result().is_stale
+        return self._install is not None and self._install.is_stale and successor.lineage.follows(self._group.lineage)
 
     async def answer(self, vote: Vote, started: float, timeout: float) -> bool:
         """Wait for an answer that the engine did not bring. A timeout or cancelling makes the vote a no if it can."""
-        group, outcomes = self._group, (self._driver.answered(vote), self._installed)
+        group = self._group
 
         def answered() -> bool:
-            return vote.answer is not None or self._installed.done()
+            return vote.answer is not None or self._install is not None
 
         try:
             with group.waiting_in("agree"):
-                if not await self._wait_with_roll_call(outcomes, started + timeout - time.monotonic()):
-                    await self._wait(outcomes, 0 if self._driver.withdraw(vote) else _COUNTING)
+                if not await self._wait_with_roll_call(answered, started + timeout - time.monotonic()):
+                    await self._wait(answered, 0 if self._driver.withdraw(vote) else _COUNTING)
         except asyncio.CancelledError:
             if not answered():
                 self._give_up(vote, f"was cancelled after {(time.monotonic() - started) * 1e3:.0f} ms (")
@@ -117,10 +112,10 @@ class Changes:
     async def admission(self, number: int) -> LocalGroup | None:
         """Wait for the larger group; None if no newcomer got in. After a fault it may still form, for `recover`."""
         group = self._group
-        declined = self._admissions[number] = self._new_future()
         self._driver.feed(events.Admitting(number))
-        await group.control.until(lambda: declined.done() or self._installed.done())
-        if self._installed.done():
+        await group.control.until(lambda: number in self._ended_admissions or self._install)
+        self._ended_admissions.discard(number)
+        if self._install:
             return group.lineage.latest
         if self._membership.broken:
             raise group.faults.error()
@@ -138,32 +133,36 @@ class Changes:
         group.faults.abort("it called recover()")  # so that ranks which wait in a collective come too
         job_store.keep_address()
         self._driver.feed(events.Recovering(min_size, invite, quorum))
-        failed = self._failed
-        outcomes = self._installed, failed, group.superseded
+        earlier_refusals = len(self._refusals)
+
+        def has_ended() -> bool:
+            return self._install is not None or len(self._refusals) > earlier_refusals or job_store.is_superseded
+
         reporter = group.control.spawn(self._report())
         try:
             with group.waiting_in("recover"):
-                if not await self._wait_with_roll_call(outcomes, timeout):
-                    await self._last_attempt(outcomes)
+                if not await self._wait_with_roll_call(has_ended, timeout):
+                    await self._last_attempt(has_ended)
         finally:
             reporter.cancel()
         if job_store.is_superseded:
             raise Error(f"rank {group.rank}: {SUPERSEDED}")
-        if self._installed.done():
+        if self._install:
             return group.lineage.latest
-        if failed.done():
-            raise self._error(failed.result())
+        if len(self._refusals) > earlier_refusals:
+            raise self._error(self._refusals[earlier_refusals])
         raise InitTimeoutError(
             f'rank {group.rank}: group "{group.view.name}" did not recover in {timeout:g} s. {self._obstacle()}',
             self._membership.absentees(None),
         )
 
-    async def _last_attempt(self, outcomes: _Futures) -> None:
+    async def _last_attempt(self, has_ended: Callable[[], bool]) -> None:
         """Go on without the ranks that have not come, if enough have."""
         newcomers = await self._builder.newcomers() if self._membership.absentees(None) else []
         self._driver.feed(events.RecoverTimedOut(len(newcomers)))
         if not self._membership.absentees(None):
-            await self._wait([*outcomes, self._fell_short], forming_timeout(self._runtime))
+            earlier = self._shortfalls
+            await self._wait(lambda: has_ended() or self._shortfalls > earlier, forming_timeout(self._runtime))
 
     def _error(self, refusal: events.FailRecovery) -> GroupError:
         group = self._group
@@ -200,26 +199,21 @@ class Changes:
         askers = name_ranks(short.askers)
         return f"There are {short.survivors} ranks, {askers} asked for {short.min_size}, and too few newcomers came."
 
-    async def _wait_with_roll_call(self, outcomes: _Futures, timeout: float) -> bool:
+    async def _wait_with_roll_call(self, has_ended: Callable[[], bool], timeout: float) -> bool:
         """Wait as `_wait` does. If that may time out, have every rank tell every other whether it has come."""
         until_roll_call = min(_ROLL_CALL_SHARE * timeout, _LATEST_ROLL_CALL)
-        if await self._wait(outcomes, until_roll_call):
+        if await self._wait(has_ended, until_roll_call):
             return True
         self._driver.feed(events.RollCall())
-        return await self._wait(outcomes, max(timeout - until_roll_call, _ROLL_CALL_TIME))
+        return await self._wait(has_ended, max(timeout - until_roll_call, _ROLL_CALL_TIME))
 
-    async def _wait(self, outcomes: _Futures, timeout: float) -> bool:
-        """Wait for any outcome, and say whether one came. Raises if this rank is left out or the group closes."""
-        control = self._group.control
-        out = control.spawn(control.until(lambda: self._membership.left_out))
-        try:
-            await asyncio.wait([*outcomes, out], timeout=finite(timeout), return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            out.cancel()
-        if any(outcome.done() for outcome in outcomes):
+    async def _wait(self, has_ended: Callable[[], bool], timeout: float) -> bool:
+        """Wait until `has_ended()`, and say whether it has. Raises if this rank is left out or the group closes."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(finite(timeout)):
+                await self._group.control.until(lambda: has_ended() or self._membership.left_out)
+        if has_ended():
             return True
         if self._membership.left_out:
             raise self._group.faults.loss(self._group.rank)
-        if control.closed:
-            raise RuntimeError("the group is closed")
         return False

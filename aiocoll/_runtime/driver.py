@@ -26,7 +26,6 @@ class Vote:
         self.number, self.tally = number, bytearray((_YES if ok else _NO, 0))
         self.answer: bool | None = None
         self._given_up: Callable[[], bool] = bool
-        self._answered: asyncio.Future[None] | None = None  # only if the engine could not finish the call
 
     def withdraw_if(self, given_up: Callable[[], bool]) -> None:
         """Withdraw the vote if `given_up()` as the group breaks, which can be before its own caller runs again."""
@@ -56,10 +55,9 @@ class Driver:
             for action in self._machine.handle(event):
                 match action:
                     case events.Answer(number, answer):
-                        vote = self._votes.pop(number)
-                        vote.answer = answer
-                        if vote._answered:
-                            self._soon(vote._answered.set_result, None)
+                        self._votes.pop(number).answer = answer
+                        if self._machine.broken:  # before that nobody waits, or the `Broke` to come wakes them
+                            self._soon(self._control.notify)
                     case events.Send(ranks, message):
                         self._core.post_note(ranks, MEMBERSHIP + msgspec.msgpack.encode(message))
                     case events.Expel(losses):
@@ -101,14 +99,6 @@ class Driver:
             self._read_tally(vote, final=True)
         return vote.tally[1] == _YES
 
-    def answered(self, vote: Vote) -> asyncio.Future[None]:
-        """Return a future of the control loop, which is done once the vote has its answer."""
-        with self._lock:
-            vote._answered = self._loop.create_future()
-            if vote.answer is not None:
-                vote._answered.set_result(None)
-            return vote._answered
-
     def withdraw(self, vote: Vote) -> bool:
         """Vote no after all, once the engine's call has failed. Returns False if it is too late."""
         with self._lock:
@@ -130,8 +120,8 @@ class Driver:
 
     def _change(self, action: Action) -> None:
         if not self._control.closed:
+            self._control.notify()  # the waiters run once this has returned, or raised
             self._on_change(action)
-            self._control.notify()
 
     def _tick(self) -> None:
         if not self._control.closed:

@@ -79,7 +79,6 @@ class LocalGroup:
         self.membership = _new_membership(view, rank, heartbeat, has_arbiter and self.is_world)
         self.control = Control(core, self.faults, self.membership, rank, self.size)
         self.driver = Driver(self.membership, core, self.control, heartbeat)
-        self.superseded: asyncio.Future[None] = self._loop.create_future()  # another job has taken this one's place
 
     @property
     def is_world(self) -> bool:

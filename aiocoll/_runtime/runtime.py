@@ -88,8 +88,7 @@ class Runtime:
     def _end_superseded(self) -> None:
         for group in self.groups:
             group.faults.abort(SUPERSEDED)
-            if not group.superseded.done():
-                group.superseded.set_result(None)
+            group.control.notify()  # one that is already broken has no event to wake `recover`
 
     def entered(self) -> None:
         """Note that it has its first group, and from now on ends with its last."""
