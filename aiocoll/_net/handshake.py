@@ -18,7 +18,7 @@ from .. import _engine
 from ..errors import AuthError
 from .addresses import host_of, show
 from .credentials import HOW_TO_GET_TLS, Credentials
-from .sockets import TurnedAwayError, connect, peer_process, ready, recv_exactly, send_all
+from .sockets import TurnedAwayError, closed_on_error, connect, peer_process, ready, recv_exactly, send_all
 from .stream import Stream
 
 VERSION = 10
@@ -44,11 +44,8 @@ async def dial(address: tuple[str, int] | str, credentials: Credentials, service
     try:
         async with asyncio.timeout(DIAL_TIMEOUT):
             sock = await connect(address)
-            try:
+            with closed_on_error(sock):
                 await _prove(sock, credentials, service, where)
-            except BaseException:
-                sock.close()
-                raise
     except TimeoutError:
         raise TimeoutError(f"{where} does not answer") from None
     return sock

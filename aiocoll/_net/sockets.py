@@ -1,16 +1,19 @@
 """Non-blocking sockets: listening, connecting, and exact reads and writes on the running loop."""
 
 import asyncio
+import contextlib
 import errno
 import os
 import socket
 import struct
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from .._base.fork import close_in_child
 from .addresses import family_of, resolve, socket_name
 from .stream import Stream
+
+T = TypeVar("T")
 
 OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 # Errors that say what this machine lacks, and nothing of the peer.
@@ -26,6 +29,16 @@ class TurnedAwayError(OSError):
 def is_shortage(error: BaseException) -> bool:
     """Whether this process is what lacks something."""
     return isinstance(error, OSError) and error.errno in _SHORTAGES and not isinstance(error, TurnedAwayError)
+
+
+@contextlib.contextmanager
+def closed_on_error(sock: socket.socket) -> Iterator[None]:
+    """Close a socket if the block raises or is cancelled."""
+    try:
+        yield
+    except BaseException:
+        sock.close()
+        raise
 
 
 def listen(host: str | None, port: int) -> socket.socket:
@@ -56,14 +69,11 @@ def listen_local(name: str) -> socket.socket:
 
 def _listen(family: socket.AddressFamily, name: Any) -> socket.socket:
     sock = _new_socket(family)
-    try:
+    with closed_on_error(sock):
         if family == socket.AF_INET6:
             sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
         sock.bind(name)
         sock.listen(_BACKLOG)
-    except BaseException:
-        sock.close()
-        raise
     return sock
 
 
@@ -103,6 +113,21 @@ def pauses() -> Iterator[float]:
         pause = min(pause * 1.3, 0.5)
 
 
+class Retries:
+    """Repeats an attempt to connect, and keeps why the last one failed. The caller sets the deadline."""
+
+    problem = "no answer"
+
+    async def until_success(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        waits = pauses()
+        while True:
+            try:
+                return await attempt()
+            except OSError as error:
+                self.problem = str(error)
+            await asyncio.sleep(next(waits))
+
+
 async def knock(address: tuple[str, int] | str, timeout: float) -> bool:
     """Try to connect, and hang up.
 
@@ -134,7 +159,7 @@ async def connect(address: tuple[str, int] | str) -> Stream:
 
 async def _connect(family: socket.AddressFamily, name: Any) -> Stream:
     sock = _new_socket(family)
-    try:
+    with closed_on_error(sock):
         status = sock.connect_ex(name)
         if status == errno.EINPROGRESS:
             await ready(sock, write=True)
@@ -145,9 +170,6 @@ async def _connect(family: socket.AddressFamily, name: Any) -> Stream:
             # The kernel lent us the very port we dialled. A reset frees it with no TIME_WAIT.
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             raise ConnectionRefusedError(errno.ECONNREFUSED, "nothing listens there: the socket connected to itself")
-    except BaseException:
-        sock.close()
-        raise
     return sock
 
 

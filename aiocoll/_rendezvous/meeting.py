@@ -16,7 +16,7 @@ from .._model.spec import digest
 from .._net.addresses import LOOPBACK, is_loopback, show
 from .._net.messages import typed
 from .._net.reach import chosen_interface
-from .._net.sockets import pauses
+from .._net.sockets import Retries
 from .._store.lease import SHORTEST_TERM
 from .._store.registrations import Application, EntryMode, Founded, GivenUp, Obstacle, Refused, Slot
 from ..errors import AbortedError, InitTimeoutError, StoreError
@@ -82,27 +82,24 @@ class _Search:
         return max(0.0, self._deadline - self._loop.time())
 
     async def reach(self) -> JobStore:
-        job, problem = self.job, "no answer"
+        job, retries = self.job, Retries()
 
         async def report() -> None:
             where = "" if job.foreign_store else f" at {show(job.host, job.port)}"
             for interval in report_intervals():
                 await asyncio.sleep(interval)
-                log.warning("%s is waiting for rank 0 or a launcher to host the store%s (%s)", job.who, where, problem)
+                log.warning(
+                    "%s is waiting for rank 0 or a launcher to host the store%s (%s)", job.who, where, retries.problem
+                )
 
         reporter = self._loop.create_task(report())
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout_at(finite(self._deadline)):
-                    for pause in pauses():
-                        try:
-                            return await self._finder.attempt()
-                        except OSError as error:
-                            problem = str(error)
-                        await asyncio.sleep(pause)
+                    return await retries.until_success(self._finder.attempt)
         finally:
             reporter.cancel()
-        raise await self._finder.failure(self.timeout, problem)
+        raise await self._finder.failure(self.timeout, retries.problem)
 
     def timed_out(self, job_store: JobStore, obstacle: Obstacle | None) -> InitTimeoutError:
         where = show(*job_store.address)

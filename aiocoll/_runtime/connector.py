@@ -17,7 +17,7 @@ from .._engine import TlsKey
 from .._net.addresses import host_of, resolve
 from .._net.credentials import Credentials
 from .._net.reach import ADVICE
-from .._net.sockets import TurnedAwayError, is_shortage, knock, latency, recv_exactly
+from .._net.sockets import TurnedAwayError, closed_on_error, is_shortage, knock, latency, recv_exactly
 from .._net.stream import Stream
 from .._rendezvous.peer import Peer
 from ..errors import PeerLostError
@@ -136,12 +136,9 @@ class Connector(contextlib.ExitStack):
 
     async def _request(self, address: tuple[str, int] | str, opening: ChannelRequest) -> tuple[socket.socket, bytes]:
         sock = await request(address, self._credentials, opening)
-        try:
+        with closed_on_error(sock):
             if await recv_exactly(sock, len(KEPT)) != KEPT:
                 raise OSError(errno.EHOSTUNREACH, "that address leads to another process")
-        except BaseException:
-            sock.close()
-            raise
         return sock, opening.key
 
     async def _knock(self) -> None:

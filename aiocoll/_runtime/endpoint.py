@@ -17,7 +17,7 @@ from .._net.credentials import Credentials
 from .._net.handshake import dial
 from .._net.messages import recv_message, send_message
 from .._net.reach import Reach
-from .._net.sockets import OUT_OF_DESCRIPTORS, listen_local
+from .._net.sockets import OUT_OF_DESCRIPTORS, closed_on_error, listen_local
 from .._rendezvous.peer import Peer
 
 SERVICE = "rank"
@@ -42,11 +42,8 @@ async def request(
 ) -> socket.socket:
     """Connect to a rank and say what for: a channel, or a service by name. Cancelling closes the socket."""
     sock = await dial(address, credentials, SERVICE)
-    try:
+    with closed_on_error(sock):
         await send_message(sock, opening)
-    except BaseException:
-        sock.close()
-        raise
     return sock
 
 

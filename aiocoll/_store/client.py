@@ -16,7 +16,7 @@ from .._net.addresses import host_of, is_loopback, show
 from .._net.credentials import Credentials
 from .._net.handshake import DIAL_TIMEOUT, dial
 from .._net.messages import typed
-from .._net.sockets import OUT_OF_DESCRIPTORS, pauses
+from .._net.sockets import OUT_OF_DESCRIPTORS, Retries
 from ..errors import InitTimeoutError, StoreError
 from .channel import Channel
 from .protocol import MAX_KEY, NOTICE, OK, TIMED_OUT, Hello, ProtocolError, decode, encode
@@ -230,14 +230,11 @@ async def connect_client(
     host: str, port: int, credentials: Credentials, job: str | None, limit: float = TIMEOUT
 ) -> StoreClient:
     """Connect, retrying for `limit` seconds. The client uses the keys of that `job`, or of the only one there."""
-    problem = "no answer"
-    with contextlib.suppress(TimeoutError):
+    retries = Retries()
+    try:
         async with asyncio.timeout(finite(limit)):
-            for pause in pauses():
-                try:
-                    (connection := await Connection.open(host, port, credentials)).notify(["scope", job])
-                    return StoreClient(connection)
-                except OSError as error:
-                    problem = str(error)
-                await asyncio.sleep(pause)
-    raise StoreError(f"could not reach a store at {show(host, port)} in {limit:g} s: {problem}")
+            connection = await retries.until_success(lambda: Connection.open(host, port, credentials))
+    except TimeoutError:
+        raise StoreError(f"could not reach a store at {show(host, port)} in {limit:g} s: {retries.problem}") from None
+    connection.notify(["scope", job])
+    return StoreClient(connection)

@@ -16,7 +16,7 @@ from ..._model.spec import digest
 from ..._net.addresses import LOOPBACK, bind_address, show
 from ..._net.credentials import Credentials, find_credentials
 from ..._net.reach import chosen_interface, find_reach
-from ..._net.sockets import listen, pauses, reserve
+from ..._net.sockets import Retries, listen, reserve
 from ..._net.token_file import NoHomeError
 from ..._store.client import Connection
 from ..._store.lease import Address, Lease
@@ -38,7 +38,7 @@ class StoreLink:
         self.id, self.briefing = secrets.token_hex(8), Briefing()
         self.outcome = JobOutcome.UNKNOWN  # which a restarted store has forgotten
         self.refusal: StoreError | None = None
-        self.problem = "no answer"  # while it has yet to reach the store
+        self.retries = Retries()  # while it has yet to reach the store
         self._lease: Lease | None = None
         self._reserved: socket.socket | None = None
 
@@ -53,14 +53,7 @@ class StoreLink:
             self._reserved = reserve((settings.store and self._reach.ports) or [settings.master_port])
         except OSError as error:
             raise StoreError(f"no port is free for MASTER_PORT: {error}") from None
-        for pause in pauses():
-            try:
-                self._lease = await self._reach_store()
-                break
-            except OSError as error:
-                self.problem = str(error)
-            await asyncio.sleep(pause)
-        assert self._lease is not None
+        self._lease = await self.retries.until_success(self._reach_store)
         connection = self._lease.client.connection
         self.address = connection.address
         self._machine = Machine(

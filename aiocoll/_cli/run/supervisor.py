@@ -227,7 +227,7 @@ class Supervisor:
 
     def _missing_store(self) -> str:
         where = f" at {show(*self._settings.store)}" if self._settings.store else ""
-        return f"waiting for the store{where} ({self._link.problem})"
+        return f"waiting for the store{where} ({self._link.retries.problem})"
 
     def _missing_machines(self) -> str:
         briefing, settings = self._link.briefing, self._settings
