@@ -5,6 +5,8 @@ import socket
 
 import msgspec
 
+from .values import env
+
 VARIABLE = "AIOCOLL_RUN"
 
 
@@ -47,5 +49,5 @@ def launch_at(host: str, port: int) -> Launch | None:
 
 def slurm_job_name() -> str | None:
     """Return a name made of the ids of Slurm's job and step, or None outside Slurm."""
-    job, alias, step = (os.environ.get(name, "").strip() for name in ("SLURM_JOB_ID", "SLURM_JOBID", "SLURM_STEP_ID"))
-    return f"slurm-{job or alias}" + f".{step}" * bool(step) if job or alias else None
+    job, step = env("SLURM_JOB_ID", "SLURM_JOBID"), env("SLURM_STEP_ID")
+    return f"slurm-{job}" + f".{step}" * bool(step) if job else None

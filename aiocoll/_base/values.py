@@ -76,9 +76,14 @@ def choice(value: Any, name: str, options: Iterable[str]) -> str:
     return cleaned
 
 
+def env(*names: str) -> str:
+    """The first of these environment variables that is not blank, without surrounding spaces; or else ""."""
+    return next(filter(None, (os.environ.get(name, "").strip() for name in names)), "")
+
+
 def switch(variable: str) -> bool | None:
     """An environment variable that says yes or no; None if it is unset or blank."""
-    text = os.environ.get(variable, "").strip()
+    text = env(variable)
     return choice(text, variable, _YES + _NO) in _YES if text else None
 
 

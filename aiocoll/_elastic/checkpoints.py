@@ -8,13 +8,12 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import xxhash
-
 from .._api.group import Group
 from .._base import log
 from .._base.threads import in_daemon_thread
 from .._base.values import integer, printable
 from .._model.pins import pin
+from .._model.spec import hex_digest
 from .._net.messages import typed
 from ..errors import CheckpointError
 from .checkpoint_files import Claim, Label, LaterStepError, Writer, list_files, read, sync_folder
@@ -140,7 +139,7 @@ class Checkpoints:
     async def _write(self, group: Group, replica: Replica, report: Report, alone: bool) -> _Outcome:
         """Claim and write this step's file. Cancelling drops the file, unless it is complete."""
         label = Label(report.version.step, report.digest, report.ended)
-        writer = Writer(self.folder, label, xxhash.xxh3_64_hexdigest(group._internal.local.view.id.encode()), alone)
+        writer = Writer(self.folder, label, hex_digest(group._internal.local.view.id), alone)
         failure = f"step {label.step} could not be saved in {self.folder}: "
         if self._torn:
             return _Outcome(failure=failure + "the loop was interrupted after the commit, so the update may be partial")

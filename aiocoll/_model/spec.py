@@ -103,6 +103,10 @@ def digest(value: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(value).encode(errors="replace"), digest_size=8).digest())
 
 
+def hex_digest(value: object) -> str:
+    return f"{digest(value):016x}"
+
+
 def _cut(text: str) -> str:
     """Shorten a long text. It then ends in a hash, so that calls which differ never read alike."""
     return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}... #{digest(text) >> 32:08x}"

@@ -3,12 +3,11 @@
 import dataclasses
 import functools
 import hmac
-import os
 import socket
 from pathlib import Path
 
 from .. import _engine
-from .._base.values import switch
+from .._base.values import env, switch
 from .addresses import stays_on_machine
 from .token_file import own_token, token_path
 
@@ -60,6 +59,6 @@ def find_credentials(token: str | None = None, encrypt: bool | None = None) -> C
     if setting and not _engine.HAS_TLS:
         asked = "encrypt=True" if encrypt else "AIOCOLL_ENCRYPT"
         raise ValueError(f"{asked} needs OpenSSL, and aiocoll was built without it. {HOW_TO_GET_TLS}")
-    if given := (token or "").strip() or os.environ.get("AIOCOLL_TOKEN", "").strip():
+    if given := (token or "").strip() or env("AIOCOLL_TOKEN"):
         return Credentials(given, setting)
     return Credentials(own_token(path := token_path()), setting, path)

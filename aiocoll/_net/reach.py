@@ -2,11 +2,11 @@
 
 import errno
 import operator
-import os
 import re
 import socket
 from typing import NamedTuple, TypeAlias
 
+from .._base.values import env
 from .addresses import clean_host, interface_address, is_host
 from .sockets import listen
 
@@ -48,7 +48,7 @@ ANYWHERE = Reach()
 
 def chosen_interface() -> str | None:
     """The address that AIOCOLL_INTERFACE names, if it is set."""
-    interface = os.environ.get("AIOCOLL_INTERFACE", "").strip()
+    interface = env("AIOCOLL_INTERFACE")
     return interface_address(interface) if interface else None
 
 
@@ -61,7 +61,7 @@ def _setting(value: object, name: str) -> tuple[object, str]:
     if value is not None:
         return value, name
     variable = f"AIOCOLL_{name.upper()}"
-    return os.environ.get(variable, "").strip() or None, variable
+    return env(variable) or None, variable
 
 
 def _ports(value: object, name: str) -> range | None:

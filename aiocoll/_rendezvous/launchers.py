@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from .._base.launch import launch_at, slurm_job_name
-from .._base.values import MAX_NAME, MAX_RANKS, given_job_name, integer, parse_integer, printable, switch
+from .._base.values import MAX_NAME, MAX_RANKS, env, given_job_name, integer, parse_integer, printable, switch
 from .._net.addresses import LOOPBACK, clean_host, is_loopback, split_address
 from .._net.credentials import Credentials
 from .._net.reach import ANYWHERE, Reach
@@ -55,13 +55,8 @@ class _Launcher:
     job: Callable[[], str | None] = lambda: None
 
 
-def _env(*names: str) -> str | None:
-    """Return the first of these variables that is set and not blank."""
-    return next(filter(None, (os.environ.get(name, "").strip() for name in names)), None)
-
-
 def _one_host(local_size: str, size: str) -> str:
-    if _env(local_size) != _env(size):
+    if env(local_size) != env(size):
         raise ValueError(
             "MASTER_ADDR is not set, and mpirun does not say where rank 0 runs when a job spans several hosts. Pass "
             "that host's name with `-x MASTER_ADDR=host` (Open MPI) or `-genv MASTER_ADDR host` (MPICH)."
@@ -71,11 +66,11 @@ def _one_host(local_size: str, size: str) -> str:
 
 def _mpich_job() -> str | None:
     """Make up an id, which MPICH does not give: on one host all its ranks hold a socket to the same proxy process."""
-    if _env("MPI_LOCALNRANKS") != _env("PMI_SIZE"):
+    if env("MPI_LOCALNRANKS") != env("PMI_SIZE"):
         return None
     with (
         contextlib.suppress(OSError, ValueError),
-        socket.fromfd(int(_env("PMI_FD") or ""), socket.AF_UNIX, socket.SOCK_STREAM) as proxy,
+        socket.fromfd(int(env("PMI_FD")), socket.AF_UNIX, socket.SOCK_STREAM) as proxy,
     ):
         return f"mpich-{peer_process(proxy)[0]}"
     return f"mpich-{os.getppid()}"
@@ -83,33 +78,33 @@ def _mpich_job() -> str | None:
 
 def _slurm_host() -> str | None:
     """Return the first host of a list such as `gpu[03-05,09],cpu1`. It is sorted, so rank 0 may be on another."""
-    if _env("SLURM_STEP_NUM_NODES") == "1" and not _env("MASTER_PORT") and not _wants_remote_access():
+    if env("SLURM_STEP_NUM_NODES") == "1" and not env("MASTER_PORT") and not _wants_remote_access():
         return LOOPBACK  # only the step's own tasks know its port
-    nodes = _env("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
+    nodes = env("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
     return nodes and re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).partition(",")[0]
 
 
 def _open_mpi_job() -> str | None:
-    return _env("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
+    return env("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
 
 
 def _torchrun_job() -> str | None:
-    job = _env("TORCHELASTIC_RUN_ID")
+    job = env("TORCHELASTIC_RUN_ID")
     return None if job == "none" else job
 
 
 def _launchers() -> list[_Launcher]:
     """List those that gave this process a rank, innermost first: torchrun may run under mpirun, both under Slurm."""
-    slurm_size = "SLURM_STEP_NUM_TASKS" if _env("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
+    slurm_size = "SLURM_STEP_NUM_TASKS" if env("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
     open_mpi_host = functools.partial(_one_host, "OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE")
     mpich = _Launcher("PMI_RANK", "PMI_SIZE", lambda: _one_host("MPI_LOCALNRANKS", "PMI_SIZE"), _mpich_job)
     known = [
         _BY_HAND,
         _Launcher("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", open_mpi_host, _open_mpi_job),
-        *[mpich] * bool(_env("MPI_LOCALNRANKS") or not _env("SLURM_PROCID")),  # srun sets PMI_RANK too
+        *[mpich] * bool(env("MPI_LOCALNRANKS") or not env("SLURM_PROCID")),  # srun sets PMI_RANK too
         _Launcher("SLURM_PROCID", slurm_size, _slurm_host, slurm_job_name),
     ]
-    return [launcher for launcher in known if _env(launcher.rank)]
+    return [launcher for launcher in known if env(launcher.rank)]
 
 
 _BY_HAND = _Launcher("RANK", "WORLD_SIZE", job=_torchrun_job)
@@ -117,9 +112,9 @@ _BY_HAND = _Launcher("RANK", "WORLD_SIZE", job=_torchrun_job)
 
 def _launchers_name(size: int) -> str | None:
     """Name the job by the id of a launcher that started all its ranks, and so gave them all the same."""
-    launchers = [each for each in _launchers() if size < 0 or _env(each.size) == str(size)]
+    launchers = [each for each in _launchers() if size < 0 or env(each.size) == str(size)]
     # A batch script has Slurm's variables too, and starts its processes by hand.
-    if size < 0 and not _env("SLURM_STEP_ID"):
+    if size < 0 and not env("SLURM_STEP_ID"):
         launchers = [each for each in launchers if each.job is not slurm_job_name]
     ids = (launcher.job() for launcher in launchers)
     name = next(filter(None, ids), None)
@@ -128,35 +123,35 @@ def _launchers_name(size: int) -> str | None:
 
 def _wants_remote_access() -> bool:
     """Whether AIOCOLL_INTERFACE asks that other machines can reach the job."""
-    interface = _env("AIOCOLL_INTERFACE")
-    return interface not in (None, "lo") and not is_loopback(clean_host(interface or ""))
+    interface = env("AIOCOLL_INTERFACE")
+    return interface not in ("", "lo") and not is_loopback(clean_host(interface))
 
 
 def _all_on_this_host(size: int) -> bool:
     """Whether all ranks are on this host, according to the innermost launcher that says."""
-    count = _env("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
-    if count is None and _env("SLURM_STEP_NUM_NODES") == "1":
-        count = _env("SLURM_STEP_NUM_TASKS")
+    count = env("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+    if not count and env("SLURM_STEP_NUM_NODES") == "1":
+        count = env("SLURM_STEP_NUM_TASKS")
     return count == str(size)
 
 
 def _given(value: int | None, argument: str, variable: str, low: int, high: int) -> int:
     if value is not None:
         return integer(value, argument, low, high)
-    if (text := _env(variable)) is None:
+    if not (text := env(variable)):
         raise ValueError(f"{variable} is not set. {_ADVICE}, or pass {argument}=.")
     return parse_integer(text, variable, low, high)
 
 
 def _address_from_environment(launcher: _Launcher) -> tuple[str, int]:
     advice = f'{_ADVICE}, or pass an address such as "tcp://host:29500".'
-    if (host := _env("MASTER_ADDR") or launcher.host()) is None:
+    if not (host := env("MASTER_ADDR") or launcher.host()):
         raise ValueError(f"MASTER_ADDR is not set. {advice}")
     if (host := clean_host(host)).count(":") == 1 or "/" in host or "]" in host or not host:
-        raise ValueError(f"MASTER_ADDR must be a host alone, with the port in MASTER_PORT; got {_env('MASTER_ADDR')!r}")
-    if port := _env("MASTER_PORT"):
+        raise ValueError(f"MASTER_ADDR must be a host alone, with the port in MASTER_PORT; got {env('MASTER_ADDR')!r}")
+    if port := env("MASTER_PORT"):
         return host, parse_integer(port, "MASTER_PORT", 1, 65535)
-    if launcher is _BY_HAND or (job := launcher.job()) is None:
+    if launcher is _BY_HAND or not (job := launcher.job()):
         raise ValueError(f"MASTER_PORT is not set. {advice}")
     return host, 20000 + zlib.crc32(job.encode()) % 9000  # below the ports that the kernel lends out
 
@@ -168,7 +163,7 @@ def _place(
     is_given = rank is not None or size is not None
     if start_size and is_given:
         raise ValueError("start_size is for processes that have no rank: give either it, or rank and world_size")
-    if way is EntryMode.JOIN or (way is EntryMode.EITHER and not is_given and not _env(launcher.rank)):
+    if way is EntryMode.JOIN or (way is EntryMode.EITHER and not is_given and not env(launcher.rank)):
         return -1, -1
     rank = _given(rank, "rank", launcher.rank, 0, MAX_RANKS - 1)
     size = _given(size, "world_size", launcher.size, 1, MAX_RANKS)
@@ -209,8 +204,8 @@ def find_job(
         return dataclasses.replace(found, host=launch.store_host, port=launch.store_port, name=name, tag=launch.tag)
     if name is None and (rank >= 0 or address is None):
         name = _launchers_name(size)
-    behind_agent = _env("TORCHELASTIC_USE_AGENT_STORE") == "True" and str(port) == _env("MASTER_PORT")
-    first_on_node = _env("SLURM_LOCALID") == "0" and _env("SLURM_PROCID") == str(rank)
+    behind_agent = env("TORCHELASTIC_USE_AGENT_STORE") == "True" and str(port) == env("MASTER_PORT")
+    first_on_node = env("SLURM_LOCALID") == "0" and env("SLURM_PROCID") == str(rank)
     return dataclasses.replace(
         found,
         name=name or ("" if rank >= 0 else None),

@@ -12,7 +12,7 @@ from .._base import log
 from .._base.machine import process_id
 from .._base.values import finite, printable
 from .._diagnostics.diagnosis import raised
-from .._model.spec import digest
+from .._model.spec import hex_digest
 from .._net.addresses import LOOPBACK, is_loopback, show
 from .._net.messages import typed
 from .._net.reach import chosen_interface
@@ -125,7 +125,7 @@ def _application(job: JobAddress, id: str, term: float, card: object) -> Applica
         card=card,
         name=job.name,
         way=job.way,
-        slot=Slot(job.rank, job.size, f"{digest(sys.argv[1:]):x}") if job.rank >= 0 else None,
+        slot=Slot(job.rank, job.size, hex_digest(sys.argv[1:])) if job.rank >= 0 else None,
         start_size=job.start_size,
         open_seats=open_seats(),
         tag=job.tag,

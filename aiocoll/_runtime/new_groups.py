@@ -2,21 +2,17 @@
 
 import asyncio
 import contextlib
-import hashlib
 from collections.abc import Awaitable
 from typing import Any
 
 from .._base.values import finite, name_ranks
 from .._diagnostics.diagnosis import raised
 from .._engine import Presence
+from .._model.spec import hex_digest
 from ..errors import InitTimeoutError, MismatchError, PeerLostError
 from .forming import LAST_WORD, form, is_own_failure
 from .local_group import LocalGroup, View
 from .runtime import Runtime
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.blake2b(repr(parts).encode(errors="replace"), digest_size=16).hexdigest()
 
 
 async def derive(runtime: Runtime, parent: LocalGroup, ranks: list[int], label: str) -> LocalGroup:
@@ -38,7 +34,7 @@ async def derive(runtime: Runtime, parent: LocalGroup, ranks: list[int], label: 
 
     whole = parent.view
     peers = [whole.peers[rank].replace(on_probation=False) for rank in ranks]
-    view = View(_digest(whole.id, label), f"{whole.name}/{label}"[-200:], peers)
+    view = View(hex_digest((whole.id, label)), f"{whole.name}/{label}"[-200:], peers)
     try:
         group = await form(runtime, view, ranks.index(parent.rank), runtime.options.timeout, watch, parent, ranks)
     except PeerLostError as error:
@@ -60,7 +56,7 @@ async def derive(runtime: Runtime, parent: LocalGroup, ranks: list[int], label: 
 async def assemble(runtime: Runtime, parent: LocalGroup, ranks: list[int], timeout: float) -> LocalGroup:
     """Form the group of `ranks`, once they have all asked for it."""
     parent.check_open()
-    label = parent.control.next_label(f"ranks-{_digest(sorted(ranks))[:8]}.")
+    label = parent.control.next_label(f"ranks-{hex_digest(sorted(ranks))[:8]}.")
     try:
         async with asyncio.timeout(finite(timeout)):
             orders = await parent.control.unless_broken(parent.control.exchange(label, ranks, list[int], ranks))

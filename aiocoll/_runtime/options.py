@@ -1,10 +1,9 @@
 """The settings that `init` and `join` take, and that all their groups share."""
 
-import os
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from .._backends.executor import BackendChoice
-from .._base.values import MAX_RANKS, Duration, choice, integer, seconds
+from .._base.values import MAX_RANKS, Duration, choice, env, integer, seconds
 
 Transport: TypeAlias = Literal["auto", "tcp"]
 TRANSPORTS: tuple[str, ...] = get_args(Transport)
@@ -40,7 +39,7 @@ def read_options(
 ) -> Options:
     transport = choice(transport, "transport", TRANSPORTS)
     if transport == "auto":
-        transport = choice(os.environ.get("AIOCOLL_TRANSPORT", "").strip() or "auto", "AIOCOLL_TRANSPORT", TRANSPORTS)
+        transport = choice(env("AIOCOLL_TRANSPORT") or "auto", "AIOCOLL_TRANSPORT", TRANSPORTS)
     if (silence := seconds(peer_timeout, "peer_timeout")) < SHORTEST_PEER_TIMEOUT:
         raise ValueError(f"peer_timeout must be at least {SHORTEST_PEER_TIMEOUT} s, got {silence:g}")
     if isinstance(device, str):

@@ -1,24 +1,22 @@
 """Writes a group's recent calls to the directory that AIOCOLL_TRACE names."""
 
 import contextlib
-import hashlib
-import os
 import time
 from pathlib import Path
 
 from .._base import log
 from .._base.machine import machine_id
-from .._base.values import finite
+from .._base.values import env, finite
 from .._diagnostics import trace_file
 from .._diagnostics.diagnosis import blamed
 from .._diagnostics.trace_file import Call, Process, Record
-from .._model.spec import Summary
+from .._model.spec import Summary, hex_digest
 from .local_group import LocalGroup
 
 
 def trace_directory() -> Path | None:
     """The directory that AIOCOLL_TRACE names, made absolute so that the program may change its working directory."""
-    name = os.environ.get("AIOCOLL_TRACE", "").strip()
+    name = env("AIOCOLL_TRACE")
     return Path(name).expanduser().absolute() if name else None
 
 
@@ -48,16 +46,12 @@ def _capture(group: LocalGroup) -> Record:
         unix_time=time.time(),
         fault=str(group.faults.error(at_fault=True)) if broken else None,
         blamed=blamed(group.faults.fault()) if broken else [],
-        members=[Process(_digest(peer.local_name), peer.host, peer.pid) for peer in group.view.peers],
+        members=[Process(hex_digest(peer.local_name), peer.host, peer.pid) for peer in group.view.peers],
         calls=calls,
     )
 
 
 def _clock() -> str:
     with contextlib.suppress(OSError):  # a time namespace shifts the monotonic clock; older kernels have none
-        return _digest(machine_id() + Path("/proc/self/timens_offsets").read_text())
-    return _digest(machine_id())
-
-
-def _digest(text: str) -> str:
-    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+        return hex_digest(machine_id() + Path("/proc/self/timens_offsets").read_text())
+    return hex_digest(machine_id())

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from ..._base.launch import VARIABLE, slurm_job_name
 from ..._base.machine import usable_cores
-from ..._base.values import MAX_RANKS, given_job_name, parse_integer
+from ..._base.values import MAX_RANKS, env, given_job_name, parse_integer
 from ..._net.addresses import clean_host, is_loopback, split_address
 from ..arguments import bounded
 
@@ -120,18 +120,18 @@ def _torchruns_store(args: argparse.Namespace) -> tuple[str, int]:
         return split_address(endpoint if has_port else f"{endpoint}:{_RENDEZVOUS_PORT}", "--rdzv-endpoint")
     if not (host := clean_host(args.master_addr or os.environ.get("MASTER_ADDR", ""))):
         raise ValueError("a job on several machines needs --store HOST:PORT, the same on each")
-    port = os.environ.get("MASTER_PORT", "").strip() or str(_MASTER_PORT)
+    port = env("MASTER_PORT") or str(_MASTER_PORT)
     return host, args.master_port or parse_integer(port, "MASTER_PORT", 1, 65535)
 
 
 def _count(variable: str) -> int:
-    text = os.environ.get(variable, "").strip()
+    text = env(variable)
     return int(text) if text.isdecimal() else 0
 
 
 def _srun_nodes() -> int:
     """Return the number of machines on which an `srun` has started this command, or 0."""
-    return _count("SLURM_STEP_NUM_NODES") if os.environ.get("SLURM_STEP_ID", "").strip() and slurm_job_name() else 0
+    return _count("SLURM_STEP_NUM_NODES") if env("SLURM_STEP_ID") and slurm_job_name() else 0
 
 
 def _refuse_lone_part(ranks: int) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import msgspec
 
 from ..._base.values import printable
-from ..._model.spec import digest
+from ..._model.spec import hex_digest
 from ..._net.addresses import LOOPBACK, bind_address, show
 from ..._net.credentials import Credentials, find_credentials
 from ..._net.reach import chosen_interface, find_reach
@@ -60,7 +60,7 @@ class StoreLink:
             id=self.id,
             term=_TERM,
             name=settings.job,
-            command=f"{digest(settings.program):x}",
+            command=hex_digest(settings.program),
             may_restart=settings.max_restarts > 0,
             ranks=settings.size,
             min_nodes=settings.min_nodes,
