@@ -141,11 +141,6 @@ async def unless(work: Awaitable[T], alarm: asyncio.Future[Any], error: Callable
         await asyncio.gather(task, return_exceptions=True)
 
 
-async def outcome_of(future: concurrent.futures.Future[T]) -> T:
-    """Await another thread's future. Cancelling ends only the wait."""
-    return await asyncio.shield(asyncio.wrap_future(future))
-
-
 async def in_daemon_thread(function: Callable[[], T]) -> T:
     """Call a blocking function. Cancelling abandons it: unlike an executor's thread, it cannot hold up exit."""
     outcome: concurrent.futures.Future[T] = concurrent.futures.Future()

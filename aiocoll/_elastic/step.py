@@ -12,9 +12,8 @@ from ..errors import GroupError
 from .shares import Shares
 
 _Items = TypeVar("_Items")
-_INTERRUPTED_VOTE_TIMEOUT = (
-    1.0  # how long an interrupted rank waits to vote. Peers that come later find the group broken.
-)
+# How long an interrupted rank waits to vote. Peers that come later find the group broken.
+_INTERRUPTED_VOTE_TIMEOUT = 1.0
 
 
 class Follower(Protocol):

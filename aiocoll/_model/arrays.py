@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,6 +18,7 @@ from .spec import Form, Shape
 _DLPACK_CUDA = (2, 13)  # device memory and managed memory
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class Array:
     """An array as backends see it.
 
@@ -28,13 +30,10 @@ class Array:
         source: The object that the caller passed.
     """
 
-    __slots__ = ("data", "device", "dtype", "source")
-
-    def __init__(self, source: Any, data: Any, dtype: str, device: int | None = None) -> None:
-        self.source = source
-        self.data = data
-        self.dtype = dtype
-        self.device = device
+    source: Any
+    data: Any
+    dtype: str
+    device: int | None = None
 
 
 class _Borrowed:

@@ -12,10 +12,6 @@ from .sockets import recv_exactly, send_all
 _LENGTH = struct.Struct("!I")
 
 
-def pack(value: object) -> bytes:
-    return codec.encode(value)
-
-
 def typed(value: object, kind: Any) -> Any:
     """Convert what another process sent to that type. Anything else is a `ConnectionError`."""
     try:
@@ -34,7 +30,7 @@ def unpack(data: bytes | bytearray, kind: Any) -> Any:
 
 async def send_message(sock: socket.socket, value: object) -> None:
     """Send one value. Cancelling leaves the socket fit only to close."""
-    data = pack(value)
+    data = codec.encode(value)
     await send_all(sock, _LENGTH.pack(len(data)) + data)
 
 

@@ -10,7 +10,6 @@ import contextlib
 import contextvars
 import weakref
 
-from .._diagnostics.faults import Faults
 from .local_group import LocalGroup
 from .runtime import Runtime
 
@@ -20,13 +19,10 @@ _VOTING, _WAITING = "voting", "waiting"
 class Companion:
     def __init__(self, runtime: Runtime, parent: LocalGroup, group: LocalGroup) -> None:
         self._runtime, self._parent, self._group = runtime, parent, group
+        self.faults = group.faults
         self._turn: contextvars.ContextVar[object] = contextvars.ContextVar("aiocoll.turn", default=None)
         self._latest_turn = object()
         self._user: weakref.ref[asyncio.Task[object]] | None = None
-
-    @property
-    def faults(self) -> Faults:
-        return self._group.faults
 
     def note_user(self) -> None:
         """Note that the running task waits for this group's calls."""

@@ -6,11 +6,12 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from typing import Any, TypeVar
 
 from .. import _engine
+from .._base import codec
 from .._base.threads import unless
 from .._diagnostics.faults import Faults
 from .._engine.events import Closed, GroupEvent, NoteReceived
 from .._membership.machine import Membership
-from .._net.messages import pack, typed, unpack
+from .._net.messages import typed, unpack
 
 T = TypeVar("T")
 
@@ -71,7 +72,7 @@ class Control:
     def tell(self, topic: str, value: Any, ranks: Iterable[int] | None = None) -> None:
         """Send a note to `ranks`, or to all; to this rank too."""
         ranks = list(range(self.size) if ranks is None else ranks)
-        self._core.post_note(ranks, pack([topic, value]))
+        self._core.post_note(ranks, codec.encode([topic, value]))
         if self.rank in ranks:
             self._notes.setdefault(topic, {})[self.rank] = value
 

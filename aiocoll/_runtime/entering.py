@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from typing import NamedTuple
 
 from .._base.threads import unless
 from .._base.values import printable
@@ -19,12 +18,8 @@ from .local_group import WORLD, LocalGroup, View
 from .runtime import Runtime
 
 
-class Entry(NamedTuple):
-    group: LocalGroup
-    is_newcomer: bool
-
-
-async def enter(runtime: Runtime, job: JobAddress) -> Entry:
+async def enter(runtime: Runtime, job: JobAddress) -> tuple[LocalGroup, bool]:
+    """Return the group, and whether this process is a newcomer to it."""
     loop, timeout = asyncio.get_running_loop(), runtime.options.timeout
     deadline = loop.time() + timeout
     newcomer = Newcomer(runtime)
@@ -40,7 +35,7 @@ async def enter(runtime: Runtime, job: JobAddress) -> Entry:
         # All have come, so ranks that met at the last moment still get time to connect.
         group = await _form_first(runtime, view, founding.rank, max(deadline - loop.time(), min(timeout, 5.0)))
     runtime.entered()
-    return Entry(group, founding is None)
+    return group, founding is None
 
 
 async def _form_first(runtime: Runtime, view: View, rank: int, timeout: float) -> LocalGroup:

@@ -15,14 +15,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from .. import _engine
-from .._base import at_exit, log
+from .._base import at_exit, codec, log
 from .._base.threads import ControlThread, LoopStoppedError
 from .._base.values import printable
 from .._diagnostics.diagnosis import raised
 from .._engine.events import Broke, Closed
 from .._model.spec import digest
 from .._net.credentials import Credentials
-from .._net.messages import pack
 from .._plans.pacing import spin_time, tcp_settings
 from .._rendezvous import meeting
 from .._rendezvous.job_store import JobStore
@@ -124,7 +123,7 @@ class Runtime:
         neighbours = [peer for peer in range(size) if peer != rank and peer not in latencies]
         links = [_engine.shm_links(rank, neighbours), _engine.tcp_links(far)]
         farthest = max(latencies.values(), default=0.0)
-        greeting = pack(Greeting(min([rank, *neighbours]), farthest))
+        greeting = codec.encode(Greeting(min([rank, *neighbours]), farthest))
         heartbeat = max(1.0, size / MOST_BEATS_A_SECOND, parent.heartbeat if parent else 0)
         heartbeat = min(heartbeat, view.peer_timeout / BEATS_PER_TIMEOUT)
         timing = view.peer_timeout, heartbeat, _spin_time(view.peers[rank], view.peers), farthest

@@ -143,9 +143,8 @@ class Registry:
     def members(self, name: str) -> list[Seat]:
         return [lease.registration for lease in self._jobs.get(name, _NameScope()).living() if lease.connected]
 
-    def applicants(self, name: str | None = None) -> list[LeaseRecord[Application]]:
-        jobs = self._jobs.values() if name is None else [self._jobs.get(name, _NameScope())]
-        return [lease for job in jobs for lease in job.applicants.values()]
+    def applicants(self, name: str) -> list[LeaseRecord[Application]]:
+        return list(self._jobs.get(name, _NameScope()).applicants.values())
 
     def departures(self, name: str) -> list[Departure]:
         return [each for run in self._jobs.get(name, _NameScope()).runs.values() for each in run.departed.values()]

@@ -1,8 +1,9 @@
 """The store's keys and barriers, and what each request does to them, with no I/O."""
 
+from asyncio import TimerHandle
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 from .._base.values import MAX_RANKS, name_ranks
 from .jobs import Jobs
@@ -31,10 +32,6 @@ _NONE = encode(None)
 _KEY_OVERHEAD = 128  # so that the limit on stored bytes also bounds a flood of tiny keys
 
 
-class Timer(Protocol):
-    def cancel(self) -> None: ...
-
-
 @dataclass(eq=False)
 class _Waits:
     """One client's waiting requests."""
@@ -50,7 +47,7 @@ class Wait:
     client: Client
     id: int
     weight: int = 1
-    timer: Timer | None = None
+    timer: TimerHandle | None = None
     absent: set[Key] = field(default_factory=set)
     fetches: bool = False  # its key's value is the reply
     barrier: "Barrier | None" = None
@@ -80,7 +77,7 @@ def _is_key(key: object) -> bool:
 class StoreState:
     def __init__(
         self,
-        call_later: Callable[[float, Callable[[], None]], Timer],
+        call_later: Callable[[float, Callable[[], None]], TimerHandle],
         jobs: Jobs,
         hello: Callable[[], Hello | None] = lambda: None,
     ) -> None:

@@ -1,6 +1,5 @@
 """A launcher's hold on the job's store, where it meets the other machines and hears what becomes of its ranks."""
 
-import asyncio
 import contextlib
 import functools
 import os
