@@ -28,14 +28,21 @@ def uninterruptible(code):
     return offsets
 
 
+class Alarm(Exception):
+    """What a signal's handler may raise in its place."""
+
+
+INTERRUPTS = KeyboardInterrupt, Alarm
+
+
 class Interrupter:
     """Counts the points that this thread passes in `files`, and raises at the `visit`th pass of `point`.
 
     `cues` maps a function's name to what is to happen as it is first entered, such as a peer's call.
     """
 
-    def __init__(self, files, point=None, visit=1):
-        self.files, self.point, self.visit = files, point, visit
+    def __init__(self, files, point=None, visit=1, kind=KeyboardInterrupt):
+        self.files, self.point, self.visit, self.kind = files, point, visit, kind
         self.visits, self.fired, self.cues = collections.Counter(), False, {}
 
     @contextlib.contextmanager
@@ -46,7 +53,7 @@ class Interrupter:
         sys.settrace(None if self.fired else self._on_call)
         try:
             yield
-        except KeyboardInterrupt:
+        except INTERRUPTS:
             assert self.fired
         finally:
             sys.settrace(None)
@@ -66,7 +73,7 @@ class Interrupter:
             self.visits[point := (frame.f_code, frame.f_lasti)] += 1
             if point == self.point and self.visits[point] == self.visit:
                 self.fired = True
-                raise KeyboardInterrupt
+                raise self.kind
         return self._on_step
 
     def __str__(self):
@@ -77,13 +84,13 @@ class Interrupter:
         return f"interrupted in {code.co_qualname} ({code.co_filename}:{line}, offset {offset}, visit {self.visit})"
 
 
-def at_every_point(trial, seed, files=(PACKAGE,)):
+def at_every_point(trial, seed, files=(PACKAGE,), kind=KeyboardInterrupt):
     """Run `trial(interrupter)` once for each point that it passes. Of several passes, the seed picks one."""
     rng, fired = random.Random(seed), 0
     trial(Interrupter(files))  # so that what is done once, such as an import, is over
     trial(survey := Interrupter(files))
     for point, visits in survey.visits.items():
-        interrupter = Interrupter(files, point, rng.randint(1, visits))
+        interrupter = Interrupter(files, point, rng.randint(1, visits), kind)
         try:
             trial(interrupter)
         except BaseException as error:

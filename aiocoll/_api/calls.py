@@ -329,7 +329,6 @@ class Calls(Starter[R]):
         program = self._dispatcher.program(spec._replace(numel_in=packed.numel))
         return self._start(program, packed.pieces, None, 0, timeout, result)
 
-    @guarded
     def _collect(self, collective: Collective, obj: Any, root: int | None, timeout: Timeout) -> R:
         own, rank, size = states.pack_object(obj), self.rank, self.size
 

@@ -3,11 +3,15 @@
     RUNNING ──(LAUNCHED, on a GPU)──> SUCCEEDED | FAILED | WITHDRAWN | EXPIRED
 
 The engine moves it to the right, and there has let go of the arrays. `cancel` hurries that, and takes a receive or a
-probe that has SUCCEEDED back to RUNNING until its message is put back. `commit` makes an end final.
+probe that has SUCCEEDED back to RUNNING until its message is put back. So a success is final only once it is handed
+over, or `commit`ted.
 
 A call always has an owner. From its start that is the `guarded` function which makes it: if any exception leaves that,
-Ctrl-C included, the call is given up and has ended before the caller hears. Before such a function returns, it has
-waited for the end or else handed the call to a `CompletionQueue`, which holds it until then.
+Ctrl-C included, `give_up` cancels the call, waits for its end and `abandon`s it, before the caller hears. Otherwise:
+
+    blocking.py    waits within the guard, and returns the `outcome`
+    work.py        has a loop's queue hold it, and there gives the `outcome` to a future, or `abandon`s it
+    detached.py    has a queue hold it, and gives it to torch or an averager, whose first `poll` of its end commits it
 """
 
 import asyncio
@@ -39,7 +43,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 def guarded(function: _Function) -> _Function:
     """Make `function` the owner of the calls that it starts, until it returns."""
-    return cast(_Function, _engine.Guarded(function, False))
+    return cast(_Function, _engine.Guarded(function))
 
 
 class Outcome(NamedTuple):
@@ -47,6 +51,18 @@ class Outcome(NamedTuple):
 
     value: Any
     error: Exception | None = None
+
+
+def attempt(step: Callable[[], Any]) -> Outcome:
+    """Run a step that is safe to repeat. An error that does not come again was a signal handler's, and is raised."""
+    try:
+        return Outcome(step())
+    except Exception as first:
+        try:
+            step()
+        except Exception as error:
+            return Outcome(None, error.with_traceback(None))
+        raise first.__cause__ or first from None
 
 
 class Completion(_engine.Completion):
@@ -91,10 +107,9 @@ class Completion(_engine.Completion):
             return Outcome(None, self._error())
         if not stayed_put:
             return Outcome(None, RuntimeError(_MOVED))
-        try:
-            return Outcome(self.result(self.blobs()) if self.flags & COMPUTED else self.result)
-        except Exception as error:  # such as an object that this rank cannot decode
-            return Outcome(None, error.with_traceback(None))
+        if self.flags & COMPUTED:  # which can fail, as for an object that this rank cannot decode
+            return attempt(lambda: self.result(self.blobs()))
+        return Outcome(self.result)
 
     def abandon(self) -> str | None:
         """Finish a cancelled call whose outcome nobody wants. Returns the timeout line, if it broke the group."""
@@ -140,7 +155,7 @@ class Completion(_engine.Completion):
     # The rest is for those who keep a completion, and ask it again and again.
 
     def poll(self) -> bool:
-        """Return whether it has ended. If so it has its `value` or its `error`, and no longer holds its arrays."""
+        """Commit it if it has ended, and say so. It then has its `value` or its `error`, and holds no array."""
         if not self.commit():
             return False
         if self._kept is None:
@@ -173,6 +188,6 @@ class Completion(_engine.Completion):
 def _raise_if_task_is_cancelled() -> None:
     """Under `asyncio.run`, Ctrl-C raises nothing: it cancels the main task, which a blocking wait must notice."""
     loop = asyncio._get_running_loop()
-    # Unlike cancelling(), this is false again once the cancellation is delivered, so clean-up code can still block.
+    # Unlike cancelling(), this is false again once an `await` has raised, so clean-up after that can block.
     if loop is not None and getattr(asyncio.current_task(loop), "_must_cancel", False):
         raise asyncio.CancelledError

@@ -22,6 +22,7 @@ class DetachedCalls(Calls[Completion]):
         self._on_gpu: weakref.WeakSet[Completion] = weakref.WeakSet()
 
     def _hand_over(self, call: Completion) -> Completion:
+        call.detach()
         self.sweep()
         if not call.ended:
             call.pin()

@@ -60,7 +60,7 @@ class InternalGroup(FutureCalls):
             color = int(color) if isinstance(color, bool) else integer(color, "color", -(2**63), 2**63 - 1)
         key = self.rank if key is None else integer(key, "key", -(2**63), 2**63 - 1)
         label = self.local.control.next_label("split")
-        choices = await self._collect(collectives.SPLIT, [color, key], None, DEFAULT)
+        choices = await self._exchange(collectives.SPLIT, [color, key])
         if color is None:
             return None
         ranks = sorted((rank for rank in range(self.size) if choices[rank][0] == color), key=lambda r: choices[r][1])
@@ -68,7 +68,7 @@ class InternalGroup(FutureCalls):
 
     async def dup(self) -> "InternalGroup":
         label = self.local.control.next_label("dup")
-        await self._collect(collectives.DUP, None, None, DEFAULT)
+        await self._exchange(collectives.DUP, None)
         return await self._make(new_groups.derive(self.runtime, self.local, list(range(self.size)), label))
 
     async def new_group(self, ranks: Iterable[int]) -> "InternalGroup":
@@ -78,6 +78,10 @@ class InternalGroup(FutureCalls):
         if self.rank not in chosen:
             raise ValueError(f"rank {self.rank} is not in {chosen}: only the members call new_group")
         return await self._make(new_groups.assemble(self.runtime, self.local, chosen, self.runtime.options.timeout))
+
+    @guarded
+    def _exchange(self, collective: collectives.Collective, value: object) -> Any:
+        return self._collect(collective, value, None, DEFAULT)
 
     async def _make(self, forming: Coroutine[Any, Any, LocalGroup]) -> "InternalGroup":
         try:

@@ -25,7 +25,7 @@ class SpentGroupError(GroupError, RuntimeError):
 
 def repeatable(method: _Method) -> _Method:
     """As `guarded`, for a call that ends in `_submit` and whose checks depend only on its arguments and the ranks."""
-    return cast(_Method, Guarded(method, True))
+    return cast(_Method, Guarded(method, repeatable=True))
 
 
 class Starter(Generic[R]):

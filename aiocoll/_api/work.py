@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from .._engine import CallKind, CallState, CompletionQueue
 from .._runtime.runtime import Runtime
-from .completion import COMPUTED, Completion
+from .completion import COMPUTED, Completion, attempt
 from .dispatcher import Dispatcher
 from .scope import current_scope
 from .signatures import AwaitableCalls
@@ -99,7 +99,7 @@ class Work(asyncio.Future[T]):  # type: ignore[type-var]
             call.report_to(waiter.queue, self._settle, False)
 
     def _settle(self) -> None:
-        """End the future as its call has. If Ctrl-C interrupts this, the queue calls it again."""
+        """End the future as its call has. If a signal's exception interrupts this, the queue calls it again."""
         if (call := self._call) is None or self._waiter is None:
             return
         if not call.ended:  # it is putting its message back
@@ -107,10 +107,8 @@ class Work(asyncio.Future[T]):  # type: ignore[type-var]
         if not self.done():
             if call.program.spec.collective.kind in _TAKERS:
                 self._take_callbacks()
-            try:
-                self._resolve(call)
-            except Exception as raised:  # the future must end all the same
-                self.set_exception(raised.with_traceback(None))
+            if error := attempt(lambda: self.done() or self._resolve(call)).error:
+                self.set_exception(error)  # the future must end all the same
         call.clean_up()
         call.release()
         while self._wakeups:

@@ -262,7 +262,7 @@ class CompletionQueue:
         """Add an entry. Unless it `wakes` the reader, the caller arranges a `run`."""
 
     def run(self) -> None:
-        """Call the entries in order. One that Ctrl-C interrupts stays first, so each must be safe to repeat."""
+        """Call the entries in order. One that an exception interrupts stays first, so each must be safe to repeat."""
 
     def take(self, wait: float, /) -> Callable[[], object] | None: ...
     def turn_is_due(self) -> bool:
@@ -305,6 +305,9 @@ class Completion:
     def end(self, state: CallState, /) -> None:
         """End a call that was never started."""
 
+    def detach(self) -> None:
+        """Note that its caller gets it as it is, so that the `Guarded` function around that caller owns it next."""
+
     def mark_launched(self) -> None: ...
     def resume(self) -> None: ...
     def cancel(self) -> None:
@@ -341,7 +344,7 @@ class Guarded:
     A `repeatable` method of a `Starter` runs only if that one's `Shortcuts` know no call like this.
     """
 
-    def __init__(self, function: Callable[..., Any], repeatable: bool, /) -> None: ...
+    def __init__(self, function: Callable[..., Any], /, *, repeatable: bool = False) -> None: ...
     def __call__(self, *arguments: Any, **named: Any) -> Any: ...
 
 @final

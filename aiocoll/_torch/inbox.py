@@ -14,7 +14,7 @@ from .watcher import Watcher
 class _QueuedReceive(Completion):
     """A receive that cannot start when it is posted, and whose stages the watcher starts. Its value is the sender.
 
-    It is on the CPU, so only a wait has a timeout. Its stages stay uncommitted until it is, so that both can be undone.
+    It is on the CPU, so only a wait has a timeout. It leaves its stages uncommitted, so that both can be undone.
     """
 
     def __init__(self, group: DetachedCalls, tensor: Tensor, src: int | None, tag: int) -> None:
@@ -24,6 +24,7 @@ class _QueuedReceive(Completion):
         self._receive: Completion | None = None
         self._own_error: Exception | None = None
         super().__init__(None, (), None, None, 0, None)
+        self.detach()
 
     def advance(self, watcher: Watcher) -> Completion | None:
         """Start the next stage. Returns the probe, if this must be called again once that has ended."""

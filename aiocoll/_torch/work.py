@@ -4,7 +4,6 @@ As on Gloo, it needs no waiter. Once its calls are usable, the watcher writes it
 future. All of that comes before `wait` returns and, for a collective, before a later barrier ends.
 """
 
-import contextlib
 import heapq
 import threading
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import Work as BaseWork
 from torch.futures import Future
 
+from .._api.completion import attempt
 from .._api.detached import DetachedCalls
 from .._base import log
 from .._base.values import seconds
@@ -104,15 +104,17 @@ class Work(BaseWork):
             self.block(limit)
             while not self._is_usable():  # another thread has cancelled a receive, or the group has broken
                 self.block(limit)
+            self._catch_up(blocking=True)
+            self._group.sweep()  # the caller may now know earlier calls to have ended, and resize their tensors
+            if unregister := self._unregister:
+                self._unregister = None
+                unregister()
+            self._write_outputs()
         except BaseException:
             give_up(self._calls)
+            self._write_outputs()  # if the calls had succeeded, the watcher must not do that later
             raise
-        self._catch_up(blocking=True)
-        self._group.sweep()  # the caller may now know earlier calls to have ended, and resize their tensors
-        if unregister := self._unregister:
-            self._unregister = None
-            unregister()
-        self._finish()
+        self._result()
         return True
 
     def block(self, limit: float | None = None) -> None:
@@ -123,7 +125,7 @@ class Work(BaseWork):
 
     def is_completed(self) -> bool:
         if completed := all(call.poll() for call in self._calls) and self._catch_up(blocking=False):
-            self._try_to_finish()
+            self._write_outputs()
         return completed
 
     def is_success(self) -> bool:
@@ -147,17 +149,30 @@ class Work(BaseWork):
 
     def get_future(self) -> Future[list[Tensor]]:
         if self._future is None:
-            # Only an error raised in a callback reaches torch's C++ side, such as DDP's reducer, as an error.
-            # With `devices`, each callback gets a stream of its own, and its users wait for that.
-            ended: Future[Any] = Future(devices=list({x.device for x in self._outputs if x.is_cuda}))
-            future = ended.then(lambda _: self._finish())
-            self.when_usable(lambda: ended.set_result(None))
-            self._future = future
+            self._future = self._make_future()
         return self._future
 
-    def when_usable(self, function: Callable[[], object]) -> None:
-        """Call `function` now if its calls are usable, and else in the watcher once they are."""
-        if self._is_usable() and self._finish_earlier(blocking=False):
+    def _make_future(self) -> Future[list[Tensor]]:
+        devices = list({x.device for x in self._outputs if x.is_cuda})
+        ended: Future[Any] = Future(devices=devices)
+        # With no callback of ours in this thread, since torch would turn a Ctrl-C there into the future's error.
+        if not devices and self.is_completed() and self.is_success():
+            ended.set_result(self._outputs)
+            return ended
+
+        def finish(_: object) -> list[Tensor]:
+            self._write_outputs()
+            return self._result()
+
+        # Only an error raised in a callback reaches torch's C++ side, such as DDP's reducer, as an error.
+        # With `devices`, each callback gets a stream of its own, and its users wait for that.
+        future = ended.then(finish)
+        self.when_usable(lambda: ended.set_result(None), here_if_usable=bool(devices) or not self.is_success())
+        return future
+
+    def when_usable(self, function: Callable[[], object], here_if_usable: bool = True) -> None:
+        """Have the watcher call `function` once its calls are usable, or else call it now."""
+        if here_if_usable and self._is_usable() and self._finish_earlier(blocking=False):
             function()
             return
         callback = _Callback(function)
@@ -173,10 +188,10 @@ class Work(BaseWork):
         if any(output.is_cuda for output in self._outputs):
             self._backlog.add(self._number, self)
         elif self._is_usable():
-            self._try_to_finish()
+            self._write_outputs()
         else:
             self._backlog.add(self._number, self)
-            self._watch(self._try_to_finish)
+            self._watch(self._write_outputs)
 
     def _watch(self, function: Callable[[], object]) -> None:
         def task() -> None:
@@ -207,31 +222,28 @@ class Work(BaseWork):
             earlier.block()
             if not earlier._catch_up(blocking):
                 return False
-            earlier._try_to_finish()
+            earlier._write_outputs()
             self._backlog.discard(earlier._number)
         self._group.sweep()
         return True
 
-    def _finish(self) -> list[Tensor]:
-        """Make the outputs ready for the caller's stream, or raise."""
+    def _write_outputs(self) -> None:
+        """Make the outputs ready for the caller's stream, unless a call has failed or is not usable."""
+        if not self._is_usable():
+            return
         for call in self._calls:
             call.follow()
-        if self.exception() is None and self._last_step is not None:
-            try:
-                self._last_step()
-            except Exception as error:
-                log.error("rank %d: the outputs of a call could not be written: %s", self._group.rank, error)
-                self._error = as_dist_error(error)
+        if self.exception() is None and self._last_step is not None and (error := attempt(self._last_step).error):
+            log.error("rank %d: the outputs of a call could not be written: %s", self._group.rank, error)
+            self._error = as_dist_error(error)
         if not self._is_written:
             self._is_written = True
             self._leave_backlog_if_done()
-        if self._error is not None:
-            raise self._error
-        return self._outputs
 
-    def _try_to_finish(self) -> None:
-        with contextlib.suppress(Exception):  # which is kept for whoever asks
-            self._finish()
+    def _result(self) -> list[Tensor]:
+        if error := self.exception():
+            raise error
+        return self._outputs
 
     def register_as_graph_input(self, wrapper: BaseWork | None) -> None:
         """Let `wait_tensor` find it by its outputs, until it is waited for. torch has done that for its `wrapper`."""

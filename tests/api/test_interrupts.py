@@ -4,13 +4,15 @@ import asyncio
 import contextlib
 import itertools
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from control_support import spin_until
 from example_backend import StoreBackend
-from interrupting import PACKAGE, at_every_point
+from interrupting import INTERRUPTS, PACKAGE, Alarm, at_every_point
 
 import aiocoll
 from aiocoll.testing import ranks
@@ -94,13 +96,13 @@ def awaited(pair, interrupter, call, cue, cancel=False):
     works, results = [], []
 
     async def start_and_wait():
-        with contextlib.suppress(KeyboardInterrupt):
+        with contextlib.suppress(*INTERRUPTS):
             works.append(call(pair.group))
         if not works:
             assert not pair.count("pending")
             return
         for _ in range(2 * cancel):  # the first may be interrupted
-            with contextlib.suppress(KeyboardInterrupt):
+            with contextlib.suppress(*INTERRUPTS):
                 works[0].cancel()
         cue()
         with contextlib.suppress(asyncio.CancelledError):
@@ -130,6 +132,37 @@ RECEIVES = {
 )
 @pytest.mark.parametrize("way", WAYS)
 def test_a_receive_gives_its_message_or_leaves_it_for_the_next(pair, way, kind, message):
+    at_every_point(receive_trial(pair, way, kind, message), seed=0)
+
+
+@pytest.mark.parametrize("kind", ["array", "object", "state"])
+@pytest.mark.parametrize("way", [blocking, awaited])
+def test_so_it_does_whatever_a_signals_handler_raises(pair, way, kind):
+    at_every_point(receive_trial(pair, way, kind, "comes later"), seed=0, kind=Alarm)
+
+
+def test_a_handlers_own_call_is_not_undone_with_the_one_that_it_interrupts(pair):
+    def handler(*_):
+        got.append(pair.group.blocking.recv_object(1))
+        raise Alarm
+
+    def signal_once_it_waits():
+        spin_until(lambda: pair.count("pending"))
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    got, previous = [], signal.signal(signal.SIGUSR1, handler)
+    try:
+        for number in range(2):
+            pair.peer.blocking.send_object(number, 0)
+        with pytest.raises(Alarm):
+            pair.thread.submit(signal_once_it_waits)
+            pair.group.blocking.recv_object(1, tag=1)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert [*got, pair.group.blocking.recv_object(1, timeout=30)] == [0, 1]
+
+
+def receive_trial(pair, way, kind, message):
     suffix, make = RECEIVES[kind]
     send = getattr(pair.peer.blocking, f"send{suffix}")
 
@@ -148,7 +181,7 @@ def test_a_receive_gives_its_message_or_leaves_it_for_the_next(pair, way, kind, 
         got += [receive(pair.group.blocking, np.zeros(2)).tolist() for _ in range(2 - len(got))]
         assert got == [[1, 1], [2, 2]] and x.tolist() == [UNTOUCHED] * 2
 
-    at_every_point(trial, seed=0)
+    return trial
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -249,7 +282,7 @@ def test_gradients_are_not_written_once_their_averager_is_closed(pair):
         files, interrupter.files = interrupter.files, ()  # entering and closing are no calls
 
         async def rank():
-            with contextlib.suppress(KeyboardInterrupt):
+            with contextlib.suppress(*INTERRUPTS):
                 async with ours:
                     try:
                         interrupter.files = files
@@ -279,7 +312,7 @@ def test_a_signal_during_a_receive_that_ends_on_the_spot_loses_no_message(pair):
         for delay in np.random.default_rng(0).uniform(1e-6, 20e-6, 1000):
             pair.group.blocking.send(np.full(len(x), float(sent)), 0)
             sent += 1
-            with contextlib.suppress(KeyboardInterrupt):
+            with contextlib.suppress(*INTERRUPTS):
                 signal.setitimer(signal.ITIMER_REAL, delay)
                 got.extend(map(pair.group.blocking.recv, [x], [0]))  # so that no bytecode comes before it is kept
                 while True:

@@ -36,7 +36,7 @@ async def test_a_backend_exchanges_the_same_values_in_every_group(value, receive
 
 async def test_a_value_that_no_rank_could_read_is_refused_in_its_sender():
     backend = Swapping()
-    backend.value, backend.seen = {(1, 2): 3}, []
+    backend.value, backend.seen = {1, 2}, []
 
     async def rank(world):
         with pytest.raises(aiocoll.AbortedError, match="TypeError: exchange"):

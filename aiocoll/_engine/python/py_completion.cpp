@@ -8,6 +8,7 @@ namespace aiocoll {
 namespace {
 
 constexpr Seconds kLongestCancel = 6;  // more than a backend may take to let go of an aborted call
+constexpr int kMostTries = 3;          // of an entry that raises. What a signal's handler raised does not come again.
 constexpr size_t kEntriesATurn = 64;   // unless more were waiting as the turn began
 
 CompletionHandle& handle_of(nb::handle completion) { return nb::cast<CompletionHandle&>(completion); }
@@ -45,9 +46,14 @@ void run(CompletionQueueHandle& self) {
       try {
         result_of(PyObject_CallNoArgs, entry.ptr());
       } catch (nb::python_error& error) {
-        if (!error.matches(PyExc_Exception)) queue.put_back(entry.release().ptr());
+        if (!error.matches(PyExc_Exception) || ++self.failures < kMostTries) {
+          queue.put_back(entry.release().ptr());
+        } else {
+          self.failures = 0;
+        }
         throw;
       }
+      self.failures = 0;
     }
   } catch (nb::python_error&) {
     queue.rearm(true);
@@ -180,7 +186,10 @@ thread_local CallGuard* CallGuard::innermost_ = nullptr;
 
 CallGuard::~CallGuard() {
   innermost_ = outer_;
-  if (outer_) outer_->owned_.insert(outer_->owned_.end(), owned_.begin(), owned_.end());
+  if (!outer_) return;
+  for (nb::handle each : owned_) {
+    if (handle_of(each).detached) own(each);
+  }
 }
 
 void CallGuard::own(nb::handle completion) {
@@ -230,6 +239,7 @@ void bind_completion(nb::module_& module) {
       .def("start", &Handle::start)
       .def("end", [](Handle& self, Completion::State state) { self.completion->end(state, nullptr); })
       .def("mark_launched", [](Handle& self) { self.completion->mark_launched(); })
+      .def("detach", [](Handle& self) { self.detached = true; })
       .def("resume", &Handle::resume)
       .def("cancel", &Handle::cancel)
       .def("wait_once", wait)

@@ -13,6 +13,7 @@ namespace aiocoll {
 struct CompletionQueueHandle {
   Owned<CompletionQueue> queue{std::make_shared<CompletionQueue>()};
   Seconds turned = now();  // when its loop last ran other tasks
+  int failures = 0;        // of its first entry
 
   ~CompletionQueueHandle();
   // Awaiting a finished future does not yield, so now and then a call must end late, to let other tasks in.
@@ -50,7 +51,7 @@ class CompletionHandle {
   Owned<Completion> completion{std::make_shared<Completion>()};
   nanobind::object dispatcher, program, source, target, result;
   int flags;
-  bool cancelled = false, committed = false;
+  bool cancelled = false, committed = false, detached = false;
   Pins pins;
 
  private:
@@ -62,7 +63,9 @@ class CompletionHandle {
   bool rematched_ = false;
 };
 
-// Owns the calls that this thread makes during its life. If `fail` is not called, they pass to the guard around it.
+// Owns the calls that this thread makes during its life. Unless it fails, the detached ones then pass to the guard
+// around it. Others have been handed to their caller, who may be a signal's handler that has interrupted that guard's
+// call.
 class CallGuard {
  public:
   CallGuard() : outer_(std::exchange(innermost_, this)) {}

@@ -17,10 +17,12 @@ struct Guarded {
   PyObject *function, *weak_references;
   int repeatable;
 
-  static PyObject* make(PyTypeObject* type, PyObject* arguments, PyObject*) {
+  static PyObject* make(PyTypeObject* type, PyObject* arguments, PyObject* named) {
     PyObject* function;
-    int repeatable;
-    if (!PyArg_ParseTuple(arguments, "Op", &function, &repeatable)) return nullptr;
+    int repeatable = false;
+    const char* names[] = {"", "repeatable", nullptr};
+    if (!PyArg_ParseTupleAndKeywords(arguments, named, "O|$p", const_cast<char**>(names), &function, &repeatable))
+      return nullptr;
     auto* self = reinterpret_cast<Guarded*>(type->tp_alloc(type, 0));
     if (!self) return nullptr;
     self->vectorcall = call;
@@ -44,6 +46,7 @@ struct Guarded {
 
   nb::object run(const Invocation& call) const {
     CallGuard guard;
+    std::exception_ptr raised;
     try {
       nb::object result = repeatable && call.positional
                               ? call_with_shortcuts(call, function)
@@ -52,9 +55,10 @@ struct Guarded {
       if (guard.owns_any()) check_signals();
       return result;
     } catch (const std::exception&) {
-      guard.fail();
-      throw;
+      raised = std::current_exception();
     }
+    guard.fail();  // not within the handler, where an exiting interpreter's end of this thread would abort the process
+    std::rethrow_exception(raised);
   }
 
   static PyObject* call(PyObject* self, PyObject* const* values, size_t count, PyObject* names) {

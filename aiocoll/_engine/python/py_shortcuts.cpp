@@ -2,6 +2,7 @@
 // The arguments are read into a key. If there is no shortcut for that, the method runs, and ends by telling `learn`
 // what it made of them. native.pyi has the rest.
 #include <algorithm>
+#include <array>
 #include <optional>
 
 #include "python/arguments.h"
@@ -162,8 +163,13 @@ class Shortcuts {
         }
       }
     } catch (nb::python_error& error) {
-      if (!error.matches(PyExc_Exception)) throw;
-      return false;
+      // A bad argument is left for the method to explain. Anything else may be a signal handler's exception.
+      const auto matches = [&](PyObject* type) { return error.matches(type); };
+      if (std::ranges::any_of(std::array{PyExc_TypeError, PyExc_ValueError, PyExc_OverflowError, PyExc_RuntimeError,
+                                         PyExc_AttributeError},
+                              matches))
+        return false;
+      throw;
     }
     return arguments.disjoint();
   }

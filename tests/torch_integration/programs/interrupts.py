@@ -148,6 +148,40 @@ def check_a_second_wait_is_prompt():
     pair.lead(trial, 4)
 
 
+def check_no_output_is_written_after_an_interrupted_wait():
+    pair = Pair(lambda group: dist.all_gather([torch.ones(2), torch.ones(2)], torch.ones(2), group))
+
+    def trial(interrupter):
+        blocks = [torch.zeros(2), torch.zeros(2)]
+        work, waits = dist.all_gather(blocks, torch.ones(2), pair.group, async_op=True), []
+        with interrupter.armed(block=lambda: (waits.append(True), pair.cue())):
+            work.wait()
+        for x in blocks if waits else ():  # or else the interrupt came before the wait
+            x[:] = UNTOUCHED
+        pair.see_through()
+        with contextlib.suppress(aiocoll.AbortedError):
+            work.wait()
+        assert not waits or all((x == UNTOUCHED).all() for x in blocks)
+        if pair.count("failed"):
+            pair.renew()
+
+    pair.lead(trial, 5)
+
+
+def check_an_interrupt_never_becomes_a_futures_error():
+    pair = Pair(lambda group: dist.all_reduce(torch.ones(2), group=group))
+
+    def trial(interrupter):
+        work = dist.all_reduce(torch.ones(2), group=pair.group, async_op=True)
+        pair.see_through()
+        work.wait()
+        with interrupter.armed():
+            work.get_future().wait()
+        assert work.get_future().wait()[0].tolist() == [2, 2]
+
+    pair.lead(trial, 6)
+
+
 def check_aborting_leaves_no_thread_or_descriptor():
     def holdings_after_abort():
         with contextlib.suppress(RuntimeError):  # a quicker rank may have aborted already
