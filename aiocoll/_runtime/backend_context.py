@@ -22,8 +22,10 @@ class _BackendContext:
         group, control = self._group, self._group.control
         if ranks is not None and self.rank not in ranks:
             raise ValueError(f"rank {self.rank} is not among {name_ranks(ranks)}")
-        # Here, so that a bad value fails in the sender, and the sender's own comes back as the others' do.
-        value = decode(encode(value))
+        try:  # here, so that a bad value fails in the sender, and the sender's own comes back as the others' do
+            value = decode(encode(value))
+        except TypeError as error:
+            raise TypeError(f"exchange() takes what the store does, and {error}") from None
 
         async def swap() -> list[Any]:
             if ranks is None and group.is_world:
