@@ -29,7 +29,7 @@ if(OpenSSL_FOUND)
   set_source_files_properties(aiocoll/_engine/links/tls.cpp PROPERTIES COMPILE_DEFINITIONS AIOCOLL_OPENSSL)
 endif()
 # Fused multiply-add would give different bits on different processors.
-target_compile_options(native PRIVATE -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off
+target_compile_options(native PRIVATE -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off -fno-plt
                                       $<$<BOOL:${AIOCOLL_WERROR}>:-Werror>)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_source_files_properties(aiocoll/_engine/kernels/kernels_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c;-fno-lto")
@@ -39,5 +39,8 @@ include(CheckIPOSupported)
 check_ipo_supported(RESULT can_link_whole LANGUAGES CXX)
 if(can_link_whole AND NOT AIOCOLL_SANITIZE)
   set_property(TARGET native PROPERTY INTERPROCEDURAL_OPTIMIZATION_RELEASE ON)
+  # GCC otherwise runs out of room to inline in, once it sees the whole module.
+  target_link_options(native PRIVATE $<$<CXX_COMPILER_ID:GNU>:--param=inline-unit-growth=200>)
+  target_compile_options(native PRIVATE $<$<CXX_COMPILER_ID:GNU>:--param=inline-unit-growth=200>)
 endif()
 install(TARGETS native LIBRARY DESTINATION aiocoll/_engine)

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from numpy import ndarray
 
 from .._base.values import DEFAULT, choice, integer
-from .._engine import IN_PLACE, SNAPSHOT
+from .._engine import COMPUTED, IN_PLACE, SNAPSHOT
 from .._model import collectives, states
 from .._model.arrays import Array, as_array, empty_like, form_of, result_of
 from .._model.collectives import Collective
@@ -28,7 +28,7 @@ from .._model.operands import (
     without_twins,
 )
 from .._model.spec import VARIES, Shape, Spec
-from .completion import COMPUTED, guarded
+from .completion import guarded
 from .dispatcher import Dispatcher
 from .starter import R, Starter, Timeout, repeatable
 

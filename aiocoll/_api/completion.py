@@ -19,21 +19,19 @@ import contextlib
 import math
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 from .. import _engine
 from .._backends.operation import Operation
 from .._base import log
-from .._engine import CallKind, CallState, Cause, StartFlag
+from .._engine import COMPUTED, CallKind, CallState, Cause
 from .._model.pins import pin
 from .._plans.program import Program
 from ..errors import AbortedError
 from .dispatcher import Dispatcher
 
-COMPUTED = 2 * max(StartFlag)  # a flag beside the engine's: `result` is a function of the blobs received
 SIGNAL_CHECK = 0.05  # Python handles Ctrl-C only between waits
 
-_SUCCEEDED = CallState.SUCCEEDED
 _MOVED = (
     "a tensor's storage was resized or moved while a call used it, so the call's result is lost. Wait for a call to "
     "end before freeing, resizing or sharing its tensors."
@@ -46,22 +44,19 @@ def guarded(function: _Function) -> _Function:
     return cast(_Function, _engine.Guarded(function))
 
 
-class Outcome(NamedTuple):
-    """An error is returned, not raised, so that no traceback leads back to the arrays."""
-
-    value: Any
-    error: Exception | None = None
+# A value, or else an error. That is returned and not raised, so that no traceback leads back to the arrays.
+Outcome: TypeAlias = tuple[Any, Exception | None]
 
 
-def attempt(step: Callable[[], Any]) -> Outcome:
+def attempt(step: Callable[..., Any], *arguments: Any) -> Outcome:
     """Run a step that is safe to repeat. An error that does not come again was a signal handler's, and is raised."""
     try:
-        return Outcome(step())
+        return step(*arguments), None
     except Exception as first:
         try:
-            step()
+            step(*arguments)
         except Exception as error:
-            return Outcome(None, error.with_traceback(None))
+            return None, error.with_traceback(None)
         raise first.__cause__ or first from None
 
 
@@ -103,13 +98,16 @@ class Completion(_engine.Completion):
     def outcome(self) -> Outcome:
         """Return the result or the error of a call that has ended."""
         stayed_put = self.clean_up()
-        if self.state is not _SUCCEEDED:
-            return Outcome(None, self._error())
+        if not self.succeeded:
+            return None, self._error()
         if not stayed_put:
-            return Outcome(None, RuntimeError(_MOVED))
+            return None, RuntimeError(_MOVED)
         if self.flags & COMPUTED:  # which can fail, as for an object that this rank cannot decode
-            return attempt(lambda: self.result(self.blobs()))
-        return Outcome(self.result)
+            return attempt(self._compute_result)
+        return self.result, None
+
+    def _compute_result(self) -> Any:
+        return self.result(self.blobs())
 
     def abandon(self) -> str | None:
         """Finish a cancelled call whose outcome nobody wants. Returns the timeout line, if it broke the group."""
@@ -117,7 +115,7 @@ class Completion(_engine.Completion):
             return None
         self.clean_up()
         spec = self.program.spec
-        if self.state is _SUCCEEDED and spec.collective.kind is CallKind.RECEIVE:  # a backend cannot put it back
+        if self.succeeded and spec.collective.kind is CallKind.RECEIVE:  # a backend cannot put it back
             reason = f"{spec.summary().text} was cancelled after its message had come, which is now lost"
             self.dispatcher.local.faults.abort(reason)
         if self.at_fault:
@@ -174,15 +172,15 @@ class Completion(_engine.Completion):
             if operation.follow():
                 self.release_to_stream()
             if not self.clean_up():
-                self._kept = Outcome(None, RuntimeError(_MOVED))
+                self._kept = None, RuntimeError(_MOVED)
 
     @property
     def value(self) -> Any:
-        return self._kept and self._kept.value
+        return self._kept and self._kept[0]
 
     @property
     def error(self) -> Exception | None:
-        return None if self._kept is None else self._kept.error
+        return None if self._kept is None else self._kept[1]
 
 
 def _raise_if_task_is_cancelled() -> None:

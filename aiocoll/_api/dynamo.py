@@ -7,6 +7,7 @@ from typing import Any
 
 from .calls import Calls
 from .starter import CALLED_BY_SHORTCUTS
+from .work import LoopWaiter
 
 
 def hide_calls(cls: type) -> None:
@@ -18,6 +19,7 @@ def hide_calls(cls: type) -> None:
 
 def hide_group_calls() -> None:
     hide_calls(Calls)
+    _hide(LoopWaiter.give_next_turn)
     for cls in _descendants(Calls):
         for name in *CALLED_BY_SHORTCUTS, "empty":
             if method := getattr(cls, name, None):

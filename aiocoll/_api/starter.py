@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 from .._base.values import DEFAULT, Default, Duration, seconds
-from .._engine import SNAPSHOT, CallState, Guarded, Shortcuts
+from .._engine import COMPUTED, SNAPSHOT, CallState, Guarded, Shortcuts
 from .._model.arrays import Array, as_array, describe_on_device, increment_versions, maker_of, wire_view
 from .._model.spec import Spec
 from .._plans.program import Program
 from ..errors import GroupError
-from .completion import COMPUTED, Completion
+from .completion import Completion
 from .dispatcher import Dispatcher
 
 R = TypeVar("R", covariant=True)
@@ -38,9 +38,6 @@ class Starter(Generic[R]):
         self._dispatcher, self._core = dispatcher, dispatcher.local.core
         self._op_timeout = dispatcher.runtime.options.op_timeout
         self._shortcuts = Shortcuts(self._core, dispatcher, Completion, self._op_timeout)
-
-    def _check_caller(self) -> None:
-        """Raise, before a call starts, if it could not be handed over."""
 
     def _hand_over(self, call: Completion) -> R:
         """Wait for a call that has started, or have a queue hold it until it ends."""
@@ -91,19 +88,16 @@ class Starter(Generic[R]):
         return self._start(program, operation, read + written, 0, limit, result)
 
     def _start(self, program: Program, source: Any, target: Any, flags: int, timeout: Timeout, result: Any) -> R:
-        limit = self._limit(timeout)
-        self._check_caller()
-        call = Completion(self._dispatcher, program, source, target, flags, result)
-        try:
-            call.start(self._core, limit)
-        except RuntimeError as closed:
-            local = self._dispatcher.local
-            if self._keeps_its_error():
-                call.end(CallState.FAILED)
-            elif local.successor or local.lineage.latest.leaving:
-                raise SpentGroupError(*closed.args) from None
-            else:
-                raise
+        given: R = self._shortcuts.start(self, program, source, target, flags, self._limit(timeout), result)
+        return given
+
+    def _on_closed(self, program: Program, why: str) -> R:
+        """Refuse a call on a closed group, or else fail it with the error that broke that."""
+        local = self._dispatcher.local
+        if not self._keeps_its_error():
+            raise SpentGroupError(why) if local.successor or local.lineage.latest.leaving else RuntimeError(why)
+        call = Completion(self._dispatcher, program, None, None, 0, None)
+        call.end(CallState.FAILED)
         return self._hand_over(call)
 
     def _keeps_its_error(self) -> bool:

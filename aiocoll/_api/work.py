@@ -1,23 +1,20 @@
 """Calls as futures of a loop."""
 
 import asyncio
-import collections
 import itertools
 from collections.abc import Callable, Iterator
 from contextvars import Context
 from threading import get_ident
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-from .._engine import CallKind, CallState, CompletionQueue
+from .._engine import COMPUTED, CompletionQueue
 from .._runtime.runtime import Runtime
-from .completion import COMPUTED, Completion, attempt
+from .completion import Completion, attempt
 from .dispatcher import Dispatcher
 from .scope import current_scope
 from .signatures import AwaitableCalls
 
 T = TypeVar("T", covariant=True)  # so that a list may hold the works of different calls
-
-_TAKERS = (CallKind.RECEIVE, CallKind.PROBE)
 
 
 class LoopWaiter:
@@ -38,6 +35,12 @@ class LoopWaiter:
         waiter.thread = get_ident()
         return waiter
 
+    def give_next_turn(self, result: Any) -> "Work[Any]":
+        """Return a future for a call that has succeeded within its start, when other tasks are due a turn first."""
+        work: Work[Any] = Work(loop=self.loop)
+        self.queue.run_soon(lambda: None if work.done() else work.set_result(result), self.loop)
+        return work
+
     def _run(self) -> None:
         self.queue.run()
 
@@ -56,11 +59,6 @@ class LoopWaiter:
         self.queue.close()
 
 
-class _Wakeups(NamedTuple):
-    callbacks: list[Callable[[Any], object]]
-    calls: Iterator[object]  # each step of which calls one, so that Ctrl-C can neither lose nor repeat it
-
-
 class Work(asyncio.Future[T]):  # type: ignore[type-var]
     """A call in flight, as a future. It runs whether or not it is awaited.
 
@@ -70,7 +68,8 @@ class Work(asyncio.Future[T]):  # type: ignore[type-var]
     _call: Completion | None = None  # until it has settled
     _waiter: LoopWaiter | None = None
     _message: Any = None
-    _wakeups: _Wakeups | None = None
+    # Its callbacks, and an iterator each step of which calls one, so that Ctrl-C can neither lose nor repeat that.
+    _wakeups: tuple[list[tuple[Context, Callable[[Any], object], Any]], Iterator[object]] | None = None
 
     def cancel(self, msg: Any = None) -> bool:
         """Give the call up. That breaks the group, unless the call has finished, is a probe, or receives on the CPU.
@@ -92,8 +91,7 @@ class Work(asyncio.Future[T]):  # type: ignore[type-var]
     def _track(self, call: Completion, waiter: LoopWaiter) -> None:
         self._call, self._waiter = call, waiter
         if call.ended:
-            waiter.queue.put(self._settle, False)
-            waiter.loop.call_soon(waiter.queue.run)
+            waiter.queue.run_soon(self._settle, waiter.loop)
         else:
             call.pin()
             call.report_to(waiter.queue, self._settle, False)
@@ -105,17 +103,19 @@ class Work(asyncio.Future[T]):  # type: ignore[type-var]
         if not call.ended:  # it is putting its message back
             return call.report_to(self._waiter.queue, self._settle, False)
         if not self.done():
-            if call.program.spec.collective.kind in _TAKERS:
+            if call.takes_a_message and (self._callbacks or self._wakeups):
                 self._take_callbacks()
-            if error := attempt(lambda: self.done() or self._resolve(call)).error:
+            _, error = attempt(self._resolve, call)
+            if error is not None:
                 self.set_exception(error)  # the future must end all the same
-        call.clean_up()
         call.release()
         while self._wakeups:
-            self._call_back(self._wakeups.calls)
+            self._call_back(self._wakeups[1])
         self._call = self._waiter = None
 
     def _resolve(self, call: Completion) -> None:
+        if self.done():
+            return
         if call.cancelled:
             line = call.abandon()
             super().cancel(line if self._message is None else self._message)  # anyio knows its own by the message
@@ -127,13 +127,14 @@ class Work(asyncio.Future[T]):  # type: ignore[type-var]
         """Arrange to wake its task in this turn: by the next, that might be cancelled and drop the message."""
         if self._wakeups is None:
             waiting = [(context, callback, self) for callback, context in self._callbacks or ()]
-            self._wakeups = _Wakeups([each[1] for each in waiting], itertools.starmap(Context.run, waiting))
-        for callback in self._wakeups.callbacks:
+            self._wakeups = waiting, itertools.starmap(Context.run, waiting)
+        for _, callback, _ in self._wakeups[0]:
             self.remove_done_callback(callback)
 
     def _call_back(self, calls: Iterator[object]) -> None:
         try:
-            collections.deque(calls, maxlen=0)
+            for _ in calls:
+                pass
             self._wakeups = None
         except Exception as error:
             self.get_loop().call_exception_handler({"message": "Exception in a Work's callback", "exception": error})
@@ -154,14 +155,11 @@ class FutureCalls(AwaitableCalls):
             waiter = self._last_waiter = LoopWaiter.of_running_loop(self._dispatcher.runtime)
         return waiter
 
-    def _check_caller(self) -> None:
-        self._loop_waiter()
-
     def _hand_over(self, call: Completion) -> Work[Any]:
         waiter = self._loop_waiter()
         work: Work[Any] = Work(loop=waiter.loop)
         # Any other waits for a turn of the loop: decoding may take long, and retrying a call that fails must not spin.
-        if call.state is CallState.SUCCEEDED and not call.flags & COMPUTED and not waiter.queue.turn_is_due():
+        if call.succeeded and not call.flags & COMPUTED and not waiter.queue.turn_is_due():
             work.set_result(call.result)
             return work
         work._track(call, waiter)

@@ -7,4 +7,4 @@ from .native import *  # noqa: F403
 from .native import StartFlag
 
 # As plain integers, which are several times faster: they are on the path of every call.
-IN_PLACE, SNAPSHOT = int(StartFlag.IN_PLACE), int(StartFlag.SNAPSHOT)
+IN_PLACE, SNAPSHOT, COMPUTED = int(StartFlag.IN_PLACE), int(StartFlag.SNAPSHOT), int(StartFlag.COMPUTED)

@@ -1,6 +1,7 @@
 """What the binding in python/ offers. Its enums' values come from the C++."""
 
 import enum
+from asyncio import AbstractEventLoop
 from collections.abc import Callable, Sequence
 from socket import socket
 from typing import Any, final
@@ -14,7 +15,7 @@ Buffer = enum.IntEnum("Buffer", "IN OUT SCRATCH WINDOW BLOB LAUNCH_TIME")
 Contact = enum.IntEnum("Contact", "HEARD QUIET SILENT REFUSED DEAD")
 Presence = enum.IntEnum("Presence", "PRESENT UNANSWERED LEFT DEAD SILENT REFUSED UNLINKED EXCLUDED")
 Cause = enum.IntEnum("Cause", "TIMEOUT CANCEL MISMATCH LOST LINK ABORT")
-StartFlag = enum.IntEnum("StartFlag", "IN_PLACE SNAPSHOT HELD")
+StartFlag = enum.IntEnum("StartFlag", "IN_PLACE SNAPSHOT HELD COMPUTED")
 CallState = enum.IntEnum("CallState", "RUNNING LAUNCHED SUCCEEDED FAILED WITHDRAWN EXPIRED")
 QUIET_SHARE: float
 INT8_BLOCK: int
@@ -258,8 +259,9 @@ class CompletionQueue:
     def close(self) -> None:
         """Free the descriptor."""
 
-    def put(self, entry: Callable[[], object], wakes: bool, /) -> None:
-        """Add an entry. Unless it `wakes` the reader, the caller arranges a `run`."""
+    def put(self, entry: Callable[[], object], /) -> None: ...
+    def run_soon(self, entry: Callable[[], object], loop: AbstractEventLoop, /) -> None:
+        """Add an entry from the loop's own thread, with no system call."""
 
     def run(self) -> None:
         """Call the entries in order. One that an exception interrupts stays first, so each must be safe to repeat."""
@@ -290,18 +292,13 @@ class Completion:
     pins: Pins
     state: CallState
     ended: bool  # so that nothing touches its arrays
+    succeeded: bool
+    takes_a_message: bool  # it is a receive or a probe
     at_fault: bool  # giving it up is what broke the group
     cancelled: bool
     committed: bool
 
     def __init__(self, dispatcher: Any, program: Any, source: Any, target: Any, flags: int, result: Any, /) -> None: ...
-    def start(self, group: Group, timeout: float, /) -> None:
-        """Hand the program's call to the engine. A probe writes an int32 to its target.
-
-        Flags: IN_PLACE makes the target the source too; SNAPSHOT copies the source aside first; HELD has a collective
-        wait in its place for `resume`.
-        """
-
     def end(self, state: CallState, /) -> None:
         """End a call that was never started."""
 
@@ -329,7 +326,7 @@ class Completion:
         """What it has received other than into its arrays, by number: bytes, or for a state a `Blob`."""
 
     def release(self) -> None:
-        """Commit a call that has ended, and let go of its arrays."""
+        """Commit a call that has ended, `clean_up`, and let go of its arrays."""
 
     def release_to_stream(self) -> None:
         """Let go of an offloaded call's arrays before its end, since the caller's stream waits for that."""
@@ -349,10 +346,11 @@ class Guarded:
 
 @final
 class Shortcuts:
-    """How a `Starter` has started its calls. Two are alike if all but their `timeout` and their arrays' contents are.
+    """Starts a `Starter`'s calls, and remembers how.
 
-    That can be told of None, integers, strings and contiguous arrays of numbers that do not overlap, also in a list, a
-    tuple or a dict. A repeated call comes back to the `Starter` only for what it cannot do itself.
+    Two calls are alike if all but their `timeout` and their arrays' contents are. That can be told of None, integers,
+    strings and contiguous arrays of numbers that do not overlap, also in a list, a tuple or a dict. A repeated call
+    comes back to the `Starter` only for what it cannot do itself.
     """
 
     def __init__(self, group: Group, dispatcher: Any, completion: type[Completion], op_timeout: float, /) -> None: ...
@@ -361,6 +359,24 @@ class Shortcuts:
 
     def give_futures(self, kind: type[Any], /) -> None:
         """Such a call returns a finished future of this kind, for the loop of the starter's `_loop_waiter`."""
+
+    def start(
+        self,
+        calls: Any,
+        program: tuple[Call, Any],
+        source: Any,
+        target: Any,
+        flags: int,
+        timeout: float,
+        result: Any,
+        /,
+    ) -> Any:
+        """Start a call, and return its result as above, or else what `calls._hand_over` makes of its completion.
+
+        IN_PLACE makes the target the source too; SNAPSHOT copies the source aside first; HELD has a collective wait in
+        its place for `resume`; with COMPUTED, `result` is a function of the blobs. A probe writes an int32 to its
+        target. On a closed group it calls `calls._on_closed`.
+        """
 
     def learn(
         self,

@@ -132,8 +132,9 @@ def owner_of(x: Any) -> Any:
 
 def increment_versions(outputs: list[Array]) -> None:
     """Tell autograd that the tensors among these are written, so that it refuses to use their old values."""
-    if tensors := [output.source for output in outputs if is_tensor(output.source)]:
-        sys.modules["torch"]._C._increment_version(tensors)
+    for output in outputs:
+        if output.source is not output.data and is_tensor(output.source):
+            sys.modules["torch"]._C._increment_version((output.source,))
 
 
 def is_storage(x: Any) -> bool:

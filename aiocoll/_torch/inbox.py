@@ -62,8 +62,8 @@ class _QueuedReceive(Completion):
     def outcome(self) -> Outcome:
         with self._lock:
             if (receive := self._receive) is not None and receive.poll() and receive.state is not CallState.WITHDRAWN:
-                return Outcome(self._src, receive.error)
-            return Outcome(None, self._own_error if self._own_error or receive is None else receive.error)
+                return self._src, receive.error
+            return None, self._own_error if self._own_error or receive is None else receive.error
 
     @property
     def group_works(self) -> bool:

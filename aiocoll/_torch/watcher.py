@@ -55,7 +55,7 @@ class Watcher:
 
     def run(self, task: Task) -> None:
         self._start()
-        self._tasks.put(task, True)
+        self._tasks.put(task)
         if self._closed:
             self._tasks.run()
 
@@ -68,7 +68,7 @@ class Watcher:
             self._busy.set()
         at_exit.withdraw(self.close)
         for _ in threads:
-            self._tasks.put(lambda: None, True)
+            self._tasks.put(lambda: None)
         deadline = time.monotonic() + at_exit.JOIN_TIMEOUT
         for thread in threads:
             thread.join(deadline - time.monotonic())

@@ -153,7 +153,7 @@ class Work(BaseWork):
         return self._future
 
     def _make_future(self) -> Future[list[Tensor]]:
-        devices = list({x.device for x in self._outputs if x.is_cuda})
+        devices: list[Any] = list({x.device for x in self._outputs if x.is_cuda})
         ended: Future[Any] = Future(devices=devices)
         # With no callback of ours in this thread, since torch would turn a Ctrl-C there into the future's error.
         if not devices and self.is_completed() and self.is_success():
@@ -233,7 +233,7 @@ class Work(BaseWork):
             return
         for call in self._calls:
             call.follow()
-        if self.exception() is None and self._last_step is not None and (error := attempt(self._last_step).error):
+        if self.exception() is None and self._last_step is not None and (error := attempt(self._last_step)[1]):
             log.error("rank %d: the outputs of a call could not be written: %s", self._group.rank, error)
             self._error = as_dist_error(error)
         if not self._is_written:

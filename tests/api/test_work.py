@@ -102,6 +102,25 @@ def test_calls_that_finish_at_once_still_let_other_tasks_in(run):
     assert run(run_in_loop(rank, 1)) == [True]
 
 
+def test_so_do_receives_whose_messages_all_wait(run):
+    async def rank(group):
+        count, received, longest = 20_000, [], 0
+        await asyncio.gather(*(group.send_object(number, 0) for number in range(count)))
+
+        async def receive():
+            while len(received) < count:
+                received.append(await group.recv_object(0))
+
+        task = asyncio.create_task(receive())
+        while not task.done():
+            before = len(received)
+            await asyncio.sleep(0)
+            longest = max(longest, len(received) - before)
+        return longest
+
+    assert run(run_in_loop(rank, 1)) < [2000]
+
+
 def test_a_call_that_finishes_at_once_after_long_work_ends_in_the_next_turn(run):
     async def rank(group):
         x = bytearray(8)

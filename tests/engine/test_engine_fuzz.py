@@ -6,6 +6,7 @@ import random
 import select
 import socket
 import struct
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -101,9 +102,8 @@ class Rig:
 
 
 def start(group, program, source, target, flags):
-    call = _engine.Completion(None, program, source, target, flags, None)
-    call.start(group, 30.0)
-    return call
+    starter = _engine.Shortcuts(group, None, _engine.Completion, 30.0)
+    return starter.start(SimpleNamespace(_hand_over=lambda call: call), program, source, target, flags, 30.0, None)
 
 
 def data_message(rng):

@@ -15,7 +15,6 @@ CallInfo describe(const Record* record) {
 void Op::renew() {
   static_cast<Progress&>(*this) = {};
   seq = 0;
-  announced = false;
   ended = kNever;
   in.clear();
   out.clear();

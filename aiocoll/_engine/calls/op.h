@@ -73,8 +73,7 @@ struct Op : Record, Progress {
   std::shared_ptr<const Call> call;
   Memory in, out;
   bool in_place = false;
-  bool snapshot = false;   // the input overlaps the output, so it is copied aside first
-  bool announced = false;  // it ends through its completion even if it succeeds on the spot
+  bool snapshot = false;  // the input overlaps the output, so it is copied aside first
   Seconds timeout;
   std::shared_ptr<Completion> completion;
   std::shared_ptr<BackendQueue> backend;  // if offloaded: where it goes once it is ready

@@ -27,7 +27,7 @@ void OpTable::end(Op& op, Completion::State state) {
   if (op.ended == kNever) record(op, state);  // one that puts its message back may have ended before
   if (op.backend && !op.handed_over()) op.backend->withdraw(op);
   const bool succeeded = state == Completion::kSucceeded;
-  if (attempting(op) && succeeded && op.blobs.empty() && !op.announced) {
+  if (attempting(op) && succeeded && op.blobs.empty()) {
     attempting_ = 0;
     attempted_ = std::move(node);
     return;

@@ -9,7 +9,6 @@ namespace {
 
 constexpr Seconds kLongestCancel = 6;  // more than a backend may take to let go of an aborted call
 constexpr int kMostTries = 3;          // of an entry that raises. What a signal's handler raised does not come again.
-constexpr size_t kEntriesATurn = 64;   // unless more were waiting as the turn began
 
 CompletionHandle& handle_of(nb::handle completion) { return nb::cast<CompletionHandle&>(completion); }
 
@@ -35,31 +34,38 @@ void give_up(const std::vector<nb::object>& completions) {
 
 nb::object adopt_entry(CompletionQueue::Entry entry) { return nb::steal(static_cast<PyObject*>(entry)); }
 
-void run(CompletionQueueHandle& self) {
-  CompletionQueue& queue = *self.queue.get();
-  self.turned = now();
-  size_t count = 0;
-  try {
-    for (const size_t most = std::max(queue.size(), kEntriesATurn); count < most; ++count) {
-      nb::object entry = adopt_entry(queue.pop());
-      if (!entry.is_valid()) break;
-      try {
-        result_of(PyObject_CallNoArgs, entry.ptr());
-      } catch (nb::python_error& error) {
-        if (!error.matches(PyExc_Exception) || ++self.failures < kMostTries) {
-          queue.put_back(entry.release().ptr());
-        } else {
-          self.failures = 0;
-        }
-        throw;
-      }
-      self.failures = 0;
-    }
-  } catch (nb::python_error&) {
-    queue.rearm(true);
-    throw;
+// Whether there was one.
+bool run_first(CompletionQueueHandle& self) {
+  nb::object entry = adopt_entry(self.queue->pop());
+  if (!entry.is_valid()) return false;
+  const int tries = std::exchange(self.failures, 0) + 1;
+  if (nb::steal(into_python(PyObject_CallNoArgs, entry.ptr())).is_valid()) return true;
+  if (tries < kMostTries || !PyErr_ExceptionMatches(PyExc_Exception)) {
+    self.failures = tries;
+    self.queue->put_back(entry.release().ptr());
   }
-  queue.rearm(count);
+  throw nb::python_error();
+}
+
+void run(CompletionQueueHandle& self) {
+  const size_t waiting = self.queue->size();
+  size_t count = 0;
+  self.turned = now();
+  self.will_run = true;
+  const auto finish = [&](void*) {
+    self.will_run = false;
+    if (!self.queue.inherited()) self.queue->rearm(count || waiting);  // a task that an entry woke may have forked
+  };
+  const std::unique_ptr<void, decltype(finish)> at_the_end(&self, finish);
+  // Entries that come meanwhile run too, until the loop's other tasks are due a turn.
+  while ((count < waiting || !self.turn_is_due(now())) && run_first(self)) ++count;
+}
+
+void run_soon(nb::pointer_and_handle<CompletionQueueHandle> self, nb::object entry, nb::handle loop) {
+  self.p->queue->push(entry.release().ptr(), false);
+  if (self.p->will_run) return;  // many runs in one turn of the loop would each take that long
+  call_method(loop, NAME(call_soon), attribute(self.h, NAME(run)));
+  self.p->will_run = true;
 }
 
 nb::object take(CompletionQueueHandle& self, Seconds time) {
@@ -77,25 +83,6 @@ CompletionQueueHandle::~CompletionQueueHandle() {
   while (adopt_entry(queue->pop()).is_valid()) continue;
 }
 
-uint64_t start_op(const GroupHandle& group, std::unique_ptr<Op>& op, const CallHandle& call, int flags,
-                  Seconds timeout) {
-  op->started = now();
-  op->in_place = flags & kInPlace;
-  op->snapshot = flags & kSnapshot;
-  if (flags & kHeld) op->phase = Op::Phase::kHeld;
-  op->call = call.call;
-  if (op->input().size() < op->call->in_bytes || op->out.size() < op->call->out_bytes) {
-    throw std::invalid_argument("the arrays do not fit the call");
-  }
-  const uint64_t id = op->id = ++last_id;
-  op->label = op->call->label;
-  op->peer = op->call->peer;
-  find_site(op->site);
-  op->timeout = timeout;
-  op = group.group->start(std::move(op));
-  return id;
-}
-
 CompletionHandle::CompletionHandle(nb::object dispatcher, nb::object program, nb::object source, nb::object target,
                                    int flags, nb::object result)
     : dispatcher(dispatcher), program(program), source(source), target(target), result(result), flags(flags) {}
@@ -107,24 +94,6 @@ CompletionHandle::~CompletionHandle() {
   source.release();
   target.release();
   new Pins(std::move(pins));
-}
-
-void CompletionHandle::start(const GroupHandle& group, Seconds timeout) {
-  const CallHandle prepared = nb::cast<CallHandle>(program[0]);
-  // For an offloaded call `source` is the operation, which says where it is to go and what the engine swaps first.
-  BackendQueueHandle* backend =
-      prepared.call->offloaded ? nb::cast<BackendQueueHandle*>(source.attr("queue")) : nullptr;
-  nb::object operation = backend ? nb::weakref(source) : nb::object();
-  auto op = std::make_unique<Op>();
-  append_arrays(op->in, backend ? source.attr("source") : source, false);
-  if (!append_arrays(op->out, backend ? source.attr("target") : target, true)) {
-    throw std::invalid_argument("the arrays do not fit the call");
-  }
-  if (backend) op->backend = backend->queue.get();
-  op->completion = completion.get();
-  op->announced = true;
-  adopt(group, start_op(group, op, prepared, flags, timeout), completion.get());
-  if (backend) backend->entries.emplace(id_, operation.release().ptr());
 }
 
 void CompletionHandle::adopt(const GroupHandle& group, uint64_t id, std::shared_ptr<Completion> started) {
@@ -159,6 +128,7 @@ bool CompletionHandle::clean_up() {
 
 void CompletionHandle::release() {
   if (!commit()) throw std::logic_error("the call has not ended");
+  clean_up();
   if (completion->op()) completion->op()->blobs.clear();
   blobs_.reset();
   source = target = result = nb::none();
@@ -182,11 +152,9 @@ nb::object CompletionHandle::blobs() {
   return blobs_ = blobs;
 }
 
-thread_local CallGuard* CallGuard::innermost_ = nullptr;
+constinit thread_local CallGuard* CallGuard::innermost_ = nullptr;
 
-CallGuard::~CallGuard() {
-  innermost_ = outer_;
-  if (!outer_) return;
+void CallGuard::pass_on() const {
   for (nb::handle each : owned_) {
     if (handle_of(each).detached) own(each);
   }
@@ -204,7 +172,8 @@ void bind_completion(nb::module_& module) {
       .def(nb::init())
       .def("fileno", [](Queue& self) { return self.queue->fd(); })
       .def("close", [](Queue& self) { self.queue->close(); })
-      .def("put", [](Queue& self, nb::object entry, bool wakes) { self.queue->push(entry.release().ptr(), wakes); })
+      .def("put", [](Queue& self, nb::object entry) { self.queue->push(entry.release().ptr()); })
+      .def("run_soon", run_soon)
       .def("run", run)
       .def("take", take)
       .def("turn_is_due", [](Queue& self) { return self.turn_is_due(now()); });
@@ -235,8 +204,9 @@ void bind_completion(nb::module_& module) {
       .def_ro("committed", &Handle::committed)
       .def_prop_ro("state", [](Handle& self) { return self.completion->state(); })
       .def_prop_ro("ended", [](Handle& self) { return self.completion->ended(); })
+      .def_prop_ro("succeeded", [](Handle& self) { return self.completion->state() == Completion::kSucceeded; })
+      .def_prop_ro("takes_a_message", &Handle::takes_a_message)
       .def_prop_ro("at_fault", &Handle::at_fault)
-      .def("start", &Handle::start)
       .def("end", [](Handle& self, Completion::State state) { self.completion->end(state, nullptr); })
       .def("mark_launched", [](Handle& self) { self.completion->mark_launched(); })
       .def("detach", [](Handle& self) { self.detached = true; })

@@ -14,18 +14,14 @@ struct CompletionQueueHandle {
   Owned<CompletionQueue> queue{std::make_shared<CompletionQueue>()};
   Seconds turned = now();  // when its loop last ran other tasks
   int failures = 0;        // of its first entry
+  bool will_run = false;   // it is running, or its loop has been asked to run it
 
   ~CompletionQueueHandle();
   // Awaiting a finished future does not yield, so now and then a call must end late, to let other tasks in.
   bool turn_is_due(Seconds time) const { return time - turned > 500e-6; }
 };
 
-enum StartFlags { kInPlace = 1, kSnapshot = 2, kHeld = 4 };
-
-// Starts `op`, which has its arrays, and gives its id. If it succeeds on the spot and is not `announced`, the caller
-// still has it and its completion is untouched.
-uint64_t start_op(const GroupHandle& group, std::unique_ptr<Op>& op, const CallHandle& call, int flags,
-                  Seconds timeout);
+enum StartFlags { kInPlace = 1, kSnapshot = 2, kHeld = 4, kComputed = 8 };
 
 class CompletionHandle {
  public:
@@ -33,8 +29,7 @@ class CompletionHandle {
                    nanobind::object target, int flags, nanobind::object result);
   ~CompletionHandle();
 
-  void start(const GroupHandle& group, Seconds timeout);
-  // In place of that, for an op that start_op() has started.
+  // Ties it to an op that has started.
   void adopt(const GroupHandle& group, uint64_t id, std::shared_ptr<Completion> completion);
   void cancel();
   void resume();
@@ -46,6 +41,7 @@ class CompletionHandle {
   bool at_fault() const {
     return completion->ended() && completion->op() && completion->op()->given_up == Op::GivenUp::kBrokeGroup;
   }
+  bool takes_a_message() const { return call().kind == Call::kReceive || call().kind == Call::kProbe; }
   bool started() const { return group_.has_value(); }
 
   Owned<Completion> completion{std::make_shared<Completion>()};
@@ -68,15 +64,21 @@ class CompletionHandle {
 // call.
 class CallGuard {
  public:
-  CallGuard() : outer_(std::exchange(innermost_, this)) {}
-  ~CallGuard();
+  CallGuard() : slot_(innermost_), outer_(std::exchange(slot_, this)) {}
+  ~CallGuard() {
+    slot_ = outer_;
+    if (outer_) pass_on();
+  }
   static void own(nanobind::handle completion);
   bool owns_any() const { return !owned_.empty(); }
   // For an exception on its way out: gives them up.
   void fail();
 
  private:
-  static thread_local CallGuard* innermost_;
+  void pass_on() const;
+
+  static constinit thread_local CallGuard* innermost_;
+  CallGuard*& slot_;  // looking it up again would cost a small call 1%
   CallGuard* const outer_;
   std::vector<nanobind::object> owned_;
 };

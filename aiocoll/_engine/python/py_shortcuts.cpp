@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "python/arguments.h"
-#include "python/py_completion.h"
+#include "python/starter.h"
 
 namespace nb = nanobind;
 
@@ -51,21 +51,16 @@ nb::list held(const Arguments& arguments, const std::vector<size_t>& chosen, boo
   return list;
 }
 
-class Shortcuts {
+class Shortcuts : public Starter {
  public:
   Shortcuts(const GroupHandle& group, nb::object dispatcher, nb::object completion_type, Seconds op_timeout)
-      : group_(group), dispatcher_(dispatcher), completion_type_(completion_type), op_timeout_(op_timeout) {}
-
-  void give_values() { gives_values_ = true; }
-  void give_futures(nb::object type) {
-    set_result_ = type.attr("set_result");
-    running_loop_ = nb::module_::import_("asyncio").attr("_get_running_loop");
-    future_type_ = std::move(type);
-  }
+      : Starter(group, dispatcher, completion_type), op_timeout_(op_timeout) {}
 
   nb::object call(const Invocation& call, PyObject* function) {
-    const BorrowedScratch scratch(spare_);
+    const Borrowed scratch(spare_);
     Arguments& arguments = scratch->arguments;
+    const auto let_go = [](Arguments* used) { used->leaves.clear(); };
+    const std::unique_ptr<Arguments, decltype(let_go)> leaves_held(&arguments);
     Seconds timeout = op_timeout_;
     if (!read(call, arguments, timeout)) return run(call, function, {});
     if (!scratch->shortcut || scratch->shortcut->key != arguments.key) {
@@ -75,7 +70,7 @@ class Shortcuts {
       }
       scratch->shortcut = found->second;
     }
-    nb::object result = repeat(call, *scratch, timeout);
+    nb::object result = repeat(call, *scratch->shortcut, arguments, timeout);
     return result.is_valid() ? std::move(result) : run(call, function, {});
   }
 
@@ -110,43 +105,10 @@ class Shortcuts {
     known_[hash] = std::make_shared<const Shortcut>(std::move(shortcut));
   }
 
-  // Its waiter leads to a loop, and the loop's tasks back to it.
-  static int traverse(PyObject* self, visitproc visit, void* arg) {
-    Py_VISIT(Py_TYPE(self));
-    if (!nb::inst_ready(self)) return 0;
-    if (const auto& scratch = nb::inst_ptr<Shortcuts>(self)->spare_) {
-      for (const nb::object* each : {&scratch->waiter, &scratch->loop, &scratch->keywords}) Py_VISIT(each->ptr());
-    }
-    return 0;
-  }
-  static int clear(PyObject* self) {
-    nb::inst_ptr<Shortcuts>(self)->spare_.reset();
-    return 0;
-  }
-
  private:
-  // What a call needs and the next can use again. It is taken out meanwhile, since Python may make another call.
-  struct CallScratch {
+  struct Scratch {
     Arguments arguments;
-    std::shared_ptr<const Shortcut> shortcut;
-    std::unique_ptr<Op> op;
-    nb::object waiter, loop, keywords;  // the last makes a future of that loop
-    CompletionQueueHandle* queue = nullptr;
-    std::pair<uint64_t, uint64_t> step;  // in which the loop was last seen to run
-  };
-  class BorrowedScratch {
-   public:
-    explicit BorrowedScratch(std::unique_ptr<CallScratch>& home)
-        : home_(home), scratch_(home ? std::move(home) : std::make_unique<CallScratch>()) {}
-    ~BorrowedScratch() {
-      scratch_->arguments.leaves.clear();
-      home_ = std::move(scratch_);
-    }
-    CallScratch& operator*() const { return *scratch_; }
-    CallScratch* operator->() const { return scratch_.get(); }
-
-   private:
-    std::unique_ptr<CallScratch>&home_, scratch_;
+    std::shared_ptr<const Shortcut> shortcut;  // the last one used
   };
 
   bool read(const Invocation& call, Arguments& arguments, Seconds& timeout) const {
@@ -206,9 +168,7 @@ class Shortcuts {
   }
 
   // Null if it has started nothing, and the method must say why.
-  nb::object repeat(const Invocation& call, CallScratch& scratch, Seconds timeout) {
-    const Shortcut& shortcut = *scratch.shortcut;
-    Arguments& arguments = scratch.arguments;
+  nb::object repeat(const Invocation& call, const Shortcut& shortcut, Arguments& arguments, Seconds timeout) {
     nb::object result = shortcut.result >= 0 ? nb::borrow(argument(call, shortcut.result)) : nb::none();
     if (shortcut.call.call->offloaded) {
       return call_method(call.self(), NAME(_repeat_offloaded), shortcut.program,
@@ -219,36 +179,19 @@ class Shortcuts {
       result = result_of(PyObject_CallNoArgs, shortcut.make_output.ptr());
       if (!arguments.read_array(result.ptr())) return {};
     }
-    if (future_type_.is_valid()) find_loop(call.self(), scratch);
     note_writes(arguments, shortcut);
-    std::unique_ptr<Op>& op = scratch.op;
-    op ? op->renew() : void(op = std::make_unique<Op>());
-    if (!op->completion) op->completion = std::make_shared<Completion>();
-    for (size_t index : shortcut.inputs) op->in.append(arguments.leaves[index].data, arguments.leaves[index].size);
-    for (size_t index : shortcut.outputs) op->out.append(arguments.leaves[index].data, arguments.leaves[index].size);
-    std::shared_ptr<Completion> completion = op->completion;
-    uint64_t id;
+    Attempt attempt(*this, call.self());
+    Op& op = attempt.op();
+    for (size_t index : shortcut.inputs) op.in.append(arguments.leaves[index].data, arguments.leaves[index].size);
+    for (size_t index : shortcut.outputs) op.out.append(arguments.leaves[index].data, arguments.leaves[index].size);
     try {
-      id = start_op(group_, op, shortcut.call, shortcut.flags, timeout);
+      attempt.start(shortcut.call, shortcut.flags, timeout);
     } catch (const Closed&) {
       return {};
     }
-    // The receive can be undone only until its result is handed over, so a signal that came meanwhile raises first.
-    std::optional<nb::python_error> interrupt;
-    if (op && op->call->kind == Call::kReceive && into_python(PyErr_CheckSignals) < 0) interrupt.emplace();
-    if (op && !interrupt) {
-      if (gives_values_) return result;
-      if (scratch.queue && !scratch.queue->turn_is_due(op->ended)) return finished_future(scratch, result);
-    }
-    if (op) {
-      op->completion.reset();
-      completion->end(Completion::kSucceeded, std::move(op));
-    }
-    const nb::object handle = completion_type_(dispatcher_, shortcut.program, held(arguments, shortcut.inputs, true),
-                                               held(arguments, shortcut.outputs, true), shortcut.flags, result);
-    nb::cast<CompletionHandle&>(handle).adopt(group_, id, std::move(completion));
-    if (interrupt) throw std::move(*interrupt);
-    return call_method(call.self(), NAME(_hand_over), handle);
+    if (nb::object given = attempt.result_on_the_spot(result); given.is_valid()) return given;
+    return attempt.hand_over(shortcut.program, held(arguments, shortcut.inputs, true),
+                             held(arguments, shortcut.outputs, true), shortcut.flags, result);
   }
 
   static void note_writes(const Arguments& arguments, const Shortcut& shortcut) {
@@ -258,41 +201,21 @@ class Shortcuts {
     }
   }
 
-  // A loop runs each callback in a context. So it still runs if this thread has neither entered nor left one since.
-  void find_loop(nb::handle self, CallScratch& scratch) const {
-    const PyThreadState& thread = *PyThreadState_Get();
-    const std::pair step(thread.id, thread.context_ver);
-    if (scratch.queue && scratch.step == step) return;
-    if (!scratch.queue || !result_of(PyObject_CallNoArgs, running_loop_.ptr()).is(scratch.loop)) {
-      scratch.queue = nullptr;
-      scratch.waiter = call_method(self, NAME(_loop_waiter));
-      scratch.keywords = nb::dict();
-      scratch.keywords[NAME(loop)] = scratch.loop = scratch.waiter.attr(NAME(loop));
-      scratch.queue = nb::cast<CompletionQueueHandle*>(scratch.waiter.attr(NAME(queue)));
-    }
-    scratch.step = step;
-  }
-
-  nb::object finished_future(const CallScratch& scratch, nb::handle result) const {
-    auto* type = reinterpret_cast<PyTypeObject*>(future_type_.ptr());
-    nb::object future = result_of(type->tp_new, type, no_arguments_.ptr(), nullptr);
-    if (into_python(type->tp_init, future.ptr(), no_arguments_.ptr(), scratch.keywords.ptr()) < 0)
-      throw nb::python_error();
-    PyObject* const arguments[] = {future.ptr(), result.ptr()};
-    result_of(PyObject_Vectorcall, set_result_.ptr(), +arguments, 2, nullptr);
-    return future;
-  }
-
-  GroupHandle group_;
-  const nb::object dispatcher_, completion_type_;
   const Seconds op_timeout_;
   std::unordered_map<uint64_t, std::shared_ptr<const Shortcut>> known_;  // by the hash of their keys
   std::optional<PendingKey> pending_;
-  std::unique_ptr<CallScratch> spare_;
-  bool gives_values_ = false;
-  nb::object future_type_, set_result_, running_loop_;
-  const nb::tuple no_arguments_;
+  std::unique_ptr<Scratch> spare_;
 };
+
+int traverse(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(self));
+  return nb::inst_ready(self) ? nb::inst_ptr<Shortcuts>(self)->traverse(visit, arg) : 0;
+}
+
+int clear(PyObject* self) {
+  nb::inst_ptr<Shortcuts>(self)->clear();
+  return 0;
+}
 
 }  // namespace
 
@@ -305,13 +228,15 @@ nb::object call_with_shortcuts(const Invocation& call, PyObject* function) {
 
 void bind_shortcuts(nb::module_& module) {
   Arguments::import_numpy();
-  static PyType_Slot collected[] = {{Py_tp_traverse, reinterpret_cast<void*>(Shortcuts::traverse)},
-                                    {Py_tp_clear, reinterpret_cast<void*>(Shortcuts::clear)},
-                                    {}};
+  static PyType_Slot collected[] = {
+      {Py_tp_traverse, reinterpret_cast<void*>(traverse)}, {Py_tp_clear, reinterpret_cast<void*>(clear)}, {}};
   nb::class_<Shortcuts>(module, "Shortcuts", nb::type_slots(collected))
-      .def(nb::init<const GroupHandle&, nb::object, nb::object, Seconds>())
+      .def(nb::init<const GroupHandle&, nb::object, nb::object, Seconds>(), nb::arg(), nb::arg().none(), nb::arg(),
+           nb::arg())
       .def("give_values", &Shortcuts::give_values)
       .def("give_futures", &Shortcuts::give_futures)
+      .def("start", &Shortcuts::start, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(),
+           nb::arg().none())
       .def("learn", &Shortcuts::learn, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(),
            nb::arg());
 }
