@@ -1,3 +1,4 @@
+import os
 import secrets
 
 import pytest
@@ -5,6 +6,9 @@ from control_support import clear_launcher_variables, reserve_port
 
 from aiocoll._engine import HAS_TLS
 from aiocoll._rendezvous import meeting
+
+# Or in each of the thousands of processes that the tests start, NumPy's idle threads would spin for 0.1 s.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 def pytest_addoption(parser):

@@ -10,6 +10,7 @@ import random
 import resource
 import signal
 import struct
+import time
 from pathlib import Path
 
 import numpy as np
@@ -143,13 +144,15 @@ async def is_frozen(group, rank):
 
 async def peer_freezes_while_it_writes(group):
     """A signal finds the peer between two segments now and then, so this goes on until it has caught it writing."""
-    for _ in range(200):
+    rng = random.Random(0)
+    while True:
         twin, whole = await group.dup(), filled(group, np.ones(4 << 20))
         x = whole[100:-100]
         await introduce_heaps(twin)
         works = [twin.all_reduce(x) for _ in range(100)]
         if group.rank == 1:
             await works[1]
+            time.sleep(rng.uniform(0, 0.01))  # to any point of a later call
             freeze()
         else:
             await is_frozen(group, 1)
