@@ -261,7 +261,7 @@ class CompletionQueue:
 
     def put(self, entry: Callable[[], object], /) -> None: ...
     def run_soon(self, entry: Callable[[], object], loop: AbstractEventLoop, /) -> None:
-        """Add an entry from the loop's own thread, with no system call."""
+        """Add an entry from the loop's own thread, which seldom needs a system call."""
 
     def run(self) -> None:
         """Call the entries in order. One that an exception interrupts stays first, so each must be safe to repeat."""

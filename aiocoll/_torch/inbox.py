@@ -8,7 +8,7 @@ from torch import Tensor
 from .._api.completion import Completion, Outcome
 from .._api.detached import DetachedCalls
 from .._engine import CallState, give_up
-from .watcher import Watcher
+from .watcher import Task, Watcher
 
 
 class _QueuedReceive(Completion):
@@ -26,14 +26,17 @@ class _QueuedReceive(Completion):
         super().__init__(None, (), None, None, 0, None)
         self.detach()
 
-    def advance(self, watcher: Watcher) -> Completion | None:
-        """Start the next stage. Returns the probe, if this must be called again once that has ended."""
+    def advance(self, watcher: Watcher, after_probe: Task) -> bool:
+        """Start the next stage, and return whether it is past its probe. If not, `after_probe` will be called."""
         with self._lock:
             try:
                 if self._src is None and not self.ended:
-                    self._probe = probe = self._probe or self._group.probe(self._tag, timeout=None)
+                    is_new, probe = self._probe is None, self._probe or self._group.probe(self._tag, timeout=None)
+                    self._probe = probe
                     if not probe.ended:
-                        return probe
+                        if is_new:
+                            watcher.after_end(probe, after_probe)
+                        return False
                     self._src, error = probe.outcome()
                     if error:
                         raise error
@@ -43,7 +46,7 @@ class _QueuedReceive(Completion):
             except Exception as error:
                 self._own_error = error.with_traceback(None)
                 self.end(CallState.FAILED)
-            return None
+            return True
 
     def time_out(self, limit: float) -> None:
         self._withdraw(TimeoutError(f"rank {self._group.rank}: recv timed out before all of a message had come"))
@@ -82,21 +85,15 @@ class Inbox:
             if src is not None and (tag not in self._queues or tensor.is_cuda):
                 return self._group.recv(tensor, src, tag, timeout=timeout)
             receive = _QueuedReceive(self._group, tensor, src, tag)
-            if tag in self._queues:
-                self._queues[tag].append(receive)
-            else:
-                queue = collections.deque([receive])
-                self._watcher.run(lambda: self._advance(tag, queue))  # first, so that no queue is left unserved
-                self._queues[tag] = queue
+            self._queues.setdefault(tag, collections.deque()).append(receive)
+        self._watcher.run(lambda: self._advance(tag))  # each time, since Ctrl-C may have kept the last from it
         return receive
 
-    def _advance(self, tag: int, queue: collections.deque[_QueuedReceive]) -> None:
+    def _advance(self, tag: int) -> None:
         """Start the receives up to the next that must wait for its probe. It runs in the watcher."""
         with self._lock:
-            if self._queues.get(tag) is not queue:
-                return
-            while queue:
-                if (probe := queue[0].advance(self._watcher)) is not None:
-                    return self._watcher.after_end(probe, lambda: self._advance(tag, queue))
+            queue = self._queues.get(tag)
+            while queue and queue[0].advance(self._watcher, lambda: self._advance(tag)):
                 queue.popleft()
-            del self._queues[tag]
+            if not queue:
+                self._queues.pop(tag, None)

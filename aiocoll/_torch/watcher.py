@@ -42,6 +42,8 @@ class Watcher:
         """Run `task` there once `call` has ended, which unlike `after` does not commit it."""
         self._start()
         call.report_to(self._tasks, task, False)
+        if self._closed:
+            self._tasks.run()
 
     def _listen(self, waiting: collections.deque[Completion], task: Task) -> bool:
         """Have the first call that is not usable yet report here. Returns whether there is one."""

@@ -19,7 +19,7 @@ from .._api.completion import attempt
 from .._api.detached import DetachedCalls
 from .._base import log
 from .._base.values import seconds
-from .._engine import give_up
+from .._engine import CallState, give_up
 from .errors import as_dist_error
 from .translation import Started
 from .watcher import Watcher
@@ -228,8 +228,9 @@ class Work(BaseWork):
         return True
 
     def _write_outputs(self) -> None:
-        """Make the outputs ready for the caller's stream, unless a call has failed or is not usable."""
-        if not self._is_usable():
+        """Make the outputs ready for the caller's stream, unless a call has failed or still runs."""
+        # One that is launched is followed even if its group has just broken, so that the stream then reads NaN.
+        if not all(call.poll() or call.state is CallState.LAUNCHED for call in self._calls):
             return
         for call in self._calls:
             call.follow()

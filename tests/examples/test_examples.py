@@ -57,7 +57,7 @@ def test_diloco_tunes_a_tiny_model(tmp_path):
 @pytest.mark.parametrize("name", BLOCKS)
 def test_a_block_of_the_docs_runs(name, tmp_path):
     block, script = BLOCKS[name], tmp_path / "test_block.py"
-    if "import torch" in block:
+    if re.search(r"^import .*\btorch\b", block, re.MULTILINE):
         pytest.importorskip("torch")
     script.write_text(block)
     if "def test_" in block:

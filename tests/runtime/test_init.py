@@ -201,6 +201,7 @@ async def test_the_store_answers_while_rank_zero_blocks_its_loop(port):
 
 
 async def test_a_recovered_group_closes_once_it_and_those_that_it_replaced_are_dropped(port):
+    before = holdings()
     dropper, peer = await open_all(f"tcp://127.0.0.1:{port}", 2)
     async with peer:
         dropper.abort()
@@ -214,6 +215,7 @@ async def test_a_recovered_group_closes_once_it_and_those_that_it_replaced_are_d
             await asyncio.sleep(0)
         with pytest.raises(aiocoll.PeerLostError, match="closed the group"):
             await peer.barrier(timeout=30)
+    await until(lambda: holdings() == before)
 
 
 async def test_groups_leave_nothing_behind_whether_closed_or_dropped(port, transport):

@@ -34,7 +34,7 @@ void give_up(const std::vector<nb::object>& completions) {
 
 nb::object adopt_entry(CompletionQueue::Entry entry) { return nb::steal(static_cast<PyObject*>(entry)); }
 
-// Whether there was one.
+// Calls the first entry, and says whether there was one.
 bool run_first(CompletionQueueHandle& self) {
   nb::object entry = adopt_entry(self.queue->pop());
   if (!entry.is_valid()) return false;
@@ -51,9 +51,10 @@ void run(CompletionQueueHandle& self) {
   const size_t waiting = self.queue->size();
   size_t count = 0;
   self.turned = now();
-  self.will_run = true;
+  self.run_requested = false;
+  self.running = true;
   const auto finish = [&](void*) {
-    self.will_run = false;
+    self.running = false;
     if (!self.queue.inherited()) self.queue->rearm(count || waiting);  // a task that an entry woke may have forked
   };
   const std::unique_ptr<void, decltype(finish)> at_the_end(&self, finish);
@@ -62,10 +63,10 @@ void run(CompletionQueueHandle& self) {
 }
 
 void run_soon(nb::pointer_and_handle<CompletionQueueHandle> self, nb::object entry, nb::handle loop) {
-  self.p->queue->push(entry.release().ptr(), false);
-  if (self.p->will_run) return;  // many runs in one turn of the loop would each take that long
+  self.p->queue->push(entry.release().ptr(), self.p->running);
+  if (self.p->running || self.p->run_requested) return;  // many runs in one turn of the loop would starve other tasks
   call_method(loop, NAME(call_soon), attribute(self.h, NAME(run)));
-  self.p->will_run = true;
+  self.p->run_requested = true;
 }
 
 nb::object take(CompletionQueueHandle& self, Seconds time) {

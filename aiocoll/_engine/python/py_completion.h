@@ -14,7 +14,7 @@ struct CompletionQueueHandle {
   Owned<CompletionQueue> queue{std::make_shared<CompletionQueue>()};
   Seconds turned = now();  // when its loop last ran other tasks
   int failures = 0;        // of its first entry
-  bool will_run = false;   // it is running, or its loop has been asked to run it
+  bool running = false, run_requested = false;
 
   ~CompletionQueueHandle();
   // Awaiting a finished future does not yield, so now and then a call must end late, to let other tasks in.

@@ -2,7 +2,6 @@
 // The arguments are read into a key. If there is no shortcut for that, the method runs, and ends by telling `learn`
 // what it made of them. native.pyi has the rest.
 #include <algorithm>
-#include <array>
 #include <optional>
 
 #include "python/arguments.h"
@@ -126,11 +125,10 @@ class Shortcuts : public Starter {
       }
     } catch (nb::python_error& error) {
       // A bad argument is left for the method to explain. Anything else may be a signal handler's exception.
-      const auto matches = [&](PyObject* type) { return error.matches(type); };
-      if (std::ranges::any_of(std::array{PyExc_TypeError, PyExc_ValueError, PyExc_OverflowError, PyExc_RuntimeError,
-                                         PyExc_AttributeError},
-                              matches))
-        return false;
+      for (PyObject* type :
+           {PyExc_TypeError, PyExc_ValueError, PyExc_OverflowError, PyExc_RuntimeError, PyExc_AttributeError}) {
+        if (error.matches(type)) return false;
+      }
       throw;
     }
     return arguments.disjoint();

@@ -10,6 +10,7 @@ import threading
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from checks import run_checks
@@ -180,6 +181,17 @@ def check_an_interrupt_never_becomes_a_futures_error():
         assert work.get_future().wait()[0].tolist() == [2, 2]
 
     pair.lead(trial, 6)
+
+
+def check_a_receive_from_any_rank_fails_once_its_group_is_aborted():
+    group = dist.new_group()
+    waiting = dist.irecv(torch.ones(1), group=group)
+    dist.barrier()
+    group.abort()
+    for work in waiting, dist.irecv(torch.ones(1), group=group):
+        with pytest.raises(aiocoll.AbortedError):
+            work.wait()
+    dist.barrier()
 
 
 def check_aborting_leaves_no_thread_or_descriptor():
