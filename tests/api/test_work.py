@@ -1,7 +1,6 @@
 import asyncio
 import ctypes
 import gc
-import os
 import re
 import signal
 import sys
@@ -13,6 +12,7 @@ import anyio
 import numpy as np
 import pytest
 import uvloop
+from control_support import descriptors
 
 import aiocoll
 from aiocoll.testing import ranks, run_in_loop, run_in_processes
@@ -302,7 +302,7 @@ async def test_loops_that_have_closed_keep_no_descriptor(run, leaves_a_call):
         def descriptors_after(loops):
             for _ in range(loops):
                 run(use())
-            return len(os.listdir("/proc/self/fd"))
+            return descriptors()
 
         assert await asyncio.to_thread(descriptors_after, 2) >= await asyncio.to_thread(descriptors_after, 100) - 2
         await group.close(timeout=0)

@@ -8,7 +8,6 @@ import hosts as namespaces
 import numpy as np
 import pytest
 from conformance import check_every_call
-from control_support import descriptors
 from processes import finish, scripts
 
 from aiocoll._runtime import connector
@@ -56,6 +55,11 @@ async def test_no_measurement_changes_a_bit_of_any_result(hosts, place, measure)
     assert runs[0][1] != runs[2][1], "the routes were the same"
 
 
+def sockets():
+    """Other descriptors come and go, as while a file of shared memory is passed."""
+    return sum(path.is_socket() for path in Path("/proc/self/fd").iterdir())
+
+
 async def test_only_large_messages_spread_over_several_connections_and_all_stay_in_order(measure, transport):
     async def rank(group):
         peer, opened = 1 - group.rank, []
@@ -66,7 +70,7 @@ async def test_only_large_messages_spread_over_several_connections_and_all_stay_
             for send in sends:
                 await send
             await group.barrier()
-            opened.append(descriptors())
+            opened.append(sockets())
             await group.barrier()
         return opened[1] - opened[0]
 
