@@ -1,6 +1,6 @@
 """Brings the launchers of a job together, and tells each what becomes of its processes. No I/O.
 
-Machines that wait start a *round* once there are enough, and none is left of the last. One that comes later is let in
+Machines that wait start a *round* once there are enough, and none still runs the last. One that comes later is let in
 as soon as the job asks for newcomers.
 """
 
@@ -21,6 +21,7 @@ class _Node:
     ranks_job: str  # the name under which its ranks enter, which their program may choose
     is_early: bool  # it came when the job had begun to end, and so may be there for the next run
     round: Round | None = None  # None while it waits
+    is_past: bool = False  # a later run has started, of which its end says nothing
     members: dict[str, tuple[str, int]] = field(default_factory=dict)  # the id and the pid, by tag
     departed: dict[str, bool] = field(default_factory=dict)
     has_members: bool = False  # now or earlier in this round
@@ -80,7 +81,8 @@ class Machines:
         if machine.phase is not Phase.WAITING:
             node.round = machine.round
         elif node.round and node.round == machine.round:  # and not one that it has yet to hear of
-            node.round, node.members, node.departed, node.has_members = None, {}, {}, False
+            node.round, node.members, node.departed = None, {}, {}
+            node.has_members = node.is_past = False
         if before is entry or node.told is None or before.registration.phase is not machine.phase:
             self._changed.add(machine.name)
 
@@ -94,7 +96,7 @@ class Machines:
 
     def release(self, client: Hashable) -> None:
         if node := self._by_client.get(client):
-            for other in self._of(node.machine.name) if node.round else ():
+            for other in self._of(node.machine.name) if node.round and not node.is_past else ():
                 other.exits.add(node.machine.command)
             self._forget(node)
 
@@ -180,7 +182,7 @@ class Machines:
         running = any(map(registry.is_running, names)) or (False if registry.is_settled else None)
         active = list(filter(self._is_active, nodes))
         if running is False:
-            _conclude(nodes, has_active=bool(active))
+            _conclude([node for node in nodes if not node.is_past], has_active=bool(active))
         waiting = [node for node in nodes if not (node.round or node.outcome) and self._is_fresh(node)]
         if any(map(registry.admits, names)):
             for node in waiting:
@@ -227,12 +229,14 @@ class Machines:
                 for node in chosen:
                     self._forget(node)
             return
+        for node in self._of(first.name):
+            node.is_past, node.exits = node.round is not None, set()
+        for node in waiting:
+            node.is_early = False
         id, first_rank = f"{first.id}-{first.started}", 0
         for node_rank, node in enumerate(chosen):
             node.round = Round(id, node_rank, len(chosen), first_rank, size, first.host, first.master_port)
             first_rank += node.machine.ranks
-        for node in waiting:
-            node.is_early, node.exits = False, set()
 
 
 def _conclude(nodes: list[_Node], has_active: bool) -> None:
