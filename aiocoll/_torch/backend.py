@@ -20,6 +20,7 @@ from .._api.completion import guarded
 from .._api.dynamo import hide_calls
 from .._api.embedded import EmbeddedGroup
 from .._base import at_exit
+from .._base.values import env
 from ..errors import OpTimeoutError
 from .errors import as_dist_error
 from .inbox import Inbox
@@ -218,4 +219,4 @@ def collect_works(works: list[Work] | None) -> list[Work] | None:
 
 def orders_streams() -> bool:
     """Whether a GPU call's `wait()` may return at its launch, as it may unless torch's own switch is on."""
-    return os.environ.get("TORCH_NCCL_BLOCKING_WAIT", "").strip().lower() not in ("1", "y", "yes", "t", "true")
+    return env("TORCH_NCCL_BLOCKING_WAIT").lower() not in ("1", "y", "yes", "t", "true")
