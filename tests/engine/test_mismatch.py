@@ -1,12 +1,17 @@
 import asyncio
 import contextlib
+import os
+import signal
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+from control_support import until
+from processes import freeze
 
 import aiocoll
-from aiocoll.testing import ranks
+from aiocoll.testing import ranks, run_in_processes
 
 
 def ones(shape, dtype="float32"):
@@ -72,6 +77,38 @@ async def test_a_rank_that_comes_late_with_another_call_is_caught(transport):
         await asyncio.wait([waiting], timeout=0.05)
         for error in await asyncio.gather(waiting, late.broadcast(ones(3), 0), return_exceptions=True):
             assert isinstance(error, aiocoll.MismatchError)
+
+
+async def differs_from_a_frozen_peer(group, patience):
+    await group.all_reduce(ones(1))  # opens the link
+    if group.rank == 1:
+        work = group.all_reduce(ones(2))
+        freeze()
+        return await asyncio.gather(work, return_exceptions=True)
+    pid = group.members[1].pid
+    await until(lambda: is_stopped(pid))
+    work = group.all_reduce(ones(3), timeout=0.1 if patience == "timeout" else None)
+    if patience == "cancel":
+        work.cancel()
+    ended_alone = bool((await asyncio.wait([work], timeout=0.3 if patience == "wait" else 1.9))[0])
+    os.kill(pid, signal.SIGCONT)
+    await asyncio.wait([work])
+    return ended_alone, None if work.cancelled() else work.exception().calls
+
+
+def is_stopped(pid):
+    return all(path.read_text().rpartition(") ")[2][0] == "T" for path in Path(f"/proc/{pid}/task").glob("*/stat"))
+
+
+async def test_a_mismatch_waits_for_the_call_of_a_peer_that_is_slow_to_answer():
+    outcome, _ = await run_in_processes(differs_from_a_frozen_peer, 2, "wait")
+    assert outcome == (False, {0: "all_reduce(float32[3], op=sum)", 1: "all_reduce(float32[2], op=sum)"})
+
+
+@pytest.mark.parametrize("patience", ["timeout", "cancel"])
+async def test_a_mismatch_does_not_keep_a_caller_who_gives_up(patience):
+    (ended_alone, _), _ = await run_in_processes(differs_from_a_frozen_peer, 2, patience)
+    assert ended_alone
 
 
 async def test_all_to_all_counts_that_do_not_pair_are_a_mismatch(transport):

@@ -3,6 +3,8 @@
 namespace aiocoll {
 
 constexpr Seconds kDiagnosisTime = 0.07;
+// A mismatch says nothing without the other side's call, so it waits this much longer while nobody has given up.
+constexpr Seconds kMismatchPatience = 2;
 
 Faults::Faults(OpTable& ops, Peers& peers, Scheduler& scheduler, const EventSink& events)
     : ops_(ops), peers_(peers), scheduler_(scheduler), events_(events) {}
@@ -106,6 +108,10 @@ void Faults::stop_asking(int peer) {
   if (unanswered_.erase(peer) && unanswered_.empty()) conclude();
 }
 
+void Faults::hurry(Seconds deadline) {
+  if (diagnosing()) diagnosis_ends_ = std::min(diagnosis_ends_, std::max(deadline, now()) + kDiagnosisTime);
+}
+
 void Faults::conclude() {
   for (int peer = 0; diagnosing() && peer < peers_.size; ++peer) {
     if (peer != peers_.rank && (fault_->call.seq || peer == fault_->call.peer))
@@ -139,8 +145,10 @@ void Faults::mismatch(CallId call, const Record* own, int peer) {
 
 // Asks one peer, or with -1 all of them, what it called. Their engines answer, so no GIL is needed.
 void Faults::diagnose(Fault fault, CallId call, int only) {
+  const Seconds deadline = ops_.next_deadline();
   halt(std::move(fault));
-  diagnosis_ends_ = now() + kDiagnosisTime;
+  diagnosis_ends_ = now() + kDiagnosisTime + (fault_->kind == Fault::kMismatch ? kMismatchPatience : 0);
+  hurry(deadline);
   const std::string query = encode(Query{call, fingerprint(fault_->statuses.front())});
   for (int peer = 0; peer < peers_.size; ++peer) {
     if (peer == peers_.rank || (only >= 0 && peer != only) || !peers_.present(peer)) continue;

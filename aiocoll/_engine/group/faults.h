@@ -46,6 +46,8 @@ class Faults {
   void hear_answer(int peer, std::string_view answer);
   // Notes that a peer has answered the diagnosis, or never will.
   void stop_asking(int peer);
+  // Has any diagnosis end just after `deadline` at the latest, since a caller then gives up.
+  void hurry(Seconds deadline);
   // Ends the diagnosis with the answers that have come, tells the peers, and ends the ops.
   void conclude();
   // These two send the fault: once to all, and again to a peer that has only now opened the group.

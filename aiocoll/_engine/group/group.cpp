@@ -50,7 +50,7 @@ std::unique_ptr<Op> Group::start(std::unique_ptr<Op> owned) {
   }
   Op& op = ops_.add(std::move(owned));
   if (faults_.broken()) {
-    if (!faults_.diagnosing()) ops_.end(op, Completion::kFailed);
+    faults_.diagnosing() ? faults_.hurry(op.started + op.timeout) : ops_.end(op, Completion::kFailed);
     return nullptr;
   }
   const uint64_t op_id = op.id;  // any of the next steps may end the op
@@ -59,13 +59,13 @@ std::unique_ptr<Op> Group::start(std::unique_ptr<Op> owned) {
   detector_.check_leavers();
   if (faults_.working()) faults_.guarded([&] { scheduler_.attempt(op_id, spin); });
   if ((owned = ops_.end_attempt())) return owned;
-  if (faults_.working() && ops_.live(op_id)) ops_.set_deadline(op);
+  if (ops_.live(op_id)) faults_.working() ? ops_.set_deadline(op) : faults_.hurry(op.started + op.timeout);
   return nullptr;
 }
 
 void Group::cancel(uint64_t op_id, const std::shared_ptr<Completion>& completion) {
   CallerLock lock(*this);
-  if (!faults_.working()) return;
+  if (!faults_.working()) return faults_.hurry(now());
   if (Op* op = ops_.live(op_id)) return faults_.give_up(*op, Fault::kCancel);
   if (completion->can_reopen()) faults_.guarded([&] { scheduler_.mailbox().put_back(ops_.revive(completion)); });
 }
@@ -158,6 +158,7 @@ std::vector<Status> Group::survey() {
 void Group::abort(std::string reason) {
   CallerLock lock(*this);
   faults_.break_with(std::move(reason));
+  faults_.hurry(now());
 }
 
 void Group::expel(std::vector<Sighting> verdicts) {
@@ -374,6 +375,7 @@ void Group::close(Seconds timeout, Seconds linger) {
   }
   deliver_by_ = std::min(deliver_by_, now() + linger);
   close_by_ = std::min(close_by_, now() + (state_ == State::kClosing ? timeout : std::max(linger, kLeastLinger)));
+  faults_.hurry(close_by_);
 }
 
 void Group::advance_close(Seconds time) {
