@@ -20,6 +20,7 @@ class _Node:
     entry: LeaseRecord[Machine]
     ranks_job: str  # the name under which its ranks enter, which their program may choose
     is_early: bool  # it came when the job had begun to end, and so may be there for the next run
+    was_told_of_end: bool  # by an earlier store
     round: Round | None = None  # None while it waits
     is_past: bool = False  # a later run has started, of which its end says nothing
     members: dict[str, tuple[str, int]] = field(default_factory=dict)  # the id and the pid, by tag
@@ -32,6 +33,10 @@ class _Node:
     @property
     def machine(self) -> Machine:
         return self.entry.registration
+
+    @property
+    def has_seen_end(self) -> bool:
+        return not (self.is_early or self.is_past) and (self.was_told_of_end or bool(self.exits or self.outcome))
 
 
 @dataclass
@@ -110,7 +115,8 @@ class Machines:
     def on_member(self, seat: Seat) -> None:
         node, pid = self._owner(seat.tag), seat.card.get("pid") if isinstance(seat.card, dict) else None
         if node and isinstance(pid, int) and 0 < pid < 2**31 and node.members.get(seat.tag) != (seat.id, pid):
-            node.members[seat.tag], node.has_members, node.is_early = (seat.id, pid), True, False
+            node.members[seat.tag], node.has_members = (seat.id, pid), True
+            node.is_early = node.is_past = False
             node.departed.pop(seat.tag, None)
             self._has_news.add(node)
             if node.ranks_job != seat.charter.name:
@@ -143,7 +149,11 @@ class Machines:
 
     def _add(self, entry: LeaseRecord[Machine]) -> _Node:
         machine = entry.registration
-        node = _Node(entry, machine.name, any(other.exits for other in self._of(machine.name)))
+        others = self._of(machine.name)
+        is_early = not machine.is_ending and any(other.has_seen_end for other in others)
+        for other in others if machine.is_ending else ():  # they have reached this store first, but came later
+            other.is_early |= not (other.round or other.has_seen_end)
+        node = _Node(entry, machine.name, is_early, machine.is_ending)
         self._nodes[machine.id] = self._by_job.setdefault(machine.name, {})[machine.id] = node
         for name in self.registry.names() if machine.round else ():  # its ranks may have come back first
             for seat in self.registry.members(name):
@@ -208,6 +218,7 @@ class Machines:
             departed=dict(node.departed),
             has_lost_machine=is_short and self.registry.is_settled,
             has_other_command=round is not None and census.commands > 1,
+            is_ending=node.has_seen_end,
             outcome=node.outcome,
         )
         if briefing != node.told:
@@ -230,7 +241,7 @@ class Machines:
                     self._forget(node)
             return
         for node in self._of(first.name):
-            node.is_past, node.exits = node.round is not None, set()
+            node.is_past, node.was_told_of_end, node.exits = bool(node.round or node.outcome), False, set()
         for node in waiting:
             node.is_early = False
         id, first_rank = f"{first.id}-{first.started}", 0

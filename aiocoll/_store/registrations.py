@@ -133,6 +133,7 @@ class Machine(_Message, frozen=True):
     host: _Name
     master_port: int  # which it keeps free, in case it gets rank 0
     may_restart: bool = False
+    is_ending: bool = False  # as it was last told, which a restarted store must know
     phase: Phase = Phase.WAITING
     round: Round | None = None  # its latest
     started: int = 0  # processes
@@ -174,6 +175,7 @@ class Briefing(_Message, frozen=True):
     departed: dict[str, bool] = {}  # the tags of those that the job has gone on without, and whether they were left out
     has_lost_machine: bool = False  # of its round
     has_other_command: bool = False  # some machine that takes part
+    is_ending: bool = False  # the run that it came for has finished, or a machine of it has exited
     outcome: JobOutcome = JobOutcome.UNKNOWN
 
 

@@ -76,12 +76,27 @@ async def test_a_machine_for_which_the_job_has_no_use_ends_with_it(programs):
     assert "the next job" in await early.finish()
 
 
-async def test_a_machine_that_comes_early_for_the_next_run_of_the_same_command_runs_it(programs):
-    source = "print('run', os.environ['RUN']), input()"
+async def test_a_machine_runs_its_ranks_even_if_the_others_finish_before_it_hears_of_the_round(programs):
+    source = "print('ran')"
     await programs.store()
+    await (paused := await machine(programs, source, "--nnodes", 2)).until("1 of 2 have come")
+    paused.signal(signal.SIGSTOP)
+    quick = await machine(programs, source, "--nnodes", 2)
+    if (await quick.until("ran$|have come"))[0] == "ran":  # or the store no longer counts on the paused one
+        await quick.finish()
+    paused.signal(signal.SIGCONT)
+    assert "] ran" in await paused.finish()
+
+
+@pytest.mark.parametrize("store_restarts", [False, True])
+async def test_a_machine_that_comes_early_for_the_next_run_of_the_same_command_runs_it(store_restarts, programs):
+    source = "print('run', os.environ['RUN']), input()"
+    store = await programs.store()
     quick, slow = [await machine(programs, source, "--nnodes", 2, RUN=1) for _ in range(2)]
     quick.process.stdin.write(b"\n")
     await quick.finish()
+    if store_restarts:
+        await store.kill()  # and the next launcher hosts it
     await (early := await machine(programs, source, "--nnodes", 2, RUN=2)).until("has started on other machines")
     slow.process.stdin.write(b"\n")
     await slow.finish()

@@ -1,18 +1,20 @@
 """The store's rules for launchers, with no I/O: how one run of a job ends says nothing of the next."""
 
+import itertools
 import random
 
 import msgspec
 import pytest
 
 from aiocoll._store.machines import Machines
-from aiocoll._store.registrations import Briefing, JobOutcome, Machine, Phase
+from aiocoll._store.registrations import Briefing, JobIdentity, JobOutcome, Machine, Phase, Seat
+from aiocoll._store.registry import FRESH
 
-TICK = 0.01
+RETURN_TIME = 1.0
 
 
 class Launcher:
-    """An `aiocoll run` of a program that never calls `init`, which takes one step whenever the test lets it."""
+    """An `aiocoll run` that takes one step whenever the test lets it."""
 
     def __init__(self, store, command, nodes=1):
         self.store, self.briefing, self.outcome, self.has_left = store, Briefing(), JobOutcome.UNKNOWN, False
@@ -31,8 +33,18 @@ class Launcher:
         self.report(Phase.WAITING)
 
     def report(self, phase):
-        self.machine = msgspec.structs.replace(self.machine, phase=phase, round=self.briefing.round)
+        changes = {"phase": phase, "round": self.briefing.round, "is_ending": self.briefing.is_ending}
+        self.machine = msgspec.structs.replace(self.machine, **changes)
         self.store.update(self, self.machine)
+        self.store.brief()
+
+    def return_to(self, store):
+        self.store = store
+        self.report(self.machine.phase)
+
+    def start_member(self, serial):
+        tag, charter = f"{self.machine.id}/{serial}", JobIdentity("job", "family", "id", "store")
+        self.store.on_member(Seat(id=tag, term=30, card={"pid": 1}, charter=charter, tag=tag))
         self.store.brief()
 
     def leave(self):
@@ -44,23 +56,24 @@ class Launcher:
         phase = self.machine.phase
         if phase is Phase.RUNNING:
             self.report(Phase.FINISHED)
-        elif self.outcome:
-            self.leave()
         elif phase is Phase.WAITING and self.briefing.round:
             self.report(Phase.RUNNING)
+        elif self.outcome:
+            self.leave()
+
+
+def notify(launchers, briefing):
+    for each in launchers:
+        each.briefing, each.outcome = briefing, each.outcome or briefing.outcome
 
 
 @pytest.fixture
 def store():
-    def notify(launchers, briefing):
-        for each in launchers:
-            each.briefing, each.outcome = briefing, each.outcome or briefing.outcome
-
-    return Machines("store", return_time=1.0, restarted=False, notify=notify)
+    return Machines("store", RETURN_TIME, restarted=False, notify=notify)
 
 
-def tick(store):
-    store.registry.tick(TICK)
+def tick(store, seconds=0.01):
+    store.registry.tick(seconds)
     store.tick()
     store.brief()
 
@@ -90,8 +103,37 @@ def test_a_spare_of_the_next_run_ends_with_that_run_though_the_command_is_the_sa
     assert spare.outcome is JobOutcome.FINISHED
 
 
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
+def test_a_restarted_store_tells_a_spare_from_a_machine_of_the_next_run(order, store):
+    quick, slow, spare = (Launcher(store, "same", nodes=2) for _ in range(3))
+    for each in quick, slow:
+        each.report(Phase.RUNNING)
+    quick.leave()
+    early = Launcher(store, "same", nodes=2)
+    restarted = Machines("next", RETURN_TIME, restarted=True, notify=notify)
+    for index in order:
+        (slow, spare, early)[index].return_to(restarted)
+    tick(restarted, RETURN_TIME)
+    slow.report(Phase.FINISHED)
+    assert spare.outcome is JobOutcome.FINISHED and not early.outcome
+
+
+def test_a_machine_of_an_earlier_run_whose_ranks_join_the_next_can_finish_that(store):
+    (silent := Launcher(store, "same")).report(Phase.RUNNING)
+    silent.start_member(0)
+    tick(store, FRESH + 1)
+    (successor := Launcher(store, "same")).report(Phase.RUNNING)
+    spare = Launcher(store, "same")
+    assert successor.briefing.round and not spare.briefing.round
+    store.renew(silent)
+    silent.start_member(1)
+    successor.leave()
+    silent.report(Phase.FINISHED)
+    assert silent.outcome is spare.outcome is JobOutcome.FINISHED
+
+
 @pytest.mark.parametrize("seed", range(40))
-def test_runs_that_follow_each_other_closely_each_run_once_and_end_alone(seed, store):
+def test_runs_that_follow_each_other_closely_each_have_one_round_and_their_own_end(seed, store):
     rng, runs = random.Random(seed), []
 
     def has_finished(run):

@@ -55,7 +55,7 @@ class StoreLink:
         self._lease = await self.retries.until_success(self._reach_store)
         connection = self._lease.client.connection
         self.address = connection.address
-        self._machine = Machine(
+        machine = Machine(
             id=self.id,
             term=_TERM,
             name=settings.job,
@@ -69,12 +69,10 @@ class StoreLink:
             master_port=self._reserved.getsockname()[1],
         )
         self._lease.keep_address()
-        self._lease.register(self._machine)
+        self._lease.register(machine)
 
     def report(self, phase: Phase, round: Round | None, started: int, alive: list[int]) -> None:
-        if self._lease is not None and self.refusal is None:
-            changes = {"phase": phase, "round": round, "started": started, "alive": tuple(alive)}
-            self._lease.register(msgspec.structs.replace(self._machine, **changes))
+        self._update(phase=phase, round=round, started=started, alive=tuple(alive))
 
     def set(self, key: str, value: object) -> None:
         if self._lease is not None:
@@ -119,8 +117,14 @@ class StoreLink:
             return Server(listen(bind_host, port), self._credentials, Host.LAUNCHER, restarted=True)
         return None
 
+    def _update(self, **changes: object) -> None:
+        if self._lease is not None and self._lease.registration is not None:
+            self._lease.register(msgspec.structs.replace(self._lease.registration, **changes))
+
     def _take_notice(self, notice: Notice) -> None:
         if isinstance(notice, Briefing):
+            if notice.is_ending != self.briefing.is_ending:
+                self._update(is_ending=notice.is_ending)
             self.briefing, self.outcome = notice, self.outcome or notice.outcome
         elif isinstance(notice, Refused) and self._lease is not None:
             self.refusal = StoreError(f"refused at {show(*self.address)}: {printable(notice.reason)}")

@@ -115,14 +115,16 @@ class Supervisor:
         await self._until_reporting(lambda: has_round() or link.outcome or link.refusal, self._missing_machines)
         if link.refusal:
             raise link.refusal
+        round = link.briefing.round
+        # Its ranks are part of the job even if the other machines' have finished before it heard of the round.
+        if round and has_round() and not (link.outcome and round.joins):
+            self._round = round
+            return not self._ending()
         if link.outcome is JobOutcome.FAILED:
             self._failure = "the job has failed on the other machines", 1
         elif link.outcome and not self._has_been_member:
             self._say_soon("the job has finished without this machine")
-        if self._ending() or link.outcome:
-            return False
-        self._round = link.briefing.round
-        return True
+        return False
 
     async def _run_round(self) -> bool:
         """Start the ranks, supervise them to their end, and return whether another round is to follow."""
