@@ -11,6 +11,7 @@ class Blocking(BlockingCalls):
     """A group's calls as methods that wait and return the result. They share its order, and are safe from any thread.
 
     Ctrl-C gives a call up, as cancelling its `Work` would, and is raised once the call has let go of its arrays.
+    `asyncio.run` makes the first Ctrl-C a cancellation of its task, which only an `await` or a long wait notices.
     """
 
     def __init__(self, dispatcher: Dispatcher) -> None:

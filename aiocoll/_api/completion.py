@@ -2,9 +2,11 @@
 
     RUNNING ──(LAUNCHED, on a GPU)──> SUCCEEDED | FAILED | WITHDRAWN | EXPIRED
 
-The engine moves it to the right, and there has let go of the arrays. `cancel` hurries that, and takes a receive or a
-probe that has SUCCEEDED back to RUNNING until its message is put back. So a success is final only once it is handed
-over, or `commit`ted.
+The engine moves it to the right, and there has let go of the arrays. FAILED means that the group broke. A receive or
+a probe ends alone: WITHDRAWN if it is cancelled or its group closes, and EXPIRED if it times out. `cancel` hurries the
+end, and takes a receive or a probe that has SUCCEEDED back to RUNNING until its message is put back. So while anyone
+can still cancel it, only `commit` (which `release` includes) makes a success final. The methods that are not defined
+here are compiled: `_engine/native.pyi` describes them.
 
 A call always has an owner. From its start that is the `guarded` function which makes it: if any exception leaves that,
 Ctrl-C included, `give_up` cancels the call, waits for its end and `abandon`s it, before the caller hears. Otherwise:
