@@ -195,10 +195,14 @@ class InternalGroup(FutureCalls):
     async def connect_backend(self) -> None:
         """Return once the backend is ready on every rank."""
         executor, control, timeout = self.dispatcher.executor(), self.local.control, self.runtime.options.timeout
+
+        async def connect() -> None:
+            await control.unless_broken(in_daemon_thread(executor.connect))
+            await control.unless_broken(control.exchange("backend ready", None, None))
+
         try:
             async with asyncio.timeout(finite(timeout)):
-                await self.on_control_loop(control.unless_broken(in_daemon_thread(executor.connect)))
-                await self.on_control_loop(control.unless_broken(control.exchange("backend ready", None, None)))
+                await self.on_control_loop(connect())
         except TimeoutError:
             raise InitTimeoutError(
                 f"rank {self.rank}: the backend {executor.name!r} did not connect in {timeout:g} s"
