@@ -76,8 +76,7 @@ class Completion(_engine.Completion):
 
     def pin(self) -> None:
         """Keep the memory under its arrays from being freed or resized until `clean_up`."""
-        pin(self.source, self.pins)
-        pin(self.target, self.pins)
+        pin(self.source, self.target, pins=self.pins)
 
     def wait(self, limit: float = math.inf, *, or_launch: bool = False) -> None:
         """Block until it has ended, cancelling it after `limit`. Whoever catches an exception should `give_up`."""

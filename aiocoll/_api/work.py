@@ -88,14 +88,6 @@ class Work(asyncio.Future[T]):  # type: ignore[type-var]
         """Return whether it has been cancelled, even if it has yet to end."""
         return ((call := self._call) is not None and call.cancelled) or self.cancelled()
 
-    def _track(self, call: Completion, waiter: LoopWaiter) -> None:
-        self._call, self._waiter = call, waiter
-        if call.ended:
-            waiter.queue.run_soon(self._settle, waiter.loop)
-        else:
-            call.pin()
-            call.report_to(waiter.queue, self._settle, False)
-
     def _settle(self) -> None:
         """End the future as its call has. If a signal's exception interrupts this, the queue calls it again."""
         if (call := self._call) is None or self._waiter is None:
@@ -158,11 +150,16 @@ class FutureCalls(AwaitableCalls):
     def _hand_over(self, call: Completion) -> Work[Any]:
         waiter = self._loop_waiter()
         work: Work[Any] = Work(loop=waiter.loop)
-        # Any other waits for a turn of the loop: decoding may take long, and retrying a call that fails must not spin.
-        if call.succeeded and not call.flags & COMPUTED and not waiter.queue.turn_is_due():
+        if not call.ended:
+            work._call, work._waiter = call, waiter
+            call.pin()
+            call.report_to(waiter.queue, work._settle, False)
+        elif call.succeeded and not call.flags & COMPUTED and not waiter.queue.turn_is_due():
             work.set_result(call.result)
             return work
-        work._track(call, waiter)
+        else:  # in a later turn of the loop: decoding may take long, and retrying a call that fails must not spin
+            work._call, work._waiter = call, waiter
+            waiter.queue.run_soon(work._settle, waiter.loop)
         if (scope := current_scope.get()) is not None:
             scope.add(work, call.program.spec)
         return work
