@@ -60,9 +60,9 @@ async def test_a_relay_on_loopback_sees_the_jobs_data_only_with_encryption_off(m
         assert reason.decode() in str(await second.wait_broken())
     assert [any(secret in stream for stream in relay.streams) for secret in SECRETS] == [mode == "plain"] * 4
     if mode != "plain":
-        hellos = [next(body for kind, body in list(records(stream)) if kind == HANDSHAKE) for stream in relay.streams]
+        hellos = [body for stream in relay.streams for kind, body in records(stream) if kind == HANDSHAKE]
         answers = [hello for hello in hellos if hello[0] == 2]
-        assert len(answers) == 5  # twice the store, the channel, and two links
+        assert len(answers) >= 5  # twice the store, the channel and two links; a slow store is also dialled again
         assert all(CHOSE_TLS_1_3 in hello and CHOSE_THE_SHARED_KEY in hello for hello in answers)
         assert all(len(hello) > 2 * 32 + 40 for hello in answers), "there is no room for a key share"
 

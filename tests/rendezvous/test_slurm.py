@@ -53,7 +53,7 @@ async def test_srun_passes_the_variables_on_and_the_job_keeps_to_its_ports(tmp_p
         (tmp_path / "slurm.conf").write_text(configuration)
         (tmp_path / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1")  # which, unlike v2, needs none until it is used
         (tmp_path / "munge.key").write_bytes(os.urandom(128))
-        env = os.environ | {"SLURM_CONF": str(tmp_path / "slurm.conf"), "AIOCOLL_PORTS": "41000-41001"}
+        env = os.environ | {"SLURM_CONF": str(tmp_path / "slurm.conf"), "AIOCOLL_PORTS": "29600-29601"}
         env |= {"MASTER_PORT": "29500"}
 
         def on(host, *command):
@@ -72,5 +72,5 @@ async def test_srun_passes_the_variables_on_and_the_job_keeps_to_its_ports(tmp_p
         step = on(hosts.HUB, "srun", "-N2", "-n4", sys.executable, "-P", "-c", SCRIPT)
         output = subprocess.check_output(step, env=env, text=True, timeout=120)
     assert sorted(output.splitlines()) == [
-        f"{hosts.address(h)}:{port} [4.]" for h in range(2) for port in (41000, 41001)
+        f"{hosts.address(h)}:{port} [4.]" for h in range(2) for port in (29600, 29601)
     ]

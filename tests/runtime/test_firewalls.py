@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(
     not (namespaces.available() and shutil.which("nft")), reason="needs root, iproute2 and nftables"
 )
 
-STORE, PORTS = 29500, "41000-41002"
+STORE, PORTS = 29500, "29600-29602"  # below those that the kernel lends to outgoing connections
 WORK = """
     from conformance import check_every_call
 
@@ -84,16 +84,16 @@ async def test_without_ports_the_error_names_the_setting(hosts):
 @pytest.mark.parametrize("hidden", [0, 1, 2])
 async def test_a_rank_works_behind_one_forwarded_port(hosts, hidden):
     """As rank 0 it hosts the store there too."""
-    inside = hosts.behind_nat(1, STORE, 41000)
+    inside = hosts.behind_nat(1, STORE, 29600)
     places = [0, 2]
     places.insert(hidden, inside)
-    own = {inside: [f"AIOCOLL_ADVERTISE={hosts.address(1)}", "AIOCOLL_PORTS=41000"]}
+    own = {inside: [f"AIOCOLL_ADVERTISE={hosts.address(1)}", "AIOCOLL_PORTS=29600"]}
     async with across(hosts, WORK, places, own, AIOCOLL_PORTS=PORTS, MASTER_ADDR=hosts.address(hidden == 0)) as ranks:
         assert [(await finish(rank)).splitlines()[-1] for rank in ranks] == ["sum [3.]"] * 3
 
 
 async def test_without_advertise_the_error_names_the_setting(hosts):
-    async with across(hosts, WORK, [0, hosts.behind_nat(1, 41000)], AIOCOLL_PORTS=PORTS, PATIENCE="8") as ranks:
+    async with across(hosts, WORK, [0, hosts.behind_nat(1, 29600)], AIOCOLL_PORTS=PORTS, PATIENCE="8") as ranks:
         for rank in ranks:
             assert "advertise= (AIOCOLL_ADVERTISE)" in await finish(rank, 1)
 
@@ -101,7 +101,7 @@ async def test_without_advertise_the_error_names_the_setting(hosts):
 async def test_hosts_that_advertise_the_same_port_are_told_so(hosts):
     async with across(hosts, WORK, [0, 1], AIOCOLL_PORTS=PORTS, AIOCOLL_ADVERTISE=hosts.address(0)) as ranks:
         for rank in ranks:
-            assert "ranks 0 and 1 both say that they are reached at 10.99.0.1:41000" in await finish(rank, 1)
+            assert "ranks 0 and 1 both say that they are reached at 10.99.0.1:29600" in await finish(rank, 1)
 
 
 TORCH_WORK = """
