@@ -5,6 +5,7 @@ import os
 import secrets
 import socket
 import time
+from pathlib import Path
 
 from aiocoll._rendezvous.peer import Peer
 
@@ -67,3 +68,8 @@ def a_peer(**fields):
     return Peer(
         **{**known, "port": 0, "local_name": secrets.token_hex(8), "neighbourhood": None, "peer_timeout": 1.0, **fields}
     )
+
+
+async def is_frozen(group, rank):
+    tasks = Path(f"/proc/{group.members[rank].pid}/task")
+    await until(lambda: all(") T " in path.read_text() for path in tasks.glob("*/stat")))

@@ -3,11 +3,10 @@ import contextlib
 import os
 import signal
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
-from control_support import until
+from control_support import is_frozen
 from processes import freeze
 
 import aiocoll
@@ -85,19 +84,14 @@ async def differs_from_a_frozen_peer(group, patience):
         work = group.all_reduce(ones(2))
         freeze()
         return await asyncio.gather(work, return_exceptions=True)
-    pid = group.members[1].pid
-    await until(lambda: is_stopped(pid))
+    await is_frozen(group, 1)
     work = group.all_reduce(ones(3), timeout=0.1 if patience == "timeout" else None)
     if patience == "cancel":
         work.cancel()
     ended_alone = bool((await asyncio.wait([work], timeout=0.3 if patience == "wait" else 1.9))[0])
-    os.kill(pid, signal.SIGCONT)
+    os.kill(group.members[1].pid, signal.SIGCONT)
     await asyncio.wait([work])
     return ended_alone, None if work.cancelled() else work.exception().calls
-
-
-def is_stopped(pid):
-    return all(path.read_text().rpartition(") ")[2][0] == "T" for path in Path(f"/proc/{pid}/task").glob("*/stat"))
 
 
 async def test_a_mismatch_waits_for_the_call_of_a_peer_that_is_slow_to_answer():

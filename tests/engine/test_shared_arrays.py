@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from control_support import until
+from control_support import is_frozen
 from processes import after_all_are_ready, die, freeze, survivors
 
 import aiocoll
@@ -135,11 +135,6 @@ async def stages_nothing(group):
 
 async def test_their_bytes_do_not_pass_through_the_outboxes():
     assert await run_in_processes(stages_nothing, 3) == [(True, True)] * 3
-
-
-async def is_frozen(group, rank):
-    tasks = Path(f"/proc/{group.members[rank].pid}/task")
-    await until(lambda: all(") T " in path.read_text() for path in tasks.glob("*/stat")))
 
 
 async def peer_freezes_while_it_writes(group):
