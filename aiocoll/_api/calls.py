@@ -1,17 +1,18 @@
-"""The calls on a group. Each checks its arguments, describes itself in a `Spec`, and starts."""
+"""The calls on arrays. Each checks its arguments, describes itself in a `Spec`, and starts."""
 
 import math
-import sys
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
 
 from numpy import ndarray
 
-from .._base.values import DEFAULT, choice, integer
+from .._base.values import DEFAULT, choice
 from .._engine import COMPUTED, IN_PLACE, SNAPSHOT
-from .._model import collectives, states
-from .._model.arrays import Array, as_array, empty_like, form_of, result_of
+from .._model import collectives
+from .._model.arrays import Array, adopt, as_array, empty_like, form_of, result_of
 from .._model.collectives import Collective
+from .._model.fields import extents_between_gaps
+from .._model.numbers import Numbers, identity_like
 from .._model.operands import (
     Bundle,
     any_clash,
@@ -28,16 +29,17 @@ from .._model.operands import (
     without_twins,
 )
 from .._model.spec import VARIES, Shape, Spec
-from .completion import guarded
-from .dispatcher import Dispatcher
-from .starter import R, Starter, Timeout, repeatable
+from .._model.trees import Tree, holds_jax
+from .object_calls import ObjectCalls, read_tag
+from .starter import R, Timeout, repeatable
 
 Counts: TypeAlias = Sequence[int] | ndarray[Any, Any] | None
+CountsOrAuto: TypeAlias = Counts | Literal["auto"]
 
 _BARRIER = Spec(collectives.BARRIER)
 
 
-class Calls(Starter[R]):
+class Calls(ObjectCalls[R]):
     """Every call starts at once, and takes its place in the group's order when it is made.
 
     `timeout=` counts from the call: left out it is the group's `op_timeout`, and None waits for ever. A call that times
@@ -45,15 +47,14 @@ class Calls(Starter[R]):
     until it has ended.
     """
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        super().__init__(dispatcher)
-        self.rank, self.size = dispatcher.local.rank, dispatcher.local.size
-
     @repeatable
     def all_reduce(
         self, x: Any, op: str = "sum", compress: str | None = None, *, out: Any = None, timeout: Timeout = DEFAULT
     ) -> R:
         """Reduce `x` over all ranks, in place, and return it. `x` may be a list or a dict of arrays.
+
+        What cannot be written gives a new value instead: a number, a list or a dict of numbers, a JAX array, or a tree
+        that holds any.
 
         Args:
             op: "sum", "prod", "min" or "max"; "avg" for floats; "band", "bor" or "bxor" for integers.
@@ -62,74 +63,126 @@ class Calls(Starter[R]):
         """
         if compress is not None:
             compress = choice(compress, "compress", collectives.COMPRESSIONS)
-        if out is not None:
-            return self._all_reduce_into(x, op, compress, out, timeout)
-        arrays = bundle(x, "x")
-        arrays = without_twins(arrays, check_outputs(arrays, "x"))
-        return self._submit(_all_reduce_of(arrays, op, compress), [], arrays.arrays, IN_PLACE, timeout, x)
-
-    def _all_reduce_into(self, x: Any, op: str, compress: str | None, out: Any, timeout: Timeout) -> R:
-        inputs, outputs = bundle(x, "x"), bundle(out, "out")
-        if inputs.keys != outputs.keys:
-            raise ValueError("out must hold the same keys as x, with the same dtypes")
-        for source, target in zip(inputs.arrays, outputs.arrays, strict=True):
-            check_fit(target, "out", source, source.data.shape)
-        twins = check_outputs(outputs, "out")
-        if inputs.keys is None:
-            overlap = clashes(inputs.arrays[0], outputs.arrays[0], 0)
-        else:
-            overlap = any_clash(inputs.arrays, outputs.arrays, twins)
-        inputs, outputs = without_twins(inputs, twins), without_twins(outputs, twins)
-        spec = _all_reduce_of(outputs, op, compress)
-        return self._submit(spec, inputs.arrays, outputs.arrays, SNAPSHOT * overlap, timeout, out)
+        if out is None and (numbers := Numbers.of(x)):
+            return self._reduce_numbers(collectives.ALL_REDUCE, numbers, op, None, timeout)
+        inputs, outputs, flags, result = _operands(x, out)
+        op = reduction(op, outputs.arrays)
+        if compress:
+            check_compressible(op, outputs.arrays)
+        spec = _spec_of(collectives.ALL_REDUCE, outputs, op=op, compress=compress)
+        return self._submit(spec, inputs, outputs.arrays, flags, timeout, result)
 
     @repeatable
     def broadcast(self, x: Any, root: int = 0, *, timeout: Timeout = DEFAULT) -> R:
-        """Copy the root's `x` into every other rank's, and return it. `x` may be a list or a dict of arrays."""
+        """Copy the root's `x` into every other rank's, and return it. `x` may be a list or a dict of arrays.
+
+        Numbers and JAX's trees give a new value, as in `all_reduce`. For numbers, the other ranks may pass None.
+        """
         root = self._rank(root, "root")
-        arrays = bundle(x, "x")
+        if (x is None and root != self.rank) or Numbers.of(x):
+            return self._broadcast_numbers(x, root, timeout)
+        tree = Tree(x) if holds_jax(x) else None
+        arrays = tree.inputs if tree else bundle(x, "x")
         spec = _spec_of(collectives.BROADCAST, arrays, root=root)
         if root == self.rank:
             return self._submit(spec, arrays.arrays, [], 0, timeout, x)
+        if tree:
+            return self._submit(spec, [], tree.make_outputs().arrays, COMPUTED, timeout, tree.result)
         check_outputs(arrays, "x")
         return self._submit(spec, [], arrays.arrays, 0, timeout, x)
 
     @repeatable
     def reduce(self, x: Any, root: int = 0, op: str = "sum", *, timeout: Timeout = DEFAULT) -> R:
-        """Reduce `x` over all ranks into the root's `x`, and return it. On other ranks it is unchanged."""
-        array, root = as_array(x, "x"), self._rank(root, "root")
+        """Reduce `x` over all ranks into the root's `x`, and return it. On other ranks it is unchanged.
+
+        Numbers and a JAX array give a new value, as in `all_reduce`.
+        """
+        root = self._rank(root, "root")
+        if numbers := Numbers.of(x):
+            return self._reduce_numbers(collectives.REDUCE, numbers, op, root, timeout)
+        array = as_array(x, "x")
         spec = _spec_of(collectives.REDUCE, Bundle([array]), root=root, op=reduction(op, [array]))
         if root != self.rank:
             return self._submit(spec, [array], [], 0, timeout, x)
-        check_output(array, "x")
-        return self._submit(spec, [], [array], IN_PLACE, timeout, x)
+        inputs, outputs, flags, result = _operands(x, None)
+        return self._submit(spec, inputs, outputs.arrays, flags, timeout, result)
 
     @repeatable
-    def all_gather(self, x: Any, *, out: Any = None, counts: Counts = None, timeout: Timeout = DEFAULT) -> R:
+    def scan(self, x: Any, op: str = "sum", *, out: Any = None, timeout: Timeout = DEFAULT) -> R:
+        """Reduce `x` over the ranks up to and including this one, in place or into `out`, and return that.
+
+        Numbers and a JAX array give a new value, as in `all_reduce`. Arrays must be on the CPU.
+        """
+        return self._scan(collectives.SCAN, x, op, out, timeout)
+
+    @repeatable
+    def exscan(self, x: Any, op: str = "sum", *, out: Any = None, timeout: Timeout = DEFAULT) -> R:
+        """As `scan`, over only the ranks before this one. Rank 0 gets the identity of `op`, such as 0 for a sum."""
+        if choice(op, "op", collectives.REDUCTIONS) == "avg":
+            raise ValueError("exscan has no op 'avg', since rank 0 would have nothing to average")
+        return self._scan(collectives.EXSCAN, x, op, out, timeout)
+
+    def _scan(self, collective: Collective, x: Any, op: str, out: Any, timeout: Timeout) -> R:
+        if out is None and (numbers := Numbers.of(x)):
+            return self._reduce_numbers(collective, numbers, op, None, timeout)
+        array = as_array(x, "x")
+        inputs, outputs, flags, result = _operands(x, out)
+        spec = _spec_of(collective, outputs, op=(op := reduction(op, [array])))
+        if collective is collectives.EXSCAN and self.rank == 0 and array.device is None:
+            inputs, flags = [array, identity_like(array, op)], flags & ~IN_PLACE
+        return self._submit(spec, inputs, outputs.arrays, flags, timeout, result)
+
+    @repeatable
+    def all_gather(self, x: Any, *, out: Any = None, counts: CountsOrAuto = None, timeout: Timeout = DEFAULT) -> R:
         """Return every rank's `x`, stacked to the shape `(size, *x.shape)`.
 
         Args:
             out: Takes the result. It may also have the blocks joined along axis 0.
             counts: Each rank's number of rows, if those differ. Every rank passes the same, and the blocks are joined
-                along axis 0.
+                along axis 0. With "auto" the call finds them, and `Work.counts` then has them.
         """
         return self._gather(collectives.ALL_GATHER, x, None, out, counts, timeout)
 
     @repeatable
-    def gather(self, x: Any, root: int = 0, *, out: Any = None, counts: Counts = None, timeout: Timeout = DEFAULT) -> R:
+    def gather(
+        self, x: Any, root: int = 0, *, out: Any = None, counts: CountsOrAuto = None, timeout: Timeout = DEFAULT
+    ) -> R:
         """Return on the root what `all_gather` does. Other ranks get None, and their `out` is ignored."""
         return self._gather(collectives.GATHER, x, self._rank(root, "root"), out, counts, timeout)
 
     def _gather(
-        self, collective: Collective, x: Any, root: int | None, out: Any, counts: Counts, timeout: Timeout
+        self, collective: Collective, x: Any, root: int | None, out: Any, counts: CountsOrAuto, timeout: Timeout
     ) -> R:
         block = as_array(x, "x")
+        if isinstance(counts, str):
+            choice(counts, "counts", ["auto"])
+            if out is not None:
+                raise ValueError('with counts="auto" the result\'s size is not known at the call, so it takes no out')
+            spec = Spec(collective, root=root, offered=(rows_of(block, "x"),))
+            return self._find_counts(spec, block, root in (None, self.rank), timeout)
         spec, shapes, offset = self._blocks(collective, block, "x", root, counts)
         if root not in (None, self.rank):
             return self._submit(spec._replace(numel_out=0), [block], [], 0, timeout, None, ignored=out)
         whole, flags, result = _output(out, block, *shapes)
         flags |= SNAPSHOT * (out is not None and clashes(block, whole, offset))
         return self._submit(spec, [block], [whole], flags, timeout, result)
+
+    def _find_counts(self, spec: Spec, source: Array, receives: bool, timeout: Timeout) -> R:
+        """Start a call whose output the engine makes, once the ranks have told each other their counts."""
+        if extents_between_gaps(source.data.dtype) is not None:
+            raise TypeError(f"{spec.name} cannot find the counts for a dtype with gaps: give them")
+        form, rest = form_of(source), source.data.shape[1:]
+
+        def result(blobs: dict[Any, Any]) -> Any:
+            if not receives:
+                return None
+            made, computed = result_of(adopt(source, (sum(blobs["counts"]), *rest), blobs[0].take), source)
+            return made(None) if computed else made
+
+        spec = spec._replace(
+            forms=(form._replace(shape=(VARIES, *rest)),), numel_in=source.data.size, row=math.prod(rest)
+        )
+        return self._submit(spec, [source], [], COMPUTED, timeout, result)
 
     @repeatable
     def scatter(self, x: Any, root: int = 0, *, out: Any, counts: Counts = None, timeout: Timeout = DEFAULT) -> R:
@@ -198,8 +251,8 @@ class Calls(Starter[R]):
     ) -> R:
         """Send block i of axis 0 to rank i, and return the blocks received, joined along axis 0.
 
-        Blocks are equal unless `send_counts` and `recv_counts` give their numbers of rows. To learn the second from the
-        first, call `all_to_all(numpy.array(send_counts))`.
+        Blocks are equal unless `send_counts` and `recv_counts` give their numbers of rows. If every rank gives only
+        `send_counts`, and no `out`, the call finds the others, and `Work.counts` then has them.
         """
         source = as_array(x, "x")
         total, rest, form = rows_of(source, "x"), source.data.shape[1:], form_of(source)
@@ -214,7 +267,7 @@ class Calls(Starter[R]):
         elif out is not None:
             received = equal_counts(rows_of(as_array(out, "out"), "out"), "out", self.size, "recv_counts")
         else:
-            raise ValueError("with send_counts, give recv_counts too: all_to_all(numpy.array(send_counts)) finds them")
+            return self._find_counts(Spec(collectives.ALL_TO_ALL, counts=sent, offered=sent), source, True, timeout)
         if sent[self.rank] != received[self.rank]:
             raise ValueError(f"this rank sends itself {sent[self.rank]} rows, but expects {received[self.rank]}")
         if send_counts is not None or recv_counts is not None:
@@ -232,7 +285,7 @@ class Calls(Starter[R]):
         Messages arrive in order for each peer and tag, independently of collectives. The call ends once `x` may be
         reused. That is usually after the `recv` has been called: a small send may end sooner, but do not rely on it.
         """
-        dst, tag = self._rank(dst, "dst"), _tag(tag)
+        dst, tag = self._rank(dst, "dst"), read_tag(tag)
         arrays = bundle(x, "x")
         spec = _spec_of(collectives.SEND, arrays, peer=dst, tag=tag)._replace(numel_out=0)
         return self._submit(spec, arrays.arrays, [], 0, timeout, None)
@@ -244,7 +297,7 @@ class Calls(Starter[R]):
         Its dtypes and shapes must be the sender's. On the CPU, cancelling or a timeout breaks nothing and loses no
         message, but leaves `x` undefined. The timeout is then a plain `TimeoutError`.
         """
-        src, tag = self._rank(src, "src"), _tag(tag)
+        src, tag = self._rank(src, "src"), read_tag(tag)
         arrays = bundle(x, "x")
         check_outputs(arrays, "x")
         spec = _spec_of(collectives.RECV, arrays, peer=src, tag=tag)._replace(numel_in=0)
@@ -255,107 +308,31 @@ class Calls(Starter[R]):
         """Wait until every rank has called it."""
         return self._submit(_BARRIER, [], [], 0, timeout, None)
 
-    @guarded
-    def broadcast_object(self, obj: Any, root: int = 0, *, timeout: Timeout = DEFAULT) -> R:
-        """Return a copy of the root's `obj`, a state that is copied at the call. Other ranks' `obj` is ignored."""
-        root = self._rank(root, "root")
-        spec = Spec(collectives.BROADCAST_OBJECT, root=root)
-        own = states.pack_object(obj) if root == self.rank else None  # the root unpacks it too, so all get equal values
-        return self._with_blobs(spec, own, timeout, lambda blobs: states.unpack_object(own or blobs[root]))
-
-    @guarded
-    def all_gather_object(self, obj: Any, *, timeout: Timeout = DEFAULT) -> R:
-        """Return a list of every rank's `obj`, by rank. Each is a state that is copied at the call."""
-        return self._collect(collectives.ALL_GATHER_OBJECT, obj, None, timeout)
-
-    @guarded
-    def gather_object(self, obj: Any, root: int = 0, *, timeout: Timeout = DEFAULT) -> R:
-        """Return on the root what `all_gather_object` does. Other ranks get None."""
-        return self._collect(collectives.GATHER_OBJECT, obj, self._rank(root, "root"), timeout)
-
-    @guarded
-    def send_object(self, obj: Any, dst: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
-        """Send `obj`, a state that is copied at the call, for `recv_object`. It is ordered as `send` is."""
-        spec = Spec(collectives.SEND_OBJECT, peer=self._rank(dst, "dst"), tag=_tag(tag))
-        return self._with_blobs(spec, states.pack_object(obj), timeout, lambda _: None)
-
-    @guarded
-    def recv_object(self, src: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
-        """Return the next object from `src` with this tag. Cancelling or a timeout loses nothing, as with `recv`."""
-        spec = Spec(collectives.RECV_OBJECT, peer=self._rank(src, "src"), tag=_tag(tag))
-        return self._with_blobs(spec, None, timeout, lambda blobs: states.unpack_object(blobs[0]))
-
-    @guarded
-    def broadcast_state(self, state: Any, root: int = 0, *, timeout: Timeout = DEFAULT) -> R:
-        """Return the root's `state`: nested values and arrays of any size, such as a `state_dict()`.
-
-        The root gets that very object. Its arrays are not copied, so leave them alone until the call has ended. Other
-        ranks' `state` is ignored, and they get a new one.
-        """
-        spec = Spec(collectives.BROADCAST_STATE, root=(root := self._rank(root, "root")))
-        if root == self.rank:
-            return self._with_state(spec, state, timeout, state)
-        return self._with_blobs(spec, None, timeout, lambda blobs: states.unpack(blobs[root]))
-
-    @guarded
-    def send_state(self, state: Any, dst: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
-        """Send a state for `recv_state`. Its arrays are not copied, so leave them alone until the call has ended."""
-        spec = Spec(collectives.SEND_STATE, peer=self._rank(dst, "dst"), tag=_tag(tag))
-        return self._with_state(spec, state, timeout, None)
-
-    @guarded
-    def recv_state(self, src: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
-        """Return the next state from `src` with this tag, in new memory. Giving up loses nothing, as with `recv`."""
-        spec = Spec(collectives.RECV_STATE, peer=self._rank(src, "src"), tag=_tag(tag))
-        return self._with_blobs(spec, None, timeout, lambda blobs: states.unpack(blobs[0]))
-
-    @guarded
-    def probe(self, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
-        """Return the rank whose message with this tag has waited longest for a receive.
-
-        Receive it with the call that matches the sender's, in a task of its own if a frozen sender must not hold up the
-        others. Each message is reported once, even if its receive is then given up, so keep receiving from that rank
-        until you have it. A rank that has closed the group fails no probe, and its earlier messages are still reported.
-        Age is by the senders' clocks: a wrong one can only reorder messages that came since the last report.
-
-        Cancelling, or a timeout (a plain `TimeoutError`), breaks and loses nothing. Closing the group ends a probe at
-        once, with `AbortedError`.
-        """
-        program, sender = self._dispatcher.program(Spec(collectives.PROBE, tag=_tag(tag))), bytearray(4)
-        return self._start(program, None, sender, COMPUTED, timeout, lambda _: int.from_bytes(sender, sys.byteorder))
-
-    def _with_state(self, spec: Spec, state: Any, timeout: Timeout, result: Any) -> R:
-        packed = state if type(state) is states.Packed else states.pack(state)
-        program = self._dispatcher.program(spec._replace(numel_in=packed.numel))
-        return self._start(program, packed.pieces, None, 0, timeout, result)
-
-    def _collect(self, collective: Collective, obj: Any, root: int | None, timeout: Timeout) -> R:
-        own, rank, size = states.pack_object(obj), self.rank, self.size
-
-        def result(blobs: dict[int, bytes]) -> list[Any] | None:
-            if root not in (None, rank):
-                return None
-            return [states.unpack_object(own if other == rank else blobs[other]) for other in range(size)]
-
-        return self._with_blobs(Spec(collective, root=root), own, timeout, result)
-
-    def _with_blobs(self, spec: Spec, own: bytes | None, timeout: Timeout, result: Callable[[Any], Any]) -> R:
-        return self._start(self._dispatcher.program(spec), own, None, COMPUTED, timeout, result)
-
-    def _rank(self, value: Any, name: str) -> int:
-        return integer(value, name, 0, self.size - 1)
-
 
 def _spec_of(collective: Collective, arrays: Bundle, **options: Any) -> Spec:
     numel = arrays.numel
     return Spec(collective, arrays.forms, numel, numel, keys=arrays.keys, ties=arrays.ties, **options)
 
 
-def _all_reduce_of(arrays: Bundle, op: str, compress: str | None) -> Spec:
-    op = reduction(op, arrays.arrays)
-    if compress:
-        check_compressible(op, arrays.arrays)
-    return _spec_of(collectives.ALL_REDUCE, arrays, op=op, compress=compress)
+def _operands(x: Any, out: Any) -> tuple[list[Array], Bundle, int, Any]:
+    """Check a reduction's arrays. Return those that it only reads, those that it writes, its flags and its result."""
+    if out is None and holds_jax(x):
+        tree = Tree(x)
+        return tree.inputs.arrays, tree.make_outputs(), COMPUTED, tree.result
+    if out is None:
+        arrays = bundle(x, "x")
+        return [], without_twins(arrays, check_outputs(arrays, "x")), IN_PLACE, x
+    inputs, outputs = bundle(x, "x"), bundle(out, "out")
+    if inputs.keys != outputs.keys:
+        raise ValueError("out must hold the same keys as x, with the same dtypes")
+    for source, target in zip(inputs.arrays, outputs.arrays, strict=True):
+        check_fit(target, "out", source, source.data.shape)
+    twins = check_outputs(outputs, "out")
+    if inputs.keys is None:
+        overlap = clashes(inputs.arrays[0], outputs.arrays[0], 0)
+    else:
+        overlap = any_clash(inputs.arrays, outputs.arrays, twins)
+    return without_twins(inputs, twins).arrays, without_twins(outputs, twins), SNAPSHOT * overlap, out
 
 
 def _output(out: Any, like: Array, *shapes: Shape) -> tuple[Array, int, Any]:
@@ -368,7 +345,3 @@ def _output(out: Any, like: Array, *shapes: Shape) -> tuple[Array, int, Any]:
     array = empty_like(like, shapes[0])
     result, computed = result_of(array, like)
     return array, COMPUTED * computed, result
-
-
-def _tag(tag: Any) -> int:
-    return integer(tag, "tag", 0, 2**63 - 1)

@@ -12,7 +12,7 @@ A call always has an owner. From its start that is the `guarded` function which 
 Ctrl-C included, `give_up` cancels the call, waits for its end and `abandon`s it, before the caller hears. Otherwise:
 
     blocking.py    waits within the guard, and returns the `outcome`
-    work.py        has a loop's queue hold it, and there gives the `outcome` to a future, or `abandon`s it
+    work.py        has a loop's queue hold it, and there or in an `await` gives a future the `outcome`, or `abandon`s it
     detached.py    has a queue hold it, and gives it to torch or an averager, whose first `poll` of its end commits it
 """
 
@@ -28,7 +28,7 @@ from .._backends.operation import Operation
 from .._base import log
 from .._engine import COMPUTED, CallKind, CallState, Cause
 from .._model.pins import pin
-from .._plans.program import Program
+from .._model.spec import Summary
 from ..errors import AbortedError
 from .dispatcher import Dispatcher
 
@@ -69,10 +69,13 @@ class Completion(_engine.Completion):
     """
 
     dispatcher: Dispatcher
-    program: Program
     _wait_limit: float | None = None  # of a wait that ran out and cancelled it, which counts as a timeout
     _timeout_line: str | None = None
     _kept: Outcome | None = None
+
+    @property
+    def text(self) -> str:
+        return Summary.unpack(self.summary).text
 
     def pin(self) -> None:
         """Keep the memory under its arrays from being freed or resized until `clean_up`."""
@@ -115,23 +118,22 @@ class Completion(_engine.Completion):
         if self.committed or not self.ended:
             return None
         self.clean_up()
-        spec = self.program.spec
-        if self.succeeded and spec.collective.kind is CallKind.RECEIVE:  # a backend cannot put it back
-            reason = f"{spec.summary().text} was cancelled after its message had come, which is now lost"
+        if self.succeeded and self.kind is CallKind.RECEIVE:  # a backend cannot put it back
+            reason = f"{self.text} was cancelled after its message had come, which is now lost"
             self.dispatcher.local.faults.abort(reason)
         if self.at_fault:
             self._error()
         return self._timeout_line
 
     def _error(self) -> Exception:
-        local, spec = self.dispatcher.local, self.program.spec
+        local = self.dispatcher.local
         if self.state is CallState.FAILED:
             return self._failure()
-        call = spec.summary().text
+        call = self.text
         if self.state is CallState.EXPIRED or self._wait_limit is not None:
             news = "a message came"
-            if spec.peer >= 0:
-                news = f"rank {spec.peer} sent anything, or before all of it had come"
+            if self.peer >= 0:
+                news = f"rank {self.peer} sent anything, or before all of it had come"
             return TimeoutError(f"rank {local.rank}: {call} timed out before {news}")
         if self.cancelled:
             return RuntimeError(f"rank {local.rank}: {call} was given up by a wait that was interrupted")

@@ -26,7 +26,7 @@ class DetachedCalls(Calls[Completion]):
         self.sweep()
         if not call.ended:
             call.pin()
-            is_probe = call.program.spec.collective.kind is CallKind.PROBE  # which holds no tensor, and can stay open
+            is_probe = call.kind is CallKind.PROBE  # which holds no tensor, and can stay open
             call.report_to(self._ended, call.clean_up if is_probe else call.poll, False)
             if self._orders_streams and isinstance(call.source, Operation):
                 self._on_gpu.add(call)

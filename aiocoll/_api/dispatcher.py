@@ -5,7 +5,7 @@ import threading
 
 from .._backends.executor import Executor
 from .._model.arrays import Array
-from .._plans.program import compile_call
+from .._plans.program import Compiler
 from .._runtime.backend_context import executor_context
 from .._runtime.local_group import LocalGroup
 from .._runtime.runtime import Runtime
@@ -18,23 +18,25 @@ class Dispatcher:
         """Calls in flight refer to the dispatcher, so what it `keeps` alive outlasts them."""
         self.runtime, self.local, self._keeps = runtime, local, keeps
         layout = tuple(greeting.first_neighbour for greeting in local.greetings)
-        self.program = functools.lru_cache(PROGRAMS_KEPT)(
-            functools.partial(
-                compile_call, rank=local.rank, layout=layout, latency=local.latency, group_id=local.view.id
-            )
-        )
+        compiler = Compiler(local.rank, layout, local.latency, local.view.id)
+        self.program = functools.lru_cache(PROGRAMS_KEPT)(compiler.compile)
         self._lock = threading.Lock()
         self._executor: Executor | None = None
         self._backend = runtime.options.backend
 
-    def executor_for(self, arrays: list[Array]) -> Executor | None:
-        """Return the executor that takes these arrays, or None if the engine moves them itself."""
+    def executor_for(self, arrays: list[Array], cpu_only: str = "") -> Executor | None:
+        """Return the executor that takes these arrays, or None if the engine moves them itself.
+
+        `cpu_only` names a call that no backend has.
+        """
         devices = {array.device for array in arrays}
         if len(devices) > 1:
             places = sorted("the CPU" if device is None else f"CUDA device {device}" for device in devices)
             raise ValueError(f"the arrays of one call must be in one place, but these are on {' and '.join(places)}")
-        if not arrays or (devices == {None} and not self._backend.takes_cpu_arrays):
+        if not arrays or (devices == {None} and (cpu_only or not self._backend.takes_cpu_arrays)):
             return None
+        if cpu_only:
+            raise NotImplementedError(f"{cpu_only} is unsupported for arrays on a GPU")
         return self.executor()
 
     def executor(self) -> Executor:

@@ -6,8 +6,8 @@ import sys
 from typing import Any
 
 from .calls import Calls
+from .object_calls import ObjectCalls
 from .starter import CALLED_BY_SHORTCUTS
-from .work import LoopWaiter
 
 
 def hide_calls(cls: type) -> None:
@@ -19,7 +19,7 @@ def hide_calls(cls: type) -> None:
 
 def hide_group_calls() -> None:
     hide_calls(Calls)
-    _hide(LoopWaiter.give_next_turn)
+    hide_calls(ObjectCalls)
     for cls in _descendants(Calls):
         for name in *CALLED_BY_SHORTCUTS, "empty":
             if method := getattr(cls, name, None):

@@ -6,7 +6,7 @@ from typing import Any
 
 from .._base import log
 from .._engine import CallKind
-from .._model.spec import Spec
+from .._model.spec import Summary
 from ..errors import GroupError
 
 current_scope: contextvars.ContextVar["CallScope | None"] = contextvars.ContextVar("aiocoll.scope", default=None)
@@ -19,14 +19,14 @@ class CallScope:
 
     def __init__(self) -> None:
         self._loop, self._open, self._outer = asyncio.get_running_loop(), True, current_scope.get()
-        self._calls: list[tuple[asyncio.Future[Any], Spec]] = []
+        self._calls: list[tuple[asyncio.Future[Any], CallKind, bytes]] = []
         self._room = _FEWEST_KEPT
         self._error: GroupError | None = None
         current_scope.set(self)
 
-    def add(self, work: asyncio.Future[Any], spec: Spec) -> None:
+    def add(self, work: asyncio.Future[Any], kind: CallKind, summary: bytes) -> None:
         if self._open and work.get_loop() is self._loop:
-            self._calls.append((work, spec))
+            self._calls.append((work, kind, summary))
             if len(self._calls) > self._room:  # or their results would pile up
                 self._forget_ended()
 
@@ -37,7 +37,7 @@ class CallScope:
     async def finish_needed(self) -> None:
         """Wait for the calls that other ranks need. Raises the first `GroupError` of any call, awaited or not."""
         needed = (CallKind.COLLECTIVE, CallKind.SEND)
-        if works := [work for work, spec in self._calls if spec.collective.kind in needed and not work.done()]:
+        if works := [work for work, kind, _ in self._calls if kind in needed and not work.done()]:
             await asyncio.wait(works)
         self._forget_ended()
         if self._error:
@@ -45,15 +45,17 @@ class CallScope:
 
     async def cancel_rest(self, warn_of: str | None) -> None:
         self._forget_ended()
-        for work, spec in self._calls:
-            if work.cancel() and warn_of and spec.collective.kind is CallKind.RECEIVE:
-                log.warning("%s ended while %s still waited, so that is cancelled", warn_of, spec.summary().text)
+        for work, kind, summary in self._calls:
+            if work.cancel() and warn_of and kind is CallKind.RECEIVE:
+                log.warning(
+                    "%s ended while %s still waited, so that is cancelled", warn_of, Summary.unpack(summary).text
+                )
         if self._calls:
-            await asyncio.wait([work for work, _ in self._calls])
+            await asyncio.wait([work for work, *_ in self._calls])
         self._calls, self._error = [], None
 
     def _forget_ended(self) -> None:
-        for work, _ in self._calls:
+        for work, *_ in self._calls:
             if work.done() and not work.cancelled() and isinstance(error := work.exception(), GroupError):
                 self._error = self._error or error
         self._calls = [call for call in self._calls if not call[0].done()]

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 from .._base.values import DEFAULT, Default, Duration, seconds
-from .._engine import COMPUTED, SNAPSHOT, CallState, Guarded, Shortcuts
-from .._model.arrays import Array, as_array, describe_on_device, increment_versions, maker_of, wire_view
+from .._engine import COMPUTED, SNAPSHOT, Guarded, Shortcuts
+from .._model.arrays import Array, as_array, describe_on_device, increment_versions, wire_view
 from .._model.spec import Spec
 from .._plans.program import Program
 from ..errors import GroupError
@@ -16,7 +16,15 @@ R = TypeVar("R", covariant=True)
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 Timeout: TypeAlias = Duration | Default
 
-CALLED_BY_SHORTCUTS = "_describe", "_limit", "_loop_waiter", "_repeat_offloaded", "_hand_over"
+CALLED_BY_SHORTCUTS = (
+    "_describe",
+    "_limit",
+    "_loop_waiter",
+    "_repeat_offloaded",
+    "_hand_over",
+    "_keep_track",
+    "_unpacker",
+)
 
 
 class SpentGroupError(GroupError, RuntimeError):
@@ -24,8 +32,10 @@ class SpentGroupError(GroupError, RuntimeError):
 
 
 def repeatable(method: _Method) -> _Method:
-    """As `guarded`, for a call that ends in `_submit` and whose checks depend only on its arguments and the ranks."""
-    return cast(_Method, Guarded(method, repeatable=True))
+    """As `guarded`, for a call that its shortcuts `learn`. Its checks may depend only on arguments and ranks."""
+    parameters = method.__code__.co_varnames[: method.__code__.co_argcount]
+    places = {f"{name}_at": parameters.index(name) for name in ("tag", "obj") if name in parameters}
+    return cast(_Method, Guarded(method, repeatable=True, **places))
 
 
 class Starter(Generic[R]):
@@ -40,7 +50,7 @@ class Starter(Generic[R]):
         self._shortcuts = Shortcuts(self._core, dispatcher, Completion, self._op_timeout)
 
     def _hand_over(self, call: Completion) -> R:
-        """Wait for a call that has started, or have a queue hold it until it ends."""
+        """Wait for a call that has started, or have a queue hold it until it ends. The binding makes futures itself."""
         raise NotImplementedError
 
     def _limit(self, timeout: Timeout) -> float:
@@ -62,7 +72,7 @@ class Starter(Generic[R]):
         """Start a checked call, on the engine or a backend. With IN_PLACE the `outputs` are its inputs too."""
         dispatcher, arrays = self._dispatcher, inputs + outputs
         source: Any
-        if executor := dispatcher.executor_for(arrays):
+        if executor := dispatcher.executor_for(arrays, _unknown_to_backends(spec)):
             if spec.compress:
                 raise ValueError(
                     f"compress is for arrays on the CPU, and the backend {executor.name!r} does not offer it"
@@ -76,7 +86,7 @@ class Starter(Generic[R]):
             source, target = list(map(wire_view, inputs)), list(map(wire_view, outputs))
         increment_versions(outputs)
         given = [array.source for array in inputs], [array.source for array in outputs]
-        self._shortcuts.learn(program, *given, flags, result, ignored, maker_of)
+        self._shortcuts.learn(program, *given, flags, result, ignored, program.sizing, spec.collective.reduces)
         return self._start(program, source, target, flags, timeout, result)
 
     def _repeat_offloaded(
@@ -96,10 +106,15 @@ class Starter(Generic[R]):
         local = self._dispatcher.local
         if not self._keeps_its_error():
             raise SpentGroupError(why) if local.successor or local.lineage.latest.leaving else RuntimeError(why)
-        call = Completion(self._dispatcher, program, None, None, 0, None)
-        call.end(CallState.FAILED)
-        return self._hand_over(call)
+        given: R = self._shortcuts.fail(self, program)
+        return given
 
     def _keeps_its_error(self) -> bool:
         """Whether the group, which is closed, still fails its calls with the error that broke it."""
         return self._dispatcher.local.recovered
+
+
+def _unknown_to_backends(spec: Spec) -> str:
+    if spec.offered is not None:
+        return f"{spec.name} that finds its own counts"
+    return spec.name if spec.collective.prefix else ""

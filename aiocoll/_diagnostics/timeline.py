@@ -17,7 +17,9 @@ GroupTrace: TypeAlias = list[Record]  # by rank; ranks that left no file are abs
 JobTrace: TypeAlias = list[GroupTrace]
 
 # No rank can finish these before all have begun, so all finish at about the same moment.
-_MEETINGS = {name for name, each in COLLECTIVES.items() if each.kind is CallKind.COLLECTIVE and not each.rooted}
+_MEETINGS = {
+    name for name, each in COLLECTIVES.items() if each.kind is CallKind.COLLECTIVE and not (each.rooted or each.prefix)
+}
 
 
 def sort_into_jobs(records: Sequence[Record]) -> list[JobTrace]:

@@ -1,17 +1,21 @@
 """What the binding in python/ offers. Its enums' values come from the C++."""
 
+import asyncio
 import enum
-from asyncio import AbstractEventLoop
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from socket import socket
-from typing import Any, final
+from typing import Any, TypeVar, final
 
 from .events import GroupEvent
+
+_T = TypeVar("_T")
 
 CallKind = enum.IntEnum("CallKind", "COLLECTIVE SEND RECEIVE PROBE")
 Cargo = enum.IntEnum("Cargo", "ARRAYS OBJECT STATE")
 TaskKind = enum.IntEnum("TaskKind", "SEND RECEIVE REDUCE COPY")
-Buffer = enum.IntEnum("Buffer", "IN OUT SCRATCH WINDOW BLOB LAUNCH_TIME")
+Buffer = enum.IntEnum("Buffer", "IN OUT SCRATCH WINDOW BLOB LAUNCH_TIME COUNTS")
+Sizing = enum.IntEnum("Sizing", "FIXED WHOLE GATHER SCATTER REDUCE_SCATTER ALL_TO_ALL OBJECTS")
 Contact = enum.IntEnum("Contact", "HEARD QUIET SILENT REFUSED DEAD")
 Presence = enum.IntEnum("Presence", "PRESENT UNANSWERED LEFT DEAD SILENT REFUSED UNLINKED EXCLUDED")
 Cause = enum.IntEnum("Cause", "TIMEOUT CANCEL MISMATCH LOST LINK ABORT")
@@ -69,36 +73,41 @@ def stop_at_frames_under(prefix: str, /) -> None:
 def skip_frames_under(prefix: str, /) -> None:
     """Files with this prefix are a library's: a call's site is further out."""
 
+def pack_plain(value: object, /) -> bytes | None:
+    """Pack a small object of dicts, lists and plain values, or a tuple of such. Returns None for any other."""
+
+def unpack_plain(message: bytes, /) -> Any: ...
+def size_class(size: int, /) -> int:
+    """Return the largest size in the class of this one: a power of two, or from 8,192 on one of four steps to it."""
+
+@final
+class Plan:
+    def __init__(
+        self, formulas: list[Any], stages: list[Any], size_class: int, smallest_class: int, finds_counts: int, /
+    ) -> None:
+        """The arguments are the fields in calls/plan.h, as the tuples that py_call.cpp reads."""
+
 @final
 class Call:
+    signature: int
+
     def __init__(
         self,
         kind: CallKind,
         signature: int,
-        summary: bytes,
+        outline: bytes,
+        plan: Plan,
         peer: int,
-        tag: int,
         cargo: Cargo,
         offloaded: bool,
         stream: int | None,
+        dimensions: tuple[Any, ...],
         /,
     ) -> None:
-        """An offloaded call is run by a backend. With a `stream` it also takes a place in a GPU's launch order."""
+        """The `dimensions`, as in calls/call.h, complete its signature and its summary, and give its plan its sizes.
 
-    def add_stage(
-        self,
-        outgoing: list[Any],
-        incoming: list[Any],
-        segment: int,
-        scratch: int,
-        windows: int,
-        depth: int,
-        dtype: str,
-        op: str,
-        codec: str,
-        writes_back: bool,
-        /,
-    ) -> None: ...
+        An offloaded call is run by a backend. With a `stream` it also takes a place in a GPU's launch order.
+        """
 
 @final
 class Part:
@@ -179,7 +188,7 @@ class Engine:
         greeting: bytes,
         peer_timeout: float,
         heartbeat: float,
-        spin: float,
+        pacing: tuple[float, ...],
         latency: float,
         /,
     ) -> Group:
@@ -254,21 +263,19 @@ class CompletionQueue:
     """Functions that a loop or a thread is to call, most of them because a call has ended."""
 
     def fileno(self) -> int:
-        """Readable while there is something to `run`."""
+        """Readable while there may be something to `run`."""
 
     def close(self) -> None:
         """Free the descriptor."""
 
     def put(self, entry: Callable[[], object], /) -> None: ...
-    def run_soon(self, entry: Callable[[], object], loop: AbstractEventLoop, /) -> None:
-        """Add an entry from the loop's own thread, which seldom needs a system call."""
-
     def run(self) -> None:
-        """Call the entries in order. One that an exception interrupts stays first, so each must be safe to repeat."""
+        """Call the entries in order, and poll for the calls of its loop's futures.
+
+        An entry that an exception interrupts stays first, so each must be safe to repeat.
+        """
 
     def take(self, wait: float, /) -> Callable[[], object] | None: ...
-    def turn_is_due(self) -> bool:
-        """Whether the last `run` is so long ago that the loop's other tasks should now get a turn."""
 
 @final
 class Pins:
@@ -284,7 +291,9 @@ class Completion:
     """
 
     dispatcher: Any
-    program: Any
+    kind: CallKind
+    peer: int
+    summary: bytes
     source: Any  # for an offloaded call the operation, and `target` then holds all its arrays
     target: Any
     flags: int
@@ -293,14 +302,15 @@ class Completion:
     state: CallState
     ended: bool  # so that nothing touches its arrays
     succeeded: bool
-    takes_a_message: bool  # it is a receive or a probe
     at_fault: bool  # giving it up is what broke the group
     cancelled: bool
     committed: bool
 
-    def __init__(self, dispatcher: Any, program: Any, source: Any, target: Any, flags: int, result: Any, /) -> None: ...
+    def __init__(self) -> None:
+        """Make one for a receive that Python runs."""
+
     def end(self, state: CallState, /) -> None:
-        """End a call that was never started."""
+        """End such a one."""
 
     def detach(self) -> None:
         """Note that its caller gets it as it is, so that the `Guarded` function around that caller owns it next."""
@@ -314,7 +324,7 @@ class Completion:
         """Return whether it has ended. If so that is now final, and cancelling does nothing."""
 
     def wait_once(self, seconds: float, or_launch: bool, /) -> bool:
-        """Wait for its end, deaf to signals, and return whether that has come."""
+        """Move its group's calls and then sleep, deaf to signals, until its end. Return whether that has come."""
 
     def report_to(self, queue: CompletionQueue, entry: Callable[[], object], or_launch: bool, /) -> None:
         """Put `entry` in `queue` once it has ended. By the time that is called, cancelling may have reopened it."""
@@ -322,14 +332,23 @@ class Completion:
     def clean_up(self) -> bool:
         """Unpin, and let waiting receives have a message that it put back. Returns whether its memory stayed put."""
 
-    def blobs(self) -> dict[int, Any]:
-        """What it has received other than into its arrays, by number: bytes, or for a state a `Blob`."""
+    def blobs(self) -> dict[Any, Any]:
+        """What it has received other than into its arrays, by number: bytes, or for a state a `Blob`.
+
+        A call that finds its counts has its output as `Blob` 0, and those as "counts".
+        """
 
     def release(self) -> None:
         """Commit a call that has ended, `clean_up`, and let go of its arrays."""
 
     def release_to_stream(self) -> None:
         """Let go of an offloaded call's arrays before its end, since the caller's stream waits for that."""
+
+class Future(asyncio.Future[_T]):
+    """A future whose `await` first moves its call on, and may so end it without a turn of the loop."""
+
+def set_work_type(work: type[Future[Any]], /) -> None:
+    """Name the subclass that calls give. It has a slot `_call`, and the methods `_ending` and `_report`."""
 
 def give_up(completions: Sequence[Completion], /) -> None:
     """Cancel them, wait for their ends with no way to interrupt, and call each one's `abandon`."""
@@ -338,27 +357,37 @@ def give_up(completions: Sequence[Completion], /) -> None:
 class Guarded:
     """Calls `function`. If that raises, it first does `give_up` on the completions that were made meanwhile.
 
-    A `repeatable` method of a `Starter` runs only if that one's `Shortcuts` know no call like this.
+    A `repeatable` method of a `Starter` runs only if that one's `Shortcuts` know no call like this. `tag_at`
+    and `obj_at` are the places of its parameters `tag` and `obj`, if it has them.
     """
 
-    def __init__(self, function: Callable[..., Any], /, *, repeatable: bool = False) -> None: ...
+    def __init__(
+        self, function: Callable[..., Any], /, *, repeatable: bool = False, tag_at: int = 0, obj_at: int = 0
+    ) -> None: ...
     def __call__(self, *arguments: Any, **named: Any) -> Any: ...
 
 @final
 class Shortcuts:
     """Starts a `Starter`'s calls, and remembers how.
 
-    Two calls are alike if all but their `timeout` and their arrays' contents are. That can be told of None, integers,
-    strings and contiguous arrays of numbers that do not overlap, also in a list, a tuple or a dict. A repeated call
-    comes back to the `Starter` only for what it cannot do itself.
+    Two calls are alike if all but their `timeout` and their arrays' contents and strides are. That can be told of None,
+    integers, strings and arrays of numbers that do not overlap, also in a list, a tuple or a dict. Unless the sizing is
+    FIXED, their lengths, counts and tags may differ too, within a class of sizes. A call like an earlier one comes back
+    to the `Starter` only for what it cannot do itself.
     """
 
     def __init__(self, group: Group, dispatcher: Any, completion: type[Completion], op_timeout: float, /) -> None: ...
     def give_values(self) -> None:
         """A call that ends within its start returns its result."""
 
-    def give_futures(self, kind: type[Any], /) -> None:
-        """Such a call returns a finished future of this kind, for the loop of the starter's `_loop_waiter`."""
+    def give_futures(self, scope: ContextVar[Any], /) -> None:
+        """Every call returns a future, for the loop of the starter's `_loop_waiter`.
+
+        The starter's `_keep_track` hears of one that needs pins, or that is unfinished while `scope` holds a value.
+        """
+
+    def fail(self, calls: Any, program: tuple[Call, Any], /) -> Any:
+        """Return what `start` would for a call that has failed with its group."""
 
     def start(
         self,
@@ -386,11 +415,25 @@ class Shortcuts:
         flags: int,
         result: Any,
         ignored: Any,
-        maker_of: Callable[[Any], Callable[[], Any]],
+        sizing: Sizing,
+        reduces: bool,
         /,
     ) -> None:
         """From a repeatable method, whose arguments have passed its checks. The arrays are the caller's objects.
 
-        `result` is None, an argument, or a new output, and then `maker_of(result)` will make the next. Nothing is
-        learnt unless each array among the arguments is an input, an output or the one that is `ignored`.
+        `result` is None, an argument, or a new output. Nothing is learnt unless each array among the arguments is an
+        input, an output or the one that is `ignored`.
+        """
+
+    def learn_objects(
+        self,
+        program: tuple[Call, Any],
+        sends: bool,
+        senders: int | tuple[int, ...] | None,
+        unpack: Callable[..., Any],
+        /,
+    ) -> None:
+        """As `learn`, for a call that `sends` its `obj` or not, and returns the object from each of `senders`.
+
+        One whose objects are not all plain, or that has to wait, gets its result from `unpack(own message, blobs)`.
         """

@@ -1,6 +1,7 @@
 """The one place that knows array libraries: any array becomes a view of its memory, never a copy."""
 
 import functools
+import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -314,11 +315,16 @@ def empty_shared(shape: Any, dtype: Any) -> Any:
     return tensor
 
 
-def maker_of(x: Any) -> Callable[[], Any]:
-    """Return a function that allocates outputs like this NumPy array or tensor."""
-    if is_tensor(x):
-        return functools.partial(sys.modules["torch"].empty, x.shape, dtype=x.dtype, device=x.device)
-    return functools.partial(np.empty, x.shape, x.dtype)
+def adopt(like: Array, shape: Shape, take: Callable[[int, int], Any]) -> Array:
+    """Make an array of the same kind and dtype over the bytes that `take(0, size)` gives."""
+    if 0 in shape:
+        return empty_like(like, shape)
+    dtype = like.data.dtype if like.data.dtype.names else like.data.dtype.newbyteorder("=")
+    memory = take(0, math.prod(shape) * dtype.itemsize)
+    if is_tensor(like.source):
+        return _from_tensor(sys.modules["torch"].frombuffer(memory, dtype=like.source.dtype).resize_(shape), "out")
+    data: Any = np.ndarray(shape, dtype, memory)
+    return Array(data, data, like.dtype)
 
 
 def result_of(output: Array, like: Array) -> tuple[Any, bool]:

@@ -27,6 +27,7 @@ class Collective:
     reduces: bool = False  # it takes `op`
     scatters: bool = False  # its input is a block for each rank
     gathers: bool = False  # its output is a block from each rank
+    prefix: bool = False  # a rank's output depends on no later rank
 
     def __post_init__(self) -> None:
         COLLECTIVES[self.name] = self
@@ -44,6 +45,8 @@ GATHER = Collective("gather", rooted=True, gathers=True)
 SCATTER = Collective("scatter", rooted=True, scatters=True)
 REDUCE_SCATTER = Collective("reduce_scatter", reduces=True, scatters=True)
 ALL_TO_ALL = Collective("all_to_all", scatters=True, gathers=True)
+SCAN = Collective("scan", reduces=True, prefix=True)
+EXSCAN = Collective("exscan", reduces=True, prefix=True)
 SEND = Collective("send", kind=CallKind.SEND)
 RECV = Collective("recv", kind=CallKind.RECEIVE)
 BARRIER = Collective("barrier", Payload.NOTHING)
@@ -51,6 +54,8 @@ BARRIER = Collective("barrier", Payload.NOTHING)
 BROADCAST_OBJECT = Collective("broadcast_object", Payload.OBJECT, rooted=True)
 ALL_GATHER_OBJECT = Collective("all_gather_object", Payload.OBJECT, gathers=True)
 GATHER_OBJECT = Collective("gather_object", Payload.OBJECT, rooted=True, gathers=True)
+SCATTER_OBJECT = Collective("scatter_object", Payload.OBJECT, rooted=True, scatters=True)
+ALL_TO_ALL_OBJECT = Collective("all_to_all_object", Payload.OBJECT, scatters=True, gathers=True)
 SEND_OBJECT = Collective("send_object", Payload.OBJECT, CallKind.SEND)
 RECV_OBJECT = Collective("recv_object", Payload.OBJECT, CallKind.RECEIVE)
 

@@ -10,9 +10,8 @@ from .. import _engine
 from .._base.values import choice, integer
 from .arrays import Array, as_array, form_of, geometry, is_writable
 from .collectives import REDUCTIONS
+from .overlap import overlapping_pair, place_of, shares_memory
 from .spec import Form, Key, Shape
-
-_OVERLAP_EFFORT = 100_000  # the exact question is NP-hard
 
 
 class Bundle(NamedTuple):
@@ -34,13 +33,19 @@ class Bundle(NamedTuple):
 def bundle(x: Any, name: str) -> Bundle:
     if not isinstance(x, list | tuple | Mapping):
         return Bundle([as_array(x, name)])
-    items = []
-    for key, value in x.items() if isinstance(x, Mapping) else enumerate(x):
-        if not isinstance(key, str | int | np.integer):
-            raise TypeError(f"the keys of {name} must be strings or integers, not {type(key).__name__}")
-        items.append((str.__str__(key) if isinstance(key, str) else int(key), as_array(value, f"{name}[{key!r}]")))
+    given = x.items() if isinstance(x, Mapping) else enumerate(x)
+    return sorted_bundle([(key_of(key, name), as_array(value, f"{name}[{key!r}]")) for key, value in given])
+
+
+def sorted_bundle(items: list[tuple[Key, Array]]) -> Bundle:
     items.sort(key=lambda item: (item[1].dtype, isinstance(item[0], str), item[0]))
     return Bundle([array for _, array in items], tuple(key for key, _ in items))
+
+
+def key_of(key: Any, name: str) -> Key:
+    if not isinstance(key, str | int | np.integer):
+        raise TypeError(f"the keys of {name} must be strings or integers, not {type(key).__name__}")
+    return str.__str__(key) if isinstance(key, str) else int(key)
 
 
 def check_outputs(outputs: Bundle, name: str) -> dict[int, int]:
@@ -51,21 +56,14 @@ def check_outputs(outputs: Bundle, name: str) -> dict[int, int]:
     names = [name] if keys is None else [f"{name}[{key!r}]" for key in keys]
     for array, label in zip(arrays, names, strict=True):
         check_output(array, label)
-    twins: dict[int, int] = {}
-    if len(arrays) == 1:
-        return twins
-    views = [geometry(array) for array in arrays]
-    reaching: list[tuple[int, int]] = []
-    for (start, end), index in sorted((byte_bounds(view), index) for index, view in enumerate(views) if view.size):
-        reaching = [(reach, other) for reach, other in reaching if reach > start]
-        for _, other in reaching:
-            if form_of(arrays[index]) == form_of(arrays[other]) and _same_place(views[index], views[other]):
-                twins[index] = other
-                break
-            if _shares_memory(views[index], views[other]):
-                raise ValueError(f"{names[index]} and {names[other]} overlap in memory without being the same array")
-        else:
-            reaching.append((end, index))
+    views = list(map(geometry, arrays))
+    first: dict[object, int] = {}
+    twins = {}
+    for index, (array, view) in enumerate(zip(arrays, views, strict=True)):
+        if view.size and (twin := first.setdefault((form_of(array), place_of(view)), index)) != index:
+            twins[index] = twin
+    if pair := overlapping_pair({index: views[index] for index in first.values()}):
+        raise ValueError(f"{names[pair[0]]} and {names[pair[1]]} overlap in memory without being the same array")
     return twins
 
 
@@ -104,7 +102,7 @@ def check_fit(array: Array, name: str, like: Array, *shapes: Shape) -> None:
 def clashes(block: Array, whole: Array, offset: int | None) -> bool:
     """Whether they overlap, other than by `block` being the very part of `whole` from element `offset` on."""
     part, full = geometry(block), geometry(whole)
-    if not _shares_memory(part, full):
+    if not shares_memory(part, full):
         return False
     if offset is None or part.dtype.isnative != full.dtype.isnative:
         return True
@@ -130,16 +128,7 @@ def any_clash(inputs: list[Array], outputs: list[Array], twins: dict[int, int]) 
 
 
 def _same_place(a: Any, b: Any) -> bool:
-    return (a.ctypes.data, a.shape, a.strides, a.dtype.isnative) == (
-        b.ctypes.data,
-        b.shape,
-        b.strides,
-        b.dtype.isnative,
-    )
-
-
-def _shares_memory(a: Any, b: Any) -> bool:
-    return bool(np.may_share_memory(a, b, max_work=_OVERLAP_EFFORT))  # type: ignore[arg-type]
+    return place_of(a) == place_of(b)
 
 
 def reduction(op: Any, arrays: Iterable[Array]) -> str:

@@ -1,12 +1,14 @@
 """A kind of call, without its data: what ranks must agree on, and how messages show it."""
 
 import hashlib
+import itertools
+import string
 from typing import NamedTuple, TypeAlias
 
 import msgspec
 
 from .._engine import CallKind
-from .collectives import ALL_TO_ALL, REDUCE_SCATTER, Collective
+from .collectives import ALL_TO_ALL, REDUCE_SCATTER, Collective, Payload
 
 Shape: TypeAlias = tuple[int, ...]
 Key: TypeAlias = str | int
@@ -23,7 +25,11 @@ class Form(NamedTuple):
     shape: Shape
 
     def __str__(self) -> str:
-        return f"{self.dtype}[{', '.join('*' if length == VARIES else str(length) for length in self.shape)}]"
+        return self.dtype if self is NUMBER else f"{self.dtype}[{_lengths(self.shape)}]"
+
+
+NUMBER = Form("number", 0, ())  # of any type
+_LENGTH_BYTES = 4
 
 
 class Summary(NamedTuple):
@@ -37,10 +43,18 @@ class Summary(NamedTuple):
 
     @classmethod
     def unpack(cls, data: bytes) -> "Summary":
-        return _summaries.decode(data)
+        """Read a call's outline, and fill in the dimensions with which the engine has followed it."""
+        end = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES])
+        name, text, dtype = _outlines.decode(data[_LENGTH_BYTES:end])
+        words = iter(memoryview(data[end:]).cast("q"))
+        tag, numel_in, numel_out = itertools.islice(words, 3)
+        shape, *counts = (tuple(itertools.islice(words, length)) for length in words)
+        blanks = dict(zip(("counts", "send_counts", "recv_counts"), map(_cut, map(str, counts)), strict=True))
+        text = string.Template(text).safe_substitute(blanks, shape=_lengths(shape), tag=tag)
+        return cls(name, text, dtype, numel_in, numel_out)
 
 
-_summaries = msgspec.msgpack.Decoder(Summary)  # made now, and not while a caller waits for its first error
+_outlines = msgspec.msgpack.Decoder(tuple[str, str, str])  # made now, and not while a caller waits for its first error
 
 
 class Spec(NamedTuple):
@@ -52,8 +66,9 @@ class Spec(NamedTuple):
     root: int | None = None
     keys: tuple[Key, ...] | None = None  # one for each form, if the call took a list or a dict
     ties: tuple[tuple[Key, Key], ...] = ()  # keys left out, each with the key that names the same array
-    counts: Shape | None = None  # each rank's block, in rows; in all_to_all, those sent
+    counts: Shape | None = None  # each rank's block, in rows or an object's bytes; in all_to_all, those sent
     recv_counts: Shape | None = None
+    offered: Shape | None = None  # if the call is to find its counts: those that this rank tells the others
     row: int = 0  # elements in a row
     peer: int = -1
     tag: int = 0
@@ -64,11 +79,20 @@ class Spec(NamedTuple):
     def name(self) -> str:
         return self.collective.name
 
-    def signature(self) -> int:
-        """Return a hash that is equal on ranks whose calls belong together."""
-        name = self.name.replace("recv", "send")
-        counts = None if self.collective is ALL_TO_ALL else self.counts  # the engine checks each block's length
-        return digest((name, self.forms, self.op, self.root, self.keys, self.ties, counts, self.backend, self.compress))
+    def outline(self) -> tuple[int, bytes]:
+        """Describe all but its `dimensions`: in a hash that the ranks' calls must share, and in words."""
+        forms = self.forms if self.keys is not None else [(*form[:2], len(form.shape)) for form in self.forms]
+        options = self.op, self.root, self.keys, self.ties, self.backend, self.compress, self.offered is None
+        dtypes = ", ".join(dict.fromkeys(form.dtype for form in self.forms))[:_LONGEST_TEXT]
+        words = msgspec.msgpack.encode((self.name, self._text(), dtypes))
+        return digest((self.name.replace("recv", "send"), forms, options)), len(words).to_bytes(_LENGTH_BYTES) + words
+
+    def dimensions(self) -> tuple[Shape, Shape, Shape, Shape, int, int, int]:
+        """Return the first fields of the engine's `Dimensions`. The shapes of a list or a dict are in the outline."""
+        shape = self.forms[0].shape if self.forms and self.keys is None else ()
+        counts = self.counts or () if self.collective.payload is Payload.ARRAYS else ()
+        agreed, sent = ((), counts) if self.collective is ALL_TO_ALL else (counts, self.offered or ())
+        return shape, agreed, sent, self.recv_counts or (), self.tag, self.numel_in, self.numel_out
 
     def pair(self, rank: int) -> tuple[int, int] | None:
         """Return the sender and the receiver of `rank`'s message, or None for a collective."""
@@ -76,25 +100,24 @@ class Spec(NamedTuple):
             return None
         return (rank, self.peer) if self.collective.kind is CallKind.SEND else (self.peer, rank)
 
-    def summary(self) -> Summary:
-        dtypes = ", ".join(dict.fromkeys(form.dtype for form in self.forms))[:_LONGEST_TEXT]
-        return Summary(self.name, self._text(), dtypes, self.numel_in, self.numel_out)
-
     def _text(self) -> str:
-        parts = [str(form) for form in self.forms]
-        if self.keys is not None:
-            named = [f"{key!r}: {part}" for key, part in zip(self.keys, parts, strict=True)]
-            parts = ["{" + _cut(", ".join(named + [f"{key!r}: same as {twin!r}" for key, twin in self.ties])) + "}"]
+        """Return a `string.Template`, with a blank for each of the dimensions."""
+        if self.keys is None:
+            parts = [_literal(form.dtype) + "[$shape]" * (form is not NUMBER) for form in self.forms]
+        else:
+            named = [f"{key!r}: {form}" for key, form in zip(self.keys, self.forms, strict=True)]
+            named += [f"{key!r}: same as {twin!r}" for key, twin in self.ties]
+            parts = ["{" + _literal(_cut(", ".join(named))) + "}"]
         options: dict[str, object] = {"op": self.op, "root": self.root, "compress": self.compress}
         if self.forms and (VARIES in self.forms[0].shape or self.collective is REDUCE_SCATTER):
-            options["send_counts" if self.collective is ALL_TO_ALL else "counts"] = self.counts
-            options["recv_counts"] = self.recv_counts
+            *given, last = ("send_counts", "recv_counts") if self.collective is ALL_TO_ALL else ("counts",)
+            options |= {name: f"${name}" for name in given} | {last: f"${last}" if self.offered is None else "auto"}
         if self.peer >= 0:
             options["dst" if self.collective.kind is CallKind.SEND else "src"] = self.peer
         if self.collective.kind is not CallKind.COLLECTIVE:
-            options["tag"] = self.tag
-        options["backend"] = self.backend
-        parts += [f"{name}={_cut(str(value))}" for name, value in options.items() if value is not None]
+            options["tag"] = "$tag"
+        options["backend"] = self.backend and _literal(_cut(self.backend))
+        parts += [f"{name}={value}" for name, value in options.items() if value is not None]
         return f"{self.name}({', '.join(parts)})"
 
 
@@ -105,6 +128,14 @@ def digest(value: object) -> int:
 
 def hex_digest(value: object) -> str:
     return f"{digest(value):016x}"
+
+
+def _lengths(shape: Shape) -> str:
+    return ", ".join("*" if length == VARIES else str(length) for length in shape)
+
+
+def _literal(text: str) -> str:
+    return text.replace("$", "$$")
 
 
 def _cut(text: str) -> str:

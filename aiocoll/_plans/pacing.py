@@ -1,8 +1,24 @@
 """How the engine drives a link and waits for a peer. Unlike the choices of tuning.py, ranks need not agree on these."""
 
-SPIN = 200e-6  # seconds; longer than a sleeping peer takes to answer, or two ranks would keep waking each other
-CROWDED_SPIN = 100e-6  # spinning offers the core at each turn, so even here it is several times faster than sleeping
-THROTTLED_SPIN = 50e-6  # under a quota of less than a core a rank, spinning spends time that the program then lacks
+from typing import NamedTuple
+
+
+class Pacing(NamedTuple):
+    """How a rank polls for a peer's answer before it sleeps. All are seconds."""
+
+    spin: float = (
+        200e-6  # always; longer than a sleeping peer takes to answer, or two ranks would keep waking each other
+    )
+    longest_wait: float = 5e-3  # at most, if most of the recent waits were shorter
+    hold: float = 25e-6  # at a stretch, in which a caller keeps its loop from other tasks
+    grace: float = 5e-6  # before it offers its core to others
+    turn: float = 500e-6  # for which calls may go on ending at once, before the loop's other tasks are due a turn
+
+
+ROOMY = Pacing()
+CROWDED = Pacing(longest_wait=1e-3, hold=500e-6, grace=0.0, turn=2e-3)  # a peer answers only once it has had a core
+THROTTLED = Pacing(spin=50e-6, longest_wait=50e-6)  # under a quota, polling spends time that the program then lacks
+NO_POLLING = Pacing(spin=0.0, longest_wait=0.0, hold=0.0)
 
 LONG_LINK = 1e-3  # seconds one way, from which TCP's window holds a sender back
 FLOWS = 4  # to all of a rank's distant peers together; more only make each other lose packets
@@ -10,16 +26,13 @@ CONGESTION = "bbr"  # CUBIC, the usual default, starts slowly after each pause, 
 MOST_UNSENT = 512 << 10  # so that a fast flow waits for a slow one, and leaves it the bandwidth to catch up
 
 
-def spin_time(ranks: int, cores: int, in_process: int, quota: float) -> float:
-    """Return how long to poll for a peer's answer before sleeping.
-
-    It depends on the ranks on this machine and in this process, and on the cores that a CPU quota leaves each.
-    """
+def choose_pacing(ranks: int, cores: int, in_process: int, quota: float) -> Pacing:
+    """Choose by the ranks on this machine and in this process, and by the cores that a CPU quota leaves each."""
     if in_process > 1:
-        return 0.0  # the peer cannot call while this rank holds the GIL
+        return NO_POLLING  # the peer cannot call while this rank holds the GIL
     if quota < 1:
-        return THROTTLED_SPIN
-    return SPIN if ranks <= cores else CROWDED_SPIN
+        return THROTTLED
+    return ROOMY if ranks <= cores else CROWDED
 
 
 def tcp_settings(latency: float, peers: int) -> tuple[int, str, int]:

@@ -31,7 +31,8 @@ class Span(NamedTuple):
     - SCRATCH is held whole for the call, so it is only for small arrays.
     - In WINDOW the offset numbers a block of which only the segments in flight are held.
     - In BLOB the offset numbers a buffer that takes the size of what it receives.
-    - LAUNCH_TIME stands for IN and OUT where ranks agree on a GPU call's place in the launch order.
+    - LAUNCH_TIME stands for IN and OUT where ranks agree on a GPU call's place in the launch order, and COUNTS where
+      they tell each other their counts.
     """
 
     buffer: Buffer

@@ -1,137 +1,95 @@
-"""Turns a kind of call into what the engine runs."""
+"""Turns a call into what the engine runs: its description, its sizes, and the plan for its class of sizes."""
 
 import functools
 import itertools
 import math
-from typing import Any, NamedTuple
-
-import msgspec
+from typing import NamedTuple
 
 from .. import _engine
-from .._engine import Buffer, CallKind, Cargo, TaskKind
-from .._model.collectives import ALL_TO_ALL, Payload
-from .._model.spec import VARIES, Spec, digest
-from . import tuning
-from .algorithms.hosts import Hosts, hosts_of
-from .plan import WHOLE, Copy, Layout, Receive, Reduce, Send, Span, Task
-from .widening import codec_for
+from .._engine import CallKind, Cargo, Sizing, size_class
+from .._model import collectives
+from .._model.collectives import Collective, Payload
+from .._model.spec import NUMBER, VARIES, Spec, digest
+from .algorithms.hosts import hosts_of
+from .plan import Layout
+from .stages import Part, PlanKey, compile_plan
+from .tuning import smallest_class
 
-_TASK_KINDS = {Send: TaskKind.SEND, Receive: TaskKind.RECEIVE, Reduce: TaskKind.REDUCE, Copy: TaskKind.COPY}
+PLANS_KEPT = 512
+
 _CARGOES = {Payload.OBJECT: Cargo.OBJECT, Payload.STATE: Cargo.STATE}
-COUNT_BYTES = 8  # a backend's uneven all_to_all first swaps its counts
+_FOR_NUMBERS = {collectives.BROADCAST: collectives.BROADCAST_OBJECT, collectives.REDUCE: collectives.GATHER_OBJECT}
+_SIZINGS = {
+    collectives.ALL_GATHER: Sizing.GATHER,
+    collectives.GATHER: Sizing.GATHER,
+    collectives.SCATTER: Sizing.SCATTER,
+    collectives.REDUCE_SCATTER: Sizing.REDUCE_SCATTER,
+    collectives.ALL_TO_ALL: Sizing.ALL_TO_ALL,
+}
 
 
 class Program(NamedTuple):
     call: _engine.Call
     spec: Spec
 
-
-class _Stage(NamedTuple):
-    choice: tuning.Choice
-    dtype: str = ""
-    itemsize: int = 1
-    base: int = 0  # where its part of the arrays starts, in bytes
-    finds_launch_time: bool = False
-    op: str = ""  # if it is not the call's own
+    @property
+    def sizing(self) -> Sizing:
+        """How the binding may find the program of a like call with other dimensions."""
+        if self.spec.keys is not None or self.spec.backend is not None or not self.spec.forms:
+            return Sizing.FIXED
+        return _SIZINGS.get(self.spec.collective, Sizing.WHOLE)
 
 
-def compile_call(
-    spec: Spec,
-    rank: int,
-    layout: Layout,
-    latency: float = 0.0,
-    group_id: str = "",
-    backend: str | None = None,
-    ordered: bool = False,
-) -> Program:
-    """Build a call's program. With a `backend` it only matches the call and, if `ordered`, agrees its launch order."""
-    spec, hosts = spec._replace(backend=backend), hosts_of(layout, latency)
-    kind, cargo = spec.collective.kind, _CARGOES.get(spec.collective.payload, Cargo.ARRAYS)
-    summary = msgspec.msgpack.encode(spec.summary())
-    stream = digest((group_id, spec.pair(rank))) if ordered else None
-    call = _engine.Call(kind, spec.signature(), summary, spec.peer, spec.tag, cargo, backend is not None, stream)
-    stages = _stages(spec, rank, hosts) if kind is CallKind.COLLECTIVE else []
-    if stages and ordered:
-        stages.append(_Stage(tuning.all_reduce(rank, hosts, 1, 8), "uint64", 8, finds_launch_time=True, op="max"))
-    for stage in stages:
-        op = stage.op or spec.op or ""
-        plan, divisor = stage.choice.schedule, len(layout) if op == "avg" else 1
-        call.add_stage(
-            [_task(task, stage, divisor) for task in plan.outgoing],
-            [_task(task, stage, divisor) for task in plan.incoming],
-            plan.segment * stage.itemsize,
-            plan.scratch * stage.itemsize,
-            plan.windows,
-            plan.depth,
-            stage.dtype,
-            op,
-            stage.choice.codec,
-            stage.choice.writes_back,
+class Compiler:
+    """Builds the programs of one rank of one group."""
+
+    def __init__(self, rank: int, layout: Layout, latency: float = 0.0, group_id: str = "") -> None:
+        hosts = hosts_of(layout, latency)
+        self._rank, self._group_id, self._smallest_class = rank, group_id, smallest_class(hosts)
+        self._plan = functools.lru_cache(PLANS_KEPT)(functools.partial(compile_plan, rank, hosts))
+
+    def compile(self, spec: Spec, backend: str | None = None, ordered: bool = False) -> Program:
+        """With a `backend`, the program only matches the call and, if `ordered`, agrees its launch order."""
+        spec = spec._replace(backend=backend) if backend else spec
+        collective, sizes, parts = _measure(spec, self._smallest_class)
+        varies = any(VARIES in form.shape for form in spec.forms[:1])
+        finds_counts, offloaded = spec.offered is not None, backend is not None
+        key = PlanKey(collective, parts, spec.op, spec.root, spec.compress, varies, finds_counts, offloaded, ordered)
+        cargo = Cargo.STATE if finds_counts else _CARGOES.get(collective.payload, Cargo.ARRAYS)
+        stream = digest((self._group_id, spec.pair(self._rank))) if ordered else None
+        dimensions = *spec.dimensions(), sizes, spec.row * spec.forms[0].itemsize if finds_counts else 0
+        signature, outline = spec.outline()
+        call = _engine.Call(
+            collective.kind, signature, outline, self._plan(key), spec.peer, cargo, offloaded, stream, dimensions
         )
-    return Program(call, spec)
+        return Program(call, spec)
 
 
-def _stages(spec: Spec, rank: int, hosts: Hosts) -> list[_Stage]:
-    collective, even = spec.collective, not any(VARIES in form.shape for form in spec.forms)
-    if spec.backend is not None and collective is ALL_TO_ALL and not even:
-        counts = (COUNT_BYTES,) * hosts.size
-        return [_Stage(tuning.all_to_all(rank, hosts, counts, counts, False))]
-    if not hasattr(tuning, spec.name):
-        raise NotImplementedError(f"{spec.name} has no algorithm: tuning.py needs a function of that name")
-    if spec.backend is not None or (collective.payload is Payload.ARRAYS and not spec.forms):
-        return [_Stage(tuning.barrier(rank, hosts))]  # there is nothing to move, but the calls must be matched
+def _measure(spec: Spec, smallest: int) -> tuple[Collective, list[int], tuple[Part, ...]]:
+    """Return the collective whose algorithm the call takes, the sizes that its plan needs, and their classes.
 
-    root = {"root": spec.root} if collective.rooted else {}
-    choose = functools.partial(getattr(tuning, spec.name), rank, hosts, **root)
-    if collective.payload is Payload.VOTE:
-        return [_Stage(choice, "uint8", op="min") for choice in choose()]
+    The binding's fitting.cpp finds the same for a single array.
+    """
+    collective, forms = spec.collective, spec.forms
+    if forms and forms[0] is NUMBER:
+        return _FOR_NUMBERS.get(collective, collectives.ALL_GATHER_OBJECT), [], ()
     if collective.payload is not Payload.ARRAYS:
-        return [_Stage(choose())]
+        return collective, list(itertools.accumulate(spec.counts or ())), ()
+    if not forms or spec.backend is not None or collective.kind is not CallKind.COLLECTIVE:
+        return collective, [], ()
     if collective.has_blocks:
-        dtype, itemsize, _ = spec.forms[0]
-        unit = spec.row if collective.reduces else spec.row * itemsize
-        sizes = [tuple(rows * unit for rows in counts) for counts in (spec.counts, spec.recv_counts) if counts]
-        if collective.reduces:
-            return [_Stage(choose(*sizes, itemsize, codec=codec_for(spec, dtype)), dtype, itemsize)]
-        return [_Stage(choose(*sizes, even) if spec.recv_counts else choose(*sizes))]
+        dtype, itemsize, shape = forms[0]
+        row = spec.row if collective.reduces else spec.row * itemsize
+        sizes = [end * row for counts in (spec.counts, spec.recv_counts) for end in itertools.accumulate(counts or ())]
+        if spec.offered is not None or (collective is collectives.ALL_TO_ALL and VARIES in shape):
+            return collective, sizes, (Part(0),)  # no rank knows all the sizes, so they must sway nothing
+        largest = size_class(max(max(spec.counts or ()) * row, smallest))
+        return collective, sizes, (Part(largest, dtype, itemsize) if collective.reduces else Part(largest),)
     if not collective.reduces:
-        return [_Stage(choose(sum(math.prod(form.shape) * form.itemsize for form in spec.forms)))]
-    stages, base = [], 0  # neighbours of one dtype are reduced as one array
-    for (dtype, itemsize), forms in itertools.groupby(spec.forms, lambda form: (form.dtype, form.itemsize)):
-        count = sum(math.prod(form.shape) for form in forms)
-        compressed = spec.compress and tuning.compressed(rank, hosts, count, itemsize, spec.compress)
-        stages.append(
-            _Stage(compressed or choose(count, itemsize, codec=codec_for(spec, dtype)), dtype, itemsize, base)
-        )
-        base += count * itemsize
-    return stages
-
-
-def _task(task: Task, stage: _Stage, divisor: int) -> tuple[Any, ...]:
-    """Lay a task out for py_call.cpp: (kind, delay, needs, span, peers sent to, inputs, divisor, merges, may lend)."""
-
-    def in_bytes(span: Span) -> tuple[Buffer, int, int, bool]:
-        offset = span.offset if span.buffer in (Buffer.WINDOW, Buffer.BLOB) else span.offset * stage.itemsize
-        callers = span.buffer in (Buffer.IN, Buffer.OUT)
-        buffer = Buffer.LAUNCH_TIME if callers and stage.finds_launch_time else span.buffer
-        size = WHOLE if span.length == WHOLE else span.length * stage.itemsize
-        return buffer, stage.base * callers + offset, size, span.encoded
-
-    step = task.step
-    sources: tuple[Span | int, ...] = ()
-    if isinstance(step, Reduce):
-        sources = step.inputs
-    elif not isinstance(step, Send):
-        sources = (step.peer if isinstance(step, Receive) else step.source,)
-    span = in_bytes(step.span)
-    return (
-        _TASK_KINDS[type(step)],
-        task.round * stage.choice.schedule.lag,
-        task.needs,
-        span,
-        step.peers if isinstance(step, Send) else (),
-        [(-1, in_bytes(source)) if isinstance(source, Span) else (source, span) for source in sources],
-        divisor if isinstance(step, Reduce) and step.final else 1,
-        step.merges if isinstance(step, Reduce) else (),
-        task.steady and (bool(stage.choice.schedule.incoming) or span[2] <= tuning.LONE_LOAN),
-    )
+        size = sum(math.prod(form.shape) * form.itemsize for form in forms)
+        return collective, [size], (Part(size_class(max(size, smallest))),)
+    sizes, parts = [], []  # neighbours of one dtype are reduced as one array
+    for (dtype, itemsize), alike in itertools.groupby(forms, lambda form: (form.dtype, form.itemsize)):
+        sizes.append(sum(math.prod(form.shape) for form in alike))
+        parts.append(Part(size_class(max(sizes[-1], smallest)), dtype, itemsize))
+    return collective, sizes, tuple(parts)

@@ -1,6 +1,7 @@
 """Which algorithm runs a call, and in what segments. All sizes here are in bytes.
 
-Each collective has a function of its own name, which program.py calls with the sizes and options that its row implies.
+Each collective has a function of its own name, which stages.py calls with the sizes and options that its row implies.
+Each size is the largest of its class, as sizes.py says.
 Every rank must choose alike, so a choice may rest only on what all of them know. Calls that reduce count in elements of
 `itemsize` bytes, and the others in bytes. They take a `codec` if partial results need more bits than the elements.
 
@@ -8,6 +9,7 @@ The size of a call and its hosts decide the usual algorithm, and with that the o
 then put another in its place, which adds in the same order.
 """
 
+import functools
 from typing import NamedTuple
 
 from .._engine import INT8_BLOCK
@@ -17,6 +19,7 @@ from .algorithms.all_gather import (
     direct_all_gather_object,
     direct_barrier,
     dissemination_barrier,
+    mutual_barrier,
 )
 from .algorithms.all_reduce import (
     compressed_all_reduce,
@@ -26,23 +29,34 @@ from .algorithms.all_reduce import (
     pairwise_all_reduce,
     ring_all_reduce,
     split_all_reduce,
+    star_all_reduce,
 )
-from .algorithms.all_to_all import bruck_all_to_all, direct_all_to_all
-from .algorithms.gather import binomial_gather, binomial_scatter, direct_gather, direct_gather_object, direct_scatter
+from .algorithms.all_to_all import bruck_all_to_all, direct_all_to_all, direct_all_to_all_object
+from .algorithms.gather import (
+    binomial_gather,
+    binomial_scatter,
+    direct_gather,
+    direct_gather_object,
+    direct_scatter,
+    direct_scatter_object,
+)
 from .algorithms.hosts import Hosts
 from .algorithms.orders import as_doubling, as_halving, as_tree
 from .algorithms.parts import OUT, copy
 from .algorithms.reduce_scatter import direct_reduce_scatter, halving_reduce_scatter
 from .algorithms.relays import direct_reduce, relayed_broadcast
+from .algorithms.scan import chain_scan, direct_scan
 from .algorithms.trees import binomial, chain, star, tree_broadcast, tree_broadcast_object, tree_reduce
 from .costs import NEAR, Cost, cheapest, in_flight
 from .plan import Copy, Plan, Schedule, Span, schedule
 from .widening import WIDE_ITEMSIZE, widen
 
 KIB = 1024
+LARGEST_ITEMSIZE = 16  # of what can be reduced
 
 TCP_SEGMENT = 4 * 65152 - 64  # with its header, just fills four of the kernel's largest packets
 SHARED_SEGMENT = 256 * KIB
+RETURNED_SEGMENT = 128 * KIB  # one that comes back reduced should still be in the second cache
 BROADCAST_SEGMENT = 64 * KIB  # readers idle while the root writes the first one
 SMALLEST_SEGMENT = 32 * KIB
 SHARED_PER_TICK = 512 * KIB  # a rank sends each neighbour a segment a tick, and two ticks should fit in its outbox
@@ -51,6 +65,8 @@ SEGMENTS_AT_ONCE = 2048 * KIB  # a step that takes a segment from every host hol
 
 LONE_LOAN = 4096 * KIB  # a rank that only sends does better to stage more than this, and so share the copying
 DIRECT_READS = 128 * KIB  # on one host, one rank reduces whole arrays until they come to this much between them
+SHARED_READS = 32 * KIB  # and with more than two ranks, each does that itself only up to this much
+STAR_RANKS = 8  # or while they are fewer than this
 DOUBLING_ARRAY = 64 * KIB  # recursive doubling up to this size,
 RING_BLOCK = 8 * KIB  # and beyond it until a ring would have blocks this large
 CHAIN_PER_HOST = 128 * KIB  # a chain takes a segment's time for each host to fill, which a smaller array cannot repay
@@ -77,15 +93,28 @@ class Choice(NamedTuple):
     writes_back: bool = False  # each rank that is sent a block of the input reduces it, and sends back the result
 
 
+def smallest_class(hosts: Hosts) -> int:
+    """Return a size, in elements, up to which no size sways a choice."""
+    elements = _direct_reads(hosts) // (LARGEST_ITEMSIZE * hosts.size) if len(hosts) == 1 else 0
+    return 1 << max(0, elements.bit_length() - 1)
+
+
+def _direct_reads(hosts: Hosts) -> int:
+    return DIRECT_READS if hosts.size == 2 else SHARED_READS
+
+
 def all_reduce(rank: int, hosts: Hosts, count: int, itemsize: int, codec: str = "") -> Choice:
     size = count * itemsize
     if hosts.size == 1:
         return _choice("copy", copy(count), hosts, count, itemsize)
     if len(hosts) == 1:
-        if size * hosts.size <= DIRECT_READS:
+        if size * hosts.size <= _direct_reads(hosts) and hosts.size < STAR_RANKS:
             return _choice("direct", direct_all_reduce(rank, hosts, count), hosts, count, itemsize)
+        if size * hosts.size <= DIRECT_READS:
+            return _choice("star", star_all_reduce(rank, hosts, count), hosts, count, itemsize)
         block = -(-count // hosts.size)
-        return _choice("split", split_all_reduce(rank, hosts, count), hosts, block, itemsize)._replace(writes_back=True)
+        plan = split_all_reduce(rank, hosts, count)
+        return _choice("split", plan, hosts, block, itemsize, RETURNED_SEGMENT)._replace(writes_back=True)
     h = len(hosts)
     if size <= max(DOUBLING_ARRAY, RING_BLOCK * h):
         rounds = h.bit_length() - 1 + 2 * (h.bit_count() > 1)
@@ -146,6 +175,16 @@ def reduce_scatter(rank: int, hosts: Hosts, counts: tuple[int, ...], itemsize: i
     return _reduction("direct", plan, hosts, max(counts), itemsize, codec)
 
 
+def scan(rank: int, hosts: Hosts, count: int, itemsize: int, codec: str = "", exclusive: bool = False) -> Choice:
+    if count * itemsize * hosts.size <= DIRECT_READS:
+        return _choice("direct", direct_scan(rank, hosts, count, exclusive), hosts, count, itemsize)
+    plan = chain_scan(rank, hosts.size, count, exclusive, bool(codec))
+    return _choice("chain", plan, hosts, count, WIDE_ITEMSIZE if codec else itemsize)._replace(codec=codec)
+
+
+exscan = functools.partial(scan, exclusive=True)
+
+
 def _broadcast_segment(hosts: Hosts) -> int:
     return BROADCAST_SEGMENT if hosts.largest > 1 else SHARED_SEGMENT
 
@@ -190,6 +229,8 @@ def all_to_all(
 def barrier(rank: int, hosts: Hosts) -> Choice:
     if len(hosts) > 1 and _doubles(hosts, len(hosts)):
         return _choice("dissemination", dissemination_barrier(rank, hosts), hosts, 0)
+    if len(hosts) == 1 and hosts.size < STAR_RANKS:
+        return _choice("mutual", mutual_barrier(rank, hosts), hosts, 0)
     return _choice("direct", direct_barrier(rank, hosts), hosts, 0)
 
 
@@ -209,6 +250,14 @@ def all_gather_object(rank: int, hosts: Hosts) -> Choice:
 
 def gather_object(rank: int, hosts: Hosts, root: int) -> Choice:
     return _choice("direct", direct_gather_object(rank, hosts, root), hosts, None)
+
+
+def scatter_object(rank: int, hosts: Hosts, counts: tuple[int, ...], root: int) -> Choice:
+    return _choice("direct", direct_scatter_object(rank, counts, root), hosts, None)
+
+
+def all_to_all_object(rank: int, hosts: Hosts, counts: tuple[int, ...]) -> Choice:
+    return _choice("direct", direct_all_to_all_object(rank, counts), hosts, None)
 
 
 split = dup = all_gather_object

@@ -6,16 +6,15 @@ from the header. This suits any plan that only reduces and sends its partial res
 """
 
 from .._engine import Buffer
-from .._model.spec import Spec
 from .plan import Plan, Reduce, Send, Span, Step
 
 NARROW_FLOATS = ("float16", "bfloat16")
 WIDE_ITEMSIZE = 4
 
 
-def codec_for(spec: Spec, dtype: str) -> str:
+def codec_for(op: str | None, dtype: str) -> str:
     """Return the codec for partial results, or "" for none. A minimum or a maximum is exact anyway."""
-    return "float32" if dtype in NARROW_FLOATS and spec.op in ("sum", "avg", "prod") else ""
+    return "float32" if dtype in NARROW_FLOATS and op in ("sum", "avg", "prod") else ""
 
 
 def widen(plan: Plan) -> Plan:

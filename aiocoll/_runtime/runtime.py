@@ -22,7 +22,7 @@ from .._diagnostics.diagnosis import raised
 from .._engine.events import Broke, Closed
 from .._model.spec import digest
 from .._net.credentials import Credentials
-from .._plans.pacing import spin_time, tcp_settings
+from .._plans.pacing import Pacing, choose_pacing, tcp_settings
 from .._rendezvous import meeting
 from .._rendezvous.job_store import JobStore
 from .._rendezvous.join_queue import JoinQueue
@@ -126,7 +126,7 @@ class Runtime:
         greeting = codec.encode(Greeting(min([rank, *neighbours]), farthest))
         heartbeat = max(1.0, size / MOST_BEATS_A_SECOND, parent.heartbeat if parent else 0)
         heartbeat = min(heartbeat, view.peer_timeout / BEATS_PER_TIMEOUT)
-        timing = view.peer_timeout, heartbeat, _spin_time(view.peers[rank], view.peers), farthest
+        timing = view.peer_timeout, heartbeat, _pacing(view.peers[rank], view.peers), farthest
         source = parent.core if parent else None
         core = self._engine.open_group(digest(view.id), rank, source, list(channels), links, greeting, *timing)
         group = self._groups_by_id[core.id] = LocalGroup(
@@ -230,12 +230,12 @@ async def _until_closed(groups: Sequence[LocalGroup]) -> None:
         await group.control.until(lambda: group.control.closed)  # noqa: B023
 
 
-def _spin_time(own: Peer, peers: Sequence[Peer]) -> float:
+def _pacing(own: Peer, peers: Sequence[Peer]) -> Pacing:
     here = [peer for peer in peers if peer.machine == own.machine]
     cores = functools.reduce(operator.or_, (int(peer.cores, 16) for peer in here)).bit_count()
     in_process = sum(peer.process == own.process for peer in here)
     share = own.quota.cores / sum(peer.quota == own.quota for peer in here) if own.quota else math.inf
-    return spin_time(len(here), cores, in_process, share)
+    return choose_pacing(len(here), cores, in_process, share)
 
 
 def _own_runtimes() -> list[Runtime]:

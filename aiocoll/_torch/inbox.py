@@ -23,7 +23,7 @@ class _QueuedReceive(Completion):
         self._probe: Completion | None = None
         self._receive: Completion | None = None
         self._own_error: Exception | None = None
-        super().__init__(None, (), None, None, 0, None)
+        super().__init__()
         self.detach()
 
     def advance(self, watcher: Watcher, after_probe: Task) -> bool:

@@ -17,6 +17,8 @@ CALLS = {
     ),
     **dict.fromkeys(["broadcast_object", "all_gather_object", "gather_object", "recv_object"], (0,)),
     **dict.fromkeys(["broadcast_state", "recv_state", "probe"], (0,)),
+    **dict.fromkeys(["scan", "exscan"], (X,)),
+    **dict.fromkeys(["scatter_object", "all_to_all_object"], ([0, 1],)),
     "send_state": (None, 1),
     "scatter": (np.zeros((2, 2)),),
     "send": (X, 1),

@@ -65,9 +65,9 @@ def pair():
         yield pair
 
 
-def strided(values):
+def swapped(values):
     """No call on such an array is a repeated one."""
-    return np.repeat(np.array(values, float), 2)[::2]
+    return np.array(values, np.dtype(float).newbyteorder())
 
 
 def tensor(values):
@@ -106,7 +106,10 @@ def awaited(pair, interrupter, call, cue, cancel=False):
                 works[0].cancel()
         cue()
         with contextlib.suppress(asyncio.CancelledError):
-            results.append(await works[0])
+            try:
+                results.append(await works[0])
+            except INTERRUPTS:  # which has cancelled a receive, and left any other call running
+                results.append(await works[0])
 
     pair.run_through_interrupt(start_and_wait(), interrupter)
     return results
@@ -119,7 +122,7 @@ def cancelled(pair, interrupter, call, cue):
 WAYS = [blocking, awaited, cancelled]
 RECEIVES = {
     "array": ("", np.array),
-    "strided": ("", strided),
+    "swapped": ("", swapped),
     "tensor": ("", tensor),
     "object": ("_object", np.array),
     "state": ("_state", np.array),
@@ -128,7 +131,7 @@ RECEIVES = {
 
 @pytest.mark.parametrize(
     ("kind", "message"),  # a repeated call whose message waits runs no bytecode of ours
-    [*((kind, "comes later") for kind in RECEIVES), *((kind, "waits") for kind in ("strided", "object", "state"))],
+    [*((kind, "comes later") for kind in RECEIVES), *((kind, "waits") for kind in ("swapped", "object", "state"))],
 )
 @pytest.mark.parametrize("way", WAYS)
 def test_a_receive_gives_its_message_or_leaves_it_for_the_next(pair, way, kind, message):
@@ -199,7 +202,7 @@ def test_a_probe_reports_its_message_or_leaves_it_for_the_next(pair, way):
 
 CALLS = {
     "all_reduce": (np.array, lambda calls, x: calls.all_reduce(x), [2, 4]),
-    "strided": (strided, lambda calls, x: calls.all_reduce(x), [2, 4]),
+    "swapped": (swapped, lambda calls, x: calls.all_reduce(x), [2, 4]),
     "tensor": (tensor, lambda calls, x: calls.all_reduce(x), [2, 4]),
     "object": (np.array, lambda calls, x: calls.all_gather_object(x.tolist()), [[1, 2]] * 2),
     "state": (np.array, lambda calls, x: calls.broadcast_state(x, 0), [1, 2]),

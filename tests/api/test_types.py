@@ -32,7 +32,7 @@ def test_results_have_the_types_of_their_arrays(command):
 
 
 def test_the_stub_has_every_call_with_its_arguments():
-    calls = {name: inspect.signature(call).parameters for name, call in vars(Calls).items() if name[0] != "_"}
+    calls = {name: inspect.signature(call).parameters for name, call in inspect.getmembers(Calls) if name[0] != "_"}
     assert {method.name for method in STUB["AwaitableCalls"].body} == set(calls)
     for method in STUB["AwaitableCalls"].body:
         names = [each.arg for each in method.args.args + method.args.kwonlyargs]

@@ -121,13 +121,13 @@ def test_so_do_receives_whose_messages_all_wait(run):
     assert run(run_in_loop(rank, 1)) < [2000]
 
 
-def test_a_call_that_finishes_at_once_after_long_work_ends_in_the_next_turn(run):
+def test_a_call_that_finishes_at_once_after_long_work_ends_in_a_later_turn(run):
     async def rank(group):
         x = bytearray(8)
         hold_the_gil(0.001)
         kept, cancelled = group.broadcast(x), group.barrier()
         assert not kept.done() and cancelled.cancel("why")
-        await asyncio.sleep(0)
+        await asyncio.wait([kept, cancelled])
         assert kept.result() is x and cancelled.cancelled()
         await group.barrier()
 

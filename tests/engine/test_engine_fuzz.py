@@ -19,7 +19,8 @@ from aiocoll._model.spec import Form, Spec
 from aiocoll._net.handshake import MAGIC
 from aiocoll._net.sockets import listen
 from aiocoll._net.stream import Stream
-from aiocoll._plans.program import compile_call
+from aiocoll._plans.pacing import NO_POLLING
+from aiocoll._plans.program import Compiler
 
 FORM = (Form("uint8", 1, (100,)),)
 SPECS = [
@@ -75,6 +76,9 @@ def control_frame(rng):
     return frame(kind, bodies.get(kind, b""))
 
 
+PROGRAMS = list(map(Compiler(0, (0, 1)).compile, SPECS))
+
+
 class Rig:
     """An engine that is rank 0, and the sockets of a rank 1 that the test plays."""
 
@@ -87,7 +91,7 @@ class Rig:
         (ours, self.control), self.key = socket.socketpair(), os.urandom(16)
         links = [_engine.tcp_links({1: (1, "", 0)})]
         channels = [-1, (Stream(fileno=ours.detach()), self.key, peer_address, dials, None)]
-        group = self.engine.open_group(GROUP, 0, None, channels, links, b"", 0.05, 1.0, 0, 0)
+        group = self.engine.open_group(GROUP, 0, None, channels, links, b"", 0.05, 1.0, NO_POLLING, 0)
         self.control.recv(1)  # its greeting, so it knows the key
         return group
 
@@ -109,7 +113,7 @@ def start(group, program, source, target, flags):
 def data_message(rng):
     size = rng.choice(NUMBERS)
     total = rng.choice([size, size, 100, 2**40])
-    fields = rng.randrange(3), rng.choice(SPECS).signature(), total, size, rng.randrange(6)
+    fields = rng.randrange(3), rng.choice(PROGRAMS).call.signature, total, size, rng.randrange(6)
     header = struct.pack("<QQQIIB31x", *fields, rng.choice([0, 0, 0, 1, 255]))  # and the next strand
     return header + rng.randbytes(min(size, 200))
 
@@ -124,7 +128,6 @@ def damaged(rng, make):
 @pytest.mark.parametrize("seed", range(4))
 def test_garbage_from_a_peer_ends_calls_and_nothing_else(seed):
     rng, rig = random.Random(seed), Rig()
-    programs = [compile_call(spec, 0, (0, 1)) for spec in SPECS]
     ends, ends_of_calls = set(), set()
     for _ in range(400):
         group = rig.open_group()
@@ -141,7 +144,7 @@ def test_garbage_from_a_peer_ends_calls_and_nothing_else(seed):
             (None, None),
             (bytes(100_000), None),
         )
-        for program, (source, target) in zip(programs, arrays, strict=True):
+        for program, (source, target) in zip(PROGRAMS, arrays, strict=True):
             flags = _engine.IN_PLACE * (program.spec.name == "all_reduce")
             calls.append(start(group, program, source, target, flags))
         with contextlib.suppress(BrokenPipeError):
@@ -198,7 +201,7 @@ def test_a_link_that_comes_back_to_its_own_engine_is_refused():
     rig = Rig()
     with socket.create_server(("127.0.0.1", 0)) as mirror:
         group = rig.open_group(mirror.getsockname(), dials=True)
-        start(group, compile_call(SPECS[-1], 0, (0, 1)), bytes(100_000), None, 0)
+        start(group, PROGRAMS[-1], bytes(100_000), None, 0)
         with rig.control, mirror.accept()[0] as dialled, socket.create_connection(rig.address) as back:
             back.sendall(dialled.recv(_engine.OPENING_SIZE, socket.MSG_WAITALL))
             back.settimeout(10)

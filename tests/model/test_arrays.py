@@ -179,7 +179,7 @@ async def test_jax_arrays_are_inputs_and_give_jax_arrays():
         gathered = await group.all_gather(x)
         assert type(gathered) is type(x) and gathered.tolist() == [[0, 1], [1, 2]]
         with pytest.raises(ValueError, match="read-only"):
-            group.all_reduce(x)
+            group.recv(x, 0)
 
     await run_in_loop(rank, 2)
 
@@ -222,8 +222,8 @@ REFUSED = [
     (lambda g: g.all_reduce(X, "bxor"), TypeError, "'bxor' is not defined for dtype float64"),
     (lambda g: g.all_reduce(X.astype(complex), "min"), TypeError, "complex128"),
     (lambda g: g.all_reduce(X, "mean"), ValueError, "op must be one of sum, avg"),
-    (lambda g: g.all_reduce(3.0), TypeError, "must be an array"),
-    (lambda g: g.all_reduce([1.0, 2.0]), TypeError, r"x\[0\] must be an array"),
+    (lambda g: g.all_gather(3.0), TypeError, "must be an array"),
+    (lambda g: g.all_reduce([1.0, X]), TypeError, r"x\[0\] must be an array"),
     (lambda g: g.all_reduce({1.5: X}), TypeError, "keys"),
     (lambda g: g.all_reduce(np.ma.masked_array(X)), TypeError, "mask"),
     (lambda g: g.all_reduce(b"abcd"), ValueError, "read-only"),
@@ -240,7 +240,7 @@ REFUSED = [
     (lambda g: g.reduce_scatter(X, counts=[5, -1]), ValueError, "from 0"),
     (lambda g: g.reduce_scatter(np.array(1.0)), ValueError, "0-d"),
     (lambda g: g.all_to_all(np.ones(3)), ValueError, "cannot share equally"),
-    (lambda g: g.all_to_all(X, send_counts=[1, 3]), ValueError, "recv_counts"),
+    (lambda g: g.all_to_all(X, send_counts=[1, 2]), ValueError, "add up to 3"),
     (lambda g: g.all_to_all(X, send_counts=[1, 3], recv_counts=[2, 2]), ValueError, "sends itself"),
     (lambda g: g.send(X, 1, tag=-1), ValueError, "tag"),
     (lambda g: g.all_gather_object({len}), TypeError, "builtin_function"),

@@ -11,7 +11,7 @@ from aiocoll._model import collectives
 from aiocoll._model.arrays import as_array, form_of
 from aiocoll._model.collectives import COLLECTIVES, Collective
 from aiocoll._model.spec import Spec
-from aiocoll._plans.program import compile_call
+from aiocoll._plans.program import Compiler
 from aiocoll.testing import ranks
 
 
@@ -29,7 +29,7 @@ def test_each_row_describes_the_method_of_its_name(name):
 
 def test_a_collective_with_no_algorithm_is_an_error_and_no_barrier(unknown):
     with pytest.raises(NotImplementedError, match="nonesuch has no algorithm"):
-        compile_call(Spec(unknown), 0, (0, 0))
+        Compiler(0, (0, 0)).compile(Spec(unknown))
 
 
 async def test_a_backend_refuses_a_collective_that_it_has_never_heard_of(unknown):

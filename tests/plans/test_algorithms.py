@@ -19,6 +19,7 @@ from aiocoll._plans.algorithms.all_gather import (
     direct_all_gather_object,
     direct_barrier,
     dissemination_barrier,
+    mutual_barrier,
 )
 from aiocoll._plans.algorithms.all_reduce import (
     compressed_all_reduce,
@@ -28,6 +29,7 @@ from aiocoll._plans.algorithms.all_reduce import (
     pairwise_all_reduce,
     ring_all_reduce,
     split_all_reduce,
+    star_all_reduce,
 )
 from aiocoll._plans.algorithms.all_to_all import bruck_all_to_all, direct_all_to_all
 from aiocoll._plans.algorithms.gather import (
@@ -41,6 +43,7 @@ from aiocoll._plans.algorithms.hosts import hosts_of
 from aiocoll._plans.algorithms.orders import as_doubling, as_tree
 from aiocoll._plans.algorithms.reduce_scatter import direct_reduce_scatter, halving_reduce_scatter
 from aiocoll._plans.algorithms.relays import direct_reduce, relayed_broadcast
+from aiocoll._plans.algorithms.scan import chain_scan, direct_scan
 from aiocoll._plans.algorithms.trees import binomial, chain, star, tree_broadcast, tree_broadcast_object, tree_reduce
 from aiocoll._plans.plan import Layout, Receive, Reduce, Schedule, Send, Span, schedule
 
@@ -112,8 +115,8 @@ def run(case: Case, call: str, schedules: list[Schedule]) -> list[Rank]:
     for rank, data in enumerate(inputs):
         given = {} if data is None else {IN: view(list(data))}
         start, count = case.starts[rank], case.counts[rank]
-        if call in ("all_reduce", "all_to_all") or (call == "broadcast" and rank != root):
-            given[OUT] = given[IN] if case.in_place and call == "all_reduce" else view([None] * n)
+        if call in ("all_reduce", "all_to_all", "scan") or (call == "broadcast" and rank != root):
+            given[OUT] = given[IN] if case.in_place and call in ("all_reduce", "scan") else view([None] * n)
         elif call == "reduce" and rank == root:
             given[OUT] = given[IN]
         elif call in ("reduce_scatter", "scatter"):
@@ -131,13 +134,15 @@ def run(case: Case, call: str, schedules: list[Schedule]) -> list[Rank]:
     gathered = list(itertools.chain(*inputs)) if call in ("all_gather", "gather") else None
     for me in [root] if rooted else everyone:
         rank = ranks[me]
-        needed = 1 << root if from_root else all_ranks
+        needed = 1 << root if from_root else (2 << me) - 1 if call == "scan" else all_ranks
         assert (rank.heard[-1] if rank.heard else 1 << me) & needed == needed, "a rank's header went unchecked"
         result = rank.buffers[OUT].read() if OUT in rank.buffers else None
         if "reduce" in call:
             indices = range(n)[case.block(me)] if call == "reduce_scatter" else range(n)
             assert [(x.at, x.ranks, x.final) for x in result] == [(at, all_ranks, case.p > 1) for at in indices]
             assert call != "all_reduce" or result == ranks[0].buffers[OUT].read(), "ranks reduced in different orders"
+        elif call == "scan":
+            assert [(x.at, x.ranks, x.final) for x in result] == [(at, needed, True) for at in range(n)]
         elif call == "broadcast":
             assert me == root or result == inputs[root]
         elif call == "scatter":
@@ -188,6 +193,27 @@ ALGORITHMS = {
         lambda c: c.n,
         lambda c: 0,
         one_host=True,
+        quadratic=True,
+    ),
+    "star_all_reduce": Algorithm(
+        "all_reduce", lambda r, c: star_all_reduce(r, c.hosts, c.n), lambda c: c.n, lambda c: 0, one_host=True
+    ),
+    "mutual_barrier": Algorithm(
+        "barrier", lambda r, c: mutual_barrier(r, c.hosts), lambda c: 0, lambda c: 0, one_host=True, quadratic=True
+    ),
+    "direct_scan": Algorithm(
+        "scan",
+        lambda r, c: direct_scan(r, c.hosts, c.n, False),
+        lambda c: c.n * c.p,
+        lambda c: c.n * c.p**2,
+        packs=True,
+        quadratic=True,
+    ),
+    "chain_scan": Algorithm(
+        "scan",
+        lambda r, c: chain_scan(r, c.p, c.n, False, c.seed % 2 == 1),
+        lambda c: c.n,
+        lambda c: c.n * c.p,
         quadratic=True,
     ),
     "split_all_reduce": Algorithm(
@@ -412,13 +438,15 @@ def test_algorithm_runs_at_1024_ranks(name, without_gc):
     algorithm = ALGORITHMS[name]
     # 205 hosts of 4 or 5 ranks, none adjacent, so that neither the hosts nor the lanes come out even.
     layout = layout_of(0 if algorithm.one_host else rank % 205 for rank in range(1024))
-    sparse = algorithm.call in ("all_reduce", "reduce", "broadcast") and not name.startswith(("ring", "pairwise"))
+    sparse = algorithm.call in ("all_reduce", "reduce", "broadcast", "scan") and not name.startswith(
+        ("ring", "pairwise")
+    )
     counts = tuple(int(rank < 9 or not sparse) for rank in range(1024))
     check(algorithm, Case(layout, counts, root=700, in_place=True), segment=2, lag=1)
 
 
 CHOICES = {
-    "all_reduce": (lambda r, c: tuning.all_reduce(r, c.hosts, c.n, 4), "copy direct split doubling ring"),
+    "all_reduce": (lambda r, c: tuning.all_reduce(r, c.hosts, c.n, 4), "copy direct star split doubling ring"),
     "reduce": (lambda r, c: tuning.reduce(r, c.hosts, c.n, 4, c.root), "copy direct split binomial chain"),
     "reduce_scatter": (lambda r, c: tuning.reduce_scatter(r, c.hosts, c.counts, 4), "copy direct halving"),
     "broadcast": (lambda r, c: tuning.broadcast(r, c.hosts, c.n, c.root), "direct binomial chain"),
@@ -429,7 +457,7 @@ CHOICES = {
         lambda r, c: tuning.all_to_all(r, c.hosts, c.sends(r), c.sends(r), c.even),
         "direct bruck",
     ),
-    "barrier": (lambda r, c: tuning.barrier(r, c.hosts), "direct dissemination"),
+    "barrier": (lambda r, c: tuning.barrier(r, c.hosts), "mutual direct dissemination"),
     "broadcast_object": (lambda r, c: tuning.broadcast_object(r, c.hosts, c.root), "direct binomial"),
     "all_gather_object": (lambda r, c: tuning.all_gather_object(r, c.hosts), "direct"),
     "gather_object": (lambda r, c: tuning.gather_object(r, c.hosts, c.root), "direct"),

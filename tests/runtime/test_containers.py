@@ -18,8 +18,8 @@ needs_root = pytest.mark.skipif(not hosts.available(), reason="namespaces need r
 
 SPIN = """
     from aiocoll._runtime import runtime
-    choose = runtime.spin_time
-    runtime.spin_time = lambda *facts: print(os.getpid(), spin := choose(*facts)) or spin
+    choose = runtime.choose_pacing
+    runtime.choose_pacing = lambda *facts: print(os.getpid(), (pacing := choose(*facts)).longest_wait) or pacing
 
     async def main():
         async with aiocoll.init() as group:
@@ -93,7 +93,7 @@ def under_one_core():
 async def test_ranks_that_share_a_quota_spin_less(under_one_core, port):
     async with scripts(SPIN, 2, port, wrap=under_one_core) as ranks:
         for rank in ranks:
-            assert 0 < float((await finish(rank)).split()[1]) < pacing.CROWDED_SPIN
+            assert 0 < float((await finish(rank)).split()[1]) < pacing.CROWDED.spin
 
 
 def test_the_launcher_gives_out_no_more_threads_than_its_quota(under_one_core, tmp_path, monkeypatch):

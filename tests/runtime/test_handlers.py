@@ -82,23 +82,23 @@ async def test_a_log_handler_that_raises_leaves_no_call_pending(monkeypatch):
         assert [type(work.exception()) for work in works] == [aiocoll.OpTimeoutError, aiocoll.AbortedError]
 
 
-def test_ctrl_c_between_two_ends_loses_neither(monkeypatch):
-    def interrupted(work, result):
-        monkeypatch.undo()
+def test_ctrl_c_between_two_ends_loses_neither():
+    def interrupted(work):
         raise KeyboardInterrupt
 
     async def start():
         works.extend(three_finished_calls(*groups))
-        monkeypatch.setattr(aiocoll.Work, "set_result", interrupted)
+        works[0].add_done_callback(interrupted)
+        works[0].add_done_callback(called.append)
         await asyncio.wait(works)
 
-    loop, opening, works = asyncio.new_event_loop(), ranks(2), []
+    loop, opening, works, called = asyncio.new_event_loop(), ranks(2), [], []
     groups = loop.run_until_complete(opening.__aenter__())
     try:
         with pytest.raises(KeyboardInterrupt):
             loop.run_until_complete(start())
         assert not loop.run_until_complete(asyncio.wait(works, timeout=20))[1]
-        assert [work.result() for work in works] == [2] * 3
+        assert [work.result() for work in works] == [2] * 3 and called == works[:1]
     finally:
         loop.run_until_complete(opening.__aexit__(None, None, None))
         loop.close()

@@ -14,11 +14,11 @@ from ..._model.arrays import as_array
 from ..._model.collectives import ALL_REDUCE, BARRIER, RECV, SEND, Payload
 from ..._model.operands import reduction
 
-# Every collective but those of objects and of membership. A send is timed together with its receive.
+# Every collective but the scans, and those of objects and of membership. A send is timed together with its receive.
 COLLECTIVES = {
     "send_recv" if each is SEND else name: each
     for name, each in collectives.COLLECTIVES.items()
-    if each is BARRIER or (each.payload is Payload.ARRAYS and each is not RECV)
+    if each is BARRIER or (each.payload is Payload.ARRAYS and each is not RECV and not each.prefix)
 }
 _PERIOD = 251  # a prime, so that a block in the wrong place shows
 _UFUNCS: dict[str, np.ufunc] = {

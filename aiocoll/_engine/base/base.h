@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cerrno>
 #include <chrono>
 #include <cstdint>
@@ -26,9 +27,9 @@ inline Seconds now() {
   return std::chrono::duration<Seconds>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-// One step of a spin. After the first moments it offers the core to others: the peer may need this very core.
-inline void relax(Seconds waited) {
-  if (waited > 5e-6) {
+// One step of a spin. After `grace` it offers the core to others: the peer may need this very core.
+inline void relax(Seconds waited, Seconds grace = 5e-6) {
+  if (waited >= grace) {
     sched_yield();
     return;
   }
@@ -117,13 +118,18 @@ class Bytes {
 class FairLock {
  public:
   void lock() {
+    if (!wanted() && held_.try_lock()) return;
+    ++waiting_;
     std::lock_guard gate(gate_);
     held_.lock();
+    --waiting_;
   }
   void unlock() { held_.unlock(); }
+  bool wanted() const { return waiting_.load(std::memory_order_relaxed); }
 
  private:
   std::mutex gate_, held_;
+  std::atomic<int> waiting_ = 0;
 };
 
 }  // namespace aiocoll

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/copy_race.h"
 #include "kernels/kernels.h"
 
 namespace aiocoll {
@@ -141,12 +142,13 @@ void Memory::walk(size_t offset, size_t size, Move move) const {
 }
 
 void Memory::read(size_t offset, size_t size, char* to, bool streaming) const {
-  walk(offset, size,
-       [&](const char* from, size_t bytes) { copy_run(std::exchange(to, to + bytes), from, bytes, streaming); });
+  walk(offset, size, [=](const char* from, size_t bytes) mutable {
+    copy_run(std::exchange(to, to + bytes), from, bytes, streaming);
+  });
 }
 
 void Memory::write(size_t offset, size_t size, const char* from) const {
-  walk(offset, size, [&](char* to, size_t bytes) { copy_run(to, std::exchange(from, from + bytes), bytes); });
+  walk(offset, size, [=](char* to, size_t bytes) mutable { copy_run(to, std::exchange(from, from + bytes), bytes); });
 }
 
 void Region::read(char* to, bool streaming) const {
@@ -160,11 +162,10 @@ void Region::read(char* to, bool streaming) const {
 
 void Region::write(const char* from) const {
   if (size == 0 || data == from) return;
-  if (data) {
-    copy_bytes(data, from, size, memory && memory->size() >= kStreamingBytes);
-  } else {
-    memory->write(offset, size, from);
-  }
+  if (!data) return memory->write(offset, size, from);
+  if (!memory || memory->size() < kStreamingBytes) return copy_bytes(data, from, size);
+  static constinit thread_local CopyRace race(1);
+  race.run(size, [&](bool streaming) { copy_bytes(data, from, size, streaming); });
 }
 
 const char* Region::gathered(Bytes& staging) const {

@@ -15,15 +15,26 @@ void CompletionQueue::close() {
   bell_.reset();
 }
 
-void CompletionQueue::push(Entry entry, bool wakes) {
+void CompletionQueue::push(Entry entry) {
   std::unique_lock lock(mutex_);
   entries_.push_back(entry);
-  if (wakes) ring(lock);
+  ring(lock);
+}
+
+void CompletionQueue::ring() {
+  if (rung_) return;
+  std::unique_lock lock(mutex_);
+  ring(lock);
 }
 
 void CompletionQueue::put_back(Entry entry) {
   std::lock_guard lock(mutex_);
   entries_.push_front(entry);
+}
+
+CompletionQueue::Entry CompletionQueue::peek() {
+  std::lock_guard lock(mutex_);
+  return entries_.empty() ? nullptr : entries_.front();
 }
 
 CompletionQueue::Entry CompletionQueue::pop() {
@@ -44,17 +55,18 @@ void CompletionQueue::wait(Seconds time) {
   arrived_.wait_for(lock, std::chrono::duration<Seconds>(time), [&] { return !entries_.empty(); });
 }
 
-void CompletionQueue::rearm(bool found_any) {
-  std::unique_lock lock(mutex_);
-  if (!entries_.empty()) return ring(lock);
-  // A ring can land after its entry was taken, and then shows as a round that finds nothing.
-  if (eventfd_t count; bell_ && (rung_ || !found_any)) eventfd_read(bell_->get(), &count);
+// A ring can land after its entry was taken, so the bell is read whether or not it is thought to have rung.
+void CompletionQueue::hush() {
+  std::lock_guard lock(mutex_);
+  if (!entries_.empty()) return;
+  if (eventfd_t count; bell_) eventfd_read(bell_->get(), &count);
   rung_ = false;
 }
 
 // Outside the lock, which the reader needs as soon as it wakes. One ring serves all the entries that pile up.
 void CompletionQueue::ring(std::unique_lock<std::mutex>& lock) {
-  const std::shared_ptr<Fd> bell = std::exchange(rung_, true) ? nullptr : bell_;
+  const std::shared_ptr<Fd> bell = rung_ ? nullptr : bell_;
+  rung_.store(true, std::memory_order_relaxed);
   lock.unlock();
   if (bell) eventfd_write(bell->get(), 1);
   arrived_.notify_one();

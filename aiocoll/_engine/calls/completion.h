@@ -19,15 +19,17 @@ class CompletionQueue {
   int fd();
   void close();
 
-  // Without `wakes`, whoever pushes also sees to it that the queue is read.
-  void push(Entry entry, bool wakes = true);
+  void push(Entry entry);
+  // Makes the descriptor readable, as a push does. It stays so until hush(), and pushes meanwhile need no system call.
+  void ring();
+  // Makes the descriptor quiet, unless entries are left.
+  void hush();
   void put_back(Entry entry);
-  // Null if there is none.
+  // These two give the first, or null if there is none.
+  Entry peek();
   Entry pop();
   size_t size();
   void wait(Seconds time);
-  // After a round of pops: makes the descriptor readable if entries are left, and quiet if not.
-  void rearm(bool found_any);
 
  private:
   void ring(std::unique_lock<std::mutex>& lock);
@@ -36,7 +38,7 @@ class CompletionQueue {
   std::condition_variable arrived_;
   std::deque<Entry> entries_;
   std::shared_ptr<Fd> bell_;
-  bool rung_ = false;
+  std::atomic<bool> rung_ = false;  // written under the lock
 };
 
 // The state of one call. It is there to be looked at, not an event to be taken, so that no waiter can lose it or keep

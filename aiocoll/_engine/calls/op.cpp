@@ -9,7 +9,7 @@ namespace aiocoll {
 CallInfo describe(const Record* record) {
   if (!record) return {};
   const auto& [seq, peer, label, site, started, ended, failed] = *record;
-  return {seq, label->signature, peer, label->summary, site.file ? *site.file : "", site.line, now() - started};
+  return {seq, label->signature, peer, label->summary, site->file, site->line, now() - started};
 }
 
 void Op::renew() {
@@ -18,11 +18,13 @@ void Op::renew() {
   ended = kNever;
   in.clear();
   out.clear();
+  blobs.clear();
 }
 
 void Op::add_blob(size_t number, size_t size) {
   if (call->cargo != Call::kState && size > kMaxObject) throw ProtocolError("an object is too large");
   blobs.emplace(number, call->cargo == Call::kState ? Bytes::for_arrays(size) : Bytes(size));
+  blob_bytes += size;
 }
 
 Region Op::message_part(size_t offset, size_t size) const {

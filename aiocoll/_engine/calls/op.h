@@ -1,6 +1,8 @@
 // One call in flight.
 #pragma once
 
+#include <algorithm>
+#include <atomic>
 #include <map>
 
 #include "base/memory.h"
@@ -10,15 +12,20 @@
 namespace aiocoll {
 
 constexpr size_t kMaxObject = 256 << 20;
+// Handing a call to the engine's thread and hearing back costs two wake-ups, which only a larger one repays.
+constexpr size_t kBulkBytes = 4 << 20;
 
 using Blobs = std::map<size_t, Bytes>;
 
 class Completion;
 class BackendQueue;
 
+// A place in the program that makes calls. What it did after the last ones is the best guess of what it will do next.
 struct Site {
-  std::shared_ptr<const std::string> file;
+  std::string file;
   int line = 0;
+  std::atomic<bool> waits_soon = true;   // after other calls perhaps, but with no long work between
+  std::atomic<int> waited_directly = 0;  // how many times running, with no other call between
 };
 
 // What is remembered of a call, during it and after.
@@ -26,7 +33,7 @@ struct Record {
   uint64_t seq = 0;  // from 1; 0 for a send or a receive
   int peer = -1;
   std::shared_ptr<const Label> label;
-  Site site;
+  std::shared_ptr<Site> site;
   Seconds started = 0, ended = kNever;
   bool failed = false;
 };
@@ -63,6 +70,9 @@ struct Progress {
   bool reported = false;     // a probe has reported that message
   uint64_t offer = 0;        // by which that message comes, until all of it has
 
+  Seconds left_at = kNever;  // by the caller that started it, until someone comes to move it on
+  size_t blob_bytes = 0;
+
   bool handed_over() const { return phase >= Phase::kWithBackend; }
   bool returning() const { return given_up == GivenUp::kCancelled || given_up == GivenUp::kTimedOut; }
 };
@@ -78,12 +88,14 @@ struct Op : Record, Progress {
   std::shared_ptr<Completion> completion;
   std::shared_ptr<BackendQueue> backend;  // if offloaded: where it goes once it is ready
   Blobs blobs;
+  std::vector<uint64_t> counts;  // if it finds them. Its output is then its one blob.
 
   // Readies one that succeeded on the spot for the next call. That allocates nothing, and seldom counts a reference.
   void renew();
   // Raises its launch time to this rank's proposal.
   void propose();
   void add_blob(size_t number, size_t size);
+  bool is_bulk() const { return std::max({in.size(), out.size(), blob_bytes}) > kBulkBytes; }
   const Memory& input() const { return in_place ? out : in; }
   // Of a send, or of a receive that has been matched.
   size_t message_size() const { return call->into_blob() ? blobs.at(0).size() : payload().size(); }

@@ -5,10 +5,11 @@
 namespace aiocoll {
 
 constexpr size_t kHistory = 1024;
+constexpr Seconds kSoon = 200e-6;  // what the engine's thread could do in less would not repay waking it
 
 Op& OpTable::add(std::unique_ptr<Op> op) {
   ++counts_.started;
-  const uint64_t id = op->id;
+  const uint64_t id = newest_ = op->id;
   if (!attempted_) return *live_.emplace_hint(live_.end(), id, std::move(op))->second;
   attempted_.key() = id;
   attempted_.mapped() = std::move(op);
@@ -27,7 +28,7 @@ void OpTable::end(Op& op, Completion::State state) {
   if (op.ended == kNever) record(op, state);  // one that puts its message back may have ended before
   if (op.backend && !op.handed_over()) op.backend->withdraw(op);
   const bool succeeded = state == Completion::kSucceeded;
-  if (attempting(op) && succeeded && op.blobs.empty()) {
+  if (attempting(op) && succeeded) {
     attempting_ = 0;
     attempted_ = std::move(node);
     return;
@@ -35,6 +36,17 @@ void OpTable::end(Op& op, Completion::State state) {
   clear_deadline(op);
   if (!succeeded) op.blobs.clear();
   std::exchange(op.completion, {})->end(state, std::move(node.mapped()));
+}
+
+void OpTable::note_visit(Seconds time) {
+  for (auto at = live_.rbegin(); at != live_.rend() && at->second->left_at != kNever; ++at) {
+    Op& op = *at->second;
+    Site& site = *op.site;
+    const bool soon = time - std::exchange(op.left_at, kNever) < kSoon;
+    site.waits_soon.store(soon, std::memory_order_relaxed);
+    const int times = soon && op.id == newest_ ? std::min(site.waited_directly + 1, 1000) : 0;
+    site.waited_directly.store(times, std::memory_order_relaxed);
+  }
 }
 
 Op* OpTable::live(uint64_t id) const {

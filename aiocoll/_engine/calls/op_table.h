@@ -32,6 +32,9 @@ class OpTable {
   bool attempting(const Op& op) const { return op.id == attempting_; }
   std::unique_ptr<Op> end_attempt() { return std::exchange(attempting_, 0) ? nullptr : std::move(attempted_.mapped()); }
 
+  // Someone has come to move the ops on. Notes at each new one's site how soon that was.
+  void note_visit(Seconds time);
+
   void set_deadline(const Op& op) { deadlines_.emplace(op.started + op.timeout, op.id); }
   void clear_deadline(const Op& op) { deadlines_.erase({op.started + op.timeout, op.id}); }
   void clear_deadlines() { deadlines_.clear(); }
@@ -44,6 +47,7 @@ class OpTable {
   const Record* latest() const;
   const Record* find(CallId call) const;
   bool empty() const { return live_.empty(); }
+  uint64_t ended() const { return counts_.started - live_.size(); }  // changes whenever one does
 
   // The ops that have ended lately and those that have not, oldest first.
   std::vector<Record> history() const;
@@ -58,7 +62,7 @@ class OpTable {
   std::set<std::pair<Seconds, uint64_t>> deadlines_;
   std::vector<Record> history_;  // a ring
   size_t recorded_ = 0;
-  uint64_t attempting_ = 0;
+  uint64_t attempting_ = 0, newest_ = 0;
   OpCounts counts_;
 };
 

@@ -18,14 +18,14 @@ void Combiner::run(const Stage& stage, const Task& task, const Region& result, s
 void Combiner::run_plain(const Stage& stage, const Task& task, const Region& whole) {
   for (size_t at = 0, size; at < whole.size; at += size) {
     size = task.merges.empty() ? whole.size - at : std::min(kPart, whole.size - at);
-    if (!write_backs.empty()) size = std::min(kWrittenBack, size);
+    if (write_backs.size() > 1) size = std::min(kWrittenBack, size);
     if (!whole.data) size = std::min(size, std::max(kPart, whole.memory->rest_of_array(whole.offset + at)));
     for (size_t i = 0; i < inputs.size(); ++i) pointers_[i] = inputs[i].region.part(at, size).gathered(staging_[i]);
     const Region into = whole.part(at, size);
     char* result = into.data ? into.data : stored_.at_least(size);
-    fold(stage, task, result, size);
+    fold(stage, task, result, write_backs.empty() ? nullptr : write_backs[0] + at, size);
     into.write(result);
-    for (char* place : write_backs) std::memcpy(place + at, result, size);
+    for (size_t i = 1; i < write_backs.size(); ++i) std::memcpy(write_backs[i] + at, result, size);
   }
 }
 
@@ -49,20 +49,20 @@ void Combiner::run_encoded(const Stage& stage, const Task& task, const Region& w
       pointers_[i] = decoded;
     }
     const bool needs_kernel = !only_converts || (!output.encode && pointers_[0] != floats);
-    if (needs_kernel) fold(stage, task, floats, bytes);
+    if (needs_kernel) fold(stage, task, floats, nullptr, bytes);
     if (output.encode) output.encode(result, needs_kernel ? floats : pointers_[0], length);
     into.write(result);
   }
 }
 
-void Combiner::fold(const Stage& stage, const Task& task, char* result, size_t size) {
-  if (task.merges.empty()) return stage.kernel(result, pointers_.data(), pointers_.size(), size, task.divisor);
+void Combiner::fold(const Stage& stage, const Task& task, char* result, char* copy, size_t size) {
+  if (task.merges.empty()) return stage.kernel(result, copy, pointers_.data(), pointers_.size(), size, task.divisor);
   if (partials_.size() < inputs.size()) partials_.resize(inputs.size());
   for (const auto& merge : task.merges) {
     const bool last = &merge == &task.merges.back();
     const char* pair[] = {pointers_.at(merge.first), pointers_.at(merge.second)};
     char* merged = last ? result : partials_[merge.first].at_least(size);
-    stage.kernel(merged, pair, 2, size, last ? task.divisor : 1);
+    stage.kernel(merged, last ? copy : nullptr, pair, 2, size, last ? task.divisor : 1);
     pointers_[merge.first] = merged;
   }
 }

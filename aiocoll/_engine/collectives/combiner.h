@@ -22,7 +22,7 @@ class Combiner {
  private:
   void run_plain(const Stage& stage, const Task& task, const Region& whole);
   void run_encoded(const Stage& stage, const Task& task, const Region& whole, size_t elements);
-  void fold(const Stage& stage, const Task& task, char* result, size_t size);
+  void fold(const Stage& stage, const Task& task, char* result, char* copy, size_t size);
 
   std::vector<const char*> pointers_;
   std::vector<Bytes> staging_, partials_;  // by input

@@ -15,6 +15,8 @@ enum Form : uint32_t { kPlain, kEncoded, kWrittenBack };
 
 void Runner::begin(Op& op) {
   op_ = &op;
+  values_ = op.call->lengths.values.data();
+  if (op.call->known) offer_counts();
   snapshot_taken_ = 0;
   if (op.snapshot) snapshot_ = Bytes(op.in.size());
   enter(0);
@@ -34,19 +36,45 @@ void Runner::free_memory() {
   combiner_.free_memory();
 }
 
+// The counts that come are first, and this rank's own follow until they have been sent.
+void Runner::offer_counts() {
+  const std::vector<int64_t>& own = op_->call->known->send_counts;
+  op_->counts.assign(op_->call->plan->finds_counts, 0);
+  op_->counts.insert(op_->counts.end(), own.begin(), own.end());
+}
+
+// Measures the plan again, now that all its sizes are known, and makes the output.
+void Runner::use_counts() {
+  const Call& call = *op_->call;
+  std::vector<size_t> sizes = call.known->sizes;
+  size_t end = 0;
+  op_->counts.resize(call.plan->finds_counts);
+  for (const uint64_t rows : op_->counts) {
+    if (rows > (PTRDIFF_MAX - end) / std::max<size_t>(call.known->row_bytes, 1))
+      throw ProtocolError("a count is too large");
+    sizes.push_back(end += rows * call.known->row_bytes);
+  }
+  found_ = call.plan->measure(sizes);
+  values_ = found_.values.data();
+  op_->add_blob(0, found_.out_bytes);
+  op_->out.append(op_->blobs.at(0).data(), found_.out_bytes);
+}
+
 void Runner::enter(size_t stage) {
-  stage_ = stage < op_->call->stages.size() ? &op_->call->stages[stage] : nullptr;
+  const std::vector<Stage>& stages = op_->call->plan->stages;
+  stage_ = stage < stages.size() ? &stages[stage] : nullptr;
   if (!stage_) return;
-  if (op_->call->ordered && stage + 1 == op_->call->stages.size()) op_->propose();
+  if (op_->call->ordered && stage + 1 == stages.size()) op_->propose();
+  if (op_->call->known && stage == 1) use_counts();
   scratch_.at_least(stage_->scratch + stage_->windows * stage_->depth * window_slot());
   seek(outgoing_ = {&stage_->outgoing, 0, 0});
   seek(incoming_ = {&stage_->incoming, 0, 0});
 }
 
 size_t Runner::size_of(const Span& span) const {
-  if (!span.whole) return span.size;
+  if (!span.whole) return values_[span.size];
   if (span.buffer != Buffer::kBlob) return op_->input().size();
-  const auto blob = op_->blobs.find(span.offset);
+  const auto blob = op_->blobs.find(offset_of(span));
   return blob == op_->blobs.end() ? 0 : blob->second.size();
 }
 
@@ -82,35 +110,37 @@ Region Runner::region(const Span& span, size_t segment) const {
   const size_t at = segment * stage_->segment, size = std::min(stage_->segment, size_of(span) - at);
   switch (span.buffer) {
     case Buffer::kIn:
-      if (op_->snapshot) return {snapshot_.data() + span.offset + at, size};
-      return Region::of(op_->input(), span.offset + at, size);
+      if (op_->snapshot) return {snapshot_.data() + offset_of(span) + at, size};
+      return Region::of(op_->input(), offset_of(span) + at, size);
     case Buffer::kOut:
-      return Region::of(op_->out, span.offset + at, size);
+      return Region::of(op_->out, offset_of(span) + at, size);
     case Buffer::kScratch:
-      return {scratch_.data() + span.offset + at, size};
+      return {scratch_.data() + offset_of(span) + at, size};
     case Buffer::kLaunchTime:
-      return {reinterpret_cast<char*>(&op_->launch_time) + span.offset, size};
+      return {reinterpret_cast<char*>(&op_->launch_time) + offset_of(span), size};
+    case Buffer::kCounts:
+      return {reinterpret_cast<char*>(op_->counts.data()) + offset_of(span) + at, size};
     case Buffer::kWindow: {
-      const size_t slot = span.offset * stage_->depth + segment % stage_->depth;
+      const size_t slot = offset_of(span) * stage_->depth + segment % stage_->depth;
       return {scratch_.data() + stage_->scratch + slot * window_slot(),
               span.encoded ? stage_->encoded_size(size) : size};
     }
     default:
-      return {op_->blobs.at(span.offset).data() + at, size};
+      return {op_->blobs.at(offset_of(span)).data() + at, size};
   }
 }
 
 // The peer's next header, once it has come and has been found to belong to this very segment of this very call.
 const Header* Runner::expect(int peer, const Span& span, size_t segment, bool reducing) {
-  const size_t at = segment * stage_->segment, size = span.whole ? 0 : std::min(stage_->segment, span.size - at);
+  const size_t at = segment * stage_->segment, size = span.whole ? 0 : std::min(stage_->segment, size_of(span) - at);
   const size_t least = std::min(size, stage_->encoded_size(size));
   const Header* header = links_.peek(peer, reducing || least <= kReadWithHeader ? least : 0);
   if (!header) return nullptr;
   if (header->id != op_->seq || header->signature != op_->label->signature ||
-      (!span.whole && header->total != span.size)) {
+      (!span.whole && header->total != size_of(span))) {
     throw Mismatch{std::min(header->id, op_->seq)};
   }
-  if (span.whole && !op_->blobs.contains(span.offset)) op_->add_blob(span.offset, header->total);
+  if (span.whole && !op_->blobs.contains(offset_of(span))) op_->add_blob(offset_of(span), header->total);
   const bool encoded = header->kind == kEncoded;
   if (header->kind > (stage_->writes_back && !reducing ? kWrittenBack : kEncoded))
     throw ProtocolError("a segment has no known form");
@@ -132,7 +162,7 @@ bool Runner::take_snapshot() {
 
 // All that the op needs at once, since each takes a round trip.
 void Runner::open_links() {
-  for (const Stage& stage : op_->call->stages) {
+  for (const Stage& stage : op_->call->plan->stages) {
     for (const Task& task : stage.outgoing) links_.open(task.peers[0]);
   }
 }
@@ -145,7 +175,7 @@ bool Runner::send() {
   SendOptions options{task.steady};
   const bool result = stage_->writes_back && task.span.buffer == Buffer::kOut;
   if (stage_->writes_back && !result)
-    options.write_back = Region::of(op_->out, task.span.offset + outgoing_.segment() * stage_->segment, from.size);
+    options.write_back = Region::of(op_->out, offset_of(task.span) + outgoing_.segment() * stage_->segment, from.size);
   const Form form = result && written_back_.front() ? kWrittenBack : task.span.encoded ? kEncoded : kPlain;
   const Header header{op_->seq, op_->label->signature, size_of(task.span), static_cast<uint32_t>(from.size), form};
   if (!links_.send(task.peers, header, form == kWrittenBack ? Region{} : from, options)) {
@@ -162,8 +192,12 @@ bool Runner::receive() {
   const int peer = task.inputs[0].peer;
   const size_t segment = incoming_.segment();
   const Header* header = expect(peer, task.span, segment, false);
-  if (header && header->kind == kWrittenBack) return links_.release(peer), true;
-  if (header && links_.receive(peer, region(task.span, segment))) return true;
+  const Region into = header ? region(task.span, segment) : Region{};
+  if (header && header->kind == kWrittenBack) return links_.release(peer), links_.take_back(peer, &into), true;
+  if (header && links_.receive(peer, into)) {
+    if (stage_->writes_back) links_.take_back(peer, nullptr);
+    return true;
+  }
   waits_.push_back({peer, false});
   return false;
 }
@@ -184,7 +218,7 @@ bool Runner::reduce() {
   }
   if (combiner_.inputs.size() < task.inputs.size() || !may_write()) return false;
   const StandardFloatMode mode;
-  const size_t size = std::min(stage_->segment, task.span.size - segment * stage_->segment);
+  const size_t size = std::min(stage_->segment, size_of(task.span) - segment * stage_->segment);
   find_write_backs(task);
   combiner_.run(*stage_, task, region(task.span, segment), size);
   for (const auto& [peer, span] : task.inputs) {
@@ -231,7 +265,7 @@ bool Runner::advance() {
     if (kind == Task::kReduce ? reduce() : kind == Task::kReceive ? receive() : copy()) step(incoming_);
   }
   if (outgoing_.done() && incoming_.done() && links_.loans_returned(waits_)) {
-    enter(stage_ - op_->call->stages.data() + 1);
+    enter(stage_ - op_->call->plan->stages.data() + 1);
     return true;
   }
   return stepped || links_.progress() != before;

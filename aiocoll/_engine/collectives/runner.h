@@ -34,11 +34,14 @@ class Runner {
     const Task& task() const { return (*tasks)[index]; }
     size_t segment() const { return tick - task().delay; }
   };
+  void offer_counts();
+  void use_counts();
   void enter(size_t stage);
   void seek(Cursor& cursor) const;
   bool may_run(const Cursor& cursor, const Cursor& other) const;
   bool may_write() const;
   size_t window_slot() const { return std::max(stage_->segment, stage_->encoded_size(stage_->segment)); }
+  size_t offset_of(const Span& span) const { return values_[span.offset]; }
   size_t size_of(const Span& span) const;
   Region region(const Span& span, size_t segment) const;
   const Header* expect(int peer, const Span& span, size_t segment, bool reducing);
@@ -52,6 +55,8 @@ class Runner {
 
   Links& links_;
   Op* op_ = nullptr;
+  const size_t* values_ = nullptr;  // of the plan's formulas
+  Lengths found_;                   // for a plan that finds counts
   const Stage* stage_ = nullptr;
   Cursor outgoing_{}, incoming_{};
   std::vector<Wait> waits_;

@@ -161,6 +161,7 @@ class Reader {
 template <class T>
 std::string encode(T value) {
   Writer writer;
+  writer.bytes.reserve(64);
   writer(value);
   return std::move(writer.bytes);
 }

@@ -11,7 +11,7 @@ Group::Group(uint64_t id, std::shared_ptr<GroupEventQueue> events, GroupOptions 
       key(options.key),
       rank(options.rank),
       size(options.channels.size()),
-      spin(options.spin),
+      pacing(options.pacing),
       poller_(std::move(options.poller)),
       events_{std::move(events), id},
       peers_(key, rank, options.channels),
@@ -25,24 +25,36 @@ Group::Group(uint64_t id, std::shared_ptr<GroupEventQueue> events, GroupOptions 
 }
 
 Group::CallerLock::~CallerLock() {
-  const Seconds timer = group.next_timer();
-  group.publish();
-  const bool changed = group.busy() || group.next_timer() < timer;
+  if (lease && *lease != group.leased_until()) group.leased_until_ = *lease;
+  const Alert alert = group.publish(lease.has_value());
   group.lock_.unlock();
-  if (changed) group.poller_->wake();
+  group.alert_engine(alert);
 }
 
-// Tells the engine's thread, which reads without the lock, when this group next needs it.
-void Group::publish() {
+// Tells the engine's thread, which reads without the lock, when this group next needs it. Calls that have been
+// `stirred` may wait for other things than when the group was parked.
+Group::Alert Group::publish(bool stirred) {
   const bool busy = faults_.working() && scheduler_.busy();
   Seconds timer = std::min({ops_.next_deadline(), scheduler_.next_stall_check(), faults_.diagnosis_ends(), close_by_});
   if (detector_.report_due()) timer = 0;
   if (state_ != State::kOpen) timer = state_ == State::kClosed ? kClosed : may_leave() ? 0 : timer;
+  const Seconds last_timer = next_timer(), lease = leased_until();
   if (busy != busy_.load()) busy_.store(busy);
-  if (timer != next_timer_.load()) next_timer_.store(timer);
+  if (timer != last_timer) next_timer_.store(timer);
+  if (parked_until_) {
+    if (!(busy && stirred) && timer >= *parked_until_) return Alert::kNone;
+    parked_until_.reset();
+    return Alert::kSummon;
+  }
+  // It looks at a group that is not parked by the end of any lease.
+  return (lease ? timer < std::min(last_timer, lease) : busy || timer < last_timer) ? Alert::kWake : Alert::kNone;
 }
 
-std::unique_ptr<Op> Group::start(std::unique_ptr<Op> owned) {
+void Group::alert_engine(Alert alert) {
+  if (alert != Alert::kNone) alert == Alert::kSummon ? poller_->summon(id) : poller_->wake();
+}
+
+std::unique_ptr<Op> Group::start(std::unique_ptr<Op> owned, Caller caller) {
   CallerLock lock(*this);
   if (state_ != State::kOpen) throw Closed("the group is closed, or admit() has replaced it");
   if (owned->call->kind == Call::kSend && scheduler_.mailbox().full(owned->peer)) {
@@ -54,13 +66,56 @@ std::unique_ptr<Op> Group::start(std::unique_ptr<Op> owned) {
     return nullptr;
   }
   const uint64_t op_id = op.id;  // any of the next steps may end the op
+  const bool is_message = op.call->kind != Call::kCollective;
+  Seconds time = op.started;
   ops_.begin_attempt(op);
   faults_.guarded([&] { scheduler_.add(op); });
   detector_.check_leavers();
-  if (faults_.working()) faults_.guarded([&] { scheduler_.attempt(op_id, spin); });
-  if ((owned = ops_.end_attempt())) return owned;
-  if (ops_.live(op_id)) faults_.working() ? ops_.set_deadline(op) : faults_.hurry(op.started + op.timeout);
-  return nullptr;
+  if (faults_.working())
+    faults_.guarded([&] { time = scheduler_.attempt(op_id, caller.may_spin ? pacing.hold : 0, pacing.grace, time); });
+  owned = ops_.end_attempt();
+  if (!owned && ops_.live(op_id)) {
+    faults_.working() ? ops_.set_deadline(op) : faults_.hurry(op.started + op.timeout);
+    op.left_at = time;
+  } else if (!is_message || !scheduler_.mailbox().busy()) {
+    if (owned) lock.lease.reset();
+    return owned;
+  } else {
+    caller.waits = caller.has_loop;
+  }
+  moved_at_.store(time, std::memory_order_relaxed);
+  if (caller.waits && pacing.hold && !scheduler_.moves_bulk()) lock.lease = time + kLease;
+  return owned;
+}
+
+Polled Group::poll(Seconds idle, Seconds stop) {
+  if (!pacing.hold || !busy()) return Polled::kNoMore;
+  CallerLock lock(*this);
+  const auto may_move = [&] { return faults_.working() && scheduler_.busy() && !scheduler_.moves_bulk(); };
+  const Seconds began = now();
+  ops_.note_visit(began);
+  if (!may_move()) return lock.lease.reset(), Polled::kNoMore;
+  scheduler_.set_asleep(false);
+  const uint64_t ended = ops_.ended();
+  for (Seconds before = began;;) {
+    const bool moved = advance_calls();
+    const Seconds time = now();
+    if (moved) note_movement(before, time);
+    const Seconds waited = time - moved_at();
+    if (moved ? scheduler_.moves_bulk() : waited > poll_window_.seconds()) return Polled::kNoMore;
+    const bool bored = !moved && std::min(waited, time - began) >= idle;
+    if (ops_.ended() != ended || bored || time >= stop || lock_.wanted() || !may_move()) {
+      lock.lease = time + kLease;
+      return !may_move() ? Polled::kNoMore : ops_.ended() != ended && time < stop ? Polled::kOneEnded : Polled::kNotYet;
+    }
+    if (!moved) relax(waited, pacing.grace);
+    before = time;
+  }
+}
+
+void Group::note_movement(Seconds began, Seconds ended) {
+  poll_window_.note_wait(began - moved_at());
+  moved_at_.store(ended, std::memory_order_relaxed);
 }
 
 void Group::cancel(uint64_t op_id, const std::shared_ptr<Completion>& completion) {
@@ -75,7 +130,7 @@ void Group::resume(uint64_t op_id) {
   Op* op = ops_.live(op_id);
   if (!op || op->phase != Op::Phase::kHeld) return;
   op->phase = Op::Phase::kWithEngine;
-  if (faults_.working()) faults_.guarded([&] { scheduler_.attempt(op_id, 0); });
+  if (faults_.working()) faults_.guarded([&] { scheduler_.attempt(op_id, 0, 0, now()); });
 }
 
 void Group::reject(uint64_t op_id) {
@@ -109,7 +164,6 @@ std::map<int, uint64_t> Group::seal(bool sealed) {
   CallerLock lock(*this);
   Mailbox& mailbox = scheduler_.mailbox();
   mailbox.seal(sealed);
-  poller_->wake();  // the engine may sleep on a mailbox that was busy all along
   std::map<int, uint64_t> sent;
   for (int peer = 0; peer < size; ++peer) {
     if (const uint64_t messages = mailbox.sent_to(peer)) sent.emplace(peer, messages);
@@ -204,22 +258,36 @@ std::pair<OpCounts, TrafficByTransport> Group::counters() {
 bool Group::service(Seconds time) {
   std::lock_guard lock(lock_);
   if (state_ == State::kClosed) return false;
+  parked_until_.reset();
   scheduler_.set_asleep(false);
+  if (const Seconds lease = leased_until(); lease && time >= lease) ops_.note_visit(time);
   // Data first: an op that can finish now has not timed out.
   const bool moved = advance_calls();
+  if (moved) note_movement(time, now());
   if (time >= next_timer()) run_timers(time);
   if (state_ != State::kOpen) advance_close(time);
-  publish();
+  publish(true);
   return moved;
 }
 
-bool Group::prepare_to_sleep(std::vector<pollfd>& fds) {
+std::optional<Seconds> Group::park() {
   std::lock_guard lock(lock_);
+  const Seconds time = now();
+  if (time < leased_until()) return {};
+  leased_until_ = 0;
+  parked_until_.reset();
   scheduler_.set_asleep(true);
-  const bool moved = advance_calls();
-  scheduler_.watch(fds);
-  publish();
-  return moved;
+  const bool moved = busy() && advance_calls();
+  if (moved) {
+    note_movement(time, now());
+  } else if (faults_.working()) {
+    faults_.guarded(
+        [&] { std::ranges::for_each(scheduler_.watched(), [&](auto& fd) { poller_->summon_when_ready(fd, id); }); });
+  }
+  if (state_ != State::kOpen) advance_close(time);
+  publish(true);
+  if (!moved) parked_until_ = next_timer();
+  return parked_until_;
 }
 
 // Moves data, unless it needs a rank that has left. Says whether anything moved.
@@ -267,7 +335,7 @@ void Group::beat() {
     peers_.tell_all(Frame::kStatus, encode(scheduler_.status(nullptr)), false);
   }
   detector_.beat();
-  publish();
+  alert_engine(publish(false));
 }
 
 void Group::on_contact(Channel& channel, std::optional<int> reset) {
@@ -306,7 +374,7 @@ void Group::on_message(const Channel& channel, Message message) {
 
 void Group::after_news() {
   if (state_ != State::kOpen) advance_close(now());
-  publish();
+  alert_engine(publish(true));
 }
 
 void Group::attach(int from, Message& message) {

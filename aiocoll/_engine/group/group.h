@@ -1,12 +1,17 @@
 // One rank of one group. It takes the lock, hands each request, frame and timer to the part whose job it is, and
 // closes. Each part uses only those declared before it. Every public method takes the lock, which guards all the parts
-// and every field but the two atomics.
+// and every field but the atomics.
+//
+// Calls move in whichever thread holds the lock. Waking the engine's thread takes far longer than a small call, so a
+// caller that is about to wait takes a lease instead, and polls. The engine's thread leaves the calls alone while the
+// lease is renewed, and takes over when it ends or runs out.
 #pragma once
 
 #include <atomic>
 
 #include "group/failure_detector.h"
 #include "group/formation.h"
+#include "group/pacing.h"
 
 namespace aiocoll {
 
@@ -17,7 +22,7 @@ struct GroupOptions {
   std::vector<Transports> transports;
   std::string greeting;
   Seconds peer_timeout, heartbeat;
-  Seconds spin;     // how long to look for a peer's answer before sleeping
+  Pacing pacing;
   Seconds latency;  // to the farthest peer
   std::shared_ptr<Poller> poller;
 };
@@ -27,12 +32,30 @@ struct Closed : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// What the thread that starts a call will do next.
+struct Caller {
+  bool waits;     // it is likely to poll at once
+  bool may_spin;  // so it may as well do that within the start
+  bool has_loop;  // which polls in its next turn, even if the call ends on the spot
+};
+
+enum class Polled {
+  kOneEnded,
+  kNotYet,
+  kNoMore,  // polling is not worthwhile, and the engine's thread has whatever is left
+};
+
 class Group {
  public:
+  static constexpr Seconds kLease = 1e-3;
+
   Group(uint64_t id, std::shared_ptr<GroupEventQueue> events, GroupOptions options);
 
   // From any thread; native.pyi says what each does. An op that succeeds on the spot may be given back.
-  std::unique_ptr<Op> start(std::unique_ptr<Op> op);
+  std::unique_ptr<Op> start(std::unique_ptr<Op> op, Caller caller);
+  // Moves calls until one ends, nothing has moved for `idle`, or it is time to `stop`.
+  Polled poll(Seconds idle, Seconds stop);
+  void end_lease() { CallerLock lock(*this); }
   void cancel(uint64_t id, const std::shared_ptr<Completion>& completion);
   void resume(uint64_t id);
   void reject(uint64_t id);
@@ -56,33 +79,43 @@ class Group {
   std::vector<Record> history();
   std::pair<OpCounts, TrafficByTransport> counters();
 
-  // From the engine's thread. The first two say whether anything moved.
+  // From the engine's thread. The first says whether anything moved.
   bool service(Seconds time);
-  bool prepare_to_sleep(std::vector<pollfd>& fds);
+  // Has the group summoned once it needs that thread, and gives its next timer. Gives nothing if it needs it already.
+  std::optional<Seconds> park();
   void begin();
   void beat();
   void on_message(const Channel& channel, Message message);
   void on_contact(Channel& channel, std::optional<int> reset);
   void on_shortage(int error);
+
+  // These take no lock.
   bool busy() const { return busy_.load(); }
+  bool needs_engine(Seconds time) const { return busy() && time >= leased_until(); }
+  Seconds leased_until() const { return leased_until_.load(); }
+  Seconds moved_at() const { return moved_at_.load(std::memory_order_relaxed); }
   Seconds next_timer() const { return next_timer_.load(); }
   bool closed() const { return next_timer() == kClosed; }
 
   const uint64_t id, key;
   const int rank, size;
-  const Seconds spin;
+  const Pacing pacing;
 
  private:
   static constexpr Seconds kClosed = -1;
   enum class State { kOpen, kClosing, kLeaving, kClosed };
-  // Takes the lock for a caller, and afterwards has the engine look at what changed.
+  // Takes the lock for a caller, and afterwards has the engine's thread look at what changed.
   struct CallerLock {
     explicit CallerLock(Group& group) : group(group) { group.lock_.lock(); }
     ~CallerLock();
     Group& group;
+    std::optional<Seconds> lease = 0;  // until when, or nothing if the caller has left the pending calls as they were
   };
-  void publish();
+  enum class Alert { kNone, kWake, kSummon };
+  Alert publish(bool stirred);
+  void alert_engine(Alert alert);
   bool advance_calls();
+  void note_movement(Seconds began, Seconds ended);
   void run_timers(Seconds time);
   void expire(Op& op);
   void after_news();
@@ -93,7 +126,10 @@ class Group {
 
   FairLock lock_;
   std::atomic<bool> busy_{false};
-  std::atomic<Seconds> next_timer_{kNever};
+  std::atomic<Seconds> next_timer_{kNever}, leased_until_{0};
+  std::atomic<Seconds> moved_at_{0};  // or when a call last began to wait
+  PollWindow poll_window_{pacing};
+  std::optional<Seconds> parked_until_;
   const std::shared_ptr<Poller> poller_;
   const EventSink events_;
   State state_ = State::kOpen;

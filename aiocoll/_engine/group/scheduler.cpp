@@ -4,9 +4,7 @@
 
 namespace aiocoll {
 
-// Handing a call to the engine's thread and hearing back costs two wake-ups, which only a larger one repays.
-constexpr size_t kAttemptBytes = 4 << 20;
-constexpr Seconds kAttemptTime = 1e-3;
+constexpr Seconds kAttemptTime = 500e-6;
 constexpr Seconds kFirstStallCheck = 5e-3, kLongestStallCheck = 1;
 constexpr size_t kMostWaitsTold = 16;
 
@@ -29,24 +27,27 @@ void Scheduler::add(Op& op) {
   }
 }
 
-void Scheduler::attempt(uint64_t id, Seconds spin) {
+Seconds Scheduler::attempt(uint64_t id, Seconds spin, Seconds grace, Seconds began) {
   const Op* op = ops_.live(id);
-  if (!op || (op->seq && op != next_collective()) || std::max(op->in.size(), op->out.size()) > kAttemptBytes) return;
+  if (!op || (op->seq && op != next_collective()) || op->is_bulk()) return began;
   const bool collective = op->seq;
-  // Behind kernels that have yet to run there is no hurry.
-  const Seconds started = op->started, longest_spin = (collective ? ready_ : mail_is_slow_) ? 0 : spin;
+  if (collective && ready_) spin = 0;  // behind kernels that have yet to run there is no hurry
   (collective ? collective_links_ : mail_links_).set_asleep(false);
-  for (Seconds moved_at = started;;) {
+  for (Seconds moved_at = began, time = began;;) {
     const bool moved = collective ? advance_collectives() : mailbox_.advance();
-    if (!ops_.live(id) || op->handed_over()) return;
-    const Seconds time = now();
+    if (!ops_.live(id) || op->handed_over() || (!moved && !spin)) return time;
+    time = now();
     if (moved) moved_at = time;
-    if (time - started > kAttemptTime || (!moved && time - moved_at >= longest_spin)) {
-      mail_is_slow_ |= !collective && !moved;
-      return;
+    if (moved ? time - began > kAttemptTime || (collective ? op->is_bulk() : mailbox_.moves_bulk())
+              : time - moved_at >= spin) {
+      return time;
     }
-    if (!moved) relax(time - moved_at);
+    if (!moved) relax(time - moved_at, grace);
   }
+}
+
+bool Scheduler::moves_bulk() const {
+  return mailbox_.moves_bulk() || (next_collective() && next_collective()->is_bulk());
 }
 
 // The one for the links to work on. Only a GPU's calls may begin before those ahead have ended: its stream orders them.
@@ -83,8 +84,6 @@ void Scheduler::succeed(Op& op) {
   if (op.seq) {
     queue_.pop_front();
     finished_ = op.seq;
-  } else if (!op.returning() && !ops_.attempting(op)) {
-    mail_is_slow_ = false;
   }
   if (!op.returning()) return ops_.end(op, Completion::kSucceeded);
   ops_.end(op, op.given_up == Op::GivenUp::kTimedOut ? Completion::kExpired : Completion::kWithdrawn);
@@ -177,9 +176,16 @@ void Scheduler::set_asleep(bool asleep) {
   mail_links_.set_asleep(asleep && mailbox_.busy());
 }
 
-void Scheduler::watch(std::vector<pollfd>& fds) const {
-  collective_links_.watch(runner_.waits(), fds);
-  if (mailbox_.busy()) mail_links_.watch(mailbox_.waits(), fds);
+std::vector<pollfd> Scheduler::watched() const {
+  std::vector<pollfd> each, merged;
+  collective_links_.watch(runner_.waits(), each);
+  if (mailbox_.busy()) mail_links_.watch(mailbox_.waits(), each);
+  std::ranges::sort(each, {}, &pollfd::fd);
+  for (const pollfd& next : each) {
+    if (merged.empty() || merged.back().fd != next.fd) merged.push_back(next);
+    merged.back().events |= next.events;
+  }
+  return merged;
 }
 
 bool Scheduler::awaits_connection() {

@@ -17,8 +17,9 @@ class Scheduler {
   Scheduler(OpTable& ops, Peers& peers, std::vector<Transports>& transports, Seconds latency);
 
   void add(Op& op);
-  // The caller runs its own op for a bounded time, which for a small one is usually enough.
-  void attempt(uint64_t id, Seconds spin);
+  // The caller runs its own op for a bounded time, which for a small one is usually enough. It waits up to `spin` for
+  // each step, as relax() does. Gives about the time at which it stopped.
+  Seconds attempt(uint64_t id, Seconds spin, Seconds grace, Seconds began);
   // Both say whether anything moved.
   bool advance_collectives();
   bool advance_mail() { return mailbox_.busy() && mailbox_.advance(); }
@@ -42,12 +43,15 @@ class Scheduler {
   Seconds next_stall_check();
 
   void set_asleep(bool asleep);
-  void watch(std::vector<pollfd>& fds) const;
+  // The descriptors that tell when a wait is over, each once.
+  std::vector<pollfd> watched() const;
   void forget(int peer);
   Links& links(Purpose purpose) { return purpose == kMail ? mail_links_ : collective_links_; }
   bool awaits_connection();
 
   bool busy() const { return mailbox_.busy() || next_collective(); }
+  // Whether data is moving that is for the engine's thread alone.
+  bool moves_bulk() const;
   const Op* first_collective() const { return queue_.empty() ? nullptr : queue_.front(); }
   const Record* find(CallId call) const;
   Status status(const Record* asked);
@@ -79,8 +83,6 @@ class Scheduler {
   uint64_t called_ = 0, finished_ = 0;
   std::map<int, CallId> early_;  // by peer: a call of its own that this rank has yet to make
   Stall collective_stall_, mail_stall_;
-  // A caller waited in vain for mail, and none that was waited for has moved since: the next would fare no better.
-  bool mail_is_slow_ = false;
   bool halted_ = false;
 };
 

@@ -131,7 +131,7 @@ T divide(T value, float by) {
 Interleaved divide(Interleaved value, float by) { return {value.even / by, value.odd / by}; }
 
 template <class Format, class Op, bool kAverage = false>
-void reduce(char* out, const char* const* inputs, size_t count, size_t bytes, size_t divisor) {
+void reduce(char* out, char* copy, const char* const* inputs, size_t count, size_t bytes, size_t divisor) {
   using Value = typename Format::Value;
   constexpr size_t width = Format::width, tile = 2048 / sizeof(Value);
   const auto finish = [by = static_cast<float>(divisor)]([[maybe_unused]] char* at, Value value) {
@@ -140,7 +140,15 @@ void reduce(char* out, const char* const* inputs, size_t count, size_t bytes, si
   };
   const size_t units = bytes / width;
   const char *first = inputs[0], *last = inputs[count - 1];
-  if (count == 2) {
+  if (count == 2 && copy) {
+#pragma GCC ivdep
+#pragma GCC unroll 2
+    for (size_t i = 0; i < units; ++i) {
+      const Value value = combine<Op>(Format::read(first + i * width), Format::read(last + i * width));
+      finish(out + i * width, value);
+      finish(copy + i * width, value);
+    }
+  } else if (count == 2) {
 #pragma GCC ivdep
 #pragma GCC unroll 4
     for (size_t i = 0; i < units; ++i) {
@@ -157,6 +165,7 @@ void reduce(char* out, const char* const* inputs, size_t count, size_t bytes, si
         for (size_t i = 0; i < length; ++i) partial[i] = combine<Op>(partial[i], Format::read(input + i * width));
       }
       for (size_t i = 0; i < length; ++i) finish(out + at + i * width, partial[i]);
+      if (copy) std::memcpy(copy + at, out + at, length * width);
     }
   }
   // Only the formats that read a whole vector can leave a tail.
@@ -170,6 +179,7 @@ void reduce(char* out, const char* const* inputs, size_t count, size_t bytes, si
     for (size_t k = 1; k < count; ++k) value = combine<Op>(value, tail(k));
     finish(padded, value);
     std::memcpy(out + at, padded, rest);
+    if (copy) std::memcpy(copy + at, padded, rest);
   }
 }
 

@@ -6,8 +6,8 @@
 namespace aiocoll {
 
 // Combines `count` inputs of `bytes` each, left to right, and divides by `divisor`. `out` may be one of the inputs,
-// and nothing need be aligned.
-using Kernel = void (*)(char* out, const char* const* inputs, size_t count, size_t bytes, size_t divisor);
+// and nothing need be aligned. `copy` is null, or else gets the result too.
+using Kernel = void (*)(char* out, char* copy, const char* const* inputs, size_t count, size_t bytes, size_t divisor);
 
 // These give null for a pair that makes no sense.
 Kernel find_kernel(const char* dtype, const char* op);

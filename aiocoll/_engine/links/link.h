@@ -61,6 +61,9 @@ class Link {
   virtual void release() = 0;
   // After payload(): the sender's `write_back`, which may be written until release(), or else null.
   virtual char* write_back() { return nullptr; }
+  // Once for each segment that was sent with a `write_back`, as its result comes. If that was written back, this is
+  // given the place again, and puts it there unless the peer could.
+  virtual void take_back(const Region*) {}
   // Whether the payload, which has just been read, was the sender's all that time. If not, its call can only fail.
   virtual bool intact() { return true; }
 

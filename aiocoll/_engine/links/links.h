@@ -26,6 +26,7 @@ class Links {
   const Header* peek(int peer, size_t ahead) { return routes_[peer].link->peek(ahead); }
   const char* payload(int peer) { return routes_[peer].link->payload(); }
   char* write_back(int peer) { return routes_[peer].link->write_back(); }
+  void take_back(int peer, const Region* into) { routes_[peer].link->take_back(into); }
   bool intact(int peer) { return routes_[peer].link->intact(); }
 
   bool receive(int peer, const Region& region);

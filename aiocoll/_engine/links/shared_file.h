@@ -11,7 +11,7 @@ namespace aiocoll {
 constexpr size_t kOutboxBytes[kPurposes] = {1 << 20, 512 << 10};
 constexpr uint32_t kCells = 128;
 constexpr uint32_t kLent = UINT32_MAX;
-constexpr uint64_t kNowhere = UINT64_MAX;
+constexpr uint64_t kNowhere = UINT64_MAX, kInSlot = kNowhere - 1;
 constexpr size_t kSmallestLoan = 32 << 10;
 
 struct alignas(64) Cell {
@@ -19,7 +19,7 @@ struct alignas(64) Cell {
   uint32_t offset;              // in the outboxes, or kLent
   Header header;
   struct Places {
-    uint64_t loan, write_back;  // offsets in the sender's heap, or kNowhere
+    uint64_t loan, write_back;  // offsets in the sender's heap, or kNowhere; the second may be kInSlot
   };
   union {
     char small[sizeof(Places)];  // a payload this small shares the cell's cache line

@@ -4,12 +4,19 @@
 #include <deque>
 #include <optional>
 
+#include "base/copy_race.h"
 #include "links/heap.h"
 
 namespace aiocoll {
 namespace {
 
 constexpr uint8_t kHeapStrand = 1;
+
+// A segment that has been sent to be reduced, and whose result has yet to come.
+struct Return {
+  uint64_t start;    // in the outbox
+  const char* slot;  // if the reader may write the result there, so that it must stay until take_back()
+};
 
 // This rank's ends of the queues to and from one peer.
 class ShmLink final : public Link {
@@ -48,9 +55,16 @@ class ShmLink final : public Link {
   char* write_back() override {
     const Cell& cell = incoming_->cells[read_ % kCells];
     if (cell.header.size <= sizeof cell.small || cell.places.write_back == kNowhere) return nullptr;
+    if (cell.places.write_back == kInSlot) return cell.offset == kLent ? nullptr : const_cast<char*>(payload());
     char* place = in_heap(cell.places.write_back, cell);
     incoming_->writing.store(read_ % kCells + 1);
     return notice_->recalled.load() ? nullptr : place;
+  }
+
+  void take_back(const Region* into) override {
+    if (returns_.empty()) throw ProtocolError("a result came for no segment");
+    if (into && returns_.front().slot) into->write(returns_.front().slot);
+    returns_.erase(returns_.begin());
   }
 
   // The sender recalls before its caller may touch the array, so bytes read before that are the right ones. The fence
@@ -105,6 +119,7 @@ class ShmLink final : public Link {
   Notice* notice_ = nullptr;
   CellQueue* outgoing_ = nullptr;  // in this rank's, once that is made
   std::optional<PeerHeap> heap_;
+  std::vector<Return> returns_;           // oldest first
   std::vector<Region> write_backs_;       // by cell, once any has been offered
   int64_t written_ = 0, known_used_ = 0;  // wider than stamps, since a lease can outlive 2^32 small messages
   uint32_t read_ = 0;
@@ -146,7 +161,7 @@ class ShmTransport final : public Transport {
       if (!reader->has_used(reader->written_ + 1 - kCells)) return false;
     }
     const bool small = region.size <= sizeof Cell::small;
-    const Cell::Places places = places_in_heap(readers, region, options);
+    Cell::Places places = places_in_heap(readers, region, options);
     const bool lend = places.loan != kNowhere;
     Outbox* outbox = small || lend ? nullptr : &outbox_for(*readers[0]);
     uint64_t start = 0;
@@ -154,13 +169,16 @@ class ShmTransport final : public Transport {
       auto& [base, reserved, head, leases] = *outbox;
       const size_t size = (region.size + 63) & ~size_t{63};
       if (size > capacity_) throw std::length_error("a segment does not fit the outbox");
-      start = head + (head % capacity_ + size > capacity_ ? capacity_ - head % capacity_ : 0);
-      for (; !leases.empty() && start + size > leases.front().start + capacity_; leases.pop_front()) {
-        if (!leases.front().reader->has_used(leases.front().count)) return false;
-      }
+      // Large segments go back to the start as soon as they can, so that the few in flight stay in the caches.
+      const uint64_t next_lap = (head + capacity_ - 1) / capacity_ * capacity_;
+      const bool wraps = head + size > next_lap || (size >= kSmallestLoan && is_free(*outbox, next_lap, size));
+      if (!is_free(*outbox, start = wraps ? next_lap : head, size)) return false;
+      // With more readers, one copy of a result serves them all.
+      if (places.write_back == kNowhere && options.write_back.size >= kSmallestLoan && links_.size() == 1)
+        places.write_back = kInSlot;
       char* slot = file_->outboxes().data() + base + start % capacity_;
       file_->reserve(reserved, slot + size);
-      fill(slot, region);
+      races_[!region.data].run(region.size, [&](bool streaming) { region.read(slot, streaming); });
       head = start + size;
     }
     for (ShmLink* reader : readers) {
@@ -169,7 +187,11 @@ class ShmTransport final : public Transport {
       cell.header = header;
       small ? region.read(cell.small) : void(cell.places = places);
       if (outbox) outbox->leases.push_back({start, reader, reader->written_});
-      if (places.write_back != kNowhere) {
+      if (options.write_back.memory) {
+        reader->returns_.push_back(
+            {start, places.write_back == kInSlot ? file_->outboxes().data() + cell.offset : nullptr});
+      }
+      if (places.write_back < kInSlot) {
         reader->write_backs_.resize(kCells);
         reader->write_backs_[(reader->written_ - 1) % kCells] = options.write_back;
       }
@@ -246,6 +268,18 @@ class ShmTransport final : public Transport {
             back.data && back.memory->owns_pages(back.offset, back.size) ? place_of(back.data) : kNowhere};
   }
 
+  // Takes back the slots that a segment there would cover, and says whether it could take them all.
+  bool is_free(Outbox& outbox, uint64_t start, size_t size) {
+    for (auto& leases = outbox.leases; !leases.empty() && start + size > leases.front().start + capacity_;
+         leases.pop_front()) {
+      const auto& [held, reader, count] = leases.front();
+      if (std::ranges::any_of(reader->returns_, [&](const Return& each) { return each.slot && each.start == held; }))
+        return false;
+      if (!reader->has_used(count)) return false;
+    }
+    return true;
+  }
+
   // Collectives share one. Mail takes one for each reader that is behind, so that a frozen reader holds up no other.
   Outbox& outbox_for(ShmLink& reader) {
     const auto is_own = [&](const Outbox& each) {
@@ -262,31 +296,13 @@ class ShmTransport final : public Transport {
     return outboxes_.emplace_back(Outbox{base, base});
   }
 
-  // If the reader shares a cache with this core, a segment is best left there. If it does not, as across the chiplets
-  // of one processor, every line must first be taken back from the reader, and writing straight to memory is twice as
-  // fast. The scheduler can change which holds at any time, so both ways are timed as they are used.
-  void fill(char* slot, const Region& region) {
-    constexpr size_t kSmallestTimed = 16 << 10;
-    constexpr size_t kTryOtherEvery[2] = {256, 32};  // a needless streamed write slows the reader too
-    constexpr double kReadingPenalty = 1.5;          // the reader then has to go to memory
-    constexpr double kFastestRise = 1.5;             // so that one interruption decides nothing
-    if (region.size < kSmallestTimed) return region.read(slot);
-    auto& [cost, filled] = timings_[!region.data];
-    const bool better = cost[false] > kReadingPenalty * cost[true];
-    const bool streaming = better != (++filled % kTryOtherEvery[better] == 0);
-    const Seconds started = now();
-    region.read(slot, streaming);
-    cost[streaming] = std::min((now() - started) / region.size, kFastestRise * cost[streaming] + 1e-12);
-  }
-
   const Purpose purpose_;
   const int rank_;
   std::optional<SharedFile> file_;
   const size_t capacity_;
-  struct Timing {
-    Seconds cost[2] = {1e-9, 1e-9};  // of a byte, written to the cache or streamed
-    uint64_t filled = 0;
-  } timings_[2];  // for contiguous segments, and for scattered ones
+  // If the reader shares a cache with this core, a segment is best left there. If it does not, as across the chiplets
+  // of one processor, every line must first be taken back from the reader, and streaming is twice as fast.
+  CopyRace races_[2] = {CopyRace(1.5), CopyRace(1.5)};  // for contiguous segments, and for scattered ones
   std::vector<Outbox> outboxes_;
   std::vector<ShmLink*> readers_, borrowers_;
   bool marked_asleep_ = false;

@@ -6,6 +6,8 @@
 // that file. A cell can also name a place in the heap for the reader to write its reduction back to. The reader says
 // that it is writing and then looks for a recall, and a rank whose group breaks recalls and then looks for writers. So
 // either nothing is written, or the owner knows which pages to withdraw from under the writer.
+//
+// Between two ranks, any other large segment gets its reduction back in its own slot of the outbox, which saves a copy.
 #pragma once
 
 #include "links/shared_file.h"

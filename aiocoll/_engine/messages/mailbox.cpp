@@ -19,9 +19,16 @@ auto oldest(Map& map, uint64_t tag) {
 
 }  // namespace
 
-const Mailbox::Peer* Mailbox::find(int peer) const {
-  const auto found = peers_.find(peer);
-  return found == peers_.end() ? nullptr : &found->second;
+const Mailbox::Peer* Mailbox::find(int peer) const { return peers_.empty() ? nullptr : peers_[peer].get(); }
+
+Mailbox::Peer& Mailbox::peer_at(int rank) {
+  if (peers_.empty()) peers_.resize(size_);
+  if (!peers_[rank]) peers_[rank] = std::make_unique<Peer>();
+  return *peers_[rank];
+}
+
+void Mailbox::activate(int rank) {
+  if (!std::exchange(peer_at(rank).active, true)) active_.push_back(rank);
 }
 
 bool Mailbox::full(int peer) const { return find(peer) && find(peer)->sends >= kMaxOffers; }
@@ -40,14 +47,19 @@ bool Mailbox::needs(int rank) const {
   return peer && (peer->sends || !peer->posted.empty() || !peer->accepted.empty());
 }
 
+void Mailbox::check(int peer) {
+  peer_at(peer).checking = true;
+  activate(peer);
+}
+
 void Mailbox::drain(int peer, uint64_t messages) {
-  peers_[peer].left = true;
+  peer_at(peer).left = true;
   expect(peer, messages);
 }
 
 void Mailbox::expect(int peer, uint64_t messages) {
   if (!messages) return;
-  peers_[peer].to_read = messages;
+  peer_at(peer).to_read = messages;
   check(peer);
 }
 
@@ -63,8 +75,9 @@ void Mailbox::inherit(Unreceived messages, const std::vector<int>& ranks) {
 
 void Mailbox::reset() {
   if (sealed_) {
-    for (auto& [rank, peer] : peers_) {
-      for (auto& [place, message] : peer.arrived) {
+    for (const auto& peer : peers_) {
+      if (!peer) continue;
+      for (auto& [place, message] : peer->arrived) {
         if (message.whole() && !(message.parcel && copier_.busy(*message.parcel))) {
           unreceived_.push_back(std::move(message));
         }
@@ -77,6 +90,7 @@ void Mailbox::reset() {
   waits_.clear();
   copier_.reset();
   probes_ = {};
+  mid_bulk_ = false;
 }
 
 void Mailbox::add(Op& op) {
@@ -87,15 +101,15 @@ void Mailbox::add(Op& op) {
     }
     return probes_.add(op);
   }
-  Peer& peer = peers_[call.peer];
-  if (call.peer != rank_) check(call.peer);
+  Peer& peer = peer_at(call.peer);
+  if (call.peer != rank_) activate(call.peer);
   if (call.kind == Call::kSend) return add_send(peer, op);
   peer.posted.emplace(Place(call.tag, op.id), &op);
   rematch(call.peer, call.tag);
 }
 
 void Mailbox::rematch(int rank, uint64_t tag, bool offers_too) {
-  for (Peer& peer = peers_[rank];;) {
+  for (Peer& peer = peer_at(rank);;) {
     const auto message = oldest(peer.arrived, tag);
     const auto receive = oldest(peer.posted, tag);
     if (message == peer.arrived.end() || receive == peer.posted.end()) return;
@@ -142,14 +156,14 @@ Region Mailbox::Arrival::part(size_t offset, size_t size) {
 
 Mailbox::Arrival& Mailbox::keep(Arrival arrival) {
   const Envelope envelope = arrival.envelope;
-  return peers_[envelope.sender]
+  return peer_at(envelope.sender)
       .arrived.emplace(Place(envelope.tag, envelope.number), std::move(arrival))
       .first->second;
 }
 
 void Mailbox::put_back(Op& op) {
   if (!op.returning()) op.given_up = Op::GivenUp::kCancelled;
-  Peer& peer = peers_[op.message.sender];
+  Peer& peer = peer_at(op.message.sender);
   if (op.call->kind == Call::kProbe) {
     probes_.take_back(op.message, peer.arrived.contains({op.message.tag, op.message.number}));
     return complete_(op);
@@ -172,11 +186,11 @@ void Mailbox::put_back(Op& op) {
 bool Mailbox::withdraw(const Op& op) {
   if (op.call->kind == Call::kProbe) return probes_.withdraw(op);
   probes_.look_again(op.call->tag);
-  return op.call->kind == Call::kReceive && peers_[op.peer].posted.erase({op.call->tag, op.id});
+  return op.call->kind == Call::kReceive && peer_at(op.peer).posted.erase({op.call->tag, op.id});
 }
 
 void Mailbox::arrive(int rank, const Header& header, Arrival arrival, const char* data) {
-  Peer& peer = peers_[rank];
+  Peer& peer = peer_at(rank);
   const uint64_t tag = header.id;
   peer.latest = std::max(peer.latest, probes_.clamp_sent_at(header.sent_at));
   arrival.envelope = {tag, peer.latest, rank, ++arrivals_};
@@ -209,7 +223,7 @@ void Mailbox::match(Op& op, Arrival& arrival, const char* data) {
     if (!copying(op)) complete_(op);
     return;
   }
-  Peer& peer = peers_[op.peer];
+  Peer& peer = peer_at(op.peer);
   if (arrival.offer) {
     peer.accepted.emplace(op.offer = arrival.offer, Incoming{&op, 0, nullptr});
     if (op.call->ordered) op.propose();
@@ -232,6 +246,7 @@ bool Mailbox::write(int rank, Peer& peer) {
   ++peer.sent;
   peer.queue.pop_front();
   if (!next.op) return true;
+  if (next.header.total > kBulkBytes) mid_bulk_ = next.offset + from.size < next.header.total;
   if ((next.offset += from.size) < next.header.total) {
     peer.queue.push_back(next);  // to the back, so that a large message holds up no other
   } else {
@@ -249,6 +264,7 @@ bool Mailbox::read_data(int rank, Peer& peer, const Header& header) {
   if (header.size != size) throw ProtocolError("a segment has the wrong size");
   if (!links_.receive(rank, op ? op->message_part(offset, size) : arrival->part(offset, size))) return false;
   ++peer.read;
+  if (total > kBulkBytes) mid_bulk_ = offset + size < total;
   if (op) op->launch_time = std::max(op->launch_time, header.launch_time);
   if ((found->second.offset += size) < total) return true;
   peer.accepted.erase(found);
@@ -292,7 +308,7 @@ bool Mailbox::read(int rank, Peer& peer) {
 
 bool Mailbox::answer_probes() {
   const auto has_receive = [&](const Envelope& message) {
-    const auto& posted = peers_[message.sender].posted;
+    const auto& posted = peer_at(message.sender).posted;
     return oldest(posted, message.tag) != posted.end();
   };
   return probes_.report(has_receive, complete_);
@@ -301,9 +317,8 @@ bool Mailbox::answer_probes() {
 bool Mailbox::advance() {
   waits_.clear();
   const uint64_t before = links_.progress(), arrived = arrivals_;
-  for (auto at = active_.begin(); at != active_.end();) {
-    const int rank = *at;
-    Peer& peer = peers_[rank];
+  for (const int rank : active_) {
+    Peer& peer = peer_at(rank);
     if (!peer.queue.empty() && !sealed_ && !write(rank, peer)) waits_.push_back({rank, true});
     const bool was_read = read(rank, peer);
     const bool expects = needs(rank) || (probes_.pending() && !peer.left) ||
@@ -311,8 +326,10 @@ bool Mailbox::advance() {
     if (expects && !was_read) waits_.push_back({rank, false});
     // Credit for a peer that has gone is not worth waiting to send.
     const bool owes = !peer.queue.empty() && !links_.failed(rank);
-    at = was_read || expects || owes ? std::next(at) : active_.erase(at);
+    peer.checking &= was_read;
+    peer.active = peer.checking || expects || owes;
   }
+  std::erase_if(active_, [&](int rank) { return !peers_[rank]->active; });
   const bool answered = probes_.pending() && arrivals_ == arrived && answer_probes();
   if (!copier_.busy()) return answered || links_.progress() != before;
   if (Op* finished = copier_.advance()) complete_(*finished);

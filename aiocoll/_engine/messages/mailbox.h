@@ -8,7 +8,6 @@
 #pragma once
 
 #include <deque>
-#include <set>
 #include <unordered_map>
 
 #include "links/links.h"
@@ -44,8 +43,8 @@ class Mailbox {
   void rematch(int peer, uint64_t tag, bool offers_too = true);
   // Takes out a receive that has not been matched, or a probe.
   bool withdraw(const Op& op);
-  // Has the next advance() read from this peer, though nothing may be waiting for it.
-  void check(int peer) { active_.insert(peer); }
+  // Has advance() read all that has come from this peer, though nothing may be waiting for it.
+  void check(int peer);
   // The peer has left after sending this many messages. They are all read, asked for or not.
   void drain(int peer, uint64_t messages);
   void reset();
@@ -59,6 +58,7 @@ class Mailbox {
   void inherit(Unreceived messages, const std::vector<int>& ranks);
 
   bool busy() const { return !active_.empty() || copier_.busy() || probes_.pending(); }
+  bool moves_bulk() const { return mid_bulk_ || copying(); }
   bool copying() const { return copier_.busy(); }
   bool copying(const Op& op) const { return copier_.busy(op); }
   bool full(int peer) const;
@@ -102,10 +102,12 @@ class Mailbox {
     std::map<Place, Arrival> arrived;
     size_t sends = 0, spent = 0, owed = 0, kept = 0, offers_kept = 0;
     uint64_t latest = 0;  // the time of the last arrival
-    bool left = false;
+    bool left = false, active = false, checking = false;
     uint64_t offers_made = 0, offers_seen = 0, sent = 0, read = 0, to_read = 0;
   };
   const Peer* find(int peer) const;
+  Peer& peer_at(int rank);
+  void activate(int rank);
   void add_send(Peer& peer, Op& op);
   void arrive(int rank, const Header& header, Arrival arrival, const char* data);
   Arrival& keep(Arrival arrival);
@@ -118,12 +120,13 @@ class Mailbox {
   const int rank_, size_;
   Links& links_;
   const std::function<void(Op&)> complete_;
-  std::unordered_map<int, Peer> peers_;
-  std::set<int> active_;
+  std::vector<std::unique_ptr<Peer>> peers_;  // by rank, each made when it is first needed
+  std::vector<int> active_;                   // the ranks whose links advance() tends
   Copier copier_;
   Probes probes_;
   uint64_t arrivals_ = uint64_t{1} << 32;  // from all peers. Lower numbers are for inherited messages.
   bool sealed_ = false;
+  bool mid_bulk_ = false;  // the last segment of a very large message to move was not its end
   Unreceived unreceived_;
   std::vector<Wait> waits_;
 };

@@ -6,7 +6,7 @@
 
 #include <algorithm>
 
-#include "base/memory.h"
+#include "python/py_objects.h"
 
 namespace nb = nanobind;
 
@@ -37,7 +37,60 @@ size_t as_size(nb::handle value) {
   return size;
 }
 
+bool is_integer(PyObject* value) {
+  return PyLong_CheckExact(value) || PyObject_TypeCheck(value, &PyIntegerArrType_Type);
+}
+
+int64_t as_integer(PyObject* value) {
+  const long long number = PyLong_AsLongLong(value);
+  if (number == -1 && PyErr_Occurred()) throw nb::python_error();
+  return number;
+}
+
+// As check_output() in operands.py judges it.
+bool overlaps_itself(const Arguments::Leaf& leaf) {
+  std::vector<Axis> axes = leaf.strided;
+  std::ranges::sort(axes, {}, [](const Axis& axis) { return std::abs(axis.stride); });
+  size_t extent = leaf.itemsize;
+  for (const auto [count, stride] : axes) {
+    if (count > 1 && static_cast<size_t>(std::abs(stride)) < extent) return true;
+    extent += std::abs(stride) * (count - 1);
+  }
+  return false;
+}
+
 }  // namespace
+
+std::pair<char*, char*> Arguments::Leaf::bounds() const {
+  std::pair found(data, data + (strided.empty() ? size : itemsize));
+  for (const auto [count, stride] : strided)
+    (stride < 0 ? found.first : found.second) += stride * static_cast<ptrdiff_t>(count - 1);
+  return found;
+}
+
+nb::object empty_like(const Arguments::Leaf& leaf, std::span<const int64_t> shape) {
+  if (leaf.storage.is_valid()) {
+    nb::list lengths;
+    for (const int64_t length : shape) lengths.append(length);
+    return call_method(leaf.array, NAME(new_empty), lengths);
+  }
+  PyArray_Descr* dtype = PyArray_DESCR(reinterpret_cast<PyArrayObject*>(leaf.array.ptr()));
+  Py_INCREF(dtype);
+  return result_of(PyArray_Empty, shape.size(), shape.data(), dtype, false);
+}
+
+bool keeps_its_memory(nb::handle arrays) {
+  const auto is_safe = [](nb::handle array) {
+    PyObject* owner = array.ptr();
+    while (owner && PyArray_CheckExact(owner)) owner = PyArray_BASE(reinterpret_cast<PyArrayObject*>(owner));
+    return !owner || PyBytes_CheckExact(owner);
+  };
+  if (!PyList_CheckExact(arrays.ptr())) return arrays.is_none() || is_safe(arrays);
+  for (nb::handle array : nb::borrow<nb::list>(arrays)) {
+    if (!is_safe(array)) return false;
+  }
+  return true;
+}
 
 void increment_version(nb::handle tensor) {
   static PyObject* const increment =
@@ -53,14 +106,14 @@ void Arguments::import_numpy() {
 bool Arguments::read(PyObject* value) {
   if (PyList_CheckExact(value) || PyTuple_Check(value)) {
     const Py_ssize_t length = Py_SIZE(value);
-    add(kSequence | length << 8);
+    key.add(kSequence | length << 8);
     for (Py_ssize_t i = 0; i < length; ++i) {
       if (Py_SIZE(value) != length || !read_item(nb::borrow(PySequence_Fast_GET_ITEM(value, i)).ptr())) return false;
     }
     return true;
   }
   if (!PyDict_CheckExact(value) && !PyODict_CheckExact(value)) return read_item(value);
-  add(kMapping | PyDict_GET_SIZE(value) << 8);
+  key.add(kMapping | PyDict_GET_SIZE(value) << 8);
   PyObject *name, *item;
   for (Py_ssize_t at = 0; PyDict_Next(value, &at, &name, &item);) {
     const nb::object held = nb::borrow(item);
@@ -71,9 +124,9 @@ bool Arguments::read(PyObject* value) {
 
 bool Arguments::read_item(PyObject* value) {
   if (PyArray_CheckExact(value)) return read_numpy(value);
-  if (value == Py_None) return add(kNone), true;
+  if (value == Py_None) return key.add(kNone), true;
   if (PyUnicode_CheckExact(value)) return read_text(value);
-  if (PyLong_CheckExact(value) || PyObject_TypeCheck(value, &PyIntegerArrType_Type)) return read_integer(value);
+  if (is_integer(value)) return read_integer(value);
   return read_array(value);
 }
 
@@ -83,10 +136,41 @@ bool Arguments::read_array(PyObject* value) {
 }
 
 bool Arguments::read_integer(PyObject* value) {
-  const long long number = PyLong_AsLongLong(value);
-  if (number == -1 && PyErr_Occurred()) throw nb::python_error();
-  add(kInteger);
-  add(number);
+  key.add(kInteger);
+  key.add(as_integer(value));
+  return true;
+}
+
+// One that is not negative.
+bool Arguments::read_number(PyObject* value) {
+  if (is_integer(value)) numbers.add(as_integer(value));
+  return is_integer(value) && numbers.words.back() >= 0;
+}
+
+bool Arguments::read_tag(PyObject* value) {
+  key.add(kNumbers);
+  return read_number(value) && (tag = numbers.words.back(), true);
+}
+
+bool Arguments::read_object(PyObject* value) {
+  nb::object message = pack_plain(value);
+  if (!message.is_valid()) return false;
+  leaves.push_back(
+      {message, {}, PyBytes_AS_STRING(message.ptr()), static_cast<size_t>(PyBytes_GET_SIZE(message.ptr()))});
+  return true;
+}
+
+bool Arguments::read_counts(Counts which, PyObject* value) {
+  if (value == Py_None || PyUnicode_CheckExact(value)) return read_item(value);
+  const bool is_array = PyArray_CheckExact(value) || (!PyList_CheckExact(value) && is_plain_tensor(value));
+  const nb::object counts = is_array ? call_method(value, NAME(tolist)) : nb::borrow(value);
+  if (!PyList_CheckExact(counts.ptr()) && !PyTuple_CheckExact(counts.ptr())) return false;
+  const Py_ssize_t length = Py_SIZE(counts.ptr());
+  key.add(kNumbers | length << 8);
+  counts_[which] = {numbers.words.size(), length};
+  for (Py_ssize_t i = 0; i < length; ++i) {
+    if (Py_SIZE(counts.ptr()) != length || !read_number(PySequence_Fast_GET_ITEM(counts.ptr(), i))) return false;
+  }
   return true;
 }
 
@@ -95,11 +179,11 @@ bool Arguments::read_text(PyObject* value) {
   Py_ssize_t size;
   const char* text = PyUnicode_AsUTF8AndSize(value, &size);
   if (!text) throw nb::python_error();
-  add(kText | size << 8);
+  key.add(kText | size << 8);
   for (Py_ssize_t at = 0; at < size; at += 8) {
     uint64_t word = 0;
     for (Py_ssize_t i = at; i < std::min(size, at + 8); ++i) word = word << 8 | static_cast<uint8_t>(text[i]);
-    add(word);
+    key.add(word);
   }
   return true;
 }
@@ -109,48 +193,68 @@ bool Arguments::read_numpy(PyObject* value) {
   auto* array = reinterpret_cast<PyArrayObject*>(value);
   const uint64_t type = PyArray_TYPE(array), axes = PyArray_NDIM(array);
   const bool numeric = PyTypeNum_ISNUMBER(type) || PyTypeNum_ISUSERDEF(static_cast<int>(type));
-  if (!numeric || !PyArray_ISNOTSWAPPED(array) || !PyArray_IS_C_CONTIGUOUS(array)) return false;
+  if (!numeric || !PyArray_ISNOTSWAPPED(array)) return false;
   if (PyDataType_HASFIELDS(PyArray_DESCR(array)) || PyDataType_METADATA(PyArray_DESCR(array))) return false;
-  add(kNumpy | PyArray_ISWRITEABLE(array) << 8 | axes << 16 | type << 32);
-  size_t size = PyArray_ITEMSIZE(array);
+  key.add(kNumpy | PyArray_ISWRITEABLE(array) << 8 | axes << 16 | type << 32);
+  const size_t itemsize = PyArray_ITEMSIZE(array);
+  Leaf& leaf = leaves.emplace_back(nb::borrow(value), nb::object(), PyArray_BYTES(array), itemsize, itemsize,
+                                   numbers.words.size(), axes);
   for (size_t axis = 0; axis < axes; ++axis) {
-    add(PyArray_DIM(array, axis));
-    size *= PyArray_DIM(array, axis);
+    numbers.add(PyArray_DIM(array, axis));
+    leaf.size *= PyArray_DIM(array, axis);
   }
-  leaves.push_back({nb::borrow(value), {}, PyArray_BYTES(array), size});
-  return true;
+  if (PyArray_IS_C_CONTIGUOUS(array)) return true;
+  for (size_t axis = 0; axis < axes; ++axis)
+    leaf.strided.emplace_back(PyArray_DIM(array, axis), PyArray_STRIDE(array, axis));
+  return !overlaps_itself(leaf);
 }
 
 // A tensor that is not dense has no shape or no address, and asking for those raises.
 bool Arguments::read_tensor(nb::handle tensor) {
-  if (!is_true(call_method(tensor, NAME(is_contiguous)))) return false;
   if (is_true(call_method(tensor, NAME(is_conj))) || is_true(call_method(tensor, NAME(is_neg)))) return false;
   const nb::object shape = attribute(tensor, NAME(shape)), storage = call_method(tensor, NAME(untyped_storage));
-  const size_t address = as_size(call_method(tensor, NAME(data_ptr))), size = as_size(attribute(tensor, NAME(nbytes)));
+  const size_t address = as_size(call_method(tensor, NAME(data_ptr)));
+  const size_t itemsize = as_size(call_method(tensor, NAME(element_size))), axes = nb::len(shape);
+  Leaf leaf{nb::borrow(tensor),   storage, reinterpret_cast<char*>(address), itemsize, itemsize,
+            numbers.words.size(), axes};
+  for (size_t axis = 0; axis < axes; ++axis) {
+    if (!read_number(PyTuple_GET_ITEM(shape.ptr(), axis))) return false;
+    leaf.size *= numbers.words.back();
+  }
+  if (leaf.size && !is_true(call_method(tensor, NAME(is_contiguous)))) {
+    const nb::object strides = call_method(tensor, NAME(stride));
+    for (size_t axis = 0; axis < axes; ++axis)
+      leaf.strided.emplace_back(shape_of(leaf)[axis], as_size(strides[axis]) * itemsize);
+    if (overlaps_itself(leaf)) return false;
+  }
   const size_t end = as_size(call_method(storage, NAME(data_ptr))) + as_size(call_method(storage, NAME(nbytes)));
-  if (size && (!address || address + size > end)) return false;  // its storage was freed or shrunk
-  add(kTensor);
-  add(reinterpret_cast<uintptr_t>(attribute(tensor, NAME(dtype)).ptr()));  // torch has one object for each, for good
-  leaves.push_back({nb::borrow(tensor), storage, reinterpret_cast<char*>(address), size});
-  return read(shape.ptr());
+  if (leaf.size && (!address || reinterpret_cast<size_t>(leaf.bounds().second) > end))
+    return false;  // its storage was freed or shrunk
+  key.add(kTensor | axes << 8);
+  key.add(
+      reinterpret_cast<uintptr_t>(attribute(tensor, NAME(dtype)).ptr()));  // torch has one object for each, for good
+  leaves.push_back(std::move(leaf));
+  return true;
 }
 
 bool Arguments::read_on_device(nb::handle array) {
   const nb::object facts = call_method(calls_, NAME(_describe), array);
   if (facts.is_none()) return false;
-  add(kOnDevice);
+  key.add(kOnDevice);
   leaves.push_back({nb::borrow(array), {}, reinterpret_cast<char*>(as_size(facts[1])), as_size(facts[2])});
   return read_text(facts[0].ptr());
 }
 
 bool Arguments::disjoint() const {
   if (leaves.size() < 2) return true;
-  const auto overlap = [](auto& a, auto& b) { return a.data < b.data + b.size && b.data < a.data + a.size; };
-  if (leaves.size() == 2) return !overlap(leaves[0], leaves[1]);
+  if (leaves.size() == 2) {
+    const auto one = leaves[0].bounds(), other = leaves[1].bounds();
+    return one.first >= other.second || other.first >= one.second;
+  }
   std::vector<std::pair<char*, char*>> extents;
   extents.reserve(leaves.size());
   for (const Leaf& leaf : leaves) {
-    if (leaf.size) extents.emplace_back(leaf.data, leaf.data + leaf.size);
+    if (leaf.size) extents.push_back(leaf.bounds());
   }
   return !any_overlap(extents);
 }

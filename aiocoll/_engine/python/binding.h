@@ -11,7 +11,7 @@
 namespace aiocoll {
 
 struct CallHandle {
-  std::shared_ptr<Call> call;
+  std::shared_ptr<const Call> call;
 };
 
 // Python hands each to one group.
@@ -29,6 +29,7 @@ struct Invocation {
   PyObject* const* values;
   size_t positional;
   PyObject* names;
+  size_t tag_at, obj_at;  // the places of the parameters `tag` and `obj`, or 0
   size_t size() const { return positional + (names ? PyTuple_GET_SIZE(names) : 0); }
   nanobind::handle self() const { return values[0]; }
 };
@@ -39,7 +40,12 @@ void bind_completion(nanobind::module_& module);
 void bind_guarded(nanobind::module_& module);
 void bind_heap(nanobind::module_& module);
 void bind_links(nanobind::module_& module);
+void bind_objects(nanobind::module_& module);
+void bind_queue(nanobind::module_& module);
 void bind_shortcuts(nanobind::module_& module);
+void bind_work(nanobind::module_& module);
+
+inline nanobind::bytes to_python(const std::string& bytes) { return nanobind::bytes(bytes.data(), bytes.size()); }
 
 // By a shortcut of its `self`, or else by `function`.
 nanobind::object call_with_shortcuts(const Invocation& call, PyObject* function);
@@ -59,6 +65,6 @@ Channel::Setup read_channel(nanobind::handle new_channel);
 bool append_arrays(Memory& memory, nanobind::handle arrays, bool writable);
 
 // Sets it to the innermost frame of the user's own code.
-void find_site(Site& site);
+void find_site(std::shared_ptr<Site>& site);
 
 }  // namespace aiocoll

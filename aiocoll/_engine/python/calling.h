@@ -37,6 +37,19 @@ nanobind::object result_of(auto function, auto... arguments) {
   return nanobind::steal(result);
 }
 
+// For a slot of Python's. Says whether `action` succeeded; if not, Python has the error that any binding would give.
+bool as_python_error(auto action) {
+  try {
+    return action(), true;
+  } catch (nanobind::python_error& error) {
+    error.restore();
+  } catch (const std::exception&) {
+    PyObject_CallNoArgs(
+        nanobind::cpp_function([thrown = std::current_exception()] { std::rethrow_exception(thrown); }).ptr());
+  }
+  return false;
+}
+
 inline void check_signals() {
   if (into_python(PyErr_CheckSignals) < 0) throw nanobind::python_error();
 }

@@ -10,6 +10,7 @@
 
 #include "offload/device_watch.h"
 #include "python/calling.h"
+#include "python/fitting.h"
 #include "python/py_completion.h"
 
 namespace nb = nanobind;
@@ -31,7 +32,7 @@ ListenerHandle listen(EngineHandle& self, nb::handle socket, uint8_t pythons_byt
   return {Owned(listener)};
 }
 
-nb::bytes to_python(const std::string& bytes) { return nb::bytes(bytes.data(), bytes.size()); }
+using aiocoll::to_python;
 
 std::string from_python(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
@@ -85,9 +86,12 @@ nb::list take(BackendQueueHandle& self, Seconds time) {
 // A channel is given as a rank of `parent`, whose channel it shares, or as a NewChannel.
 GroupHandle open_group(EngineHandle& self, uint64_t key, int rank, GroupHandle* parent, nb::list channels,
                        const std::vector<TransportsHandle>& transports, nb::bytes greeting, Seconds peer_timeout,
-                       Seconds heartbeat, Seconds spin, Seconds latency) {
+                       Seconds heartbeat, std::tuple<Seconds, Seconds, Seconds, Seconds, Seconds> pacing,
+                       Seconds latency) {
   const auto& poller = self.engine->poller;
-  GroupOptions options{key, rank, {}, {}, from_python(greeting), peer_timeout, heartbeat, spin, latency, poller};
+  GroupOptions options{
+      key,     rank,  {}, {}, from_python(greeting), peer_timeout, heartbeat, std::make_from_tuple<Pacing>(pacing),
+      latency, poller};
   const auto inherited = parent ? parent->group->channels() : options.channels;
   for (nb::handle each : channels) {
     std::shared_ptr<Channel>& channel = options.channels.emplace_back();
@@ -105,9 +109,8 @@ GroupHandle open_group(EngineHandle& self, uint64_t key, int rank, GroupHandle* 
 nb::list history(GroupHandle& self) {
   nb::list list;
   for (const Record& record : self.group->history()) {
-    list.append(nb::make_tuple(record.seq, record.peer, to_python(record.label->summary),
-                               to_python(record.site.file ? *record.site.file : ""), record.site.line, record.started,
-                               record.ended, record.failed));
+    list.append(nb::make_tuple(record.seq, record.peer, to_python(record.label->summary), to_python(record.site->file),
+                               record.site->line, record.started, record.ended, record.failed));
   }
   return list;
 }
@@ -187,12 +190,18 @@ NB_MODULE(native, module) {
   bind_guarded(module);
   bind_heap(module);
   bind_links(module);
+  bind_objects(module);
+  bind_queue(module);
   bind_shortcuts(module);
+  bind_work(module);
   module.attr("QUIET_SHARE") = kQuietShare;
   BIND_ENUM("CallKind", Call::kCollective, Call::kSend, Call::kReceive, Call::kProbe);
   BIND_ENUM("Cargo", Call::kArrays, Call::kObject, Call::kState);
   BIND_ENUM("TaskKind", Task::kSend, Task::kReceive, Task::kReduce, Task::kCopy);
-  BIND_ENUM("Buffer", Buffer::kIn, Buffer::kOut, Buffer::kScratch, Buffer::kWindow, Buffer::kBlob, Buffer::kLaunchTime);
+  BIND_ENUM("Buffer", Buffer::kIn, Buffer::kOut, Buffer::kScratch, Buffer::kWindow, Buffer::kBlob, Buffer::kLaunchTime,
+            Buffer::kCounts);
+  BIND_ENUM("Sizing", Sizing::kFixed, Sizing::kWhole, Sizing::kGather, Sizing::kScatter, Sizing::kReduceScatter,
+            Sizing::kAllToAll, Sizing::kObjects);
   BIND_ENUM("Contact", Contact::kHeard, Contact::kQuiet, Contact::kSilent, Contact::kRefused, Contact::kDead);
   BIND_ENUM("Presence", Presence::kPresent, Presence::kUnanswered, Presence::kLeft, Presence::kDead, Presence::kSilent,
             Presence::kRefused, Presence::kUnlinked, Presence::kExcluded);

@@ -16,27 +16,70 @@ namespace nb = nanobind;
 namespace aiocoll {
 namespace {
 
-// The tuples that program.py builds. Sizes are in bytes, and a negative one stands for a whole buffer.
-using SpanTuple = std::tuple<Buffer, size_t, int64_t, bool>;
+// The tuples that program.py builds.
+using FormulaTuple = std::pair<int64_t, std::vector<std::tuple<int64_t, size_t, size_t, size_t, size_t>>>;
+using SpanTuple = std::tuple<Buffer, size_t, size_t, bool, bool>;
 using TaskTuple = std::tuple<Task::Kind, size_t, int, SpanTuple, std::vector<int>,
                              std::vector<std::tuple<int, SpanTuple>>, size_t, Task::Merges, bool>;
+using StageTuple = std::tuple<std::vector<TaskTuple>, std::vector<TaskTuple>, size_t, size_t, size_t, size_t,
+                              std::string, std::string, std::string, bool>;
 
-Span read_span(Call& call, const SpanTuple& tuple) {
-  const auto [buffer, offset, size, encoded] = tuple;
-  const Span span{buffer, offset, size < 0 ? 0 : static_cast<size_t>(size), size < 0, encoded};
-  if (span.buffer == Buffer::kIn) call.in_bytes = std::max(call.in_bytes, offset + span.size);
-  if (span.buffer == Buffer::kOut) call.out_bytes = std::max(call.out_bytes, offset + span.size);
-  return span;
-}
+struct PlanHandle {
+  std::shared_ptr<const Plan> plan;
+};
 
-std::vector<Task> read_tasks(Call& call, const std::vector<TaskTuple>& tuples) {
+std::vector<Task> read_tasks(const std::vector<TaskTuple>& tuples) {
   std::vector<Task> tasks;
   for (const auto& [kind, delay, needs, span, peers, inputs, divisor, merges, steady] : tuples) {
-    Task& task =
-        tasks.emplace_back(Task{kind, delay, needs, read_span(call, span), peers, {}, divisor, merges, steady});
-    for (const auto& [peer, source] : inputs) task.inputs.push_back({peer, read_span(call, source)});
+    Task& task = tasks.emplace_back(
+        Task{kind, delay, needs, std::make_from_tuple<Span>(span), peers, {}, divisor, merges, steady});
+    for (const auto& [peer, source] : inputs) task.inputs.push_back({peer, std::make_from_tuple<Span>(source)});
   }
   return tasks;
+}
+
+Stage read_stage(const StageTuple& tuple) {
+  const auto& [outgoing, incoming, segment, scratch, windows, depth, dtype, op, codec, writes_back] = tuple;
+  if (!segment || segment > kMaxSegment) throw std::length_error("a segment's size is out of range");
+  Stage stage{read_tasks(outgoing),
+              read_tasks(incoming),
+              segment,
+              scratch,
+              windows,
+              depth,
+              find_kernel(codec.empty() ? dtype.c_str() : "float32", op.c_str()),
+              find_codec(codec.c_str()),
+              find_codec(dtype.c_str()),
+              writes_back};
+  if (!codec.empty() && !(stage.codec && stage.array_codec))
+    throw std::invalid_argument("no such codec for this dtype");
+  return stage;
+}
+
+void make_plan(PlanHandle* self, const std::vector<FormulaTuple>& formulas, const std::vector<StageTuple>& stages,
+               size_t size_class, size_t smallest_class, size_t finds_counts) {
+  const auto plan = std::make_shared<Plan>();
+  for (const auto& [constant, terms] : formulas) {
+    Formula& formula = plan->formulas.emplace_back(Formula{constant});
+    for (const auto& term : terms) formula.terms.push_back(std::make_from_tuple<Term>(term));
+  }
+  for (const StageTuple& stage : stages) plan->add_stage(read_stage(stage));
+  plan->size_class = size_class;
+  plan->smallest_class = smallest_class;
+  plan->finds_counts = finds_counts;
+  new (self) PlanHandle{plan};
+}
+
+using Numbers = std::vector<int64_t>;
+using DimensionsTuple =
+    std::tuple<Numbers, Numbers, Numbers, Numbers, uint64_t, uint64_t, uint64_t, std::vector<size_t>, size_t>;
+
+void make_call(CallHandle* self, Call::Kind kind, uint64_t signature, nb::bytes outline, const PlanHandle& plan,
+               int peer, Call::Cargo cargo, bool offloaded, std::optional<uint64_t> stream,
+               DimensionsTuple dimensions) {
+  const auto label = std::make_shared<const Label>(Label{signature, {outline.c_str(), outline.size()}});
+  const Call call{kind, label, plan.plan, peer, cargo, offloaded, stream.has_value(), stream.value_or(0)};
+  new (self) CallHandle{call.with(std::make_from_tuple<Dimensions>(std::move(dimensions)))};
 }
 
 // An array, or one whose elements have gaps in a tuple with the offset and size of each part between them. Or a
@@ -72,13 +115,13 @@ bool append_array(Memory& memory, PyObject* array, bool writable) {
 }
 
 // Where frames are, by code object and instruction, since finding a line takes longer than a small call does. A
-// library's frame has no file, and an event loop's an empty one. Never freed: by the time static objects are destroyed,
-// Python has gone.
+// library's frame has no site, and an event loop's one with no file. Never freed: by the time static objects are
+// destroyed, Python has gone.
 struct Sources {
   static constexpr size_t kMostKept = 4096, kLongestName = 200;
   struct Entry {
     nb::object code;  // keeps the key's address taken
-    Site site;
+    std::shared_ptr<Site> site;
   };
   using Key = std::pair<PyObject*, int>;
   struct Hash {
@@ -86,20 +129,22 @@ struct Sources {
   };
   std::vector<std::string> libraries, loops;
   std::unordered_map<Key, Entry, Hash> sites;
+  const std::shared_ptr<Site> unknown = std::make_shared<Site>();
 
-  const Site& site_of(PyFrameObject* frame) {
+  const std::shared_ptr<Site>& site_of(PyFrameObject* frame) {
     const nb::object code = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
     const Key key(code.ptr(), PyFrame_GetLasti(frame));
     if (const auto found = sites.find(key); found != sites.end()) return found->second.site;
     const nb::bytes encoded = nb::cast<nb::bytes>(code.attr("co_filename").attr("encode")("utf-8", "replace"));
     const std::string_view name(encoded.c_str(), encoded.size());
-    Site site;
+    std::shared_ptr<Site> site;
     const auto holds = [&](auto& prefix) { return name.starts_with(prefix); };
     if (std::ranges::any_of(loops, holds)) {
-      site.file = std::make_shared<std::string>();
+      site = unknown;
     } else if (std::ranges::none_of(libraries, holds)) {
-      site.file = std::make_shared<std::string>(name.substr(name.size() - std::min(name.size(), kLongestName)));
-      site.line = PyFrame_GetLineNumber(frame);
+      site = std::make_shared<Site>();
+      site->file = name.substr(name.size() - std::min(name.size(), kLongestName));
+      site->line = PyFrame_GetLineNumber(frame);
     }
     if (sites.size() >= kMostKept) std::exchange(sites, {});
     return sites.emplace(key, Entry{code, site}).first->second.site;
@@ -117,39 +162,23 @@ bool append_arrays(Memory& memory, nb::handle arrays, bool writable) {
   return true;
 }
 
-void find_site(Site& site) {
+void find_site(std::shared_ptr<Site>& site) {
   nb::object held = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
   while (auto* frame = reinterpret_cast<PyFrameObject*>(held.ptr())) {
-    if (site = sources.site_of(frame); site.file) return;
+    if (site = sources.site_of(frame); site) return;
     held = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
   }
-  site = {};
+  site = sources.unknown;
 }
 
 void bind_call(nb::module_& module) {
+  nb::class_<PlanHandle>(module, "Plan").def("__init__", make_plan);
   nb::class_<CallHandle>(module, "Call")
-      .def(
-          "__init__",
-          [](CallHandle* self, Call::Kind kind, uint64_t signature, nb::bytes summary, int peer, uint64_t tag,
-             Call::Cargo cargo, bool offloaded, std::optional<uint64_t> stream) {
-            auto label = std::make_shared<Label>(Label{signature, {summary.c_str(), summary.size()}});
-            Call call{kind, label, {}, 0, 0, peer, tag, cargo, offloaded, stream.has_value(), stream.value_or(0)};
-            if (kind == Call::kProbe) call.out_bytes = sizeof Envelope::sender;
-            new (self) CallHandle{std::make_shared<Call>(call)};
-          },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
-      .def("add_stage", [](CallHandle& self, const std::vector<TaskTuple>& outgoing,
-                           const std::vector<TaskTuple>& incoming, size_t segment, size_t scratch, size_t windows,
-                           size_t depth, const char* dtype, const char* op, const char* codec, bool writes_back) {
-        if (!segment || segment > kMaxSegment) throw std::length_error("a segment's size is out of range");
-        Call& call = *self.call;
-        call.stages.push_back({read_tasks(call, outgoing), read_tasks(call, incoming), segment, scratch, windows, depth,
-                               find_kernel(*codec ? "float32" : dtype, op), find_codec(codec), find_codec(dtype),
-                               writes_back});
-        Stage& stage = call.stages.back();
-        if (*codec && !(stage.codec && stage.array_codec)) throw std::invalid_argument("no such codec for this dtype");
-      });
+      .def("__init__", make_call, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg().none(), nb::arg())
+      .def_prop_ro("signature", [](const CallHandle& self) { return self.call->label->signature; });
 
+  module.def("size_class", size_class);
   module.def("is_plain", [](nb::list arrays) {
     Memory memory;
     return append_arrays(memory, arrays, true) && memory.plain({});
@@ -166,7 +195,7 @@ void bind_call(nb::module_& module) {
     }
     std::vector<const char*> pointers;
     for (size_t at = 0; at < from.size(); at += to.size()) pointers.push_back(from.direct(at, to.size()));
-    kernel(to.direct(0, to.size()), pointers.data(), pointers.size(), to.size(), divisor);
+    kernel(to.direct(0, to.size()), nullptr, pointers.data(), pointers.size(), to.size(), divisor);
   });
   module.attr("INT8_BLOCK") = kInt8Block;
   module.def("round_trip", [](const char* name, nb::handle floats, bool portably) {

@@ -10,27 +10,22 @@
 
 namespace aiocoll {
 
-struct CompletionQueueHandle {
-  Owned<CompletionQueue> queue{std::make_shared<CompletionQueue>()};
-  Seconds turned = now();  // when its loop last ran other tasks
-  int failures = 0;        // of its first entry
-  bool running = false, run_requested = false;
-
-  ~CompletionQueueHandle();
-  // Awaiting a finished future does not yield, so now and then a call must end late, to let other tasks in.
-  bool turn_is_due(Seconds time) const { return time - turned > 500e-6; }
-};
-
 enum StartFlags { kInPlace = 1, kSnapshot = 2, kHeld = 4, kComputed = 8 };
 
 class CompletionHandle {
  public:
-  CompletionHandle(nanobind::object dispatcher, nanobind::object program, nanobind::object source,
-                   nanobind::object target, int flags, nanobind::object result);
+  // Of the op with this id, or of a call that was never started if that is 0.
+  CompletionHandle(const GroupHandle& group, uint64_t id, std::shared_ptr<Completion> completion,
+                   std::shared_ptr<const Call> call);
+  // Of a receive that Python runs, and ends.
+  CompletionHandle();
   ~CompletionHandle();
 
-  // Ties it to an op that has started.
-  void adopt(const GroupHandle& group, uint64_t id, std::shared_ptr<Completion> completion);
+  // Moves the group's calls in this thread, until this one has ended or it is time to `stop`. It waits for no peer
+  // unless it `may_spin`, and then briefly. Says whether it has ended.
+  bool poll(bool may_spin, Seconds stop);
+  bool wait(Completion::State least, Seconds time);
+  void report_to(Completion::State least, nanobind::handle queue, nanobind::handle entry);
   void cancel();
   void resume();
   bool commit();
@@ -41,23 +36,32 @@ class CompletionHandle {
   bool at_fault() const {
     return completion->ended() && completion->op() && completion->op()->given_up == Op::GivenUp::kBrokeGroup;
   }
-  bool takes_a_message() const { return call().kind == Call::kReceive || call().kind == Call::kProbe; }
-  bool started() const { return group_.has_value(); }
+  bool takes_a_message() const { return call->kind == Call::kReceive || call->kind == Call::kProbe; }
+  const Pacing& pacing() const { return group_->pacing; }
+  bool finds_counts() const { return call->plan->finds_counts; }
+  // Those that it has found, once it has succeeded.
+  nanobind::list counts();
 
-  Owned<Completion> completion{std::make_shared<Completion>()};
-  nanobind::object dispatcher, program, source, target, result;
-  int flags;
+  const Owned<Completion> completion;
+  const std::shared_ptr<const Call> call;
+  nanobind::object dispatcher = nanobind::none(), source = dispatcher, target = dispatcher, result = dispatcher;
+  int flags = 0;
   bool cancelled = false, committed = false, detached = false;
   Pins pins;
+  // For a future: its loop's queue, and that loop's thread.
+  nanobind::object queue;
+  unsigned long thread = 0;
 
  private:
-  const Call& call() const { return *nanobind::cast<const CallHandle&>(program[0]).call; }
-
-  std::optional<GroupHandle> group_;
-  uint64_t id_ = 0;
+  const Owned<Group> group_;
+  const uint64_t id_;
   nanobind::object blobs_;
   bool rematched_ = false;
 };
+
+inline CompletionHandle& completion_of(nanobind::handle handle) {
+  return *nanobind::inst_ptr<CompletionHandle>(handle);
+}
 
 // Owns the calls that this thread makes during its life. Unless it fails, the detached ones then pass to the guard
 // around it. Others have been handed to their caller, who may be a signal's handler that has interrupted that guard's

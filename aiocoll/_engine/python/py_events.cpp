@@ -7,8 +7,6 @@ namespace nb = nanobind;
 namespace aiocoll {
 namespace {
 
-nb::bytes to_bytes(const std::string& bytes) { return nb::bytes(bytes.data(), bytes.size()); }
-
 struct EventConverter {
   const nb::module_ classes = nb::module_::import_("aiocoll._engine.events");
 
@@ -18,7 +16,7 @@ struct EventConverter {
 
   nb::object operator()(const events::Greeted& event) const {
     nb::list greetings;
-    for (const std::string& greeting : event.greetings) greetings.append(to_bytes(greeting));
+    for (const std::string& greeting : event.greetings) greetings.append(to_python(greeting));
     return make(NAME(Greeted), greetings);
   }
 
@@ -36,7 +34,7 @@ struct EventConverter {
   }
 
   nb::object operator()(const events::NoteReceived& event) const {
-    return make(NAME(NoteReceived), event.peer, to_bytes(event.note));
+    return make(NAME(NoteReceived), event.peer, to_python(event.note));
   }
 
   nb::object operator()(events::ContactChanged event) const {

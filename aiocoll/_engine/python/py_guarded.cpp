@@ -16,18 +16,23 @@ struct Guarded {
   vectorcallfunc vectorcall;
   PyObject *function, *weak_references;
   int repeatable;
+  size_t tag_at, obj_at;
 
   static PyObject* make(PyTypeObject* type, PyObject* arguments, PyObject* named) {
     PyObject* function;
     int repeatable = false;
-    const char* names[] = {"", "repeatable", nullptr};
-    if (!PyArg_ParseTupleAndKeywords(arguments, named, "O|$p", const_cast<char**>(names), &function, &repeatable))
+    Py_ssize_t tag_at = 0, obj_at = 0;
+    const char* names[] = {"", "repeatable", "tag_at", "obj_at", nullptr};
+    if (!PyArg_ParseTupleAndKeywords(arguments, named, "O|$pnn", const_cast<char**>(names), &function, &repeatable,
+                                     &tag_at, &obj_at))
       return nullptr;
     auto* self = reinterpret_cast<Guarded*>(type->tp_alloc(type, 0));
     if (!self) return nullptr;
     self->vectorcall = call;
     self->function = Py_NewRef(function);
     self->repeatable = repeatable;
+    self->tag_at = tag_at;
+    self->obj_at = obj_at;
     return &self->ob_base;
   }
 
@@ -62,16 +67,12 @@ struct Guarded {
   }
 
   static PyObject* call(PyObject* self, PyObject* const* values, size_t count, PyObject* names) {
-    try {
-      const Invocation call{self, values, static_cast<size_t>(PyVectorcall_NARGS(count)), names};
-      return reinterpret_cast<Guarded*>(self)->run(call).release().ptr();
-    } catch (nb::python_error& error) {
-      error.restore();
-    } catch (const std::exception&) {  // so that it becomes what it would from any other function of the engine
-      PyObject_CallNoArgs(
-          nb::cpp_function([thrown = std::current_exception()] { std::rethrow_exception(thrown); }).ptr());
-    }
-    return nullptr;
+    const Guarded& guarded = *reinterpret_cast<Guarded*>(self);
+    const Invocation call{self,  values,         static_cast<size_t>(PyVectorcall_NARGS(count)),
+                          names, guarded.tag_at, guarded.obj_at};
+    PyObject* result = nullptr;
+    as_python_error([&] { result = guarded.run(call).release().ptr(); });
+    return result;
   }
 
   static void free(PyObject* self) {

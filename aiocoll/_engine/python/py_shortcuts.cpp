@@ -1,10 +1,11 @@
 // A call like one that has passed its checks is recognised, started and, if it is quick, finished here, with no Python.
-// The arguments are read into a key. If there is no shortcut for that, the method runs, and ends by telling `learn`
-// what it made of them. native.pyi has the rest.
+// The arguments are read into a key. If there is no shortcut for that, or no plan for their class of sizes, the method
+// runs, and ends by telling `learn` what it made of them. native.pyi has the rest.
 #include <algorithm>
 #include <optional>
 
-#include "python/arguments.h"
+#include "python/fitting.h"
+#include "python/py_objects.h"
 #include "python/starter.h"
 
 namespace nb = nanobind;
@@ -12,40 +13,69 @@ namespace nb = nanobind;
 namespace aiocoll {
 namespace {
 
-constexpr size_t kShortcutsKept = 512;
+constexpr size_t kVariantsKept = 512;
+
+// A shortcut's call, for certain numbers.
+struct Variant {
+  std::vector<int64_t> numbers;
+  std::shared_ptr<const Call> call;
+  nb::object program;              // if Python made it
+  std::vector<int64_t> out_shape;  // otherwise, for a new output
+};
 
 struct Shortcut {
-  static constexpr int kNothing = -1, kNewOutput = -2;
-  std::vector<uint64_t> key;
-  nb::object program;
-  CallHandle call;
+  static constexpr int kNothing = -1, kNewOutput = -2, kObjects = -3;
+  std::vector<int64_t> key;
   std::vector<size_t> inputs, outputs;  // among the leaves, which a new output follows
   int flags;
   int result;  // among the arguments, `timeout` left out
-  nb::object make_output;
+  Sizing sizing;
+  bool reduces;
+  nb::object senders, unpack;  // if its result is objects
+  // Those that Python made: by the hash of their numbers if the sizing is fixed, or else by their plan's class.
+  std::unordered_map<uint64_t, std::shared_ptr<const Variant>> variants;
+  std::array<std::shared_ptr<const Variant>, 4> recent;  // a ring
+  size_t next = 0;
 };
 
 // A call whose method is running. Its objects are only compared by address.
 struct PendingKey {
   unsigned long thread;
-  uint64_t hash;
-  std::vector<uint64_t> key;
+  Words key, numbers;
   std::vector<PyObject*> arguments, leaves;
 };
 
-bool is_timeout(const Invocation& call, size_t index) {
+bool is_named(const Invocation& call, size_t index, PyObject* wanted) {
   if (index < call.positional) return false;
   PyObject* name = PyTuple_GET_ITEM(call.names, index - call.positional);
-  return name == NAME(timeout) || (!PyUnicode_CHECK_INTERNED(name) && !PyUnicode_Compare(name, NAME(timeout)));
+  return name == wanted || (!PyUnicode_CHECK_INTERNED(name) && !PyUnicode_Compare(name, wanted));
+}
+
+bool is_timeout(const Invocation& call, size_t index) { return is_named(call, index, NAME(timeout)); }
+
+bool read_argument(const Invocation& call, size_t index, Arguments& arguments) {
+  PyObject* value = call.values[index];
+  if (index >= call.positional && !arguments.read(PyTuple_GET_ITEM(call.names, index - call.positional))) return false;
+  const auto is = [&](size_t place, PyObject* name) {
+    return index < call.positional ? index == place : is_named(call, index, name);
+  };
+  if (is(call.tag_at, NAME(tag))) return arguments.read_tag(value);
+  if (is(call.obj_at, NAME(obj))) return arguments.read_object(value);
+  if (index < call.positional) return arguments.read(value);
+  if (is_named(call, index, NAME(counts))) return arguments.read_counts(Arguments::kCounts, value);
+  if (is_named(call, index, NAME(send_counts))) return arguments.read_counts(Arguments::kSendCounts, value);
+  if (is_named(call, index, NAME(recv_counts))) return arguments.read_counts(Arguments::kRecvCounts, value);
+  return arguments.read(value);
 }
 
 // As a completion holds them: a tensor's storage stands for it, since its `.data` may be replaced meanwhile.
 nb::list held(const Arguments& arguments, const std::vector<size_t>& chosen, bool as_storages) {
   nb::list list;
   for (size_t index : chosen) {
-    const auto& [array, storage, data, size] = arguments.leaves[index];
-    const bool by_storage = as_storages && storage.is_valid() && size;
-    list.append(by_storage ? nb::object(nb::make_tuple(storage, reinterpret_cast<uintptr_t>(data), size)) : array);
+    const Arguments::Leaf& leaf = arguments.leaves[index];
+    const bool by_storage = as_storages && leaf.storage.is_valid() && leaf.size;
+    list.append(by_storage ? nb::object(nb::make_tuple(leaf.storage, reinterpret_cast<uintptr_t>(leaf.data), leaf.size))
+                           : leaf.array);
   }
   return list;
 }
@@ -62,31 +92,40 @@ class Shortcuts : public Starter {
     const std::unique_ptr<Arguments, decltype(let_go)> leaves_held(&arguments);
     Seconds timeout = op_timeout_;
     if (!read(call, arguments, timeout)) return run(call, function, {});
-    if (!scratch->shortcut || scratch->shortcut->key != arguments.key) {
-      const auto found = known_.find(arguments.hash);
-      if (found == known_.end() || found->second->key != arguments.key) {
+    if (!scratch->shortcut || scratch->shortcut->key != arguments.key.words) {
+      const auto found = known_.find(arguments.key.hash);
+      if (found == known_.end() || found->second->key != arguments.key.words) {
         return run(call, function, pending_key_of(call, arguments));
       }
       scratch->shortcut = found->second;
     }
-    nb::object result = repeat(call, *scratch->shortcut, arguments, timeout);
+    Shortcut& shortcut = *scratch->shortcut;
+    auto variant = std::ranges::find_if(shortcut.recent,
+                                        [&](auto& each) { return each && each->numbers == arguments.numbers.words; });
+    if (variant == shortcut.recent.end()) {
+      variant = &shortcut.recent[shortcut.next++ % shortcut.recent.size()];
+      *variant = variant_for(shortcut, arguments, scratch->fit);
+      if (!*variant) return run(call, function, pending_key_of(call, arguments));
+    }
+    if (scratch->variant != *variant) scratch->variant = *variant;
+    nb::object result = repeat(call, shortcut, *scratch->variant, arguments, timeout);
     return result.is_valid() ? std::move(result) : run(call, function, {});
   }
 
   void learn(nb::object program, nb::list inputs, nb::list outputs, int flags, nb::handle result, nb::handle ignored,
-             nb::handle maker_of) {
-    if (!pending_ || pending_->thread != PyThread_get_thread_ident()) return;
-    auto [thread, hash, key, arguments, leaves] = *std::exchange(pending_, {});
-    Shortcut shortcut{std::move(key), program, nb::cast<CallHandle>(program[0]), {}, {}, flags, Shortcut::kNothing};
+             Sizing sizing, bool reduces) {
+    std::optional<PendingKey> pending = take_pending();
+    if (!pending) return;
+    auto& [thread, key, numbers, arguments, leaves] = *pending;
+    Shortcut shortcut{{}, {}, {}, flags, Shortcut::kNothing, sizing, reduces};
     if (std::ranges::count(arguments, result.ptr()) == 1 && !result.is_none()) {
       shortcut.result = std::ranges::find(arguments, result.ptr()) - arguments.begin();
     } else if (!result.is_none()) {
-      if (outputs.size() != 1 || !result.is(outputs[0]) || shortcut.call.call->offloaded) return;
+      if (outputs.size() != 1 || !result.is(outputs[0]) || sizing == Sizing::kFixed) return;
       shortcut.result = Shortcut::kNewOutput;
-      shortcut.make_output = maker_of(result);
       leaves.push_back(result.ptr());
     }
-    // An array that the call does not move, such as its counts, may matter for what it holds.
+    // An array that the call does not move may matter for what it holds.
     std::unordered_map<PyObject*, size_t> unused;
     for (size_t index = 0; index < leaves.size(); ++index) {
       if (!unused.emplace(leaves[index], index).second) return;
@@ -99,27 +138,75 @@ class Shortcuts : public Starter {
       }
     }
     unused.erase(ignored.ptr());
-    if (!unused.empty()) return;
-    if (known_.size() >= kShortcutsKept) std::exchange(known_, {});
-    known_[hash] = std::make_shared<const Shortcut>(std::move(shortcut));
+    if (unused.empty()) keep(*pending, std::move(shortcut), program);
+  }
+
+  void learn_objects(nb::object program, bool sends, nb::object senders, nb::object unpack) {
+    std::optional<PendingKey> pending = take_pending();
+    if (!pending || pending->leaves.size() < sends) return;
+    keep(*pending,
+         {{}, std::vector<size_t>(sends), {}, kComputed, Shortcut::kObjects, Sizing::kObjects, false, senders, unpack},
+         program);
   }
 
  private:
   struct Scratch {
     Arguments arguments;
-    std::shared_ptr<const Shortcut> shortcut;  // the last one used
+    Fit fit;
+    // The last ones used.
+    std::shared_ptr<Shortcut> shortcut;
+    std::shared_ptr<const Variant> variant;
   };
+
+  std::optional<PendingKey> take_pending() {
+    return pending_ && pending_->thread == PyThread_get_thread_ident() ? std::exchange(pending_, {}) : std::nullopt;
+  }
+
+  void keep(PendingKey& pending, Shortcut shortcut, nb::handle program) {
+    if (++variants_ > kVariantsKept) forget();
+    shortcut.key = std::move(pending.key.words);
+    std::shared_ptr<Shortcut>& known = known_[pending.key.hash];
+    if (!known || known->key != shortcut.key) known = std::make_shared<Shortcut>(std::move(shortcut));
+    const std::shared_ptr<const Call>& call = nb::cast<CallHandle&>(program[0]).call;
+    known->variants[known->sizing == Sizing::kFixed ? pending.numbers.hash : call->plan->size_class] =
+        std::make_shared<const Variant>(Variant{std::move(pending.numbers.words), call, nb::borrow(program)});
+  }
+
+  void forget() {
+    variants_ = 1;
+    for (const auto& [hash, shortcut] : std::exchange(known_, {})) shortcut->key.clear();  // so that it matches no call
+  }
+
+  // Null if the numbers do not fit, or need a plan that it lacks.
+  std::shared_ptr<const Variant> variant_for(const Shortcut& shortcut, const Arguments& arguments, Fit& fit) const {
+    const auto& variants = shortcut.variants;
+    if (shortcut.sizing == Sizing::kFixed) {
+      const auto found = variants.find(arguments.numbers.hash);
+      return found != variants.end() && found->second->numbers == arguments.numbers.words ? found->second : nullptr;
+    }
+    const bool makes_output = shortcut.result == Shortcut::kNewOutput;
+    const Arguments::Leaf* in = shortcut.inputs.empty() ? nullptr : &arguments.leaves[shortcut.inputs[0]];
+    const Arguments::Leaf* out =
+        shortcut.outputs.empty() || makes_output ? nullptr : &arguments.leaves[shortcut.outputs[0]];
+    const Call& any = *variants.begin()->second->call;
+    Fitter fitter(arguments, group().rank, group().size, shortcut.reduces, fit);
+    if (!fitter.fit(shortcut.sizing, any.kind, in, out, makes_output)) return nullptr;
+    const auto found =
+        variants.find(any.plan->size_class ? size_class(std::max(fit.largest, any.plan->smallest_class)) : 0);
+    if (found == variants.end()) return nullptr;
+    return std::make_shared<const Variant>(
+        Variant{arguments.numbers.words, found->second->call->with(fit.dimensions), {}, fit.out_shape});
+  }
 
   bool read(const Invocation& call, Arguments& arguments, Seconds& timeout) const {
     arguments.begin(call.self());
-    arguments.add(reinterpret_cast<uintptr_t>(call.method));
-    arguments.add(call.positional);
+    arguments.key.add(reinterpret_cast<uintptr_t>(call.method));
+    arguments.key.add(call.positional);
     try {
       for (size_t i = 1; i < call.size(); ++i) {
         if (is_timeout(call, i)) {
           timeout = read_timeout(call.self(), call.values[i]);
-        } else if ((i >= call.positional && !arguments.read(PyTuple_GET_ITEM(call.names, i - call.positional))) ||
-                   !arguments.read(call.values[i])) {
+        } else if (!read_argument(call, i, arguments)) {
           return false;
         }
       }
@@ -143,7 +230,7 @@ class Shortcuts : public Starter {
   }
 
   static PendingKey pending_key_of(const Invocation& call, const Arguments& arguments) {
-    PendingKey pending{PyThread_get_thread_ident(), arguments.hash, arguments.key};
+    PendingKey pending{PyThread_get_thread_ident(), arguments.key, arguments.numbers};
     for (size_t i = 1; i < call.size(); ++i) {
       if (!is_timeout(call, i)) pending.arguments.push_back(call.values[i]);
     }
@@ -166,30 +253,58 @@ class Shortcuts : public Starter {
   }
 
   // Null if it has started nothing, and the method must say why.
-  nb::object repeat(const Invocation& call, const Shortcut& shortcut, Arguments& arguments, Seconds timeout) {
+  nb::object repeat(const Invocation& call, const Shortcut& shortcut, const Variant& variant, Arguments& arguments,
+                    Seconds timeout) {
     nb::object result = shortcut.result >= 0 ? nb::borrow(argument(call, shortcut.result)) : nb::none();
-    if (shortcut.call.call->offloaded) {
-      return call_method(call.self(), NAME(_repeat_offloaded), shortcut.program,
-                         held(arguments, shortcut.inputs, false), held(arguments, shortcut.outputs, false),
-                         nb::float_(timeout), result);
+    if (variant.call->offloaded) {
+      return call_method(call.self(), NAME(_repeat_offloaded), variant.program, held(arguments, shortcut.inputs, false),
+                         held(arguments, shortcut.outputs, false), nb::float_(timeout), result);
     }
     if (shortcut.result == Shortcut::kNewOutput) {
-      result = result_of(PyObject_CallNoArgs, shortcut.make_output.ptr());
+      result = empty_like(arguments.leaves[shortcut.inputs[0]], variant.out_shape);
       if (!arguments.read_array(result.ptr())) return {};
     }
     note_writes(arguments, shortcut);
-    Attempt attempt(*this, call.self());
-    Op& op = attempt.op();
-    for (size_t index : shortcut.inputs) op.in.append(arguments.leaves[index].data, arguments.leaves[index].size);
-    for (size_t index : shortcut.outputs) op.out.append(arguments.leaves[index].data, arguments.leaves[index].size);
+    Attempt attempt(*this, call.self(), variant.call);
+    for (size_t index : shortcut.inputs) arguments.leaves[index].append_to(attempt.op().in);
+    for (size_t index : shortcut.outputs) arguments.leaves[index].append_to(attempt.op().out);
     try {
-      attempt.start(shortcut.call, shortcut.flags, timeout);
+      attempt.start(shortcut.flags, timeout);
     } catch (const Closed&) {
       return {};
     }
+    if (shortcut.result == Shortcut::kObjects) return objects_of(attempt, shortcut, arguments);
     if (nb::object given = attempt.result_on_the_spot(result); given.is_valid()) return given;
-    return attempt.hand_over(shortcut.program, held(arguments, shortcut.inputs, true),
-                             held(arguments, shortcut.outputs, true), shortcut.flags, result);
+    return attempt.hand_over(held(arguments, shortcut.inputs, true), held(arguments, shortcut.outputs, true),
+                             shortcut.flags, result);
+  }
+
+  nb::object objects_of(Attempt& attempt, const Shortcut& shortcut, const Arguments& arguments) const {
+    const nb::object own = shortcut.inputs.empty() ? nb::none() : arguments.leaves[0].array;
+    // A receive stays open to being cancelled along with earlier ones, which may be larger and so end later.
+    const bool is_final = attempt.has_succeeded() && !attempt.op().call->revocable();
+    if (const nb::object result = is_final ? plain_objects(attempt.op(), shortcut.senders) : nb::object();
+        result.is_valid()) {
+      if (nb::object given = attempt.result_on_the_spot(result); given.is_valid()) return given;
+    }
+    return attempt.hand_over(own, nb::none(), kComputed, result_of(PyMethod_New, shortcut.unpack.ptr(), own.ptr()));
+  }
+
+  // Null unless all are plain. This rank's own is the op's input.
+  static nb::object plain_objects(const Op& op, nb::handle senders) {
+    const auto from = [&](nb::handle sender) {
+      const auto blob = op.blobs.find(PyLong_AsSize_t(sender.ptr()));
+      if (blob != op.blobs.end()) return unpack_plain({blob->second.data(), blob->second.size()});
+      return unpack_plain({op.in.direct(0, op.in.size()), op.in.size()});
+    };
+    if (!PyTuple_CheckExact(senders.ptr())) return senders.is_none() ? nb::none() : from(senders);
+    nb::list objects;
+    for (nb::handle sender : nb::borrow<nb::tuple>(senders)) {
+      const nb::object object = from(sender);
+      if (!object.is_valid()) return {};
+      objects.append(object);
+    }
+    return objects;
   }
 
   static void note_writes(const Arguments& arguments, const Shortcut& shortcut) {
@@ -200,7 +315,8 @@ class Shortcuts : public Starter {
   }
 
   const Seconds op_timeout_;
-  std::unordered_map<uint64_t, std::shared_ptr<const Shortcut>> known_;  // by the hash of their keys
+  std::unordered_map<uint64_t, std::shared_ptr<Shortcut>> known_;  // by the hash of their keys
+  size_t variants_ = 0;                                            // that have been learnt
   std::optional<PendingKey> pending_;
   std::unique_ptr<Scratch> spare_;
 };
@@ -235,8 +351,10 @@ void bind_shortcuts(nb::module_& module) {
       .def("give_futures", &Shortcuts::give_futures)
       .def("start", &Shortcuts::start, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(),
            nb::arg().none())
+      .def("learn_objects", &Shortcuts::learn_objects, nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
+      .def("fail", &Shortcuts::fail)
       .def("learn", &Shortcuts::learn, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(),
-           nb::arg());
+           nb::arg(), nb::arg());
 }
 
 }  // namespace aiocoll

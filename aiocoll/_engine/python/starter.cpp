@@ -1,13 +1,17 @@
 #include "python/starter.h"
 
+#include "python/arguments.h"
+#include "python/py_work.h"
+
 namespace nb = nanobind;
 
 namespace aiocoll {
 
-void Starter::give_futures(nb::object type) {
-  set_result_ = type.attr("set_result");
+constexpr int kHabit = 16;  // times running
+
+void Starter::give_futures(nb::object scope) {
   running_loop_ = nb::module_::import_("asyncio").attr("_get_running_loop");
-  future_type_ = std::move(type);
+  scope_ = std::move(scope);
 }
 
 nb::object Starter::start(nb::handle calls, nb::handle program, nb::handle source, nb::handle target, int flags,
@@ -16,7 +20,7 @@ nb::object Starter::start(nb::handle calls, nb::handle program, nb::handle sourc
   // For an offloaded call `source` is the operation, which says where it is to go and what the engine swaps first.
   auto* backend = call.call->offloaded ? nb::cast<BackendQueueHandle*>(source.attr("queue")) : nullptr;
   nb::object operation = backend ? nb::weakref(source) : nb::object();
-  Attempt attempt(*this, calls);
+  Attempt attempt(*this, calls, call.call);
   append_arrays(attempt.op().in, backend ? source.attr("source") : source, false);
   if (!append_arrays(attempt.op().out, backend ? source.attr("target") : target, true)) {
     throw std::invalid_argument("the arrays do not fit the call");
@@ -24,7 +28,7 @@ nb::object Starter::start(nb::handle calls, nb::handle program, nb::handle sourc
   nb::object why_closed;
   try {
     if (backend) attempt.op().backend = backend->queue.get();
-    const uint64_t id = attempt.start(call, flags, timeout);
+    const uint64_t id = attempt.start(flags, timeout);
     if (backend) backend->entries.emplace(id, operation.release().ptr());
   } catch (const Closed& closed) {
     why_closed = nb::str(closed.what());
@@ -34,7 +38,12 @@ nb::object Starter::start(nb::handle calls, nb::handle program, nb::handle sourc
   if (call.call->kind != Call::kReceive && !(flags & kComputed)) {
     if (nb::object given = attempt.result_on_the_spot(result); given.is_valid()) return given;
   }
-  return attempt.hand_over(program, source, target, flags, result);
+  return attempt.hand_over(source, target, flags, result);
+}
+
+nb::object Starter::fail(nb::handle calls, nb::handle program) {
+  return Attempt(*this, calls, nb::cast<const CallHandle&>(program[0]).call)
+      .hand_over(nb::none(), nb::none(), 0, nb::none());
 }
 
 int Starter::traverse(visitproc visit, void* arg) const {
@@ -43,9 +52,10 @@ int Starter::traverse(visitproc visit, void* arg) const {
   return 0;
 }
 
-Starter::Attempt::Attempt(Starter& starter, nb::handle calls)
-    : starter_(starter), calls_(calls), scratch_(starter.spare_) {
-  if (starter.future_type_.is_valid()) find_loop();
+Starter::Attempt::Attempt(Starter& starter, nb::handle calls, const std::shared_ptr<const Call>& call)
+    : starter_(starter), calls_(calls), call_(call), scratch_(starter.spare_) {
+  if (starter.scope_.is_valid()) find_loop();
+  if (call->kind == Call::kReceive) make_work();  // while its message is on the way
   if (scratch_->op) {
     scratch_->op->renew();
   } else {
@@ -54,29 +64,33 @@ Starter::Attempt::Attempt(Starter& starter, nb::handle calls)
   }
 }
 
+void Starter::Attempt::make_work() {
+  if (scratch_->queue && !work_.is_valid()) work_ = new_work(scratch_->keywords);
+}
+
 // A loop runs each callback in a context. So it still runs if this thread has neither entered nor left one since.
 void Starter::Attempt::find_loop() {
   const PyThreadState& thread = *PyThreadState_Get();
   const std::pair step(thread.id, thread.context_ver);
   if (scratch_->queue && scratch_->step == step) return;
   if (!scratch_->queue || !result_of(PyObject_CallNoArgs, starter_.running_loop_.ptr()).is(scratch_->loop)) {
-    scratch_->queue = nullptr;
+    scratch_->queue = {};
     scratch_->waiter = call_method(calls_, NAME(_loop_waiter));
     scratch_->keywords = nb::dict();
     scratch_->keywords[NAME(loop)] = scratch_->loop = scratch_->waiter.attr(NAME(loop));
-    scratch_->queue = nb::cast<CompletionQueueHandle*>(scratch_->waiter.attr(NAME(queue)));
+    scratch_->queue = attribute(scratch_->waiter, NAME(queue)).ptr();
   }
   scratch_->step = step;
 }
 
-uint64_t Starter::Attempt::start(const CallHandle& call, int flags, Seconds timeout) {
+uint64_t Starter::Attempt::start(int flags, Seconds timeout) {
   std::unique_ptr<Op> op = std::move(scratch_->op);
   op->started = now();
   op->in_place = flags & kInPlace;
   op->snapshot = flags & kSnapshot;
   if (flags & kHeld) op->phase = Op::Phase::kHeld;
-  op->call = call.call;
-  if (op->input().size() < op->call->in_bytes || op->out.size() < op->call->out_bytes) {
+  op->call = call_;
+  if (op->input().size() < call_->lengths.in_bytes || op->out.size() < call_->lengths.out_bytes) {
     throw std::invalid_argument("the arrays do not fit the call");
   }
   id_ = op->id = ++last_id;
@@ -84,7 +98,20 @@ uint64_t Starter::Attempt::start(const CallHandle& call, int flags, Seconds time
   op->peer = op->call->peer;
   find_site(op->site);
   op->timeout = timeout;
-  scratch_->op = starter_.group_.group->start(std::move(op));
+  const bool has_loop = scratch_->queue.is_valid(), blocks = starter_.gives_values_;
+  const bool collective = call_->kind == Call::kCollective;
+  Site& site = *op->site;  // which outlives the op
+  const bool waits = blocks || site.waits_soon.load(std::memory_order_relaxed);
+  // Waiting within the start is the quickest, but a receive may be posted ahead of the very send that it waits for.
+  const bool waits_next = collective || site.waited_directly.load(std::memory_order_relaxed) >= kHabit;
+  const bool spins = blocks || (waits && waits_next && (!has_loop || queue().may_spin));
+  const Owned<Group>& group = starter_.group_.group;
+  scratch_->op = group->start(std::move(op), {waits, spins, has_loop});
+  if (spins && !scratch_->op) {
+    site.waited_directly.store(0, std::memory_order_relaxed);
+    if (has_loop) queue().may_spin = false;
+  }
+  if (has_loop && !(collective && scratch_->op) && group->busy()) queue().attend(group);
   return id_;
 }
 
@@ -94,31 +121,44 @@ nb::object Starter::Attempt::result_on_the_spot(nb::handle result) {
   if (op().call->kind == Call::kReceive && into_python(PyErr_CheckSignals) < 0)
     return interrupt_.emplace(), nb::object();
   if (starter_.gives_values_) return nb::borrow(result);
-  if (!scratch_->queue) return {};
-  if (scratch_->queue->turn_is_due(op().ended)) {  // until which a receive can still be cancelled, and undone
-    return op().call->revocable() ? nb::object() : call_method(scratch_->waiter, NAME(give_next_turn), result);
-  }
-  auto* type = reinterpret_cast<PyTypeObject*>(starter_.future_type_.ptr());
-  PyObject* const no_arguments = starter_.no_arguments_.ptr();
-  nb::object future = result_of(type->tp_new, type, no_arguments, nullptr);
-  if (into_python(type->tp_init, future.ptr(), no_arguments, scratch_->keywords.ptr()) < 0) throw nb::python_error();
-  PyObject* const arguments[] = {future.ptr(), result.ptr()};
-  result_of(PyObject_Vectorcall, starter_.set_result_.ptr(), +arguments, 2, nullptr);
-  return future;
+  if (!scratch_->queue || op().ended >= queue().next_turn(starter_.group().pacing)) return {};
+  make_work();
+  give_result(work_, result);
+  return std::move(work_);
 }
 
-nb::object Starter::Attempt::hand_over(nb::handle program, nb::handle source, nb::handle target, int flags,
-                                       nb::handle result) {
-  const nb::object handle = starter_.completion_type_(starter_.dispatcher_, program, source, target, flags, result);
-  CompletionHandle& completion = nb::cast<CompletionHandle&>(handle);
-  if (!scratch_->op) {
-    completion.adopt(starter_.group_, id_, std::move(scratch_->completion));
-  } else {  // it has succeeded, and is needed only if that can be undone
-    completion.adopt(starter_.group_, id_, completion.completion.get());
-    completion.completion->end(Completion::kSucceeded, op().call->revocable() ? std::move(scratch_->op) : nullptr);
+nb::object Starter::Attempt::hand_over(nb::handle source, nb::handle target, int flags, nb::handle result) {
+  std::shared_ptr<Completion> completion =
+      scratch_->op ? std::make_shared<Completion>() : std::move(scratch_->completion);
+  if (scratch_->op) {
+    const bool is_needed = id_ && (call_->revocable() || !op().blobs.empty());
+    completion->end(id_ ? Completion::kSucceeded : Completion::kFailed, is_needed ? std::move(scratch_->op) : nullptr);
   }
+  const nb::object handle = nb::inst_alloc(starter_.completion_type_);
+  auto& call = *new (nb::inst_ptr<CompletionHandle>(handle))
+                   CompletionHandle(starter_.group_, id_, std::move(completion), call_);
+  nb::inst_mark_ready(handle);
+  call.dispatcher = starter_.dispatcher_;
+  call.source = nb::borrow(source);
+  call.target = nb::borrow(target);
+  call.result = nb::borrow(result);
+  call.flags = flags;
+  CallGuard::own(handle);
   if (interrupt_) throw std::move(*interrupt_);
-  return call_method(calls_, NAME(_hand_over), handle);
+  return scratch_->queue ? give_future(handle) : call_method(calls_, NAME(_hand_over), handle);
+}
+
+nb::object Starter::Attempt::give_future(nb::handle handle) {
+  const CompletionHandle& call = completion_of(handle);
+  make_work();
+  give_call(work_, handle, scratch_->queue);
+  PyObject* found;
+  if (PyContextVar_Get(starter_.scope_.ptr(), nullptr, &found) < 0) throw nb::python_error();
+  const nb::object scope = nb::steal(found);
+  const bool needs_pins =
+      !call.completion->ended() && !(keeps_its_memory(call.source) && keeps_its_memory(call.target));
+  if (needs_pins || !scope.is_none()) call_method(calls_, NAME(_keep_track), work_, handle, scope);
+  return std::move(work_);
 }
 
 }  // namespace aiocoll

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "python/py_completion.h"
+#include "python/py_queue.h"
 
 namespace aiocoll {
 
@@ -25,9 +26,10 @@ class Starter {
       : group_(group), dispatcher_(dispatcher), completion_type_(completion_type) {}
 
   void give_values() { gives_values_ = true; }
-  void give_futures(nanobind::object type);
+  void give_futures(nanobind::object scope);
   nanobind::object start(nanobind::handle calls, nanobind::handle program, nanobind::handle source,
                          nanobind::handle target, int flags, Seconds timeout, nanobind::handle result);
+  nanobind::object fail(nanobind::handle calls, nanobind::handle program);
 
   // For the collector: its waiter leads to a loop, and the loop's tasks back to it.
   int traverse(visitproc visit, void* arg) const;
@@ -38,40 +40,47 @@ class Starter {
     std::unique_ptr<Op> op;
     std::shared_ptr<Completion> completion;   // the op's
     nanobind::object waiter, loop, keywords;  // the last makes a future of that loop
-    CompletionQueueHandle* queue = nullptr;
-    std::pair<uint64_t, uint64_t> step;  // in which the loop was last seen to run
+    nanobind::handle queue;                   // the waiter's
+    std::pair<uint64_t, uint64_t> step;       // in which the loop was last seen to run
   };
 
  protected:
   // One call: give `op` its arrays, `start` it, and return its `result_on_the_spot`, or else `hand_over`.
   class Attempt {
    public:
-    Attempt(Starter& starter, nanobind::handle calls);
+    Attempt(Starter& starter, nanobind::handle calls, const std::shared_ptr<const Call>& call);
     Op& op() const { return *scratch_->op; }
+    bool has_succeeded() const { return id_ && scratch_->op; }
     // Gives the op's id. Throws Closed.
-    uint64_t start(const CallHandle& call, int flags, Seconds timeout);
+    uint64_t start(int flags, Seconds timeout);
     // Null unless it has succeeded, and needs no completion: the caller then gets `result`, or a future of it.
     nanobind::object result_on_the_spot(nanobind::handle result);
-    nanobind::object hand_over(nanobind::handle program, nanobind::handle source, nanobind::handle target, int flags,
-                               nanobind::handle result);
+    // A call that has not been started fails, with its group's error.
+    nanobind::object hand_over(nanobind::handle source, nanobind::handle target, int flags, nanobind::handle result);
 
    private:
     void find_loop();
+    void make_work();
+    CompletionQueueHandle& queue() const { return *nanobind::inst_ptr<CompletionQueueHandle>(scratch_->queue); }
+    nanobind::object give_future(nanobind::handle handle);
 
     Starter& starter_;
     const nanobind::handle calls_;
+    const std::shared_ptr<const Call>& call_;
     const Borrowed<Scratch> scratch_;
     uint64_t id_ = 0;
+    nanobind::object work_;
     std::optional<nanobind::python_error> interrupt_;
   };
+
+  const Group& group() const { return *group_.group.get(); }
 
  private:
   GroupHandle group_;
   const nanobind::object dispatcher_, completion_type_;
   std::unique_ptr<Scratch> spare_;
   bool gives_values_ = false;
-  nanobind::object future_type_, set_result_, running_loop_;
-  const nanobind::tuple no_arguments_;
+  nanobind::object scope_, running_loop_;  // if it gives futures
 };
 
 }  // namespace aiocoll

@@ -3,6 +3,7 @@
 
 #include <thread>
 
+#include "thread/agenda.h"
 #include "thread/switchboard.h"
 
 namespace aiocoll {
@@ -25,14 +26,14 @@ class Engine {
   void hand_over(const std::function<void()>& put);
   void run();
   void take_over();
-  bool sleep();
+  void sleep();
 
   std::atomic<bool> stopping_{false}, has_new_{false};
   std::mutex mutex_;
-  std::vector<std::shared_ptr<Group>> new_groups_;  // under mutex_
-  std::shared_ptr<Listener> new_listener_;          // likewise
-  Switchboard switchboard_{*poller};                // the thread's own
-  std::vector<pollfd> fds_;                         // likewise
+  std::vector<std::shared_ptr<Group>> new_groups_;                                      // under mutex_
+  std::shared_ptr<Listener> new_listener_;                                              // likewise
+  Switchboard switchboard_{*poller};                                                    // the thread's own
+  Agenda agenda_{*poller, [this](const Group& group) { switchboard_.remove(group); }};  // likewise
   std::thread thread_;
 };
 

@@ -31,9 +31,9 @@ void Switchboard::close() {
   if (listener_) listener_->close();
 }
 
-const std::map<uint64_t, std::shared_ptr<Group>>& Switchboard::open_groups() {
-  std::erase_if(groups_, [](auto& entry) { return entry.second->closed(); });
-  return groups_;
+void Switchboard::remove(const Group& group) {
+  if (const auto found = groups_.find(group.key); found != groups_.end() && found->second.get() == &group)
+    groups_.erase(found);
 }
 
 void Switchboard::read() {
@@ -44,6 +44,8 @@ void Switchboard::read() {
       accept();
     } else if (const auto channel = find(channels_, uint64_t{event.data.u64})) {
       deliver(*channel, channel->poll());
+    } else {
+      poller_.summon(event.data.u64);
     }
   }
 }

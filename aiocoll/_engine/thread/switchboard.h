@@ -14,8 +14,7 @@ class Switchboard {
   // Begins to serve a group, which then greets its peers.
   void add(const std::shared_ptr<Group>& group);
   void close();
-  // Drops the groups that have closed, and gives the rest by key.
-  const std::map<uint64_t, std::shared_ptr<Group>>& open_groups();
+  void remove(const Group& group);
   // Reads the sockets that are ready, and delivers what has come.
   void read();
   Seconds next_timer() const { return std::min(next_beat_, poller_.reminder.load()); }

@@ -1,4 +1,7 @@
-"""Objects: states that are copied at the call. They have a limit on their size, and may hold subclasses."""
+"""Objects: states that are copied at the call. They have a limit on their size, and may hold subclasses.
+
+A small one that msgpack carries as it is travels alone in a msgpack list, or if it is a tuple, with a nil after it.
+"""
 
 import operator
 from collections.abc import Sequence
@@ -7,15 +10,19 @@ from typing import Any
 import numpy as np
 
 from ..._base.codec import PLAIN_BASES, as_base
+from ..._engine import pack_plain, unpack_plain
 from .layout import PLAIN
 from .packing import Packer, bytes_of, size_of
 from .unpacking import Unpacker
 
 MAX_OBJECT_BYTES = 256 * 2**20
+_PLAIN_STARTS = b"\x91", b"\x92"  # lists of one and two items. A state begins with a zero.
 
 
 def pack_object(obj: Any) -> bytes:
     """Copy `obj` into a message. Raises `TypeError` if it cannot be carried, and `ValueError` past the limits."""
+    if message := pack_plain(obj):
+        return message
     head, buffers = _ObjectPacker().pack(obj)
     _check_size(sum(map(size_of, buffers), len(head)))
     return b"".join([head, *map(bytes_of, buffers)]) if buffers else head
@@ -23,6 +30,8 @@ def pack_object(obj: Any) -> bytes:
 
 def unpack_object(message: bytes) -> Any:
     """Build an object in memory of its own. Raises `ValueError` as `unpack` does."""
+    if message[:1] in _PLAIN_STARTS:
+        return unpack_plain(bytes(message))
     return _ObjectUnpacker().unpack(_CopyingSource(message))
 
 

@@ -61,11 +61,13 @@ def dissemination_barrier(rank: int, hosts: Hosts) -> Plan:
     return _barrier(rank, hosts, [[distance] for distance in distances(len(hosts))])
 
 
+def mutual_barrier(rank: int, hosts: Hosts) -> Plan:
+    """One host. Each rank signals every other: 1 round."""
+    return [[step for peer in hosts[0] for step in publish(rank, hosts[0], peer, NOTHING, NOTHING)]]
+
+
 def direct_barrier(rank: int, hosts: Hosts) -> Plan:
-    """Each host reports to its leader, which signals every other in 1 round. On one host, every rank does."""
-    local = hosts.local(rank)
-    if len(hosts) == 1:
-        return [[step for peer in local for step in publish(rank, local, peer, NOTHING, NOTHING)]]
+    """Each host reports to its leader, which signals every other in 1 round, and then releases its host."""
     return _barrier(rank, hosts, [range(1, len(hosts))])
 
 

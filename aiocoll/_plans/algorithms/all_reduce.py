@@ -15,6 +15,11 @@ def direct_all_reduce(rank: int, hosts: Hosts, count: int) -> Plan:
     return [publish(rank, local, rank, source, source) + combine(rank, local, rank, source, Span(OUT, 0, count), True)]
 
 
+def star_all_reduce(rank: int, hosts: Hosts, count: int) -> Plan:
+    """One host. Its leader reduces all p arrays and publishes the result: 2 rounds, and the others read only n."""
+    return _in_lanes(rank, hosts, count, 1, 1, lambda *_: [])
+
+
 def split_all_reduce(rank: int, hosts: Hosts, count: int) -> Plan:
     """One host. Each rank reduces one block of all p arrays, then publishes it: 2 rounds, n sent and under 2n read."""
     return _in_lanes(rank, hosts, count, hosts.size, 1, lambda *_: [])

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from ..plan import Copy, Plan, Receive, Send, Span, Step
-from .parts import IN, OUT, SCRATCH, blocks, copies, distances
+from ..plan import WHOLE, Copy, Plan, Receive, Send, Span, Step
+from .parts import BLOB, IN, OUT, SCRATCH, ahead_of, blocks, copies, distances
 
 
 def direct_all_to_all(rank: int, send_counts: Sequence[int], recv_counts: Sequence[int]) -> Plan:
@@ -14,6 +14,13 @@ def direct_all_to_all(rank: int, send_counts: Sequence[int], recv_counts: Sequen
         ahead, behind = (rank + shift) % size, (rank - shift) % size
         steps += [Send((ahead,), sources[ahead]), Receive(behind, targets[behind])]
     return [[*steps, Copy(targets[rank], sources[rank])]]
+
+
+def direct_all_to_all_object(rank: int, counts: Sequence[int]) -> Plan:
+    """`direct_all_to_all`, of payloads whose sizes only their senders know. A rank's own stays where it is."""
+    others, sources = ahead_of(rank, len(counts)), blocks(IN, counts)
+    receives = [Receive(peer, Span(BLOB, peer, WHOLE)) for peer in reversed(others)]
+    return [[*(Send((peer,), sources[peer]) for peer in others), *receives]]
 
 
 def bruck_all_to_all(rank: int, size: int, length: int) -> Plan:

@@ -25,6 +25,13 @@ def direct_gather_object(rank: int, hosts: Hosts, root: int) -> Plan:
     return [[Receive(peer, Span(BLOB, peer, WHOLE)) for peer in range(hosts.size) if peer != root]]
 
 
+def direct_scatter_object(rank: int, counts: Sequence[int], root: int) -> Plan:
+    """`direct_scatter`, of payloads whose sizes only the root knows. Its own stays where it is."""
+    if rank != root:
+        return [[Receive(root, Span(BLOB, root, WHOLE))]]
+    return [[Send((peer,), block) for peer, block in enumerate(blocks(IN, counts)) if peer != root]]
+
+
 def binomial_gather(rank: int, hosts: Hosts, counts: Sequence[int], root: int) -> Plan:
     """Gather to each host's leader, up a binomial tree of leaders, and unpack. For one segment only.
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from ..._engine import Buffer
 from ..plan import Copy, Plan, Receive, Reduce, Send, Span, Step
+from ..sizes import start_of
 from .hosts import Hosts
 
 IN, OUT, SCRATCH, WINDOW, BLOB = Buffer.IN, Buffer.OUT, Buffer.SCRATCH, Buffer.WINDOW, Buffer.BLOB
@@ -19,8 +20,7 @@ def blocks(buffer: Buffer, counts: Sequence[int]) -> list[Span]:
 
 def cut(buffer: Buffer, count: int, parts: int, unit: int = 1) -> list[Span]:
     """Cut a buffer into blocks that begin at multiples of `unit`, and are as even as that allows."""
-    units, longer = divmod(-(-count // unit), parts)
-    starts = [min(count, unit * (part * units + min(part, longer))) for part in range(parts + 1)]
+    starts = [start_of(count, part, parts, unit) for part in range(parts + 1)]
     return [Span(buffer, start, stop - start) for start, stop in itertools.pairwise(starts)]
 
 
