@@ -15,6 +15,7 @@ BATCHES = 5
 
 @dataclass
 class Contender:
+    group: Any  # the library's own
     rank: int
     size: int
     calls: Callable[[Any, Any], dict[str, Callable[..., Any]]]  # each collective, bound to an input and an output
@@ -78,19 +79,21 @@ async def enter(name: str) -> AsyncIterator[Contender]:
         options = {"encrypt": True, "token": "benchmark"} if "tls" in name else {}
         async with aiocoll.init(transport="tcp" if "tcp" in name else "auto", **options) as group:
             empty = group.empty if "shared" in name else np.empty
-            yield Contender(group.rank, group.size, lambda x, out: _aiocoll(group, x, out), awaited=True, empty=empty)
+            yield Contender(
+                group, group.rank, group.size, lambda x, out: _aiocoll(group, x, out), awaited=True, empty=empty
+            )
     elif library == "gloo":
         import torch.distributed as dist
 
         dist.init_process_group("gloo")
-        yield Contender(dist.get_rank(), dist.get_world_size(), _gloo, threaded, threaded)
+        yield Contender(dist, dist.get_rank(), dist.get_world_size(), _gloo, threaded, threaded)
         dist.destroy_process_group()
     else:
         from mpi4py import MPI
 
         if ("MPICH" in MPI.get_vendor()[0]) != (library == "mpich"):
             raise RuntimeError(f"{name} would measure {MPI.get_vendor()[0]}, which this mpi4py uses")
-        yield Contender(MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size, _mpi, threaded, threaded)
+        yield Contender(MPI.COMM_WORLD, MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size, _mpi, threaded, threaded)
 
 
 def _aiocoll(group: Any, x: Any, out: Any) -> dict[str, Callable[..., Any]]:

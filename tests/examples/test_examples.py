@@ -54,6 +54,23 @@ def test_diloco_tunes_a_tiny_model(tmp_path):
     assert last < 0.7 * first and transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
 
 
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_tiny_model_split_over_ranks_generates_what_it_does_whole(size, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    transformers.set_seed(0)
+    config = transformers.GPT2Config(
+        vocab_size=384, n_embd=32, n_layer=2, n_head=4, initializer_range=0.5, bos_token_id=1, eos_token_id=1
+    )
+    model = transformers.GPT2LMHeadModel(config)
+    for name, bias in model.named_parameters():
+        if name.endswith("bias"):
+            bias.data.normal_()  # they start as zeros, which would hide one that is added twice
+    model.save_pretrained(tmp_path)
+    transformers.ByT5Tokenizer().save_pretrained(tmp_path)
+    output = run("aiocoll", "run", "-n", size, "examples/tensor_parallel.py", "--model", tmp_path, "--check")
+    assert "one process gives the same tokens" in output
+
+
 @pytest.mark.parametrize("name", BLOCKS)
 def test_a_block_of_the_docs_runs(name, tmp_path):
     block, script = BLOCKS[name], tmp_path / "test_block.py"
