@@ -264,6 +264,7 @@ bool Runner::advance() {
     const Task::Kind kind = incoming_.task().kind;
     if (kind == Task::kReduce ? reduce() : kind == Task::kReceive ? receive() : copy()) step(incoming_);
   }
+  links_.flush();
   if (outgoing_.done() && incoming_.done() && links_.loans_returned(waits_)) {
     enter(stage_ - op_->call->plan->stages.data() + 1);
     return true;

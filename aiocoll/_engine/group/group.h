@@ -47,7 +47,7 @@ enum class Polled {
 
 class Group {
  public:
-  static constexpr Seconds kLease = 1e-3;
+  static constexpr Seconds kLease = 2e-3;
 
   Group(uint64_t id, std::shared_ptr<GroupEventQueue> events, GroupOptions options);
 

@@ -33,8 +33,9 @@ Seconds Scheduler::attempt(uint64_t id, Seconds spin, Seconds grace, Seconds beg
   const bool collective = op->seq;
   if (collective && ready_) spin = 0;  // behind kernels that have yet to run there is no hurry
   (collective ? collective_links_ : mail_links_).set_asleep(false);
-  for (Seconds moved_at = began, time = began;;) {
-    const bool moved = collective ? advance_collectives() : mailbox_.advance();
+  Seconds moved_at = began, time = began;
+  for (bool first = true;; first = false) {
+    const bool moved = collective ? advance_collectives() : first ? mailbox_.advance_for(*op) : mailbox_.advance();
     if (!ops_.live(id) || op->handed_over() || (!moved && !spin)) return time;
     time = now();
     if (moved) moved_at = time;

@@ -103,6 +103,8 @@ class Transport {
   // Adds the peers that can end a wait.
   virtual void add_blockers(const Wait& wait, std::vector<int>& peers) { peers.push_back(wait.peer); }
   virtual void set_asleep(bool) {}
+  // Wakes the peers that sleep though they have been sent something, or given room. It must follow each round of those.
+  virtual void flush() {}
   // For links that lend: whether the peers have read all that was lent, and the end of all loans for good.
   virtual bool loans_returned(std::vector<Wait>&) { return true; }
   virtual void recall_loans() {}

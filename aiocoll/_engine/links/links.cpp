@@ -71,6 +71,10 @@ void Links::recall_loans() {
   for (auto& each : transports_) each->recall_loans();
 }
 
+void Links::flush() {
+  for (auto& each : transports_) each->flush();
+}
+
 void Links::set_asleep(bool asleep) {
   for (auto& each : transports_) each->set_asleep(asleep);
 }

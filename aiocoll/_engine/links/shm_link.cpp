@@ -27,7 +27,6 @@ class ShmLink final : public Link {
   void attach(LinkHandoff handoff) override;
   bool send(const Header& header, const Region& region, const SendOptions& options) override;
 
-  // Stamps, counts and sleep flags are sequentially consistent: a sleeper either sees the news or is seen to sleep.
   const Header* peek(size_t) override {
     if (!incoming_) return nullptr;
     const Cell& cell = incoming_->cells[read_ % kCells];
@@ -78,8 +77,8 @@ class ShmLink final : public Link {
 
   void release() override {
     incoming_->writing.store(0, std::memory_order_release);
-    incoming_->used.store(++read_);
-    wake_if_asleep();
+    incoming_->used.store(++read_, std::memory_order_release);
+    note_news();
   }
 
   bool failed() const override { return false; }
@@ -89,6 +88,7 @@ class ShmLink final : public Link {
 
  private:
   friend class ShmTransport;
+  void note_news();
   void wake_if_asleep() {
     if (!notice_ || (notice_->asleep.load() && notice_->asleep.exchange(0))) transport_.signals().wake(rank_);
   }
@@ -123,7 +123,7 @@ class ShmLink final : public Link {
   std::vector<Region> write_backs_;       // by cell, once any has been offered
   int64_t written_ = 0, known_used_ = 0;  // wider than stamps, since a lease can outlive 2^32 small messages
   uint32_t read_ = 0;
-  bool forgotten_ = false, sent_heap_ = false;
+  bool forgotten_ = false, sent_heap_ = false, has_news_ = false;
 };
 
 // Hands out each of this rank's outboxes in order, and takes it back as readers finish.
@@ -195,11 +195,26 @@ class ShmTransport final : public Transport {
         reader->write_backs_.resize(kCells);
         reader->write_backs_[(reader->written_ - 1) % kCells] = options.write_back;
       }
-      cell.stamp.store(reader->written_);
+      cell.stamp.store(reader->written_, std::memory_order_release);
+      note_news(*reader);
       if (lend && std::ranges::find(borrowers_, reader) == borrowers_.end()) borrowers_.push_back(reader);
     }
-    for (ShmLink* reader : readers) reader->wake_if_asleep();
     return true;
+  }
+
+  void note_news(ShmLink& link) {
+    if (!std::exchange(link.has_news_, true)) with_news_.push_back(&link);
+  }
+
+  // The fence pairs with a sleeper's flag and its last look, so it either sees the news or is seen to sleep. It waits
+  // for the stores to reach the peer, and so is put off until this rank has read what it could.
+  void flush() override {
+    if (with_news_.empty()) return;
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    for (; !with_news_.empty(); with_news_.pop_back()) {
+      with_news_.back()->has_news_ = false;
+      with_news_.back()->wake_if_asleep();
+    }
   }
 
   // One copy into the outbox serves them all.
@@ -304,10 +319,11 @@ class ShmTransport final : public Transport {
   // of one processor, every line must first be taken back from the reader, and streaming is twice as fast.
   CopyRace races_[2] = {CopyRace(1.5), CopyRace(1.5)};  // for contiguous segments, and for scattered ones
   std::vector<Outbox> outboxes_;
-  std::vector<ShmLink*> readers_, borrowers_;
+  std::vector<ShmLink*> readers_, borrowers_, with_news_;
   bool marked_asleep_ = false;
 };
 
+void ShmLink::note_news() { static_cast<ShmTransport&>(transport_).note_news(*this); }
 void ShmLink::open() { static_cast<ShmTransport&>(transport_).open(); }
 void ShmLink::attach(LinkHandoff handoff) {
   if (handoff.strand != kHeapStrand) return static_cast<ShmTransport&>(transport_).attach(*this, handoff.file);

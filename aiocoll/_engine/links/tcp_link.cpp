@@ -17,11 +17,12 @@ struct Framed : Header {
 
 // Of a whole block. A smaller one is faster on one connection that it has warmed than on several cold ones.
 constexpr size_t kSmallestSpread = 2 << 20;
+constexpr size_t kReadAhead = 16 << 10;
 
 // Staging buffers go back to the pool between messages, so that memory does not grow with the number of peers.
 class TcpTransport final : public Transport {
  public:
-  explicit TcpTransport(const std::map<int, TcpSettings>& peers);
+  TcpTransport(const std::map<int, TcpSettings>& peers, bool reads_ahead);
 
   char* stage(Bytes& buffer, size_t size) {
     if (!buffer.data() && !pool_.empty()) {
@@ -39,7 +40,8 @@ class TcpTransport final : public Transport {
     if (buffer.data()) pool_.push_back(std::move(buffer));
   }
 
-  int last_sent_on = -1;  // the socket of the latest whole message
+  const bool reads_ahead;  // since its reader cannot know the next message's size
+  int last_sent_on = -1;   // the socket of the latest whole message
 
  private:
   std::vector<Bytes> pool_;
@@ -91,7 +93,8 @@ class TcpLink final : public Link {
       Socket& socket = strands_[in_].socket;
       if (!socket.open()) return nullptr;
       const std::span head = std::span(reinterpret_cast<char*>(&header_), sizeof header_).subspan(received_);
-      received_ += counted(socket.receive(head, {ahead ? transport_.stage(incoming_, ahead) : nullptr, ahead}));
+      received_ +=
+          ahead ? counted(socket.receive(head, {transport_.stage(incoming_, ahead), ahead})) : read(head, true);
       if (received_ < sizeof header_) return nullptr;
     }
     if (header_.size > kMaxSegment) throw ProtocolError("a segment is too large");
@@ -147,6 +150,8 @@ class TcpLink final : public Link {
     Socket socket = Socket();
     bool asked_for = false;
     int most_unsent = 0;
+    Bytes read_ahead;
+    std::span<const char> unread;  // of that
   };
 
   Strand& strand(size_t number) {
@@ -180,9 +185,24 @@ class TcpLink final : public Link {
     return bytes;
   }
 
+  // A small message comes in one system call with its header. TLS reads ahead by itself.
+  size_t read(std::span<char> into, bool is_header) {
+    Strand& from = strands_[in_];
+    if (from.unread.empty()) {
+      if (!is_header || !transport_.reads_ahead || from.socket.tls()) return counted(from.socket.receive(into));
+      char* buffer = transport_.stage(from.read_ahead, kReadAhead);
+      from.unread = {buffer, from.socket.receive({buffer, kReadAhead})};
+    }
+    const size_t size = std::min(into.size(), from.unread.size());
+    std::copy_n(from.unread.data(), size, into.data());
+    from.unread = from.unread.subspan(size);
+    if (from.unread.empty()) transport_.give_back(from.read_ahead);
+    return counted(size);
+  }
+
   bool fill(char* payload) {
     const size_t have = received_ - sizeof header_;
-    if (have < header_.size) received_ += counted(strands_[in_].socket.receive({payload + have, header_.size - have}));
+    if (have < header_.size) received_ += read({payload + have, header_.size - have}, false);
     return received_ >= sizeof header_ + header_.size;
   }
 
@@ -197,7 +217,7 @@ class TcpLink final : public Link {
   Framed header_{};
 };
 
-TcpTransport::TcpTransport(const std::map<int, TcpSettings>& peers) {
+TcpTransport::TcpTransport(const std::map<int, TcpSettings>& peers, bool reads_ahead) : reads_ahead(reads_ahead) {
   for (const auto& [peer, settings] : peers) links_[peer] = std::make_unique<TcpLink>(*this, peer, settings);
 }
 
@@ -205,7 +225,7 @@ TcpTransport::TcpTransport(const std::map<int, TcpSettings>& peers) {
 
 Transports tcp_links(const std::map<int, TcpSettings>& peers) {
   if (peers.empty()) return {"tcp"};
-  return {"tcp", {std::make_unique<TcpTransport>(peers), std::make_unique<TcpTransport>(peers)}};
+  return {"tcp", {std::make_unique<TcpTransport>(peers, false), std::make_unique<TcpTransport>(peers, true)}};
 }
 
 }  // namespace aiocoll

@@ -314,6 +314,29 @@ bool Mailbox::answer_probes() {
   return probes_.report(has_receive, complete_);
 }
 
+// Reading may take a system call. A small send needs none, nor does a receive while its link has just been found empty.
+bool Mailbox::advance_for(const Op& op) {
+  if (op.peer < 0 || op.peer == rank_) return advance();
+  const int rank = op.peer;  // writing may end the op
+  Peer& peer = peer_at(rank);
+  if (op.call->kind == Call::kReceive) return (peer.posted.size() < 2 || !peer.queue.empty()) && advance();
+  if (sealed_ || peer.queue.size() != 1 || peer.queue.front().op != &op || !write(rank, peer)) return advance();
+  links_.flush();
+  peer.active = is_active(rank, peer);
+  if (!peer.active) std::erase(active_, rank);
+  return true;
+}
+
+bool Mailbox::expects(int rank, const Peer& peer) const {
+  return needs(rank) || (probes_.pending() && !peer.left) ||
+         ((links_.mid_message(rank) || !drained(rank)) && !links_.failed(rank));
+}
+
+// Credit for a peer that has gone is not worth waiting to send.
+bool Mailbox::is_active(int rank, const Peer& peer) const {
+  return peer.checking || expects(rank, peer) || (!peer.queue.empty() && !links_.failed(rank));
+}
+
 bool Mailbox::advance() {
   waits_.clear();
   const uint64_t before = links_.progress(), arrived = arrivals_;
@@ -321,14 +344,11 @@ bool Mailbox::advance() {
     Peer& peer = peer_at(rank);
     if (!peer.queue.empty() && !sealed_ && !write(rank, peer)) waits_.push_back({rank, true});
     const bool was_read = read(rank, peer);
-    const bool expects = needs(rank) || (probes_.pending() && !peer.left) ||
-                         ((links_.mid_message(rank) || !drained(rank)) && !links_.failed(rank));
-    if (expects && !was_read) waits_.push_back({rank, false});
-    // Credit for a peer that has gone is not worth waiting to send.
-    const bool owes = !peer.queue.empty() && !links_.failed(rank);
+    if (!was_read && expects(rank, peer)) waits_.push_back({rank, false});
     peer.checking &= was_read;
-    peer.active = peer.checking || expects || owes;
+    peer.active = is_active(rank, peer);
   }
+  links_.flush();
   std::erase_if(active_, [&](int rank) { return !peers_[rank]->active; });
   const bool answered = probes_.pending() && arrivals_ == arrived && answer_probes();
   if (!copier_.busy()) return answered || links_.progress() != before;

@@ -33,9 +33,11 @@ class Mailbox {
   Mailbox(int rank, int size, Links& links, std::function<void(Op&)> complete)
       : rank_(rank), size_(size), links_(links), complete_(std::move(complete)) {}
 
-  // These four may complete ops, and throw MailMismatch.
+  // These five may complete ops, and throw MailMismatch.
   void add(Op& op);
   bool advance();
+  // The first advance() after an add(), which does only what may end that op.
+  bool advance_for(const Op& op);
   // Returns the message of a receive that has begun to its place among those that wait, or takes back a probe's report.
   // Receives that are already posted do not get it until rematch(), or until another is added: they may be about to be
   // cancelled too.
@@ -108,6 +110,8 @@ class Mailbox {
   const Peer* find(int peer) const;
   Peer& peer_at(int rank);
   void activate(int rank);
+  bool expects(int rank, const Peer& peer) const;
+  bool is_active(int rank, const Peer& peer) const;
   void add_send(Peer& peer, Op& op);
   void arrive(int rank, const Header& header, Arrival arrival, const char* data);
   Arrival& keep(Arrival arrival);

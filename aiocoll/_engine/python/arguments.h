@@ -13,9 +13,10 @@ namespace aiocoll {
 
 // Words, and their hash.
 struct Words {
-  std::vector<int64_t> words;
   uint64_t hash = 0;
+  std::vector<int64_t> words;
 
+  bool operator==(const Words&) const = default;
   void add(uint64_t word) {
     words.push_back(word);
     hash = (hash ^ word ^ (hash >> 29)) * 0x9E3779B97F4A7C15;

@@ -17,7 +17,7 @@ constexpr size_t kVariantsKept = 512;
 
 // A shortcut's call, for certain numbers.
 struct Variant {
-  std::vector<int64_t> numbers;
+  Words numbers;
   std::shared_ptr<const Call> call;
   nb::object program;              // if Python made it
   std::vector<int64_t> out_shape;  // otherwise, for a new output
@@ -25,7 +25,7 @@ struct Variant {
 
 struct Shortcut {
   static constexpr int kNothing = -1, kNewOutput = -2, kObjects = -3;
-  std::vector<int64_t> key;
+  Words key;
   std::vector<size_t> inputs, outputs;  // among the leaves, which a new output follows
   int flags;
   int result;  // among the arguments, `timeout` left out
@@ -33,8 +33,8 @@ struct Shortcut {
   bool reduces;
   nb::object senders, unpack;  // if its result is objects
   // Those that Python made: by the hash of their numbers if the sizing is fixed, or else by their plan's class.
-  std::unordered_map<uint64_t, std::shared_ptr<const Variant>> variants;
-  std::array<std::shared_ptr<const Variant>, 4> recent;  // a ring
+  std::unordered_map<uint64_t, std::shared_ptr<Variant>> variants;
+  std::array<std::shared_ptr<Variant>, 4> recent;  // a ring
   size_t next = 0;
 };
 
@@ -92,20 +92,20 @@ class Shortcuts : public Starter {
     const std::unique_ptr<Arguments, decltype(let_go)> leaves_held(&arguments);
     Seconds timeout = op_timeout_;
     if (!read(call, arguments, timeout)) return run(call, function, {});
-    if (!scratch->shortcut || scratch->shortcut->key != arguments.key.words) {
+    if (!scratch->shortcut || scratch->shortcut->key != arguments.key) {
       const auto found = known_.find(arguments.key.hash);
-      if (found == known_.end() || found->second->key != arguments.key.words) {
+      if (found == known_.end() || found->second->key != arguments.key) {
         return run(call, function, pending_key_of(call, arguments));
       }
       scratch->shortcut = found->second;
     }
     Shortcut& shortcut = *scratch->shortcut;
-    auto variant = std::ranges::find_if(shortcut.recent,
-                                        [&](auto& each) { return each && each->numbers == arguments.numbers.words; });
+    auto variant =
+        std::ranges::find_if(shortcut.recent, [&](auto& each) { return each && each->numbers == arguments.numbers; });
     if (variant == shortcut.recent.end()) {
       variant = &shortcut.recent[shortcut.next++ % shortcut.recent.size()];
-      *variant = variant_for(shortcut, arguments, scratch->fit);
-      if (!*variant) return run(call, function, pending_key_of(call, arguments));
+      if (!find_variant(shortcut, arguments, scratch->fit, *variant))
+        return run(call, function, pending_key_of(call, arguments));
     }
     if (scratch->variant != *variant) scratch->variant = *variant;
     nb::object result = repeat(call, shortcut, *scratch->variant, arguments, timeout);
@@ -155,7 +155,7 @@ class Shortcuts : public Starter {
     Fit fit;
     // The last ones used.
     std::shared_ptr<Shortcut> shortcut;
-    std::shared_ptr<const Variant> variant;
+    std::shared_ptr<Variant> variant;
   };
 
   std::optional<PendingKey> take_pending() {
@@ -164,12 +164,12 @@ class Shortcuts : public Starter {
 
   void keep(PendingKey& pending, Shortcut shortcut, nb::handle program) {
     if (++variants_ > kVariantsKept) forget();
-    shortcut.key = std::move(pending.key.words);
+    shortcut.key = pending.key;
     std::shared_ptr<Shortcut>& known = known_[pending.key.hash];
     if (!known || known->key != shortcut.key) known = std::make_shared<Shortcut>(std::move(shortcut));
     const std::shared_ptr<const Call>& call = nb::cast<CallHandle&>(program[0]).call;
     known->variants[known->sizing == Sizing::kFixed ? pending.numbers.hash : call->plan->size_class] =
-        std::make_shared<const Variant>(Variant{std::move(pending.numbers.words), call, nb::borrow(program)});
+        std::make_shared<Variant>(Variant{pending.numbers, call, nb::borrow(program)});
   }
 
   void forget() {
@@ -177,25 +177,31 @@ class Shortcuts : public Starter {
     for (const auto& [hash, shortcut] : std::exchange(known_, {})) shortcut->key.clear();  // so that it matches no call
   }
 
-  // Null if the numbers do not fit, or need a plan that it lacks.
-  std::shared_ptr<const Variant> variant_for(const Shortcut& shortcut, const Arguments& arguments, Fit& fit) const {
+  // False if the numbers do not fit, or need a plan that it lacks.
+  bool find_variant(const Shortcut& shortcut, const Arguments& arguments, Fit& fit,
+                    std::shared_ptr<Variant>& variant) const {
     const auto& variants = shortcut.variants;
     if (shortcut.sizing == Sizing::kFixed) {
       const auto found = variants.find(arguments.numbers.hash);
-      return found != variants.end() && found->second->numbers == arguments.numbers.words ? found->second : nullptr;
+      return found != variants.end() && found->second->numbers == arguments.numbers && (variant = found->second);
     }
     const bool makes_output = shortcut.result == Shortcut::kNewOutput;
     const Arguments::Leaf* in = shortcut.inputs.empty() ? nullptr : &arguments.leaves[shortcut.inputs[0]];
     const Arguments::Leaf* out =
         shortcut.outputs.empty() || makes_output ? nullptr : &arguments.leaves[shortcut.outputs[0]];
-    const Call& any = *variants.begin()->second->call;
+    const Call* like = variants.begin()->second->call.get();
     Fitter fitter(arguments, group().rank, group().size, shortcut.reduces, fit);
-    if (!fitter.fit(shortcut.sizing, any.kind, in, out, makes_output)) return nullptr;
-    const auto found =
-        variants.find(any.plan->size_class ? size_class(std::max(fit.largest, any.plan->smallest_class)) : 0);
-    if (found == variants.end()) return nullptr;
-    return std::make_shared<const Variant>(
-        Variant{arguments.numbers.words, found->second->call->with(fit.dimensions), {}, fit.out_shape});
+    if (!fitter.fit(shortcut.sizing, like->kind, in, out, makes_output)) return false;
+    if (const Plan& plan = *like->plan; plan.size_class) {
+      const auto found = variants.find(size_class(std::max(fit.largest, plan.smallest_class)));
+      if (found == variants.end()) return false;
+      like = found->second->call.get();
+    }
+    if (variant.use_count() != 1) variant = std::make_shared<Variant>();
+    variant->call = like->with(fit.dimensions);
+    variant->numbers = arguments.numbers;
+    if (makes_output) variant->out_shape = fit.out_shape;
+    return true;
   }
 
   bool read(const Invocation& call, Arguments& arguments, Seconds& timeout) const {

@@ -5,7 +5,7 @@
 namespace aiocoll {
 
 // A group stays active for so long after a lease, so that the next caller to take one need not wake this thread.
-constexpr Seconds kLinger = 4 * Group::kLease;
+constexpr Seconds kLinger = 3 * Group::kLease;
 
 Agenda::Turn Agenda::serve(Seconds time) {
   for (const uint64_t id : poller_.take_summons()) unpark(id);
