@@ -134,7 +134,18 @@ def test_a_call_that_finishes_at_once_after_long_work_ends_in_a_later_turn(run):
     run(run_in_loop(rank, 1))
 
 
-async def test_an_object_call_always_lets_other_tasks_in():
+async def test_every_callback_runs_once_in_order_whichever_were_removed():
+    async with ranks(2) as (group, other):
+        work, called = group.barrier(), []
+        callbacks = [lambda _, number=number: called.append(number) for number in range(4)]
+        for callback in callbacks:
+            work.add_done_callback(callback)
+        work.remove_done_callback(callbacks[0])
+        await asyncio.gather(work, other.barrier())
+        assert called == [1, 2, 3]
+
+
+async def test_an_object_is_not_decoded_within_a_first_call():
     async with ranks(1) as (group,):
         assert not any(work.done() for work in [group.broadcast_object(1), group.all_gather_object(1)])
 

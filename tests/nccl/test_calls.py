@@ -30,6 +30,23 @@ async def test_every_call_conforms(on, size):
     await on(conform, size)
 
 
+async def refuse_what_only_the_cpu_has(group, cupy):
+    x = cupy.ones(2)
+    for call, name in [
+        (lambda: group.scan(x), "scan"),
+        (lambda: group.exscan(x), "exscan"),
+        (lambda: group.all_gather(x, counts="auto"), "all_gather that finds its own counts"),
+        (lambda: group.all_to_all(x, send_counts=[1, 1]), "all_to_all that finds its own counts"),
+    ]:
+        with pytest.raises(NotImplementedError, match=f"^{name} is unsupported for arrays on a GPU"):
+            call()
+    assert await group.all_reduce(1.5) == 3 and get(await group.all_reduce(x)).tolist() == [2, 2]
+
+
+async def test_what_only_the_cpu_has_is_refused_by_name(on):
+    await on(refuse_what_only_the_cpu_has, 2)
+
+
 async def reduce_every_way(group, cupy):
     launch.FOLD_BYTES = 64  # several pieces, the last one short
     ordered, bitwise = ["sum", "prod", "min", "max"], ["band", "bor", "bxor"]

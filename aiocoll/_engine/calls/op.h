@@ -70,7 +70,8 @@ struct Progress {
   bool reported = false;     // a probe has reported that message
   uint64_t offer = 0;        // by which that message comes, until all of it has
 
-  Seconds left_at = kNever;  // by the caller that started it, until someone comes to move it on
+  Seconds left_at = kNever;   // by the caller that started it, until someone comes to move it on
+  bool left_running = false;  // while its caller does other work
   size_t blob_bytes = 0;
 
   bool handed_over() const { return phase >= Phase::kWithBackend; }

@@ -5,7 +5,7 @@
 namespace aiocoll {
 
 constexpr size_t kHistory = 1024;
-constexpr Seconds kSoon = 200e-6;  // what the engine's thread could do in less would not repay waking it
+constexpr size_t kLittle = 64 << 10;  // a message up to this size waits for no step of this rank's
 
 Op& OpTable::add(std::unique_ptr<Op> op) {
   ++counts_.started;
@@ -26,6 +26,7 @@ Op& OpTable::revive(const std::shared_ptr<Completion>& completion) {
 void OpTable::end(Op& op, Completion::State state) {
   Table::node_type node = live_.extract(op.id);
   if (op.ended == kNever) record(op, state);  // one that puts its message back may have ended before
+  left_running_ -= std::exchange(op.left_running, false);
   if (op.backend && !op.handed_over()) op.backend->withdraw(op);
   const bool succeeded = state == Completion::kSucceeded;
   if (attempting(op) && succeeded) {
@@ -36,6 +37,10 @@ void OpTable::end(Op& op, Completion::State state) {
   clear_deadline(op);
   if (!succeeded) op.blobs.clear();
   std::exchange(op.completion, {})->end(state, std::move(node.mapped()));
+}
+
+void OpTable::leave_running(Op& op) {
+  left_running_ += op.left_running = op.seq || std::max(op.in.size(), op.out.size()) > kLittle;
 }
 
 void OpTable::note_visit(Seconds time) {

@@ -8,6 +8,8 @@
 
 namespace aiocoll {
 
+constexpr Seconds kSoon = 200e-6;  // what the engine's thread could do in less would not repay waking it
+
 struct OpCounts {
   uint64_t started = 0, completed = 0, failed = 0, pending = 0;
   Seconds busy = 0;
@@ -34,6 +36,9 @@ class OpTable {
 
   // Someone has come to move the ops on. Notes at each new one's site how soon that was.
   void note_visit(Seconds time);
+  // Notes that an op's caller means to do other work meanwhile, if the op has much to gain by that.
+  void leave_running(Op& op);
+  bool any_left_running() const { return left_running_; }
 
   void set_deadline(const Op& op) { deadlines_.emplace(op.started + op.timeout, op.id); }
   void clear_deadline(const Op& op) { deadlines_.erase({op.started + op.timeout, op.id}); }
@@ -61,7 +66,7 @@ class OpTable {
   Table::node_type attempted_;  // of the last op that succeeded on the spot, to be used for the next
   std::set<std::pair<Seconds, uint64_t>> deadlines_;
   std::vector<Record> history_;  // a ring
-  size_t recorded_ = 0;
+  size_t recorded_ = 0, left_running_ = 0;
   uint64_t attempting_ = 0, newest_ = 0;
   OpCounts counts_;
 };

@@ -77,15 +77,22 @@ std::unique_ptr<Op> Group::start(std::unique_ptr<Op> owned, Caller caller) {
   if (!owned && ops_.live(op_id)) {
     faults_.working() ? ops_.set_deadline(op) : faults_.hurry(op.started + op.timeout);
     op.left_at = time;
+    if (!caller.waits) ops_.leave_running(op);
   } else if (!is_message || !scheduler_.mailbox().busy()) {
     if (owned) lock.lease.reset();
     return owned;
   } else {
-    caller.waits = caller.has_loop;
+    caller.waits = caller.has_loop && !ops_.any_left_running();
   }
   moved_at_.store(time, std::memory_order_relaxed);
-  if (caller.waits && pacing.hold && !scheduler_.moves_bulk()) lock.lease = time + kLease;
+  if (caller.waits && pacing.hold && scheduler_.busy() && !scheduler_.moves_bulk()) lock.lease = time + kLease;
   return owned;
+}
+
+void Group::end_lease() {
+  CallerLock lock(*this);
+  ops_.note_visit(now());
+  if (!leased_until()) lock.lease.reset();
 }
 
 Polled Group::poll(Seconds idle, Seconds stop) {
@@ -104,9 +111,11 @@ Polled Group::poll(Seconds idle, Seconds stop) {
     const Seconds waited = time - moved_at();
     if (moved ? scheduler_.moves_bulk() : waited > poll_window_.seconds()) return Polled::kNoMore;
     const bool bored = !moved && std::min(waited, time - began) >= idle;
-    if (ops_.ended() != ended || bored || time >= stop || lock_.wanted() || !may_move()) {
-      lock.lease = time + kLease;
-      return !may_move() ? Polled::kNoMore : ops_.ended() != ended && time < stop ? Polled::kOneEnded : Polled::kNotYet;
+    if (const bool one_ended = ops_.ended() != ended;
+        one_ended || bored || time >= stop || lock_.wanted() || !may_move()) {
+      // The caller may now go and compute, in the belief that its other calls go on.
+      if (!one_ended || !ops_.any_left_running()) lock.lease = time + kLease;
+      return !may_move() ? Polled::kNoMore : one_ended && time < stop ? Polled::kOneEnded : Polled::kNotYet;
     }
     if (!moved) relax(waited, pacing.grace);
     before = time;

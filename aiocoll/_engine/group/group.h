@@ -55,7 +55,7 @@ class Group {
   std::unique_ptr<Op> start(std::unique_ptr<Op> op, Caller caller);
   // Moves calls until one ends, nothing has moved for `idle`, or it is time to `stop`.
   Polled poll(Seconds idle, Seconds stop);
-  void end_lease() { CallerLock lock(*this); }
+  void end_lease();
   void cancel(uint64_t id, const std::shared_ptr<Completion>& completion);
   void resume(uint64_t id);
   void reject(uint64_t id);
@@ -92,6 +92,8 @@ class Group {
   // These take no lock.
   bool busy() const { return busy_.load(); }
   bool needs_engine(Seconds time) const { return busy() && time >= leased_until(); }
+  // Whether its last caller has left it for so long that it would have moved sooner in the engine's thread.
+  bool is_neglected(Seconds time) const { return time - (leased_until() - kLease) > std::max(kSoon, pacing.hold); }
   Seconds leased_until() const { return leased_until_.load(); }
   Seconds moved_at() const { return moved_at_.load(std::memory_order_relaxed); }
   Seconds next_timer() const { return next_timer_.load(); }

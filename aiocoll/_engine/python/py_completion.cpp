@@ -21,7 +21,7 @@ void give_up(const std::vector<nb::object>& completions) {
   const Seconds deadline = now() + kLongestCancel;
   for (nb::handle each : completions) {
     CompletionHandle& handle = completion_of(each);
-    if (handle.wait(Completion::kSucceeded, deadline - now())) handle.clean_up();
+    if (handle.started() && handle.wait(Completion::kSucceeded, deadline - now())) handle.clean_up();
   }
   for (nb::handle each : completions) call_method(each, NAME(abandon));
 }
@@ -41,7 +41,7 @@ CompletionHandle::CompletionHandle()
 // A queue holds a call until it has ended, so one goes sooner only with the interpreter, or after a backend has ignored
 // its abort. The arrays must then stay.
 CompletionHandle::~CompletionHandle() {
-  if (!id_ || (!completion.inherited() && completion->ended())) return;
+  if (!started() || (!completion.inherited() && completion->ended())) return;
   source.release();
   target.release();
   new Pins(std::move(pins));
@@ -56,7 +56,7 @@ bool CompletionHandle::poll(bool may_spin, Seconds stop) {
 bool CompletionHandle::wait(Completion::State least, Seconds time) {
   Completion& awaited = *completion.get();
   if (awaited.state() >= least || time <= 0) return awaited.state() >= least;
-  if (!id_) return without_gil([&] { return awaited.wait(least, time); });
+  if (!started()) return without_gil([&] { return awaited.wait(least, time); });
   return without_gil([&, &group = *group_.get(), deadline = now() + time] {
     Seconds time = now();
     while (awaited.state() < least && time < deadline &&
@@ -76,7 +76,7 @@ void CompletionHandle::report_to(Completion::State least, nb::handle queue, nb::
 void CompletionHandle::cancel() {
   if (committed) return;
   cancelled = true;
-  if (!id_) return;
+  if (!started()) return;
   if (completion->can_reopen() && blobs_.is_valid() && call->cargo == Call::kState) {
     completion->op()->blobs[0] = copy_blob(blobs_[nb::int_(0)]);
   }
@@ -85,7 +85,7 @@ void CompletionHandle::cancel() {
 }
 
 void CompletionHandle::resume() {
-  if (id_) group_->resume(id_);
+  if (started()) group_->resume(id_);
 }
 
 bool CompletionHandle::commit() { return committed = completion->ended(); }

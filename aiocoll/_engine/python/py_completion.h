@@ -37,6 +37,7 @@ class CompletionHandle {
     return completion->ended() && completion->op() && completion->op()->given_up == Op::GivenUp::kBrokeGroup;
   }
   bool takes_a_message() const { return call->kind == Call::kReceive || call->kind == Call::kProbe; }
+  bool started() const { return id_; }
   const Pacing& pacing() const { return group_->pacing; }
   bool finds_counts() const { return call->plan->finds_counts; }
   // Those that it has found, once it has succeeded.

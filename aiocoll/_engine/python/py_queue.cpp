@@ -75,12 +75,12 @@ bool CompletionQueueHandle::run_first() {
 
 // Only the loop's own thread touches the list, so it needs no GIL.
 void CompletionQueueHandle::poll(bool is_idle) {
-  const Seconds stop = now() + kLongestRun;
-  const auto poll_each = [&, share = 1.0 / polled_.size()] {
-    return std::erase_if(polled_, [&](const Owned<Group>& group) {
-      return group->poll(share * (is_idle ? group->pacing.hold : kGlance), stop) == Polled::kNoMore;
-    });
+  const Seconds time = now(), share = 1.0 / polled_.size();
+  const auto is_over = [&](const Owned<Group>& group) {
+    if (group->busy() && group->is_neglected(time)) return group->end_lease(), true;  // by a loop that has other work
+    return group->poll(share * (is_idle ? group->pacing.hold : kGlance), time + kLongestRun) == Polled::kNoMore;
   };
+  const auto poll_each = [&] { return std::erase_if(polled_, is_over); };
   is_idle ? without_gil(poll_each) : poll_each();
 }
 

@@ -28,8 +28,11 @@ nb::object call_with(PyObject* function, const auto&... arguments) {
 
 bool is_done(nb::handle work) { return call_method(work, NAME(done)).is(Py_True); }
 
-// As pairs of a function and its context.
-nb::object callbacks_of(nb::handle work) { return attribute(work, NAME(_callbacks)); }
+// None, or pairs of a function and its context. The future may give its own list, which removing one would change.
+nb::object callbacks_of(nb::handle work) {
+  const nb::object callbacks = attribute(work, NAME(_callbacks));
+  return callbacks.is_none() ? callbacks : result_of(PySequence_Tuple, callbacks.ptr());
+}
 
 bool has_succeeded(const CompletionHandle& call) {
   return call.completion->state() == Completion::kSucceeded && !call.cancelled;
