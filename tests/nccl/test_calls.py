@@ -31,7 +31,7 @@ async def test_every_call_conforms(on, size):
 
 
 async def refuse_what_only_the_cpu_has(group, cupy):
-    x = cupy.ones(2)
+    x = cupy.asarray(np.ones(2))
     for call, name in [
         (lambda: group.scan(x), "scan"),
         (lambda: group.exscan(x), "exscan"),
