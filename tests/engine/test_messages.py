@@ -214,3 +214,15 @@ async def serve_beside_a_frozen_rank(group):
 
 async def test_a_frozen_rank_holds_up_no_message_to_another(transport):
     await run_in_processes(serve_beside_a_frozen_rank, 3, transport=transport)
+
+
+async def test_small_sends_round_a_ring_never_run_out_of_credit(transport):
+    """Each sends before it receives, and only its sends ever look at the link on which its credit comes back."""
+
+    async def rank(group):
+        x = np.zeros(2000)
+        for _ in range(300):
+            await group.send(x, (group.rank + 1) % 3, timeout=20)
+            await group.recv(x, (group.rank - 1) % 3)
+
+    await run_in_loop(rank, 3, transport=transport)

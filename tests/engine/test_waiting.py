@@ -36,6 +36,28 @@ async def test_calls_go_on_when_a_caller_that_used_to_wait_does_not(transport):
     await run_in_processes(breaks_its_habit, 2, transport=transport)
 
 
+async def only_starts_calls(group):
+    """Rank 0 stops awaiting with a collective half done, and sends until the peer has finished that."""
+    x, got = np.zeros(500_000), np.zeros(1)
+    for _ in range(20):
+        await group.all_reduce(x)
+    if group.rank:
+        await group.recv(got, 0, 1)
+        await group.all_reduce(x)
+        await group.recv(got, 0, 2)
+        return await group.send(got, 0, 3)
+    before = group.stats()["bytes_received_shm"]
+    works = [group.recv(got, 1, 3), group.all_reduce(x), group.send(np.ones(1), 1, 1)]
+    while group.stats()["bytes_received_shm"] - before < x.nbytes:
+        works.append(group.send(np.ones(0), 0))  # which ends at once
+        time.sleep(0.0001)
+    await asyncio.gather(*works, group.send(np.ones(1), 1, 2))
+
+
+async def test_a_run_of_starts_holds_up_no_earlier_call():
+    await run_in_processes(only_starts_calls, 2)
+
+
 async def answers_only_after_another_task_has_run(group):
     async def reply():
         await asyncio.sleep(0)

@@ -52,6 +52,7 @@ class Scheduler {
   bool busy() const { return mailbox_.busy() || next_collective(); }
   // Whether data is moving that is for the engine's thread alone.
   bool moves_bulk() const;
+  Op* next_collective() const;
   const Op* first_collective() const { return queue_.empty() ? nullptr : queue_.front(); }
   const Record* find(CallId call) const;
   Status status(const Record* asked);
@@ -66,7 +67,6 @@ class Scheduler {
     void note(bool busy, bool moved, Seconds grace);
     bool due(Seconds time);
   };
-  Op* next_collective() const;
   void complete(Op& op);
   void succeed(Op& op);
 

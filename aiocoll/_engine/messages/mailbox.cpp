@@ -7,8 +7,9 @@ namespace aiocoll {
 namespace {
 
 constexpr size_t kEagerBytes = 64 << 10;
-constexpr size_t kCreditBytes = 1 << 20;  // what one peer may leave in this rank's memory unasked
-constexpr size_t kBookkeeping = 128;      // charged for each message, so that empty ones count too
+constexpr size_t kCreditBytes = 1 << 20;              // what one peer may leave in this rank's memory unasked
+constexpr size_t kCreditReturned = kCreditBytes / 4;  // at a time
+constexpr size_t kBookkeeping = 128;                  // charged for each message, so that empty ones count too
 constexpr size_t kSegment = Copier::kSegment;
 
 template <class Map>
@@ -232,7 +233,7 @@ void Mailbox::match(Op& op, Arrival& arrival, const char* data) {
     return;
   }
   op.message_part(0, arrival.total).write(data);
-  if ((peer.owed += arrival.credit) >= kCreditBytes / 4) {
+  if ((peer.owed += arrival.credit) >= kCreditReturned) {
     peer.queue.push_back({{0, 0, std::exchange(peer.owed, 0), 0, kCredit}, nullptr, 0});
   }
   complete_(op);
@@ -314,13 +315,17 @@ bool Mailbox::answer_probes() {
   return probes_.report(has_receive, complete_);
 }
 
-// Reading may take a system call. A small send needs none, nor does a receive while its link has just been found empty.
+// Reading may take a system call. A small send needs none unless credit may have come back, and a receive none while
+// an earlier one finds its link empty.
 bool Mailbox::advance_for(const Op& op) {
   if (op.peer < 0 || op.peer == rank_) return advance();
   const int rank = op.peer;  // writing may end the op
   Peer& peer = peer_at(rank);
   if (op.call->kind == Call::kReceive) return (peer.posted.size() < 2 || !peer.queue.empty()) && advance();
-  if (sealed_ || peer.queue.size() != 1 || peer.queue.front().op != &op || !write(rank, peer)) return advance();
+  peer.checking |= peer.spent >= 2 * kCreditReturned;  // which may lie behind other messages
+  const bool only_writes =
+      !sealed_ && peer.spent < kCreditReturned && peer.queue.size() == 1 && peer.queue.front().op == &op;
+  if (!only_writes || !write(rank, peer)) return advance();
   links_.flush();
   peer.active = is_active(rank, peer);
   if (!peer.active) std::erase(active_, rank);

@@ -90,9 +90,9 @@ void settle_up_to(nb::handle awaited, CompletionQueueHandle& queue) {
   while (is_pending(awaited)) {
     const nb::object first = nb::borrow(static_cast<PyObject*>(queue.queue->peek()));
     if (!first.is_valid() || !is_work(first) || !is_pending(first)) return;
+    if (is_done(first) || !callbacks_of(first).is_none()) return;
     const nb::object result = result_of_success(nb::borrow(call_slot(first)));
-    if (!result.is_valid() || queue.queue->peek() != first.ptr()) return;
-    if (is_done(first) || PyObject_IsTrue(callbacks_of(first).ptr())) return;
+    if (!result.is_valid() || queue.queue->peek() != first.ptr() || !is_pending(first)) return;
     queue.take();
     end(first, set_result, result);
   }
@@ -164,7 +164,7 @@ void settle(nb::handle work) {
       setter = ending[0];
       outcome = ending[1];
     }
-    if (call.cancelled != was_cancelled) continue;  // by a signal's handler
+    if (call.cancelled != was_cancelled || !is_pending(work)) continue;  // by a signal's handler
     const nb::object callbacks = callbacks_of(work);
     if (callbacks.is_none()) return end(work, setter.ptr(), outcome);
     for (nb::handle each : callbacks) call_method(work, NAME(remove_done_callback), nb::object(each[0]));
