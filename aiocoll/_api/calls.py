@@ -81,7 +81,7 @@ class Calls(ObjectCalls[R]):
         root = self._rank(root, "root")
         if (x is None and root != self.rank) or Numbers.of(x):
             return self._broadcast_numbers(x, root, timeout)
-        tree = Tree(x) if holds_jax(x) else None
+        tree = Tree(x, reduces=False) if holds_jax(x) else None
         arrays = tree.inputs if tree else bundle(x, "x")
         spec = _spec_of(collectives.BROADCAST, arrays, root=root)
         if root == self.rank:
@@ -155,9 +155,7 @@ class Calls(ObjectCalls[R]):
     ) -> R:
         block = as_array(x, "x")
         if isinstance(counts, str):
-            choice(counts, "counts", ["auto"])
-            if out is not None:
-                raise ValueError('with counts="auto" the result\'s size is not known at the call, so it takes no out')
+            _check_auto(counts, "counts", out)
             spec = Spec(collective, root=root, offered=(rows_of(block, "x"),))
             return self._find_counts(spec, block, root in (None, self.rank), timeout)
         spec, shapes, offset = self._blocks(collective, block, "x", root, counts)
@@ -246,7 +244,7 @@ class Calls(ObjectCalls[R]):
         *,
         out: Any = None,
         send_counts: Counts = None,
-        recv_counts: Counts = None,
+        recv_counts: CountsOrAuto = None,
         timeout: Timeout = DEFAULT,
     ) -> R:
         """Send block i of axis 0 to rank i, and return the blocks received, joined along axis 0.
@@ -260,16 +258,20 @@ class Calls(ObjectCalls[R]):
             sent = equal_counts(total, "x", self.size, "send_counts and recv_counts")
         else:
             sent = read_counts(send_counts, "send_counts", self.size, total)
+        if isinstance(recv_counts, str) or (recv_counts is None and send_counts is not None and out is None):
+            _check_auto("auto" if recv_counts is None else recv_counts, "recv_counts", out)
+            return self._find_counts(Spec(collectives.ALL_TO_ALL, counts=sent, offered=sent), source, True, timeout)
         if recv_counts is not None:
             received = read_counts(recv_counts, "recv_counts", self.size)
         elif send_counts is None:
             received = sent
-        elif out is not None:
-            received = equal_counts(rows_of(as_array(out, "out"), "out"), "out", self.size, "recv_counts")
         else:
-            return self._find_counts(Spec(collectives.ALL_TO_ALL, counts=sent, offered=sent), source, True, timeout)
+            received = equal_counts(rows_of(as_array(out, "out"), "out"), "out", self.size, "recv_counts")
         if sent[self.rank] != received[self.rank]:
-            raise ValueError(f"this rank sends itself {sent[self.rank]} rows, but expects {received[self.rank]}")
+            advice = ": with out, the blocks received are equal unless you give recv_counts" * (recv_counts is None)
+            raise ValueError(
+                f"this rank sends itself {sent[self.rank]} rows, but expects {received[self.rank]}{advice}"
+            )
         if send_counts is not None or recv_counts is not None:
             form = form._replace(shape=(VARIES, *rest))
         target, flags, result = _output(out, source, (sum(received), *rest))
@@ -314,10 +316,16 @@ def _spec_of(collective: Collective, arrays: Bundle, **options: Any) -> Spec:
     return Spec(collective, arrays.forms, numel, numel, keys=arrays.keys, ties=arrays.ties, **options)
 
 
+def _check_auto(counts: str, name: str, out: Any) -> None:
+    choice(counts, name, ["auto"])
+    if out is not None:
+        raise ValueError(f'with {name}="auto" the result\'s size is not known at the call, so it takes no out')
+
+
 def _operands(x: Any, out: Any) -> tuple[list[Array], Bundle, int, Any]:
     """Check a reduction's arrays. Return those that it only reads, those that it writes, its flags and its result."""
     if out is None and holds_jax(x):
-        tree = Tree(x)
+        tree = Tree(x, reduces=True)
         return tree.inputs.arrays, tree.make_outputs(), COMPUTED, tree.result
     if out is None:
         arrays = bundle(x, "x")

@@ -30,7 +30,7 @@ class _Gathered(TypedDict, total=False):
 
 class _Swap(TypedDict, total=False):
     send_counts: Counts
-    recv_counts: Counts
+    recv_counts: CountsOrAuto
     timeout: Timeout
 
 class AwaitableCalls(Calls[Any]):

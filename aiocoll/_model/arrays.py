@@ -1,6 +1,7 @@
 """The one place that knows array libraries: any array becomes a view of its memory, never a copy."""
 
 import functools
+import importlib
 import math
 import sys
 from collections.abc import Callable
@@ -54,9 +55,7 @@ def as_array(x: Any, name: str) -> Array:
         return _from_tensor(x, name)
     if is_cupy(x):
         return Array(x, x, _dtype_name(x.dtype), x.data.device_id)
-    if hasattr(x, "__cuda_array_interface__") or (
-        hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] in _DLPACK_CUDA
-    ):
+    if _is_on_gpu(x, name):
         data = _from_device_memory(x)
         return Array(x, data, _dtype_name(data.dtype), data.data.device_id)
     if "numpy.ma" in sys.modules and isinstance(x, np.ma.MaskedArray):
@@ -171,6 +170,20 @@ def check_storage(tensor: Any, name: str) -> None:
 def is_jax(x: Any) -> bool:
     jax = sys.modules.get("jax")
     return jax is not None and isinstance(x, jax.Array)
+
+
+def is_random_key(x: Any) -> bool:
+    return is_jax(x) and bool((dtypes := sys.modules["jax"].dtypes).issubdtype(x.dtype, dtypes.prng_key))
+
+
+def _is_on_gpu(x: Any, name: str) -> bool:
+    if is_jax(x) and len(devices := x.devices()) > 1:  # which DLPack cannot describe
+        if any(device.platform != "cpu" for device in devices):
+            raise TypeError(f"{name} is sharded over {len(devices)} devices: pass the data of one of its shards")
+        return False
+    return hasattr(x, "__cuda_array_interface__") or (
+        hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] in _DLPACK_CUDA
+    )
 
 
 def _from_host_memory(x: Any, name: str) -> Any:
@@ -325,6 +338,12 @@ def adopt(like: Array, shape: Shape, take: Callable[[int, int], Any]) -> Array:
         return _from_tensor(sys.modules["torch"].frombuffer(memory, dtype=like.source.dtype).resize_(shape), "out")
     data: Any = np.ndarray(shape, dtype, memory)
     return Array(data, data, like.dtype)
+
+
+def to_jax(data: Any, weak_type: bool) -> Any:
+    """Make a JAX array of a NumPy one. A weak type gives way to the other operand's, as a literal's does."""
+    jnp = importlib.import_module("jax.numpy")
+    return jnp.full(data.shape, data.dtype.type(0).item()).at[...].set(data) if weak_type else jnp.asarray(data)
 
 
 def result_of(output: Array, like: Array) -> tuple[Any, bool]:

@@ -3,6 +3,7 @@
 They travel as objects and are reduced as Python would, so one rank's 0 goes with another's 0.5, and no integer wraps.
 """
 
+import copy
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._base.values import choice
-from .arrays import Array
+from .arrays import Array, is_jax, is_random_key, is_tensor
 from .collectives import REDUCTIONS
 from .operands import key_of
 from .spec import Key
@@ -35,8 +36,14 @@ def is_number(x: Any) -> bool:
     return isinstance(x, int | float | complex)
 
 
+def _is_scalar_array(x: Any) -> bool:
+    if type(x) is np.ndarray:
+        return not x.ndim and is_number(x[()])
+    return (is_tensor(x) or (is_jax(x) and not is_random_key(x))) and not x.ndim
+
+
 class Numbers(NamedTuple):
-    """A call's numbers, in an order that all ranks share."""
+    """A call's numbers, in an order that all ranks share. A 0-d array beside one counts as a number too."""
 
     source: Any  # a copy, since the caller's container may change
     keys: tuple[Key, ...] | None
@@ -46,15 +53,15 @@ class Numbers(NamedTuple):
     def of(cls, x: Any) -> "Numbers | None":
         if is_number(x):
             return cls(x, None, [x])
-        if not isinstance(x, list | tuple | Mapping) or not x:
+        items = x.values() if isinstance(x, Mapping) else x if isinstance(x, list | tuple) else ()
+        if not (all(is_number(each) or _is_scalar_array(each) for each in items) and any(map(is_number, items))):
             return None
-        if not all(map(is_number, x.values() if isinstance(x, Mapping) else x)):
-            return None
+        given = [each if is_number(each) else each.item() for each in items]
         if not isinstance(x, Mapping):
-            return cls(x if isinstance(x, tuple) else list(x), tuple(range(len(x))), list(x))
-        named = {key_of(key, "x"): value for key, value in x.items()}
+            return cls(x if isinstance(x, tuple) else [], tuple(range(len(x))), given)
+        named = dict(zip((key_of(key, "x") for key in x), given, strict=True))
         keys = tuple(sorted(named, key=lambda key: (isinstance(key, str), key)))
-        return cls(named, keys, [named[key] for key in keys])
+        return cls(copy.copy(x) if isinstance(x, dict) else dict(x), keys, [named[key] for key in keys])
 
     @property
     def values(self) -> list[Any]:
@@ -82,7 +89,10 @@ class Numbers(NamedTuple):
         if self.keys is None:
             return values[0]
         if isinstance(self.source, dict):
-            return self.source | dict(zip(self.keys, values, strict=True))
+            new, named = copy.copy(self.source), dict(zip(self.keys, values, strict=True))
+            for key in new:
+                new[key] = named[key_of(key, "x")]
+            return new
         return getattr(self.source, "_make", tuple if isinstance(self.source, tuple) else list)(values)
 
 
@@ -96,10 +106,10 @@ def _like(given: Any, value: Any) -> Any:
         return value
     limits = np.iinfo(given.dtype) if isinstance(given, np.integer) else None
     if type(value) is not type(given.item()) or (limits and not limits.min <= value <= limits.max):
-        return np.asarray(value)[()]
+        return value
     with np.errstate(over="ignore"):
         narrow = given.dtype.type(value)
-    return narrow if np.isfinite(narrow) or not np.isfinite(value) else np.asarray(value)[()]
+    return narrow if np.isfinite(narrow) or not np.isfinite(value) else value
 
 
 def _identity_of(op: str, given: Any) -> Any:

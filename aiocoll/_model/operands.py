@@ -33,8 +33,19 @@ class Bundle(NamedTuple):
 def bundle(x: Any, name: str) -> Bundle:
     if not isinstance(x, list | tuple | Mapping):
         return Bundle([as_array(x, name)])
-    given = x.items() if isinstance(x, Mapping) else enumerate(x)
-    return sorted_bundle([(key_of(key, name), as_array(value, f"{name}[{key!r}]")) for key, value in given])
+    items, numbers = [], []
+    for key, value in x.items() if isinstance(x, Mapping) else enumerate(x):
+        if type(value) in (bool, int, float, complex):  # blamed last, since it may be the others that are wrong
+            numbers.append(key)
+        else:
+            items.append((key_of(key, name), as_array(value, f"{name}[{key!r}]")))
+    if numbers:
+        raise number_among_arrays(f"{name}[{numbers[0]!r}]")
+    return sorted_bundle(items)
+
+
+def number_among_arrays(name: str) -> TypeError:
+    return TypeError(f"{name} must be an array, not a number: make it one, or give numbers a call of their own")
 
 
 def sorted_bundle(items: list[tuple[Key, Array]]) -> Bundle:

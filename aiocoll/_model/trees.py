@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import Array, as_array, empty_like, is_jax, result_of
+from .arrays import Array, as_array, empty_like, is_jax, is_random_key, result_of, to_jax
 from .numbers import is_number
-from .operands import Bundle, sorted_bundle
+from .operands import Bundle, number_among_arrays, sorted_bundle
 from .spec import Key
 
 
@@ -23,8 +23,8 @@ def holds_jax(x: Any) -> bool:
 class Tree:
     """The leaves of a tree as a call's `inputs`. A flat list or dict matches one of other arrays on another rank."""
 
-    def __init__(self, x: Any) -> None:
-        self._jax = sys.modules["jax"]
+    def __init__(self, x: Any, *, reduces: bool) -> None:
+        self._jax, self._reduces = sys.modules["jax"], reduces
         found, self._structure = self._jax.tree_util.tree_flatten_with_path(x)
         self._leaves = [leaf for _, leaf in found]
         self._inputs = [self._read(leaf, f"x{self._jax.tree_util.keystr(path)}") for path, leaf in found]
@@ -41,7 +41,11 @@ class Tree:
         return self._structure.unflatten(map(self._new_leaf, self._leaves, self._inputs, self._outputs))
 
     def _read(self, leaf: Any, name: str) -> Array:
-        if self._is_random_key(leaf):
+        if self._reduces and is_number(leaf):  # which would wrap or be cut as an array, and does not as a number
+            raise number_among_arrays(name)
+        if self._reduces and is_random_key(leaf):
+            raise TypeError(f"{name} is a random key, which cannot be reduced: leave it out, or broadcast it")
+        if is_random_key(leaf):
             leaf = self._jax.random.key_data(leaf)
         return as_array(np.asarray(leaf) if is_number(leaf) else leaf, name)
 
@@ -51,13 +55,10 @@ class Tree:
         made, computed = result_of(output, given)
         if not computed:
             return made
-        array = made(None)
-        if self._is_random_key(leaf):
+        array = to_jax(output.data, True) if getattr(leaf, "weak_type", False) and output.device is None else made(None)
+        if is_random_key(leaf):
             array = self._jax.random.wrap_key_data(array, impl=self._jax.random.key_impl(leaf))
         return self._jax.device_put(array, leaf.sharding) if leaf.committed else array
-
-    def _is_random_key(self, leaf: Any) -> bool:
-        return is_jax(leaf) and self._jax.dtypes.issubdtype(leaf.dtype, self._jax.dtypes.prng_key)
 
     def _key(self, path: Any) -> Key:
         step: Any = getattr(path[0], "key", getattr(path[0], "idx", None))

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from conformance import UFUNCS, reduced, same, sample
 from example_backend import StoreBackend
+from processes import finish, scripts
 
 import aiocoll
 from aiocoll.testing import ranks, run_in_loop
@@ -61,7 +62,8 @@ async def test_lists_and_dicts_of_numbers_give_new_ones():
         work, order = group.all_reduce(metrics), list(metrics)
         metrics["loss"] = 100
         assert await work == {"loss": 0.5, "count": 1} and list(work.result()) == order
-        assert await group.all_reduce([1, 2.0]) == [2, 4.0]
+        assert await group.all_reduce([1, 2.0, np.array(3)]) == [2, 4.0, 6]
+        assert exactly(await group.all_reduce(collections.Counter("aab"))) == exactly(collections.Counter(a=4, b=2))
         assert exactly(await group.all_reduce(Score(group.rank, 5))) == exactly(Score(1, 10))
         assert await group.broadcast({"seed": group.rank}, 1) == {"seed": 1}
 
@@ -86,22 +88,45 @@ async def test_jax_arrays_and_trees_give_new_ones():
 
     async def rank(group):
         x = jax.numpy.arange(3, dtype="bfloat16") + group.rank
-        tree = {"state": State([x, {"bias": x[:1]}], group.rank), "none": None, "host": np.ones(1)}
+        tree = {"state": State([x, {"bias": x[:1]}], jax.numpy.asarray(1.0)), "none": None, "host": np.ones(1)}
         total = await group.all_reduce(tree)
-        assert jax.tree.structure(total) == jax.tree.structure(tree) and exactly(total["state"].step) == exactly(1)
+        assert jax.tree.structure(total) == jax.tree.structure(tree) and total["state"].step.weak_type
         assert isinstance(weights := total["state"].weights[0], jax.Array) and weights.dtype == x.dtype
         assert (weights.tolist(), total["host"], tree["host"], x[0]) == ([1, 3, 5], 2, 1, group.rank)
         assert (await group.all_reduce(x, "avg")).tolist() == [0.5, 1.5, 2.5]
         assert (await group.reduce(x, 1)).tolist() == ([1, 3, 5] if group.rank else [0, 1, 2])
         assert (await group.exscan(x + 1)).tolist() == ([1, 2, 3] if group.rank else [0, 0, 0])
-        copy = await group.broadcast({"deep": [x], "key": jax.random.key(group.rank)}, 1)
+        copy = await group.broadcast({"deep": [x], "key": jax.random.key(group.rank), "step": group.rank}, 1)
         assert copy["deep"][0].tolist() == [1, 2, 3] and copy["key"] == jax.random.key(1)
+        assert exactly(copy["step"]) == exactly(1)
+        metrics = await group.all_reduce({"loss": x[1], "right": True, "seen": np.uint8(200)})
+        assert metrics == {"loss": 3, "right": 2, "seen": 400}
+        for leaf, words in (True, "not a number"), (jax.random.key(0), "random key"):
+            with pytest.raises(TypeError, match=rf"x\['other'\] .*{words}"):
+                group.all_reduce({"w": x, "other": leaf})
         mixed = await group.all_reduce({"w": jax.numpy.ones(2) if group.rank else np.ones(2, "float32")})
         assert mixed["w"].tolist() == [2, 2]
         gathered = await group.all_gather(x[: group.rank + 1], counts="auto")
         assert isinstance(gathered, jax.Array) and gathered.tolist() == [0, 1, 2]
 
     await run_in_loop(rank, 2)
+
+
+async def test_a_jax_array_that_is_sharded_on_the_cpu_keeps_its_sharding(port):
+    pytest.importorskip("jax")
+    source = """
+        import jax
+        sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "rows"), jax.sharding.PartitionSpec("rows"))
+
+        async def main():
+            async with aiocoll.init() as group:
+                total = await group.all_reduce(jax.device_put(np.arange(4.0), sharding))
+                assert total.sharding == sharding and total.tolist() == [0, 2, 4, 6]
+        asyncio.run(main())
+    """
+    async with scripts(source, 2, port, JAX_NUM_CPU_DEVICES="2") as processes:
+        for process in processes:
+            await finish(process)
 
 
 @pytest.mark.parametrize("hosts", LAYOUTS)
@@ -223,6 +248,14 @@ async def test_bad_arguments_are_refused_at_the_call():
         for call, error, words in [
             (lambda: group.all_reduce(1.5, "band"), TypeError, "'band' is not defined for a float"),
             (lambda: group.all_reduce("1"), TypeError, "must be an array"),
+            (lambda: group.all_reduce({"loss": 1.0, "score": None}), TypeError, r"x\['score'\] must be"),
+            (
+                lambda: group.all_reduce({"n": 1, "w": np.ones(2)}),
+                TypeError,
+                r"x\['n'\] must be an array, not a number",
+            ),
+            (lambda: group.all_to_all(np.ones(2), recv_counts="auto", out=np.ones(2)), ValueError, "takes no out"),
+            (lambda: group.all_to_all(np.ones(3), send_counts=[1, 2], out=np.ones(4)), ValueError, "give recv_counts"),
             (lambda: group.broadcast(None), TypeError, "must be an array"),
             (lambda: group.scan([np.ones(1)]), TypeError, "one array"),
             (lambda: group.scatter_object([1]), ValueError, "each of the 2 ranks"),

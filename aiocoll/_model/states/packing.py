@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._base.collector import collector_paused
-from ..arrays import as_array, is_cupy, is_jax, raw_bytes, tensor_type
+from ..arrays import as_array, is_cupy, is_jax, is_random_key, raw_bytes, tensor_type
 from ..dtypes import describe, with_blank_gaps
 from .layout import ALIGNMENT, COLLECTIONS, DEFAULT_FACTORIES, LENGTH_BYTES, MAPPINGS, MAX_NESTING, PLAIN, Kind
 from .outline import encode_outline
@@ -128,7 +128,7 @@ class Packer:
             return [Kind.DTYPE, describe(np.dtype(value)), isinstance(value, type)]
         if is_jax(value):
             jax = sys.modules["jax"]
-            if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+            if is_random_key(value):
                 return [Kind.JAX_KEY, self._node(jax.random.key_data(value)), str(jax.random.key_impl(value))]
             return [Kind.JAX_ARRAY, self._array(np.asarray(value)), value.weak_type]
         if is_cupy(value):

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..._base.collector import collector_paused
+from ..arrays import to_jax
 from ..dtypes import build_dtype, build_torch_dtype
 from .layout import ALIGNMENT, COLLECTIONS, DEFAULT_FACTORIES, LENGTH_BYTES, MAPPINGS, MAX_NESTING, PLAIN, Kind
 from .outline import decode_outline
@@ -113,8 +114,7 @@ class Unpacker:
         return self._number(array if axes is None else array.transpose(axes))
 
     def jax_array(self, node: list[Any], weak_type: bool) -> Any:
-        jnp, data = importlib.import_module("jax.numpy"), self._value(node)
-        array = jnp.full(data.shape, data.dtype.type(0).item()).at[...].set(data) if weak_type else jnp.asarray(data)
+        array = to_jax(data := self._value(node), weak_type)
         if array.dtype != data.dtype:
             raise ValueError(
                 f"JAX would make {array.dtype} of {data.dtype} here: set jax_enable_x64 alike on all ranks"
