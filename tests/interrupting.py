@@ -90,11 +90,14 @@ def at_every_point(trial, seed, files=(PACKAGE,), kind=KeyboardInterrupt):
     trial(Interrupter(files))  # so that what is done once, such as an import, is over
     trial(survey := Interrupter(files))
     for point, visits in survey.visits.items():
-        interrupter = Interrupter(files, point, rng.randint(1, visits), kind)
-        try:
-            trial(interrupter)
-        except BaseException as error:
-            error.add_note(str(interrupter))
-            raise
+        for visit in sorted({rng.randint(1, visits), 1}, reverse=True):  # this time there may be fewer passes
+            interrupter = Interrupter(files, point, visit, kind)
+            try:
+                trial(interrupter)
+            except BaseException as error:
+                error.add_note(str(interrupter))
+                raise
+            if interrupter.fired:
+                break
         fired += interrupter.fired
     assert fired >= 0.7 * len(survey.visits) > 0  # which way a race goes decides whether a few points are reached

@@ -104,6 +104,8 @@ def awaited(pair, interrupter, call, cue, cancel=False):
         for _ in range(2 * cancel):  # the first may be interrupted
             with contextlib.suppress(*INTERRUPTS):
                 works[0].cancel()
+        for _ in range(2 * pair.group._core.counters()["calls_pending"]):  # so that the loop looks before the await
+            await asyncio.sleep(0)
         cue()
         with contextlib.suppress(asyncio.CancelledError):
             try:
