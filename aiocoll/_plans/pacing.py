@@ -6,9 +6,7 @@ from typing import NamedTuple
 class Pacing(NamedTuple):
     """How a rank polls for a peer's answer before it sleeps. All are seconds."""
 
-    spin: float = (
-        200e-6  # always; longer than a sleeping peer takes to answer, or two ranks would keep waking each other
-    )
+    spin: float = 200e-6  # always; more than a sleeper takes to answer, or two ranks would keep waking each other
     longest_wait: float = 5e-3  # at most, if most of the recent waits were shorter
     hold: float = 25e-6  # at a stretch, in which a caller keeps its loop from other tasks
     grace: float = 5e-6  # before it offers its core to others

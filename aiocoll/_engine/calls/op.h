@@ -65,13 +65,12 @@ struct Progress {
   };
   Phase phase = Phase::kWithEngine;
   GivenUp given_up = GivenUp::kNo;
-  uint64_t launch_time = 0;  // if ordered: the latest that this rank knows to be proposed
-  Envelope message;          // that a receive has been matched with, or that a probe reports
-  bool reported = false;     // a probe has reported that message
-  uint64_t offer = 0;        // by which that message comes, until all of it has
-
-  Seconds left_at = kNever;   // by the caller that started it, until someone comes to move it on
   bool left_running = false;  // while its caller does other work
+  bool reported = false;      // a probe has reported its message
+  uint64_t launch_time = 0;   // if ordered: the latest that this rank knows to be proposed
+  Envelope message;           // that a receive has been matched with, or that a probe reports
+  uint64_t offer = 0;         // by which that message comes, until all of it has
+  Seconds left_at = kNever;   // by the caller that started it, until someone comes to move it on
   size_t blob_bytes = 0;
 
   bool handed_over() const { return phase >= Phase::kWithBackend; }

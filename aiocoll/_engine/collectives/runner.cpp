@@ -206,12 +206,18 @@ bool Runner::reduce() {
   const Task& task = incoming_.task();
   const size_t segment = incoming_.segment();
   combiner_.inputs.clear();
+  // Field by field, since copying a whole operand just after it was written stalls the processor.
+  const auto add = [&](const Region& region, bool encoded) {
+    auto& [into, is_encoded] = combiner_.inputs.emplace_back();
+    into.data = region.data, into.size = region.size, into.memory = region.memory, into.offset = region.offset;
+    is_encoded = encoded;
+  };
   for (const auto& [peer, span] : task.inputs) {
     const Header* header = peer < 0 ? nullptr : expect(peer, task.span, segment, true);
     if (peer < 0) {
-      combiner_.inputs.push_back({region(span, segment), span.encoded});
+      add(region(span, segment), span.encoded);
     } else if (const char* payload = header ? links_.payload(peer) : nullptr) {
-      combiner_.inputs.push_back({{const_cast<char*>(payload), header->size}, header->kind == kEncoded});
+      add({const_cast<char*>(payload), header->size}, header->kind == kEncoded);
     } else {
       waits_.push_back({peer, false});
     }
