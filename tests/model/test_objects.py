@@ -242,7 +242,7 @@ def test_large_values_are_refused_before_they_are_copied():
 
 def test_the_limit_is_on_the_encoded_size(monkeypatch):
     monkeypatch.setattr(objects, "MAX_OBJECT_BYTES", 128)
-    assert len(encode({bytes(111)})) == 128
+    assert len(encode({bytes(112)})) == 128
     with pytest.raises(ValueError, match="limit"):
         encode({bytes(113)})
 
