@@ -46,14 +46,13 @@ class ObjectCalls(Starter[R]):
         """Return a copy of this rank's item of the root's `objects`, a list by rank. Other ranks' is ignored."""
         spec = Spec(collectives.SCATTER_OBJECT, root=(root := self._rank(root, "root")))
         if root != self.rank:
-            return self._with_blobs(spec, None, timeout, lambda blobs: unpack_object(blobs[root]))
-        return self._deal(spec, objects, timeout, lambda blobs: unpack_object(blobs[root]))
+            return self._with_blobs(spec, None, timeout, functools.partial(_objects_from, root, None))
+        return self._deal(spec, objects, root, timeout)
 
     @guarded
     def all_to_all_object(self, objects: Any, *, timeout: Timeout = DEFAULT) -> R:
         """Send item i of `objects` to rank i, and return a list of the items received, by rank."""
-        spec, ranks = Spec(collectives.ALL_TO_ALL_OBJECT), range(self.size)
-        return self._deal(spec, objects, timeout, lambda blobs: [unpack_object(blobs[rank]) for rank in ranks])
+        return self._deal(Spec(collectives.ALL_TO_ALL_OBJECT), objects, tuple(range(self.size)), timeout)
 
     @repeatable
     def send_object(self, obj: Any, dst: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
@@ -115,17 +114,15 @@ class ObjectCalls(Starter[R]):
         senders = tuple(range(self.size)) if spec.root in (None, self.rank) else None
         return self._with_objects(spec, pack_object(obj), senders, timeout)
 
-    def _deal(self, spec: Spec, objects: Any, timeout: Timeout, result: Callable[[Any], Any]) -> R:
-        """Start a call that gives each rank one of `objects`. The blobs for `result` include this rank's own."""
+    def _deal(self, spec: Spec, objects: Any, senders: _Senders, timeout: Timeout) -> R:
+        """Start a call that gives each rank one of `objects`."""
         if isinstance(objects, str | bytes | Mapping | set | frozenset) or not hasattr(objects, "__len__"):
             raise TypeError(f"objects must be a list with an item for each rank, not {type(objects).__name__}")
         if len(objects) != self.size:
             raise ValueError(f"objects must have one item for each of the {self.size} ranks, not {len(objects)}")
-        packed, rank = list(map(pack_object, objects)), self.rank
-        own = {rank: packed[rank]}
-        return self._with_blobs(
-            spec._replace(counts=tuple(map(len, packed))), packed, timeout, lambda blobs: result(blobs | own)
-        )
+        packed = list(map(pack_object, objects))
+        result = functools.partial(_objects_from, senders, packed[self.rank])
+        return self._with_blobs(spec._replace(counts=tuple(map(len, packed))), packed, timeout, result)
 
     def _reduce_numbers(
         self, collective: Collective, numbers: Numbers, op: str, root: int | None, timeout: Timeout

@@ -16,15 +16,7 @@ R = TypeVar("R", covariant=True)
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 Timeout: TypeAlias = Duration | Default
 
-CALLED_BY_SHORTCUTS = (
-    "_describe",
-    "_limit",
-    "_loop_waiter",
-    "_repeat_offloaded",
-    "_hand_over",
-    "_keep_track",
-    "_unpacker",
-)
+CALLED_BY_SHORTCUTS = "_describe", "_limit", "_loop_waiter", "_repeat_offloaded", "_hand_over", "_keep_track"
 
 
 class SpentGroupError(GroupError, RuntimeError):

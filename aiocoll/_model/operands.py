@@ -67,6 +67,8 @@ def check_outputs(outputs: Bundle, name: str) -> dict[int, int]:
     names = [name] if keys is None else [f"{name}[{key!r}]" for key in keys]
     for array, label in zip(arrays, names, strict=True):
         check_output(array, label)
+    if len(arrays) == 1:
+        return {}
     views = list(map(geometry, arrays))
     first: dict[object, int] = {}
     twins = {}
