@@ -14,6 +14,7 @@ from ._elastic.step import Step
 from ._store.server import serve_store
 from ._store.store import Store, connect_store
 from .errors import (
+    AbandonedError,
     AbortedError,
     AuthError,
     CheckpointError,
@@ -31,6 +32,7 @@ from .errors import (
 
 __version__ = "0.1.0"
 __all__ = [
+    "AbandonedError",
     "AbortedError",
     "AuthError",
     "CheckpointError",

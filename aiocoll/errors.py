@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 __all__ = [
+    "AbandonedError",
     "AbortedError",
     "AuthError",
     "CheckpointError",
@@ -75,6 +76,15 @@ class CheckpointError(Error):
         self.path = path
 
 
+class AbandonedError(Error):
+    """`rank` gave up its call with this `key` before every rank had come. The arrays and the group are unharmed."""
+
+    def __init__(self, message: str, key: int | str, rank: int) -> None:
+        super().__init__(message)
+        self.key = key
+        self.rank = rank
+
+
 class GroupError(Error):
     """The group is broken: call `recover()` or `close()`.
 
@@ -91,7 +101,7 @@ class OpTimeoutError(GroupError, TimeoutError):
         rank: This rank.
         op: The call's name.
         seq: Its place in the group's order. That counts collectives from 1, among them `split`, `dup`, `admit` and
-            `agree`. It is None for a message, and for `agree` on a broken group.
+            `agree`. It is None for a message, for a keyed call, and for `agree` on a broken group.
         numel_in: The number of elements in its input.
         numel_out: The same in its output.
         timeout: Its limit, in seconds.
@@ -123,7 +133,7 @@ class OpTimeoutError(GroupError, TimeoutError):
 
 
 class MismatchError(GroupError):
-    """Ranks made different calls. `calls` maps each rank to what it called; `seq` is None for `send` and `recv`."""
+    """Ranks made different calls. `calls` maps each rank to what it called; `seq` is None if they have none."""
 
     def __init__(self, message: str, *, seq: int | None, calls: Mapping[int, str]) -> None:
         super().__init__(message)

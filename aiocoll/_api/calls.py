@@ -12,6 +12,7 @@ from .._model import collectives
 from .._model.arrays import Array, adopt, as_array, empty_like, form_of, result_of
 from .._model.collectives import Collective
 from .._model.fields import extents_between_gaps
+from .._model.keys import CallKey
 from .._model.numbers import Numbers, identity_like
 from .._model.operands import (
     Bundle,
@@ -40,16 +41,24 @@ _BARRIER = Spec(collectives.BARRIER)
 
 
 class Calls(ObjectCalls[R]):
-    """Every call starts at once, and takes its place in the group's order when it is made.
+    """Every call starts at once. A collective takes its place in the group's order when it is made, unless it has a
+    `key=`: it is then matched with the other ranks' next call with that key, whatever else they call meanwhile.
 
     `timeout=` counts from the call: left out it is the group's `op_timeout`, and None waits for ever. A call that times
-    out or is cancelled breaks the group, unless it is a probe, or a receive on the CPU. Leave a call's arrays alone
-    until it has ended.
+    out or is cancelled breaks the group, unless it has a key, is a probe, or receives on the CPU. Leave a call's arrays
+    alone until it has ended.
     """
 
     @repeatable
     def all_reduce(
-        self, x: Any, op: str = "sum", compress: str | None = None, *, out: Any = None, timeout: Timeout = DEFAULT
+        self,
+        x: Any,
+        op: str = "sum",
+        compress: str | None = None,
+        *,
+        out: Any = None,
+        key: CallKey = None,
+        timeout: Timeout = DEFAULT,
     ) -> R:
         """Reduce `x` over all ranks, in place, and return it. `x` may be a list or a dict of arrays.
 
@@ -64,76 +73,78 @@ class Calls(ObjectCalls[R]):
         if compress is not None:
             compress = choice(compress, "compress", collectives.COMPRESSIONS)
         if out is None and (numbers := Numbers.of(x)):
-            return self._reduce_numbers(collectives.ALL_REDUCE, numbers, op, None, timeout)
+            return self._reduce_numbers(collectives.ALL_REDUCE, numbers, op, None, key, timeout)
         inputs, outputs, flags, result = _operands(x, out)
         op = reduction(op, outputs.arrays)
         if compress:
             check_compressible(op, outputs.arrays)
         spec = _spec_of(collectives.ALL_REDUCE, outputs, op=op, compress=compress)
-        return self._submit(spec, inputs, outputs.arrays, flags, timeout, result)
+        return self._submit(spec, inputs, outputs.arrays, flags, timeout, result, key=key)
 
     @repeatable
-    def broadcast(self, x: Any, root: int = 0, *, timeout: Timeout = DEFAULT) -> R:
+    def broadcast(self, x: Any, root: int = 0, *, key: CallKey = None, timeout: Timeout = DEFAULT) -> R:
         """Copy the root's `x` into every other rank's, and return it. `x` may be a list or a dict of arrays.
 
         Numbers and JAX's trees give a new value, as in `all_reduce`. For numbers, the other ranks may pass None.
         """
         root = self._rank(root, "root")
         if (x is None and root != self.rank) or Numbers.of(x):
-            return self._broadcast_numbers(x, root, timeout)
+            return self._broadcast_numbers(x, root, key, timeout)
         tree = Tree(x, reduces=False) if holds_jax(x) else None
         arrays = tree.inputs if tree else bundle(x, "x")
         spec = _spec_of(collectives.BROADCAST, arrays, root=root)
         if root == self.rank:
-            return self._submit(spec, arrays.arrays, [], 0, timeout, x)
+            return self._submit(spec, arrays.arrays, [], 0, timeout, x, key=key)
         if tree:
-            return self._submit(spec, [], tree.make_outputs().arrays, COMPUTED, timeout, tree.result)
+            return self._submit(spec, [], tree.make_outputs().arrays, COMPUTED, timeout, tree.result, key=key)
         check_outputs(arrays, "x")
-        return self._submit(spec, [], arrays.arrays, 0, timeout, x)
+        return self._submit(spec, [], arrays.arrays, 0, timeout, x, key=key)
 
     @repeatable
-    def reduce(self, x: Any, root: int = 0, op: str = "sum", *, timeout: Timeout = DEFAULT) -> R:
+    def reduce(self, x: Any, root: int = 0, op: str = "sum", *, key: CallKey = None, timeout: Timeout = DEFAULT) -> R:
         """Reduce `x` over all ranks into the root's `x`, and return it. On other ranks it is unchanged.
 
         Numbers and a JAX array give a new value, as in `all_reduce`.
         """
         root = self._rank(root, "root")
         if numbers := Numbers.of(x):
-            return self._reduce_numbers(collectives.REDUCE, numbers, op, root, timeout)
+            return self._reduce_numbers(collectives.REDUCE, numbers, op, root, key, timeout)
         array = as_array(x, "x")
         spec = _spec_of(collectives.REDUCE, Bundle([array]), root=root, op=reduction(op, [array]))
         if root != self.rank:
-            return self._submit(spec, [array], [], 0, timeout, x)
+            return self._submit(spec, [array], [], 0, timeout, x, key=key)
         inputs, outputs, flags, result = _operands(x, None)
-        return self._submit(spec, inputs, outputs.arrays, flags, timeout, result)
+        return self._submit(spec, inputs, outputs.arrays, flags, timeout, result, key=key)
 
     @repeatable
-    def scan(self, x: Any, op: str = "sum", *, out: Any = None, timeout: Timeout = DEFAULT) -> R:
+    def scan(self, x: Any, op: str = "sum", *, out: Any = None, key: CallKey = None, timeout: Timeout = DEFAULT) -> R:
         """Reduce `x` over the ranks up to and including this one, in place or into `out`, and return that.
 
         Numbers and a JAX array give a new value, as in `all_reduce`. Arrays must be on the CPU.
         """
-        return self._scan(collectives.SCAN, x, op, out, timeout)
+        return self._scan(collectives.SCAN, x, op, out, key, timeout)
 
     @repeatable
-    def exscan(self, x: Any, op: str = "sum", *, out: Any = None, timeout: Timeout = DEFAULT) -> R:
+    def exscan(self, x: Any, op: str = "sum", *, out: Any = None, key: CallKey = None, timeout: Timeout = DEFAULT) -> R:
         """As `scan`, over only the ranks before this one. Rank 0 gets the identity of `op`, such as 0 for a sum."""
         if choice(op, "op", collectives.REDUCTIONS) == "avg":
             raise ValueError("exscan has no op 'avg', since rank 0 would have nothing to average")
-        return self._scan(collectives.EXSCAN, x, op, out, timeout)
+        return self._scan(collectives.EXSCAN, x, op, out, key, timeout)
 
-    def _scan(self, collective: Collective, x: Any, op: str, out: Any, timeout: Timeout) -> R:
+    def _scan(self, collective: Collective, x: Any, op: str, out: Any, key: CallKey, timeout: Timeout) -> R:
         if out is None and (numbers := Numbers.of(x)):
-            return self._reduce_numbers(collective, numbers, op, None, timeout)
+            return self._reduce_numbers(collective, numbers, op, None, key, timeout)
         array = as_array(x, "x")
         inputs, outputs, flags, result = _operands(x, out)
         spec = _spec_of(collective, outputs, op=(op := reduction(op, [array])))
         if collective is collectives.EXSCAN and self.rank == 0 and array.device is None:
             inputs, flags = [array, identity_like(array, op)], flags & ~IN_PLACE
-        return self._submit(spec, inputs, outputs.arrays, flags, timeout, result)
+        return self._submit(spec, inputs, outputs.arrays, flags, timeout, result, key=key)
 
     @repeatable
-    def all_gather(self, x: Any, *, out: Any = None, counts: CountsOrAuto = None, timeout: Timeout = DEFAULT) -> R:
+    def all_gather(
+        self, x: Any, *, out: Any = None, counts: CountsOrAuto = None, key: CallKey = None, timeout: Timeout = DEFAULT
+    ) -> R:
         """Return every rank's `x`, stacked to the shape `(size, *x.shape)`.
 
         Args:
@@ -141,31 +152,45 @@ class Calls(ObjectCalls[R]):
             counts: Each rank's number of rows, if those differ. Every rank passes the same, and the blocks are joined
                 along axis 0. With "auto" the call finds them, and `Work.counts` then has them.
         """
-        return self._gather(collectives.ALL_GATHER, x, None, out, counts, timeout)
+        return self._gather(collectives.ALL_GATHER, x, None, out, counts, key, timeout)
 
     @repeatable
     def gather(
-        self, x: Any, root: int = 0, *, out: Any = None, counts: CountsOrAuto = None, timeout: Timeout = DEFAULT
+        self,
+        x: Any,
+        root: int = 0,
+        *,
+        out: Any = None,
+        counts: CountsOrAuto = None,
+        key: CallKey = None,
+        timeout: Timeout = DEFAULT,
     ) -> R:
         """Return on the root what `all_gather` does. Other ranks get None, and their `out` is ignored."""
-        return self._gather(collectives.GATHER, x, self._rank(root, "root"), out, counts, timeout)
+        return self._gather(collectives.GATHER, x, self._rank(root, "root"), out, counts, key, timeout)
 
     def _gather(
-        self, collective: Collective, x: Any, root: int | None, out: Any, counts: CountsOrAuto, timeout: Timeout
+        self,
+        collective: Collective,
+        x: Any,
+        root: int | None,
+        out: Any,
+        counts: CountsOrAuto,
+        key: CallKey,
+        timeout: Timeout,
     ) -> R:
         block = as_array(x, "x")
         if isinstance(counts, str):
             _check_auto(counts, "counts", out)
             spec = Spec(collective, root=root, offered=(rows_of(block, "x"),))
-            return self._find_counts(spec, block, root in (None, self.rank), timeout)
+            return self._find_counts(spec, block, root in (None, self.rank), key, timeout)
         spec, shapes, offset = self._blocks(collective, block, "x", root, counts)
         if root not in (None, self.rank):
-            return self._submit(spec._replace(numel_out=0), [block], [], 0, timeout, None, ignored=out)
+            return self._submit(spec._replace(numel_out=0), [block], [], 0, timeout, None, ignored=out, key=key)
         whole, flags, result = _output(out, block, *shapes)
         flags |= SNAPSHOT * (out is not None and clashes(block, whole, offset))
-        return self._submit(spec, [block], [whole], flags, timeout, result)
+        return self._submit(spec, [block], [whole], flags, timeout, result, key=key)
 
-    def _find_counts(self, spec: Spec, source: Array, receives: bool, timeout: Timeout) -> R:
+    def _find_counts(self, spec: Spec, source: Array, receives: bool, key: CallKey, timeout: Timeout) -> R:
         """Start a call whose output the engine makes, once the ranks have told each other their counts."""
         if extents_between_gaps(source.data.dtype) is not None:
             raise TypeError(f"{spec.name} cannot find the counts for a dtype with gaps: give them")
@@ -180,10 +205,12 @@ class Calls(ObjectCalls[R]):
         spec = spec._replace(
             forms=(form._replace(shape=(VARIES, *rest)),), numel_in=source.data.size, row=math.prod(rest)
         )
-        return self._submit(spec, [source], [], COMPUTED, timeout, result)
+        return self._submit(spec, [source], [], COMPUTED, timeout, result, key=key)
 
     @repeatable
-    def scatter(self, x: Any, root: int = 0, *, out: Any, counts: Counts = None, timeout: Timeout = DEFAULT) -> R:
+    def scatter(
+        self, x: Any, root: int = 0, *, out: Any, counts: Counts = None, key: CallKey = None, timeout: Timeout = DEFAULT
+    ) -> R:
         """Copy each rank's block of the root's `x` into its `out`, and return that. Other ranks pass None as `x`.
 
         It is the inverse of `gather`, and takes the same shapes and `counts`.
@@ -193,10 +220,10 @@ class Calls(ObjectCalls[R]):
         spec, shapes, offset = self._blocks(collectives.SCATTER, block, "out", root, counts)
         spec = spec._replace(numel_in=spec.numel_out * (root == self.rank), numel_out=spec.numel_in)
         if root != self.rank:
-            return self._submit(spec, [], [block], 0, timeout, out, ignored=x)
+            return self._submit(spec, [], [block], 0, timeout, out, ignored=x, key=key)
         whole = as_array(x, "x")
         check_fit(whole, "x", block, *shapes)
-        return self._submit(spec, [whole], [block], SNAPSHOT * clashes(block, whole, offset), timeout, out)
+        return self._submit(spec, [whole], [block], SNAPSHOT * clashes(block, whole, offset), timeout, out, key=key)
 
     def _blocks(
         self, collective: Collective, block: Array, label: str, root: int | None, counts: Counts
@@ -217,7 +244,14 @@ class Calls(ObjectCalls[R]):
 
     @repeatable
     def reduce_scatter(
-        self, x: Any, op: str = "sum", *, out: Any = None, counts: Counts = None, timeout: Timeout = DEFAULT
+        self,
+        x: Any,
+        op: str = "sum",
+        *,
+        out: Any = None,
+        counts: Counts = None,
+        key: CallKey = None,
+        timeout: Timeout = DEFAULT,
     ) -> R:
         """Reduce `x` over all ranks, and return this rank's block of axis 0.
 
@@ -235,7 +269,7 @@ class Calls(ObjectCalls[R]):
         spec = Spec(
             collectives.REDUCE_SCATTER, (form_of(whole),), total * row, block.data.size, op, counts=rows, row=row
         )
-        return self._submit(spec, [whole], [block], flags, timeout, result)
+        return self._submit(spec, [whole], [block], flags, timeout, result, key=key)
 
     @repeatable
     def all_to_all(
@@ -245,6 +279,7 @@ class Calls(ObjectCalls[R]):
         out: Any = None,
         send_counts: Counts = None,
         recv_counts: CountsOrAuto = None,
+        key: CallKey = None,
         timeout: Timeout = DEFAULT,
     ) -> R:
         """Send block i of axis 0 to rank i, and return the blocks received, joined along axis 0.
@@ -260,7 +295,9 @@ class Calls(ObjectCalls[R]):
             sent = read_counts(send_counts, "send_counts", self.size, total)
         if isinstance(recv_counts, str) or (recv_counts is None and send_counts is not None and out is None):
             _check_auto("auto" if recv_counts is None else recv_counts, "recv_counts", out)
-            return self._find_counts(Spec(collectives.ALL_TO_ALL, counts=sent, offered=sent), source, True, timeout)
+            return self._find_counts(
+                Spec(collectives.ALL_TO_ALL, counts=sent, offered=sent), source, True, key, timeout
+            )
         if recv_counts is not None:
             received = read_counts(recv_counts, "recv_counts", self.size)
         elif send_counts is None:
@@ -278,7 +315,7 @@ class Calls(ObjectCalls[R]):
         flags |= SNAPSHOT * (out is not None and clashes(source, target, None))
         numel_in, numel_out, row = source.data.size, target.data.size, math.prod(rest)
         spec = Spec(collectives.ALL_TO_ALL, (form,), numel_in, numel_out, counts=sent, recv_counts=received, row=row)
-        return self._submit(spec, [source], [target], flags, timeout, result)
+        return self._submit(spec, [source], [target], flags, timeout, result, key=key)
 
     @repeatable
     def send(self, x: Any, dst: int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> R:
@@ -306,9 +343,9 @@ class Calls(ObjectCalls[R]):
         return self._submit(spec, [], arrays.arrays, 0, timeout, x)
 
     @repeatable
-    def barrier(self, *, timeout: Timeout = DEFAULT) -> R:
+    def barrier(self, *, key: CallKey = None, timeout: Timeout = DEFAULT) -> R:
         """Wait until every rank has called it."""
-        return self._submit(_BARRIER, [], [], 0, timeout, None)
+        return self._submit(_BARRIER, [], [], 0, timeout, None, key=key)
 
 
 def _spec_of(collective: Collective, arrays: Bundle, **options: Any) -> Spec:

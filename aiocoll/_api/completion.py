@@ -1,12 +1,12 @@
 """How a call ends. Futures, blocking calls, gradients and torch all wait on this one object.
 
-    RUNNING ──(LAUNCHED, on a GPU)──> SUCCEEDED | FAILED | WITHDRAWN | EXPIRED
+    RUNNING ──(LAUNCHED, on a GPU)──> SUCCEEDED | FAILED | WITHDRAWN | EXPIRED | ABANDONED
 
-The engine moves it to the right, and there has let go of the arrays. FAILED means that the group broke. A receive or
-a probe ends alone: WITHDRAWN if it is cancelled or its group closes, and EXPIRED if it times out. `cancel` hurries the
-end, and takes a receive or a probe that has SUCCEEDED back to RUNNING until its message is put back. So while anyone
-can still cancel it, only `commit` (which `release` includes) makes a success final. The methods that are not defined
-here are compiled: `_engine/native.pyi` describes them.
+The engine moves it to the right, and there has let go of the arrays. FAILED means that the group broke. A receive, a
+probe or a keyed call ends alone: WITHDRAWN if it is cancelled or its group closes, EXPIRED if it times out, and
+ABANDONED if another rank gives its key up. `cancel` hurries the end, and takes a receive or a probe that has SUCCEEDED
+back to RUNNING until its message is put back. So while anyone can still cancel it, only `commit` (which `release`
+includes) makes a success final. The methods that are not defined here are compiled: `_engine/native.pyi` has them.
 
 A call always has an owner. From its start that is the `guarded` function which makes it: if any exception leaves that,
 Ctrl-C included, `give_up` cancels the call, waits for its end and `abandon`s it, before the caller hears. Otherwise:
@@ -75,7 +75,7 @@ class Completion(_engine.Completion):
 
     @property
     def text(self) -> str:
-        return Summary.unpack(self.summary).text
+        return Summary.unpack(self.summary, meeting[0] if (meeting := self.meeting()) else b"").text
 
     def pin(self) -> None:
         """Keep the memory under its arrays from being freed or resized until `clean_up`."""
@@ -114,7 +114,7 @@ class Completion(_engine.Completion):
         return self.result(self.blobs())
 
     def abandon(self) -> str | None:
-        """Finish a cancelled call whose outcome nobody wants. Returns the timeout line, if it broke the group."""
+        """Finish a cancelled call whose outcome nobody wants. Returns the line that names the late rank, if any."""
         if self.committed or not self.ended:
             return None
         self.clean_up()
@@ -123,6 +123,8 @@ class Completion(_engine.Completion):
             self.dispatcher.local.faults.abort(reason)
         if self.at_fault:
             self._error()
+        elif self.state is CallState.WITHDRAWN and self.meeting():
+            return self._lateness("was cancelled")
         return self._timeout_line
 
     def _error(self) -> Exception:
@@ -130,7 +132,11 @@ class Completion(_engine.Completion):
         if self.state is CallState.FAILED:
             return self._failure()
         call = self.text
+        if self.state is CallState.ABANDONED and (meeting := self.meeting()):
+            return local.faults.reporter.abandoned(Summary.unpack(self.summary, meeting[0]), meeting[2])
         if self.state is CallState.EXPIRED or self._wait_limit is not None:
+            if self.meeting():
+                return TimeoutError(self._lateness("timed out"))
             news = "a message came"
             if self.peer >= 0:
                 news = f"rank {self.peer} sent anything, or before all of it had come"
@@ -138,6 +144,13 @@ class Completion(_engine.Completion):
         if self.cancelled:
             return RuntimeError(f"rank {local.rank}: {call} was given up by a wait that was interrupted")
         return AbortedError(local.rank, f"it closed the group while {call} still waited")
+
+    def _lateness(self, fate: str) -> str:
+        """Say for whom a keyed call waited when it was given up."""
+        meeting, faults = self.meeting(), self.dispatcher.local.faults
+        assert meeting is not None
+        _, missing, _, elapsed = meeting
+        return faults.reporter.withdrawn(f"{self.text} {fate} after {elapsed * 1e3:.0f} ms", faults.statuses(missing))
 
     def _failure(self) -> Exception:
         if isinstance(self.source, Operation) and self.source.error:

@@ -81,7 +81,7 @@ class InternalGroup(FutureCalls):
 
     @guarded
     def _exchange(self, collective: collectives.Collective, value: object) -> Any:
-        return self._collect(Spec(collective), value, DEFAULT)
+        return self._collect(Spec(collective), value, None, DEFAULT)
 
     async def _make(self, forming: Coroutine[Any, Any, LocalGroup]) -> "InternalGroup":
         try:

@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeAlias, TypeVar, cast
 from .._base.values import DEFAULT, Default, Duration, seconds
 from .._engine import COMPUTED, SNAPSHOT, Guarded, Shortcuts
 from .._model.arrays import Array, as_array, describe_on_device, increment_versions, wire_view
+from .._model.keys import CallKey, read_key, unpack_key
 from .._model.spec import Spec
 from .._plans.program import Program
 from ..errors import GroupError
@@ -60,6 +61,7 @@ class Starter(Generic[R]):
         timeout: Timeout,
         result: Any,
         ignored: Any = None,
+        key: CallKey = None,
     ) -> R:
         """Start a checked call, on the engine or a backend. With IN_PLACE the `outputs` are its inputs too."""
         dispatcher, arrays = self._dispatcher, inputs + outputs
@@ -69,7 +71,7 @@ class Starter(Generic[R]):
                 raise ValueError(
                     f"compress is for arrays on the CPU, and the backend {executor.name!r} does not offer it"
                 )
-            program = dispatcher.program(spec, backend=executor.name, ordered=executor.ordered)
+            program = dispatcher.program(spec, backend=executor.name, ordered=executor.orders_messages or spec.peer < 0)
             source = executor.prepare(spec, inputs, outputs, bool(flags & SNAPSHOT), self._orders_streams)
             target = arrays
             flags &= COMPUTED
@@ -79,18 +81,22 @@ class Starter(Generic[R]):
         increment_versions(outputs)
         given = [array.source for array in inputs], [array.source for array in outputs]
         self._shortcuts.learn(program, *given, flags, result, ignored, program.sizing, spec.collective.reduces)
-        return self._start(program, source, target, flags, timeout, result)
+        return self._start(program, source, target, flags, timeout, result, key)
 
     def _repeat_offloaded(
-        self, program: Program, inputs: list[Any], outputs: list[Any], limit: float, result: Any
+        self, program: Program, inputs: list[Any], outputs: list[Any], limit: float, result: Any, packed_key: bytes
     ) -> R:
         read, written = [as_array(x, "x") for x in inputs], [as_array(x, "out" if inputs else "x") for x in outputs]
         operation = self._dispatcher.executor().prepare(program.spec, read, written, False, self._orders_streams)
         increment_versions(written)
-        return self._start(program, operation, read + written, 0, limit, result)
+        return self._start(program, operation, read + written, 0, limit, result, unpack_key(packed_key))
 
-    def _start(self, program: Program, source: Any, target: Any, flags: int, timeout: Timeout, result: Any) -> R:
-        given: R = self._shortcuts.start(self, program, source, target, flags, self._limit(timeout), result)
+    def _start(
+        self, program: Program, source: Any, target: Any, flags: int, timeout: Timeout, result: Any, key: CallKey = None
+    ) -> R:
+        given: R = self._shortcuts.start(
+            self, program, source, target, flags, self._limit(timeout), result, read_key(key)
+        )
         return given
 
     def _on_closed(self, program: Program, why: str) -> R:

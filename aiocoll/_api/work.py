@@ -62,7 +62,7 @@ class Work(_engine.Future[T]):  # type: ignore[type-var]
     _message: Any = None
 
     def cancel(self, msg: Any = None) -> bool:
-        """Give the call up. That breaks the group, unless the call has finished, is a probe, or receives on the CPU.
+        """Give the call up. That breaks the group, unless it has finished, has a key, probes, or receives on the CPU.
 
         The future ends, cancelled, a moment later: once the arrays are free and the late rank is known. Without a
         `msg`, its `CancelledError` carries the line that names that rank.

@@ -46,7 +46,7 @@ class BackendChoice(NamedTuple):
 class Executor:
     """Runs one group's operations on a backend: a user's, or NCCL."""
 
-    ordered = False  # whether its calls go to a GPU's launch order, and may overlap
+    orders_messages = False  # whether they too take a place in its launch order, as all collectives do
 
     def __init__(self, name: str, context: ExecutorContext) -> None:
         self.name, self._context, self._core, self._faults = name, context, context.core, context.faults

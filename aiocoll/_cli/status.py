@@ -92,6 +92,12 @@ def describe(report: GroupReport) -> Iterator[str]:
     for cells in table:
         yield "  " + "  ".join(map(str.ljust, cells, widths)).rstrip()
     awaited = set().union(*waits.values())
+    for rank, (oldest, count) in sorted(report.key_waits.items()):
+        for each in oldest:
+            where = f"{each.call} at {each.site}"
+            yield f"  Rank {rank} has waited {each.age:.1f} s for {name_ranks(each.missing)} in {where}."
+        if count > len(oldest):
+            yield f"  Rank {rank} waits in {count} keyed calls in all."
     if report.fault:
         yield f"  Broken: {report.fault}"
     if awaited:  # those at the end of a chain of waits, unless it is a circle

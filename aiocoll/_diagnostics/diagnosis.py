@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from .._base.values import name_ranks, printable
 from .._engine import Cause, Presence
 from .._model.spec import Summary
-from ..errors import AbortedError, GroupError, MismatchError, OpTimeoutError, PeerLostError
+from ..errors import AbandonedError, AbortedError, GroupError, MismatchError, OpTimeoutError, PeerLostError
 
 _MOST_DESCRIBED = 8
 _NOT_RECOVERING = "did not call recover() in time, or then held the GIL or was frozen"
@@ -23,6 +23,10 @@ class Member(NamedTuple):
     pid: int
 
 
+def site_of(file: bytes, line: int) -> str:
+    return f"{file.decode(errors='replace')}:{line}" if file else "an unknown place"
+
+
 class CallInfo(NamedTuple):
     seq: int | None
     peer: int
@@ -32,11 +36,10 @@ class CallInfo(NamedTuple):
 
     @classmethod
     def read(cls, raw: Sequence[Any]) -> "CallInfo | None":
-        seq, peer, summary, file, line, age = raw
+        seq, peer, summary, file, line, age, key = raw
         if not summary:
             return None
-        site = f"{os.path.basename(file.decode(errors='replace'))}:{line}" if file else "an unknown place"
-        return cls(seq or None, peer, Summary.unpack(summary), site, age)
+        return cls(seq or None, peer, Summary.unpack(summary, key), os.path.basename(site_of(file, line)), age)
 
     @property
     def title(self) -> str:
@@ -91,6 +94,10 @@ class Fault(NamedTuple):
         cause, origin, call, timeout, reason, statuses = raw
         text = reason.decode(errors="replace")
         return cls(cause, origin, call[0] or None, CallInfo.read(call), timeout, text, Status.read_all(statuses))
+
+    @property
+    def key(self) -> int | str | None:
+        return self.call.summary.key if self.call else None
 
 
 class Reporter(NamedTuple):
@@ -153,6 +160,16 @@ class Reporter(NamedTuple):
         who = self.name(status.rank)
         return f'rank {self.rank}: group "{self.group}" lost {who}, which {_fate(status)}{_last(status)}.'
 
+    def abandoned(self, call: Summary, quitter: int) -> AbandonedError:
+        assert call.key is not None
+        text = f'rank {self.rank}: {self.name(quitter)} gave up {call.text} in group "{self.group}", which goes on.'
+        return AbandonedError(printable(text), call.key, quitter)
+
+    def withdrawn(self, event: str, missing: Sequence[Status]) -> str:
+        """Describe a keyed call that this rank has given up."""
+        why = self.absences(missing) or "Every rank had called it, so the others may still get their results."
+        return printable(f'rank {self.rank}: {event} in group "{self.group}", which goes on. {why}')
+
     def _link(self, *ends: int) -> str:
         return f"the link between {' and '.join(map(self.name, sorted(ends)))}"
 
@@ -192,7 +209,7 @@ class Reporter(NamedTuple):
         if len({call.summary.name for _, call in _calls(fault)}) > 1:
             return self._mismatch(fault)
         behind = min(fault.statuses, key=lambda status: status.finished)
-        if behind.current and behind.current.seq != fault.seq:
+        if fault.seq and behind.current and behind.current.seq != fault.seq:
             return f"Every rank has called it, but {self.name(behind.rank)} is still in {behind.current.title}."
         return "Every rank has called it, and it was still running: it may need more time."
 
@@ -203,6 +220,7 @@ class Reporter(NamedTuple):
         shown = sorted(sides.items(), key=lambda side: len(side[1]))[:_MOST_DESCRIBED]
         calls = "; ".join(f"{name_ranks(ranks)} called {text} at {site}" for (text, site), ranks in shown)
         which = f"calls differ at seq={fault.seq}" if fault.seq else "a send and its receive differ"
+        which = which if fault.key is None else f"calls differ at key={fault.key!r}"
         hint = " Each rank's recv_counts[i] must be what rank i sends it." * ("recv_counts" in calls)
         return f'rank {self.rank}: {which} in group "{self.group}": {calls}.{hint}'
 
@@ -232,7 +250,7 @@ def _missing(fault: Fault) -> list[Status]:
 
     def is_missing(status: Status) -> bool:
         if fault.seq is None:
-            return True
+            return fault.key is None or status.presence is not Presence.PRESENT
         return (status.called if status.presence is Presence.PRESENT else status.finished) < fault.seq
 
     return [status for status in fault.statuses if status.rank != fault.origin and is_missing(status)]

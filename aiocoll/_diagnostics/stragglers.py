@@ -21,13 +21,15 @@ def findings(group: GroupTrace) -> Iterator[str]:
         for call in record.calls:
             if call.seq:
                 calls.setdefault(call.seq, []).append((call, record))
-    yield f'group "{group[0].group}": {len(members)} ranks, {len(calls)} collectives on record'
+    keyed = max(sum(call.key is not None for call in record.calls) for record in group)
+    yield f'group "{group[0].group}": {len(members)} ranks, {len(calls) + keyed} collectives on record'
     broken = next((record for record in group if record.fault), None)
     if broken:
         yield f"  Broken: {broken.fault}"
     if silent := set(range(len(members))) - records.keys():
         yield f"  No trace from {name_ranks(silent)}: killed, frozen, still running, or writing to another directory."
     verdicts = _absentees(group, calls, broken.blamed if broken else []) or _slowest(group, calls)
+    verdicts |= {rank: why for rank, why in _late_for_keys(group).items() if rank not in verdicts}
     for rank, why in list(verdicts.items())[:_MOST_DESCRIBED]:
         member = (records.get(rank) or broken or group[0]).members[rank]
         yield f"  Straggler: rank {rank} (host {member.host}, pid {member.pid}) {why}."
@@ -59,6 +61,42 @@ def _absentees(group: GroupTrace, calls: dict[int, list[tuple[Call, Record]]], b
     return {rank: verdicts.get(rank, f"never finished {title}") for rank in blamed} or verdicts
 
 
+def _late_for_keys(group: GroupTrace) -> dict[int, str]:
+    """Find the ranks that never made some keyed calls, or else the one for which the others waited most."""
+    missed: dict[int, list[Call]] = {}
+    waits: dict[int, list[Call]] = {}
+    for record in group:
+        for call in record.calls:
+            for rank in set(call.late) - {record.rank}:
+                (missed if call.waited is None else waits).setdefault(rank, []).append(call)
+    if missed or not waits:
+        return {rank: _describe_missed(calls) for rank, calls in sorted(missed.items())}
+    delays = {rank: sum(call.waited or 0 for call in waits.get(rank, ())) for rank in range(len(group[0].members))}
+    if (slowest := _standing_out(delays)) is None:
+        return {}
+    worst = max(waits[slowest], key=lambda call: call.waited or 0)
+    return {slowest: _describe_delay(delays[slowest], worst.waited or 0, worst)}
+
+
+def _describe_missed(calls: list[Call]) -> str:
+    keys, first = {call.key for call in calls}, min(calls, key=lambda call: call.started)
+    others = f", nor come in time for {len(keys) - 1} other key{'s' * (len(keys) > 2)}" * (len(keys) > 1)
+    return f"had not called {first.name} key={first.key}{others}"
+
+
+def _describe_delay(total: float, longest: float, call: Call) -> str:
+    which = f"seq={call.seq}" if call.key is None else f"key={call.key}"
+    where = f"{call.name} {which} at {os.path.basename(call.site)}"
+    return f"kept others waiting for {total * 1e3:.0f} ms, the longest {longest * 1e3:.0f} ms in {where}"
+
+
+def _standing_out(delays: dict[int, float]) -> int | None:
+    """Return the rank that caused the most delay, if that is worth telling."""
+    rank = max(delays, key=delays.__getitem__)
+    others = [delay for other, delay in delays.items() if other != rank]
+    return None if delays[rank] < _NOTICEABLE or delays[rank] < _STANDS_OUT * statistics.median_low(others) else rank
+
+
 def _done(call: Call) -> bool:
     return call.ended is not None and not call.failed
 
@@ -79,10 +117,5 @@ def _slowest(group: GroupTrace, calls: dict[int, list[tuple[Call, Record]]]) -> 
             delays[record.rank] += delay
             if record.rank not in worst or delay > worst[record.rank][0]:
                 worst[record.rank] = delay, call
-    rank = max(delays, key=delays.__getitem__)
-    total = delays.pop(rank)
-    if total < _NOTICEABLE or total < _STANDS_OUT * statistics.median_low(delays.values()):
-        return {}
-    delay, call = worst[rank]
-    where = f"{call.name} seq={call.seq} at {os.path.basename(call.site)}"
-    return {rank: f"kept others waiting for {total * 1e3:.0f} ms, the longest {delay * 1e3:.0f} ms in {where}"}
+    rank = _standing_out(delays)
+    return {} if rank is None else {rank: _describe_delay(delays[rank], *worst[rank])}

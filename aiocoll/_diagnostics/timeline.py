@@ -124,11 +124,19 @@ def _tracks(record: Record) -> list[list[Call]]:
 
 def _slice(call: Call, record: Record) -> dict[str, Any]:
     outcome = "pending" if call.ended is None else "failed" if call.failed else "done"
+    keyed = {} if call.key is None else {"key": call.key, "late": call.late}
     return {
         "ph": "X",
         "name": call.name,
         "cat": outcome,
         "ts": round(call.started * 1e6, 3),
         "dur": round(max(0.0, end_of(call, record) - call.started) * 1e6, 3),
-        "args": {"seq": call.seq, "rank": record.rank, "call": call.text, "site": call.site, "outcome": outcome},
+        "args": {
+            "seq": call.seq,
+            "rank": record.rank,
+            "call": call.text,
+            "site": call.site,
+            "outcome": outcome,
+            **keyed,
+        },
     }

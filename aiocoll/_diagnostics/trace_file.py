@@ -26,7 +26,7 @@ class Process(msgspec.Struct, frozen=True):
 
 
 class Call(msgspec.Struct, frozen=True):
-    """One call in a trace. `seq` is None for a send or a receive, and `ended` is None while it is pending."""
+    """One call in a trace. `seq` is None for a message or a keyed call, and `ended` is None while it is pending."""
 
     seq: Number | None
     name: str
@@ -35,6 +35,9 @@ class Call(msgspec.Struct, frozen=True):
     started: Time
     ended: Time | None
     failed: bool
+    key: str | None = None  # as Python would write it
+    late: tuple[int, ...] = ()  # the ranks that had not made a keyed call; or, if all had, the last to
+    waited: Time | None = None  # for that one
 
 
 class Record(msgspec.Struct, frozen=True):
@@ -100,6 +103,7 @@ def _parse(document: Any) -> Record:
     except msgspec.ValidationError as error:
         field = re.search(r"(?<=field `)\w+|\w+(?=(\[\d+\])?`$)", str(error))
         raise ValueError(f"{field[0] if field else 'the record'} is missing or malformed") from None
-    if not all(0 <= rank < len(record.members) for rank in (record.rank, *record.blamed)):
+    ranks = record.rank, *record.blamed, *(rank for call in record.calls for rank in call.late)
+    if not all(0 <= rank < len(record.members) for rank in ranks):
         raise ValueError("a rank is out of range")
     return record

@@ -20,9 +20,10 @@ Contact = enum.IntEnum("Contact", "HEARD QUIET SILENT REFUSED DEAD")
 Presence = enum.IntEnum("Presence", "PRESENT UNANSWERED LEFT DEAD SILENT REFUSED UNLINKED EXCLUDED")
 Cause = enum.IntEnum("Cause", "TIMEOUT CANCEL MISMATCH LOST LINK ABORT")
 StartFlag = enum.IntEnum("StartFlag", "IN_PLACE SNAPSHOT HELD COMPUTED")
-CallState = enum.IntEnum("CallState", "RUNNING LAUNCHED SUCCEEDED FAILED WITHDRAWN EXPIRED")
+CallState = enum.IntEnum("CallState", "RUNNING LAUNCHED SUCCEEDED FAILED WITHDRAWN EXPIRED ABANDONED")
 QUIET_SHARE: float
 INT8_BLOCK: int
+MAX_KEY: int
 OPENING_SIZE: int
 HAS_TLS: bool
 
@@ -106,7 +107,7 @@ class Call:
     ) -> None:
         """The `dimensions`, as in calls/call.h, complete its signature and its summary, and give its plan its sizes.
 
-        An offloaded call is run by a backend. With a `stream` it also takes a place in a GPU's launch order.
+        An offloaded call is run by a backend. With a `stream` it also takes a place in that one's launch order.
         """
 
 @final
@@ -153,6 +154,19 @@ class LaunchOrder:
     def propose(self, call: int, stream: int, /) -> int: ...
     def decide(self, call: int, time: int, /) -> list[int]: ...
     def withdraw(self, call: int, /) -> list[int]: ...
+
+@final
+class Meetings:
+    """As in collectives/meetings.h. Each group has one. This is for the simulator."""
+
+    keys_kept: int
+
+    def __init__(self, rank: int, size: int, abandoned_kept: int, /) -> None: ...
+    def come(self, call: int, key: str, /) -> None: ...
+    def hear(self, peer: int, note: tuple[Any, ...], /) -> None: ...
+    def withdraw(self, call: int, /) -> bool: ...
+    def take(self) -> tuple[list[tuple[Any, ...]], list[tuple[int, bool, int]]]:
+        """Take its notes and its outcomes."""
 
 @final
 class Listener:
@@ -253,8 +267,11 @@ class Group:
     def survey(self) -> list[tuple[Any, ...]]:
         """Each rank's status, as it last told it."""
 
-    def history(self) -> list[tuple[int, int, bytes, bytes, int, float, float, bool]]:
-        """Recent and pending calls as (seq, peer, summary, file, line, started, ended, failed), in monotonic time."""
+    def history(self) -> list[tuple[int, int, bytes, bytes, int, float, float, bool, bytes, list[int], float]]:
+        """Recent and pending calls, with the fields of calls/op.h's `Record`, in monotonic time.
+
+        Each is (seq, peer, summary, file, line, started, ended, failed, key, late, met).
+        """
 
     def counters(self) -> dict[str, float]: ...
 
@@ -315,6 +332,9 @@ class Completion:
     def detach(self) -> None:
         """Note that its caller gets it as it is, so that the `Guarded` function around that caller owns it next."""
 
+    def meeting(self) -> tuple[bytes, list[int], int, float] | None:
+        """Of a keyed call that has failed: its key, the ranks that had not come, the one that gave up, and its age."""
+
     def mark_launched(self) -> None: ...
     def resume(self) -> None: ...
     def cancel(self) -> None:
@@ -370,7 +390,7 @@ class Guarded:
 class Shortcuts:
     """Starts a `Starter`'s calls, and remembers how.
 
-    Two calls are alike if all but their `timeout` and their arrays' contents and strides are. That can be told of None,
+    Two calls are alike if all but `timeout`, `key` and arrays' contents and strides are. That can be told of None,
     integers, strings and arrays of numbers that do not overlap, also in a list, a tuple or a dict. Unless the sizing is
     FIXED, their lengths, counts and tags may differ too, within a class of sizes. A call like an earlier one comes back
     to the `Starter` only for what it cannot do itself.
@@ -398,6 +418,7 @@ class Shortcuts:
         flags: int,
         timeout: float,
         result: Any,
+        key: bytes,
         /,
     ) -> Any:
         """Start a call, and return its result as above, or else what `calls._hand_over` makes of its completion.

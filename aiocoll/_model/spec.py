@@ -9,6 +9,7 @@ import msgspec
 
 from .._engine import CallKind
 from .collectives import ALL_TO_ALL, REDUCE_SCATTER, Collective, Payload
+from .keys import unpack_key
 
 Shape: TypeAlias = tuple[int, ...]
 Key: TypeAlias = str | int
@@ -40,9 +41,10 @@ class Summary(NamedTuple):
     dtype: str
     numel_in: int
     numel_out: int
+    key: int | str | None = None
 
     @classmethod
-    def unpack(cls, data: bytes) -> "Summary":
+    def unpack(cls, data: bytes, packed_key: bytes = b"") -> "Summary":
         """Read a call's outline, and fill in the dimensions with which the engine has followed it."""
         end = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES])
         name, text, dtype = _outlines.decode(data[_LENGTH_BYTES:end])
@@ -51,7 +53,9 @@ class Summary(NamedTuple):
         shape, *counts = (tuple(itertools.islice(words, length)) for length in words)
         blanks = dict(zip(("counts", "send_counts", "recv_counts"), map(_cut, map(str, counts)), strict=True))
         text = string.Template(text).safe_substitute(blanks, shape=_lengths(shape), tag=tag)
-        return cls(name, text, dtype, numel_in, numel_out)
+        if (key := unpack_key(packed_key)) is not None:
+            text = f"{text[:-1]}{', ' * (text[-2] != '(')}key={key!r})"
+        return cls(name, text, dtype, numel_in, numel_out, key)
 
 
 _outlines = msgspec.msgpack.Decoder(tuple[str, str, str])  # made now, and not while a caller waits for its first error

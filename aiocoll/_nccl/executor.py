@@ -53,7 +53,7 @@ class _Pipeline:
 
 
 class NcclExecutor(Executor):
-    ordered = True
+    orders_messages = True
 
     _device: Device
     _launcher: Launcher

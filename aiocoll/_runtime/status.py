@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import math
+import os
 import socket
 import time
 from collections.abc import Collection
@@ -19,8 +20,10 @@ from .._store.client import Connection
 from ..errors import AuthError, StoreError
 from .endpoint import MAX_MESSAGE, request
 from .local_group import LocalGroup
+from .tracing import recent_calls
 
 _INQUIRY_TIMEOUT = 30.0  # for an inquirer that stops half way
+_KEYS_SHOWN = 3  # of each rank
 _AT_ONCE = 256  # connections, well within the usual limit on descriptors
 
 
@@ -29,6 +32,15 @@ class Wait(NamedTuple):
 
     call: str
     age: float
+
+
+class KeyWait(NamedTuple):
+    """A keyed call that waits for other ranks to make theirs."""
+
+    call: str
+    site: str
+    age: float
+    missing: list[int]
 
 
 class _Answer(NamedTuple):
@@ -42,6 +54,8 @@ class _Answer(NamedTuple):
     fault: str | None
     wait: Wait | None
     rows: list[tuple[Member, str, Status]]  # each with its peer's local name
+    key_waits: list[KeyWait]  # the oldest
+    keys_waiting: int
 
 
 async def answer(groups: Collection[LocalGroup], sock: socket.socket) -> None:
@@ -58,7 +72,13 @@ def _describe(group: LocalGroup, peers_too: bool) -> _Answer:
     rows = [(group.members[each.rank], group.view.peers[each.rank].local_name, each) for each in statuses]
     fault = str(group.faults.error(at_fault=True)) if group.membership.broken else None
     wait = next((Wait(call, time.monotonic() - since) for call, since in group.waits), None)
-    return _Answer(group.view.id, group.view.name, group.size, group.rank, group.heartbeat, fault, wait, rows)
+    unmet = [call for call in recent_calls(group) if call.late and call.waited is None and call.ended is None]
+    oldest = [
+        KeyWait(call.text, os.path.basename(call.site), time.monotonic() - call.started, list(call.late))
+        for call in unmet[:_KEYS_SHOWN]
+    ]
+    facts = group.view.id, group.view.name, group.size, group.rank, group.heartbeat
+    return _Answer(*facts, fault, wait, rows, oldest, len(unmet))
 
 
 @dataclass
@@ -75,6 +95,7 @@ class GroupReport:
     fault: str | None = None
     rows: dict[int, tuple[Member, Status]] = field(default_factory=dict)
     waits: dict[int, Wait] = field(default_factory=dict)
+    key_waits: dict[int, tuple[list[KeyWait], int]] = field(default_factory=dict)  # the oldest, and how many in all
     answered: set[int] = field(default_factory=set)
 
 
@@ -121,7 +142,7 @@ async def _survey(
                 with await request((peer.address, peer.port), credentials, "status") as sock:
                     await send_message(sock, surveyed)
                     groups: list[_Answer] = await recv_message(sock, MAX_MESSAGE, list[_Answer])
-            for id, name, size, own, heartbeat, fault, wait, rows in groups:
+            for id, name, size, own, heartbeat, fault, wait, rows, key_waits, keys_waiting in groups:
                 report = reports.setdefault(id, GroupReport(name, size, heartbeat, index))
                 report.fault = report.fault or fault
                 for member, local_name, status in rows:
@@ -130,6 +151,7 @@ async def _survey(
                         report.rows[status.rank] = member, status
                 if wait:
                     report.waits[own] = wait
+                report.key_waits[own] = key_waits, keys_waiting
                 report.answered.add(own)
 
     await asyncio.gather(*(ask(index, []) for index in range(len(peers))))

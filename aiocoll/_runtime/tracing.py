@@ -8,7 +8,7 @@ from .._base import log
 from .._base.machine import machine_id
 from .._base.values import env, finite
 from .._diagnostics import trace_file
-from .._diagnostics.diagnosis import blamed
+from .._diagnostics.diagnosis import blamed, site_of
 from .._diagnostics.trace_file import Call, Process, Record
 from .._model.spec import Summary, hex_digest
 from .local_group import LocalGroup
@@ -30,11 +30,19 @@ def write_trace(group: LocalGroup, directory: Path | None) -> None:
         log.warning("rank %d could not write its trace of group %r to %s: %s", group.rank, name, directory, error)
 
 
-def _capture(group: LocalGroup) -> Record:
+def recent_calls(group: LocalGroup) -> list[Call]:
+    """List the calls that are pending or have lately ended, oldest first."""
     calls = []
-    for seq, _, packed, file, line, started, ended, failed in group.core.history():
-        call, site = Summary.unpack(packed), f"{file.decode(errors='replace')}:{line}" if file else "an unknown place"
-        calls.append(Call(seq or None, call.name, call.text, site, started, finite(ended), failed))
+    for seq, _, summary, file, line, started, ended, failed, key, late, met in group.core.history():
+        call = Summary.unpack(summary, key)
+        keyed = (repr(call.key), tuple(late), finite(met - started)) if key else ()
+        calls.append(
+            Call(seq or None, call.name, call.text, site_of(file, line), started, finite(ended), failed, *keyed)
+        )
+    return calls
+
+
+def _capture(group: LocalGroup) -> Record:
     broken = group.faults.found()
     return Record(
         group_id=group.view.id,
@@ -47,7 +55,7 @@ def _capture(group: LocalGroup) -> Record:
         fault=str(group.faults.error(at_fault=True)) if broken else None,
         blamed=blamed(group.faults.fault()) if broken else [],
         members=[Process(hex_digest(peer.local_name), peer.host, peer.pid) for peer in group.view.peers],
-        calls=calls,
+        calls=recent_calls(group),
     )
 
 

@@ -39,7 +39,7 @@ NUMBERS = [0, 0, 1, 1, 2, 3, 100, 100, 101, 2**16, 2**20 + 1, 2**31, 2**32 - 1]
 
 
 def call_note(rng):
-    return struct.pack("<QQiI3sI2sid", rng.choice(NUMBERS), 1, 0, 3, b"abc", 2, b"py", 1, 0.0)
+    return struct.pack("<QQiI3sI2sidI", rng.choice(NUMBERS), 1, 0, 3, b"abc", 2, b"py", 1, 0.0, 0)
 
 
 def a_status(rng, rank, presence=0):
@@ -61,16 +61,16 @@ def control_frame(rng):
         "heartbeat": call[:8],
         "status": status,
         "stalled": call,
-        "link": bytes([rng.randrange(3), rng.choice([0, 0, 1, 255])]),
+        "link": bytes([rng.randrange(5), rng.choice([0, 0, 1, 255])]),
         "file": bytes([rng.randrange(3), 0]),
         "link down": call[:4],
         "query": call + call[8:],
         "answer": rng.choice([status, b""]),
         "fault": a_fault(rng, rng.randrange(7), rng.choice([0, 1, -1]), status),
         "report": struct.pack("<IiBi", 1, rng.choice([0, 1, 2, -1]), rng.randrange(9), rng.choice([-1, 0, 2])),
-        "goodbye": call + struct.pack("<QQ", rng.choice(NUMBERS), rng.choice(NUMBERS)),
+        "goodbye": call + struct.pack("<4Q", *rng.choices(NUMBERS, k=4)),
         "note": b"note",
-        "confirm": call[:8],
+        "confirm": call[:9],
     }
     kind = rng.choice(FRAMES)
     return frame(kind, bodies.get(kind, b""))
@@ -105,9 +105,9 @@ class Rig:
         return sock
 
 
-def start(group, program, source, target, flags):
+def start(group, program, source, target, flags, key=b""):
     starter = _engine.Shortcuts(group, None, _engine.Completion, 30.0)
-    return starter.start(SimpleNamespace(_hand_over=lambda call: call), program, source, target, flags, 30.0, None)
+    return starter.start(SimpleNamespace(_hand_over=lambda call: call), program, source, target, flags, 30.0, None, key)
 
 
 def data_message(rng):
@@ -115,7 +115,7 @@ def data_message(rng):
     total = rng.choice([size, size, 100, 2**40])
     fields = rng.randrange(3), rng.choice(PROGRAMS).call.signature, total, size, rng.randrange(6)
     header = struct.pack("<QQQIIB31x", *fields, rng.choice([0, 0, 0, 1, 255]))  # and the next strand
-    return header + rng.randbytes(min(size, 200))
+    return header + (b"1" if size == 1 else rng.randbytes(min(size, 200)))  # which as a note names the call's key
 
 
 def damaged(rng, make):
@@ -132,11 +132,11 @@ def test_garbage_from_a_peer_ends_calls_and_nothing_else(seed):
     for _ in range(400):
         group = rig.open_group()
         theirs = [rig.control]
-        for purpose in range(2):
+        for purpose in range(4):
             kind = rng.choice([0] * 9 + [rng.randrange(4)])
             data = damaged(rng, data_message) if rng.random() < 0.5 else b""
             theirs.append(rig.dial(kind, rig.key, purpose, data))
-        guarded, calls = np.zeros((2, 300), "uint8"), []
+        guarded, calls = np.zeros((3, 300), "uint8"), []
         arrays = (
             (None, guarded[0, 100:200]),
             (None, None),
@@ -147,6 +147,7 @@ def test_garbage_from_a_peer_ends_calls_and_nothing_else(seed):
         for program, (source, target) in zip(PROGRAMS, arrays, strict=True):
             flags = _engine.IN_PLACE * (program.spec.name == "all_reduce")
             calls.append(start(group, program, source, target, flags))
+        calls.append(start(group, PROGRAMS[0], None, guarded[2, 100:200], _engine.IN_PLACE, b"1"))
         with contextlib.suppress(BrokenPipeError):
             theirs[0].send(damaged(rng, control_frame))
         theirs[0].shutdown(socket.SHUT_WR)

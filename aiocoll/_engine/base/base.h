@@ -15,6 +15,7 @@
 #include <memory>
 #include <mutex>
 #include <stdexcept>
+#include <string_view>
 #include <system_error>
 #include <utility>
 
@@ -36,6 +37,13 @@ inline void relax(Seconds waited, Seconds grace = 5e-6) {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #endif
+}
+
+// A hash that is alike in every build.
+inline uint64_t fnv1a(std::string_view bytes) {
+  uint64_t hash = 0xcbf29ce484222325;
+  for (unsigned char byte : bytes) hash = (hash ^ byte) * 0x100000001b3;
+  return hash;
 }
 
 inline int checked(int result, const char* what) {

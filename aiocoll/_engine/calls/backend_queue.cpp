@@ -4,7 +4,7 @@ namespace aiocoll {
 
 uint64_t BackendQueue::propose(const Op& op) {
   std::lock_guard lock(mutex_);
-  return order_.propose(op.id, op.call->stream);
+  return order_.propose(op.id, op.call->stream + op.keyed());  // each lane is a stream
 }
 
 void BackendQueue::hand_over(const Op& op) {

@@ -47,7 +47,7 @@ class Completion {
  public:
   // From kSucceeded on it has ended, and nothing touches its arrays. Only cancelling a receive or a probe that has
   // succeeded leads back, to kRunning, while its message is put back.
-  enum State { kRunning, kLaunched, kSucceeded, kFailed, kWithdrawn, kExpired };
+  enum State { kRunning, kLaunched, kSucceeded, kFailed, kWithdrawn, kExpired, kAbandoned };
 
   State state() const { return state_; }
   bool ended() const { return state_ >= kSucceeded; }

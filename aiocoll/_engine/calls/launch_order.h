@@ -1,5 +1,5 @@
-// Gives the calls of all groups on one GPU an order that every rank agrees with, by Skeen's algorithm for atomic
-// multicast. No I/O and no lock.
+// Gives calls an order that every rank agrees with, by Skeen's algorithm for atomic multicast: those of all groups on
+// one GPU, or a group's keyed calls. No I/O and no lock.
 //
 // Each rank of a call proposes a time from its own logical clock, and the call's time is the latest of those. A call is
 // due once no other can still get an earlier time. Ranks propose only when all have made the call, so nothing here

@@ -8,8 +8,10 @@ namespace aiocoll {
 
 CallInfo describe(const Record* record) {
   if (!record) return {};
-  const auto& [seq, peer, label, site, started, ended, failed] = *record;
-  return {seq, label->signature, peer, label->summary, site->file, site->line, now() - started};
+  const Site& site = *record->site;
+  const Seconds age = now() - record->started;
+  return {record->seq, record->signature(), record->peer, record->label->summary,
+          site.file,   site.line,           age,          record->key};
 }
 
 void Op::renew() {
@@ -19,6 +21,27 @@ void Op::renew() {
   in.clear();
   out.clear();
   blobs.clear();
+  if (!keyed()) return;
+  key.clear();
+  key_hash = 0;
+  late.clear();
+  met = kNever;
+}
+
+void Op::set_key(std::string_view text) {
+  if (!text.empty()) key_hash = fnv1a(key = text);
+}
+
+void Op::copy_arrays() {
+  copy = Bytes(in.size() + out.size());
+  char* next = copy.data();
+  for (Memory* memory : {&in, &out}) {
+    const size_t size = memory->size();
+    if (!size) continue;
+    memory->read(0, size, next);
+    memory->clear();
+    memory->append(std::exchange(next, next + size), size);
+  }
 }
 
 void Op::add_blob(size_t number, size_t size) {

@@ -30,12 +30,21 @@ struct Site {
 
 // What is remembered of a call, during it and after.
 struct Record {
-  uint64_t seq = 0;  // from 1; 0 for a send or a receive
+  uint64_t seq = 0;  // from 1; 0 for a send, a receive or a keyed call
   int peer = -1;
   std::shared_ptr<const Label> label;
   std::shared_ptr<Site> site;
   Seconds started = 0, ended = kNever;
   bool failed = false;
+
+  // The rest is for a keyed call.
+  std::string key;  // a number's digits, or a quote and then a string
+  uint64_t key_hash = 0;
+  std::vector<int> late;  // the ranks that have not come; once all have, the last
+  Seconds met = kNever;   // when that was
+
+  bool keyed() const { return !key.empty(); }
+  uint64_t signature() const { return label->signature ^ key_hash; }
 };
 
 // Describes a call as another rank is told of it. `record` may be null.
@@ -59,7 +68,7 @@ struct Progress {
   };
   enum class GivenUp : uint8_t {
     kNo,
-    kCancelled,   // a receive or a probe that had begun, and now puts its message back
+    kCancelled,   // a receive or a probe that now puts its message back, or a keyed call that the peers need
     kTimedOut,    // likewise
     kBrokeGroup,  // any other op
   };
@@ -67,6 +76,8 @@ struct Progress {
   GivenUp given_up = GivenUp::kNo;
   bool left_running = false;  // while its caller does other work
   bool reported = false;      // a probe has reported its message
+  uint64_t place = 0;         // in its lane, from 1. A keyed call has none until its turn has been agreed.
+  int quitter = -1;           // the rank that abandoned a keyed call
   uint64_t launch_time = 0;   // if ordered: the latest that this rank knows to be proposed
   Envelope message;           // that a receive has been matched with, or that a probe reports
   uint64_t offer = 0;         // by which that message comes, until all of it has
@@ -74,7 +85,7 @@ struct Progress {
   size_t blob_bytes = 0;
 
   bool handed_over() const { return phase >= Phase::kWithBackend; }
-  bool returning() const { return given_up == GivenUp::kCancelled || given_up == GivenUp::kTimedOut; }
+  bool is_unwanted() const { return given_up == GivenUp::kCancelled || given_up == GivenUp::kTimedOut; }
 };
 
 // Python keeps the arrays alive until the op's completion has ended.
@@ -89,9 +100,13 @@ struct Op : Record, Progress {
   std::shared_ptr<BackendQueue> backend;  // if offloaded: where it goes once it is ready
   Blobs blobs;
   std::vector<uint64_t> counts;  // if it finds them. Its output is then its one blob.
+  Bytes copy;                    // of its arrays, if it goes on without its caller
 
   // Readies one that succeeded on the spot for the next call. That allocates nothing, and seldom counts a reference.
   void renew();
+  void set_key(std::string_view text);
+  // Has it use copies of its arrays from now on.
+  void copy_arrays();
   // Raises its launch time to this rank's proposal.
   void propose();
   void add_blob(size_t number, size_t size);

@@ -39,8 +39,16 @@ void OpTable::end(Op& op, Completion::State state) {
   std::exchange(op.completion, {})->end(state, std::move(node.mapped()));
 }
 
+void OpTable::detach(Op& op, Completion::State state) {
+  op.copy_arrays();
+  auto remains = std::make_unique<Op>(static_cast<Record&>(op), static_cast<Progress&>(op), op.id, op.call);
+  remains->ended = now();
+  std::exchange(op.completion, std::make_shared<Completion>())->end(state, std::move(remains));
+}
+
 void OpTable::leave_running(Op& op) {
-  left_running_ += op.left_running = op.seq || std::max(op.in.size(), op.out.size()) > kLittle;
+  left_running_ += op.left_running =
+      op.call->kind == Call::kCollective || std::max(op.in.size(), op.out.size()) > kLittle;
 }
 
 void OpTable::note_visit(Seconds time) {
@@ -67,7 +75,7 @@ const Record* OpTable::latest() const {
 
 const Record* OpTable::find(CallId call) const {
   const auto fits = [&](const Record& record) {
-    return record.seq == call.seq && (call.seq || record.label->signature == call.signature);
+    return record.seq == call.seq && (call.seq || record.signature() == call.signature);
   };
   for (size_t back = 1; back <= history_.size(); ++back) {
     if (const Record& record = history_[(recorded_ - back) % kHistory]; fits(record)) return &record;

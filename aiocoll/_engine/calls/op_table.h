@@ -22,6 +22,11 @@ class OpTable {
   Op& revive(const std::shared_ptr<Completion>& completion);
   // Ends an op. Nothing else in the group may point to it or to its arrays by now.
   void end(Op& op, Completion::State state);
+  // Ends an op for its caller. It goes on for the peers, with copies of its arrays.
+  void detach(Op& op, Completion::State state);
+  void for_each(auto visit) const {
+    for (const auto& [id, op] : live_) visit(*op);
+  }
   void end_if(Completion::State state, auto chosen) {
     for (auto at = live_.begin(); at != live_.end();) {
       if (Op& op = *(at++)->second; chosen(op)) end(op, state);

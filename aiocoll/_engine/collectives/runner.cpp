@@ -136,9 +136,9 @@ const Header* Runner::expect(int peer, const Span& span, size_t segment, bool re
   const size_t least = std::min(size, stage_->encoded_size(size));
   const Header* header = links_.peek(peer, reducing || least <= kReadWithHeader ? least : 0);
   if (!header) return nullptr;
-  if (header->id != op_->seq || header->signature != op_->label->signature ||
+  if (header->id != op_->place || header->signature != op_->signature() ||
       (!span.whole && header->total != size_of(span))) {
-    throw Mismatch{std::min(header->id, op_->seq)};
+    throw Mismatch{std::min(header->id, op_->seq), op_->keyed() ? op_ : nullptr};
   }
   if (span.whole && !op_->blobs.contains(offset_of(span))) op_->add_blob(offset_of(span), header->total);
   const bool encoded = header->kind == kEncoded;
@@ -177,7 +177,7 @@ bool Runner::send() {
   if (stage_->writes_back && !result)
     options.write_back = Region::of(op_->out, offset_of(task.span) + outgoing_.segment() * stage_->segment, from.size);
   const Form form = result && written_back_.front() ? kWrittenBack : task.span.encoded ? kEncoded : kPlain;
-  const Header header{op_->seq, op_->label->signature, size_of(task.span), static_cast<uint32_t>(from.size), form};
+  const Header header{op_->place, op_->signature(), size_of(task.span), static_cast<uint32_t>(from.size), form};
   if (!links_.send(task.peers, header, form == kWrittenBack ? Region{} : from, options)) {
     waits_.push_back({task.peers[0], true});
     return false;

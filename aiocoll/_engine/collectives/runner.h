@@ -10,6 +10,7 @@ namespace aiocoll {
 // A message belongs to another call than the one that met it.
 struct Mismatch {
   uint64_t seq;
+  const Op* keyed = nullptr;  // which has no such number
 };
 
 class Runner {

@@ -43,7 +43,6 @@ class Peers {
   Presence presence(int peer) const { return peers_[peer].status.presence; }
   bool present(int peer) const { return presence(peer) == Presence::kPresent; }
   Sighting sighting(int peer) const { return {peer, presence(peer), peers_[peer].status.other_end}; }
-  uint64_t finished(int peer) const { return peers_[peer].status.finished; }
 
   // What the peer last said, brought up to now.
   Status status(int peer) const;

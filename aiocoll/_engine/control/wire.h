@@ -63,7 +63,8 @@ struct CallInfo {
   std::string summary, file;
   int32_t line = 0;
   Seconds age = 0;
-  void fields(auto&& visit) { visit(seq, signature, peer, summary, file, line, age); }
+  std::string key;
+  void fields(auto&& visit) { visit(seq, signature, peer, summary, file, line, age, key); }
 };
 
 struct Status {
@@ -92,7 +93,7 @@ struct Fault {
   void fields(auto&& visit) { visit(kind, origin, call, timeout, reason, statuses); }
 };
 
-// Names a collective by its number or, with 0, a send by its signature.
+// Names a collective by its number or, with 0, a send or a keyed call by its signature.
 struct CallId {
   uint64_t seq = 0, signature = 0;
   void fields(auto&& visit) { visit(seq, signature); }
@@ -107,8 +108,16 @@ struct Query {
 
 struct Goodbye {
   CallId last;
-  uint64_t finished = 0, messages = 0;
-  void fields(auto&& visit) { visit(last, finished, messages); }
+  uint64_t finished = 0, finished_keyed = 0;
+  uint64_t messages = 0, key_notes = 0;  // that it has sent to this peer
+  void fields(auto&& visit) { visit(last, finished, finished_keyed, messages, key_notes); }
+};
+
+// Backends have released the collectives of a lane up to this place.
+struct Confirmation {
+  uint64_t place = 0;
+  uint8_t is_keyed = 0;
+  void fields(auto&& visit) { visit(place, is_keyed); }
 };
 
 class Writer {

@@ -90,9 +90,8 @@ void FailureDetector::on_goodbye(int from, Goodbye goodbye) {
   peers_.mark_left(from, goodbye.finished);
   report_due_ |= watched_[from].doubted;
   faults_.stop_asking(from);
-  leavers_.push_back(from);
-  scheduler_.forget(from);
-  if (faults_.working()) scheduler_.mailbox().drain(from, goodbye.messages);
+  leavers_.emplace_back(from, goodbye);
+  scheduler_.on_goodbye(from, goodbye);
   events_.emit(events::Departed{from, Presence::kLeft});
   faults_.guarded([&] { scheduler_.compare(from, goodbye.last); });
   check_leavers();
@@ -100,15 +99,12 @@ void FailureDetector::on_goodbye(int from, Goodbye goodbye) {
 
 // A rank that closed waits for each peer to hang up, which says that all it sent has been read.
 void FailureDetector::check_leavers() {
-  for (int leaver : leavers_) {
-    const bool drained = scheduler_.mailbox().drained(leaver);
-    if (drained) {
+  for (const auto& [leaver, goodbye] : leavers_) {
+    if (scheduler_.drained(leaver)) {
       peers_.post(leaver, Frame::kHangUp);
       peers_.hang_up(leaver);
     }
-    const Op* first = scheduler_.first_collective();
-    const bool skipped = first && first->seq > peers_.finished(leaver);
-    if (faults_.working() && (skipped || (drained && scheduler_.mailbox().needs(leaver)))) {
+    if (faults_.working() && scheduler_.needs(leaver, goodbye)) {
       faults_.break_for(leaver);
       faults_.tell_peers();
     }

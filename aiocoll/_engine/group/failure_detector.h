@@ -54,7 +54,7 @@ class FailureDetector {
   const Seconds peer_timeout_;
   const std::function<bool()> advance_calls_;
   std::vector<Watched> watched_;
-  std::vector<int> leavers_;
+  std::vector<std::pair<int, Goodbye>> leavers_;
   std::string reported_;
   bool report_due_ = false, unreported_ = false;
 };

@@ -6,8 +6,8 @@ constexpr Seconds kDiagnosisTime = 0.07;
 // A mismatch says nothing without the other side's call, so it waits this much longer while nobody has given up.
 constexpr Seconds kMismatchPatience = 2;
 
-Faults::Faults(OpTable& ops, Peers& peers, Scheduler& scheduler, const EventSink& events)
-    : ops_(ops), peers_(peers), scheduler_(scheduler), events_(events) {}
+Faults::Faults(OpTable& ops, Peers& peers, Scheduler& scheduler, const EventSink& events, Seconds peer_timeout)
+    : ops_(ops), peers_(peers), scheduler_(scheduler), events_(events), peer_timeout_(peer_timeout) {}
 
 Status Faults::status_of(int rank) {
   Status status = rank == peers_.rank ? scheduler_.status(nullptr) : peers_.status(rank);
@@ -26,7 +26,10 @@ void Faults::break_on_exception() {
   try {
     throw;
   } catch (const Mismatch& found) {
-    mismatch({found.seq}, scheduler_.find({found.seq}), -1);
+    found.keyed ? mismatch({0, found.keyed->signature()}, found.keyed, -1)
+                : mismatch({found.seq}, scheduler_.find({found.seq}), -1);
+  } catch (const KeyedMismatch& found) {
+    mismatch({}, ops_.live(found.call), -1, found.signatures);
   } catch (const MailMismatch& found) {
     mismatch({0, found.signature}, found.receive, found.receive->peer);
   } catch (const std::bad_alloc&) {
@@ -39,11 +42,13 @@ void Faults::break_on_exception() {
 }
 
 void Faults::give_up(Op& op, Fault::Kind kind) {
+  if (op.keyed() && (kind == Fault::kCancel || (kind == Fault::kTimeout && !op.is_unwanted())))
+    return give_up_keyed(op, kind);
   Mailbox& mailbox = scheduler_.mailbox();
   // A copy within this rank waits for nobody, so it is left to finish. A receive can still give its message back.
   if (mailbox.copying(op)) {
     ops_.clear_deadline(op);
-    if (kind == Fault::kCancel && op.call->kind == Call::kReceive && !op.returning())
+    if (kind == Fault::kCancel && op.call->kind == Call::kReceive && !op.is_unwanted())
       guarded([&] { mailbox.put_back(op); });
     return;
   }
@@ -55,7 +60,20 @@ void Faults::give_up(Op& op, Fault::Kind kind) {
     return guarded([&] { mailbox.put_back(op); });
   }
   op.given_up = Op::GivenUp::kBrokeGroup;
-  diagnose({kind, peers_.rank, describe(&op), op.timeout, {}, {scheduler_.status(&op)}}, {op.seq}, op.peer);
+  diagnose({kind, peers_.rank, describe(&op), op.timeout, {}, {scheduler_.status(&op)}},
+           {op.seq, op.keyed() ? op.signature() : 0}, op.peer);
+}
+
+// One that must first run needs only the peers' engines and backends, so it gets as long as a silent peer does.
+void Faults::give_up_keyed(Op& op, Fault::Kind kind) {
+  if (op.is_unwanted()) return;
+  op.given_up = kind == Fault::kTimeout ? Op::GivenUp::kTimedOut : Op::GivenUp::kCancelled;
+  ops_.clear_deadline(op);
+  guarded([&] {
+    if (scheduler_.let_go(op)) return;
+    op.timeout = now() - op.started + peer_timeout_;
+    ops_.set_deadline(op);
+  });
 }
 
 void Faults::break_for(int lost) {
@@ -114,7 +132,7 @@ void Faults::hurry(Seconds deadline) {
 
 void Faults::conclude() {
   for (int peer = 0; diagnosing() && peer < peers_.size; ++peer) {
-    if (peer != peers_.rank && (fault_->call.seq || peer == fault_->call.peer))
+    if (peer != peers_.rank && (fault_->call.peer < 0 || peer == fault_->call.peer))
       fault_->statuses.push_back(status_of(peer));
   }
   fault_->statuses = merge_alike(std::move(fault_->statuses));
@@ -136,23 +154,25 @@ Fault Faults::about(Fault::Kind kind, int peer) {
   return {kind, peers_.rank, describe(scheduler_.first_collective()), 0, {}, {status_of(peer)}};
 }
 
-void Faults::mismatch(CallId call, const Record* own, int peer) {
+void Faults::mismatch(CallId call, const Record* own, int peer, std::span<const uint64_t> signatures) {
   if (!working()) return;
   Fault fault{Fault::kMismatch, peers_.rank, describe(own), 0, {}, {scheduler_.status(own)}};
   fault.call.seq = call.seq;
-  diagnose(std::move(fault), call, peer);
+  diagnose(std::move(fault), call, peer, signatures);
 }
 
-// Asks one peer, or with -1 all of them, what it called. Their engines answer, so no GIL is needed.
-void Faults::diagnose(Fault fault, CallId call, int only) {
+// Asks one peer, or with -1 all of them, what it called. Their engines answer, so no GIL is needed. Keyed calls that
+// differ are found by their `signatures`.
+void Faults::diagnose(Fault fault, CallId call, int only, std::span<const uint64_t> signatures) {
   const Seconds deadline = ops_.next_deadline();
   halt(std::move(fault));
   diagnosis_ends_ = now() + kDiagnosisTime + (fault_->kind == Fault::kMismatch ? kMismatchPatience : 0);
   hurry(deadline);
-  const std::string query = encode(Query{call, fingerprint(fault_->statuses.front())});
+  Query query{call, fingerprint(fault_->statuses.front())};
   for (int peer = 0; peer < peers_.size; ++peer) {
     if (peer == peers_.rank || (only >= 0 && peer != only) || !peers_.present(peer)) continue;
-    peers_.post(peer, Frame::kQuery, query);
+    if (!signatures.empty()) query.call.signature = signatures[peer];
+    peers_.post(peer, Frame::kQuery, encode(query));
     unanswered_.insert(peer);
   }
   if (unanswered_.empty()) conclude();

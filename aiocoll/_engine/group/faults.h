@@ -11,7 +11,7 @@ namespace aiocoll {
 
 class Faults {
  public:
-  Faults(OpTable& ops, Peers& peers, Scheduler& scheduler, const EventSink& events);
+  Faults(OpTable& ops, Peers& peers, Scheduler& scheduler, const EventSink& events, Seconds peer_timeout);
   bool working() const { return !fault_ && !peers_.leaving(); }
   bool broken() const { return fault_ != nullptr; }
   bool diagnosing() const { return diagnosis_ends_ != kNever; }
@@ -31,8 +31,8 @@ class Faults {
     }
   }
 
-  // Cancels an op, or times it out. A probe or a receive ends alone, unless a backend has begun it. Any other op breaks
-  // the group.
+  // Cancels an op, or times it out. A probe or a receive ends alone, unless a backend has begun it. So does a keyed
+  // call, unless it cannot be left and then does not finish. Any other op breaks the group.
   void give_up(Op& op, Fault::Kind kind);
   // These five break the group, if it is still working: for a lost rank, a failed link, a lack of resources, any other
   // reason, and a fault that a peer has found.
@@ -57,8 +57,9 @@ class Faults {
  private:
   void break_on_exception();
   Fault about(Fault::Kind kind, int peer);
-  void mismatch(CallId call, const Record* own, int peer);
-  void diagnose(Fault fault, CallId call, int only);
+  void give_up_keyed(Op& op, Fault::Kind kind);
+  void mismatch(CallId call, const Record* own, int peer, std::span<const uint64_t> signatures = {});
+  void diagnose(Fault fault, CallId call, int only, std::span<const uint64_t> signatures = {});
   void halt(Fault fault);
   void settle();
 
@@ -66,6 +67,7 @@ class Faults {
   Peers& peers_;
   Scheduler& scheduler_;
   const EventSink& events_;
+  const Seconds peer_timeout_;
   std::shared_ptr<Fault> fault_;
   volatile int* flag_ = nullptr;  // in memory that a GPU reads
   bool told_ = false;

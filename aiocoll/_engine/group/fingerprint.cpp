@@ -8,11 +8,10 @@ uint64_t fingerprint(Status status) {
   const bool has_called = status.asked.seq && status.presence == Presence::kPresent;
   CallInfo& call = has_called ? status.asked : status.last;
   Writer facts;
-  facts(status.presence, status.finished, call.seq, call.summary, call.file, call.line, status.asked.signature);
+  facts(status.presence, status.finished, call.seq, call.summary, call.file, call.line, call.key,
+        status.asked.signature);
   if (!has_called) facts(status.called);
-  uint64_t hash = 0xcbf29ce484222325;
-  for (unsigned char byte : facts.bytes) hash = (hash ^ byte) * 0x100000001b3;
-  return hash;
+  return fnv1a(facts.bytes);
 }
 
 // The first ranks that do not answer keep statuses of their own, since the message says how long each has been silent.

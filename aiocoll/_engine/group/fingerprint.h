@@ -6,7 +6,7 @@
 
 namespace aiocoll {
 
-// Hashes what a fault's message would say of a status. The hash is FNV-1a, which is alike in every build.
+// Hashes what a fault's message would say of a status.
 uint64_t fingerprint(Status status);
 
 // Keeps one status for each fingerprint, and lists in it the other ranks that it stands for.

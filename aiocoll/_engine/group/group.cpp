@@ -17,7 +17,7 @@ Group::Group(uint64_t id, std::shared_ptr<GroupEventQueue> events, GroupOptions 
       peers_(key, rank, options.channels),
       formation_(peers_, events_, std::move(options.greeting)),
       scheduler_(ops_, peers_, options.transports, options.latency),
-      faults_(ops_, peers_, scheduler_, events_),
+      faults_(ops_, peers_, scheduler_, events_, options.peer_timeout),
       detector_(peers_, scheduler_, faults_, events_, options.peer_timeout, [this] { return advance_calls(); }) {
   for (const auto& channel : options.channels) {
     if (channel) channel->limit_heartbeat(options.heartbeat);
@@ -57,16 +57,14 @@ void Group::alert_engine(Alert alert) {
 std::unique_ptr<Op> Group::start(std::unique_ptr<Op> owned, Caller caller) {
   CallerLock lock(*this);
   if (state_ != State::kOpen) throw Closed("the group is closed, or admit() has replaced it");
-  if (owned->call->kind == Call::kSend && scheduler_.mailbox().full(owned->peer)) {
-    throw std::length_error(std::to_string(kMaxOffers) + " sends to that rank already wait to be received");
-  }
+  scheduler_.check_room(*owned);
   Op& op = ops_.add(std::move(owned));
   if (faults_.broken()) {
     faults_.diagnosing() ? faults_.hurry(op.started + op.timeout) : ops_.end(op, Completion::kFailed);
     return nullptr;
   }
   const uint64_t op_id = op.id;  // any of the next steps may end the op
-  const bool is_message = op.call->kind != Call::kCollective;
+  const bool is_message = op.call->kind != Call::kCollective, is_keyed = op.keyed();
   Seconds time = op.started;
   ops_.begin_attempt(op);
   faults_.guarded([&] { scheduler_.add(op); });
@@ -78,7 +76,7 @@ std::unique_ptr<Op> Group::start(std::unique_ptr<Op> owned, Caller caller) {
     faults_.working() ? ops_.set_deadline(op) : faults_.hurry(op.started + op.timeout);
     op.left_at = time;
     if (!caller.waits) ops_.leave_running(op);
-  } else if (!is_message || !scheduler_.mailbox().busy()) {
+  } else if (is_message ? !scheduler_.mailbox().busy() : !is_keyed || !scheduler_.has_keyed_work()) {
     if (owned) lock.lease.reset();
     return owned;
   } else {
@@ -266,6 +264,7 @@ std::shared_ptr<const Fault> Group::fault() {
 
 std::vector<Record> Group::history() {
   std::lock_guard lock(lock_);
+  scheduler_.note_missing();
   return ops_.history();
 }
 
@@ -313,11 +312,12 @@ std::optional<Seconds> Group::park() {
 bool Group::advance_calls() {
   detector_.check_leavers();
   if (!faults_.working()) return false;
-  bool collectives = true, mail = true;  // breaking the group counts as moving
+  bool collectives = true, keyed = scheduler_.has_keyed_work(), mail = true;  // breaking the group counts as moving
   faults_.guarded([&] { collectives = scheduler_.advance_collectives(); });
+  if (keyed) faults_.guarded([&] { keyed = scheduler_.advance_keyed(); });
   faults_.guarded([&] { mail = scheduler_.advance_mail(); });
-  scheduler_.note_stalls(collectives, mail);
-  return collectives || mail;
+  scheduler_.note_stalls(collectives, keyed, mail);
+  return collectives || keyed || mail;
 }
 
 void Group::run_timers(Seconds time) {
@@ -411,7 +411,7 @@ void Group::on_frame(int from, Message& message) {
   const std::string_view body = message.body;
   switch (message.kind) {
     case Frame::kWake:
-      if (faults_.working()) scheduler_.mailbox().check(from);
+      if (faults_.working()) faults_.guarded([&] { scheduler_.make_room_for(from); });
       return;
     case Frame::kStatus: {
       const auto status = decode<Status>(body);
@@ -471,15 +471,14 @@ void Group::advance_close(Seconds time) {
   if (state_ == State::kClosing && time >= close_by_ && !mailbox.copying()) {
     close_by_ = kNever;
     if (faults_.working()) ops_.end_if(Completion::kWithdrawn, [&](const Op& op) { return mailbox.withdraw(op); });
-    if (!ops_.empty()) faults_.break_with("it closed the group with calls unfinished");
+    if (faults_.working()) faults_.guarded([&] { scheduler_.withdraw_unmet(); });
+    if (!is_settled()) faults_.break_with("it closed the group with calls unfinished");
   }
   if (may_leave()) {
     faults_.tell_peers();  // first, or a peer that has yet to hear of the fault would blame this rank for leaving
     peers_.tell_all(Frame::kStatus, encode(scheduler_.status(nullptr)), false);
-    Goodbye goodbye = scheduler_.goodbye();
     for (int peer = 0; peer < size; ++peer) {
-      goodbye.messages = mailbox.sent_to(peer);
-      peers_.post(peer, Frame::kGoodbye, encode(goodbye));
+      peers_.post(peer, Frame::kGoodbye, encode(scheduler_.goodbye(peer)));
       if (!peers_.present(peer) || !formation_.greeted(peer)) peers_.hang_up(peer);
     }
     // What this rank has sent may be held up by an outage, and would be lost with its sockets.

@@ -124,7 +124,8 @@ class Group {
   void after_news();
   void on_frame(int peer, Message& message);
   void attach(int peer, Message& message);
-  bool may_leave() const { return state_ == State::kClosing && ops_.empty() && !faults_.diagnosing(); }
+  bool is_settled() const { return ops_.empty() && !scheduler_.has_unsent_notes(); }
+  bool may_leave() const { return state_ == State::kClosing && is_settled() && !faults_.diagnosing(); }
   void advance_close(Seconds time);
 
   FairLock lock_;

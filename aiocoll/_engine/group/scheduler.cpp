@@ -7,40 +7,74 @@ namespace aiocoll {
 constexpr Seconds kAttemptTime = 500e-6;
 constexpr Seconds kFirstStallCheck = 5e-3, kLongestStallCheck = 1;
 constexpr size_t kMostWaitsTold = 16;
+constexpr Purpose kEachPurpose[kPurposes] = {kCollectives, kMail, kKeyedCollectives, kKeyNotes};
+
+static Links links_for(Purpose purpose, Peers& peers, std::vector<Transports>& kinds, TrafficByTransport& traffic) {
+  return Links(purpose, peers.size, kinds, traffic, peers.signals(purpose));
+}
+
+// How an op that was given up ends, in place of `state`.
+static Completion::State ending(const Op& op, Completion::State state) {
+  if (!op.is_unwanted()) return state;
+  return op.given_up == Op::GivenUp::kTimedOut ? Completion::kExpired : Completion::kWithdrawn;
+}
 
 Scheduler::Scheduler(OpTable& ops, Peers& peers, std::vector<Transports>& transports, Seconds latency)
     : ops_(ops),
       peers_(peers),
       usual_wait_(std::min(4 * latency, kLongestStallCheck)),
-      collective_links_(kCollectives, peers.size, transports, traffic_, peers.signals(kCollectives)),
-      mail_links_(kMail, peers.size, transports, traffic_, peers.signals(kMail)),
-      runner_(collective_links_),
-      mailbox_(peers.rank, peers.size, mail_links_, [this](Op& op) { complete(op); }),
+      links_{links_for(kCollectives, peers, transports, traffic_), links_for(kMail, peers, transports, traffic_),
+             links_for(kKeyedCollectives, peers, transports, traffic_),
+             links_for(kKeyNotes, peers, transports, traffic_)},
+      in_order_(peers.rank, peers.size, links_[kCollectives]),
+      keyed_(peers.rank, peers.size, links_[kKeyedCollectives]),
+      meetings_(peers.rank, peers.size),
+      announcer_(peers.rank, peers.size, links_[kKeyNotes], meetings_),
+      mailbox_(peers.rank, peers.size, links_[kMail], [this](Op& op) { complete(op); }),
       confirmations_(peers) {}
+
+void Scheduler::check_room(const Op& op) const {
+  if (op.call->kind == Call::kSend && mailbox_.full(op.peer)) {
+    throw std::length_error(std::to_string(kMaxOffers) + " sends to that rank already wait to be received");
+  }
+  if (op.keyed() && meetings_.pending() >= kMaxPendingKeys) {
+    throw std::length_error(std::to_string(kMaxPendingKeys) + " keyed calls already wait for other ranks to come");
+  }
+}
 
 void Scheduler::add(Op& op) {
   if (op.call->kind != Call::kCollective) return mailbox_.add(op);
-  op.seq = ++called_;
-  queue_.push_back(&op);
+  if (op.keyed()) {
+    meetings_.come(op.id, op.key, op.signature());
+    return take_outcomes();
+  }
+  in_order_.add(op);
+  op.seq = op.place;
   for (auto at = early_.begin(); at != early_.end();) {
-    if (const auto [peer, call] = *at++; call.seq == called_) compare(peer, call);
+    if (const auto [peer, call] = *at++; call.seq == op.seq) compare(peer, call);
   }
 }
 
 Seconds Scheduler::attempt(uint64_t id, Seconds spin, Seconds grace, Seconds began) {
   const Op* op = ops_.live(id);
-  if (!op || (op->seq && op != next_collective()) || op->is_bulk()) return began;
-  const bool collective = op->seq;
-  if (collective && ready_) spin = 0;  // behind kernels that have yet to run there is no hurry
-  (collective ? collective_links_ : mail_links_).set_asleep(false);
+  if (!op || (op->seq && op != in_order_.next()) || op->is_bulk()) return began;
+  const Purpose purpose = op->seq ? kCollectives : op->keyed() ? kKeyedCollectives : kMail;
+  if (purpose == kKeyedCollectives) {
+    if (moves_bulk()) return began;
+    links_[kKeyNotes].set_asleep(false);
+  }
+  if (purpose != kMail && lane_of(*op).any_with_backend()) spin = 0;  // behind kernels that have yet to run, no hurry
+  links_[purpose].set_asleep(false);
   Seconds moved_at = began, time = began;
   for (bool first = true;; first = false) {
-    const bool moved = collective ? advance_collectives() : first ? mailbox_.advance_for(*op) : mailbox_.advance();
+    const bool moved = purpose == kCollectives ? advance_collectives()
+                       : purpose != kMail      ? advance_keyed()
+                       : first                 ? mailbox_.advance_for(*op)
+                                               : mailbox_.advance();
     if (!ops_.live(id) || op->handed_over() || (!moved && !spin)) return time;
     time = now();
     if (moved) moved_at = time;
-    if (moved ? time - began > kAttemptTime || (collective ? op->is_bulk() : mailbox_.moves_bulk())
-              : time - moved_at >= spin) {
+    if (moved ? time - began > kAttemptTime || (op->seq ? op->is_bulk() : moves_bulk()) : time - moved_at >= spin) {
       return time;
     }
     if (!moved) relax(time - moved_at, grace);
@@ -48,79 +82,121 @@ Seconds Scheduler::attempt(uint64_t id, Seconds spin, Seconds grace, Seconds beg
 }
 
 bool Scheduler::moves_bulk() const {
-  return mailbox_.moves_bulk() || (next_collective() && next_collective()->is_bulk());
+  const auto is_bulk = [](const Op* op) { return op && op->is_bulk(); };
+  return mailbox_.moves_bulk() || is_bulk(in_order_.next()) || is_bulk(keyed_.next());
 }
 
-// The one for the links to work on. Only a GPU's calls may begin before those ahead have ended: its stream orders them.
-Op* Scheduler::next_collective() const {
-  if (ready_ == queue_.size() || queue_[ready_]->phase == Op::Phase::kHeld) return nullptr;
-  return !ready_ || queue_[ready_]->call->ordered ? queue_[ready_] : nullptr;
-}
-
-bool Scheduler::advance_collectives() {
-  if (!next_collective()) return false;
-  Op& op = *next_collective();
-  if (!runner_.running()) {
-    runner_.begin(op);
-    collective_stall_ = {};
-  }
-  const bool moved = runner_.finished() || runner_.advance();
-  if (runner_.finished()) {
-    runner_.reset();
-    complete(op);
-  }
+bool Scheduler::advance(Lane& lane, Purpose purpose) {
+  if (!lane.next()) return false;
+  if (!lane.running()) stalls_[purpose] = {};
+  Op* done = nullptr;
+  const bool moved = lane.advance(done);
+  if (done) complete(*done);
   return moved;
+}
+
+bool Scheduler::advance_keyed() {
+  const bool heard = announcer_.busy() && announcer_.advance();
+  if (heard) take_outcomes();
+  return advance(keyed_, kKeyedCollectives) || heard;
+}
+
+void Scheduler::take_outcomes() {
+  for (const auto [id, is_due, rank] : meetings_.outcomes) {
+    Op& op = *ops_.live(id);
+    if (is_due) {
+      op.late.assign(1, rank);
+      op.met = now();
+      keyed_.add(op);
+    } else {
+      op.quitter = rank;
+      finish(op, Completion::kAbandoned);
+    }
+  }
+  meetings_.outcomes.clear();
+}
+
+bool Scheduler::let_go(Op& op) {
+  if (!op.place) op.late = meetings_.missing(op.id);
+  if (!op.place && meetings_.withdraw(op.id)) return take_outcomes(), true;
+  const bool is_lent = &op == keyed_.next() && links_[kKeyedCollectives].has_loans();
+  if (op.backend || op.is_bulk() || is_lent) return false;
+  ops_.detach(op, ending(op, Completion::kWithdrawn));
+  return true;
+}
+
+void Scheduler::withdraw_unmet() {
+  note_missing();
+  std::vector<uint64_t> unmet;
+  ops_.for_each([&](Op& op) {
+    if (op.keyed() && !op.place && !op.late.empty()) op.given_up = Op::GivenUp::kCancelled, unmet.push_back(op.id);
+  });
+  for (const uint64_t id : unmet) meetings_.withdraw(id);
+  take_outcomes();
+  if (announcer_.busy()) advance_keyed();
+}
+
+void Scheduler::note_missing() {
+  if (!meetings_.pending()) return;
+  ops_.for_each([&](Op& op) {
+    if (op.keyed() && !op.place) op.late = meetings_.missing(op.id);
+  });
 }
 
 // The links have done their part.
 void Scheduler::complete(Op& op) {
-  if (!op.backend) return succeed(op);
+  if (!op.backend) return finish(op, Completion::kSucceeded);
   op.phase = Op::Phase::kWithBackend;
-  if (op.seq) ++ready_;
   if (op.call->ordered && op.peer == peers_.rank) op.propose();
   op.backend->hand_over(op);
 }
 
-void Scheduler::succeed(Op& op) {
-  if (op.seq) {
-    queue_.pop_front();
-    finished_ = op.seq;
-  }
-  if (!op.returning()) return ops_.end(op, Completion::kSucceeded);
-  ops_.end(op, op.given_up == Op::GivenUp::kTimedOut ? Completion::kExpired : Completion::kWithdrawn);
+void Scheduler::finish(Op& op, Completion::State state) { ops_.end(op, ending(op, state)); }
+
+void Scheduler::release(const Op& op) { op.place ? lane_of(op).confirmed.reach(op.place) : confirmations_.release(op); }
+
+void Scheduler::hear_confirmation(int peer, Frame kind, std::string_view body) {
+  if (kind != Frame::kConfirm) return confirmations_.hear(peer, kind);
+  const auto [place, is_keyed] = decode<Confirmation>(body);
+  (is_keyed ? keyed_ : in_order_).confirmed.hear(peer, place);
 }
 
 void Scheduler::finish_confirmed() {
   if (halted_) return;
-  for (uint64_t id : confirmations_.take_due()) succeed(*ops_.live(id));
-  for (const uint64_t all = confirmations_.spread(); ready_ && queue_.front()->seq <= all; --ready_) {
-    succeed(*queue_.front());
+  for (uint64_t id : confirmations_.take_due()) finish(*ops_.live(id), Completion::kSucceeded);
+  for (Lane* lane : {&in_order_, &keyed_}) {
+    const uint64_t all = lane->confirmed.spread([&](int peer, uint64_t place) {
+      peers_.post(peer, Frame::kConfirm, encode(Confirmation{place, lane == &keyed_}));
+    });
+    while (Op* op = lane->take_confirmed(all)) finish(*op, Completion::kSucceeded);
   }
 }
 
 void Scheduler::halt() {
   halted_ = true;
-  collective_links_.recall_loans();
-  runner_.reset();
+  note_missing();
+  links_[kCollectives].recall_loans();
+  links_[kKeyedCollectives].recall_loans();
+  in_order_.halt();
+  keyed_.halt();
+  announcer_.reset();
   mailbox_.reset();
-  queue_.clear();
-  ready_ = 0;
 }
 
 void Scheduler::close() {
-  collective_links_.close();
-  mail_links_.close();
-  runner_.free_memory();
+  std::ranges::for_each(links_, &Links::close);
+  in_order_.close();
+  keyed_.close();
 }
 
 void Scheduler::compare(int peer, CallId call) {
   early_.erase(peer);
-  if (call.seq > called_) early_[peer] = call;
+  if (call.seq > in_order_.called()) early_[peer] = call;
   check_against_own(call);
 }
 
 void Scheduler::check_against_own(CallId call) const {
-  const Record* own = call.seq && call.seq <= called_ ? find(call) : nullptr;
+  const Record* own = call.seq && call.seq <= in_order_.called() ? find(call) : nullptr;
   if (own && own->label->signature != call.signature) throw Mismatch{call.seq};
 }
 
@@ -139,48 +215,70 @@ bool Scheduler::Stall::due(Seconds time) {
   return true;
 }
 
-void Scheduler::note_stalls(bool collectives_moved, bool mail_moved) {
-  collective_stall_.note(runner_.running(), collectives_moved, kFirstStallCheck + usual_wait_);
-  mail_stall_.note(mailbox_.busy(), mail_moved, kFirstStallCheck);
+bool Scheduler::is_under_way(Purpose purpose) const {
+  if (purpose == kMail) return mailbox_.busy();
+  return purpose == kKeyNotes ? announcer_.busy() : (purpose == kCollectives ? in_order_ : keyed_).running();
+}
+
+const std::vector<Wait>& Scheduler::waits(Purpose purpose) const {
+  if (purpose == kMail) return mailbox_.waits();
+  return purpose == kKeyNotes ? announcer_.waits() : (purpose == kCollectives ? in_order_ : keyed_).waits();
+}
+
+void Scheduler::note_stalls(bool collectives_moved, bool keyed_moved, bool mail_moved) {
+  stalls_[kCollectives].note(in_order_.running(), collectives_moved, kFirstStallCheck + usual_wait_);
+  stalls_[kKeyedCollectives].note(keyed_.running(), keyed_moved, kFirstStallCheck + usual_wait_);
+  stalls_[kKeyNotes].note(announcer_.busy(), keyed_moved, kFirstStallCheck);
+  stalls_[kMail].note(mailbox_.busy(), mail_moved, kFirstStallCheck);
 }
 
 Seconds Scheduler::next_stall_check() {
-  if (!runner_.running()) collective_stall_ = {};
-  if (!mailbox_.busy()) mail_stall_ = {};
-  return std::min(collective_stall_.next, mail_stall_.next);
+  Seconds next = kNever;
+  for (const Purpose purpose : kEachPurpose) {
+    if (stalls_[purpose].next == kNever) continue;
+    if (!is_under_way(purpose)) stalls_[purpose] = {};
+    next = std::min(next, stalls_[purpose].next);
+  }
+  return next;
 }
 
 // Ranks whose calls differ may each wait for the other to send, so no header would ever show it: tell them the call.
-// And a peer that expects no mail does not look for it, so ask it to make room.
+// And a peer that expects no mail or notes does not look for them, so ask it to make room.
 void Scheduler::check_stalls(Seconds time, Seconds peer_timeout, const StallJudge& judge) {
-  const auto check = [&](Stall& stall, Links& links, std::vector<Wait> waits, Frame kind, const std::string& body) {
-    for (int peer : links.blockers(waits)) {
+  for (const Purpose purpose : kEachPurpose) {
+    if (!is_under_way(purpose) || !stalls_[purpose].due(time)) continue;
+    Links& links = links_[purpose];
+    std::vector<Wait> stuck = waits(purpose);
+    const Seconds stalled = time - stalls_[purpose].since;
+    for (int peer : links.blockers(stuck)) {
       const int error = !links.failed(peer) ? 0 : links.tampered_with(peer) ? Tls::kForged : ECONNRESET;
-      if (judge(peer, time - stall.since, error)) return;
+      if (judge(peer, stalled, error)) return;
     }
-    for (int peer = 0; time - stall.since > peer_timeout && peer < peers_.size; ++peer) {
-      if (links.opened(peer) && links.is_blackholed(peer, peer_timeout) && judge(peer, time - stall.since, ETIMEDOUT))
-        return;
+    for (int peer = 0; stalled > peer_timeout && peer < peers_.size; ++peer) {
+      if (links.opened(peer) && links.is_blackholed(peer, peer_timeout) && judge(peer, stalled, ETIMEDOUT)) return;
     }
-    if (kind == Frame::kWake) std::erase_if(waits, [](const Wait& wait) { return !wait.to_send; });
-    for (int peer : links.blockers(waits)) peers_.post(peer, kind, body);
-  };
-  if (runner_.running() && collective_stall_.due(time)) {
-    const CallId call{next_collective()->seq, next_collective()->label->signature};
-    check(collective_stall_, collective_links_, runner_.waits(), Frame::kStalled, encode(call));
+    if (purpose == kCollectives) {
+      const std::string call = encode(CallId{in_order_.next()->seq, in_order_.next()->signature()});
+      for (int peer : links.blockers(stuck)) peers_.post(peer, Frame::kStalled, call);
+    } else if (purpose != kKeyedCollectives) {
+      std::erase_if(stuck, [](const Wait& wait) { return !wait.to_send; });
+      for (int peer : links.blockers(stuck)) peers_.post(peer, Frame::kWake);
+    }
   }
-  if (mailbox_.busy() && mail_stall_.due(time)) check(mail_stall_, mail_links_, mailbox_.waits(), Frame::kWake, {});
 }
 
 void Scheduler::set_asleep(bool asleep) {
-  collective_links_.set_asleep(asleep && !queue_.empty());
-  mail_links_.set_asleep(asleep && mailbox_.busy());
+  links_[kCollectives].set_asleep(asleep && in_order_.first());
+  links_[kMail].set_asleep(asleep && mailbox_.busy());
+  links_[kKeyedCollectives].set_asleep(asleep && keyed_.first());
+  links_[kKeyNotes].set_asleep(asleep && announcer_.busy());
 }
 
 std::vector<pollfd> Scheduler::watched() const {
   std::vector<pollfd> each, merged;
-  collective_links_.watch(runner_.waits(), each);
-  if (mailbox_.busy()) mail_links_.watch(mailbox_.waits(), each);
+  for (const Purpose purpose : kEachPurpose) {
+    if (is_under_way(purpose)) links_[purpose].watch(waits(purpose), each);
+  }
   std::ranges::sort(each, {}, &pollfd::fd);
   for (const pollfd& next : each) {
     if (merged.empty() || merged.back().fd != next.fd) merged.push_back(next);
@@ -190,37 +288,62 @@ std::vector<pollfd> Scheduler::watched() const {
 }
 
 bool Scheduler::awaits_connection() {
-  const auto awaits = [](Links& links, const std::vector<Wait>& waits) {
-    return std::ranges::any_of(waits, [&](const Wait& wait) { return links.unconnected(wait.peer); });
-  };
-  return awaits(collective_links_, runner_.waits()) || awaits(mail_links_, mailbox_.waits());
+  return std::ranges::any_of(kEachPurpose, [&](Purpose purpose) {
+    const auto is_unconnected = [&](const Wait& wait) { return links_[purpose].unconnected(wait.peer); };
+    return is_under_way(purpose) && std::ranges::any_of(waits(purpose), is_unconnected);
+  });
 }
 
-void Scheduler::forget(int peer) {
-  collective_links_.forget(peer);
-  mail_links_.forget(peer);
+void Scheduler::make_room_for(int peer) {
+  mailbox_.check(peer);
+  announcer_.check(peer);
+}
+
+Goodbye Scheduler::goodbye(int peer) const {
+  const uint64_t called = in_order_.called();
+  const Record* last = called ? find({called}) : nullptr;
+  return {last ? CallId{called, last->signature()} : CallId{}, in_order_.finished(), keyed_.finished(),
+          mailbox_.sent_to(peer), announcer_.sent_to(peer)};
+}
+
+void Scheduler::on_goodbye(int peer, const Goodbye& goodbye) {
+  for (Links& links : links_) links.forget(peer);
+  if (halted_) return;
+  mailbox_.drain(peer, goodbye.messages);
+  announcer_.drain(peer, goodbye.key_notes);
+}
+
+bool Scheduler::needs(int peer, const Goodbye& goodbye) const {
+  const auto has_skipped = [](const Lane& lane, uint64_t finished) {
+    return lane.first() && lane.first()->place > finished;
+  };
+  return has_skipped(in_order_, goodbye.finished) || has_skipped(keyed_, goodbye.finished_keyed) ||
+         (drained(peer) && (mailbox_.needs(peer) || meetings_.awaits(peer)));
 }
 
 const Record* Scheduler::find(CallId call) const {
-  const bool queued = !queue_.empty() && call.seq >= queue_.front()->seq && call.seq <= queue_.back()->seq;
-  return queued ? queue_[call.seq - queue_.front()->seq] : ops_.find(call);
+  const Record* queued = in_order_.at(call.seq);
+  return queued ? queued : ops_.find(call);
+}
+
+std::vector<int> Scheduler::awaited_by(const Op& op) {
+  if (op.peer >= 0) return {op.peer};
+  if (!op.place) return meetings_.missing(op.id);
+  if (op.phase == Op::Phase::kReleased) return lane_of(op).confirmed.awaited(op.place);
+  const Purpose purpose = op.keyed() ? kKeyedCollectives : kCollectives;
+  return links_[purpose].blockers(waits(purpose));
 }
 
 Status Scheduler::status(const Record* asked) {
-  const Op* current = queue_.empty() ? ops_.oldest() : queue_.front();
-  std::vector<int> waits_for = collective_links_.blockers(runner_.waits());
-  if (current && current->peer >= 0) waits_for = {current->peer};
-  if (current && current->seq && current->phase == Op::Phase::kReleased)
-    waits_for = confirmations_.awaited(current->seq);
+  const Op* current = in_order_.first() ? in_order_.first() : ops_.oldest();
+  std::vector<int> waits_for = current ? awaited_by(*current) : std::vector<int>();
   waits_for.resize(std::min(waits_for.size(), kMostWaitsTold));
-  const CallInfo last = describe(ops_.latest());
-  const int rank = peers_.rank;
-  return {rank, peers_.presence(rank), 0, called_, finished_, last, describe(current), describe(asked), waits_for};
-}
-
-Goodbye Scheduler::goodbye() const {
-  const Record* last = called_ ? find({called_}) : nullptr;
-  return {last ? CallId{called_, last->label->signature} : CallId{}, finished_};
+  Status status{peers_.rank, peers_.presence(peers_.rank), 0, in_order_.called(), in_order_.finished()};
+  status.last = describe(ops_.latest());
+  status.current = describe(current);
+  status.asked = describe(asked);
+  status.waits_for = std::move(waits_for);
+  return status;
 }
 
 }  // namespace aiocoll

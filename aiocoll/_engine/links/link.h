@@ -15,8 +15,8 @@
 
 namespace aiocoll {
 
-// A group has separate links for each, so that a message never waits behind a collective.
-enum Purpose { kCollectives, kMail, kPurposes };
+// A group has separate links for each, so that none waits behind another.
+enum Purpose { kCollectives, kMail, kKeyedCollectives, kKeyNotes, kPurposes };
 
 // A link that work is waiting on.
 struct Wait {
@@ -108,6 +108,8 @@ class Transport {
   // For links that lend: whether the peers have read all that was lent, and the end of all loans for good.
   virtual bool loans_returned(std::vector<Wait>&) { return true; }
   virtual void recall_loans() {}
+  // Whether a peer may yet read or write an array of this rank's where it lies.
+  virtual bool has_loans() const { return false; }
 
  protected:
   std::map<int, std::unique_ptr<Link>> links_;  // by peer

@@ -71,6 +71,8 @@ void Links::recall_loans() {
   for (auto& each : transports_) each->recall_loans();
 }
 
+bool Links::has_loans() const { return std::ranges::any_of(transports_, &Transport::has_loans); }
+
 void Links::flush() {
   for (auto& each : transports_) each->flush();
 }

@@ -41,9 +41,10 @@ class Links {
   void watch(const std::vector<Wait>& waits, std::vector<pollfd>& fds) const;
   // The peers that can end these waits, sorted.
   std::vector<int> blockers(const std::vector<Wait>& waits);
-  // These four are as in Transport, for all of them at once.
+  // These five are as in Transport, for all of them at once.
   bool loans_returned(std::vector<Wait>& waits);
   void recall_loans();
+  bool has_loans() const;
   void set_asleep(bool asleep);
   void flush();
   // Grows whenever any byte moves.

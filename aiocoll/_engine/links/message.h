@@ -9,7 +9,7 @@ namespace aiocoll {
 constexpr size_t kMaxSegment = 1 << 20;
 
 struct Header {
-  uint64_t id;         // a collective's sequence number, or a tag
+  uint64_t id;         // a collective's place in its lane, a tag, or a KeyNote's value
   uint64_t signature;  // hash of all that the ranks must agree on
   uint64_t total;      // bytes in the whole block
   uint32_t size;       // of the segment, whose bytes follow unless it has been written back

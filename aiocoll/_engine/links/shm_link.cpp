@@ -225,7 +225,7 @@ class ShmTransport final : public Transport {
     return publish(readers_, header, region, options);
   }
 
-  // The collectives' full outbox is the doing of any reader that is behind.
+  // A full outbox that is shared is the doing of any reader that is behind.
   void add_blockers(const Wait& wait, std::vector<int>& peers) override {
     if (!wait.to_send || purpose_ == kMail) return peers.push_back(wait.peer);
     for (const auto& [peer, link] : links_) {
@@ -242,6 +242,13 @@ class ShmTransport final : public Transport {
     std::erase_if(borrowers_, [](ShmLink* reader) { return !reader->has_unread(); });
     for (ShmLink* reader : borrowers_) waits.push_back({reader->rank_, true});
     return borrowers_.empty();
+  }
+
+  bool has_loans() const override {
+    return !borrowers_.empty() || std::ranges::any_of(links_, [](const auto& each) {
+      const auto& link = static_cast<const ShmLink&>(*each.second);
+      return !link.returns_.empty() && !link.write_backs_.empty();
+    });
   }
 
   void recall_loans() override {
@@ -295,10 +302,10 @@ class ShmTransport final : public Transport {
     return true;
   }
 
-  // Collectives share one. Mail takes one for each reader that is behind, so that a frozen reader holds up no other.
+  // Readers share one, but mail takes one for each that is behind, so that a frozen reader holds up no other.
   Outbox& outbox_for(ShmLink& reader) {
     const auto is_own = [&](const Outbox& each) {
-      return purpose_ == kCollectives || (!each.leases.empty() && each.leases.back().reader == &reader);
+      return purpose_ != kMail || (!each.leases.empty() && each.leases.back().reader == &reader);
     };
     if (const auto own = std::ranges::find_if(outboxes_, is_own); own != outboxes_.end()) return *own;
     for (Outbox& each : outboxes_) {
@@ -339,10 +346,10 @@ bool ShmLink::send(const Header& header, const Region& region, const SendOptions
 }  // namespace
 
 Transports shm_links(int rank, const std::vector<int>& peers) {
-  if (peers.empty()) return {"shm"};
-  return {
-      "shm",
-      {std::make_unique<ShmTransport>(kCollectives, rank, peers), std::make_unique<ShmTransport>(kMail, rank, peers)}};
+  Transports transports{"shm"};
+  for (int purpose = 0; purpose < kPurposes && !peers.empty(); ++purpose)
+    transports.by_purpose[purpose] = std::make_unique<ShmTransport>(static_cast<Purpose>(purpose), rank, peers);
+  return transports;
 }
 
 }  // namespace aiocoll

@@ -224,8 +224,10 @@ TcpTransport::TcpTransport(const std::map<int, TcpSettings>& peers, bool reads_a
 }  // namespace
 
 Transports tcp_links(const std::map<int, TcpSettings>& peers) {
-  if (peers.empty()) return {"tcp"};
-  return {"tcp", {std::make_unique<TcpTransport>(peers, false), std::make_unique<TcpTransport>(peers, true)}};
+  Transports transports{"tcp"};
+  for (int purpose = 0; purpose < kPurposes && !peers.empty(); ++purpose)
+    transports.by_purpose[purpose] = std::make_unique<TcpTransport>(peers, purpose == kMail || purpose == kKeyNotes);
+  return transports;
 }
 
 }  // namespace aiocoll

@@ -163,7 +163,7 @@ Mailbox::Arrival& Mailbox::keep(Arrival arrival) {
 }
 
 void Mailbox::put_back(Op& op) {
-  if (!op.returning()) op.given_up = Op::GivenUp::kCancelled;
+  if (!op.is_unwanted()) op.given_up = Op::GivenUp::kCancelled;
   Peer& peer = peer_at(op.message.sender);
   if (op.call->kind == Call::kProbe) {
     probes_.take_back(op.message, peer.arrived.contains({op.message.tag, op.message.number}));

@@ -4,7 +4,6 @@ namespace aiocoll {
 
 // A GPU's send waits for the receiver too: its data may still be in the communicator, which closing would discard.
 void Confirmations::release(const Op& op) {
-  if (op.seq) return collectives_.reach(op.seq);
   const bool sends = op.call->kind == Call::kSend, own = op.peer == peers_.rank;
   if (!own && (sends || op.call->ordered)) peers_.post(op.peer, sends ? Frame::kSent : Frame::kReceived);
   if (own || (sends && !op.call->ordered)) return due_.push_back(op.id);
@@ -13,15 +12,10 @@ void Confirmations::release(const Op& op) {
   pair_up(messages);
 }
 
-void Confirmations::hear(int peer, Frame kind, std::string_view body) {
-  if (kind == Frame::kConfirm) return collectives_.hear(peer, decode<uint64_t>(body));
+void Confirmations::hear(int peer, Frame kind) {
   Messages& messages = messages_[{peer, kind == Frame::kReceived}];
   ++messages.confirmed;
   pair_up(messages);
-}
-
-uint64_t Confirmations::spread() {
-  return collectives_.spread([&](int peer, uint64_t seq) { peers_.post(peer, Frame::kConfirm, encode(seq)); });
 }
 
 // Both ends' backends take the messages between them in one order.

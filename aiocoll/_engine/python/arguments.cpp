@@ -5,7 +5,9 @@
 #include <numpy/arrayobject.h>
 
 #include <algorithm>
+#include <charconv>
 
+#include "collectives/meetings.h"
 #include "python/py_objects.h"
 
 namespace nb = nanobind;
@@ -150,6 +152,21 @@ bool Arguments::read_number(PyObject* value) {
 bool Arguments::read_tag(PyObject* value) {
   key.add(kNumbers);
   return read_number(value) && (tag = numbers.words.back(), true);
+}
+
+// As read_key() in keys.py writes it.
+bool Arguments::read_call_key(PyObject* value) {
+  if (is_integer(value)) {
+    char digits[24];
+    call_key.assign(digits, std::to_chars(digits, std::end(digits), as_integer(value)).ptr);
+  } else if (PyUnicode_CheckExact(value)) {
+    Py_ssize_t size;
+    const char* text = PyUnicode_AsUTF8AndSize(value, &size);
+    if (!text) throw nb::python_error();
+    if (static_cast<size_t>(size) >= kMaxKey) return false;
+    call_key.assign(1, '\'').append(text, size);
+  }
+  return !call_key.empty() || value == Py_None;
 }
 
 bool Arguments::read_object(PyObject* value) {

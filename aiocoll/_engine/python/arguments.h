@@ -49,6 +49,7 @@ class Arguments {
   Words numbers;  // the arrays' lengths, the counts and the tag
   std::vector<Leaf> leaves;
   uint64_t tag = 0;
+  std::string call_key;  // its `key`, as in a Record
 
   static void import_numpy();
   // `calls` is the method's `self`, which describes arrays on a GPU.
@@ -58,6 +59,7 @@ class Arguments {
     numbers.clear();
     counts_ = {};
     tag = 0;
+    call_key.clear();
   }
 
   // Each is false for what the key cannot describe. Such a call is left to Python, which also finds any error.
@@ -65,6 +67,7 @@ class Arguments {
   bool read_array(PyObject* value);
   bool read_counts(Counts which, PyObject* value);
   bool read_tag(PyObject* value);
+  bool read_call_key(PyObject* value);
   // Its message becomes a leaf.
   bool read_object(PyObject* value);
   bool disjoint() const;

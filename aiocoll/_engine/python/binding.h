@@ -41,6 +41,7 @@ void bind_guarded(nanobind::module_& module);
 void bind_heap(nanobind::module_& module);
 void bind_links(nanobind::module_& module);
 void bind_objects(nanobind::module_& module);
+void bind_orders(nanobind::module_& module);
 void bind_queue(nanobind::module_& module);
 void bind_shortcuts(nanobind::module_& module);
 void bind_work(nanobind::module_& module);

@@ -37,7 +37,8 @@ using aiocoll::to_python;
 std::string from_python(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
 nb::object to_python(const CallInfo& call) {
-  return nb::make_tuple(call.seq, call.peer, to_python(call.summary), to_python(call.file), call.line, call.age);
+  return nb::make_tuple(call.seq, call.peer, to_python(call.summary), to_python(call.file), call.line, call.age,
+                        to_python(call.key));
 }
 
 nb::object to_python(const std::vector<Status>& statuses) {
@@ -110,7 +111,8 @@ nb::list history(GroupHandle& self) {
   nb::list list;
   for (const Record& record : self.group->history()) {
     list.append(nb::make_tuple(record.seq, record.peer, to_python(record.label->summary), to_python(record.site->file),
-                               record.site->line, record.started, record.ended, record.failed));
+                               record.site->line, record.started, record.ended, record.failed, to_python(record.key),
+                               record.late, record.met));
   }
   return list;
 }
@@ -191,6 +193,7 @@ NB_MODULE(native, module) {
   bind_heap(module);
   bind_links(module);
   bind_objects(module);
+  bind_orders(module);
   bind_queue(module);
   bind_shortcuts(module);
   bind_work(module);
@@ -208,7 +211,7 @@ NB_MODULE(native, module) {
   BIND_ENUM("Cause", Fault::kTimeout, Fault::kCancel, Fault::kMismatch, Fault::kLost, Fault::kLink, Fault::kAbort);
   BIND_ENUM("StartFlag", kInPlace, kSnapshot, kHeld, kComputed);
   BIND_ENUM("CallState", Completion::kRunning, Completion::kLaunched, Completion::kSucceeded, Completion::kFailed,
-            Completion::kWithdrawn, Completion::kExpired);
+            Completion::kWithdrawn, Completion::kExpired, Completion::kAbandoned);
 
   nb::class_<BackendQueueHandle>(module, "BackendQueue")
       .def(nb::init())
@@ -216,12 +219,6 @@ NB_MODULE(native, module) {
       .def("watch", watch)
       .def("take", take)
       .def("interrupt", [](BackendQueueHandle& self) { self.queue->interrupt(); });
-
-  nb::class_<LaunchOrder>(module, "LaunchOrder")
-      .def(nb::init())
-      .def("propose", &LaunchOrder::propose)
-      .def("decide", &LaunchOrder::decide)
-      .def("withdraw", &LaunchOrder::withdraw);
 
   nb::class_<ListenerHandle>(module, "Listener")
       .def("fileno", [](ListenerHandle& self) { return self.listener->bell(); })

@@ -130,6 +130,13 @@ nb::list CompletionHandle::counts() {
   return counts;
 }
 
+nb::object CompletionHandle::meeting() const {
+  const Op* op = completion->ended() ? completion->op() : nullptr;
+  if (!op || !op->keyed()) return nb::none();
+  return nb::make_tuple(to_python(op->key), op->met == kNever ? op->late : std::vector<int>(), op->quitter,
+                        op->ended - op->started);
+}
+
 constinit thread_local CallGuard* CallGuard::innermost_ = nullptr;
 
 void CallGuard::pass_on() const {
@@ -173,6 +180,7 @@ void bind_completion(nb::module_& module) {
       .def_prop_ro("ended", [](Handle& self) { return self.completion->ended(); })
       .def_prop_ro("succeeded", [](Handle& self) { return self.completion->state() == Completion::kSucceeded; })
       .def_prop_ro("at_fault", &Handle::at_fault)
+      .def("meeting", &Handle::meeting)
       .def("mark_launched", [](Handle& self) { self.completion->mark_launched(); })
       .def("detach", [](Handle& self) { self.detached = true; })
       .def("resume", &Handle::resume)

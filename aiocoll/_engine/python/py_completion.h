@@ -42,6 +42,7 @@ class CompletionHandle {
   bool finds_counts() const { return call->plan->finds_counts; }
   // Those that it has found, once it has succeeded.
   nanobind::list counts();
+  nanobind::object meeting() const;
 
   const Owned<Completion> completion;
   const std::shared_ptr<const Call> call;

@@ -62,6 +62,7 @@ bool read_argument(const Invocation& call, size_t index, Arguments& arguments) {
   if (is(call.tag_at, NAME(tag))) return arguments.read_tag(value);
   if (is(call.obj_at, NAME(obj))) return arguments.read_object(value);
   if (index < call.positional) return arguments.read(value);
+  if (is_named(call, index, NAME(key))) return arguments.read_call_key(value);
   if (is_named(call, index, NAME(counts))) return arguments.read_counts(Arguments::kCounts, value);
   if (is_named(call, index, NAME(send_counts))) return arguments.read_counts(Arguments::kSendCounts, value);
   if (is_named(call, index, NAME(recv_counts))) return arguments.read_counts(Arguments::kRecvCounts, value);
@@ -264,7 +265,8 @@ class Shortcuts : public Starter {
     nb::object result = shortcut.result >= 0 ? nb::borrow(argument(call, shortcut.result)) : nb::none();
     if (variant.call->offloaded) {
       return call_method(call.self(), NAME(_repeat_offloaded), variant.program, held(arguments, shortcut.inputs, false),
-                         held(arguments, shortcut.outputs, false), nb::float_(timeout), result);
+                         held(arguments, shortcut.outputs, false), nb::float_(timeout), result,
+                         to_python(arguments.call_key));
     }
     if (shortcut.result == Shortcut::kNewOutput) {
       result = empty_like(arguments.leaves[shortcut.inputs[0]], variant.out_shape);
@@ -275,7 +277,7 @@ class Shortcuts : public Starter {
     for (size_t index : shortcut.inputs) arguments.leaves[index].append_to(attempt.op().in);
     for (size_t index : shortcut.outputs) arguments.leaves[index].append_to(attempt.op().out);
     try {
-      attempt.start(shortcut.flags, timeout);
+      attempt.start(shortcut.flags, timeout, arguments.call_key);
     } catch (const Closed&) {
       return {};
     }
@@ -356,7 +358,7 @@ void bind_shortcuts(nb::module_& module) {
       .def("give_values", &Shortcuts::give_values)
       .def("give_futures", &Shortcuts::give_futures)
       .def("start", &Shortcuts::start, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(),
-           nb::arg().none())
+           nb::arg().none(), nb::arg())
       .def("learn_objects", &Shortcuts::learn_objects, nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def("fail", &Shortcuts::fail)
       .def("learn", &Shortcuts::learn, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(),

@@ -15,7 +15,7 @@ void Starter::give_futures(nb::object scope) {
 }
 
 nb::object Starter::start(nb::handle calls, nb::handle program, nb::handle source, nb::handle target, int flags,
-                          Seconds timeout, nb::handle result) {
+                          Seconds timeout, nb::handle result, nb::bytes key) {
   const CallHandle& call = nb::cast<const CallHandle&>(program[0]);
   // For an offloaded call `source` is the operation, which says where it is to go and what the engine swaps first.
   auto* backend = call.call->offloaded ? nb::cast<BackendQueueHandle*>(source.attr("queue")) : nullptr;
@@ -28,7 +28,7 @@ nb::object Starter::start(nb::handle calls, nb::handle program, nb::handle sourc
   nb::object why_closed;
   try {
     if (backend) attempt.op().backend = backend->queue.get();
-    const uint64_t id = attempt.start(flags, timeout);
+    const uint64_t id = attempt.start(flags, timeout, {key.c_str(), key.size()});
     if (backend) backend->entries.emplace(id, operation.release().ptr());
   } catch (const Closed& closed) {
     why_closed = nb::str(closed.what());
@@ -83,13 +83,14 @@ void Starter::Attempt::find_loop() {
   scratch_->step = step;
 }
 
-uint64_t Starter::Attempt::start(int flags, Seconds timeout) {
+uint64_t Starter::Attempt::start(int flags, Seconds timeout, std::string_view key) {
   std::unique_ptr<Op> op = std::move(scratch_->op);
   op->started = now();
   op->in_place = flags & kInPlace;
   op->snapshot = flags & kSnapshot;
   if (flags & kHeld) op->phase = Op::Phase::kHeld;
   op->call = call_;
+  op->set_key(key);
   if (op->input().size() < call_->lengths.in_bytes || op->out.size() < call_->lengths.out_bytes) {
     throw std::invalid_argument("the arrays do not fit the call");
   }
@@ -111,7 +112,7 @@ uint64_t Starter::Attempt::start(int flags, Seconds timeout) {
     site.waited_directly.store(0, std::memory_order_relaxed);
     if (has_loop) queue().may_spin = false;
   }
-  if (has_loop && !(collective && scratch_->op) && group->busy()) queue().attend(group);
+  if (has_loop && !(collective && key.empty() && scratch_->op) && group->busy()) queue().attend(group);
   return id_;
 }
 

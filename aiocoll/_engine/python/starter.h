@@ -28,7 +28,8 @@ class Starter {
   void give_values() { gives_values_ = true; }
   void give_futures(nanobind::object scope);
   nanobind::object start(nanobind::handle calls, nanobind::handle program, nanobind::handle source,
-                         nanobind::handle target, int flags, Seconds timeout, nanobind::handle result);
+                         nanobind::handle target, int flags, Seconds timeout, nanobind::handle result,
+                         nanobind::bytes key);
   nanobind::object fail(nanobind::handle calls, nanobind::handle program);
 
   // For the collector: its waiter leads to a loop, and the loop's tasks back to it.
@@ -52,7 +53,7 @@ class Starter {
     Op& op() const { return *scratch_->op; }
     bool has_succeeded() const { return id_ && scratch_->op; }
     // Gives the op's id. Throws Closed.
-    uint64_t start(int flags, Seconds timeout);
+    uint64_t start(int flags, Seconds timeout, std::string_view key);
     // Null unless it has succeeded, and needs no completion: the caller then gets `result`, or a future of it.
     nanobind::object result_on_the_spot(nanobind::handle result);
     // A call that has not been started fails, with its group's error.
