@@ -7,10 +7,12 @@ from . import _engine, backend
 from ._api.group import Group
 from ._api.init import init, join, run
 from ._api.work import Work
-from ._diagnostics.diagnosis import Member
 from ._elastic.checkpoint_files import load_checkpoint
 from ._elastic.job import Job, elastic
 from ._elastic.step import Step
+from ._model.member import Member
+from ._pool.pool import Pool, pool
+from ._pool.roster import Change
 from ._store.server import serve_store
 from ._store.store import Store, connect_store
 from .errors import (
@@ -35,6 +37,7 @@ __all__ = [
     "AbandonedError",
     "AbortedError",
     "AuthError",
+    "Change",
     "CheckpointError",
     "DeviceError",
     "DivergedError",
@@ -48,6 +51,7 @@ __all__ = [
     "MismatchError",
     "OpTimeoutError",
     "PeerLostError",
+    "Pool",
     "Step",
     "Store",
     "StoreError",
@@ -58,6 +62,7 @@ __all__ = [
     "init",
     "join",
     "load_checkpoint",
+    "pool",
     "run",
     "serve_store",
 ]

@@ -142,7 +142,10 @@ class MismatchError(GroupError):
 
 
 class PeerLostError(GroupError):
-    """`ranks` died, fell silent, were left out, or left while still needed. It is empty if only a connection broke."""
+    """`ranks` died, fell silent, were left out, or left while still needed. It is empty if only a connection broke.
+
+    From a pool it holds members' ids, and the pool goes on.
+    """
 
     def __init__(self, message: str, ranks: Iterable[int]) -> None:
         super().__init__(message)

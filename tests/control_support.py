@@ -71,5 +71,9 @@ def a_peer(**fields):
 
 
 async def is_frozen(group, rank):
-    tasks = Path(f"/proc/{group.members[rank].pid}/task")
+    await is_stopped(group.members[rank].pid)
+
+
+async def is_stopped(pid):
+    tasks = Path(f"/proc/{pid}/task")
     await until(lambda: all(") T " in path.read_text() for path in tasks.glob("*/stat")))

@@ -75,7 +75,7 @@ def enter(
     else:
         board = ForeignRendezvous(lambda: store, clean_host(store_address[0]) if store_address else None)
         job = dataclasses.replace(job, foreign_store=board)
-    runtime = Runtime(options, job.credentials)
+    runtime = Runtime(options, job)
     try:
         local, _ = runtime.thread.block_on(entering.enter(runtime, job))
     except BaseException:

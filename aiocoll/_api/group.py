@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._base.values import DEFAULT, Duration, seconds
-from .._diagnostics.diagnosis import Member, raised
+from .._diagnostics.diagnosis import raised
 from .._model.arrays import empty_shared
+from .._model.member import Member
 from .._runtime.local_group import CLOSE_TIMEOUT
 from .._store.store import Store
 from ..errors import GroupError

@@ -141,7 +141,7 @@ class Entrance:
 
     async def enter(self) -> tuple[Group, bool]:
         """Return the group, and whether this process is a newcomer to it. Cancelling leaves nothing open."""
-        runtime = Runtime(self._options, self._job.credentials)
+        runtime = Runtime(self._options, self._job)
         try:
             local, is_newcomer = await runtime.thread.call(entering.enter(runtime, self._job))
         except BaseException:

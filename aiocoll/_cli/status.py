@@ -11,7 +11,7 @@ from .._diagnostics.diagnosis import Status
 from .._engine import Presence
 from .._net.addresses import show
 from .._net.credentials import find_credentials
-from .._runtime.status import GroupReport, JobReport, inquire
+from .._runtime.status import GroupReport, JobReport, PoolReport, inquire
 from .arguments import address
 
 _QUIET = 2.5  # heartbeats missed, or seconds if that is longer
@@ -29,7 +29,8 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "status",
         help="show what a live job's ranks are doing",
-        description="Show the call that each rank of each job is in, and who is waited for. It needs the job's token. "
+        description="Show the call that each rank of each job is in, and who is waited for, and each pool's "
+        "members. It needs the job's token. "
         "The exit status is 1 if the store could not be asked, and otherwise 0.",
     )
     parser.add_argument("address", type=address, metavar="HOST:PORT", help="the job's store")
@@ -59,7 +60,27 @@ async def _status(host: str, port: int, name: str | None, timeout: float) -> int
     return 0
 
 
-def _describe_job(job: JobReport, jobs: int) -> Iterator[str]:
+def _describe_pool(pool: PoolReport) -> Iterator[str]:
+    name = f' "{pool.name}"' * bool(pool.name)
+    yield f"pool{name}: {len(pool.members)} member{'s' * (len(pool.members) != 1)}"
+    rows = [
+        [each.id, each.role or "-", each.host, each.pid, "no answer" * (each in pool.silent)] for each in pool.members
+    ]
+    yield from _table(["MEMBER", "ROLE", "HOST", "PID", "NOTE"], rows)
+    for report in pool.groups:
+        yield from describe(report)
+
+
+def _table(head: list[str], rows: list[list[Any]]) -> Iterator[str]:
+    table = [head, *([printable(str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for cells in table:
+        yield "  " + "  ".join(map(str.ljust, cells, widths)).rstrip()
+
+
+def _describe_job(job: JobReport | PoolReport, jobs: int) -> Iterator[str]:
+    if isinstance(job, PoolReport):
+        return (yield from _describe_pool(job))
     if job.name or jobs > 1:
         yield f'job "{job.name}"' if job.name else "the job with no name"
     for report in job.groups:
@@ -75,7 +96,7 @@ def _describe_job(job: JobReport, jobs: int) -> Iterator[str]:
 
 def describe(report: GroupReport) -> Iterator[str]:
     yield f'group "{report.name}": {report.size} rank{"s" * (report.size != 1)}'
-    table = [["RANK", "HOST", "PID", "CALL", "AT", "FOR", "WAITS FOR", "NOTE"]]
+    rows = []
     waits = {rank: _waits_for(report, status) for rank, (_, status) in report.rows.items()}
     for rank, (member, status) in sorted(report.rows.items()):
         doing = ["none yet", "-", "-"]
@@ -86,11 +107,8 @@ def describe(report: GroupReport) -> Iterator[str]:
             doing = [call.title if status.current else f"none; last was {call.title}", call.site, age]
         waited = name_ranks(waits[rank]) if waits[rank] else "-"
         place = rank if member.id == rank else f"{rank} (member {member.id})"
-        row = [place, member.host, member.pid, *doing, waited, _note(report, status)]
-        table.append([printable(str(cell)) for cell in row])
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for cells in table:
-        yield "  " + "  ".join(map(str.ljust, cells, widths)).rstrip()
+        rows.append([place, member.host, member.pid, *doing, waited, _note(report, status)])
+    yield from _table(["RANK", "HOST", "PID", "CALL", "AT", "FOR", "WAITS FOR", "NOTE"], rows)
     awaited = set().union(*waits.values())
     for rank, (oldest, count) in sorted(report.key_waits.items()):
         for each in oldest:

@@ -8,19 +8,12 @@ from typing import Any, NamedTuple
 
 from .._base.values import name_ranks, printable
 from .._engine import Cause, Presence
+from .._model.member import Member
 from .._model.spec import Summary
 from ..errors import AbandonedError, AbortedError, GroupError, MismatchError, OpTimeoutError, PeerLostError
 
 _MOST_DESCRIBED = 8
 _NOT_RECOVERING = "did not call recover() in time, or then held the GIL or was frozen"
-
-
-class Member(NamedTuple):
-    """A process in a group. `id` is its rank at `init`, or a new number if it joined, and lasts across recoveries."""
-
-    id: int
-    host: str
-    pid: int
 
 
 def site_of(file: bytes, line: int) -> str:
@@ -184,7 +177,7 @@ class Reporter(NamedTuple):
         return " ".join(sentences)
 
     def name(self, rank: int) -> str:
-        id, host, pid = self.members[rank]
+        id, host, pid, _ = self.members[rank]
         return f"rank {rank} ({f'member {id}, ' * (id != rank)}host {host}, pid {pid})"
 
     def _timeout_line(self, fault: Fault) -> str:

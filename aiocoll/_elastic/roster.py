@@ -10,7 +10,7 @@ from .._api.group import Group, public_group
 from .._api.internal import InternalGroup
 from .._base import log
 from .._base.values import printable
-from .._diagnostics.diagnosis import Member
+from .._model.member import Member
 from ..errors import GroupError, PeerLostError
 from .mail import collect_mail
 

@@ -21,7 +21,9 @@ from .._store.registrations import (
     JobIdentity,
     Notice,
     Obstacle,
+    PoolChange,
     Seat,
+    Seated,
     Superseded,
 )
 from .._store.registry import seat_for
@@ -69,6 +71,7 @@ class JobStore(Lease):
         self.answer: asyncio.Future[Notice] = asyncio.get_running_loop().create_future()  # to the application
         self.is_superseded = False
         self._on_superseded: Callable[[], None] = lambda: None
+        self._on_pool_news: Callable[[Seated | PoolChange], None] = lambda _: None
 
     @property
     def store_id(self) -> str:
@@ -115,6 +118,9 @@ class JobStore(Lease):
     def when_superseded(self, callback: Callable[[], None]) -> None:
         self._on_superseded = callback
 
+    def send_pool_news_to(self, callback: Callable[[Seated | PoolChange], None]) -> None:
+        self._on_pool_news = callback
+
     async def confirm(self) -> None:
         """Wait until the store has taken this process's registration. Raises `OSError` if it does not."""
         with contextlib.suppress(StoreError):
@@ -149,6 +155,8 @@ class JobStore(Lease):
         return bool(ruling)
 
     def _take_notice(self, notice: Notice) -> None:
+        if isinstance(notice, Seated | PoolChange):
+            self._on_pool_news(notice)
         if not isinstance(notice, Superseded):
             if not self.answer.done():
                 self.answer.set_result(notice)

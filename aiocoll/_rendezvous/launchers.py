@@ -213,3 +213,11 @@ def find_job(
         may_host=rank == 0 or first_on_node or (rank < 0 and way is EntryMode.EITHER),
         one_host=launched and _all_on_this_host(size) and not _wants_remote_access() and not reach.advertise,
     )
+
+
+def find_pool(init_method: str, credentials: Credentials, reach: Reach, job: str | None) -> JobAddress:
+    """Read `pool`'s arguments as `find_job` would. A rank matters only under torchrun, whose rank 0 hosts the store."""
+    found = find_job(init_method, None, None, credentials, reach, way=EntryMode.JOIN, job=job)
+    if found.foreign_store is None:
+        return dataclasses.replace(found, may_host=not found.tag)  # `aiocoll run` has a store
+    return dataclasses.replace(find_job(init_method, None, None, credentials, reach, job=job), name=found.name)

@@ -1,4 +1,4 @@
-"""The one way into a job: a process applies at the store, and then founds the job with others or is admitted to it."""
+"""The ways in at the store. A process applies to a job, and then founds it or is admitted; a pool takes it at once."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,18 @@ from .._net.messages import typed
 from .._net.reach import chosen_interface
 from .._net.sockets import Retries
 from .._store.lease import SHORTEST_TERM
-from .._store.registrations import Application, EntryMode, Founded, GivenUp, Obstacle, Refused, Slot
+from .._store.registrations import (
+    Application,
+    EntryMode,
+    Founded,
+    GivenUp,
+    Obstacle,
+    PoolChange,
+    PoolSeat,
+    Refused,
+    Seated,
+    Slot,
+)
 from ..errors import AbortedError, InitTimeoutError, StoreError
 from .job_store import JobStore, open_seats
 from .launchers import JobAddress
@@ -56,6 +67,30 @@ async def meet(
             await job_store.close()
             raise
         await job_store.close()
+
+
+async def take_pool_seat(
+    job: JobAddress, timeout: float, listen: Listen, on_news: Callable[[Peer, Seated | PoolChange], None]
+) -> None:
+    """Enter a pool, and stay in it until the `JobStore` that `listen` is given closes. `on_news` gets its own card."""
+    search = _Search(job, timeout)
+    job_store = await search.reach()
+    own = _listen(job_store, job, listen)
+    term = max(own.peer_timeout, SHORTEST_TERM)
+    seat = PoolSeat(id=own.local_name, term=term, card=msgspec.to_builtins(own), name=job.name, tag=job.tag)
+
+    def hear(news: Seated | PoolChange) -> None:
+        if isinstance(news, Seated):
+            job_store.amend(msgspec.structs.replace(seat, name=news.name, number=news.number))
+        on_news(own, news)
+
+    job_store.send_pool_news_to(hear)
+    job_store.keep_address()
+    job_store.register(seat)
+    if not (await asyncio.wait([job_store.answer], timeout=finite(search.remaining())))[0]:
+        raise search.timed_out(job_store, None)
+    if isinstance(answer := job_store.answer.result(), Refused):
+        raise _refusal(job_store, job, answer)
 
 
 def report_intervals() -> Iterator[float]:
@@ -118,6 +153,16 @@ def _bind_host(job_store: JobStore, job: JobAddress) -> str | None:
     return None if is_loopback(connection.local_host) and connection.hello.exposed else connection.local_host
 
 
+def _listen(job_store: JobStore, job: JobAddress, listen: Listen) -> Peer:
+    bind_host, store_host = _bind_host(job_store, job), job_store.client.connection.remote_host
+    address = job.reach.advertise or bind_host or ""
+    return listen(job_store, bind_host).replace(address=address, store_host=store_host, tag=job.tag)
+
+
+def _refusal(job_store: JobStore, job: JobAddress, refused: Refused) -> StoreError:
+    return StoreError(f"{job.who} is refused at {show(*job_store.address)}: {printable(refused.reason)}.")
+
+
 def _application(job: JobAddress, id: str, term: float, card: object) -> Application:
     return Application(
         id=id,
@@ -135,12 +180,9 @@ def _application(job: JobAddress, id: str, term: float, card: object) -> Applica
 async def _apply(
     job_store: JobStore, search: _Search, listen: Listen, be_admitted: BeAdmitted | None
 ) -> Founding | None:
-    job, connection = search.job, job_store.client.connection
+    job = search.job
     try:
-        bind_host = _bind_host(job_store, job)
-        own = listen(job_store, bind_host).replace(
-            address=job.reach.advertise or bind_host or "", store_host=connection.remote_host, tag=job.tag
-        )
+        own = _listen(job_store, job, listen)
     except Exception as error:
         if job.rank >= 0:
             failure = _application(job, f"failed-{process_id()}-{job.rank}", FAILURE_LINGER, raised(error))
@@ -165,8 +207,8 @@ async def _apply(
     match job_store.answer.result() if job_store.answer.done() else None:
         case Founded() as founded:
             return _found(job_store, founded, own)
-        case Refused(reason=reason):
-            raise StoreError(f"{job.who} is refused at {show(*job_store.address)}: {printable(reason)}.")
+        case Refused() as refused:
+            raise _refusal(job_store, job, refused)
         case GivenUp(obstacle=obstacle):
             pass
     raise search.timed_out(job_store, obstacle)

@@ -1,19 +1,20 @@
 """What a process tells the others about itself."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from .._base.machine import Quota
 from .._base.values import name_ranks, printable
+from .._model.member import Member
 from .._net.addresses import is_loopback, show
 from ..errors import AuthError
 
 
 class Peer(msgspec.Struct, frozen=True, kw_only=True):
-    """The process behind one `init` or `join`."""
+    """The process behind one `init`, `join` or `pool`."""
 
     host: str
     pid: int
@@ -27,6 +28,7 @@ class Peer(msgspec.Struct, frozen=True, kw_only=True):
     peer_timeout: float
     encrypt: bool | None = None
     voting: bool = True
+    role: str | None = None  # in a pool
     no_shared_memory: str | None = None  # why, if it has tried and failed
     # These are known only at the store.
     address: str = ""
@@ -34,6 +36,10 @@ class Peer(msgspec.Struct, frozen=True, kw_only=True):
     tag: str = ""  # by which `aiocoll run` knows it
     id: int = -1  # as in `Member`
     on_probation: bool = False  # it has no vote until a step with it is committed
+
+    @property
+    def member(self) -> Member:
+        return Member(self.id, self.host, self.pid, self.role)
 
     @property
     def where(self) -> str:
@@ -83,3 +89,9 @@ def read_peers(cards: Iterable[Any]) -> list[Peer]:
         with contextlib.suppress(msgspec.ValidationError):
             peers.append(msgspec.convert(card, Peer))
     return peers
+
+
+def read_numbered_peers(cards: Mapping[int, Any], seen_from_here: Callable[[str], str]) -> list[Peer]:
+    """Read the cards of a pool's members, which the store keeps by their ids."""
+    numbered = ((id, peer) for id, card in cards.items() for peer in read_peers([card]))
+    return [peer.replace(id=id, address=seen_from_here(peer.address)) for id, peer in numbered]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from .. import _engine
 from .._backends.executor import Executor
 from .._base.threads import in_daemon_thread
-from .._diagnostics.diagnosis import Member, Reporter
+from .._diagnostics.diagnosis import Reporter
 from .._diagnostics.faults import Faults
 from .._engine.events import Greeted, GroupEvent, Opened
 from .._membership.electorate import Electorate
@@ -22,6 +22,7 @@ from .driver import Driver
 from .lineage import Lineage
 
 WORLD = "world"  # names the first group and its successors
+PAIR = "pair"  # names the groups that connect two members of a pool
 CLOSE_TIMEOUT = 10.0
 _MOST_QUIET_TICKS = 60  # so that a refused link is judged even with no peer_timeout
 
@@ -64,7 +65,7 @@ class LocalGroup:
         self.heartbeat = heartbeat
         self.latencies = latencies  # to each rank that shares no memory with this one
         self.opened = time.monotonic()  # about the same moment on every rank
-        self.members = tuple(Member(peer.id, peer.host, peer.pid) for peer in view.peers)
+        self.members = tuple(peer.member for peer in view.peers)
         self.greetings: list[Greeting] = []
         self.closing = self._formed = self._sealed = False
         self.leaving = False  # an elastic job, whose other tasks then get a `GroupError`

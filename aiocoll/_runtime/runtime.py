@@ -21,7 +21,6 @@ from .._base.values import printable
 from .._diagnostics.diagnosis import raised
 from .._engine.events import Broke, Closed
 from .._model.spec import digest
-from .._net.credentials import Credentials
 from .._plans.pacing import Pacing, choose_pacing, tcp_settings
 from .._rendezvous import meeting
 from .._rendezvous.job_store import JobStore
@@ -53,10 +52,10 @@ class Runtime:
     job_store: JobStore
     join_queue: JoinQueue
 
-    def __init__(self, options: Options, credentials: Credentials) -> None:
-        self.options, self.credentials = options, credentials
+    def __init__(self, options: Options, job: JobAddress) -> None:
+        self.options, self.credentials, self._reach = options, job.credentials, job.reach
         self._engine = _engine.Engine()
-        self.endpoint = Endpoint(credentials, self._engine, options.shared_memory, options.timeout)
+        self.endpoint = Endpoint(job.credentials, self._engine, options.shared_memory, options.timeout)
         self.groups: set[LocalGroup] = set()
         self._groups_by_id: dict[int, LocalGroup] = {}  # the engine's id, until it has closed the group
         self.endpoint.offer("status", functools.partial(status.answer, self.groups))
@@ -73,21 +72,26 @@ class Runtime:
 
     async def meet(self, job: JobAddress, be_admitted: meeting.BeAdmitted | None) -> meeting.Founding | None:
         """Wait at the job's store until this process founds the job, or has been admitted."""
-        options = self.options
-
-        def listen(job_store: JobStore, bind_host: str | None) -> Peer:
-            self.job_store, self.join_queue = job_store, JoinQueue(job_store)
-            job_store.when_superseded(self._end_superseded)
-            own = self.endpoint.open(job.reach, bind_host, options.peer_timeout)
-            return own.replace(voting=options.voting, on_probation=options.elastic)
-
-        _, founding = await meeting.meet(job, options.timeout, listen, be_admitted)
+        _, founding = await meeting.meet(job, self.options.timeout, self.listen, be_admitted)
         return founding
+
+    def listen(self, job_store: JobStore, bind_host: str | None) -> Peer:
+        """Take over a store that has been reached, open the listeners, and describe this process."""
+        options = self.options
+        self.job_store, self.join_queue = job_store, JoinQueue(job_store)
+        job_store.when_superseded(self._end_superseded)
+        own = self.endpoint.open(self._reach, bind_host, options.peer_timeout)
+        return own.replace(voting=options.voting, on_probation=options.elastic)
 
     def _end_superseded(self) -> None:
         for group in self.groups:
             group.faults.abort(SUPERSEDED)
             group.control.notify()  # one that is already broken has no event to wake `recover`
+
+    def abort_groups(self, reason: str) -> None:
+        """Break all its groups, from any thread."""
+        for group in self.groups.copy():
+            group.faults.abort(reason)
 
     def entered(self) -> None:
         """Note that it has its first group, and from now on ends with its last."""
@@ -249,8 +253,7 @@ def _abort_if_raising() -> None:
     if error is None:
         return
     for runtime in _own_runtimes():
-        for group in runtime.groups.copy():
-            group.faults.abort(raised(error))
+        runtime.abort_groups(raised(error))
 
 
 def _close_at_exit() -> None:

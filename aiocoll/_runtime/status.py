@@ -7,19 +7,20 @@ import math
 import os
 import socket
 import time
-from collections.abc import Collection
+from collections.abc import Awaitable, Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .._diagnostics.diagnosis import Member, Status
+from .._diagnostics.diagnosis import Status
+from .._model.member import Member
 from .._net.addresses import show
 from .._net.credentials import Credentials
 from .._net.messages import recv_message, send_message, typed
-from .._rendezvous.peer import Peer, read_peers
+from .._rendezvous.peer import Peer, read_numbered_peers, read_peers
 from .._store.client import Connection
 from ..errors import AuthError, StoreError
 from .endpoint import MAX_MESSAGE, request
-from .local_group import LocalGroup
+from .local_group import PAIR, LocalGroup
 from .tracing import recent_calls
 
 _INQUIRY_TIMEOUT = 30.0  # for an inquirer that stops half way
@@ -62,9 +63,8 @@ async def answer(groups: Collection[LocalGroup], sock: socket.socket) -> None:
     """Describe this rank in each of its groups, and its peers too in the groups that the inquirer lists."""
     async with asyncio.timeout(_INQUIRY_TIMEOUT):
         surveyed = await recv_message(sock, MAX_MESSAGE, set[str])
-        await send_message(
-            sock, [_describe(each, each.view.id in surveyed) for each in groups if not each.control.closed]
-        )
+        shown = [each for each in groups if not each.control.closed and each.view.name != PAIR]
+        await send_message(sock, [_describe(each, each.view.id in surveyed) for each in shown])
 
 
 def _describe(group: LocalGroup, peers_too: bool) -> _Answer:
@@ -108,32 +108,49 @@ class JobReport:
     machines: int  # whose `aiocoll run` waits
 
 
-async def inquire(host: str, port: int, credentials: Credentials, timeout: float) -> list[JobReport]:
-    """Ask the members of each job at this store how they fare."""
+@dataclass
+class PoolReport:
+    name: str
+    groups: list[GroupReport]
+    members: list[Peer]
+    silent: list[Peer]
+
+
+async def inquire(host: str, port: int, credentials: Credentials, timeout: float) -> list[JobReport | PoolReport]:
+    """Ask the members of each job and each pool at this store how they fare."""
     try:
         async with asyncio.timeout(timeout):
             with contextlib.closing(connection := await Connection.open(host, port, credentials)):
                 jobs = typed(
                     await connection.request(["jobs"], b"", math.inf), list[tuple[str, list[Any], list[Any], int]]
                 )
+                pools = typed(await connection.request(["pools"], b"", math.inf), dict[str, dict[int, Any]])
     except OSError as error:
         why = str(error) or f"nothing came in {timeout:g} s; the process that hosts it may be frozen or hold the GIL"
         raise StoreError(f"no store answers at {show(host, port)}: {why}") from None
 
     async def report(name: str, members: list[Any], applicants: list[Any], machines: int) -> JobReport:
         peers = [peer.replace(address=connection.seen_from_here(peer.address)) for peer in read_peers(members)]
-        return JobReport(name, *await _survey(peers, credentials, timeout, turns), read_peers(applicants), machines)
+        groups, strays, _ = await _survey(peers, credentials, timeout, turns)
+        return JobReport(name, groups, strays, read_peers(applicants), machines)
+
+    async def report_pool(name: str, cards: dict[int, Any]) -> PoolReport:
+        peers = read_numbered_peers(dict(sorted(cards.items())), connection.seen_from_here)
+        groups, _, silent = await _survey(peers, credentials, timeout, turns)
+        return PoolReport(name, groups, peers, silent)
 
     turns = asyncio.Semaphore(_AT_ONCE)
-    return await asyncio.gather(*itertools.starmap(report, jobs))
+    reports: list[Awaitable[JobReport | PoolReport]] = [*itertools.starmap(report, jobs)]
+    return await asyncio.gather(*reports, *itertools.starmap(report_pool, pools.items()))
 
 
 async def _survey(
     peers: list[Peer], credentials: Credentials, timeout: float, turns: asyncio.Semaphore
-) -> tuple[list[GroupReport], list[Peer]]:
-    """Find the groups of one job's members, and those that are in none or did not answer."""
+) -> tuple[list[GroupReport], list[Peer], list[Peer]]:
+    """Find the groups of one job's members, those that no group tells of, and those that did not answer."""
     reports: dict[str, GroupReport] = {}
     seen: set[str] = set()  # not by host and pid, which containers share
+    silent = dict(enumerate(peers))
 
     async def ask(index: int, surveyed: list[str]) -> None:
         peer = peers[index]
@@ -142,6 +159,7 @@ async def _survey(
                 with await request((peer.address, peer.port), credentials, "status") as sock:
                     await send_message(sock, surveyed)
                     groups: list[_Answer] = await recv_message(sock, MAX_MESSAGE, list[_Answer])
+            silent.pop(index, None)
             for id, name, size, own, heartbeat, fault, wait, rows, key_waits, keys_waiting in groups:
                 report = reports.setdefault(id, GroupReport(name, size, heartbeat, index))
                 report.fault = report.fault or fault
@@ -162,4 +180,4 @@ async def _survey(
             gaps.setdefault(report.witness, []).append(id)
     await asyncio.gather(*(ask(index, ids) for index, ids in gaps.items()))
     strays = [peer for peer in peers if peer.local_name not in seen]
-    return sorted(reports.values(), key=lambda report: report.name), strays
+    return sorted(reports.values(), key=lambda report: report.name), strays, list(silent.values())

@@ -11,7 +11,7 @@ from .._diagnostics import trace_file
 from .._diagnostics.diagnosis import blamed, site_of
 from .._diagnostics.trace_file import Call, Process, Record
 from .._model.spec import Summary, hex_digest
-from .local_group import LocalGroup
+from .local_group import PAIR, LocalGroup
 
 
 def trace_directory() -> Path | None:
@@ -23,7 +23,7 @@ def trace_directory() -> Path | None:
 def write_trace(group: LocalGroup, directory: Path | None) -> None:
     """Write a group's trace, from any thread. It never raises: a trace is not worth a job."""
     try:
-        if directory is not None:
+        if directory is not None and group.view.name != PAIR:
             trace_file.write(_capture(group), directory)
     except Exception as error:
         name = group.view.name

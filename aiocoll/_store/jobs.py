@@ -1,4 +1,4 @@
-"""The store's requests about jobs, which it passes to the rules for ranks and for launchers. No I/O."""
+"""The store's requests about jobs, which it passes to the rules for ranks, pools and launchers. No I/O."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,14 +7,14 @@ import msgspec
 
 from .machines import Machines
 from .protocol import MAX_REGISTRATION, NOTICE, OK, Client, ProtocolError
-from .registrations import Application, ArbitrationRequest, Machine, Notice, Registration, Seat
+from .registrations import Application, ArbitrationRequest, Machine, Notice, PoolSeat, Registration, Seat
 
 
 class Jobs:
     def __init__(self, store_id: str, return_time: float, restarted: bool) -> None:
         self._id = store_id
         self._machines = Machines(store_id, return_time, restarted, _notify)
-        self.registry = self._machines.registry
+        self.registry, self.pools = self._machines.registry, self._machines.pools
         self._returned: set[str] = set()
 
     @property
@@ -41,11 +41,13 @@ class Jobs:
 
     def tick(self, elapsed: float) -> None:
         self.registry.tick(elapsed)
+        self.pools.tick(elapsed)
         self._machines.tick()
         self._machines.brief()
 
     def disconnect(self, client: Client) -> None:
         self.registry.disconnect(client)
+        self.pools.disconnect(client)
         self._machines.disconnect(client)
         self._machines.brief()
 
@@ -57,10 +59,21 @@ class Jobs:
             case ["renew"]:
                 registry.renew(client)
                 self._machines.renew(client)
-                return registry.name_of(client) is not None or client in self._machines
+                self.pools.renew(client)
+                return (registry.name_of(client), self.pools.name_of(client)) != (
+                    None,
+                    None,
+                ) or client in self._machines
             case ["release"]:
                 registry.release(client)
+                self.pools.release(client)
                 self._machines.release(client)
+            case ["announce"]:
+                self.pools.announce()
+            case ["pools"]:
+                return {
+                    name: {seat.number: seat.card for seat in self.pools.members(name)} for name in self.pools.names()
+                }
             case ["scope", str() | None as name]:
                 client.use_keys_of((registry.only_job() or "") if name is None else name)
             case ["obstacle", bool(give_up)]:
@@ -89,6 +102,9 @@ class Jobs:
                     (self._returned.discard if registration.charter.store == self._id else self._returned.add)(
                         client.scope
                     )
+            case PoolSeat():
+                self.pools.seat(client, registration)
+                client.use_keys_of(self.pools.name_of(client) or "")
             case Machine():
                 client.use_keys_of(registration.name)
                 self._machines.update(client, registration)

@@ -72,6 +72,10 @@ class Lease:
         self.client.connection.notify(["register"], msgspec.msgpack.encode(registration))
         self._task = self._task or asyncio.create_task(self._run())
 
+    def amend(self, registration: Registration) -> None:
+        """Add to the registration what the store has itself decided, for the next store to hear."""
+        self.registration = self.registration and registration
+
     def keep_address(self, keep: bool = True) -> None:
         """From now on, go back to a store that was lost. If a process like this one hosted it here, host the next."""
         (self._keeps_address.set if keep else self._keeps_address.clear)()

@@ -1,7 +1,7 @@
 """Brings the launchers of a job together, and tells each what becomes of its processes. No I/O.
 
 Machines that wait start a *round* once there are enough, and none still runs the last. One that comes later is let in
-as soon as the job asks for newcomers.
+as soon as the job asks for newcomers. To a launcher a pool is a job that always does.
 """
 
 import collections
@@ -9,7 +9,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from .._base.values import MAX_RANKS
-from .registrations import Briefing, Departure, JobOutcome, Machine, Phase, Refused, Round, Seat
+from .pools import Pools
+from .registrations import Briefing, Departure, JobOutcome, Machine, Phase, PoolSeat, Refused, Round, Seat
 from .registry import FRESH, LeaseRecord, Notify, Registry
 
 
@@ -55,6 +56,7 @@ class Machines:
 
     def __init__(self, store_id: str, return_time: float, restarted: bool, notify: Notify) -> None:
         self._notify, self.registry = notify, Registry(store_id, return_time, restarted, notify, self)
+        self.pools = Pools(return_time, restarted, notify, self)
         self._nodes: dict[str, _Node] = {}
         self._by_client: dict[Hashable, _Node] = {}
         self._by_job: dict[str, dict[str, _Node]] = {}
@@ -112,15 +114,16 @@ class Machines:
             elif node.round is None or self.registry.now <= 2 * self.registry.return_time:
                 self._changed.add(node.machine.name)
 
-    def on_member(self, seat: Seat) -> None:
+    def on_member(self, seat: Seat | PoolSeat) -> None:
         node, pid = self._owner(seat.tag), seat.card.get("pid") if isinstance(seat.card, dict) else None
-        if node and isinstance(pid, int) and 0 < pid < 2**31 and node.members.get(seat.tag) != (seat.id, pid):
+        is_new = node and (node.members.get(seat.tag) != (seat.id, pid) or seat.tag in node.departed)
+        if node and is_new and isinstance(pid, int) and 0 < pid < 2**31:
             node.members[seat.tag], node.has_members = (seat.id, pid), True
             node.is_early = node.is_past = False
             node.departed.pop(seat.tag, None)
             self._has_news.add(node)
-            if node.ranks_job != seat.charter.name:
-                node.ranks_job = seat.charter.name
+            if node.ranks_job != (name := seat.charter.name if isinstance(seat, Seat) else seat.name or ""):
+                node.ranks_job = name
                 self._changed.add(node.machine.name)
 
     def on_departure(self, departure: Departure) -> None:
@@ -162,6 +165,10 @@ class Machines:
             for departure in self.registry.departures(name):
                 if self._owner(departure.tag) is node:
                     self.on_departure(departure)
+        for name in self.pools.names() if machine.round else ():
+            for member in self.pools.members(name):
+                if self._owner(member.tag) is node:
+                    self.on_member(member)
         return node
 
     def _forget(self, node: _Node) -> None:
@@ -189,12 +196,13 @@ class Machines:
             self._censuses.pop(name, None)
             return
         registry, names = self.registry, {name, *(node.ranks_job for node in nodes)}
-        running = any(map(registry.is_running, names)) or (False if registry.is_settled else None)
+        has_pool = any(map(self.pools.is_running, names))
+        running = has_pool or any(map(registry.is_running, names)) or (False if registry.is_settled else None)
         active = list(filter(self._is_active, nodes))
         if running is False:
             _conclude([node for node in nodes if not node.is_past], has_active=bool(active))
         waiting = [node for node in nodes if not (node.round or node.outcome) and self._is_fresh(node)]
-        if any(map(registry.admits, names)):
+        if has_pool or any(map(registry.admits, names)):
             for node in waiting:
                 if len(active) < node.machine.max_nodes:
                     node.round = _late_round(node.machine, [each.round for each in active if each.round])

@@ -140,7 +140,18 @@ class Machine(_Message, frozen=True):
     alive: tuple[int, ...] = ()
 
 
-Registration: TypeAlias = Application | Seat | Machine
+class PoolSeat(_Message, frozen=True):
+    """A process is a member of a pool."""
+
+    id: _Name
+    term: _Term
+    card: Any
+    name: _Name | None  # None for the one pool that is there
+    tag: _Name = ""
+    number: Annotated[int, msgspec.Meta(gt=0, lt=2**62)] | None = None  # its id as a member, once it has one
+
+
+Registration: TypeAlias = Application | Seat | Machine | PoolSeat
 
 
 class Founded(_Message, frozen=True):
@@ -179,4 +190,16 @@ class Briefing(_Message, frozen=True):
     outcome: JobOutcome = JobOutcome.UNKNOWN
 
 
-Notice: TypeAlias = Founded | Refused | GivenUp | Superseded | Briefing
+class PoolChange(_Message, frozen=True):
+    came: dict[int, Any]  # each member's card, by its id
+    left: list[int]
+    is_settled: bool  # the members of an earlier store have had their time to come back
+
+
+class Seated(_Message, frozen=True):
+    name: str
+    number: int
+    members: PoolChange  # all of them
+
+
+Notice: TypeAlias = Founded | Refused | GivenUp | Superseded | Briefing | Seated | PoolChange

@@ -20,6 +20,7 @@ from .registrations import (
     JobIdentity,
     Notice,
     Obstacle,
+    PoolSeat,
     Refused,
     Registration,
     Seat,
@@ -55,9 +56,9 @@ _Holders: TypeAlias = dict[int, list[LeaseRecord[Seat]]]  # the members that hol
 
 
 class Observer(Protocol):
-    """What the registry tells and asks the launchers' side of the store."""
+    """What the jobs and the pools tell and ask the launchers' side of the store."""
 
-    def on_member(self, seat: Seat) -> None: ...
+    def on_member(self, seat: Seat | PoolSeat) -> None: ...
     def on_departure(self, departure: Departure) -> None: ...
     def on_job_change(self, name: str) -> None: ...
     def has_ended(self, tag: str) -> bool: ...

@@ -18,7 +18,7 @@ from .._base.opening import Opening
 from .._base.threads import ControlThread, LoopStoppedError
 from .._base.values import integer
 from .._net.acceptor import Acceptor
-from .._net.addresses import bind_address, clean_host, host_of, is_loopback, show
+from .._net.addresses import LOOPBACK, bind_address, clean_host, host_of, is_loopback, show
 from .._net.credentials import Credentials, find_credentials
 from .._net.messages import typed
 from .._net.sockets import connect, listen, recv_exactly, send_all
@@ -26,12 +26,13 @@ from ..errors import StoreError
 from .channel import Channel
 from .jobs import Jobs
 from .protocol import NOTICE, OK, Client, Hello, Host
-from .registrations import Seat
+from .registrations import PoolSeat, Seat
 from .registry import LeaseRecord
 from .state import StoreState
 
 _FLUSH_TIMEOUT = 2.0
 _TICK = 0.2
+_NEWS_DELAY = 2e-4  # for each member that is to hear of a change, so that those of a large pool go out together
 # For the members of a job to find the store again, from this machine or from others.
 _RETURN_TIME, _EXPOSED_RETURN_TIME = 1.0, 3.0
 
@@ -59,6 +60,7 @@ class Server:
         self._channels: dict[Client, Channel] = {}
         self._acceptor = Acceptor(sock, credentials, "store", self._serve)
         self._probes: dict[Hashable, asyncio.Task[None]] = {}
+        self._announcement: asyncio.TimerHandle | None = None
         self._clock = asyncio.create_task(self._keep_time())
 
     async def _keep_time(self) -> None:
@@ -70,30 +72,48 @@ class Server:
                 self._jobs.tick(elapsed)
             except Exception:  # or no lease would ever end again
                 log.exception("the store could not review its jobs")
-            for lease in self._jobs.registry.quiet():
+            doubtful: list[LeaseRecord[Any]] = [*self._jobs.registry.quiet(), *self._jobs.pools.doubtful()]
+            for lease in doubtful:
                 if lease.client not in self._probes:
                     self._probes[lease.client] = asyncio.create_task(self._probe(lease))
+            self._announce_soon()
 
-    async def _probe(self, lease: LeaseRecord[Seat]) -> None:
-        """Extend a quiet member's lease if its engine answers: one that holds the GIL cannot renew it."""
+    async def _probe(self, lease: LeaseRecord[Seat] | LeaseRecord[PoolSeat]) -> None:
+        """Extend a quiet member's lease if its engine answers: one that holds the GIL cannot renew it.
+
+        A pool's member that has hung up, and whose port refuses, is dead.
+        """
         try:
             card, client = typed(lease.registration.card, _Listener), lease.client
             assert isinstance(client, Client)
             client.send([NOTICE, OK, None], b"")  # which a restarted machine answers with a reset
             async with asyncio.timeout(min(lease.registration.term, _EXPOSED_RETURN_TIME)):
-                with await connect((card.address, card.port)) as sock:
+                with await connect((card.address or LOOPBACK, card.port)) as sock:
                     await send_all(sock, bytes(_engine.OPENING_SIZE))
                     await recv_exactly(sock, 1)
             if client in self._channels:
                 self._jobs.registry.extend(client)
-        except OSError:
+                self._jobs.pools.renew(client)
+        except OSError as error:
+            if isinstance(error, ConnectionRefusedError) and not lease.connected:
+                self._jobs.pools.lose(lease.client)
+                self._announce_soon()
             await asyncio.sleep(1)
         finally:
             del self._probes[lease.client]
 
+    def _announce_soon(self) -> None:
+        def announce() -> None:
+            self._announcement = None
+            self._jobs.pools.announce()
+
+        if self._announcement is None and (audience := self._jobs.pools.audience()):
+            self._announcement = asyncio.get_running_loop().call_later(_NEWS_DELAY * audience, announce)
+
     async def _serve(self, sock: socket.socket) -> None:
         def handle(head: list[Any], body: bytes) -> None:
             self.state.handle(client, head, body)
+            self._announce_soon()
 
         def forget() -> None:
             del self._channels[client]

@@ -262,7 +262,7 @@ async def test_more_kinds_of_call_than_are_kept(group):
 
 
 async def test_the_methods_still_describe_themselves(group):
-    assert list(inspect.signature(group.reduce).parameters) == ["x", "root", "op", "timeout"]
+    assert list(inspect.signature(group.reduce).parameters) == ["x", "root", "op", "key", "timeout"]
     assert (group.reduce.__name__, group.reduce.__self__) == ("reduce", group)
     text = pydoc.render_doc(aiocoll.Group, renderer=pydoc.plaintext)
     assert "root: int = 0" in text and inspect.getdoc(group.reduce).splitlines()[0] in text

@@ -37,7 +37,8 @@ def test_the_stub_has_every_call_with_its_arguments():
     for method in STUB["AwaitableCalls"].body:
         names = [each.arg for each in method.args.args + method.args.kwonlyargs]
         if rest := method.args.kwarg:
-            names += [field.target.id for field in STUB[rest.annotation.slice.id].body]
+            classes = dict.fromkeys([rest.annotation.slice.id, "_Common"])
+            names += [field.target.id for name in classes for field in STUB[name].body]
         assert names == list(calls[method.name])
 
 

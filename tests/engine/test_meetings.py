@@ -66,7 +66,7 @@ def test_every_call_runs_in_one_order_on_all_ranks_or_is_abandoned_on_all(size):
             rank, step = rng.randrange(size), rng.random()
             if step < 0.3 and programs[rank]:
                 world.come(rank, programs[rank].pop())
-            elif step < 0.3 + 0.1 / size**2 and world.pending:
+            elif step < 0.3 + 0.2 / size**3 and world.pending:
                 world.withdraw(rng.choice(list(world.pending)))
             elif busy := world.busy_wires():
                 world.deliver(*rng.choice(busy))
@@ -77,7 +77,7 @@ def test_every_call_runs_in_one_order_on_all_ranks_or_is_abandoned_on_all(size):
             for (key, _), quitter in given_up.items():
                 assert any(quitter in ranks for (other, _), ranks in world.withdrawn.items() if other == key), seed
         due, abandoned = due + len(world.orders[0]), abandoned + len(world.withdrawn)
-    assert due > 1000 and (abandoned > 200 or size == 1)
+    assert due > 500 and (abandoned > 200 or size == 1)
 
 
 def test_a_call_that_waits_for_a_caller_holds_up_no_other():

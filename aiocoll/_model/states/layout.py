@@ -37,3 +37,4 @@ class Kind(enum.IntEnum):
     TORCH_SIZE = 13  # lengths
     TORCH_DEVICE = 14  # name
     JAX_KEY = 15  # a JAX_ARRAY, the name of its generator
+    MEMBER = 16  # its fields

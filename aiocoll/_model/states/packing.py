@@ -11,6 +11,7 @@ import numpy as np
 from ..._base.collector import collector_paused
 from ..arrays import as_array, is_cupy, is_jax, is_random_key, raw_bytes, tensor_type
 from ..dtypes import describe, with_blank_gaps
+from ..member import Member
 from .layout import ALIGNMENT, COLLECTIONS, DEFAULT_FACTORIES, LENGTH_BYTES, MAPPINGS, MAX_NESTING, PLAIN, Kind
 from .outline import encode_outline
 
@@ -117,6 +118,8 @@ class Packer:
             return [Kind.COMPLEX, value.real, value.imag]
         if kind is range:
             return [Kind.RANGE, value.start, value.stop, value.step]
+        if kind is Member:
+            return [Kind.MEMBER, self.nodes(list(value), value._fields, ".{}")]
         return self._of_library(value)
 
     def _of_library(self, value: Any) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 from ..._base.collector import collector_paused
 from ..arrays import to_jax
 from ..dtypes import build_dtype, build_torch_dtype
+from ..member import Member
 from .layout import ALIGNMENT, COLLECTIONS, DEFAULT_FACTORIES, LENGTH_BYTES, MAPPINGS, MAX_NESTING, PLAIN, Kind
 from .outline import decode_outline
 
@@ -151,6 +152,9 @@ class Unpacker:
 
     def torch_device(self, name: str) -> Any:
         return importlib.import_module("torch").device(name)
+
+    def member(self, fields: list[Any]) -> Any:
+        return Member(*self._items(fields))
 
     def _fitting(self, buffer: int, shape: list[int], itemsize: int) -> Any:
         """Return a buffer's memory, having checked that an array of this shape fills it."""

@@ -1,0 +1,1 @@
+"""Processes that talk in pairs, each at its own pace."""

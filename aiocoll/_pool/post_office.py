@@ -1,0 +1,230 @@
+"""Sends and receives a pool's messages, on the loop that opened it."""
+
+import asyncio
+import atexit
+import concurrent.futures
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from .._base import log
+from .._base.threads import LoopStoppedError
+from .._model import states
+from .._model.member import Member
+from .._rendezvous.peer import Peer
+from .._runtime.runtime import Runtime
+from ..errors import PeerLostError, StoreError
+from .correspondent import TICK, Context, Correspondent, Self, describe
+from .inbox import Inbox, Incoming, Receive
+from .outbox import Outgoing
+from .pairs import FAREWELL_TIMEOUT, Dialler, Farewell, Formed
+from .roster import News, Roster
+
+INLINE = 16 << 10  # bytes of a state that is copied, and goes with its offer
+REMEMBERED = 600.0  # for so long after a member has left, a commit that it had missed can still be made good
+_STORE_TIMEOUT = 2.0
+
+
+def closed_error() -> Exception:
+    return RuntimeError("the pool is closed")
+
+
+class _Alarm:
+    """Lets one task sleep until it is woken, or until a deadline."""
+
+    def __init__(self, limit: float) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._deadline = self._loop.time() + limit
+        self._future: asyncio.Future[bool] | None = None
+
+    def wake(self, in_time: bool = True) -> None:
+        if self._future and not self._future.done():
+            self._future.set_result(in_time)
+
+    def extend(self, seconds: float) -> None:
+        self._deadline = self._loop.time() + seconds
+
+    async def sleep(self) -> bool:
+        """Return whether it was woken in time."""
+        self._future = self._loop.create_future()
+        timer = self._loop.call_at(self._deadline, self.wake, False) if self._deadline < math.inf else None
+        try:
+            return await self._future
+        finally:
+            if timer:
+                timer.cancel()
+
+
+class PostOffice:
+    """Tags below 0 are the pool's own."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime, self.roster, self.loop = runtime, Roster(), asyncio.get_running_loop()
+        self._inbox, self._numbers = Inbox(), itertools.count(1)
+        adopt, hear_farewell = (functools.partial(self._soon, each) for each in (self._adopt, self._hear_farewell))
+        self._dialler = Dialler(runtime, adopt, hear_farewell)
+        self._context = Context(runtime, self._inbox, self._dial, self.roster.cards.__contains__, self._keep_ticking)
+        self._by_name: dict[str, Correspondent] = {}
+        self._by_id: dict[int, Correspondent] = {}  # also under ids that have left
+        self._ticker: asyncio.TimerHandle | None = None
+        atexit.register(self._leave_at_exit)
+
+    def hear_from_store(self, news: News) -> None:
+        """On the control loop."""
+        if news.own:
+            self._dialler.answer_as(news.own)
+        self._soon(self._update, news)
+
+    async def find(self, member: Member | int) -> Correspondent:
+        """Return a member's correspondent, or raise `PeerLostError`."""
+        id = member if isinstance(member, int) else member.id
+        if not (id in self.roster.cards or id in self._by_id):  # another member may have heard of it first
+            with contextlib.suppress(StoreError, TimeoutError):
+                await self.runtime.job_store.client.ask(["announce"], b"", _STORE_TIMEOUT)
+        if self.roster.is_closed:
+            raise closed_error()
+        known = self._by_id.get(id)
+        if card := self.roster.cards.get(id):
+            return known or self._correspondent(card)
+        if known and known.card.id == id and known.has_pair:
+            return known
+        who = f"member {id}" if isinstance(member, int) else describe(member)
+        raise PeerLostError(f"{who} is not in the pool: it has left, died or fallen silent.", [id])
+
+    async def send(self, state: Any, member: Member | int, tag: int, limit: float) -> None:
+        packed, alarm = states.pack(state), _Alarm(limit)
+        size, peer = sum(map(states.size_of, packed.pieces)), await self.find(member)
+        is_inline = size <= INLINE or isinstance(peer, Self)
+        payload = b"".join(map(states.bytes_of, packed.pieces)) if is_inline else packed
+        peer.send(message := Outgoing(next(self._numbers), tag, size, payload, alarm.wake))
+        try:
+            # The task commits with no pause before it returns, so a cancellation is either in time or too late.
+            while not (message.is_claimed and peer.is_connected):
+                if message.error:
+                    raise message.error
+                if not await alarm.sleep() and not (message.is_claimed and peer.is_connected):
+                    raise TimeoutError(
+                        f"send(tag={tag}) timed out after {limit:g} s, and is withdrawn: no receive of "
+                        f"{describe(peer.card.member)} has taken it"
+                    )
+            peer.outbox.commit(message)
+        finally:
+            peer.withdraw(message)
+
+    async def receive(self, member: Member | int | None, tag: int, limit: float) -> tuple[Member, Any]:
+        alarm, peer = _Alarm(limit), None
+        if member is not None:
+            known = self._by_id.get(member if isinstance(member, int) else member.id)
+            if known and (message := self._inbox.take(known, tag)):  # from a member that may have left since
+                return _open(message)
+            peer = await self.find(member)
+        if message := self._inbox.take(peer, tag):
+            return _open(message)
+        self._inbox.add(receive := Receive(peer, tag, alarm.wake))
+        try:
+            self._keep_ticking()
+            if peer:
+                peer.connect()  # by which its loss shows, even if the store is away
+            if not await alarm.sleep() and not receive.message and (ticks := self._inbox.claim_ticks(receive)):
+                alarm.extend(ticks * TICK)  # a message that is here has not come too late
+                await alarm.sleep()
+            if receive.message is None:
+                sender = "" if peer is None else f" from {describe(peer.card.member)}"
+                raise receive.error or TimeoutError(f"recv(tag={tag}) timed out: nothing came{sender} in {limit:g} s")
+        except BaseException:
+            self._inbox.give_up(receive)
+            self._keep_ticking()
+            raise
+        return _open(receive.message)
+
+    def close(self) -> concurrent.futures.Future[None]:
+        """Fail the calls that wait, and return the future of its farewells."""
+        self.roster.close()
+        atexit.unregister(self._leave_at_exit)
+        self._inbox.fail(None, closed_error)
+        self._inbox.unclaim_unwanted()
+        for peer in self._by_name.values():
+            peer.close(closed_error)
+        if self._ticker:
+            self._ticker.cancel()
+        if count := sum(message.tag >= 0 for message in self._inbox.unreceived()):
+            log.warning("the pool closes with %d messages that were taken for receives which had been given up", count)
+        return self._leave()
+
+    def _leave(self) -> concurrent.futures.Future[None]:
+        others = (peer for peer in self._by_name.values() if not isinstance(peer, Self))
+        owed = [(peer.card, commits) for peer in others if (commits := peer.outbox.commits)[1]]
+        return self.runtime.thread.submit(self._dialler.leave(owed))
+
+    def _leave_at_exit(self) -> None:
+        with contextlib.suppress(LoopStoppedError, TimeoutError):  # the first in a forked child
+            self._leave().result(2 * FAREWELL_TIMEOUT)
+
+    def _soon(self, callback: Callable[..., None], *arguments: Any) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed, and left the pool open
+            self.loop.call_soon_threadsafe(callback, *arguments)
+
+    def _dial(self, card: Peer, generation: int) -> concurrent.futures.Future[None]:
+        return self.runtime.thread.submit(self._dialler.dial(card, generation))
+
+    def _hear_farewell(self, farewell: Farewell) -> None:
+        if not self.roster.is_closed and (peer := self._by_name.get(farewell.sender)):
+            peer.on_farewell(farewell.commits)
+
+    def _adopt(self, formed: Formed) -> None:
+        if not self.roster.is_closed:
+            self._correspondent(formed.peer).adopt(formed)
+
+    def _correspondent(self, card: Peer) -> Correspondent:
+        if card.local_name not in self._by_name:
+            kind = Self if card.local_name == self.roster.own.local_name else Correspondent
+            self._by_name[card.local_name] = kind(self._context, card)
+        peer = self._by_name[card.local_name]
+        peer.update(card)
+        if card.id not in self._by_id and card.id not in self.roster.cards:
+            self._forget_later(card.id)
+        self._by_id[card.id] = peer
+        return peer
+
+    def _update(self, news: News) -> None:
+        if self.roster.is_closed:
+            return
+        came, left = self.roster.update(news)
+        for card in left:
+            if peer := self._by_id.get(card.id):
+                peer.on_left()
+                self._forget_later(card.id)
+        for card in came:
+            if card.local_name in self._by_name:
+                self._correspondent(card)
+
+    def _forget_later(self, id: int) -> None:
+        self.loop.call_later(REMEMBERED, self._forget, id)
+
+    def _forget(self, id: int) -> None:
+        if id in self.roster.cards or self.roster.is_closed or (peer := self._by_id.get(id)) is None:
+            return
+        if peer.card.id == id and peer.has_pair:
+            return self._forget_later(id)
+        del self._by_id[id]
+        if peer.card.id == id:
+            del self._by_name[peer.card.local_name]
+            peer.close(lambda: peer.lost("it left long ago"))
+
+    def _keep_ticking(self) -> None:
+        if self._ticker is None and self._inbox.is_waiting_for_senders and not self.roster.is_closed:
+            self._ticker = self.loop.call_later(TICK, self._tick)
+
+    def _tick(self) -> None:
+        self._ticker = None
+        self._inbox.tick()
+        self._keep_ticking()
+
+
+def _open(message: Incoming) -> tuple[Member, Any]:
+    assert isinstance(message.sender, Correspondent)
+    content = message.content
+    return message.sender.card.member, states.unpack_object(content) if type(content) is bytes else content.result()
