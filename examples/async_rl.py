@@ -3,15 +3,14 @@
     aiocoll run -n 4 --max-restarts 9 examples/async_rl.py --updates 100000
     curl 'localhost:PORT/act?observation=0,0,0.1,0'     # each worker prints its port and its pid
 
-Kill a worker, stop it, or send it SIGTERM. Workers do not vote, so the trainer goes on even if all of them die.
-Rollouts and weights are messages between two ranks, which need no third: a frozen worker delays no other. The job's
-steps only let ranks come and go, and tell them when to end.
+Kill a worker, stop it, or start another. Rollouts and weights are a pool's messages, so each concerns only the trainer
+and one worker.
 """
 
 import argparse
 import asyncio
+import contextlib
 import os
-import signal
 
 import numpy as np
 from aiohttp import web
@@ -20,6 +19,7 @@ import aiocoll
 
 EPISODES, LONGEST, RATE, DISCOUNT = 16, 200, 0.5, 0.98
 SCALE = np.array([2.4, 2.0, 0.21, 2.0])  # of the cart's place and speed, and the pole's
+UNTRAINED = {"version": 0, "weights": np.zeros(4)}
 
 
 def odds_of_right(weights: np.ndarray, observations: np.ndarray) -> np.ndarray:
@@ -43,43 +43,44 @@ def play(policy: dict) -> dict:
     return {"observations": observations, "actions": actions, "rewards": rewards, "policy": policy}
 
 
-class Trainer:
-    def __init__(self) -> None:
-        self.policy = {"version": 0, "weights": np.zeros(4)}  # replaced, never changed: a send may still be reading it
+def learn(policy: dict, rollout: dict) -> dict:
+    """REINFORCE, with the gradient of the policy that played, which may be a few versions old."""
+    observations, rewards = rollout["observations"], rollout["rewards"]
+    lengths = rewards.sum(0)
+    returns = 1 - DISCOUNT ** np.maximum(lengths - np.arange(len(rewards))[:, None], 0)
+    surprise = rollout["actions"] - odds_of_right(rollout["policy"]["weights"], observations)
+    credit = rewards * surprise * (returns - returns.mean(1, keepdims=True))
+    gradient = np.tensordot(credit, observations / SCALE) / EPISODES
+    if (version := policy["version"] + 1) % 100 == 0:
+        print(f"update {version}: the pole stays up for {lengths.mean():.0f} of {LONGEST} frames")
+    return {"version": version, "weights": policy["weights"] + RATE * gradient}  # a send may be reading the old one
 
-    async def run(self, group: aiocoll.Group) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            for worker in range(1, group.size):
-                tasks.create_task(self.push(group, worker))
-            while True:  # a task for each rollout, since a worker may freeze half way through sending one
-                tasks.create_task(self.learn_from(group, await group.probe(timeout=None)))
 
-    async def push(self, group: aiocoll.Group, worker: int) -> None:
-        await group.send_state(self.policy, worker)
+async def train(pool: aiocoll.Pool, updates: int) -> None:
+    async def reply(worker: aiocoll.Member) -> None:
+        with contextlib.suppress(aiocoll.PeerLostError, TimeoutError):
+            await pool.send(policy, worker)
 
-    async def learn_from(self, group: aiocoll.Group, worker: int) -> None:
-        """REINFORCE, with the gradient of the policy that played, which may be a few versions old."""
-        rollout = await group.recv_state(worker)
-        observations, rewards = rollout["observations"], rollout["rewards"]
-        lengths = rewards.sum(0)
-        returns = 1 - DISCOUNT ** np.maximum(lengths - np.arange(len(rewards))[:, None], 0)
-        surprise = rollout["actions"] - odds_of_right(rollout["policy"]["weights"], observations)
-        credit = rewards * surprise * (returns - returns.mean(1, keepdims=True))
-        gradient = np.tensordot(credit, observations / SCALE) / EPISODES
-        self.policy = {"version": self.policy["version"] + 1, "weights": self.policy["weights"] + RATE * gradient}
-        if self.policy["version"] % 100 == 0:
-            print(f"update {self.policy['version']}: the pole stays up for {lengths.mean():.0f} of {LONGEST} frames")
-        await self.push(group, worker)
+    policy, replies = UNTRAINED, set()
+    while policy["version"] < updates:
+        worker, rollout = await pool.recv()
+        policy = learn(policy, rollout)
+        replies.add(task := asyncio.create_task(reply(worker)))  # so that a frozen worker delays no other
+        task.add_done_callback(replies.discard)
+    for task in replies:
+        task.cancel()
 
 
 class Worker:
-    def __init__(self) -> None:
-        self.policy = {"version": 0, "weights": np.zeros(4)}
+    policy = UNTRAINED
 
-    async def run(self, group: aiocoll.Group) -> None:
-        while True:
-            self.policy = await group.recv_state(0)
-            await group.send_state(await asyncio.to_thread(play, self.policy), 0)
+    async def run(self, pool: aiocoll.Pool) -> None:
+        (trainer,) = await pool.wait_for("trainer", 1)
+        with contextlib.suppress(aiocoll.PeerLostError):  # the trainer has finished
+            while True:
+                await pool.send(await asyncio.to_thread(play, self.policy), trainer)
+                with contextlib.suppress(TimeoutError):  # it gave up its reply while this worker was frozen
+                    _, self.policy = await pool.recv(trainer, timeout=5)
 
     async def act(self, request: web.Request) -> web.Response:
         try:
@@ -90,36 +91,18 @@ class Worker:
         return web.json_response({"push": "right" if odds > 0.5 else "left", "version": self.policy["version"]})
 
 
-async def work_in(group: aiocoll.Group, role: Trainer | Worker) -> None:
-    try:
-        await role.run(group)
-    except* aiocoll.GroupError:
-        pass  # the job's loop starts it again, in the next group
-
-
 async def main(args: argparse.Namespace) -> None:
-    role = Trainer() if os.environ.get("RANK") == "0" else Worker()
-    if isinstance(role, Worker):
-        app = web.Application()
-        app.add_routes([web.get("/act", role.act)])
+    role = "trainer" if os.environ.get("RANK") == "0" else "worker"
+    async with aiocoll.pool(role=role, peer_timeout=args.peer_timeout) as pool:
+        if role == "trainer":
+            await pool.wait_for("worker", int(os.environ["WORLD_SIZE"]) - 1)  # so that a short run uses them all
+            return await train(pool, args.updates)
+        worker, app = Worker(), web.Application()
+        app.add_routes([web.get("/act", worker.act)])
         await (server := web.AppRunner(app, access_log=None)).setup()
         await web.TCPSite(server, "127.0.0.1", 0).start()
         print(f"pid {os.getpid()} serves on port {server.addresses[0][1]}")
-
-    joining = aiocoll.elastic({}, voting=isinstance(role, Trainer), peer_timeout=args.peer_timeout)
-    async with joining as job, asyncio.TaskGroup() as tasks:
-        signal.signal(signal.SIGTERM, lambda *_: job.leave())
-        current, task = job.group, tasks.create_task(work_in(job.group, role))
-        async for step in job.steps():
-            if job.group is not current:
-                task.cancel()
-                current, task = job.group, tasks.create_task(work_in(job.group, role))
-            async with step as group:
-                await asyncio.sleep(0.1)
-                finished = await group.broadcast_object(role.policy["version"] >= args.updates)
-            if step.committed and finished:
-                break
-        task.cancel()
+        await worker.run(pool)
 
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)

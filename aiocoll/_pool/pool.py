@@ -117,10 +117,11 @@ class Pool:
         limit = self._idle_timeout if member is None and timeout is DEFAULT else self._limit(timeout)
         return await self._office.receive(None if member is None else _read_member(member), read_tag(tag), limit)
 
-    async def group(self, members: Iterable[Member | int]) -> Group:
+    def group(self, members: Iterable[Member | int]) -> Opening[Group]:
         """Make a `Group` of `members`, ranked in that order. Each of them calls it, with the same list.
 
-        The group fails as any does, and harms nothing else in the pool. It closes with the pool at the latest.
+        Await the result, or use it with `async with`. The group fails as any does, and harms nothing else in the pool.
+        It closes with the pool at the latest.
 
         Raises:
             PeerLostError: One of them has left.
@@ -133,7 +134,7 @@ class Pool:
         chosen = list(map(_read_member, members))
         if isinstance(members, set | frozenset):
             chosen.sort(key=lambda member: member if isinstance(member, int) else member.id)
-        return await self._groups.make(chosen)
+        return Opening(lambda: self._groups.make(chosen))
 
     async def close(self, *, timeout: Duration = CLOSE_TIMEOUT) -> None:
         """Leave the pool. Its calls that still wait raise `RuntimeError`, and its groups close with `timeout`.

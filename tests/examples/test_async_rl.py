@@ -36,7 +36,6 @@ async def test_the_trainer_learns_while_workers_freeze_die_leave_and_come(port):
         second.kill()
         await learns(third)
         third.terminate()
-        await finish(third)
         async with start(port, [2], *endless) as (newcomer,):
             assert await learns(newcomer) == "right" and trainer.returncode is None
 

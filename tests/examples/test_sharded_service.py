@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from control_support import is_stopped
 
 pytest.importorskip("aiohttp")
 
@@ -97,16 +98,16 @@ async def test_2000_concurrent_requests_are_answered_though_a_worker_is_killed_h
 async def test_clients_that_give_up_break_nothing_and_rank_0_can_be_replaced(service):
     pids = (await service.health())["pids"]
     os.kill(pids[3], signal.SIGSTOP)  # holds the next search in its collective
+    await is_stopped(pids[3])
     ask(impatient := await service.connect(), search(0))
-    before = await service.health(lambda health: health["searching"] and health["calls_pending"])
+    await service.health(lambda health: health["calls_pending"] >= 2)
     impatient[1].transport.abort()
-    await service.health(lambda health: not health["searching"])
+    await service.health(lambda health: health["calls_failed"])
     assert await service.get(search(1, deadline=0.05)) == (504, {"error": "the deadline passed"})
     os.kill(pids[3], signal.SIGCONT)
     assert await service.get(search(2)) == right(2)
     after = await service.health()
-    assert (after["pids"], after["calls_failed"]) == (pids, 0)
-    assert after["calls_completed"] > before["calls_completed"]
+    assert after["pids"] == pids and after["calls_failed"] >= 2  # which a new group would have set back to 0
 
     for path in ("/search", "/search?q=1,2", "/search?q=x", search(0, "nan"), search(0, -1)):
         assert (await service.get(path))[0] == 400
