@@ -88,8 +88,8 @@ class AbandonedError(Error):
 class GroupError(Error):
     """The group is broken: call `recover()` or `close()`.
 
-    A call on a closed group raises `RuntimeError`, even if it was broken too. If `admit` has replaced the group, or an
-    elastic job has left it, that error is also a `GroupError`.
+    A call on a closed group raises `RuntimeError`. If the group had broken, `admit` has replaced it, or an elastic job
+    has left it, that error is also a `GroupError`.
     """
 
 

@@ -21,7 +21,7 @@ CALLED_BY_SHORTCUTS = "_describe", "_limit", "_loop_waiter", "_repeat_offloaded"
 
 
 class SpentGroupError(GroupError, RuntimeError):
-    """Closed by `admit` or by an elastic job. A `GroupError` too, so that other tasks hear of that as of a fault."""
+    """Closed after a fault, by `admit` or by a job. A `GroupError` too, so that other tasks hear of it as of one."""
 
 
 def repeatable(method: _Method) -> _Method:
@@ -103,7 +103,7 @@ class Starter(Generic[R]):
         """Refuse a call on a closed group, or else fail it with the error that broke that."""
         local = self._dispatcher.local
         if not self._keeps_its_error():
-            raise SpentGroupError(why) if local.successor or local.lineage.latest.leaving else RuntimeError(why)
+            raise SpentGroupError(why) if local.is_spent else RuntimeError(why)
         given: R = self._shortcuts.fail(self, program)
         return given
 

@@ -104,6 +104,11 @@ class LocalGroup:
         """
         return self.successor is not None and self.faults.found()
 
+    @property
+    def is_spent(self) -> bool:
+        """Whether it was closed for a reason that the tasks which still use it must hear of as of a fault."""
+        return bool(self.successor or self.lineage.latest.leaving or self.faults.found())
+
     def check_open(self) -> None:
         if self.closing and not self.recovered:
             raise RuntimeError("the group is closed")

@@ -52,10 +52,11 @@ void OpTable::leave_running(Op& op) {
 }
 
 void OpTable::note_visit(Seconds time) {
+  bool soon = true;
   for (auto at = live_.rbegin(); at != live_.rend() && at->second->left_at != kNever; ++at) {
     Op& op = *at->second;
     Site& site = *op.site;
-    const bool soon = time - std::exchange(op.left_at, kNever) < kSoon;
+    soon &= std::exchange(time, op.started) - std::exchange(op.left_at, kNever) < kSoon;
     site.waits_soon.store(soon, std::memory_order_relaxed);
     const int times = soon && op.id == newest_ ? std::min(site.waited_directly + 1, 1000) : 0;
     site.waited_directly.store(times, std::memory_order_relaxed);

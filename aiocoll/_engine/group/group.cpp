@@ -83,16 +83,20 @@ std::unique_ptr<Op> Group::start(std::unique_ptr<Op> owned, Caller caller) {
     caller.waits = caller.has_loop && !ops_.any_left_running();
   }
   moved_at_.store(time, std::memory_order_relaxed);
-  if (caller.waits && pacing.hold) lock.lease = lease_after_start(op_id, time);
+  if (caller.waits && pacing.hold) lock.lease = lease_after_start(op_id, is_keyed, time);
   return owned;
 }
 
-// A start moves only its own call. So it renews the lease only if earlier calls lose nothing by that, or a run of
-// starts could hold them up for good.
-Seconds Group::lease_after_start(uint64_t op_id, Seconds time) {
+// A start moves only its own call, or all the keyed ones. So it renews the lease only if earlier calls lose nothing by
+// that, or a run of starts could hold them up for good.
+Seconds Group::lease_after_start(uint64_t op_id, bool is_keyed, Seconds time) {
   const bool had_calls = busy();  // as last published
   if (!scheduler_.busy() || scheduler_.moves_bulk()) return 0;
   if (had_calls && !is_neglected(time)) return leased_until();
+  if (is_keyed)
+    return had_calls && (scheduler_.next_collective() || scheduler_.mailbox().busy()) && advance_calls()
+               ? 0
+               : time + kLease;
   const Op* collective = scheduler_.next_collective();
   return had_calls && ((collective && collective->id != op_id) || advance_calls()) ? 0 : time + kLease;
 }

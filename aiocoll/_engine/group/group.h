@@ -116,7 +116,7 @@ class Group {
   enum class Alert { kNone, kWake, kSummon };
   Alert publish(bool stirred);
   void alert_engine(Alert alert);
-  Seconds lease_after_start(uint64_t op_id, Seconds time);
+  Seconds lease_after_start(uint64_t op_id, bool is_keyed, Seconds time);
   bool advance_calls();
   void note_movement(Seconds began, Seconds ended);
   void run_timers(Seconds time);

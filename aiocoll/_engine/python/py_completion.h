@@ -38,6 +38,7 @@ class CompletionHandle {
   }
   bool takes_a_message() const { return call->kind == Call::kReceive || call->kind == Call::kProbe; }
   bool started() const { return id_; }
+  const Owned<Group>& group() const { return group_; }
   const Pacing& pacing() const { return group_->pacing; }
   bool finds_counts() const { return call->plan->finds_counts; }
   // Those that it has found, once it has succeeded.

@@ -106,7 +106,11 @@ void try_to_finish(nb::handle work) {
   CompletionQueueHandle& queue = *nb::inst_ptr<CompletionQueueHandle>(call.queue);
   const Seconds stop = queue.next_turn(call.pacing());
   if (now() >= stop) return;
-  if (!call.completion->ended()) queue.may_spin &= call.poll(queue.may_spin, stop);
+  if (!call.completion->ended()) {
+    queue.may_spin &= call.poll(queue.may_spin, stop);
+    // Polling has taken a lease, which would hold the calls up if the loop no longer attended to the group.
+    if (call.group()->busy() && call.group()->leased_until()) queue.attend(call.group());
+  }
   if (!call.completion->ended()) return;
   try {
     check_signals();  // or one that came meanwhile would raise in the caller, before that has its message
