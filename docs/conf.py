@@ -32,7 +32,7 @@ CONTENTS = {
     "Start": ["tutorial"],
     "How-to guides": [
         f"guides/{page}"
-        for page in ("calls", "elastic", "machines", "launching", "pytorch", "gpu", "debugging", "backends")
+        for page in ("calls", "elastic", "services", "machines", "launching", "pytorch", "gpu", "debugging", "backends")
     ],
     "What to expect": ["guarantees", "performance"],
     "Reference": ["reference/api", "reference/values", "reference/commands", "reference/formats", "../CHANGELOG"],

@@ -1,6 +1,7 @@
 import asyncio
 import itertools
 import json
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -54,6 +55,19 @@ async def test_the_rank_that_comes_last_is_named_and_slices_never_overlap(traces
     assert len(events) == 9
     for one, other in itertools.pairwise(events):
         assert one["tid"] != other["tid"] or one["ts"] + one["dur"] <= other["ts"]
+
+
+async def test_the_rank_that_is_late_for_a_key_is_named_with_it(traces, merge):
+    async with ranks(3) as groups:
+        works = [group.barrier(key="slow") for group in groups[::2]]
+        await asyncio.sleep(0.3)  # the lateness under test
+        await asyncio.gather(*works, groups[1].barrier(key="slow"))
+    assert re.search(r"Straggler: rank 1 .* in barrier key='slow' at test_trace", merge())
+    assert {"key": "'slow'", "late": [1]}.items() <= slices(traces)[0]["args"].items()
+    async with ranks(2) as groups:
+        with pytest.raises(TimeoutError):
+            await groups[1].barrier(key=7, timeout=0)
+    assert re.search(r"Straggler: rank 0 .* had not called barrier key=7", merge())
 
 
 async def test_a_break_writes_the_trace_and_a_rank_that_never_called_is_named(traces, merge):

@@ -10,7 +10,7 @@ import pytest
 from conformance import same
 from nccl.rig import check_sum, held, still_pending, until, values
 
-from aiocoll import AbortedError
+from aiocoll import AbandonedError, AbortedError
 from aiocoll._nccl.launcher import MOST_IN_FLIGHT
 
 
@@ -59,6 +59,44 @@ async def call_in_any_order(group, cupy):
 @pytest.mark.parametrize("transport", ["auto", "tcp"])
 async def test_ranks_may_call_their_groups_and_messages_in_different_orders(on, transport):
     await on(call_in_any_order, 3, transport=transport)
+
+
+async def call_with_keys(group, cupy):
+    rank, size, rng = group.rank, group.size, random.Random(group.rank)
+
+    async def total(number, key):
+        x = await group.all_reduce(cupy.asarray(values(rank) + number), key=key)
+        same(x.get(), sum(values(other) + number for other in range(size)))
+
+    for _ in range(4):
+        keyed = [total(key, key) for key in rng.sample(range(6), 6)]
+        keyed.insert(rng.randrange(7), total(9, None))
+        await asyncio.gather(*keyed)
+
+    x = cupy.asarray(values(rank))
+    if rank == 0:
+        with pytest.raises(TimeoutError, match=r"key='late'.*Rank 1"):
+            await group.all_reduce(x, key="late", timeout=0.05)
+    await group.barrier()
+    if rank:
+        with pytest.raises(AbandonedError):
+            await group.all_reduce(x, key="late")
+    same(x.get(), values(rank))
+
+    with held(cupy, cupy.cuda.get_current_stream()):
+        work = group.all_reduce(x, key="launched")
+        await until(lambda: in_flight(group))
+        if rank == 0:
+            work.cancel()
+        assert await still_pending(work)
+    await asyncio.wait([work])
+    assert work.cancelled() is (rank == 0)
+    same(x.get(), sum(map(values, range(size))))
+    await check_sum(group, cupy)
+
+
+async def test_keyed_calls_share_the_launch_order_and_giving_one_up_breaks_nothing(on):
+    await on(call_with_keys, 3)
 
 
 async def run_ahead(group, cupy):

@@ -25,7 +25,7 @@ Op& OpTable::revive(const std::shared_ptr<Completion>& completion) {
 
 void OpTable::end(Op& op, Completion::State state) {
   Table::node_type node = live_.extract(op.id);
-  if (op.ended == kNever) record(op, state);  // one that puts its message back may have ended before
+  if (op.ended == kNever) record(op, state);  // one that put its message back, or was detached, has ended before
   left_running_ -= std::exchange(op.left_running, false);
   if (op.backend && !op.handed_over()) op.backend->withdraw(op);
   const bool succeeded = state == Completion::kSucceeded;
@@ -41,8 +41,8 @@ void OpTable::end(Op& op, Completion::State state) {
 
 void OpTable::detach(Op& op, Completion::State state) {
   op.copy_arrays();
+  record(op, state);
   auto remains = std::make_unique<Op>(static_cast<Record&>(op), static_cast<Progress&>(op), op.id, op.call);
-  remains->ended = now();
   std::exchange(op.completion, std::make_shared<Completion>())->end(state, std::move(remains));
 }
 
