@@ -13,6 +13,7 @@ __all__ = [
     "Error",
     "GroupError",
     "InitTimeoutError",
+    "KeyTimeoutError",
     "LeftError",
     "MismatchError",
     "OpTimeoutError",
@@ -77,12 +78,21 @@ class CheckpointError(Error):
 
 
 class AbandonedError(Error):
-    """`rank` gave up its call with this `key` before every rank had come. The arrays and the group are unharmed."""
+    """`rank` gave up a call with this `key`, so this one did not run. Its arrays and the group are unharmed."""
 
     def __init__(self, message: str, key: int | str, rank: int) -> None:
         super().__init__(message)
         self.key = key
         self.rank = rank
+
+
+class KeyTimeoutError(Error, TimeoutError):
+    """A call with this `key` passed its deadline, which breaks nothing. `missing` lists the ranks that had not come."""
+
+    def __init__(self, message: str, key: int | str, missing: Iterable[int]) -> None:
+        super().__init__(message)
+        self.key = key
+        self.missing = sorted(missing)
 
 
 class GroupError(Error):

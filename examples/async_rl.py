@@ -17,7 +17,7 @@ from aiohttp import web
 
 import aiocoll
 
-EPISODES, LONGEST, RATE, DISCOUNT = 16, 200, 0.5, 0.98
+EPISODES, LONGEST, RATE, DISCOUNT, PATIENCE = 16, 200, 0.5, 0.98, 30
 SCALE = np.array([2.4, 2.0, 0.21, 2.0])  # of the cart's place and speed, and the pole's
 UNTRAINED = {"version": 0, "weights": np.zeros(4)}
 
@@ -57,30 +57,36 @@ def learn(policy: dict, rollout: dict) -> dict:
 
 
 async def train(pool: aiocoll.Pool, updates: int) -> None:
-    async def reply(worker: aiocoll.Member) -> None:
+    async def reply(worker: aiocoll.Member, policy: dict | None) -> None:
         with contextlib.suppress(aiocoll.PeerLostError, TimeoutError):
-            await pool.send(policy, worker)
+            await pool.send(policy, worker, timeout=PATIENCE)
+
+    async def dismiss(worker: aiocoll.Member) -> None:
+        with contextlib.suppress(aiocoll.PeerLostError, TimeoutError):
+            await pool.recv(worker, timeout=PATIENCE)
+        await reply(worker, None)
 
     policy, replies = UNTRAINED, set()
     while policy["version"] < updates:
         worker, rollout = await pool.recv()
         policy = learn(policy, rollout)
-        replies.add(task := asyncio.create_task(reply(worker)))  # so that a frozen worker delays no other
+        replies.add(task := asyncio.create_task(reply(worker, policy)))  # a frozen worker then delays no other
         task.add_done_callback(replies.discard)
-    for task in replies:
-        task.cancel()
+    await asyncio.gather(*replies, *map(dismiss, pool.members("worker")))
 
 
 class Worker:
     policy = UNTRAINED
 
     async def run(self, pool: aiocoll.Pool) -> None:
-        (trainer,) = await pool.wait_for("trainer", 1)
-        with contextlib.suppress(aiocoll.PeerLostError):  # the trainer has finished
-            while True:
+        while True:
+            trainer = (await pool.wait_for("trainer", 1))[-1]  # the newest, if one has been replaced
+            with contextlib.suppress(aiocoll.PeerLostError, TimeoutError):
                 await pool.send(await asyncio.to_thread(play, self.policy), trainer)
-                with contextlib.suppress(TimeoutError):  # it gave up its reply while this worker was frozen
-                    _, self.policy = await pool.recv(trainer, timeout=5)
+                _, policy = await pool.recv(trainer, timeout=PATIENCE)
+                if policy is None:
+                    return
+                self.policy = policy
 
     async def act(self, request: web.Request) -> web.Response:
         try:

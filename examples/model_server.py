@@ -30,7 +30,7 @@ import aiocoll
 
 MODEL = os.environ.get("MODEL", "distilbert/distilgpt2")
 FOLLOWERS = int(os.environ.get("FOLLOWERS") or int(os.environ.get("WORLD_SIZE", 2)) - 1)
-ORDERS = "orders"  # the key under which the front starts and stops requests
+ORDERS = "orders"  # the key under which the front starts requests
 
 
 @functools.lru_cache(1)
@@ -71,16 +71,12 @@ class Front:
         while await self.has_group.wait():
             group, key = self.group, next(self.keys)
             try:
-                await group.broadcast_object((key, prompt, count), key=ORDERS)
+                # Not awaited, so that a request is always given up in a call of its own, which the followers hear of.
+                group.broadcast_object((key, prompt, count), key=ORDERS).add_done_callback(aiocoll.Work.exception)
                 return await generate_in(group, key, prompt, count)
             except aiocoll.GroupError:
                 if group is self.group:
                     self.has_group.clear()
-            except asyncio.CancelledError:
-                # Between two calls there is none to withdraw, and the followers would wait in the next.
-                if group is self.group and self.has_group.is_set():
-                    group.broadcast_object((key, None, 0), key=ORDERS).add_done_callback(aiocoll.Work.exception)
-                raise
 
 
 @contextlib.asynccontextmanager
@@ -138,17 +134,11 @@ async def follow(pool: aiocoll.Pool, members: list[aiocoll.Member]) -> None:
         with contextlib.suppress(aiocoll.AbandonedError, TimeoutError):
             await generate_in(group, key, prompt, count)
 
-    requests: dict[int, asyncio.Task[None]] = {}
     try:
         async with pool.group(members) as group, asyncio.TaskGroup() as tasks:
             while True:
                 with contextlib.suppress(aiocoll.AbandonedError):
-                    key, prompt, count = await group.broadcast_object(None, key=ORDERS, timeout=None)
-                    if prompt:
-                        requests[key] = tasks.create_task(take_part(key, prompt, count))
-                        requests[key].add_done_callback(lambda _, key=key: requests.pop(key))
-                    elif key in requests:
-                        requests[key].cancel()
+                    tasks.create_task(take_part(*await group.broadcast_object(None, key=ORDERS, timeout=None)))
     except* (aiocoll.GroupError, TimeoutError):
         pass  # the front makes the next
 

@@ -62,7 +62,7 @@ class Service:
             try:
                 await group.broadcast_object((key, vector), key="queries")
                 return np.sort(await gather_hits(group, key, vector), axis=None)[:NEAREST]
-            except aiocoll.GroupError:
+            except (aiocoll.GroupError, aiocoll.AbandonedError):  # the second if a follower has moved to a new group
                 group = await group.recover()
 
     async def health(self, request: web.Request) -> web.Response:

@@ -21,7 +21,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 from .. import _engine
 from .._backends.operation import Operation
@@ -29,7 +29,7 @@ from .._base import log
 from .._engine import COMPUTED, CallKind, CallState, Cause
 from .._model.pins import pin
 from .._model.spec import Summary
-from ..errors import AbortedError
+from ..errors import AbortedError, KeyTimeoutError
 from .dispatcher import Dispatcher
 
 SIGNAL_CHECK = 0.05  # Python handles Ctrl-C only between waits
@@ -62,6 +62,14 @@ def attempt(step: Callable[..., Any], *arguments: Any) -> Outcome:
         raise first.__cause__ or first from None
 
 
+class _Meeting(NamedTuple):
+    key: bytes
+    missing: list[int]
+    quitter: int  # the rank that gave it up
+    is_retired: bool  # its key, since that rank gave up an earlier call too late
+    elapsed: float
+
+
 class Completion(_engine.Completion):
     """One call, from its start to its outcome. It keeps its arrays alive, and its group open.
 
@@ -75,7 +83,15 @@ class Completion(_engine.Completion):
 
     @property
     def text(self) -> str:
-        return Summary.unpack(self.summary, meeting[0] if (meeting := self.meeting()) else b"").text
+        return self._summary.text
+
+    @property
+    def _summary(self) -> Summary:
+        return Summary.unpack(self.summary, self._meeting.key if self._meeting else b"")
+
+    @property
+    def _meeting(self) -> _Meeting | None:
+        return _Meeting(*raw) if (raw := self.meeting()) else None
 
     def pin(self) -> None:
         """Keep the memory under its arrays from being freed or resized until `clean_up`."""
@@ -123,8 +139,8 @@ class Completion(_engine.Completion):
             self.dispatcher.local.faults.abort(reason)
         if self.at_fault:
             self._error()
-        elif self.state is CallState.WITHDRAWN and self.meeting():
-            return self._lateness("was cancelled")
+        elif self.state is CallState.WITHDRAWN and self._meeting:
+            return self._lateness(self._meeting, "was cancelled")
         return self._timeout_line
 
     def _error(self) -> Exception:
@@ -132,11 +148,12 @@ class Completion(_engine.Completion):
         if self.state is CallState.FAILED:
             return self._failure()
         call = self.text
-        if self.state is CallState.ABANDONED and (meeting := self.meeting()):
-            return local.faults.reporter.abandoned(Summary.unpack(self.summary, meeting[0]), meeting[2])
+        key, meeting = self._summary.key, self._meeting
+        if self.state is CallState.ABANDONED and meeting:
+            return local.faults.reporter.abandoned(self._summary, meeting.quitter, meeting.is_retired)
         if self.state is CallState.EXPIRED or self._wait_limit is not None:
-            if self.meeting():
-                return TimeoutError(self._lateness("timed out"))
+            if meeting and key is not None:
+                return KeyTimeoutError(self._lateness(meeting, "timed out"), key, meeting.missing)
             news = "a message came"
             if self.peer >= 0:
                 news = f"rank {self.peer} sent anything, or before all of it had come"
@@ -145,12 +162,10 @@ class Completion(_engine.Completion):
             return RuntimeError(f"rank {local.rank}: {call} was given up by a wait that was interrupted")
         return AbortedError(local.rank, f"it closed the group while {call} still waited")
 
-    def _lateness(self, fate: str) -> str:
+    def _lateness(self, meeting: _Meeting, fate: str) -> str:
         """Say for whom a keyed call waited when it was given up."""
-        meeting, faults = self.meeting(), self.dispatcher.local.faults
-        assert meeting is not None
-        _, missing, _, elapsed = meeting
-        return faults.reporter.withdrawn(f"{self.text} {fate} after {elapsed * 1e3:.0f} ms", faults.statuses(missing))
+        faults, event = self.dispatcher.local.faults, f"{self.text} {fate} after {meeting.elapsed * 1e3:.0f} ms"
+        return faults.reporter.withdrawn(event, faults.statuses(meeting.missing))
 
     def _failure(self) -> Exception:
         if isinstance(self.source, Operation) and self.source.error:

@@ -7,9 +7,11 @@ from typing import Any
 from .._base import log
 from .._engine import CallKind
 from .._model.spec import Summary
-from ..errors import GroupError
+from ..errors import AbandonedError, GroupError, KeyTimeoutError
 
 current_scope: contextvars.ContextVar["CallScope | None"] = contextvars.ContextVar("aiocoll.scope", default=None)
+
+CALL_FAILURES = GroupError, AbandonedError, KeyTimeoutError
 
 _FEWEST_KEPT = 64
 
@@ -21,7 +23,7 @@ class CallScope:
         self._loop, self._open, self._outer = asyncio.get_running_loop(), True, current_scope.get()
         self._calls: list[tuple[asyncio.Future[Any], CallKind, bytes]] = []
         self._room = _FEWEST_KEPT
-        self._error: GroupError | None = None
+        self._error: BaseException | None = None
         current_scope.set(self)
 
     def add(self, work: asyncio.Future[Any], kind: CallKind, summary: bytes) -> None:
@@ -35,7 +37,7 @@ class CallScope:
         current_scope.set(self._outer)
 
     async def finish_needed(self) -> None:
-        """Wait for the calls that other ranks need. Raises the first `GroupError` of any call, awaited or not."""
+        """Wait for the calls that other ranks need. Raises the first failure that must not pass unseen."""
         needed = (CallKind.COLLECTIVE, CallKind.SEND)
         if works := [work for work, kind, _ in self._calls if kind in needed and not work.done()]:
             await asyncio.wait(works)
@@ -56,7 +58,10 @@ class CallScope:
 
     def _forget_ended(self) -> None:
         for work, *_ in self._calls:
-            if work.done() and not work.cancelled() and isinstance(error := work.exception(), GroupError):
-                self._error = self._error or error
+            if work.done() and not work.cancelled():
+                # A keyed call's failure breaks nothing, so a program that has seen it may go on.
+                counted = CALL_FAILURES if work._log_traceback else GroupError
+                if isinstance(error := work.exception(), counted):
+                    self._error = self._error or error
         self._calls = [call for call in self._calls if not call[0].done()]
         self._room = _FEWEST_KEPT + 2 * len(self._calls)

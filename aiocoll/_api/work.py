@@ -97,6 +97,11 @@ def _call_of(work: Work[Any]) -> Completion | None:
     return getattr(work, "_call", None)
 
 
+def has_ended(work: Work[Any]) -> bool:
+    """Whether its call has, even if the loop has yet to hear of that."""
+    return (call := _call_of(work)) is None or call.ended
+
+
 class FutureCalls(AwaitableCalls):
     """Calls that give a `Work` of the running loop."""
 

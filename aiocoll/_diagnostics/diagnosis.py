@@ -153,9 +153,14 @@ class Reporter(NamedTuple):
         who = self.name(status.rank)
         return f'rank {self.rank}: group "{self.group}" lost {who}, which {_fate(status)}{_last(status)}.'
 
-    def abandoned(self, call: Summary, quitter: int) -> AbandonedError:
+    def abandoned(self, call: Summary, quitter: int, is_retired: bool) -> AbandonedError:
         assert call.key is not None
-        text = f'rank {self.rank}: {self.name(quitter)} gave up {call.text} in group "{self.group}", which goes on.'
+        why = "gave up its call with that key"
+        if is_retired:
+            why = (
+                "gave up an earlier call with that key, which the others may have finished. To try again, use a new key"
+            )
+        text = f'rank {self.rank}: {call.text} is abandoned in group "{self.group}", since {self.name(quitter)} {why}.'
         return AbandonedError(printable(text), call.key, quitter)
 
     def withdrawn(self, event: str, missing: Sequence[Status]) -> str:

@@ -6,7 +6,7 @@ from types import TracebackType
 from typing import Any, Protocol, TypeVar
 
 from .._api.group import Group
-from .._api.scope import CallScope
+from .._api.scope import CALL_FAILURES, CallScope
 from .._diagnostics.diagnosis import raised
 from ..errors import GroupError
 from .shares import Shares
@@ -141,6 +141,6 @@ class Step:
         self._committed = committed
 
 
-def is_absorbed(error: BaseException, kind: type[Exception] = GroupError) -> bool:
+def is_absorbed(error: BaseException, kind: type[Exception] | tuple[type[Exception], ...] = CALL_FAILURES) -> bool:
     """Whether an error is of that kind, or is a `TaskGroup`'s that holds only such."""
     return error.split(kind)[1] is None if isinstance(error, BaseExceptionGroup) else isinstance(error, kind)

@@ -19,11 +19,12 @@ Sizing = enum.IntEnum("Sizing", "FIXED WHOLE GATHER SCATTER REDUCE_SCATTER ALL_T
 Contact = enum.IntEnum("Contact", "HEARD QUIET SILENT REFUSED DEAD")
 Presence = enum.IntEnum("Presence", "PRESENT UNANSWERED LEFT DEAD SILENT REFUSED UNLINKED EXCLUDED")
 Cause = enum.IntEnum("Cause", "TIMEOUT CANCEL MISMATCH LOST LINK ABORT")
-StartFlag = enum.IntEnum("StartFlag", "IN_PLACE SNAPSHOT HELD COMPUTED")
+StartFlag = enum.IntEnum("StartFlag", "IN_PLACE SNAPSHOT HELD COMPUTED DETACHES")
 CallState = enum.IntEnum("CallState", "RUNNING LAUNCHED SUCCEEDED FAILED WITHDRAWN EXPIRED ABANDONED")
 QUIET_SHARE: float
 INT8_BLOCK: int
 MAX_KEY: int
+MOST_COPIED: int
 OPENING_SIZE: int
 HAS_TLS: bool
 
@@ -165,6 +166,7 @@ class Meetings:
     def come(self, call: int, key: str, /) -> None: ...
     def hear(self, peer: int, note: tuple[Any, ...], /) -> None: ...
     def withdraw(self, call: int, /) -> bool: ...
+    def retire(self, key: str, /) -> None: ...
     def take(self) -> tuple[list[tuple[Any, ...]], list[tuple[int, bool, int]]]:
         """Take its notes and its outcomes."""
 
@@ -332,8 +334,8 @@ class Completion:
     def detach(self) -> None:
         """Note that its caller gets it as it is, so that the `Guarded` function around that caller owns it next."""
 
-    def meeting(self) -> tuple[bytes, list[int], int, float] | None:
-        """Of a keyed call that has failed: its key, the ranks that had not come, the one that gave up, and its age."""
+    def meeting(self) -> tuple[bytes, list[int], int, bool, float] | None:
+        """Describe a keyed call that has ended, as `_Meeting` in `_api/completion.py` reads it."""
 
     def mark_launched(self) -> None: ...
     def resume(self) -> None: ...
@@ -424,8 +426,9 @@ class Shortcuts:
         """Start a call, and return its result as above, or else what `calls._hand_over` makes of its completion.
 
         IN_PLACE makes the target the source too; SNAPSHOT copies the source aside first; HELD has a collective wait in
-        its place for `resume`; with COMPUTED, `result` is a function of the blobs. A probe writes an int32 to its
-        target. On a closed group it calls `calls._on_closed`.
+        its place for `resume`; with COMPUTED, `result` is a function of the blobs; with DETACHES, a send of up to
+        MOST_COPIED bytes that is cancelled goes on with a copy. A probe writes an int32 to its target. On a closed
+        group it calls `calls._on_closed`.
         """
 
     def learn(

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from .._base.fork import close_in_child
+from .._engine import OPENING_SIZE
 from .addresses import family_of, resolve, socket_name
 from .stream import Stream
 
@@ -206,3 +207,11 @@ async def ready(sock: socket.socket, *, write: bool) -> None:
         await ready.wait()
     finally:
         unwatch(sock)
+
+
+async def probe_engine(address: tuple[str, int], timeout: float) -> None:
+    """Raise `OSError` unless a rank's engine answers there, as it does even while its process holds the GIL."""
+    async with asyncio.timeout(timeout):
+        with await connect(address) as sock:
+            await send_all(sock, bytes(OPENING_SIZE))
+            await recv_exactly(sock, 1)

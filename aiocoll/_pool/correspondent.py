@@ -77,9 +77,8 @@ class Correspondent:
         self.connect()
 
     def withdraw(self, message: Outgoing) -> None:
-        """The engine cannot stop one transfer alone, so that takes a new pair, over which the others start again."""
-        if self._pair and message in self.outbox and self._pair.is_transmitting(message.number):
-            self._pair.end()
+        if self._pair and message in self.outbox:
+            self._pair.let_go(message.number, message.size)
         self.outbox.withdraw(message)
 
     def connect(self) -> None:
@@ -96,7 +95,7 @@ class Correspondent:
             return self.connect()
         self._adopted = formed.priority
         self._disconnect()
-        self._pair = Pair(self._context.runtime, formed, self._hear, self._on_end)
+        self._pair = Pair(self._context.runtime, formed, self._hear, self.outbox.wake_claimed, self._on_end)
         self._pair.listen()
         self.outbox.on_connect()
         self._set_timer(IDLE_TIME, self._end_if_idle)
@@ -249,3 +248,4 @@ class Self(Correspondent):
     def _hear_unless_closed(self, note: Note) -> None:
         if not self._is_closed:
             self._hear(note)
+            self.outbox.wake_claimed()

@@ -23,9 +23,8 @@ from .._runtime.forming import form
 from .._runtime.local_group import View
 from ..errors import AbortedError, InitTimeoutError, MismatchError, PeerLostError
 from .correspondent import describe
+from .parcel import Parcel
 from .post_office import PostOffice, closed_error
-
-_TELLING_TIMEOUT = 5.0
 
 
 def _own_tag(topic: object) -> int:
@@ -38,8 +37,8 @@ class GroupMaker:
         self._turns: weakref.WeakValueDictionary[int, asyncio.Lock] = weakref.WeakValueDictionary()  # by the tag
         self._tellings: set[asyncio.Task[None]] = set()
 
-    async def make(self, members: Sequence[Member | int]) -> Group:
-        office, timeout = self._office, self._office.runtime.options.timeout
+    async def make(self, members: Sequence[Member | int], timeout: float) -> Group:
+        office = self._office
         cards = [(await office.find(member)).card for member in members]
         ids = [card.id for card in cards]
         if len(set(ids)) < len(ids):
@@ -63,7 +62,7 @@ class GroupMaker:
     def _tell(self, reason: str, card: Peer, tag: int) -> None:
         async def tell() -> None:
             with contextlib.suppress(Exception):  # it has no need to know
-                await self._office.send(reason, card.id, tag, _TELLING_TIMEOUT)
+                await self._office.send(Parcel(reason), card.id, tag, self._office.runtime.options.timeout)
 
         self._tellings.add(task := asyncio.create_task(tell()))
         task.add_done_callback(self._tellings.discard)
@@ -106,7 +105,7 @@ class _Attempt:
 
     async def _name(self) -> None:
         async def invite(card: Peer) -> None:
-            await self._office.send((self.view_id, self._ids), card.member, self.tag, math.inf)
+            await self._office.send(Parcel((self.view_id, self._ids)), card.member, self.tag, math.inf)
             self._missing.remove(card.id)
 
         self.view_id, self._missing = secrets.token_hex(16), {card.id for card in self.others}
@@ -119,7 +118,13 @@ class _Attempt:
             raise failures.exceptions[0] from None
 
     async def _learn_name(self) -> None:
-        _, (self.view_id, order) = await self._office.receive(self._leader.member, self.tag, math.inf)
+        while True:
+            _, (view_id, order) = await self._office.receive(self._leader.member, self.tag, math.inf)
+            try:  # the invitation may have been taken for an earlier call, and since been called off
+                await self._office.receive(self._leader.member, _own_tag(view_id), 0)
+            except TimeoutError:
+                break
+        self.view_id = view_id
         self._missing.clear()
         self._is_named.set()
         if order != self._ids:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from .notes import CLAIM, COMMIT, FETCH, OFFER, RESUME, UNCLAIM, WITHDRAW, Commits, Note
+from .notes import CLAIM, COMMIT, FETCH, OFFER, RESUME, UNCLAIM, WITHDRAW, Commits, Note, Tag
 
 LARGE = 4 << 20
 LARGE_AHEAD = 4  # messages of one tag that are fetched for receives from anyone, beside those that have stalled
@@ -35,7 +35,7 @@ class _Stage(enum.IntEnum):
 class Incoming:
     sender: Sender
     number: int
-    tag: int
+    tag: Tag
     size: int
     content: Any  # as it came with the offer, or as it was fetched
     stage: _Stage
@@ -49,7 +49,7 @@ class Incoming:
 @dataclass(eq=False, slots=True)
 class Receive:
     sender: Sender | None
-    tag: int
+    tag: Tag
     wake: Callable[[], None]  # once it has a message, or has failed
     message: Incoming | None = None
     error: Exception | None = None
@@ -85,9 +85,9 @@ class Inbox:
     """Its owner calls `tick` at short intervals, for as long as it `is_waiting_for_senders`."""
 
     def __init__(self) -> None:
-        self._lines: dict[int, _Line] = collections.defaultdict(_Line)
+        self._lines: dict[Tag, _Line] = collections.defaultdict(_Line)
         self._accounts: dict[Sender, _Account] = collections.defaultdict(_Account)
-        self._ticking: set[int] = set()  # tags
+        self._ticking: set[Tag] = set()
         self._turns = itertools.count()
 
     @property
@@ -107,7 +107,7 @@ class Inbox:
     def unreceived(self) -> Iterator[Incoming]:
         return itertools.chain.from_iterable(line.committed for line in self._lines.values())
 
-    def take(self, sender: Sender | None, tag: int) -> Incoming | None:
+    def take(self, sender: Sender | None, tag: Tag) -> Incoming | None:
         """Take a message that is already committed."""
         for index, message in enumerate(self._lines[tag].committed if tag in self._lines else ()):
             if sender in (None, message.sender):
@@ -243,7 +243,7 @@ class Inbox:
         receive.message = message
         receive.wake()
 
-    def _review(self, tag: int) -> None:
+    def _review(self, tag: Tag) -> None:
         """Fetch and claim what the receives of this tag need."""
         line = self._lines[tag]
         firsts = line.firsts()

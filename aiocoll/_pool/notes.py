@@ -23,5 +23,6 @@ FETCH: Final = 4  # number
 CLAIM: Final = 5  # number, and how many commits the receiver has had
 UNCLAIM: Final = 6  # number
 
+Tag: TypeAlias = int | str  # those below 0 are the pool's own
 Note: TypeAlias = tuple[Any, ...]
 Commits: TypeAlias = tuple[int, list[int]]  # how many there have been, and the numbers of the uncounted

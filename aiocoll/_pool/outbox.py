@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from .notes import CLAIM, COMMIT, FETCH, OFFER, RESUME, UNCLAIM, WITHDRAW, Commits, Note
+from .notes import CLAIM, COMMIT, FETCH, OFFER, RESUME, UNCLAIM, WITHDRAW, Commits, Note, Tag
 
 
 @dataclass(eq=False, slots=True)
 class Outgoing:
     number: int  # never the same twice in one pool, and never 0
-    tag: int
+    tag: Tag
     size: int
     payload: Any  # bytes, to go with the offer, or else what is to be transmitted
     wake: Callable[[], None]  # once it is claimed, or has failed
@@ -33,6 +33,7 @@ class Outbox:
         self._pending: dict[int, Outgoing] = {}
         self._uncounted: collections.deque[int] = collections.deque()
         self._commits = 0
+        self._claimed: list[Outgoing] = []
 
     def __len__(self) -> int:
         return len(self._pending)
@@ -77,11 +78,17 @@ class Outbox:
             self._receiver.transmit(number, message.payload)
         elif kind == CLAIM:
             message.is_claimed = True
-            message.wake()
+            self._claimed.append(message)
         elif kind == UNCLAIM:
             message.is_claimed = False
 
+    def wake_claimed(self) -> None:
+        """Call it once the notes that have come are heard: a busy sender finds claims that were long since dropped."""
+        while self._claimed:
+            self._claimed.pop().wake()
+
     def on_disconnect(self) -> None:
+        self._claimed.clear()
         for message in self._pending.values():
             message.is_claimed = message.is_transmitted = False
 

@@ -8,15 +8,19 @@ import socket
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._api.completion import Completion
+from .._api.completion import Completion, guarded
 from .._api.dispatcher import Dispatcher
 from .._api.scope import CallScope
-from .._api.work import FutureCalls, Work
+from .._api.work import FutureCalls, Work, has_ended
 from .._base import log
 from .._base.values import finite
-from .._engine import Presence
+from .._engine import MOST_COPIED, Presence, StartFlag
+from .._model import collectives
+from .._model.spec import Spec
+from .._model.states import Packed
 from .._net.acceptor import HANDSHAKE_TIMEOUT
 from .._net.messages import recv_message, send_message
+from .._net.sockets import probe_engine
 from .._rendezvous.peer import Peer
 from .._runtime.endpoint import MAX_MESSAGE, request
 from .._runtime.forming import form
@@ -26,9 +30,10 @@ from .._runtime.runtime import Runtime
 from ..errors import AbortedError, AuthError, GroupError
 from .notes import Commits, Note
 
-FAREWELL_TIMEOUT = 1.0
+FAREWELL_TIMEOUT = _PROBE_TIMEOUT = 1.0
 _PAIR_SERVICE, _FAREWELL_SERVICE = "pair", "farewell"
 _DELIBERATE = "it has no more use for this connection"
+_LONGEST_RUN = 256
 _UNHEARD = Presence.SILENT, Presence.REFUSED, Presence.UNLINKED
 
 
@@ -87,12 +92,16 @@ class Dialler:
 
     async def dial(self, peer: Peer, generation: int) -> None:
         """Form a pair. `ConnectionRefusedError` means that the peer has died or left."""
-        assert self._own is not None
-        asked = _Request(peer.local_name, self._own, secrets.token_hex(16), generation)
-        async with asyncio.timeout(finite(forming_timeout(self._runtime))):
-            if not await self._ask(peer, _PAIR_SERVICE, asked):
-                raise ConnectionRefusedError
-        await self._form(asked, peer, 0)
+        patience = forming_timeout(self._runtime)
+        while own := self._own:
+            asked = _Request(peer.local_name, own, secrets.token_hex(16), generation)
+            try:
+                async with asyncio.timeout(finite(patience)):
+                    if not await self._ask(peer, _PAIR_SERVICE, asked):
+                        raise ConnectionRefusedError
+                return await self._form(asked, peer, 0)
+            except TimeoutError:  # one that only holds the GIL is late, and not lost
+                await probe_engine((peer.address, peer.port), _PROBE_TIMEOUT)
 
     async def leave(self, receivers: list[tuple[Peer, Commits]]) -> None:
         """Say farewell. Until then it answers, so that no receiver takes it for gone before it has its last message."""
@@ -110,7 +119,7 @@ class Dialler:
         credentials, is_near = self._runtime.credentials, self._own and self._own.may_share_memory(peer)
         while True:
             sock = None
-            with contextlib.suppress(TimeoutError):  # a peer that holds the GIL is only late
+            with contextlib.suppress(TimeoutError):  # of the handshake. The caller has the deadline.
                 with contextlib.suppress(ConnectionRefusedError, PermissionError, BlockingIOError):
                     sock = await request(peer.local_name, credentials, service) if is_near else None
                 with sock or await request((peer.address, peer.port), credentials, service) as sock:
@@ -156,18 +165,32 @@ class _PairCalls(FutureCalls):
     def _keep_track(self, work: Work[Any], call: Completion, scope: CallScope | None) -> None:
         super()._keep_track(work, call, None)  # they are the pool's, and not those of a step that happens to start one
 
+    @guarded
+    def transmit(self, packed: Packed, dst: int, tag: int, *, timeout: None) -> Work[Any]:
+        """As `send_state`, but cancelling one of up to `MOST_COPIED` bytes lets go of its arrays and breaks nothing."""
+        program = self._dispatcher.program(Spec(collectives.SEND_STATE, numel_in=packed.numel, peer=dst, tag=tag))
+        work: Work[Any] = self._start(program, packed.pieces, None, StartFlag.DETACHES, timeout, None)
+        return work
+
 
 class Pair:
     """Carries notes and states, on the pool's loop. Once its group has broken it drops them, and calls `on_end`."""
 
     def __init__(
-        self, runtime: Runtime, formed: Formed, on_note: Callable[[Note], None], on_end: Callable[[Ending], None]
+        self,
+        runtime: Runtime,
+        formed: Formed,
+        on_note: Callable[[Note], None],
+        on_lull: Callable[[], None],
+        on_end: Callable[[Ending], None],
     ) -> None:
+        """`on_lull` follows each run of notes."""
         self.formed, self._local, self._other = formed, formed.local, 1 - formed.local.rank
-        self._on_note, self._on_end = on_note, on_end
+        self._on_note, self._on_lull, self._on_end = on_note, on_lull, on_end
         self._calls = _PairCalls(Dispatcher(runtime, formed.local))
         self._loop, self._is_attended = asyncio.get_running_loop(), True
         self._transfers: dict[tuple[bool, int], Work[Any]] = {}  # by whether this end sends, and the number
+        self._run = 0
         self.backlog = 0  # notes that the peer has no room for
 
     @property
@@ -185,6 +208,9 @@ class Pair:
     def listen(self) -> None:
         if work := self._start(self._calls.recv_object):
             work.add_done_callback(self._hear)
+            self._run = (self._run + 1) % _LONGEST_RUN * has_ended(work)
+            if not self._run:
+                self._on_lull()
         else:
             self._await_ending()
 
@@ -196,14 +222,16 @@ class Pair:
             work.add_done_callback(self._on_posted)
 
     def transmit(self, number: int, payload: Any) -> None:
-        self._follow((True, number), self._start(self._calls.send_state, payload, tag=number), lambda _: None)
+        self._follow((True, number), self._start(self._calls.transmit, payload, tag=number), lambda _: None)
 
     def fetch(self, number: int, on_fetched: Callable[[Work[Any]], None]) -> None:
         if not self._local.membership.gone:
             self._follow((False, number), self._start(self._calls.recv_state, tag=number), on_fetched)
 
-    def is_transmitting(self, number: int) -> bool:
-        return (True, number) in self._transfers
+    def let_go(self, number: int, size: int) -> None:
+        """Stop reading a message's arrays. For a huge one that takes a new pair, over which the others start again."""
+        if work := self._transfers.get((True, number)):
+            work.cancel() if size <= MOST_COPIED else self.end()
 
     def cancel_fetch(self, number: int) -> None:
         if work := self._transfers.get((False, number)):

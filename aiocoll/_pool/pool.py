@@ -4,7 +4,7 @@ import asyncio
 import math
 import numbers
 import os
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Coroutine, Iterable
 from types import TracebackType
 from typing import Any, Self
 
@@ -29,10 +29,12 @@ from .._store.registrations import PoolChange, Seated
 from ..backend import Backend
 from ..errors import InitTimeoutError
 from .groups import GroupMaker
+from .parcel import Parcel
 from .post_office import PostOffice, closed_error
 from .roster import Change, News
 
 _OP_TIMEOUT = 600.0
+_LONGEST_TAG = 256
 
 
 class Pool:
@@ -67,7 +69,7 @@ class Pool:
         """
         self._check_usable()
         count = integer(count, "count", 0, MAX_RANKS)
-        limit = self._runtime.options.timeout if timeout is DEFAULT else seconds(timeout, "timeout")
+        limit = self._meeting_limit(timeout)
         try:
             async with asyncio.timeout(finite(limit)):
                 await self._roster.until(lambda: len(self.members(role)) >= count)
@@ -89,21 +91,26 @@ class Pool:
         self._check_usable()
         return self._roster.follow()
 
-    async def send(self, state: Any, member: Member | int, tag: int = 0, *, timeout: Timeout = DEFAULT) -> None:
-        """Send a state to `member`, and return once a receive has it. Leave its arrays alone until then.
+    def send(
+        self, state: Any, member: Member | int, tag: int | str = 0, *, timeout: Timeout = DEFAULT
+    ) -> Coroutine[Any, Any, None]:
+        """Send a state to `member`, and return once a receive has it.
+
+        The state is read at the call. Past 16 KiB its arrays are not copied, so leave them alone until the send ends.
 
         Messages arrive in order for each member and tag. If this returns, the message is delivered, once. If it raises
         or is cancelled, it never is.
 
         Raises:
             PeerLostError: That member has left, died or fallen silent.
+            RuntimeError: Its arrays were seen to change meanwhile.
             TimeoutError: No receive took it within `timeout`, which is by default the `op_timeout` of `pool`.
         """
         self._check_usable()
-        await self._office.send(state, _read_member(member), read_tag(tag), self._limit(timeout))
+        return self._office.send(Parcel(state), _read_member(member), _read_tag(tag), self._limit(timeout))
 
     async def recv(
-        self, member: Member | int | None = None, tag: int = 0, *, timeout: Timeout = DEFAULT
+        self, member: Member | int | None = None, tag: int | str = 0, *, timeout: Timeout = DEFAULT
     ) -> tuple[Member, Any]:
         """Return the sender and the state of the next message with this tag, from `member` or from anyone.
 
@@ -115,9 +122,9 @@ class Pool:
         """
         self._check_usable()
         limit = self._idle_timeout if member is None and timeout is DEFAULT else self._limit(timeout)
-        return await self._office.receive(None if member is None else _read_member(member), read_tag(tag), limit)
+        return await self._office.receive(None if member is None else _read_member(member), _read_tag(tag), limit)
 
-    def group(self, members: Iterable[Member | int]) -> Opening[Group]:
+    def group(self, members: Iterable[Member | int], *, timeout: Timeout = DEFAULT) -> Opening[Group]:
         """Make a `Group` of `members`, ranked in that order. Each of them calls it, with the same list.
 
         Await the result, or use it with `async with`. The group fails as any does, and harms nothing else in the pool.
@@ -125,8 +132,8 @@ class Pool:
 
         Raises:
             PeerLostError: One of them has left.
-            AbortedError: One of them gave up, as by being cancelled.
-            InitTimeoutError: Some did not call it within the `timeout` of `pool`.
+            AbortedError: One of them gave up while this one was waiting. A call that comes later waits for its next.
+            InitTimeoutError: Some did not call it within `timeout`, which is by default that of `pool`.
         """
         self._check_usable()
         if isinstance(members, Member | str) or not isinstance(members, Iterable):
@@ -134,7 +141,8 @@ class Pool:
         chosen = list(map(_read_member, members))
         if isinstance(members, set | frozenset):
             chosen.sort(key=lambda member: member if isinstance(member, int) else member.id)
-        return Opening(lambda: self._groups.make(chosen))
+        limit = self._meeting_limit(timeout)
+        return Opening(lambda: self._groups.make(chosen, limit))
 
     async def close(self, *, timeout: Duration = CLOSE_TIMEOUT) -> None:
         """Leave the pool. Its calls that still wait raise `RuntimeError`, and its groups close with `timeout`.
@@ -158,6 +166,9 @@ class Pool:
 
     def _limit(self, timeout: Timeout) -> float:
         return self._runtime.options.op_timeout if timeout is DEFAULT else seconds(timeout, "timeout")
+
+    def _meeting_limit(self, timeout: Timeout) -> float:
+        return self._runtime.options.timeout if timeout is DEFAULT else seconds(timeout, "timeout")
 
     def _check_usable(self) -> None:
         if self._roster.is_closed:
@@ -240,6 +251,14 @@ def _read_role(role: str | None) -> str | None:
     if not (text := str.strip(role)) or len(text) > MAX_NAME or not text.isprintable():
         raise ValueError(f"role must be from 1 to {MAX_NAME} printable characters, got {text[: MAX_NAME + 1]!r}")
     return text
+
+
+def _read_tag(tag: int | str) -> int | str:
+    if not isinstance(tag, str):
+        return read_tag(tag)
+    if len(tag.encode()) > _LONGEST_TAG:
+        raise ValueError(f"tag takes at most {_LONGEST_TAG} bytes, got {len(tag.encode())}")
+    return tag.encode().decode()  # a plain one, whatever its class
 
 
 def _read_member(member: object) -> Member | int:

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import itertools
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -14,18 +15,21 @@ from .._base import log
 from .._base.threads import LoopStoppedError
 from .._model import states
 from .._model.member import Member
+from .._net.sockets import knock
 from .._rendezvous.peer import Peer
 from .._runtime.runtime import Runtime
 from ..errors import PeerLostError, StoreError
 from .correspondent import TICK, Context, Correspondent, Self, describe
 from .inbox import Inbox, Incoming, Receive
+from .notes import Tag
 from .outbox import Outgoing
 from .pairs import FAREWELL_TIMEOUT, Dialler, Farewell, Formed
+from .parcel import INLINE, Parcel
 from .roster import News, Roster
 
-INLINE = 16 << 10  # bytes of a state that is copied, and goes with its offer
 REMEMBERED = 600.0  # for so long after a member has left, a commit that it had missed can still be made good
 _STORE_TIMEOUT = 2.0
+_KNOCK_EVERY = 1.0
 
 
 def closed_error() -> Exception:
@@ -59,8 +63,6 @@ class _Alarm:
 
 
 class PostOffice:
-    """Tags below 0 are the pool's own."""
-
     def __init__(self, runtime: Runtime) -> None:
         self.runtime, self.roster, self.loop = runtime, Roster(), asyncio.get_running_loop()
         self._inbox, self._numbers = Inbox(), itertools.count(1)
@@ -69,7 +71,10 @@ class PostOffice:
         self._context = Context(runtime, self._inbox, self._dial, self.roster.cards.__contains__, self._keep_ticking)
         self._by_name: dict[str, Correspondent] = {}
         self._by_id: dict[int, Correspondent] = {}  # also under ids that have left
+        self._inquiries: weakref.WeakValueDictionary[int, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._forgetting: dict[int, asyncio.TimerHandle] = {}
         self._ticker: asyncio.TimerHandle | None = None
+        self._search: asyncio.Task[None] | None = None
         atexit.register(self._leave_at_exit)
 
     def hear_from_store(self, news: News) -> None:
@@ -81,9 +86,11 @@ class PostOffice:
     async def find(self, member: Member | int) -> Correspondent:
         """Return a member's correspondent, or raise `PeerLostError`."""
         id = member if isinstance(member, int) else member.id
-        if not (id in self.roster.cards or id in self._by_id):  # another member may have heard of it first
-            with contextlib.suppress(StoreError, TimeoutError):
-                await self.runtime.job_store.client.ask(["announce"], b"", _STORE_TIMEOUT)
+        if id in self._inquiries or not (id in self.roster.cards or id in self._by_id):
+            async with self._inquiries.setdefault(id, asyncio.Lock()):  # so that calls keep their order
+                if id not in self.roster.cards:  # another member may have heard of it first
+                    with contextlib.suppress(StoreError, TimeoutError):
+                        await self.runtime.job_store.client.ask(["announce"], b"", _STORE_TIMEOUT)
         if self.roster.is_closed:
             raise closed_error()
         known = self._by_id.get(id)
@@ -94,27 +101,25 @@ class PostOffice:
         who = f"member {id}" if isinstance(member, int) else describe(member)
         raise PeerLostError(f"{who} is not in the pool: it has left, died or fallen silent.", [id])
 
-    async def send(self, state: Any, member: Member | int, tag: int, limit: float) -> None:
-        packed, alarm = states.pack(state), _Alarm(limit)
-        size, peer = sum(map(states.size_of, packed.pieces)), await self.find(member)
-        is_inline = size <= INLINE or isinstance(peer, Self)
-        payload = b"".join(map(states.bytes_of, packed.pieces)) if is_inline else packed
-        peer.send(message := Outgoing(next(self._numbers), tag, size, payload, alarm.wake))
+    async def send(self, parcel: Parcel, member: Member | int, tag: Tag, limit: float) -> None:
+        alarm, peer = _Alarm(limit), await self.find(member)
+        payload = parcel.copy() if isinstance(peer, Self) and parcel.size > INLINE else parcel.payload
+        peer.send(message := Outgoing(next(self._numbers), tag, parcel.size, payload, alarm.wake))
         try:
             # The task commits with no pause before it returns, so a cancellation is either in time or too late.
             while not (message.is_claimed and peer.is_connected):
                 if message.error:
                     raise message.error
                 if not await alarm.sleep() and not (message.is_claimed and peer.is_connected):
-                    raise TimeoutError(
-                        f"send(tag={tag}) timed out after {limit:g} s, and is withdrawn: no receive of "
-                        f"{describe(peer.card.member)} has taken it"
-                    )
+                    why = "was still receiving it" if message.is_transmitted else "has not asked for it"
+                    late = describe(peer.card.member)
+                    raise TimeoutError(f"send(tag={tag!r}) timed out after {limit:g} s and is withdrawn: {late} {why}")
+            parcel.check_unchanged()
             peer.outbox.commit(message)
         finally:
             peer.withdraw(message)
 
-    async def receive(self, member: Member | int | None, tag: int, limit: float) -> tuple[Member, Any]:
+    async def receive(self, member: Member | int | None, tag: Tag, limit: float) -> tuple[Member, Any]:
         alarm, peer = _Alarm(limit), None
         if member is not None:
             known = self._by_id.get(member if isinstance(member, int) else member.id)
@@ -133,7 +138,7 @@ class PostOffice:
                 await alarm.sleep()
             if receive.message is None:
                 sender = "" if peer is None else f" from {describe(peer.card.member)}"
-                raise receive.error or TimeoutError(f"recv(tag={tag}) timed out: nothing came{sender} in {limit:g} s")
+                raise receive.error or TimeoutError(f"recv(tag={tag!r}) timed out: nothing came{sender} in {limit:g} s")
         except BaseException:
             self._inbox.give_up(receive)
             self._keep_ticking()
@@ -148,11 +153,21 @@ class PostOffice:
         self._inbox.unclaim_unwanted()
         for peer in self._by_name.values():
             peer.close(closed_error)
-        if self._ticker:
-            self._ticker.cancel()
-        if count := sum(message.tag >= 0 for message in self._inbox.unreceived()):
+        for waiting in filter(None, (self._ticker, self._search, *self._forgetting.values())):
+            waiting.cancel()
+        if count := sum(isinstance(message.tag, str) or message.tag >= 0 for message in self._inbox.unreceived()):
             log.warning("the pool closes with %d messages that were taken for receives which had been given up", count)
         return self._leave()
+
+    async def _look_for_dead(self) -> None:
+        """A new store does not know who died with the last."""
+        while cards := self.roster.unconfirmed():
+            await asyncio.sleep(_KNOCK_EVERY)
+            for card in filter(self.roster.is_unconfirmed, cards):
+                try:
+                    await knock((card.address, card.port), _KNOCK_EVERY)
+                except ConnectionRefusedError:
+                    self._update(News(None, [], [card.id], False))
 
     def _leave(self) -> concurrent.futures.Future[None]:
         others = (peer for peer in self._by_name.values() if not isinstance(peer, Self))
@@ -200,12 +215,17 @@ class PostOffice:
         for card in came:
             if card.local_name in self._by_name:
                 self._correspondent(card)
+        if news.own and self.roster.unconfirmed() and (self._search is None or self._search.done()):
+            self._search = asyncio.create_task(self._look_for_dead())
 
     def _forget_later(self, id: int) -> None:
-        self.loop.call_later(REMEMBERED, self._forget, id)
+        if earlier := self._forgetting.get(id):
+            earlier.cancel()
+        self._forgetting[id] = self.loop.call_later(REMEMBERED, self._forget, id)
 
     def _forget(self, id: int) -> None:
-        if id in self.roster.cards or self.roster.is_closed or (peer := self._by_id.get(id)) is None:
+        del self._forgetting[id]
+        if id in self.roster.cards or (peer := self._by_id.get(id)) is None:
             return
         if peer.card.id == id and peer.has_pair:
             return self._forget_later(id)

@@ -60,6 +60,13 @@ class Roster:
         cards = (self.cards[id] for id in sorted(self.cards))
         return [card.member for card in cards if role is None or (card.role or "").casefold() == role.casefold()]
 
+    def unconfirmed(self) -> list[Peer]:
+        """List the members that have not come back to a new store, though they still may."""
+        return [self.cards[id] for id in sorted(self._unconfirmed)]
+
+    def is_unconfirmed(self, card: Peer) -> bool:
+        return card.id in self._unconfirmed
+
     def follow(self) -> Changes:
         self._followers.add(changes := Changes(self))
         return changes

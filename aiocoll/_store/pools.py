@@ -14,6 +14,8 @@ from .._base.values import MAX_RANKS
 from .registrations import Departure, PoolChange, PoolSeat, Refused, Seated
 from .registry import LeaseRecord, Notify, Observer
 
+_LONGEST_SETTLING = 600.0
+
 
 @dataclass(eq=False)
 class _Pool:
@@ -26,7 +28,7 @@ class _Pool:
 class Pools:
     """The pools at one store. Time passes only by `tick`, and news goes out only by `announce`, many changes at once.
 
-    A store that is `restarted` lets members keep their ids until none has come back for `return_time`.
+    A store that is `restarted` lets members keep their ids for as long as one of them may be silent.
     """
 
     def __init__(self, return_time: float, restarted: bool, notify: Notify, observer: Observer) -> None:
@@ -137,7 +139,8 @@ class Pools:
 
     def _number_for(self, seat: PoolSeat, pool: _Pool) -> int:
         if seat.number and not (self._is_settled or seat.number in self._spent or seat.number in pool.leases):
-            self._settles_at, self._latest = self._now + self._return_time, max(self._latest, seat.number)
+            self._settles_at = max(self._settles_at, self._now + self._return_time, min(seat.term, _LONGEST_SETTLING))
+            self._latest = max(self._latest, seat.number)
             return seat.number
         self._latest = max(self._latest + 1, (seat.number or 0) + 1, time.time_ns() // 1000)
         return self._latest

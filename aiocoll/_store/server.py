@@ -11,7 +11,6 @@ from typing import Any, Self
 
 import msgspec
 
-from .. import _engine
 from .._base import log
 from .._base.machine import network_id
 from .._base.opening import Opening
@@ -21,7 +20,7 @@ from .._net.acceptor import Acceptor
 from .._net.addresses import LOOPBACK, bind_address, clean_host, host_of, is_loopback, show
 from .._net.credentials import Credentials, find_credentials
 from .._net.messages import typed
-from .._net.sockets import connect, listen, recv_exactly, send_all
+from .._net.sockets import listen, probe_engine
 from ..errors import StoreError
 from .channel import Channel
 from .jobs import Jobs
@@ -87,10 +86,9 @@ class Server:
             card, client = typed(lease.registration.card, _Listener), lease.client
             assert isinstance(client, Client)
             client.send([NOTICE, OK, None], b"")  # which a restarted machine answers with a reset
-            async with asyncio.timeout(min(lease.registration.term, _EXPOSED_RETURN_TIME)):
-                with await connect((card.address or LOOPBACK, card.port)) as sock:
-                    await send_all(sock, bytes(_engine.OPENING_SIZE))
-                    await recv_exactly(sock, 1)
+            await probe_engine(
+                (card.address or LOOPBACK, card.port), min(lease.registration.term, _EXPOSED_RETURN_TIME)
+            )
             if client in self._channels:
                 self._jobs.registry.extend(client)
                 self._jobs.pools.renew(client)

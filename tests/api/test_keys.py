@@ -11,14 +11,14 @@ import zlib
 import numpy as np
 import pytest
 from conformance import check_every_call
-from control_support import idle, is_frozen, until
+from control_support import idle, is_frozen, spin_until, until
 from example_backend import StoreBackend
 from processes import after_all_are_ready, die, freeze, survivors
 
 import aiocoll
 from aiocoll.testing import ranks, run_in_loop, run_in_processes
 
-BULK = 600_000  # float64s, which are too many to be copied aside
+BULK, HUGE = 600_000, 9_000_000  # float64s: too many to be copied aside at once, and at all
 
 
 class Keyed:
@@ -105,8 +105,9 @@ async def test_a_timeout_withdraws_the_call_and_names_the_key_and_the_late_rank(
         with pytest.raises(TimeoutError, match=r"key='r1'\) timed out .* Rank 2 \(.*has not called it") as caught:
             await a.all_reduce(x, key="r1", timeout=0.05)
         assert not isinstance(caught.value, aiocoll.GroupError) and (x == 1).all()
+        assert (caught.value.key, caught.value.missing) == ("r1", [2])
         for late in (waiting, c.all_reduce(x.copy(), key="r1")):
-            with pytest.raises(aiocoll.AbandonedError, match=r"rank 0 \(.* gave up all_reduce.*key='r1'") as caught:
+            with pytest.raises(aiocoll.AbandonedError, match=r"key='r1'.* since rank 0 \(.* gave up") as caught:
                 await late
             assert (caught.value.key, caught.value.rank) == ("r1", 0)
             assert not isinstance(caught.value, aiocoll.GroupError)
@@ -222,7 +223,7 @@ async def give_up_on_a_frozen_rank(group, length, shared):
     await is_frozen(group, 1)
     work = group.all_reduce(x, key="r")
     work.cancel()
-    if length < BULK:
+    if length < HUGE:
         await asyncio.wait([work])
         x[:] = -1
     os.kill(group.members[1].pid, signal.SIGCONT)
@@ -231,10 +232,88 @@ async def give_up_on_a_frozen_rank(group, length, shared):
     return work.cancelled(), float(x.max())
 
 
-@pytest.mark.parametrize(("length", "shared"), [(1, False), (100_000, False), (100_000, True), (BULK, False)])
+@pytest.mark.parametrize(
+    ("length", "shared"), [(1, False), (100_000, False), (100_000, True), (BULK, False), (HUGE, False)]
+)
 async def test_a_call_given_up_after_all_have_come_still_gives_the_others_their_result(length, shared):
     outcomes = await run_in_processes(give_up_on_a_frozen_rank, 2, length, shared)
-    assert outcomes == [(True, -1 if length < BULK else 8), (8, 8)]
+    assert outcomes == [(True, -1 if length < HUGE else 8), (8, 8)]
+
+
+async def retry_after(group, how):
+    """Rank 0 gives up a step that rank 1, which is frozen meanwhile, then finishes."""
+    await group.barrier(key="opens the links")
+    if group.rank == 1:
+        first = group.all_reduce(np.ones(1), key="r")
+        await group.barrier(key="rank 0 has heard")
+        await after_all_are_ready(group, 1, freeze)
+        assert await first == 2
+    else:
+        await group.barrier(key="rank 0 has heard")
+        await after_all_are_ready(group, 1, None)
+        await is_frozen(group, 1)
+        with pytest.raises(TimeoutError):
+            work = group.all_reduce(np.ones(1), key="r", timeout=0.01 if how == "timeout" else None)
+            await asyncio.wait_for(work, None if how == "timeout" else 0.01)
+        os.kill(group.members[1].pid, signal.SIGCONT)
+    for _ in range(2):  # on rank 0 the same step again, and on rank 1 the next
+        with pytest.raises(aiocoll.AbandonedError, match="rank 0"):
+            await group.all_reduce(np.full(1, 10.0 * group.rank), key="r")
+    return await group.all_reduce(1, key="new")
+
+
+@pytest.mark.parametrize("how", ["timeout", "cancel"])
+async def test_a_second_try_never_pairs_with_the_others_next_step(how):
+    assert await run_in_processes(retry_after, 2, how) == [2, 2]
+
+
+async def test_cancelling_a_call_that_has_in_fact_finished_retires_its_key_unless_this_rank_only_gives():
+    async with ranks(2) as (a, b):
+        for call, is_retired in (("all_gather_object", True), ("broadcast_object", False)):
+            works = [getattr(group, call)(0, key=call) for group in (a, b)]
+            spin_until(idle(a, b))
+            works[0].cancel()
+            await asyncio.wait(works)
+            again = await asyncio.gather(*(getattr(g, call)(0, key=call) for g in (a, b)), return_exceptions=True)
+            assert [isinstance(each, aiocoll.AbandonedError) for each in again] == [is_retired] * 2
+            assert not is_retired or "use a new key" in str(again[0])
+
+
+async def test_a_call_that_differs_from_one_already_withdrawn_breaks_nothing(transport):
+    async with ranks(2, transport=transport) as (a, b):
+        with pytest.raises(TimeoutError):
+            await a.all_reduce(np.ones(3), key=1, timeout=0.01)
+        with pytest.raises(aiocoll.AbandonedError):
+            await b.all_reduce(np.ones(4), key=1)
+        await asyncio.gather(a.barrier(), b.barrier())
+
+
+async def test_ranks_that_wait_for_different_keys_do_not_hold_up_each_others_closing():
+    async with ranks(2) as groups:
+        works = [group.barrier(key=group.rank) for group in groups]
+        await asyncio.gather(*(group.close(timeout=None) for group in groups))
+        assert all(isinstance(each, aiocoll.Error) for each in await asyncio.gather(*works, return_exceptions=True))
+
+
+@pytest.mark.parametrize("awaited", [True, False])
+async def test_a_keyed_call_that_fails_in_an_elastic_step_has_the_step_come_again(port, awaited):
+    async def train(rank):
+        state, attempts = {"w": np.zeros(1)}, 0
+        async with aiocoll.elastic(state, init_method=f"tcp://127.0.0.1:{port}", rank=rank, world_size=2) as job:
+            async for step in job.steps(1):
+                attempts, gradient = attempts + 1, np.full(1, rank + 1.0)
+                async with step as group:
+                    if attempts == 1 and rank == 1:
+                        await until(lambda: works and works[0].done())
+                    works.append(group.all_reduce(gradient, key="g", timeout=0 if attempts == 1 else None))
+                    if awaited:
+                        await works[-1]
+                if step.committed:
+                    state["w"] += gradient
+        return attempts, state["w"][0]
+
+    works = []
+    assert await asyncio.gather(train(0), train(1)) == [(2, 3)] * 2
 
 
 async def lose_a_rank(group):
@@ -266,7 +345,7 @@ async def random_requests(group, seed):
                 asyncio.get_running_loop().call_later(own.choice([0, 1e-4, 1e-3, 0.05]), work.cancel)
             await asyncio.wait([work])
             if work.cancelled() or work.exception():
-                assert work.cancelled() or type(work.exception()) in (TimeoutError, aiocoll.AbandonedError)
+                assert work.cancelled() or type(work.exception()) in (aiocoll.KeyTimeoutError, aiocoll.AbandonedError)
                 x[:] = -1e9  # which must neither reach a peer nor be overwritten
                 sealed.append((x, zlib.crc32(x.copy())))
             else:

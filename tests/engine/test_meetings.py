@@ -1,6 +1,7 @@
 """The rules by which keyed calls pair up and take their turns, under seeded schedules with no I/O."""
 
 import collections
+import itertools
 import random
 
 import pytest
@@ -78,6 +79,24 @@ def test_every_call_runs_in_one_order_on_all_ranks_or_is_abandoned_on_all(size):
                 assert any(quitter in ranks for (other, _), ranks in world.withdrawn.items() if other == key), seed
         due, abandoned = due + len(world.orders[0]), abandoned + len(world.withdrawn)
     assert due > 500 and (abandoned > 200 or size == 1)
+
+
+def test_a_retired_key_runs_on_no_rank_beyond_the_calls_that_its_retirer_had_made():
+    for seed in range(300):
+        rng, world, limit = random.Random(seed), World(3), None
+        programs, at = [rng.sample("aaaabb", 6) for _ in range(3)], rng.randrange(40)
+        for step in itertools.count():
+            if step == at:
+                world.ranks[0].retire("a"), world.collect(0)
+                limit = world.made[0, "a"]
+            elif rng.random() < 0.3 and programs[rank := rng.randrange(3)]:
+                world.come(rank, programs[rank].pop())
+            elif busy := world.busy_wires():
+                world.deliver(*rng.choice(busy))
+            elif step > at and not any(programs):
+                break
+        assert not world.pending and world.orders[0] == world.orders[1] == world.orders[2], seed
+        assert sorted(world.orders[0]) == [*(("a", number) for number in range(limit)), ("b", 0), ("b", 1)], seed
 
 
 def test_a_call_that_waits_for_a_caller_holds_up_no_other():

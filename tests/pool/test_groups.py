@@ -7,6 +7,7 @@ import pytest
 from control_support import until
 
 import aiocoll
+from aiocoll._pool.groups import _own_tag
 
 
 async def test_a_group_has_the_members_in_the_order_given(enter, transport):
@@ -64,10 +65,25 @@ async def test_a_member_that_gives_up_tells_the_others_and_all_can_try_again(ent
     assert [group.size for group in await asyncio.gather(*(each.group(members) for each in pools))] == [3] * 3
 
 
+async def test_an_invitation_that_was_called_off_does_not_spoil_the_next_group(enter):
+    a, b = await enter(), await enter()
+    members, tag = [a.me, b.me], _own_tag([a.me.id, b.me.id])
+    await asyncio.gather(a.send(0, b.me), b.recv())
+    first = asyncio.create_task(a.group(members))
+    await until(lambda: tag in b._office._inbox._lines)
+    given_up = asyncio.create_task(b.group(members))
+    while not a._office._by_id[b.me.id].outbox.commits[0] > 1:
+        await asyncio.sleep(0)
+    given_up.cancel(), first.cancel()
+    await asyncio.wait([first, given_up])
+    await asyncio.gather(a.send(0, b.me), b.recv())
+    assert [group.size for group in await asyncio.gather(a.group(members), b.group(members))] == [2, 2]
+
+
 async def test_a_member_that_never_calls_is_named(enter):
-    a, b = await enter(timeout=1), await enter("absent")
+    a, b = await enter(), await enter("absent")
     with pytest.raises(aiocoll.InitTimeoutError, match=r"role absent.* did not call group") as caught:
-        await a.group([a.me, b.me])
+        await a.group([a.me, b.me], timeout=0.2)
     assert caught.value.missing == [b.me.id]
 
 

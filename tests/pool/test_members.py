@@ -11,6 +11,7 @@ from control_support import is_stopped, until
 from processes import finish, holdings, line, scripts
 
 import aiocoll
+from aiocoll._pool import pairs
 
 # It answers each message with the same, and obeys some.
 ECHO = """
@@ -113,6 +114,17 @@ async def test_messages_go_on_without_a_store_and_ids_outlive_its_restart(port):
             assert await c.wait_for(None, 3) == [*before, c.me] and await anext(changes) == ([c.me], [])
 
 
+async def test_a_member_keeps_its_id_if_the_store_moves_while_it_holds_the_gil(port):
+    host = await aiocoll.pool(f"tcp://127.0.0.1:{port}")
+    async with aiocoll.pool(f"tcp://127.0.0.1:{port}") as pool, scripts(ECHO, 1, port):
+        (member,) = await pool.wait_for("echo")
+        await pool.send("hold the GIL", member)
+        await host.close()
+        assert await pool.recv(member) == (member, "hold the GIL")
+        await until(lambda: not pool._roster.unconfirmed())
+        assert pool.members() == [pool.me, member]
+
+
 async def test_a_killed_member_fails_its_calls_and_leaves(enter, port):
     pool = await enter()
     async with scripts(ECHO, 2, port) as (known, stranger):
@@ -165,11 +177,13 @@ async def test_a_frozen_member_is_lost_and_comes_back_with_a_new_id(enter, port)
             await pool.send(1, old)
 
 
-async def test_a_member_that_holds_the_gil_is_only_late(enter, port):
+async def test_a_member_that_holds_the_gil_is_only_late(enter, port, monkeypatch):
     pool, other = await enter(), await enter()
+    monkeypatch.setattr(pairs, "forming_timeout", lambda _: 1.0)
     async with scripts(ECHO, 1, port, SILENCE="1.5"):
         (member,) = await pool.wait_for("echo")
-        assert await asyncio.gather(echoes(pool, member, "hold the GIL"), echoes(other, member)) == [True, True]
+        await pool.send("hold the GIL", member)
+        assert await asyncio.gather(pool.recv(), echoes(other, member)) == [(member, "hold the GIL"), True]
         assert pool.members("echo") == [member]
 
 

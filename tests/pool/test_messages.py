@@ -7,7 +7,7 @@ import weakref
 import numpy as np
 import pytest
 from control_support import until
-from processes import holdings
+from processes import finish, holdings, line, scripts
 
 import aiocoll
 from aiocoll._pool import correspondent
@@ -159,6 +159,59 @@ async def test_a_connection_that_keeps_breaking_fails_the_send(enter):
         await asyncio.sleep(0.001)
     with pytest.raises(aiocoll.PeerLostError, match=r"keeps breaking.*ran out of memory"):
         await send
+
+
+async def test_a_withdrawal_in_mid_transfer_disturbs_no_other_message(enter):
+    a, b = await enter(), await enter()
+    await asyncio.gather(a.send(0, b.me), b.recv())
+    (pair,), x = pairs_of(a), np.ones(5_000_000)
+    send, receive = asyncio.create_task(a.send(x, b.me)), asyncio.create_task(b.recv())
+    while not a._office._by_id[b.me.id]._pair._transfers:
+        await asyncio.sleep(0)
+    send.cancel()
+    await asyncio.wait([send])
+    await a.send("next", b.me)
+    assert await receive == (a.me, "next") and pairs_of(a) == [pair]
+
+
+async def test_a_busy_sender_does_not_act_on_a_claim_that_was_dropped_meanwhile(enter, port):
+    source = """
+    async def main():
+        async with aiocoll.pool() as pool:
+            (to,) = await pool.wait_for("receiver")
+            await pool.send("connected", to)
+            send = asyncio.create_task(pool.send("late", to, "request 7", timeout=None))
+            await asyncio.sleep(0)
+            input("offered\\n")
+            await pool.recv()
+            print(send.cancel())
+    asyncio.run(main())
+    """
+    pool = await enter("receiver")
+    async with scripts(source, 1, port) as (process,):
+        sender, _ = await pool.recv()
+        await line(process)
+        await until(lambda: "request 7" in pool._office._inbox._lines)
+        with pytest.raises(TimeoutError):
+            await pool.recv(tag="request 7", timeout=0)
+        await until(lambda: not pool._office._inbox.is_waiting_for_senders)
+        process.stdin.write(b"\n")
+        await pool.send("awake", sender)
+        assert await finish(process) == "True\n"
+
+
+@pytest.mark.parametrize("kind", ["numpy", "strided", "torch"])
+async def test_arrays_that_change_before_their_send_has_ended_are_not_delivered(enter, kind):
+    a, b = await enter(), await enter()
+    small, large = np.zeros(10), np.zeros((300, 300))
+    sent = pytest.importorskip("torch").from_numpy(large) if kind == "torch" else large[:, :: 1 + (kind == "strided")]
+    sends = [asyncio.create_task(a.send({"w": x}, b.me)) for x in (sent, small)]
+    small += 0.1
+    large += 0.1
+    assert not (await b.recv())[1]["w"].any()
+    with pytest.raises(RuntimeError, match="changed before its send had ended"):
+        await sends[0]
+    await sends[1]
 
 
 async def test_a_send_that_has_ended_holds_no_array(enter):

@@ -62,7 +62,7 @@ class Wire:
         if self.out:
             yield lambda: self.inbox.hear(self, self.out.popleft())
         if self.back and not self.frozen:
-            yield lambda: self.outbox.hear(self.back.popleft())
+            yield lambda: (self.outbox.hear(self.back.popleft()), self.outbox.wake_claimed())
         for number in sorted(self.fetching & self.data.keys()) if not self.frozen else ():
             yield lambda number=number: self.finish(number)
 

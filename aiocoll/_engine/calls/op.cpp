@@ -32,7 +32,16 @@ void Op::set_key(std::string_view text) {
   if (!text.empty()) key_hash = fnv1a(key = text);
 }
 
+bool Op::receives() const {
+  const auto is_remote = [](const Task& task) {
+    return std::ranges::any_of(task.inputs, [](auto& from) { return from.peer >= 0; });
+  };
+  return std::ranges::any_of(call->plan->stages,
+                             [&](auto& stage) { return std::ranges::any_of(stage.incoming, is_remote); });
+}
+
 void Op::copy_arrays() {
+  is_detached = true;
   copy = Bytes(in.size() + out.size());
   char* next = copy.data();
   for (Memory* memory : {&in, &out}) {

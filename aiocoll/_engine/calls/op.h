@@ -14,6 +14,8 @@ namespace aiocoll {
 constexpr size_t kMaxObject = 256 << 20;
 // Handing a call to the engine's thread and hearing back costs two wake-ups, which only a larger one repays.
 constexpr size_t kBulkBytes = 4 << 20;
+// Arrays up to this size are copied aside, if their caller gives up a call that must go on.
+constexpr size_t kMostCopied = 64 << 20;
 
 using Blobs = std::map<size_t, Bytes>;
 
@@ -74,6 +76,8 @@ struct Progress {
   };
   Phase phase = Phase::kWithEngine;
   GivenUp given_up = GivenUp::kNo;
+  bool is_detached = false;  // from its caller, and from that one's arrays
+  bool key_was_retired = false, is_on_last_deadline = false;
   bool left_running = false;  // while its caller does other work
   bool reported = false;      // a probe has reported its message
   uint64_t place = 0;         // in its lane, from 1. A keyed call has none until its turn has been agreed.
@@ -95,6 +99,7 @@ struct Op : Record, Progress {
   Memory in, out;
   bool in_place = false;
   bool snapshot = false;  // the input overlaps the output, so it is copied aside first
+  bool detaches = false;  // a send that is cancelled goes on, with a copy
   Seconds timeout;
   std::shared_ptr<Completion> completion;
   std::shared_ptr<BackendQueue> backend;  // if offloaded: where it goes once it is ready
@@ -105,6 +110,9 @@ struct Op : Record, Progress {
   // Readies one that succeeded on the spot for the next call. That allocates nothing, and seldom counts a reference.
   void renew();
   void set_key(std::string_view text);
+  bool can_copy_arrays() const { return !backend && std::max(in.size(), out.size()) <= kMostCopied; }
+  // Whether this rank gets anything from a collective, or only gives.
+  bool receives() const;
   // Has it use copies of its arrays from now on.
   void copy_arrays();
   // Raises its launch time to this rank's proposal.

@@ -42,8 +42,15 @@ void OpTable::end(Op& op, Completion::State state) {
 void OpTable::detach(Op& op, Completion::State state) {
   op.copy_arrays();
   record(op, state);
+  clear_deadline(op);
   auto remains = std::make_unique<Op>(static_cast<Record&>(op), static_cast<Progress&>(op), op.id, op.call);
   std::exchange(op.completion, std::make_shared<Completion>())->end(state, std::move(remains));
+}
+
+void OpTable::postpone_deadline(Op& op, Seconds from_now) {
+  clear_deadline(op);
+  op.timeout = now() - op.started + from_now;
+  set_deadline(op);
 }
 
 void OpTable::leave_running(Op& op) {

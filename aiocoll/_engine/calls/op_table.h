@@ -45,6 +45,7 @@ class OpTable {
   void leave_running(Op& op);
   bool any_left_running() const { return left_running_; }
 
+  void postpone_deadline(Op& op, Seconds from_now);
   void set_deadline(const Op& op) { deadlines_.emplace(op.started + op.timeout, op.id); }
   void clear_deadline(const Op& op) { deadlines_.erase({op.started + op.timeout, op.id}); }
   void clear_deadlines() { deadlines_.clear(); }

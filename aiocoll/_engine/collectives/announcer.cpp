@@ -2,6 +2,8 @@
 
 namespace aiocoll {
 
+constexpr uint64_t kNotesPerWake = 256;
+
 bool Announcer::advance() {
   peers_.resize(size_);
   waits_.clear();
@@ -28,6 +30,7 @@ void Announcer::drain(int peer, uint64_t notes) {
 void Announcer::reset() {
   meetings_.reset();
   peers_.clear();
+  dropped_ = 0;
   waits_.clear();
   checking_ = false;
 }
@@ -45,6 +48,9 @@ void Announcer::write() {
       if (!links_.send({&rank, 1}, header, {key.data(), key.size()})) break;
     }
     if (sent < end) waits_.push_back({rank, true});
+    // One that makes no keyed calls reads only when asked, and while others read, nothing looks stalled.
+    if (uint64_t& woken_at = peers_[rank].woken_at; sent < end && end >= woken_at + kNotesPerWake)
+      woken_at = end, wake_(rank);
     least = std::min(least, sent);
   }
   for (; dropped_ < least; ++dropped_) notes.pop_front();

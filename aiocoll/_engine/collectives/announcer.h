@@ -9,8 +9,8 @@ namespace aiocoll {
 
 class Announcer {
  public:
-  Announcer(int rank, int size, Links& links, Meetings& meetings)
-      : rank_(rank), size_(size), links_(links), meetings_(meetings) {}
+  Announcer(int rank, int size, Links& links, Meetings& meetings, std::function<void(int peer)> wake)
+      : rank_(rank), size_(size), links_(links), meetings_(meetings), wake_(std::move(wake)) {}
 
   // Says whether anything moved. Throws as Meetings::hear does.
   bool advance();
@@ -29,6 +29,7 @@ class Announcer {
  private:
   struct Peer {
     uint64_t sent = 0, read = 0, to_read = 0;
+    uint64_t woken_at = 0;  // how many notes there had been when it was last asked to make room
     bool left = false;
     bool is_owing() const { return read < to_read; }
   };
@@ -38,6 +39,7 @@ class Announcer {
   const int rank_, size_;
   Links& links_;
   Meetings& meetings_;
+  const std::function<void(int)> wake_;
   std::vector<Peer> peers_;  // by rank, once any is needed
   uint64_t dropped_ = 0;     // notes that every peer has been sent
   bool checking_ = false;

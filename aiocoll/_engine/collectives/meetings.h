@@ -4,6 +4,9 @@
 // and proposes a time for it once it has heard that all have come. The call then takes its turn by the rule of
 // launch_order.h. Until it has proposed, a rank may abandon the meeting without asking anyone, since no call is due
 // without every rank's proposal.
+//
+// A rank that gives a call up later than that is out of step: its next call with the key may be a second try, and the
+// others' their next step. So it retires the key, which abandons every meeting to which it has yet to come.
 #pragma once
 
 #include <deque>
@@ -19,7 +22,7 @@ constexpr size_t kMaxPendingKeys = 1 << 16, kAbandonedKeysKept = 1 << 16;
 
 // What a rank tells all the others. They get its notes in order.
 struct KeyNote {
-  enum Kind : uint32_t { kCame, kCameLate, kProposed, kAbandoned };
+  enum Kind : uint32_t { kCame, kCameLate, kProposed, kAbandoned, kRetired };
   Kind kind;
   std::string key;
   uint64_t back = 0;   // how many more calls with this key the sender has made since
@@ -37,9 +40,10 @@ class Meetings {
  public:
   // What has become of one of this rank's calls.
   struct Outcome {
+    enum Kind : uint8_t { kDue, kAbandoned, kRetired };
     uint64_t call;
-    bool is_due;  // or else abandoned
-    int rank;     // that came last, or that gave up
+    Kind kind;
+    int rank;  // that came last, or that gave up
   };
 
   Meetings(int rank, int size, size_t abandoned_kept = kAbandonedKeysKept)
@@ -50,7 +54,8 @@ class Meetings {
   void hear(int peer, const KeyNote& note);
   // Abandons a call's meeting, unless it is too late for that.
   bool withdraw(uint64_t call);
-  // The ranks that have not come to it.
+  void retire(const std::string& key);
+  // The ranks that have not come to a call's meeting.
   std::vector<int> missing(uint64_t call) const;
   // Whether a call of this rank's waits for that one to come.
   bool awaits(int peer) const;
@@ -77,7 +82,8 @@ class Meetings {
     std::vector<uint64_t> came;  // how many calls each rank has made
     uint64_t most = 0, total = 0;
     std::map<uint64_t, Meeting> open;
-    int quitter = -1;  // the latest rank to give one up
+    uint64_t retired_at = UINT64_MAX;  // the first that can never be held
+    int quitter = -1;                  // the latest rank to give one up
     bool is_idle = false;
     std::list<const std::string*>::iterator place;  // among the idle
   };
@@ -96,13 +102,15 @@ class Meetings {
   void propose_if_all_came(Entry& entry, Open meeting);
   void count_proposal(Line& line, Open meeting, uint64_t fingerprint, uint64_t time);
   void abandon(Line& line, Open meeting, int quitter);
+  void close_line(Line& line, int rank);
+  void report_abandoned(uint64_t call, const Line& line, uint64_t number);
   void report_due(const std::vector<uint64_t>& calls);
   void tidy(Entry& entry);
 
   const int rank_, size_;
   const size_t abandoned_kept_;
   std::unordered_map<std::string, Line> lines_;
-  std::list<const std::string*> idle_;  // keys that are kept only for ranks which have yet to come, oldest first
+  std::list<const std::string*> idle_;  // keys that are kept only for calls which have yet to come, oldest first
   std::vector<uint64_t> arrivals_;      // how many calls each rank has made, with any key
   std::unordered_map<uint64_t, Pending> pending_;
   LaunchOrder order_;

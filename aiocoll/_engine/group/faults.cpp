@@ -42,8 +42,11 @@ void Faults::break_on_exception() {
 }
 
 void Faults::give_up(Op& op, Fault::Kind kind) {
-  if (op.keyed() && (kind == Fault::kCancel || (kind == Fault::kTimeout && !op.is_unwanted())))
-    return give_up_keyed(op, kind);
+  if (op.is_detached || (op.keyed() && kind != Fault::kMismatch && give_up_keyed(op, kind))) return;
+  if (op.detaches && kind == Fault::kCancel && op.can_copy_arrays()) {
+    op.given_up = Op::GivenUp::kCancelled;
+    return guarded([&] { scheduler_.detach(op); });
+  }
   Mailbox& mailbox = scheduler_.mailbox();
   // A copy within this rank waits for nobody, so it is left to finish. A receive can still give its message back.
   if (mailbox.copying(op)) {
@@ -64,16 +67,21 @@ void Faults::give_up(Op& op, Fault::Kind kind) {
            {op.seq, op.keyed() ? op.signature() : 0}, op.peer);
 }
 
-// One that must first run needs only the peers' engines and backends, so it gets as long as a silent peer does.
-void Faults::give_up_keyed(Op& op, Fault::Kind kind) {
-  if (op.is_unwanted()) return;
-  op.given_up = kind == Fault::kTimeout ? Op::GivenUp::kTimedOut : Op::GivenUp::kCancelled;
-  ops_.clear_deadline(op);
+// Says whether the group is spared. Once all have come a call needs only the engines, and most end in a moment. So
+// that is given to one that has timed out, or is large. One whose arrays cannot be copied gets as long as a silent
+// peer.
+bool Faults::give_up_keyed(Op& op, Fault::Kind kind) {
+  const bool is_cancel = kind == Fault::kCancel, is_first = !op.is_unwanted();
+  if (is_cancel ? op.given_up == Op::GivenUp::kCancelled : op.is_on_last_deadline) return is_cancel;
+  if (is_cancel || is_first) op.given_up = is_cancel ? Op::GivenUp::kCancelled : Op::GivenUp::kTimedOut;
   guarded([&] {
-    if (scheduler_.let_go(op)) return;
-    op.timeout = now() - op.started + peer_timeout_;
-    ops_.set_deadline(op);
+    if (is_first && scheduler_.withdraw(op)) return;
+    if (is_cancel) scheduler_.retire_key(op);
+    if (is_first && (!is_cancel || op.is_bulk())) return ops_.postpone_deadline(op, kDiagnosisTime);
+    if (scheduler_.detach(op)) return is_cancel ? void() : scheduler_.retire_key(op);
+    if (!std::exchange(op.is_on_last_deadline, true)) ops_.postpone_deadline(op, peer_timeout_);
   });
+  return true;
 }
 
 void Faults::break_for(int lost) {

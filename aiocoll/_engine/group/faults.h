@@ -57,7 +57,7 @@ class Faults {
  private:
   void break_on_exception();
   Fault about(Fault::Kind kind, int peer);
-  void give_up_keyed(Op& op, Fault::Kind kind);
+  bool give_up_keyed(Op& op, Fault::Kind kind);
   void mismatch(CallId call, const Record* own, int peer, std::span<const uint64_t> signatures = {});
   void diagnose(Fault fault, CallId call, int only, std::span<const uint64_t> signatures = {});
   void halt(Fault fault);

@@ -5,6 +5,8 @@
 namespace aiocoll {
 
 constexpr Seconds kLeastLinger = 1;  // the least time that the peers get to read a goodbye
+// On closing. Ranks that wait for different keys would otherwise hold each other up for the whole timeout.
+constexpr Seconds kLongestKeyWait = 1;
 
 Group::Group(uint64_t id, std::shared_ptr<GroupEventQueue> events, GroupOptions options)
     : id(id),
@@ -37,7 +39,8 @@ Group::Alert Group::publish(bool stirred) {
   const bool busy = faults_.working() && scheduler_.busy();
   Seconds timer = std::min({ops_.next_deadline(), scheduler_.next_stall_check(), faults_.diagnosis_ends(), close_by_});
   if (detector_.report_due()) timer = 0;
-  if (state_ != State::kOpen) timer = state_ == State::kClosed ? kClosed : may_leave() ? 0 : timer;
+  if (state_ != State::kOpen)
+    timer = state_ == State::kClosed ? kClosed : may_leave() ? 0 : std::min(timer, withdraw_by_);
   const Seconds last_timer = next_timer(), lease = leased_until();
   if (busy != busy_.load()) busy_.store(busy);
   if (timer != last_timer) next_timer_.store(timer);
@@ -143,6 +146,8 @@ void Group::cancel(uint64_t op_id, const std::shared_ptr<Completion>& completion
   CallerLock lock(*this);
   if (!faults_.working()) return faults_.hurry(now());
   if (Op* op = ops_.live(op_id)) return faults_.give_up(*op, Fault::kCancel);
+  if (const Op* op = completion->op(); completion->state() == Completion::kSucceeded && op && op->keyed())
+    faults_.guarded([&] { scheduler_.retire_key(*op); });
   if (completion->can_reopen()) faults_.guarded([&] { scheduler_.mailbox().put_back(ops_.revive(completion)); });
 }
 
@@ -466,16 +471,20 @@ void Group::close(Seconds timeout, Seconds linger) {
   }
   deliver_by_ = std::min(deliver_by_, now() + linger);
   close_by_ = std::min(close_by_, now() + (state_ == State::kClosing ? timeout : std::max(linger, kLeastLinger)));
+  if (state_ == State::kClosing) withdraw_by_ = std::min({withdraw_by_, close_by_, now() + kLongestKeyWait});
   faults_.hurry(close_by_);
 }
 
 void Group::advance_close(Seconds time) {
   Mailbox& mailbox = scheduler_.mailbox();
+  if (time >= withdraw_by_) {
+    withdraw_by_ = kNever;
+    if (faults_.working()) faults_.guarded([&] { scheduler_.withdraw_unmet(); });
+  }
   // Copies within this rank wait for nobody, and are no reason to break the group.
   if (state_ == State::kClosing && time >= close_by_ && !mailbox.copying()) {
     close_by_ = kNever;
     if (faults_.working()) ops_.end_if(Completion::kWithdrawn, [&](const Op& op) { return mailbox.withdraw(op); });
-    if (faults_.working()) faults_.guarded([&] { scheduler_.withdraw_unmet(); });
     if (!is_settled()) faults_.break_with("it closed the group with calls unfinished");
   }
   if (may_leave()) {

@@ -137,9 +137,10 @@ class Group {
   const std::shared_ptr<Poller> poller_;
   const EventSink events_;
   State state_ = State::kOpen;
-  Seconds close_by_ = kNever;    // when the present step of closing gives up
-  Seconds deliver_by_ = kNever;  // until when the peers may take to read what this rank has sent
-  uint64_t told_of_ = 0;         // how many ops had ended when the peers last got this rank's status
+  Seconds close_by_ = kNever;     // when the present step of closing gives up
+  Seconds withdraw_by_ = kNever;  // and when it gives up the keyed calls to which some rank has not come
+  Seconds deliver_by_ = kNever;   // until when the peers may take to read what this rank has sent
+  uint64_t told_of_ = 0;          // how many ops had ended when the peers last got this rank's status
 
   OpTable ops_;
   Peers peers_;

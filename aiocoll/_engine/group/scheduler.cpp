@@ -13,10 +13,8 @@ static Links links_for(Purpose purpose, Peers& peers, std::vector<Transports>& k
   return Links(purpose, peers.size, kinds, traffic, peers.signals(purpose));
 }
 
-// How an op that was given up ends, in place of `state`.
-static Completion::State ending(const Op& op, Completion::State state) {
-  if (!op.is_unwanted()) return state;
-  return op.given_up == Op::GivenUp::kTimedOut ? Completion::kExpired : Completion::kWithdrawn;
+static Completion::State ending_of(const Op& unwanted) {
+  return unwanted.given_up == Op::GivenUp::kTimedOut ? Completion::kExpired : Completion::kWithdrawn;
 }
 
 Scheduler::Scheduler(OpTable& ops, Peers& peers, std::vector<Transports>& transports, Seconds latency)
@@ -29,7 +27,7 @@ Scheduler::Scheduler(OpTable& ops, Peers& peers, std::vector<Transports>& transp
       in_order_(peers.rank, peers.size, links_[kCollectives]),
       keyed_(peers.rank, peers.size, links_[kKeyedCollectives]),
       meetings_(peers.rank, peers.size),
-      announcer_(peers.rank, peers.size, links_[kKeyNotes], meetings_),
+      announcer_(peers.rank, peers.size, links_[kKeyNotes], meetings_, peers.signals(kKeyNotes).wake),
       mailbox_(peers.rank, peers.size, links_[kMail], [this](Op& op) { complete(op); }),
       confirmations_(peers) {}
 
@@ -102,26 +100,36 @@ bool Scheduler::advance_keyed() {
 }
 
 void Scheduler::take_outcomes() {
-  for (const auto [id, is_due, rank] : meetings_.outcomes) {
+  for (const auto [id, kind, rank] : meetings_.outcomes) {
     Op& op = *ops_.live(id);
-    if (is_due) {
+    if (kind == Meetings::Outcome::kDue) {
       op.late.assign(1, rank);
       op.met = now();
       keyed_.add(op);
     } else {
       op.quitter = rank;
+      op.key_was_retired = kind == Meetings::Outcome::kRetired;
       finish(op, Completion::kAbandoned);
     }
   }
   meetings_.outcomes.clear();
 }
 
-bool Scheduler::let_go(Op& op) {
-  if (!op.place) op.late = meetings_.missing(op.id);
-  if (!op.place && meetings_.withdraw(op.id)) return take_outcomes(), true;
-  const bool is_lent = &op == keyed_.next() && links_[kKeyedCollectives].has_loans();
-  if (op.backend || op.is_bulk() || is_lent) return false;
-  ops_.detach(op, ending(op, Completion::kWithdrawn));
+bool Scheduler::withdraw(Op& op) {
+  if (op.place) return false;
+  op.late = meetings_.missing(op.id);
+  return meetings_.withdraw(op.id) && (take_outcomes(), true);
+}
+
+void Scheduler::retire_key(const Op& op) {
+  if (!op.receives()) return;
+  meetings_.retire(op.key);
+  take_outcomes();
+}
+
+bool Scheduler::detach(Op& op) {
+  if (!op.can_copy_arrays() || (&op == keyed_.next() && links_[kKeyedCollectives].has_loans())) return false;
+  ops_.detach(op, ending_of(op));
   return true;
 }
 
@@ -151,7 +159,11 @@ void Scheduler::complete(Op& op) {
   op.backend->hand_over(op);
 }
 
-void Scheduler::finish(Op& op, Completion::State state) { ops_.end(op, ending(op, state)); }
+void Scheduler::finish(Op& op, Completion::State state) {
+  // A keyed call's result is better late than lost.
+  const bool is_overdue = op.keyed() && op.given_up == Op::GivenUp::kTimedOut && state == Completion::kSucceeded;
+  ops_.end(op, op.is_unwanted() && !is_overdue ? ending_of(op) : state);
+}
 
 void Scheduler::release(const Op& op) { op.place ? lane_of(op).confirmed.reach(op.place) : confirmations_.release(op); }
 

@@ -31,8 +31,12 @@ class Scheduler {
   void halt();
   void close();
 
-  // Ends a keyed op that has been given up, unless its arrays are needed until it has run. Says whether it has.
-  bool let_go(Op& op);
+  // These two end an op that has been given up, and say whether they could: a keyed one to which some rank has not
+  // come, and any that can go on without its arrays.
+  bool withdraw(Op& op);
+  bool detach(Op& op);
+  // For a keyed op whose caller will never have the result that the other ranks get.
+  void retire_key(const Op& op);
   // Withdraws the keyed ops to which some rank has not come.
   void withdraw_unmet();
   // Brings the `late` of those ops up to date.

@@ -197,6 +197,7 @@ NB_MODULE(native, module) {
   bind_queue(module);
   bind_shortcuts(module);
   bind_work(module);
+  module.attr("MOST_COPIED") = kMostCopied;
   module.attr("QUIET_SHARE") = kQuietShare;
   BIND_ENUM("CallKind", Call::kCollective, Call::kSend, Call::kReceive, Call::kProbe);
   BIND_ENUM("Cargo", Call::kArrays, Call::kObject, Call::kState);
@@ -209,7 +210,7 @@ NB_MODULE(native, module) {
   BIND_ENUM("Presence", Presence::kPresent, Presence::kUnanswered, Presence::kLeft, Presence::kDead, Presence::kSilent,
             Presence::kRefused, Presence::kUnlinked, Presence::kExcluded);
   BIND_ENUM("Cause", Fault::kTimeout, Fault::kCancel, Fault::kMismatch, Fault::kLost, Fault::kLink, Fault::kAbort);
-  BIND_ENUM("StartFlag", kInPlace, kSnapshot, kHeld, kComputed);
+  BIND_ENUM("StartFlag", kInPlace, kSnapshot, kHeld, kComputed, kDetaches);
   BIND_ENUM("CallState", Completion::kRunning, Completion::kLaunched, Completion::kSucceeded, Completion::kFailed,
             Completion::kWithdrawn, Completion::kExpired, Completion::kAbandoned);
 

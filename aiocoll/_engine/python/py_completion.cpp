@@ -134,7 +134,7 @@ nb::object CompletionHandle::meeting() const {
   const Op* op = completion->ended() ? completion->op() : nullptr;
   if (!op || !op->keyed()) return nb::none();
   return nb::make_tuple(to_python(op->key), op->met == kNever ? op->late : std::vector<int>(), op->quitter,
-                        op->ended - op->started);
+                        op->key_was_retired, op->ended - op->started);
 }
 
 constinit thread_local CallGuard* CallGuard::innermost_ = nullptr;

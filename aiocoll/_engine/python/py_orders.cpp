@@ -17,8 +17,8 @@ nb::tuple take(Meetings& self) {
   nb::list notes, outcomes;
   for (const auto& [kind, key, back, check, value] : std::exchange(self.notes, {}))
     notes.append(NoteTuple(kind, key, back, check, value));
-  for (const auto [call, is_due, rank] : std::exchange(self.outcomes, {}))
-    outcomes.append(nb::make_tuple(call, is_due, rank));
+  for (const auto [call, kind, rank] : std::exchange(self.outcomes, {}))
+    outcomes.append(nb::make_tuple(call, kind == Meetings::Outcome::kDue, rank));
   return nb::make_tuple(notes, outcomes);
 }
 
@@ -41,6 +41,7 @@ void bind_orders(nb::module_& module) {
       .def("come", [](Meetings& self, uint64_t call, const std::string& key) { self.come(call, key, 0); })
       .def("hear", hear)
       .def("withdraw", &Meetings::withdraw)
+      .def("retire", &Meetings::retire)
       .def("take", take)
       .def_prop_ro("keys_kept", &Meetings::keys_kept);
 }

@@ -88,6 +88,7 @@ uint64_t Starter::Attempt::start(int flags, Seconds timeout, std::string_view ke
   op->started = now();
   op->in_place = flags & kInPlace;
   op->snapshot = flags & kSnapshot;
+  op->detaches = flags & kDetaches;
   if (flags & kHeld) op->phase = Op::Phase::kHeld;
   op->call = call_;
   op->set_key(key);
@@ -132,7 +133,7 @@ nb::object Starter::Attempt::hand_over(nb::handle source, nb::handle target, int
   std::shared_ptr<Completion> completion =
       scratch_->op ? std::make_shared<Completion>() : std::move(scratch_->completion);
   if (scratch_->op) {
-    const bool is_needed = id_ && (call_->revocable() || !op().blobs.empty());
+    const bool is_needed = id_ && (call_->revocable() || op().keyed() || !op().blobs.empty());
     completion->end(id_ ? Completion::kSucceeded : Completion::kFailed, is_needed ? std::move(scratch_->op) : nullptr);
   }
   const nb::object handle = nb::inst_alloc(starter_.completion_type_);
