@@ -60,10 +60,8 @@ class Jobs:
                 registry.renew(client)
                 self._machines.renew(client)
                 self.pools.renew(client)
-                return (registry.name_of(client), self.pools.name_of(client)) != (
-                    None,
-                    None,
-                ) or client in self._machines
+                is_seated = registry.name_of(client) is not None or self.pools.name_of(client) is not None
+                return is_seated or client in self._machines
             case ["release"]:
                 registry.release(client)
                 self.pools.release(client)
