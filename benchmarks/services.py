@@ -120,10 +120,11 @@ def keys(args: argparse.Namespace) -> bool:
 async def message_member(address: str, number: int, transport: str, size: int, rounds: int) -> np.ndarray:
     async def batch(call: Callable[[], Awaitable[Any]]) -> int:
         for _ in range(count := max(8, min(200, (32 << 20) // size))):
-            await call()
+            # Kept, as by any receiver. One that is dropped at once is freed at different moments by the two calls.
+            latest[0] = await call()
         return count
 
-    state = {"weights": np.ones(size, np.uint8)}
+    state, latest = {"weights": np.ones(size, np.uint8)}, [None]
     async with aiocoll.pool(address, transport=transport) as pool:
         members = await pool.wait_for(None, 2)
         group = await pool.group(members)
