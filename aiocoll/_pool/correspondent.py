@@ -126,17 +126,20 @@ class Correspondent:
             if pair.backlog > _SPARE_BACKLOG + 2 * len(self.outbox):  # a hung peer, and sends that keep timing out
                 pair.end()
 
-    def transmit(self, number: int, payload: Any) -> None:
+    def transmit(self, number: int, channel: int, payload: Any) -> None:
         if self._pair:
-            self._pair.transmit(number, payload)
+            self._pair.transmit(number, channel, payload)
 
-    def fetch(self, number: int) -> None:
+    def take_channel(self) -> int:
+        return self._pair.take_channel() if self._pair else 0
+
+    def fetch(self, number: int, channel: int) -> None:
         def on_fetched(work: asyncio.Future[Any]) -> None:
             self._inbox.on_fetched(self, number, work)
             self._context.on_activity()
 
         if self._pair:
-            self._pair.fetch(number, on_fetched)
+            self._pair.fetch(number, channel, on_fetched)
 
     def cancel_fetch(self, number: int) -> None:
         if self._pair:

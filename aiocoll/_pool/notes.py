@@ -19,7 +19,7 @@ RESUME: Final = 0  # as in `Commits`
 OFFER: Final = 1  # number, tag, size, and the packed state or None
 WITHDRAW: Final = 2  # number, and whether the state has been sent
 COMMIT: Final = 3  # number
-FETCH: Final = 4  # number
+FETCH: Final = 4  # number, and the channel on which the state is to travel
 CLAIM: Final = 5  # number, and how many commits the receiver has had
 UNCLAIM: Final = 6  # number
 

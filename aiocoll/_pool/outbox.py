@@ -24,7 +24,7 @@ class Receiver(Protocol):
     """The way to the other end. While that is not connected it drops what it is given."""
 
     def post(self, note: Note) -> None: ...
-    def transmit(self, number: int, payload: Any) -> None: ...
+    def transmit(self, number: int, channel: int, payload: Any) -> None: ...
 
 
 class Outbox:
@@ -75,7 +75,7 @@ class Outbox:
             return
         if kind == FETCH:
             message.is_transmitted = True
-            self._receiver.transmit(number, message.payload)
+            self._receiver.transmit(number, rest[0], message.payload)
         elif kind == CLAIM:
             message.is_claimed = True
             self._claimed.append(message)

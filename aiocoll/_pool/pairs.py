@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import itertools
 import secrets
 import socket
 from collections.abc import Callable
@@ -190,7 +191,8 @@ class Pair:
         self._calls = _PairCalls(Dispatcher(runtime, formed.local))
         self._loop, self._is_attended = asyncio.get_running_loop(), True
         self._transfers: dict[tuple[bool, int], Work[Any]] = {}  # by whether this end sends, and the number
-        self._run = 0
+        self._free_channels: list[int] = []
+        self._new_channels, self._run = itertools.count(1), 0
         self.backlog = 0  # notes that the peer has no room for
 
     @property
@@ -221,12 +223,17 @@ class Pair:
             self.backlog += 1
             work.add_done_callback(self._on_posted)
 
-    def transmit(self, number: int, payload: Any) -> None:
-        self._follow((True, number), self._start(self._calls.transmit, payload, tag=number), lambda _: None)
+    def transmit(self, number: int, channel: int, payload: Any) -> None:
+        self._follow((True, number), self._start(self._calls.transmit, payload, tag=channel), lambda _: None)
 
-    def fetch(self, number: int, on_fetched: Callable[[Work[Any]], None]) -> None:
-        if not self._local.membership.gone:
-            self._follow((False, number), self._start(self._calls.recv_state, tag=number), on_fetched)
+    def take_channel(self) -> int:
+        """Return a tag of the group's that no fetch is using. They are used again, since a new one needs a new plan."""
+        return self._free_channels.pop() if self._free_channels else next(self._new_channels)
+
+    def fetch(self, number: int, channel: int, on_fetched: Callable[[Work[Any]], None]) -> None:
+        if not self._local.membership.gone and (work := self._start(self._calls.recv_state, tag=channel)):
+            self._follow((False, number), work, on_fetched)
+            work.add_done_callback(lambda _: self._free_channels.append(channel))
 
     def let_go(self, number: int, size: int) -> None:
         """Stop reading a message's arrays. For a huge one that takes a new pair, over which the others start again."""

@@ -16,7 +16,7 @@ class Wire:
     def __init__(self, inbox):
         self.inbox, self.outbox = inbox, Outbox(self.SendersEnd(self))
         self.out, self.back, self.data = collections.deque(), collections.deque(), {}
-        self.fetching, self.connected, self.frozen, self.received = set(), False, False, 0
+        self.fetching, self.connected, self.frozen, self.received = {}, False, False, 0
         self.connect()
 
     class SendersEnd:
@@ -27,18 +27,21 @@ class Wire:
             if self.wire.connected:
                 self.wire.out.append(note)
 
-        def transmit(self, number, payload):
-            self.wire.data[number] = payload
+        def transmit(self, number, channel, payload):
+            assert channel not in self.wire.data
+            self.wire.data[channel] = payload
 
     def post(self, note):
         self.back.append(note)
 
-    def fetch(self, number):
-        self.fetching.add(number)
+    def take_channel(self):
+        return next(channel for channel in itertools.count(1) if channel not in self.fetching.values())
+
+    def fetch(self, number, channel):
+        self.fetching[number] = channel
 
     def cancel_fetch(self, number):
-        assert number not in self.data
-        self.fetching.remove(number)
+        assert self.fetching.pop(number) not in self.data
 
     def bytes_received(self):
         return self.received
@@ -63,13 +66,13 @@ class Wire:
             yield lambda: self.inbox.hear(self, self.out.popleft())
         if self.back and not self.frozen:
             yield lambda: (self.outbox.hear(self.back.popleft()), self.outbox.wake_claimed())
-        for number in sorted(self.fetching & self.data.keys()) if not self.frozen else ():
-            yield lambda number=number: self.finish(number)
+        for number, channel in sorted(self.fetching.items()):
+            if channel in self.data and not self.frozen:
+                yield lambda number=number: self.finish(number)
 
     def finish(self, number):
-        self.fetching.remove(number)
         self.received += 1
-        self.inbox.on_fetched(self, number, self.data.pop(number))
+        self.inbox.on_fetched(self, number, self.data.pop(self.fetching.pop(number)))
 
 
 class World:
