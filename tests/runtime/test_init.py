@@ -30,7 +30,7 @@ async def test_two_ranks_meet_in_one_loop(host, port, monkeypatch):
     monkeypatch.setenv("MASTER_PORT", str(port))
     groups = await open_all("env://", 2, [1, 0], transport="tcp")
     assert [(group.rank, group.local_rank, group.size) for group in groups] == [(1, 1, 2), (0, 0, 2)]
-    assert groups[0].members == tuple((rank, socket.gethostname(), os.getpid()) for rank in range(2))
+    assert groups[0].members == tuple((rank, socket.gethostname(), os.getpid(), None) for rank in range(2))
     await groups[0].store.set("key", [1])
     assert await groups[1].store.get("key") == [1]
     await sum_and_close(groups)
