@@ -20,6 +20,7 @@ import time
 from pathlib import Path
 
 import hosts as namespaces
+from control_support import kill_all
 
 PLACES = (0, 0, 1, 1, 2)
 LONE = 4  # the slot that has a host to itself
@@ -110,10 +111,7 @@ class Job:
         return all(count <= self.baseline[slot][kind] for kind, count in self.latest[slot]["holds"].items())
 
     async def stop(self):
-        for process in self.processes.values():
-            with contextlib.suppress(ProcessLookupError):
-                process.kill()
-            await process.wait()
+        await kill_all(self.processes.values())
         await asyncio.gather(*self.readers)
 
 

@@ -1,6 +1,7 @@
 """What the tests of the control plane and of the command line share."""
 
 import asyncio
+import contextlib
 import os
 import secrets
 import socket
@@ -72,6 +73,13 @@ def a_peer(**fields):
 
 async def is_frozen(group, rank):
     await is_stopped(group.members[rank].pid)
+
+
+async def kill_all(processes):
+    for process in processes:
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()
 
 
 async def is_stopped(pid):

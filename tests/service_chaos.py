@@ -19,7 +19,7 @@ import time
 from pathlib import Path
 
 import hosts as namespaces
-from control_support import reserve_port
+from control_support import kill_all, reserve_port
 
 PLACES = (0, 0, 1, 1, 2)
 PEER_TIMEOUT = 1.0
@@ -107,10 +107,7 @@ class Service:
         assert not self.unsent & self.received.keys(), "a message came whose sender was told that it had not"
 
     async def stop(self):
-        for process in self.processes.values():
-            with contextlib.suppress(ProcessLookupError):
-                process.kill()
-            await process.wait()
+        await kill_all(self.processes.values())
         await asyncio.gather(*self.readers)
 
 
