@@ -126,6 +126,18 @@ class SharedPages:
 def shared_pages(size: int, /) -> SharedPages | None:
     """Allocate pages of the heap. Returns None if they would be too few to lend, or cannot be had."""
 
+LONG_GAP: int
+
+def find_changes(before: Any, after: Any, gaps: Any, planes: Any, /) -> tuple[int, int] | None:
+    """Write how two arrays differ, as kernels/changes.h says. All four are contiguous arrays of `uint8`.
+
+    `planes` has a row for each byte of an element. Returns the bytes used in `gaps` and the columns used in `planes`,
+    or None if those are too few.
+    """
+
+def apply_changes(array: Any, gaps: Any, planes: Any, /) -> None:
+    """Make those changes to `array`. Raises `ValueError` if they do not fit it."""
+
 @final
 class Blob:
     """The bytes of a state that has come, where the engine put them."""

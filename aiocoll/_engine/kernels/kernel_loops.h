@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "kernels/kernels.h"
+#include "kernels/unaligned.h"
 
 #if defined(__F16C__)
 #include <immintrin.h>
@@ -13,18 +14,6 @@
 
 namespace aiocoll {
 namespace {
-
-template <class T>
-T load(const char* at) {
-  T value;
-  std::memcpy(&value, at, sizeof value);
-  return value;
-}
-
-template <class T>
-void store(char* at, T value) {
-  std::memcpy(at, &value, sizeof value);
-}
 
 // A format says how `width` bytes become a Value to compute with, and back.
 template <class T>

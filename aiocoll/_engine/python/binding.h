@@ -36,6 +36,7 @@ struct Invocation {
 
 void bind_blob(nanobind::module_& module);
 void bind_call(nanobind::module_& module);
+void bind_changes(nanobind::module_& module);
 void bind_completion(nanobind::module_& module);
 void bind_guarded(nanobind::module_& module);
 void bind_heap(nanobind::module_& module);

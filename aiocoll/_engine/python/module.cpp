@@ -188,6 +188,7 @@ NB_MODULE(native, module) {
   });
   bind_blob(module);
   bind_call(module);
+  bind_changes(module);
   bind_completion(module);
   bind_guarded(module);
   bind_heap(module);
