@@ -15,6 +15,9 @@ from ._pool.pool import Pool, pool
 from ._pool.roster import Change
 from ._store.server import serve_store
 from ._store.store import Store, connect_store
+from ._weights.publisher import Publisher
+from ._weights.shards import Shard, Shards
+from ._weights.subscription import Subscription, Update
 from .errors import (
     AbandonedError,
     AbortedError,
@@ -54,9 +57,14 @@ __all__ = [
     "OpTimeoutError",
     "PeerLostError",
     "Pool",
+    "Publisher",
+    "Shard",
+    "Shards",
     "Step",
     "Store",
     "StoreError",
+    "Subscription",
+    "Update",
     "Work",
     "backend",
     "connect_store",

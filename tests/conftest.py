@@ -1,9 +1,11 @@
+import contextlib
 import os
 import secrets
 
 import pytest
 from control_support import clear_launcher_variables, reserve_port
 
+import aiocoll
 from aiocoll._engine import HAS_TLS
 from aiocoll._rendezvous import meeting
 
@@ -67,3 +69,19 @@ def place(monkeypatch):
 
     real = meeting.meet
     return place
+
+
+@pytest.fixture
+async def enter(port, request):
+    """`await enter(role)` gives a new member of one pool, in this loop. The store is a separate one."""
+    if "transport" in request.fixturenames:
+        request.getfixturevalue("transport")  # which may set the token
+    async with contextlib.AsyncExitStack() as stack:
+        await stack.enter_async_context(aiocoll.serve_store("127.0.0.1", port))
+
+        async def enter(role=None, **options):
+            pool = await aiocoll.pool(f"tcp://127.0.0.1:{port}", role=role, **{"timeout": 60, **options})
+            stack.push_async_callback(pool.close, timeout=0)
+            return pool
+
+        yield enter

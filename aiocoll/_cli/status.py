@@ -12,6 +12,7 @@ from .._engine import Presence
 from .._net.addresses import show
 from .._net.credentials import find_credentials
 from .._runtime.status import GroupReport, JobReport, PoolReport, inquire
+from .._store.registrations import TOPIC_MARK
 from .arguments import address
 
 _QUIET = 2.5  # heartbeats missed, or seconds if that is longer
@@ -52,7 +53,7 @@ def seconds(text: str) -> float:
 
 async def _status(host: str, port: int, name: str | None, timeout: float) -> int:
     jobs = await inquire(host, port, find_credentials(), timeout)
-    jobs = [job for job in jobs if name is None or f"{job.name}/".startswith(f"{name}/")]
+    jobs = [job for job in jobs if name is None or f"{job.name.partition(TOPIC_MARK)[0]}/".startswith(f"{name}/")]
     lines = [line for job in jobs for line in _describe_job(job, len(jobs))]
     job = "job" if name is None else f"job named {name!r}"
     for line in lines or [f"No {job} has formed at {show(host, port)}: its ranks have not called init, or have left."]:
@@ -61,8 +62,9 @@ async def _status(host: str, port: int, name: str | None, timeout: float) -> int
 
 
 def _describe_pool(pool: PoolReport) -> Iterator[str]:
-    name = f' "{pool.name}"' * bool(pool.name)
-    yield f"pool{name}: {len(pool.members)} member{'s' * (len(pool.members) != 1)}"
+    name, _, weights = pool.name.partition(TOPIC_MARK)
+    title = f'weights "{weights}" of ' * bool(weights) + "pool" + f' "{name}"' * bool(name)
+    yield f"{title}: {len(pool.members)} member{'s' * (len(pool.members) != 1)}"
     rows = [
         [each.id, each.role or "-", each.host, each.pid, "no answer" * (each in pool.silent)] for each in pool.members
     ]

@@ -1,6 +1,7 @@
 """A pool, as one of its members sees it."""
 
 import asyncio
+import dataclasses
 import math
 import numbers
 import os
@@ -25,7 +26,10 @@ from .._rendezvous.peer import Peer, read_numbered_peers
 from .._runtime.local_group import CLOSE_TIMEOUT
 from .._runtime.options import Options, Transport, read_options
 from .._runtime.runtime import Runtime
-from .._store.registrations import PoolChange, Seated
+from .._store.registrations import TOPIC_MARK, PoolChange, PoolSeat, Seated
+from .._weights.publisher import Publisher
+from .._weights.subscription import Subscription
+from .._weights.topics import Topics
 from ..backend import Backend
 from ..errors import InitTimeoutError
 from .groups import GroupMaker
@@ -44,8 +48,8 @@ class Pool:
     a `Member`, its `id` will do.
     """
 
-    def __init__(self, office: PostOffice, idle_timeout: float) -> None:
-        self._office, self._roster, self._runtime = office, office.roster, office.runtime
+    def __init__(self, office: PostOffice, topics: Topics, idle_timeout: float) -> None:
+        self._office, self._roster, self._runtime, self._topics = office, office.roster, office.runtime, topics
         self._idle_timeout, self._groups, self._pid = idle_timeout, GroupMaker(office), os.getpid()
         self._closing: asyncio.Task[None] | None = None
 
@@ -144,14 +148,49 @@ class Pool:
         limit = self._meeting_limit(timeout)
         return Opening(lambda: self._groups.make(chosen, limit))
 
-    async def close(self, *, timeout: Duration = CLOSE_TIMEOUT) -> None:
-        """Leave the pool. Its calls that still wait raise `RuntimeError`, and its groups close with `timeout`.
+    def publisher(self, name: str, *, group: Any = None) -> Publisher:
+        """Return this member's `Publisher` of the weights with this name, in any letter case.
 
-        If it is cancelled, closing goes on in the background.
+        The latest publisher of a name replaces any earlier one, so a trainer that is restarted is followed.
+
+        Args:
+            group: The ranks that hold parts of the state, each of which makes this call and every `publish`. It is a
+                `Group`, or torch's `ProcessGroup` or `DeviceMesh`. This call makes one small broadcast on it.
+        """
+        self._check_usable()
+        return self._topics.publisher(name, group)
+
+    def subscribe(self, name: str, into: Any = None, *, strict: bool = True) -> Subscription:
+        """Follow the weights with this name, and give an `Update` for each version with `async for`.
+
+        Args:
+            into: What `Update.apply` writes to: a module, or dicts and lists of arrays, tensors, DTensors, `Shard`s and
+                plain values. If it is left out, `apply` returns a new state each time.
+            strict: Whether `into` and the published state must have the same paths. If not, those of both are written.
+
+        Raises:
+            ValueError: From the loop, with the path, if the published state does not fit `into`.
+        """
+        self._check_usable()
+        return self._topics.subscribe(name, into, strict)
+
+    async def close(self, *, timeout: Duration = CLOSE_TIMEOUT) -> None:
+        """Leave the pool. Its calls that still wait raise `RuntimeError`, and its subscriptions end.
+
+        Its publishers and then its groups close with `timeout`. If it is cancelled, closing goes on in the background.
         """
         limit = seconds(timeout, "timeout")
+        await self._close(limit, limit)
+
+    async def _close(self, drain_timeout: float, timeout: float) -> None:
+        async def close() -> None:
+            try:
+                await self._topics.close(drain_timeout)
+            finally:
+                await _close(self._office, timeout)
+
         if os.getpid() == self._pid:
-            self._closing = self._closing or asyncio.create_task(_close(self._office, limit))
+            self._closing = self._closing or asyncio.create_task(close())
             await asyncio.shield(self._closing)
 
     async def __aenter__(self) -> Self:
@@ -160,9 +199,10 @@ class Pool:
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if error is not None and not (isinstance(error, SystemExit) and not error.code) and os.getpid() == self._pid:
-            self._runtime.abort_groups(raised(error))
-        await self.close()
+        if error is None or (isinstance(error, SystemExit) and not error.code) or os.getpid() != self._pid:
+            return await self.close()
+        self._runtime.abort_groups(raised(error))
+        await self._close(0, CLOSE_TIMEOUT)
 
     def _limit(self, timeout: Timeout) -> float:
         return self._runtime.options.op_timeout if timeout is DEFAULT else seconds(timeout, "timeout")
@@ -171,7 +211,7 @@ class Pool:
         return self._runtime.options.timeout if timeout is DEFAULT else seconds(timeout, "timeout")
 
     def _check_usable(self) -> None:
-        if self._roster.is_closed:
+        if self._closing or self._roster.is_closed:
             raise closed_error()
         if asyncio.get_running_loop() is not self._office.loop or os.getpid() != self._pid:
             raise RuntimeError(
@@ -233,7 +273,28 @@ async def _enter(options: Options, address: JobAddress, role: str | None, idle_t
     except BaseException:
         await asyncio.shield(_close(office, 0))
         raise
-    return Pool(office, idle_timeout)
+    return Pool(office, _topics(options, address, runtime.job_store), idle_timeout)
+
+
+def _topics(options: Options, address: JobAddress, job_store: JobStore) -> Topics:
+    """Each name's publisher and subscribers meet in a pool of their own, at the same store."""
+    (host, port), own = job_store.address, job_store.registration
+    assert isinstance(own, PoolSeat)
+    on_host = options._replace(backend=choose_backend(None), device=None)
+
+    async def enter(name: str, role: str) -> Pool:
+        there = dataclasses.replace(
+            address,
+            host=host,
+            port=port,
+            name=f"{own.name}{TOPIC_MARK}{name}",
+            tag="",
+            foreign_store=None,
+            may_host=False,
+        )
+        return await _enter(on_host, there, role, math.inf)
+
+    return Topics(enter, options.timeout, options.op_timeout)
 
 
 async def _close(office: PostOffice, timeout: float) -> None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from .._base.values import MAX_RANKS
-from .registrations import Departure, PoolChange, PoolSeat, Refused, Seated
+from .registrations import TOPIC_MARK, Departure, PoolChange, PoolSeat, Refused, Seated
 from .registry import LeaseRecord, Notify, Observer
 
 _LONGEST_SETTLING = 600.0
@@ -58,7 +58,7 @@ class Pools:
 
     def seat(self, client: Hashable, seat: PoolSeat) -> None:
         """Register a member that comes, or comes back."""
-        names = self.names()
+        names = [name for name in self.names() if TOPIC_MARK not in name]
         if seat.name is None and len(names) > 1 and "" not in names:
             reason = f"the store has several pools: {', '.join(map(repr, names))}. Say which, with job= or AIOCOLL_JOB"
             return self._notify([client], Refused(reason=reason))

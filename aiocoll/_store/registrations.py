@@ -11,10 +11,14 @@ import msgspec
 
 from .._base.values import MAX_RANKS
 
-_Name: TypeAlias = Annotated[str, msgspec.Meta(max_length=512)]
+_Name: TypeAlias = Annotated[str, msgspec.Meta(max_length=1024)]
 _Rank: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=MAX_RANKS)]
 _Size: TypeAlias = Annotated[int, msgspec.Meta(gt=0, le=MAX_RANKS)]
 _Term: TypeAlias = Annotated[float, msgspec.Meta(gt=0)]  # seconds of silence after which a client is forgotten
+
+# In the name of the pool in which a publisher and its subscribers meet, between their own pool's name and the weights'.
+# No name that a user gives has it.
+TOPIC_MARK = "\t"
 
 
 class _Message(msgspec.Struct, frozen=True, kw_only=True, tag=True):

@@ -1,0 +1,141 @@
+"""Takes a user's state apart into parts, and puts one together."""
+
+import numbers
+from collections.abc import Iterator, Mapping, MutableMapping, MutableSequence
+from typing import Any, NamedTuple
+
+from .._model.arrays import is_tensor
+from .._model.states import pack_object
+from .._model.states.layout import MAX_NESTING, PLAIN
+from . import copying
+from .boxes import Box
+from .manifest import PLAIN_VALUE, Manifest, Part, Path, show
+from .shards import Shard, Shards, is_dtensor, shards_of
+
+
+class Leaf(NamedTuple):
+    part: Part
+    content: Any  # the array or the plain value
+    container: Any  # which has it under the last step of its path
+
+    @property
+    def is_plain(self) -> bool:
+        return self.part.dtype == PLAIN_VALUE
+
+
+def read_state(state: Any, cast: str | None) -> list[Leaf]:
+    """List the leaves of a state that is to be published."""
+    return _Reader("state", cast).read(state)
+
+
+def read_target(into: Any) -> list[Leaf]:
+    """List the leaves of a state that is to be written, and refuse any that cannot be."""
+    leaves = _Reader("into", None).read(into)
+    for leaf in leaves:
+        with _Blame("into", leaf.part.path):
+            if not leaf.is_plain:
+                copying.check_writable(leaf.content)
+            elif not isinstance(leaf.container, MutableMapping | MutableSequence):
+                raise TypeError("it is no array, so it can only be replaced, which needs a dict or a list around it")
+    return leaves
+
+
+def pack_values(leaves: list[Leaf]) -> dict[Path, bytes]:
+    values = {}
+    for leaf in leaves:
+        if leaf.is_plain:
+            with _Blame("state", leaf.part.path):
+                values[leaf.part.path] = pack_object(leaf.content)
+    return values
+
+
+def assign(leaf: Leaf, value: Any) -> None:
+    step = leaf.part.path[-1]
+    leaf.container[step[0] if isinstance(step, tuple) else step] = value
+
+
+def build(manifest: Manifest, values: Mapping[Path, Any]) -> tuple[Any, list[Leaf]]:
+    """Make a state with new, unwritten arrays, and list those. Its containers are dicts and lists."""
+    contents, leaves = dict(values), []
+    for path, part in manifest.leaves.items():
+        if part.dtype != PLAIN_VALUE:
+            contents[path] = copying.empty(part.shape, part.dtype, part.is_tensor)
+            leaves.append(Leaf(part, contents[path], None))
+    return _nest({path: contents[path] for path in manifest.leaves}), leaves
+
+
+def _nest(contents: dict[Path, Any]) -> Any:
+    if () in contents:
+        return contents[()]
+    children: dict[Any, dict[Path, Any]] = {}
+    for path, content in contents.items():
+        children.setdefault(path[0], {})[path[1:]] = content
+    if all(isinstance(step, tuple) for step in children):
+        return [_nest(children[step]) for step in sorted(children)]
+    return {step: _nest(child) for step, child in children.items()}
+
+
+class _Blame(NamedTuple):
+    """Puts a leaf's path before the errors of a block."""
+
+    noun: str
+    path: Path
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, TypeError | ValueError):
+            blamed = TypeError if isinstance(error, TypeError) else ValueError
+            raise blamed(f"{self.noun}{show(self.path)}: {str(error).removeprefix('object: ')}") from None
+
+
+class _Reader:
+    def __init__(self, noun: str, cast: str | None) -> None:
+        self._noun, self._cast = noun, cast
+        self._leaves: list[Leaf] = []
+        self._places: dict[object, int] = {}
+
+    def read(self, state: Any) -> list[Leaf]:
+        for path, value, container in self._walk(state, (), None):
+            with _Blame(self._noun, path):
+                self._add(path, value, container)
+        if all(leaf.is_plain for leaf in self._leaves):
+            raise TypeError(
+                f"{self._noun} must hold arrays or tensors, as model.state_dict() does, and this "
+                f"{type(state).__name__} has none"
+            )
+        return self._leaves
+
+    def _walk(self, value: Any, path: Path, container: Any) -> Iterator[tuple[Path, Any, Any]]:
+        if len(path) > MAX_NESTING:
+            raise ValueError(f"{self._noun} is nested more than {MAX_NESTING} deep, or contains itself")
+        if callable(getattr(value, "state_dict", None)) and hasattr(value, "named_parameters"):
+            value = value.state_dict()
+        if isinstance(value, Mapping) and value:
+            for key, each in value.items():
+                if not isinstance(key, str | numbers.Integral):
+                    raise TypeError(f"{self._noun}{show(path)}: keys must be strings or integers, not {key!r}")
+                yield from self._walk(each, (*path, str.__str__(key) if isinstance(key, str) else int(key)), value)
+        elif isinstance(value, list | tuple) and not PLAIN.issuperset(map(type, value)):
+            for index, each in enumerate(value):
+                yield from self._walk(each, (*path, (index,)), value)
+        else:
+            yield path, value, container
+
+    def _add(self, path: Path, value: Any, container: Any) -> None:
+        if isinstance(value, Shard | Shards) or is_dtensor(value):
+            shards = [value] if isinstance(value, Shard) else value.shards if isinstance(value, Shards) else None
+            for shard in shards or shards_of(value):
+                self._add_array(path, shard.array, shard.offset, shard.shape)
+        elif copying.is_array(value):
+            self._add_array(path, value, (0,) * value.ndim, tuple(value.shape))
+        else:
+            self._leaves.append(Leaf(Part(path, PLAIN_VALUE, 0, (), Box((), ())), value, container))
+
+    def _add_array(self, path: Path, array: Any, offset: tuple[int, ...], shape: tuple[int, ...]) -> None:
+        dtype, itemsize = copying.element_type(array, self._cast)
+        box, number = Box(offset, tuple(array.shape)), len(self._leaves)
+        first = self._places.setdefault((copying.place_of(array), offset, shape), number)
+        tied_to = first if first < number and box.size else None
+        self._leaves.append(Leaf(Part(path, dtype, itemsize, shape, box, is_tensor(array), tied_to), array, None))

@@ -1,0 +1,142 @@
+"""The connection from a source to a follower. It is a group of two, in which a message takes one trip."""
+
+import asyncio
+import collections
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any
+
+from .._api.group import Group
+from .._base import log
+from .._model.member import Member
+from ..errors import Error
+from .concurrency import tasks
+from .messages import Message, from_state, to_state
+from .topic import Pool
+
+LINK_ERRORS = Error, OSError
+TICK = 0.25
+
+_KNOCK = "follow"
+_CONNECT_TIMEOUT = 30.0
+_WINDOW, _WINDOW_BYTES = 64, 16 << 20  # in flight
+_STALLED_TICKS = 40  # after which a follower that takes nothing loses its link, and the version that it kept in memory
+# Compressing pays below this many bytes a second. It takes more bytes than sockets buffer to tell.
+_FAST, _MEASURED_BYTES = 400e6, 16 << 20
+
+
+class Link:
+    def __init__(self, group: Group) -> None:
+        self._group, self._other = group, 1 - group.rank
+        self._sends: collections.deque[tuple[asyncio.Future[None], int]] = collections.deque()
+        self._receives: collections.deque[asyncio.Future[Any]] = collections.deque()
+        self._was_fast, self._measured, self._waited = False, 0, 0.0
+
+    @property
+    def bytes_sent(self) -> int:
+        return self._count("bytes_sent")
+
+    @property
+    def bytes_received(self) -> int:
+        return self._count("bytes_received")
+
+    @property
+    def is_fast(self) -> bool:
+        """Whether bytes cross it in less time than it would take to compress them."""
+        return self._was_fast or bool(self._group.stats()["bytes_sent_shm"])
+
+    @property
+    def is_idle(self) -> bool:
+        return all(work.done() for work, _ in self._sends)
+
+    def post(self, message: Message, size: int = 0) -> None:
+        """Start to send a message. If that fails, so does `receive`."""
+        while self._sends and self._sends[0][0].done():
+            self._sends.popleft()
+        work = self._group.send_state(to_state(message), self._other, timeout=None)
+        work.add_done_callback(ignore_outcome)
+        self._sends.append((work, size))
+
+    async def send(self, message: Message, size: int) -> None:
+        """Post a large message, once few enough are in flight."""
+        started = time.monotonic()
+        while len(self._sends) >= _WINDOW or sum(each for _, each in self._sends) + size > _WINDOW_BYTES:
+            await self._finish_oldest()
+        self.post(message, size)
+        self._measured, self._waited = self._measured + size, self._waited + time.monotonic() - started
+        if self._measured >= 2 * _MEASURED_BYTES:
+            self._was_fast, self._measured, self._waited = self._waited * _FAST < _MEASURED_BYTES, 0, 0.0
+
+    async def flush(self) -> None:
+        self._measured, self._waited = 0, 0.0
+        while self._sends:
+            await self._finish_oldest()
+
+    async def receive(self, kind: Any, ahead: int = 1) -> Any:
+        """Return the next message. A large one starts to move only once a receive waits, so post some ahead."""
+        while len(self._receives) < ahead:
+            self._receives.append(work := self._group.recv_state(self._other, timeout=None))
+            work.add_done_callback(ignore_outcome)
+        message = from_state(await self._receives.popleft())
+        if not isinstance(message, kind):
+            raise ConnectionError(f"the other end sent a {type(message).__name__} out of turn")
+        return message
+
+    async def close(self) -> None:
+        self._group.abort("it has no more use for this link")
+        await self._group.close(timeout=0)
+
+    async def _finish_oldest(self) -> None:
+        work, still, sent = self._sends[0][0], 0, self.bytes_sent
+        while not work.done() and not (await asyncio.wait([work], timeout=TICK))[0]:
+            still, sent = (still + 1) * (sent == self.bytes_sent), self.bytes_sent
+            if still >= _STALLED_TICKS:
+                raise TimeoutError("the follower has stopped taking messages")
+        work.result()
+        if self._sends and self._sends[0][0] is work:
+            self._sends.popleft()
+
+    def _count(self, name: str) -> int:
+        stats = self._group.stats()
+        return int(stats[f"{name}_tcp"] + stats[f"{name}_shm"])
+
+
+def ignore_outcome(work: asyncio.Future[Any]) -> None:
+    if not work.cancelled():
+        work.exception()
+
+
+@contextlib.asynccontextmanager
+async def _linked(pool: Pool, source: Member, follower: Member) -> AsyncIterator[Link]:
+    try:
+        link = Link(await pool.group([source, follower], timeout=_CONNECT_TIMEOUT))
+    except ValueError as error:  # this member was left out, and has come back with a new id
+        raise ConnectionError(error) from None
+    try:
+        yield link
+    finally:
+        await link.close()
+
+
+@contextlib.asynccontextmanager
+async def connect(pool: Pool, source: Member) -> AsyncIterator[Link]:
+    await pool.send(None, source, _KNOCK, timeout=None)
+    async with _linked(pool, source, pool.me) as link:
+        yield link
+
+
+async def accept(pool: Pool, serve: Callable[[Link], Coroutine[Any, Any, None]]) -> None:
+    """Serve each follower that connects, for ever. One that is lost comes again, or goes elsewhere."""
+
+    async def attend(follower: Member) -> None:
+        try:
+            async with _linked(pool, pool.me, follower) as link:
+                await serve(link)
+        except LINK_ERRORS as error:
+            log.debug("the link to the subscriber with pid %d on %s has ended: %s", follower.pid, follower.host, error)
+
+    async with tasks() as group:
+        while True:
+            follower, _ = await pool.recv(None, _KNOCK, timeout=None)
+            group.start(attend(follower))

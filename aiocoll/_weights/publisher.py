@@ -1,0 +1,136 @@
+"""The trainer's side."""
+
+import asyncio
+import concurrent.futures
+from collections.abc import Coroutine
+from types import TracebackType
+from typing import Any, Self
+
+from .._api.starter import Timeout
+from .._base import log
+from .._base.values import DEFAULT, MAX_RANKS, Duration, integer, seconds
+from .._diagnostics.diagnosis import raised
+from ..errors import GroupError
+from . import copying, leaves
+from .crew import find_seat
+from .manifest import encode
+from .origin import Draft, Origin
+from .snapshots import Buffers, Snapshot
+from .topic import Topic, Worker
+
+DRAIN_TIMEOUT = 10.0
+
+
+class Publisher:
+    """Publishes versions of a state under one name. Get one from `Pool.publisher`.
+
+    It works on threads of its own, so versions travel while the trainer computes, even if that blocks its loop.
+    """
+
+    def __init__(self, topic: Topic, group: Any) -> None:
+        seat = find_seat(group)
+        self._topic, self._origin, self._buffers, self._calls = topic, Origin(topic.name), Buffers(), 0
+        self._worker = Worker(self._origin.run(topic.enter, seat), f"publisher of {topic.name!r}")
+        topic.on_start(self._worker)
+
+    def __repr__(self) -> str:
+        return f"<aiocoll.Publisher of {self._topic.name!r} at version {self.version}>"
+
+    @property
+    def version(self) -> int:
+        """The latest version, or 0 before the first."""
+        return self._origin.number
+
+    @property
+    def closed(self) -> bool:
+        """Whether it has been closed, has failed, or has been replaced by a later publisher."""
+        return not self._worker.is_running
+
+    def publish(self, state: Any, *, dtype: Any = None) -> Coroutine[Any, Any, int]:
+        """Make `state` the next version, and return its number. Versions count from 1.
+
+        The state is copied at the call, so it may be changed at once, and cancelling does not take it back. This waits
+        for no subscriber. With a `group` it waits for the other ranks' calls.
+
+        Args:
+            state: A module, or dicts and lists of arrays, tensors, DTensors, `Shard`s and plain values.
+            dtype: What to convert its floating-point arrays to, such as `torch.bfloat16`.
+
+        Raises:
+            TypeError, ValueError: The state cannot be published, on this rank or another. The last version stays.
+            GroupError: A rank of the group is lost. Make a new publisher.
+            RuntimeError: It is closed, or a later publisher has taken its name.
+        """
+        self._worker.check_running()
+        outcome: concurrent.futures.Future[int] = concurrent.futures.Future()
+        outcome.set_running_or_notify_cancel()
+        try:
+            found = leaves.read_state(state, copying.read_dtype(dtype))
+            parts, values = encode([leaf.part for leaf in found]), leaves.pack_values(found)
+            draft = Draft(outcome, Snapshot(found, self._buffers), parts, values)
+        except BaseException as error:  # the other ranks must hear, or this one's next call would pair with their last
+            self._worker.post(self._origin.submit, Draft(outcome, error=raised(error)))
+            raise
+        self._worker.post(self._origin.submit, draft)
+        self._calls += 1
+        return self._finish(outcome)
+
+    async def wait(self, version: int | None = None, *, timeout: Timeout = DEFAULT) -> None:
+        """Wait until every present subscriber has applied this version or a later one. By default it is the latest.
+
+        One that dies or leaves stops counting, and so does a frozen one after `peer_timeout`. Cancelling is harmless.
+
+        Raises:
+            TimeoutError: Some had not within `timeout`, by default the pool's `op_timeout`. It names them.
+        """
+        self._worker.check_running()
+        if not self._calls:
+            raise ValueError("nothing has been published yet")
+        number = self.version if version is None else integer(version, "version", 1, self._calls)
+        limit = self._topic.op_timeout if timeout is DEFAULT else seconds(timeout, "timeout")
+        await self._worker.call(self._origin.wait(number, limit))
+
+    async def wait_for_subscribers(self, count: int = 1, *, timeout: Timeout = DEFAULT) -> None:
+        """Wait until at least `count` subscriptions are present. Cancelling is harmless.
+
+        Raises:
+            InitTimeoutError: Too few came within `timeout`, which is by default that of `pool`.
+        """
+        self._worker.check_running()
+        limit = self._topic.timeout if timeout is DEFAULT else seconds(timeout, "timeout")
+        await self._worker.call(self._origin.wait_for_subscribers(integer(count, "count", 0, MAX_RANKS), limit))
+
+    def stats(self) -> dict[str, int]:
+        """Return this rank's `bytes_sent` to subscribers, the number of `subscribers`, and the latest `version`."""
+        origin = self._origin
+        return {"bytes_sent": origin.bytes_sent, "subscribers": origin.standing.subscribers, "version": origin.number}
+
+    async def close(self, *, timeout: Duration = DRAIN_TIMEOUT) -> None:
+        """Stop, once every subscriber has received the latest version, or nothing has moved for `timeout`.
+
+        Subscribers keep their weights, and follow the next publisher. The pool's closing does this too.
+        """
+        patience = seconds(timeout, "timeout")
+        try:
+            await self._worker.call(self._origin.drain(patience))
+        except GroupError:  # another rank has closed first
+            pass
+        except Exception as error:
+            if self._worker.has_failed:
+                log.warning("the publisher of %r had stopped: %s", self._topic.name, error)
+        finally:
+            await self._worker.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        await self.close(timeout=DRAIN_TIMEOUT if error is None else 0)
+
+    async def _finish(self, outcome: concurrent.futures.Future[int]) -> int:
+        async def decided() -> int:
+            return await asyncio.wrap_future(outcome)
+
+        return await self._worker.call(decided())

@@ -1,0 +1,146 @@
+"""Keeps a subscriber connected to the best source that serves, and goes round one that dies or freezes."""
+
+import asyncio
+import contextlib
+import functools
+import secrets
+from typing import Any
+
+from .._base import log
+from .._model.member import Member
+from . import chain, links
+from .arrivals import Replica
+from .chain import Seat
+from .concurrency import Signal, Tasks, tasks
+from .links import LINK_ERRORS, TICK, Link
+from .messages import Beat, Delivery, End, Header, Hello
+from .topic import Pool
+
+# Time is counted in ticks, so that a process which was itself frozen does not blame its source.
+_SILENT_TICKS = 5  # after which a relay is taken for frozen
+_OVERDUE_TICKS = 12  # after which the next source is tried beside one that has yet to serve
+_STRANDED_TICKS = 40
+_RECEIVES_AHEAD = 64
+
+
+class _Uplink:
+    """The links to one source: a relay, or all of a publisher's ranks. They are made again whenever they fail."""
+
+    def __init__(self, pool: Pool, source: Member, request: bytes, replica: Replica, signal: Signal) -> None:
+        self._pool, self._source, self._request, self._replica, self._signal = pool, source, request, replica, signal
+        self._seat = Seat.of(source)
+        self.is_ready, self.ticks = False, 0
+        self._chosen, self._had = asyncio.Event(), replica.version
+
+    @property
+    def is_overdue(self) -> bool:
+        return self.ticks >= _OVERDUE_TICKS
+
+    def choose(self) -> None:
+        self._chosen.set()
+
+    async def run(self) -> None:
+        while True:
+            try:
+                await self._use_links()
+            except LINK_ERRORS as error:
+                log.debug("the link from pid %d on %s has ended: %s", self._source.pid, self._source.host, error)
+            self.is_ready, self.ticks = False, _OVERDUE_TICKS
+            self._chosen.clear()
+            self._signal.notify()
+            await asyncio.sleep(2 * TICK)
+
+    async def _use_links(self) -> None:
+        hello = Hello(secrets.token_hex(8), self._request)
+        async with contextlib.AsyncExitStack() as stack, tasks() as group:
+
+            async def connect(role: str | None) -> tuple[Link, Beat]:
+                rank = self._source if role is None else (await self._pool.wait_for(role))[-1]
+                link = await stack.enter_async_context(links.connect(self._pool, rank))
+                link.post(hello)
+                return link, await link.receive(Beat)
+
+            roles = [None, *(self._seat.roles_of_crew()[1:] if self._seat else ())]
+            greetings = [await each for each in [group.start(connect(role)) for role in roles]]
+            (first, beat), queues = greetings[0], [asyncio.Queue[Any]() for _ in roles]
+            self._had = self._replica.version
+            self._hear(beat)
+            for (link, _), queue in zip(greetings, queues, strict=True):
+                group.start(self._read(link, queue))
+            if self._seat is None:
+                group.start(self._watch(first))
+            await self._chosen.wait()
+            await self._replica.pull(first, [functools.partial(_next_of, queue) for queue in queues])
+
+    async def _read(self, link: Link, queue: asyncio.Queue[Any]) -> None:
+        while True:
+            message: Any = await link.receive(Beat | Header | Delivery | End, _RECEIVES_AHEAD)
+            self._hear(message) if isinstance(message, Beat) else queue.put_nowait(message)
+            del message  # which may be a piece, and the next may be long in coming
+
+    def _hear(self, beat: Beat) -> None:
+        if beat.is_stranded and beat.version <= self._replica.version:
+            raise ConnectionError("it has no source of its own")
+        # A beat is old by the time it comes, so it is compared with what was here at the last.
+        if not self.is_ready and (self._seat or beat.version >= self._had):
+            self.is_ready = True
+            self._signal.notify()
+        self._had = self._replica.version
+
+    async def _watch(self, link: Link) -> None:
+        silent, received = 0, 0
+        while silent < _SILENT_TICKS:
+            await asyncio.sleep(TICK)
+            silent, received = (silent + 1) * (received == link.bytes_received), link.bytes_received
+        raise TimeoutError("it has fallen silent")
+
+
+async def _next_of(queue: asyncio.Queue[Any], kind: Any) -> Any:
+    if not isinstance(message := await queue.get(), kind):
+        raise ConnectionError(f"the source sent a {type(message).__name__} out of turn")
+    return message
+
+
+class Uplinks:
+    def __init__(self, pool: Pool, request: bytes, replica: Replica, signal: Signal) -> None:
+        self._pool, self._signal = pool, signal
+        self._make = functools.partial(_Uplink, pool, request=request, replica=replica, signal=signal)
+        self._uplinks: dict[Member, tuple[_Uplink, asyncio.Task[None]]] = {}
+        self._current: Member | None = None
+        self._unfed_ticks = 0
+
+    @property
+    def is_stranded(self) -> bool:
+        return self._unfed_ticks >= _STRANDED_TICKS
+
+    async def run(self) -> None:
+        async with tasks() as group:
+            group.start(self._keep_time())
+            await self._signal.repeat(lambda: self._review(group))
+
+    def _review(self, group: Tasks) -> None:
+        uplinks = self._uplinks
+        self._current, kept = chain.choose(
+            chain.sources(self._pool.me, self._pool.members()),
+            self._current,
+            lambda source: source in uplinks and uplinks[source][0].is_ready,
+            lambda source: source in uplinks and uplinks[source][0].is_overdue,
+        )
+        for source in uplinks.keys() - kept:
+            uplinks.pop(source)[1].cancel()
+        for source in kept - uplinks.keys():
+            uplink = self._make(source)
+            uplinks[source] = uplink, group.start(uplink.run())
+        if self._current:
+            uplinks[self._current][0].choose()
+
+    async def _keep_time(self) -> None:
+        while True:
+            await asyncio.sleep(TICK)
+            waiting = [uplink for uplink, _ in self._uplinks.values() if not uplink.is_ready]
+            for uplink in waiting:
+                uplink.ticks += 1
+            is_unfed = self._current is None and bool(chain.leaders(self._pool.members()))
+            self._unfed_ticks = (self._unfed_ticks + 1) * is_unfed
+            if waiting:
+                self._signal.notify()
