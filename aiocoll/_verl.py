@@ -44,7 +44,7 @@ class AiocollCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
     def __init__(
         self, bucket_size: int = 0, is_master: bool = False, rollout_dtype: Any = None, timeout: float = 1800.0
     ) -> None:
-        self._is_master, self._dtype, self._timeout = is_master, read_dtype(rollout_dtype), timeout
+        self._is_master, self._dtype, self._patience = is_master, read_dtype(rollout_dtype), timeout
         self._thread = ControlThread()  # verl's calls come from several loops and threads, and some must block
         self._opened = contextlib.AsyncExitStack()
         self._meeting: Meeting | None = None
@@ -114,10 +114,12 @@ class AiocollCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
 
     async def _next_update(self) -> Update:
         try:
-            async with asyncio.timeout(self._timeout):
+            async with asyncio.timeout(self._patience):
                 async for update in self._updates:
                     if update.version >= self._expected:  # a new worker may first get the last one from the others
                         return update
         except TimeoutError:
-            raise TimeoutError(f"version {self._expected} of the weights did not come in {self._timeout:g} s") from None
+            raise TimeoutError(
+                f"version {self._expected} of the weights did not come in {self._patience:g} s"
+            ) from None
         raise RuntimeError("the subscription has ended")

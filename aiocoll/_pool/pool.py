@@ -257,7 +257,7 @@ def pool(
 
 async def _enter(options: Options, address: JobAddress, role: str | None, idle_timeout: float) -> Pool:
     runtime = Runtime(options, address)
-    office = PostOffice(runtime)
+    office = PostOffice(runtime, is_users=TOPIC_MARK not in (address.name or ""))
 
     def listen(job_store: JobStore, bind_host: str | None) -> Peer:
         return runtime.listen(job_store, bind_host).replace(role=role)

@@ -1,11 +1,15 @@
 """The few means by which this package's tasks wait for each other."""
 
 import asyncio
+import collections
 import contextlib
-from collections.abc import AsyncIterator, Callable, Coroutine
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+THREADS = min(len(os.sched_getaffinity(0)), 8)  # past which memory is the limit
 
 
 class Signal:
@@ -82,6 +86,18 @@ async def tasks() -> AsyncIterator[Tasks]:
             raise
     if group.error:
         raise group.error
+
+
+async def pipeline(jobs: Iterable[Coroutine[Any, Any, T]], use: Callable[[T], Awaitable[None]]) -> None:
+    """Use the jobs' results in order, while the next few run. Only a few, so that other work gets its turn."""
+    running: collections.deque[asyncio.Task[T]] = collections.deque()
+    async with tasks() as group:
+        for job in jobs:
+            running.append(group.start(job))
+            if len(running) > THREADS:
+                await use(await running.popleft())
+        while running:
+            await use(await running.popleft())
 
 
 def in_thread(function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:

@@ -15,18 +15,23 @@ Frames: TypeAlias = tuple[bytes, ...]  # of Zstandard, one for each kind of byte
 
 _LEVEL = 1
 _WIDEST = 8
+_SAMPLE = 1 << 16  # changes
 
 
-def diff(before: Bytes, after: Bytes, itemsize: int, most: float) -> Frames | None:
-    """Return the changes, or None if more than this share of the elements have changed."""
+def diff(before: Bytes, after: Bytes, itemsize: int, most_changed: float, most_bytes: float) -> Frames | None:
+    """Return the changes. None if more than this share of the elements have changed, or they take more bytes."""
     width = math.gcd(itemsize, _WIDEST)
     elements = after.size // width
-    planes = np.empty((width, math.ceil(elements * most)), np.uint8)
+    planes = np.empty((width, math.ceil(elements * most_changed)), np.uint8)
     gaps = np.empty(planes.shape[1] + elements // LONG_GAP, np.uint8)
     if (found := find_changes(before, after, gaps, planes)) is None:
         return None
     gap_bytes, count = found
-    return _compress(gaps[:gap_bytes], *planes[:, :count]) if count else ()
+    is_doubtful = count * width > most_bytes and count > _SAMPLE  # then a sample may spare compressing them in vain
+    if is_doubtful and size_of(_compress(*planes[:, :_SAMPLE])) * count / _SAMPLE > most_bytes:
+        return None
+    changes = _compress(gaps[:gap_bytes], *planes[:, :count]) if count else ()
+    return changes if size_of(changes) <= most_bytes else None
 
 
 def patch(memory: Bytes, changes: Frames) -> None:

@@ -1,7 +1,7 @@
 """What one rank of a publisher has for one cohort: the last version that it took, and the changes that led there."""
 
 from . import deltas, history
-from .concurrency import in_thread
+from .concurrency import in_thread, pipeline
 from .copying import Bytes
 from .history import Patch
 from .manifest import Path
@@ -23,29 +23,25 @@ class Feed(Release):
 
     async def compute(self, rank: int, base: "Feed | None", is_fast: bool) -> None:
         """Hash this rank's pieces, and find how they differ from those of `base`, however many versions ago that is."""
-        indices, old = self.plan.pieces_of(rank), base.snapshot if base else None
-        if base:
-            await base.signal.until(lambda: len(base.contents) == len(indices))
-        jobs = [in_thread(_compare, self.plan.pieces[index], old, self.snapshot, is_fast) for index in indices]
-        try:
-            for index, job in zip(indices, jobs, strict=True):
-                digests, changes = await job
-                if base and changes is not None:
-                    patch, size = Patch(base.version[1], self.version[1], changes), self.plan.pieces[index].size
-                    self.add(index, Content(digests, history.extend(base.contents[index].history, [patch], size)))
-                else:
-                    self.add(index, Content(digests, ()))
-        finally:
-            for job in jobs:
-                job.cancel()
+
+        async def compare(index: int) -> tuple[int, Content]:
+            piece = self.plan.pieces[index]
+            digests, changes = await in_thread(_compare, piece, base.snapshot if base else None, self.snapshot, is_fast)
+            if base is None or changes is None:
+                return index, Content(digests, ())
+            await base.signal.until(lambda: index in base.contents)
+            patch = Patch(base.version[1], self.version[1], changes)
+            return index, Content(digests, history.extend(base.contents[index].history, [patch], piece.size))
+
+        async def add(found: tuple[int, Content]) -> None:
+            self.add(*found)
+
+        await pipeline(map(compare, self.plan.pieces_of(rank)), add)
 
 
 def _compare(
     piece: Piece, old: Snapshot | None, new: Snapshot, is_fast: bool
 ) -> tuple[list[int], deltas.Frames | None]:
-    memory = new.read(piece)
-    most = _MOST_CHANGED_IF_FAST if is_fast else 1
-    changes = deltas.diff(old.read(piece), memory, piece.itemsize, most) if old else None
-    if changes and deltas.size_of(changes) > worthwhile_size(piece, is_fast):
-        changes = None
+    memory, limits = new.read(piece), (_MOST_CHANGED_IF_FAST if is_fast else 1, worthwhile_size(piece, is_fast))
+    changes = deltas.diff(old.read(piece), memory, piece.itemsize, *limits) if old else None
     return deltas.digests_of(piece, memory), changes

@@ -20,10 +20,12 @@ TICK = 0.25
 
 _KNOCK = "follow"
 _CONNECT_TIMEOUT = 30.0
-_WINDOW, _WINDOW_BYTES = 64, 16 << 20  # in flight
+# Messages in flight share the link, and a relay has none of them until it has nearly all. So their bytes are kept to
+# what the link has lately carried in a short time.
+MOST_IN_FLIGHT, _LEAST_IN_FLIGHT, _LEAST_BYTES_IN_FLIGHT, _WINDOW_SECONDS = 64, 2, 2 << 20, 0.2
 _STALLED_TICKS = 40  # after which a follower that takes nothing loses its link, and the version that it kept in memory
 # Compressing pays below this many bytes a second. It takes more bytes than sockets buffer to tell.
-_FAST, _MEASURED_BYTES = 400e6, 16 << 20
+_FAST, _MEASURED_BYTES = 500e6, 32 << 20
 
 
 class Link:
@@ -31,6 +33,7 @@ class Link:
         self._group, self._other = group, 1 - group.rank
         self._sends: collections.deque[tuple[asyncio.Future[None], int]] = collections.deque()
         self._receives: collections.deque[asyncio.Future[Any]] = collections.deque()
+        self._carried: collections.deque[tuple[float, int]] = collections.deque(maxlen=MOST_IN_FLIGHT)  # when, and what
         self._was_fast, self._measured, self._waited = False, 0, 0.0
 
     @property
@@ -42,9 +45,13 @@ class Link:
         return self._count("bytes_received")
 
     @property
+    def is_local(self) -> bool:
+        return bool(self._group.stats()["bytes_sent_shm"])
+
+    @property
     def is_fast(self) -> bool:
-        """Whether bytes cross it in less time than it would take to compress them."""
-        return self._was_fast or bool(self._group.stats()["bytes_sent_shm"])
+        """Whether it has been taking bytes faster than they were made ready, so that compressing only delays them."""
+        return self._was_fast or self.is_local
 
     @property
     def is_idle(self) -> bool:
@@ -52,8 +59,7 @@ class Link:
 
     def post(self, message: Message, size: int = 0) -> None:
         """Start to send a message. If that fails, so does `receive`."""
-        while self._sends and self._sends[0][0].done():
-            self._sends.popleft()
+        self._forget_done()
         work = self._group.send_state(to_state(message), self._other, timeout=None)
         work.add_done_callback(ignore_outcome)
         self._sends.append((work, size))
@@ -61,12 +67,12 @@ class Link:
     async def send(self, message: Message, size: int) -> None:
         """Post a large message, once few enough are in flight."""
         started = time.monotonic()
-        while len(self._sends) >= _WINDOW or sum(each for _, each in self._sends) + size > _WINDOW_BYTES:
+        while not self._has_room(size):
             await self._finish_oldest()
         self.post(message, size)
         self._measured, self._waited = self._measured + size, self._waited + time.monotonic() - started
-        if self._measured >= 2 * _MEASURED_BYTES:
-            self._was_fast, self._measured, self._waited = self._waited * _FAST < _MEASURED_BYTES, 0, 0.0
+        if self._measured >= _MEASURED_BYTES:
+            self._was_fast, self._measured, self._waited = self._waited * _FAST < self._measured, 0, 0.0
 
     async def flush(self) -> None:
         self._measured, self._waited = 0, 0.0
@@ -94,8 +100,17 @@ class Link:
             if still >= _STALLED_TICKS:
                 raise TimeoutError("the follower has stopped taking messages")
         work.result()
-        if self._sends and self._sends[0][0] is work:
-            self._sends.popleft()
+        self._forget_done()
+
+    def _forget_done(self) -> None:
+        while self._sends and self._sends[0][0].done():
+            self._carried.append((time.monotonic(), self._sends.popleft()[1]))
+
+    def _has_room(self, size: int) -> bool:
+        since = time.monotonic() - _WINDOW_SECONDS
+        window = max(_LEAST_BYTES_IN_FLIGHT, sum(each for when, each in self._carried if when > since))
+        fits = len(self._sends) < MOST_IN_FLIGHT and sum(each for _, each in self._sends) + size <= window
+        return fits or len(self._sends) < _LEAST_IN_FLIGHT
 
     def _count(self, name: str) -> int:
         stats = self._group.stats()

@@ -69,5 +69,5 @@ def to_state(message: Message) -> tuple[Any, ...]:
 def from_state(state: tuple[Any, ...]) -> Message:
     message: Message = _KINDS[state[0]](*state[1:])
     if isinstance(message, Delivery) and message.patches:
-        return message._replace(patches=tuple(map(Patch._make, message.patches)))
+        return message._replace(patches=tuple(Patch(*each) for each in message.patches))
     return message

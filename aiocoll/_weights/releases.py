@@ -1,13 +1,11 @@
 """One version as a cohort gets it, and its sending to a follower. The publisher and the relays send alike."""
 
 import abc
-import asyncio
-import collections
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from . import deltas, history
-from .concurrency import Signal, in_thread, tasks
+from .concurrency import Signal, in_thread, pipeline
 from .copying import Bytes
 from .deltas import Frames
 from .history import History
@@ -15,8 +13,6 @@ from .links import Link
 from .manifest import Path
 from .messages import Delivery, End, Header, Version, Want
 from .plan import Piece, Plan
-
-_PREPARED_AHEAD = 8  # pieces
 
 
 def worthwhile_size(piece: Piece, is_fast: bool) -> float:
@@ -57,19 +53,12 @@ class Release(abc.ABC):
         if with_header:
             link.post(Header(self.version, None if is_known else manifest.encoded, self.values))
         held = want.numbers if is_known and want.epoch == self.version[0] else [0] * len(self.plan.pieces)
-        prepared: collections.deque[asyncio.Task[Delivery | None]] = collections.deque()
 
-        async def send_next() -> None:
-            if delivery := await prepared.popleft():
+        async def send_one(delivery: Delivery | None) -> None:
+            if delivery:
                 await link.send(delivery, _size_of(delivery))
 
-        async with tasks() as group:
-            for index in indices:
-                prepared.append(group.start(self._prepare(index, held[index], link)))
-                if len(prepared) >= _PREPARED_AHEAD:
-                    await send_next()
-            while prepared:
-                await send_next()
+        await pipeline((self._prepare(index, held[index], link) for index in indices), send_one)
         link.post(End())
         await link.flush()
 
@@ -77,15 +66,14 @@ class Release(abc.ABC):
         await self.signal.until(lambda: index in self.contents or self.is_abandoned)
         if (content := self.contents.get(index)) is None:
             return None
-        piece, is_fast = self.plan.pieces[index], link.is_fast
-        patches = history.route(content.history, held, self.version[1])
-        if patches is not None and history.weigh(patches) <= worthwhile_size(piece, is_fast):
+        piece, patches = self.plan.pieces[index], history.route(content.history, held, self.version[1])
+        if patches is not None and history.weigh(patches) <= worthwhile_size(piece, link.is_local):
             return Delivery(index, content.digests, patches)
-        if content.packed and not is_fast:
+        if content.packed and not link.is_local:
             return Delivery(index, content.digests, packed=content.packed)
         if (memory := await self.read(index)) is None:
             return None
-        if is_fast:
+        if link.is_fast:
             return Delivery(index, content.digests, raw=memory)
         return Delivery(index, content.digests, packed=await in_thread(deltas.pack, memory, piece.itemsize))
 

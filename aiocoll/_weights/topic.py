@@ -12,11 +12,9 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 from .._api.group import Group
 from .._base.threads import ControlThread, LoopStoppedError
 from .._model.member import Member
-from .concurrency import Signal, Tasks, tasks
+from .concurrency import THREADS, Signal, Tasks, tasks
 
 T = TypeVar("T")
-
-_MOST_THREADS = 8  # past which memory is the limit
 
 
 class Pool(Protocol):
@@ -68,8 +66,7 @@ class Worker:
         self._noun, self._pid, self._thread = noun, os.getpid(), ControlThread()
         self._failure: Exception | None = None
         self._is_stopped = False
-        cores = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
-        self._thread.loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(cores, "aiocoll-weights"))
+        self._thread.loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(THREADS, "aiocoll-weights"))
         self._thread.submit(self._run(main))
 
     @property

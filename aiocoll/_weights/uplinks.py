@@ -12,7 +12,7 @@ from . import chain, links
 from .arrivals import Replica
 from .chain import Seat
 from .concurrency import Signal, Tasks, tasks
-from .links import LINK_ERRORS, TICK, Link
+from .links import LINK_ERRORS, MOST_IN_FLIGHT, TICK, Link
 from .messages import Beat, Delivery, End, Header, Hello
 from .topic import Pool
 
@@ -20,7 +20,6 @@ from .topic import Pool
 _SILENT_TICKS = 5  # after which a relay is taken for frozen
 _OVERDUE_TICKS = 12  # after which the next source is tried beside one that has yet to serve
 _STRANDED_TICKS = 40
-_RECEIVES_AHEAD = 64
 
 
 class _Uplink:
@@ -74,7 +73,7 @@ class _Uplink:
 
     async def _read(self, link: Link, queue: asyncio.Queue[Any]) -> None:
         while True:
-            message: Any = await link.receive(Beat | Header | Delivery | End, _RECEIVES_AHEAD)
+            message: Any = await link.receive(Beat | Header | Delivery | End, MOST_IN_FLIGHT)
             self._hear(message) if isinstance(message, Beat) else queue.put_nowait(message)
             del message  # which may be a piece, and the next may be long in coming
 

@@ -1,0 +1,30 @@
+import random
+import signal
+
+from control_support import is_stopped
+from weights_chaos import FAULTS, Fleet, chaos
+
+
+async def test_no_subscriber_holds_a_mixture_under_seeded_faults():
+    survived, updates = await chaos(faults=len(FAULTS), seed=1)
+    assert survived.keys() == set(FAULTS) and updates
+
+
+async def test_followers_go_round_frozen_relays_long_before_those_are_left_out(port):
+    fleet = Fleet(port, 3600, random.Random(0))
+    try:
+        await fleet.start_store()
+        await fleet.start_trainer(1)
+        for _ in range(4):
+            await fleet.start_subscriber(0, 1)
+            await fleet.all_advance()
+        for frozen in fleet.subscribers[1:2], fleet.subscribers[:3]:
+            for process in frozen:
+                process.send_signal(signal.SIGSTOP)
+                await is_stopped(process.pid)
+            await fleet.all_advance(but=frozen)
+            for process in frozen:
+                process.send_signal(signal.SIGCONT)
+            await fleet.all_advance()
+    finally:
+        await fleet.stop()
