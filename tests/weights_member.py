@@ -1,4 +1,4 @@
-"""One process of weights_chaos.py. Each version's bits follow from its stamp, so a subscriber checks all that it holds."""
+"""A process of weights_chaos.py. The bits follow from the stamp, so a subscriber checks all that it holds."""
 
 import asyncio
 import json

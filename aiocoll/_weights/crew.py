@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._api.group import Group
+from .._base.values import name_ranks
 from .chain import Seat
 from .concurrency import tasks
 from .links import ignore_outcome
@@ -75,6 +76,12 @@ class Crew:
             async with tasks() as listeners:
                 for rank in [0] if self._seat.rank else range(1, self._seat.size):
                     listeners.start(hear(self._group, rank))
+
+    def describe_late(self) -> str:
+        late = [rank for rank, notes in enumerate(self._notes) if not notes]
+        return (
+            f"{'some rank, which rank 0 can name,' if self._seat.rank else name_ranks(late)} had not called publish()"
+        )
 
     def note(self, note: Any) -> None:
         self._send(note, 0) if self._seat.rank else self._collect(0, note)

@@ -62,6 +62,7 @@ class Origin:
         self._manifest: Manifest | None = None  # the last that was committed
         self._followers: dict[str, _Follower] = {}  # by the link's id
         self._feeds: dict[str, Feed] = {}  # by the cohort
+        self._crew: Crew | None = None
         self._progress: Progress | None = None  # on rank 0
         self._settled = asyncio.Event()
         self._bytes_of_ended_links = 0
@@ -80,9 +81,10 @@ class Origin:
         self._seat = seat = await asyncio.wrap_future(finding)
         try:
             async with membership(enter, seat.role, self._signal) as (self._pool, self._tasks):
-                self._crew, self._epoch = Crew(seat, self._decide, self._obey), self._pool.me.id
-                await self._crew.form(self._pool)
-                duties = [self._crew.listen(), links.accept(self._pool, self._attend)]
+                self._epoch = self._pool.me.id
+                self._crew = crew = Crew(seat, self._decide, self._obey)
+                await crew.form(self._pool)
+                duties = [crew.listen(), links.accept(self._pool, self._attend)]
                 duties.append(self._signal.repeat(self._forget_cohorts))
                 if seat.rank == 0:
                     self._progress = progress = Progress(self._epoch)
@@ -92,12 +94,21 @@ class Origin:
                     self._tasks.start(duty)
                 while True:
                     self._undecided.append(await self._drafts.get())
-                    self._crew.note(self._undecided[-1][2:])
+                    crew.note(self._undecided[-1][2:])
         finally:
             self._latest, self._feeds = None, {}
 
     def submit(self, draft: Draft) -> None:
         self._drafts.put_nowait(draft)
+
+    async def await_outcome(self, outcome: concurrent.futures.Future[int], timeout: float) -> int:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(finite(timeout)):
+                await self._signal.until(outcome.done)
+        if outcome.done():
+            return outcome.result()
+        late = self._crew.describe_late() if self._crew else "it had not reached the pool's store"
+        raise TimeoutError(f"publish() timed out after {timeout:g} s: {late}. The version goes out once that changes.")
 
     async def wait(self, number: int, timeout: float) -> None:
         def has_all() -> bool:
@@ -151,15 +162,19 @@ class Origin:
         parts, values, errors = zip(*notes, strict=True)
         for rank, error in enumerate(errors):
             if error is not None:
-                return self._crew.order((_REFUSE, f"rank {rank} could not publish: {error}"))
+                return self._order((_REFUSE, f"rank {rank} could not publish: {error}"))
         is_new = self._manifest is None or self._manifest.encoded != list(parts)
         try:
             if is_new:
                 Manifest(parts).check_complete()
         except ValueError as error:
-            return self._crew.order((_REFUSE, str(error)))
+            return self._order((_REFUSE, str(error)))
         merged = {path: value for each in reversed(values) for path, value in each.items()}
-        self._crew.order((_COMMIT, (self._epoch, self.number + 1), list(parts) if is_new else None, merged))
+        self._order((_COMMIT, (self._epoch, self.number + 1), list(parts) if is_new else None, merged))
+
+    def _order(self, order: tuple[Any, ...]) -> None:
+        assert self._crew is not None
+        self._crew.order(order)
 
     def _obey(self, order: tuple[Any, ...]) -> None:
         kind, *details = order
@@ -189,7 +204,7 @@ class Origin:
     async def _attend(self, link: Link) -> None:
         async def order_when_newer(want: Want) -> None:
             await self._signal.until(lambda: self._latest and self._latest.version > want.after)
-            self._crew.order((_SERVE, hello.link_id, tuple(want), link.is_fast))
+            self._order((_SERVE, hello.link_id, tuple(want), link.is_fast))
 
         hello: Hello = await link.receive(Hello)
         request = decode_request(hello.request)
@@ -237,7 +252,7 @@ class Origin:
         if len(subscribers) < self.standing.subscribers:
             self._progress.forget_all_but(subscribers)
         if (standing := self._progress.standing(subscribers)) != self.standing:
-            self._crew.order((_STANDING, *standing))
+            self._order((_STANDING, *standing))
 
     async def _tell_rivals(self) -> None:
         """An id does not show which of two publishers is the later: one that was frozen comes back with a new one."""

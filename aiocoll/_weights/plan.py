@@ -9,7 +9,7 @@ from .manifest import Holder, Manifest, Part, Request
 
 ALIGNMENT = 64
 # Small pieces let a relay start early, and large ones compress better.
-_PIECES, _SMALLEST_PIECE, _LARGEST_PIECE = 32, 64 << 10, 4 << 20
+_PIECES, _SMALLEST_PIECE, _LARGEST_PIECE = 32, 64 << 10, 2 << 20
 
 
 class Segment(NamedTuple):

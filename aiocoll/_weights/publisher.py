@@ -1,6 +1,5 @@
 """The trainer's side."""
 
-import asyncio
 import concurrent.futures
 from collections.abc import Coroutine
 from types import TracebackType
@@ -46,7 +45,7 @@ class Publisher:
         """Whether it has been closed, has failed, or has been replaced by a later publisher."""
         return not self._worker.is_running
 
-    def publish(self, state: Any, *, dtype: Any = None) -> Coroutine[Any, Any, int]:
+    def publish(self, state: Any, *, dtype: Any = None, timeout: Timeout = DEFAULT) -> Coroutine[Any, Any, int]:
         """Make `state` the next version, and return its number. Versions count from 1.
 
         The state is copied at the call, so it may be changed at once, and cancelling does not take it back. This waits
@@ -58,6 +57,7 @@ class Publisher:
 
         Raises:
             TypeError, ValueError: The state cannot be published, on this rank or another. The last version stays.
+            TimeoutError: Some rank had not called within `timeout`, by default the pool's `op_timeout`.
             GroupError: A rank of the group is lost. Make a new publisher.
             RuntimeError: It is closed, or a later publisher has taken its name.
         """
@@ -65,6 +65,7 @@ class Publisher:
         outcome: concurrent.futures.Future[int] = concurrent.futures.Future()
         outcome.set_running_or_notify_cancel()
         try:
+            limit = self._limit(timeout)
             found = leaves.read_state(state, copying.read_dtype(dtype))
             parts, values = encode([leaf.part for leaf in found]), leaves.pack_values(found)
             draft = Draft(outcome, Snapshot(found, self._buffers), parts, values)
@@ -73,7 +74,7 @@ class Publisher:
             raise
         self._worker.post(self._origin.submit, draft)
         self._calls += 1
-        return self._finish(outcome)
+        return self._finish(outcome, limit)
 
     async def wait(self, version: int | None = None, *, timeout: Timeout = DEFAULT) -> None:
         """Wait until every present subscriber has applied this version or a later one. By default it is the latest.
@@ -87,8 +88,7 @@ class Publisher:
         if not self._calls:
             raise ValueError("nothing has been published yet")
         number = self.version if version is None else integer(version, "version", 1, self._calls)
-        limit = self._topic.op_timeout if timeout is DEFAULT else seconds(timeout, "timeout")
-        await self._worker.call(self._origin.wait(number, limit))
+        await self._worker.call(self._origin.wait(number, self._limit(timeout)))
 
     async def wait_for_subscribers(self, count: int = 1, *, timeout: Timeout = DEFAULT) -> None:
         """Wait until at least `count` subscriptions are present. Cancelling is harmless.
@@ -129,8 +129,8 @@ class Publisher:
     ) -> None:
         await self.close(timeout=DRAIN_TIMEOUT if error is None else 0)
 
-    async def _finish(self, outcome: concurrent.futures.Future[int]) -> int:
-        async def decided() -> int:
-            return await asyncio.wrap_future(outcome)
+    async def _finish(self, outcome: concurrent.futures.Future[int], limit: float) -> int:
+        return await self._worker.call(self._origin.await_outcome(outcome, limit))
 
-        return await self._worker.call(decided())
+    def _limit(self, timeout: Timeout) -> float:
+        return self._topic.op_timeout if timeout is DEFAULT else seconds(timeout, "timeout")

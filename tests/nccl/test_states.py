@@ -30,3 +30,18 @@ async def probing(group, cupy):
 
 async def test_a_probe_reports_a_gpus_message(on):
     assert await on(probing, 2) == [[1, 1], None]
+
+
+async def publishing(group, cupy):
+    async with another_job(group) as options, aiocoll.pool(options["init_method"], job="weights") as pool:
+        whole, columns = np.arange(12.0).reshape(4, 3), cupy.asarray(np.zeros((4, 3), np.float32))
+        updates = pool.subscribe("policy", {"w": aiocoll.Shard(columns[:, 1:], (0, 1), (4, 3))})
+        rows = aiocoll.Shard(cupy.asarray(whole[2 * group.rank :][:2]), (2 * group.rank, 0), (4, 3))
+        await pool.publisher("policy", group=group).publish({"w": rows}, dtype="float32")
+        (await anext(updates)).apply()
+        await group.barrier()
+    return columns.get().tolist()
+
+
+async def test_weights_are_published_from_a_gpu_to_a_gpu(on):
+    assert await on(publishing, 2) == [[[0, row + 1, row + 2] for row in range(0, 12, 3)]] * 2
