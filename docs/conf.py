@@ -31,12 +31,14 @@ highlight_language = "text"
 CONTENTS = {
     "Start": ["tutorial"],
     "How-to guides": [
-        f"guides/{page}"
-        for page in ("calls", "elastic", "services", "machines", "launching", "pytorch", "gpu", "debugging", "backends")
+        *(f"guides/{page}" for page in ("calls", "elastic", "services", "weights", "machines", "launching")),
+        *(f"guides/{page}" for page in ("pytorch", "gpu", "debugging", "backends")),
     ],
     "What to expect": ["guarantees", "performance"],
     "Reference": ["reference/api", "reference/values", "reference/commands", "reference/formats", "../CHANGELOG"],
-    "Internals": [f"internals/{page}" for page in ("architecture", "algorithms", "membership", "contributing")],
+    "Internals": [
+        f"internals/{page}" for page in ("architecture", "algorithms", "membership", "weights", "contributing")
+    ],
 }
 
 

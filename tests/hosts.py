@@ -7,6 +7,10 @@ import secrets
 import shutil
 import socket
 import subprocess
+import sys
+import tempfile
+
+import pytest
 
 
 def available():
@@ -19,6 +23,25 @@ def can_reset():
         own = f"127.0.0.1:{client.getsockname()[1]}"
         subprocess.run(["ss", "--tcp", "--kill", "src", own], capture_output=True)
         return client.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) != 0
+
+
+def run_with_ray(program):
+    """Return the output of a program that starts Ray, or skip the test.
+
+    Ray asks the clouds' metadata addresses where it runs even with usage statistics off, and no setting stops it. So it
+    gets a network with only loopback; and a pid namespace, which takes its daemons along when it ends.
+    """
+    if not available():
+        pytest.skip("Ray runs only in a network namespace, which needs root")
+    isolated = "unshare", "--net", "--pid", "--mount-proc", "--kill-child", "sh", "-c", 'ip link set lo up && "$@"', "-"
+    settings = {"RAY_ADDRESS": "local", "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    with tempfile.TemporaryDirectory() as short:  # pytest's paths are too long for Ray's sockets
+        env = {**os.environ, **settings, "RAY_TMPDIR": short}
+        done = subprocess.run(
+            [*isolated, sys.executable, program], env=env, capture_output=True, text=True, timeout=280
+        )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 def ip(*words):

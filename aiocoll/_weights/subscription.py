@@ -11,7 +11,7 @@ from . import leaves, targets
 from .arrivals import Arrival
 from .concurrency import in_thread
 from .manifest import Request
-from .messages import NO_VERSION
+from .messages import NO_VERSION, Version
 from .subscriber import Subscriber
 from .targets import Inspection, Written
 from .topic import Topic, Worker
@@ -22,11 +22,12 @@ class Update:
 
     Attributes:
         version: Its number. It starts from 1 again when another publisher takes over.
+        stamp: A value that is equal on all subscribers for this version, and greater for a later one of any publisher.
         mended: The paths of the arrays in host memory that something else has changed since the last `apply`.
     """
 
-    def __init__(self, version: int, mended: list[str], write: Callable[[], Any]) -> None:
-        self.version, self.mended = version, mended
+    def __init__(self, stamp: Version, mended: list[str], write: Callable[[], Any]) -> None:
+        self.version, self.stamp, self.mended = stamp[1], stamp, mended
         self._write: Callable[[], Any] | None = write
         self._state: Any = None
 
@@ -122,7 +123,7 @@ class Subscription:
                 "%s%s of %r changed between updates. Each apply() puts that right", changed[0], more, self._name
             )
         self._yielded, destination = arrival.version, self._destination
-        return Update(arrival.version[1], changed, lambda: destination.write(arrival))
+        return Update(arrival.version, changed, lambda: destination.write(arrival))
 
     async def aclose(self) -> None:
         """End the subscription. The arrays keep the version that they have."""

@@ -6,7 +6,6 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import hosts
@@ -82,26 +81,8 @@ async def test_aiocoll_interface_chooses_where_a_rank_is_reached(script, port, i
 
 
 @pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="Ray is not installed")
-async def test_rays_async_actors():
-    # Ray asks the clouds' metadata addresses where it runs even with usage statistics off, and no setting stops it.
-    # So it gets a network with only loopback; and a pid namespace, which takes its daemons along when it ends.
-    if not hosts.available():
-        pytest.skip("Ray runs only in a network namespace, which needs root")
-    isolated = [
-        "unshare",
-        "--net",
-        "--pid",
-        "--mount-proc",
-        "--kill-child",
-        "sh",
-        "-c",
-        'ip link set lo up && "$@"',
-        "-",
-    ]
-    example = Path(__file__).parents[2] / "examples" / "ray_actors.py"
-    settings = {"RAY_ADDRESS": "local", "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    with tempfile.TemporaryDirectory() as short:  # pytest's paths are too long for Ray's sockets
-        output = await run(*isolated, sys.executable, example, **settings, RAY_TMPDIR=short)
+def test_rays_async_actors():
+    output = hosts.run_with_ray(Path(__file__).parents[2] / "examples" / "ray_actors.py")
     assert "sums: [3.0, 3.0]" in output
 
 

@@ -118,14 +118,16 @@ async def test_versions_travel_while_both_loops_are_blocked(enter):
 
 async def test_a_restarted_publisher_is_followed_from_its_first_version(enter):
     trainer, server = Trainer(), await enter()
-    updates = server.subscribe("policy", into := trainer.blank())
+    updates, stamps = server.subscribe("policy", into := trainer.blank()), []
     for seed in range(3):
         trainer, source = Trainer(seed=seed), await enter()
-        for _ in range(2):
-            await deliver(source.publisher("policy"), trainer.step(), updates)
-            assert trainer.is_in(into)
+        for version in 1, 2:
+            await source.publisher("policy").publish(trainer.step())
+            stamps.append((update := await apply_until(updates, 1)).stamp)
+            assert update.version == version and trainer.is_in(into)
         await source.publisher("policy").wait(2)
         await source.close(timeout=0)
+    assert stamps == sorted(set(stamps))
 
 
 async def test_a_later_publisher_takes_over_and_the_earlier_is_told(enter):
