@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import ray
 import torch
 from verl.checkpoint_engine.base import CheckpointEngine, CheckpointEngineRegistry
-from verl.utils.device import get_device_name
+from verl.utils.device import get_device_name, get_torch_device
 
 from ._base.threads import ControlThread
 from ._net.addresses import show
@@ -81,8 +81,9 @@ class AiocollCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
 
     async def receive_weights(self, global_steps: int | None = None) -> AsyncIterator[tuple[str, torch.Tensor]]:
         state = await asyncio.to_thread((await self._thread.call(self._next_update())).apply)
+        device = get_device_name() if get_torch_device().is_available() else "cpu"
         for name in list(state):
-            yield name, state.pop(name).to(get_device_name())
+            yield name, state.pop(name).to(device)
 
     def _on_host(self, weight: torch.Tensor) -> torch.Tensor:
         dtype = getattr(torch, self._dtype) if self._dtype and weight.is_floating_point() else weight.dtype
