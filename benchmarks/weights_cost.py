@@ -39,7 +39,8 @@ async def measure(world: aiocoll.Group, pool: aiocoll.Pool, size: int) -> dict[s
         """Rank 0's own time, and that until both have ended."""
         spans = []
         for _ in range(REPEATS):
-            change(state, every)
+            if is_trainer:
+                change(state, every)
             await world.barrier()
             await asyncio.sleep(0.05)
             started = time.monotonic()

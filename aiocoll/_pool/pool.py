@@ -164,7 +164,7 @@ class Pool:
         """Follow the weights with this name, and give an `Update` for each version with `async for`.
 
         Args:
-            into: What `Update.apply` writes to: a module, or dicts and lists of arrays, tensors, DTensors, `Shard`s and
+            into: What `Update.apply` writes to: a module, or dicts and lists of arrays, tensors, DTensors, shards and
                 plain values. If it is left out, `apply` returns a new state each time.
             strict: Whether `into` and the published state must have the same paths. If not, those of both are written.
 

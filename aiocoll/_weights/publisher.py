@@ -52,7 +52,7 @@ class Publisher:
         for no subscriber. With a `group` it waits for the other ranks' calls.
 
         Args:
-            state: A module, or dicts and lists of arrays, tensors, DTensors, `Shard`s and plain values.
+            state: A module, or dicts and lists of arrays, tensors, DTensors, shards and plain values.
             dtype: What to convert its floating-point arrays to, such as `torch.bfloat16`.
 
         Raises:

@@ -35,7 +35,7 @@ class Shard:
 
 
 class Shards:
-    """Several `Shard`s of one array, such as a rank's heads in a fused query, key and value."""
+    """Several shards of one array, such as a rank's heads in a fused query, key and value."""
 
     def __init__(self, *shards: Shard) -> None:
         if not shards or not all(isinstance(shard, Shard) for shard in shards):
