@@ -80,7 +80,7 @@ class AiocollCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
         return await self._thread.call(self._publish(state)) if self._is_master else {}
 
     async def receive_weights(self, global_steps: int | None = None) -> AsyncIterator[tuple[str, torch.Tensor]]:
-        state = await asyncio.to_thread((await self._thread.call(self._next_update())).apply)
+        state = await (await self._thread.call(self._next_update())).apply_in_thread()
         device = get_device_name() if get_torch_device().is_available() else "cpu"
         for name in list(state):
             yield name, state.pop(name).to(device)
@@ -94,8 +94,9 @@ class AiocollCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
             host, token = ray.util.get_node_ip_address().strip("[]"), secrets.token_hex(32)
             store = await self._opened.enter_async_context(serve_store(host, 0, token=token))
             await self._enter(Meeting(f"tcp://{show(host, store.port)}", token), "actor")
+            self._publisher = self._pool.publisher(_NAME)  # for good: another would count its versions from 1
         assert self._meeting is not None
-        return {**self._meeting._asdict(), "version": self._pool.publisher(_NAME).version + 1}
+        return {**self._meeting._asdict(), "version": self._publisher.version + 1}
 
     async def _follow(self, meeting: Meeting) -> None:
         if meeting != self._meeting:  # the actor may have been restarted
@@ -108,9 +109,8 @@ class AiocollCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
         self._pool, self._meeting = await self._opened.enter_async_context(entering), meeting
 
     async def _publish(self, state: dict[str, torch.Tensor]) -> dict[str, float]:
-        publisher = self._pool.publisher(_NAME)
-        before, self._bytes_reported = self._bytes_reported, publisher.stats()["bytes_sent"]
-        await publisher.publish(state)
+        before, self._bytes_reported = self._bytes_reported, self._publisher.stats()["bytes_sent"]
+        await self._publisher.publish(state)
         return {"checkpoint_engine/previous_sync_mbytes": (self._bytes_reported - before) / 2**20}
 
     async def _next_update(self) -> Update:

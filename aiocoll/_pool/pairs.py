@@ -281,6 +281,7 @@ class Pair:
                 self._on_note(note)
         except Exception as error:  # if it is no `GroupError`, the peer does not keep to the protocol
             self._local.faults.abort(f"it could not take in a note: {error!r}")
+            error.__traceback__ = None  # a cycle through `work`, which would keep the callers' frames
             return self._await_ending()
         if self._is_attended:
             self.listen()

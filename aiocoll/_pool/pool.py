@@ -27,9 +27,9 @@ from .._runtime.local_group import CLOSE_TIMEOUT
 from .._runtime.options import Options, Transport, read_options
 from .._runtime.runtime import Runtime
 from .._store.registrations import TOPIC_MARK, PoolChange, PoolSeat, Seated
+from .._weights.directory import Directory
 from .._weights.publisher import Publisher
 from .._weights.subscription import Subscription
-from .._weights.topics import Topics
 from ..backend import Backend
 from ..errors import InitTimeoutError
 from .groups import GroupMaker
@@ -48,8 +48,8 @@ class Pool:
     a `Member`, its `id` will do.
     """
 
-    def __init__(self, office: PostOffice, topics: Topics, idle_timeout: float) -> None:
-        self._office, self._roster, self._runtime, self._topics = office, office.roster, office.runtime, topics
+    def __init__(self, office: PostOffice, directory: Directory, idle_timeout: float) -> None:
+        self._office, self._roster, self._runtime, self._directory = office, office.roster, office.runtime, directory
         self._idle_timeout, self._groups, self._pid = idle_timeout, GroupMaker(office), os.getpid()
         self._closing: asyncio.Task[None] | None = None
 
@@ -158,7 +158,7 @@ class Pool:
                 `Group`, or torch's `ProcessGroup` or `DeviceMesh`. This call makes one small broadcast on it.
         """
         self._check_usable()
-        return self._topics.publisher(name, group)
+        return self._directory.publisher(name, group)
 
     def subscribe(self, name: str, into: Any = None, *, strict: bool = True) -> Subscription:
         """Follow the weights with this name, and give an `Update` for each version with `async for`.
@@ -172,7 +172,7 @@ class Pool:
             ValueError: From the loop, with the path, if the published state does not fit `into`.
         """
         self._check_usable()
-        return self._topics.subscribe(name, into, strict)
+        return self._directory.subscribe(name, into, strict)
 
     async def close(self, *, timeout: Duration = CLOSE_TIMEOUT) -> None:
         """Leave the pool. Its calls that still wait raise `RuntimeError`, and its subscriptions end.
@@ -185,7 +185,7 @@ class Pool:
     async def _close(self, drain_timeout: float, timeout: float) -> None:
         async def close() -> None:
             try:
-                await self._topics.close(drain_timeout)
+                await self._directory.close(drain_timeout)
             finally:
                 await _close(self._office, timeout)
 
@@ -273,10 +273,10 @@ async def _enter(options: Options, address: JobAddress, role: str | None, idle_t
     except BaseException:
         await asyncio.shield(_close(office, 0))
         raise
-    return Pool(office, _topics(options, address, runtime.job_store), idle_timeout)
+    return Pool(office, _directory(options, address, runtime.job_store), idle_timeout)
 
 
-def _topics(options: Options, address: JobAddress, job_store: JobStore) -> Topics:
+def _directory(options: Options, address: JobAddress, job_store: JobStore) -> Directory:
     """Each name's publisher and subscribers meet in a pool of their own, at the same store."""
     (host, port), own = job_store.address, job_store.registration
     assert isinstance(own, PoolSeat)
@@ -294,7 +294,7 @@ def _topics(options: Options, address: JobAddress, job_store: JobStore) -> Topic
         )
         return await _enter(on_host, there, role, math.inf)
 
-    return Topics(enter, options.timeout, options.op_timeout)
+    return Directory(enter, options.timeout, options.op_timeout)
 
 
 async def _close(office: PostOffice, timeout: float) -> None:

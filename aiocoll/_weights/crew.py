@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import concurrent.futures
+import contextlib
 import secrets
 import sys
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from .links import ignore_outcome
 from .topic import Pool
 
 _ID_BYTES = 8
+_GOODBYE_TIMEOUT = 2.0
 
 
 def find_seat(group: Any) -> concurrent.futures.Future[Seat]:
@@ -53,49 +55,89 @@ def _seat_in_torch(group: Any, crew: str) -> Seat:
 
 
 class Crew:
-    """Each rank sends rank 0 a note for each version. With the last of those, `decide` is called there."""
+    """Each rank sends rank 0 a note for each version. With the last of those, `decide` is called there.
 
-    def __init__(self, seat: Seat, decide: Callable[[list[Any]], None], obey: Callable[[Any], None]) -> None:
-        self._seat, self._decide, self._obey = seat, decide, obey
-        self._notes: list[collections.deque[Any]] = [collections.deque() for _ in range(seat.size)]
+    A rank that has left has None for a note.
+    """
+
+    def __init__(self, decide: Callable[[list[Any]], None], obey: Callable[[Any], None]) -> None:
+        self._decide, self._obey = decide, obey
+        self._seat: Seat | None = None  # once it is in the pool
         self._group: Group | None = None
+        self._early: list[Any] | None = []  # this rank's notes, until the ranks have met
+        self._notes: list[collections.deque[Any]] = []
+        self._left: set[int] = set()
+        self._dismissed = asyncio.Event()
 
-    async def form(self, pool: Pool) -> None:
-        if self._seat.size > 1:
-            self._group = await pool.group([(await pool.wait_for(role))[-1] for role in self._seat.roles_of_crew()])
-
-    async def listen(self) -> None:
-        """Hear the other ranks until one is lost, which raises."""
-
-        async def hear(group: Group, rank: int) -> None:
-            while True:
-                message = await group.recv_object(rank, timeout=None)
-                self._obey(message) if rank == 0 else self._collect(rank, message)
-
-        if self._group:
-            async with tasks() as listeners:
-                for rank in [0] if self._seat.rank else range(1, self._seat.size):
-                    listeners.start(hear(self._group, rank))
+    async def run(self, pool: Pool, seat: Seat, lead: Callable[[], None]) -> None:
+        """Meet the other ranks, and hear them until one is lost, which raises. Rank 0 first calls `lead`."""
+        self._seat, self._notes = seat, [collections.deque() for _ in range(seat.size)]
+        if seat.size > 1:
+            self._group = await pool.group([(await pool.wait_for(role))[-1] for role in seat.roles_of_crew()])
+        try:
+            async with tasks() as scope:
+                for rank in [0] if seat.rank else range(1, seat.size):
+                    scope.start(self._hear(rank))
+                if seat.rank == 0:
+                    lead()
+                early, self._early = self._early or [], None
+                for note in early:
+                    self.note(note)
+                await asyncio.Future()
+        finally:
+            if self._group:
+                await self._group.close(timeout=_GOODBYE_TIMEOUT)  # so that the last orders arrive
 
     def describe_late(self) -> str:
+        if self._seat is None:
+            return "it had not reached the pool's store"
         late = [rank for rank, notes in enumerate(self._notes) if not notes]
+        if self._early is not None:
+            return "some rank had not called pool.publisher(), or was not in this pool"
         return (
             f"{'some rank, which rank 0 can name,' if self._seat.rank else name_ranks(late)} had not called publish()"
         )
 
     def note(self, note: Any) -> None:
-        self._send(note, 0) if self._seat.rank else self._collect(0, note)
+        if self._early is not None:
+            self._early.append(note)
+        elif self._seat and self._seat.rank:
+            self._send(note, 0)
+        else:
+            self._collect(0, note)
 
     def order(self, order: Any) -> None:
-        for rank in range(1, self._seat.size):
-            self._send(order, rank)
+        for rank in range(1, len(self._notes)):
+            if rank not in self._left:
+                self._send(order, rank)
         self._obey(order)
+
+    async def leave(self) -> None:
+        """Have rank 0 go on without this one, which lets the others still wait for the subscribers."""
+        if self._early is None and self._seat and self._seat.rank:
+            self._send(None, 0)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._dismissed.wait(), _GOODBYE_TIMEOUT)
+
+    async def _hear(self, rank: int) -> None:
+        assert self._group is not None
+        while (message := await self._group.recv_object(rank, timeout=None)) is not None:
+            self._obey(message) if rank == 0 else self._collect(rank, message)
+        if rank == 0:
+            return self._dismissed.set()
+        self._left.add(rank)
+        self._send(None, rank)
+        self._decide_if_complete()
 
     def _send(self, message: Any, rank: int) -> None:
         assert self._group is not None
-        self._group.send_object(message, rank, timeout=None).add_done_callback(ignore_outcome)
+        with contextlib.suppress(RuntimeError):  # it is closing
+            self._group.send_object(message, rank, timeout=None).add_done_callback(ignore_outcome)
 
     def _collect(self, rank: int, note: Any) -> None:
         self._notes[rank].append(note)
-        if all(self._notes):
-            self._decide([notes.popleft() for notes in self._notes])
+        self._decide_if_complete()
+
+    def _decide_if_complete(self) -> None:
+        while all(notes or rank in self._left for rank, notes in enumerate(self._notes)):
+            self._decide([notes.popleft() if notes else None for notes in self._notes])

@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Iterator, Mapping, MutableMapping, MutableSequence
 from typing import Any, NamedTuple
 
-from .._model.arrays import is_tensor
+from .._model.arrays import is_dense, is_tensor
 from .._model.states import pack_object
 from .._model.states.layout import MAX_NESTING, PLAIN
 from . import copying
@@ -28,16 +28,37 @@ def read_state(state: Any, cast: str | None) -> list[Leaf]:
     return _Reader("state", cast).read(state)
 
 
-def read_target(into: Any) -> list[Leaf]:
+class Target(NamedTuple):
+    """A state that is to be written."""
+
+    leaves: list[Leaf]
+    # A module's `state_dict()` may hold copies, as of its extra state or where a hook converts. Those must be loaded.
+    copies: list[tuple[Any, dict[str, Any], list[str]]]  # the module, that dict, and their keys
+
+    def load_copies(self) -> None:
+        for module, state, keys in self.copies:
+            module.load_state_dict({key: state[key] for key in keys}, strict=False)
+
+
+def read_target(into: Any) -> Target:
     """List the leaves of a state that is to be written, and refuse any that cannot be."""
-    leaves = _Reader("into", None).read(into)
+    leaves = (reader := _Reader("into", None)).read(into)
     for leaf in leaves:
         with _Blame("into", leaf.part.path):
             if not leaf.is_plain:
                 copying.check_writable(leaf.content)
             elif not isinstance(leaf.container, MutableMapping | MutableSequence):
                 raise TypeError("it is no array, so it can only be replaced, which needs a dict or a list around it")
-    return leaves
+    return Target(leaves, [(*each, keys) for each in reader.modules if (keys := _keys_of_copies(*each))])
+
+
+def _keys_of_copies(module: Any, state: dict[str, Any]) -> list[str]:
+    def storage(tensor: Any) -> object:
+        local = tensor.detach().to_local() if is_dtensor(tensor) else tensor
+        return local.device, is_dense(local) and local.untyped_storage().data_ptr()
+
+    own = set(map(storage, [*module.parameters(), *module.buffers()]))
+    return [key for key, value in state.items() if not (is_tensor(value) and storage(value) in own)]
 
 
 def pack_values(leaves: list[Leaf]) -> dict[Path, bytes]:
@@ -54,14 +75,14 @@ def assign(leaf: Leaf, value: Any) -> None:
     leaf.container[step[0] if isinstance(step, tuple) else step] = value
 
 
-def build(manifest: Manifest, values: Mapping[Path, Any]) -> tuple[Any, list[Leaf]]:
+def build(manifest: Manifest, values: Mapping[Path, Any]) -> tuple[Any, Target]:
     """Make a state with new, unwritten arrays, and list those. Its containers are dicts and lists."""
     contents, leaves = dict(values), []
     for path, part in manifest.leaves.items():
         if part.dtype != PLAIN_VALUE:
             contents[path] = copying.empty(part.shape, part.dtype, part.is_tensor)
             leaves.append(Leaf(part, contents[path], None))
-    return _nest({path: contents[path] for path in manifest.leaves}), leaves
+    return _nest({path: contents[path] for path in manifest.leaves}), Target(leaves, [])
 
 
 def _nest(contents: dict[Path, Any]) -> Any:
@@ -95,6 +116,7 @@ class _Reader:
         self._noun, self._cast = noun, cast
         self._leaves: list[Leaf] = []
         self._places: dict[object, int] = {}
+        self.modules: list[tuple[Any, dict[str, Any]]] = []  # each with its state_dict()
 
     def read(self, state: Any) -> list[Leaf]:
         for path, value, container in self._walk(state, (), None):
@@ -111,7 +133,7 @@ class _Reader:
         if len(path) > MAX_NESTING:
             raise ValueError(f"{self._noun} is nested more than {MAX_NESTING} deep, or contains itself")
         if callable(getattr(value, "state_dict", None)) and hasattr(value, "named_parameters"):
-            value = value.state_dict()
+            self.modules.append((value, value := value.state_dict()))
         if isinstance(value, Mapping) and value:
             for key, each in value.items():
                 if not isinstance(key, str | numbers.Integral):

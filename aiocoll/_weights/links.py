@@ -16,7 +16,7 @@ from .messages import Message, from_state, to_state
 from .topic import Pool
 
 LINK_ERRORS = Error, OSError
-TICK = 0.25
+TICK, RETRY_AFTER = 0.25, 0.5
 
 _KNOCK = "follow"
 _CONNECT_TIMEOUT = 30.0
@@ -151,7 +151,7 @@ async def accept(pool: Pool, serve: Callable[[Link], Coroutine[Any, Any, None]])
         except LINK_ERRORS as error:
             log.debug("the link to the subscriber with pid %d on %s has ended: %s", follower.pid, follower.host, error)
 
-    async with tasks() as group:
+    async with tasks() as scope:
         while True:
             follower, _ = await pool.recv(None, _KNOCK, timeout=None)
-            group.start(attend(follower))
+            scope.start(attend(follower))

@@ -1,10 +1,13 @@
-"""Describes what a publisher's ranks hold, and what a subscriber asks for. No arrays, and no I/O."""
+"""Describes what a publisher's ranks hold, and what a subscriber asks for. No I/O."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import msgspec
+import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from .._base.values import printable
 from .boxes import Box
@@ -64,6 +67,15 @@ class Holder(NamedTuple):
     box: Box
 
 
+class _Index(NamedTuple):
+    """The distinct boxes that are held of one leaf."""
+
+    holders: dict[Box, list[Holder]]
+    boxes: list[Box]  # in index order
+    starts: NDArray[np.int64]
+    ends: NDArray[np.int64]
+
+
 class Manifest:
     """The parts of all of a publisher's ranks. Raises `ValueError` unless they agree about each leaf."""
 
@@ -72,6 +84,7 @@ class Manifest:
         self.digest = xxhash.xxh3_64_intdigest(b"".join(encoded))
         self.leaves: dict[Path, Part] = {}  # each as a whole
         self._holders: dict[Path, list[Holder]] = {}
+        self._indexes: dict[Path, _Index] = {}
         for rank, parts in enumerate(map(decode_parts, encoded)):
             for number, part in enumerate(parts):
                 first = self.leaves.setdefault(part.path, part._replace(box=Box.whole(part.shape), tied_to=None))
@@ -90,19 +103,27 @@ class Manifest:
 
     def sources(self, path: Path, box: Box) -> Iterator[Holder]:
         """Yield disjoint boxes that make up this one, each with a rank that holds it."""
-        holders, missing = self._holders[path], [box] * bool(box.size)
-        turn = holders[0].number % len(holders)  # so that ranks with the same arrays share the work
-        for holder in holders[turn:] + holders[:turn]:
-            rest: list[Box] = []
-            for each in missing:
-                if overlap := each.overlap(holder.box) if each.shape else each:
-                    yield holder._replace(box=overlap)
-                rest += each.without(overlap) if overlap else [each]
-            missing = rest
+        alike, held, starts, ends = self._index(path)
+        near = np.flatnonzero(((starts < box.ends) & (ends > box.offset)).all(1))
+        found, missing = _cover(box, tuple(held[index] for index in near))
+        for source, overlap in found:
+            holders = alike[source]
+            rank, number, _ = holders[holders[0].number % len(holders)]  # so that replicas share the work
+            yield Holder(rank, number, overlap)
         if missing:
             advice = "Pass the group of all the ranks that hold a part, as in pool.publisher(name, group=group)."
             who = "no rank holds" if len(self.encoded) > 1 else "this process does not hold"
             raise ValueError(f"state{show(path)} is incomplete: {who} its elements {missing[0]}. {advice}")
+
+    def _index(self, path: Path) -> _Index:
+        if path not in self._indexes:
+            alike: dict[Box, list[Holder]] = {}
+            for holder in self._holders[path]:
+                alike.setdefault(holder.box, []).append(holder)
+            held = sorted(alike)
+            starts = np.array([box.offset for box in held], np.int64)
+            self._indexes[path] = _Index(alike, held, starts, np.array([box.ends for box in held], np.int64))
+        return self._indexes[path]
 
     def select(self, request: Request) -> list[Part]:
         """Return the parts that answer a request. Raises `ValueError`, with a path, if this state does not fit it."""
@@ -126,6 +147,20 @@ class Manifest:
                     advice = ". Give a slice of it as an aiocoll.Shard"
                 raise ValueError(f"into{show(part.path)} is {part.form}, but it is published as {leaf.form}{advice}")
         return parts
+
+
+@functools.lru_cache(maxsize=256)  # since a model's layers are cut alike
+def _cover(box: Box, held: tuple[Box, ...]) -> tuple[list[tuple[Box, Box]], list[Box]]:
+    """Return the boxes that are used, each with what is taken from it, and what is then still missing."""
+    found, missing = [], [box] * bool(box.size)
+    for source in held:
+        rest: list[Box] = []
+        for each in missing:
+            if overlap := each.overlap(source):
+                found.append((source, overlap))
+            rest += each.without(overlap) if overlap else [each]
+        missing = rest
+    return found, missing
 
 
 def _list(name: str, paths: Sequence[Path]) -> str:

@@ -15,6 +15,9 @@ from .manifest import Path
 Version: TypeAlias = tuple[int, int]
 NO_VERSION = (0, 0)
 
+# Apart from its link, each subscriber sends the publisher's rank 0 a version and a pulse, with these tags of the pool.
+RECEIVED, APPLIED = "received", "applied"
+
 
 class Hello(NamedTuple):
     link_id: str  # the same for its links to all of a publisher's ranks

@@ -1,6 +1,7 @@
 """The trainer's side."""
 
 import concurrent.futures
+import sys
 from collections.abc import Coroutine
 from types import TracebackType
 from typing import Any, Self
@@ -15,9 +16,11 @@ from .crew import find_seat
 from .manifest import encode
 from .origin import Draft, Origin
 from .snapshots import Buffers, Snapshot
-from .topic import Topic, Worker
+from .topic import Topic
+from .worker import Worker
 
 DRAIN_TIMEOUT = 10.0
+_MOST_OVERDUE = 2
 
 
 class Publisher:
@@ -28,7 +31,9 @@ class Publisher:
 
     def __init__(self, topic: Topic, group: Any) -> None:
         seat = find_seat(group)
-        self._topic, self._origin, self._buffers, self._calls = topic, Origin(topic.name), Buffers(), 0
+        self._topic, self._origin, self._buffers = topic, Origin(topic.name), Buffers()
+        self._undecided: list[concurrent.futures.Future[int]] = []
+        self._is_overdue = False  # the last call, which then keeps its snapshot until the other ranks come
         self._worker = Worker(self._origin.run(topic.enter, seat), f"publisher of {topic.name!r}")
         topic.on_start(self._worker)
 
@@ -58,22 +63,25 @@ class Publisher:
         Raises:
             TypeError, ValueError: The state cannot be published, on this rank or another. The last version stays.
             TimeoutError: Some rank had not called within `timeout`, by default the pool's `op_timeout`.
-            GroupError: A rank of the group is lost. Make a new publisher.
+            GroupError: A rank of the group is lost, or has closed. Close this publisher, and make another.
             RuntimeError: It is closed, or a later publisher has taken its name.
         """
         self._worker.check_running()
         outcome: concurrent.futures.Future[int] = concurrent.futures.Future()
         outcome.set_running_or_notify_cancel()
+        self._undecided = [each for each in self._undecided if not each.done()]
+        self._is_overdue &= bool(self._undecided)
         try:
-            limit = self._limit(timeout)
-            found = leaves.read_state(state, copying.read_dtype(dtype))
+            if self._is_overdue and len(self._undecided) >= _MOST_OVERDUE:
+                raise TimeoutError(f"{_MOST_OVERDUE} calls of publish() already wait for another rank")
+            limit, found = self._limit(timeout), leaves.read_state(state, copying.read_dtype(dtype))
             parts, values = encode([leaf.part for leaf in found]), leaves.pack_values(found)
             draft = Draft(outcome, Snapshot(found, self._buffers), parts, values)
         except BaseException as error:  # the other ranks must hear, or this one's next call would pair with their last
-            self._worker.post(self._origin.submit, Draft(outcome, error=raised(error)))
+            self._worker.post(self._origin.submit, Draft(outcome, None, b"", {}, raised(error)))
             raise
         self._worker.post(self._origin.submit, draft)
-        self._calls += 1
+        self._undecided.append(outcome)
         return self._finish(outcome, limit)
 
     async def wait(self, version: int | None = None, *, timeout: Timeout = DEFAULT) -> None:
@@ -84,11 +92,17 @@ class Publisher:
         Raises:
             TimeoutError: Some had not within `timeout`, by default the pool's `op_timeout`. It names them.
         """
-        self._worker.check_running()
-        if not self._calls:
-            raise ValueError("nothing has been published yet")
-        number = self.version if version is None else integer(version, "version", 1, self._calls)
-        await self._worker.call(self._origin.wait(number, self._limit(timeout)))
+        limit, audience = self._limit(timeout), self._origin.audience
+        highest = sum(not each.done() for each in self._undecided) + self.version  # in this order, never too few
+        number = highest if version is None else integer(version, "version", -sys.maxsize, sys.maxsize)
+        if number > highest:
+            raise ValueError(f"version {number} has not been published: the latest is {highest}")
+        try:
+            if number > 0:
+                await self._worker.call(audience.wait_until_applied(number, limit))
+        except GroupError:
+            if not audience.has_applied(number):  # or else rank 0 has merely closed first
+                raise
 
     async def wait_for_subscribers(self, count: int = 1, *, timeout: Timeout = DEFAULT) -> None:
         """Wait until at least `count` subscriptions are present. Cancelling is harmless.
@@ -98,27 +112,29 @@ class Publisher:
         """
         self._worker.check_running()
         limit = self._topic.timeout if timeout is DEFAULT else seconds(timeout, "timeout")
-        await self._worker.call(self._origin.wait_for_subscribers(integer(count, "count", 0, MAX_RANKS), limit))
+        await self._worker.call(
+            self._origin.audience.wait_for_subscribers(integer(count, "count", 0, MAX_RANKS), limit)
+        )
 
     def stats(self) -> dict[str, int]:
         """Return this rank's `bytes_sent` to subscribers, the number of `subscribers`, and the latest `version`."""
-        origin = self._origin
-        return {"bytes_sent": origin.bytes_sent, "subscribers": origin.standing.subscribers, "version": origin.number}
+        subscribers = self._origin.audience.standing.subscribers
+        return {"bytes_sent": self._origin.bytes_sent, "subscribers": subscribers, "version": self.version}
 
     async def close(self, *, timeout: Duration = DRAIN_TIMEOUT) -> None:
         """Stop, once every subscriber has received the latest version, or nothing has moved for `timeout`.
 
-        Subscribers keep their weights, and follow the next publisher. The pool's closing does this too.
+        A `timeout` of 0 stops at once, and any other is at least 2 s. Subscribers keep their weights, and follow the
+        next publisher. The pool's closing does this too.
         """
         patience = seconds(timeout, "timeout")
         try:
             await self._worker.call(self._origin.drain(patience))
-        except GroupError:  # another rank has closed first
-            pass
         except Exception as error:
-            if self._worker.has_failed:
+            if self._worker.has_failed and not (isinstance(error, GroupError) and self._origin.is_delivered):
                 log.warning("the publisher of %r had stopped: %s", self._topic.name, error)
         finally:
+            self._buffers = Buffers()
             await self._worker.aclose()
 
     async def __aenter__(self) -> Self:
@@ -130,7 +146,13 @@ class Publisher:
         await self.close(timeout=DRAIN_TIMEOUT if error is None else 0)
 
     async def _finish(self, outcome: concurrent.futures.Future[int], limit: float) -> int:
-        return await self._worker.call(self._origin.await_outcome(outcome, limit))
+        try:
+            return await self._worker.call(self._origin.await_outcome(outcome, limit))
+        except Exception as error:
+            if outcome.done() and not outcome.exception():  # the publisher has ended since
+                return outcome.result()
+            self._is_overdue |= isinstance(error, TimeoutError)
+            raise
 
     def _limit(self, timeout: Timeout) -> float:
         return self._topic.op_timeout if timeout is DEFAULT else seconds(timeout, "timeout")

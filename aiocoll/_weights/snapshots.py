@@ -10,14 +10,12 @@ from .copying import Bytes
 from .leaves import Leaf
 from .plan import ALIGNMENT, Piece
 
-_SPARES = 2
-
 
 class Buffers:
     """Hands memory out again once nothing refers to it: fresh pages would cost more than the copy into them."""
 
     def __init__(self) -> None:
-        self._spares: collections.deque[Bytes] = collections.deque(maxlen=_SPARES)
+        self._spares: collections.deque[Bytes] = collections.deque(maxlen=1)
 
     def take(self, size: int) -> Bytes:
         memory = self._spares.pop() if self._spares else None

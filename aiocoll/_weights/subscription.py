@@ -8,13 +8,14 @@ from typing import Any, Self
 
 from .._base import log
 from . import leaves, targets
-from .arrivals import Arrival
-from .concurrency import in_thread
+from .concurrency import in_thread, run_to_end
 from .manifest import Request
 from .messages import NO_VERSION, Version
-from .subscriber import Subscriber
+from .mirror import Arrival
+from .relay import Relay
 from .targets import Inspection, Written
-from .topic import Topic, Worker
+from .topic import Topic
+from .worker import Worker
 
 
 class Update:
@@ -47,12 +48,16 @@ class Update:
             self._state, self._write = self._write(), None  # which frees the version's memory
         return self._state
 
+    async def apply_in_thread(self) -> Any:
+        """Do as `apply` does, without blocking the loop. If cancelled it first finishes, so a lock still holds."""
+        return await run_to_end(self.apply)
+
 
 class _Destination:
     """The user's arrays. An update refers to these alone, so that it does not keep a subscription from ending."""
 
-    def __init__(self, into: Any, request: Request, subscriber: Subscriber, worker: Worker) -> None:
-        self._into, self._request, self._subscriber, self._worker = into, request, subscriber, worker
+    def __init__(self, into: Any, request: Request, relay: Relay, worker: Worker) -> None:
+        self._into, self._request, self._relay, self._worker = into, request, relay, worker
         self._applied, self._lock = NO_VERSION, threading.Lock()
         self._written: Written | None = None
 
@@ -65,7 +70,7 @@ class _Destination:
         if self._into is None:
             return []
         written = self._written
-        inspection = Inspection(arrival, targets.read_again(self._into, self._request), written)
+        inspection = Inspection(arrival, targets.read_again(self._into, self._request).leaves, written)
         changed = await self._worker.call(run())
         return changed if written is self._written else []  # or it saw an update that was applied meanwhile
 
@@ -80,7 +85,7 @@ class _Destination:
             self._written = None
             targets.write(arrival, found)
             self._applied, self._written = arrival.version, Written.of(arrival)
-            self._worker.post(self._subscriber.note_applied, arrival.version)
+            self._worker.post(self._relay.note_applied, arrival.version)
         return state
 
 
@@ -92,11 +97,11 @@ class Subscription:
     """
 
     def __init__(self, topic: Topic, into: Any, strict: bool) -> None:
-        parts = None if into is None else [leaf.part for leaf in leaves.read_target(into)]
+        parts = None if into is None else [leaf.part for leaf in leaves.read_target(into).leaves]
         request = Request(None, True) if parts is None else Request.of(parts, strict)
-        self._name, self._subscriber, self._yielded = topic.name, Subscriber(topic.name, request), NO_VERSION
-        self._worker = Worker(self._subscriber.run(topic.enter), f"subscription to {topic.name!r}")
-        self._destination = _Destination(into, request, self._subscriber, self._worker)
+        self._name, self._relay, self._yielded = topic.name, Relay(topic.name, request), NO_VERSION
+        self._worker = Worker(self._relay.run(topic.enter), f"subscription to {topic.name!r}")
+        self._destination = _Destination(into, request, self._relay, self._worker)
         self._has_warned = False
         weakref.finalize(self, self._worker.stop).atexit = False
         topic.on_start(self._worker)
@@ -110,7 +115,7 @@ class Subscription:
     async def __anext__(self) -> Update:
         try:
             self._worker.check_running()
-            arrival = await self._worker.call(self._subscriber.next_after(self._yielded))
+            arrival = await self._worker.call(self._relay.next_after(self._yielded))
             changed = await self._destination.inspect(arrival)
         except Exception:
             if not (self._worker.is_running or self._worker.has_failed):

@@ -8,9 +8,9 @@ import numpy as np
 from .._model.pins import pin
 from .._model.states import unpack_object
 from . import copying, deltas, leaves
-from .arrivals import Arrival
-from .leaves import Leaf
+from .leaves import Leaf, Target
 from .manifest import Request, bare, show
+from .mirror import Arrival
 from .plan import Plan, Segment
 
 
@@ -27,10 +27,10 @@ class Written(NamedTuple):
         return cls(arrival.plan, {segment.start: digest for segment, digest in pairs})
 
 
-def read_again(into: Any, request: Request) -> list[Leaf]:
+def read_again(into: Any, request: Request) -> Target:
     """List the arrays that `into` holds now. They may be new ones, but must have the form that was subscribed with."""
     found = leaves.read_target(into)
-    if odd := {bare(leaf.part) for leaf in found}.symmetric_difference(request.parts or ()):
+    if odd := {bare(leaf.part) for leaf in found.leaves}.symmetric_difference(request.parts or ()):
         raise ValueError(
             f"into{show(min(odd, key=repr).path)} has been added, removed, or given another shape or dtype since "
             "subscribe(). Subscribe again."
@@ -38,13 +38,13 @@ def read_again(into: Any, request: Request) -> list[Leaf]:
     return found
 
 
-def write(arrival: Arrival, targets: list[Leaf]) -> None:
+def write(arrival: Arrival, target: Target) -> None:
     """Copy all of a version, and not only what changed, so that the result does not depend on what was there."""
     values = values_of(arrival)
     try:
-        _write(arrival, targets, values)
-    except KeyboardInterrupt:  # which must not leave a mixture
-        _write(arrival, targets, values)
+        _write(arrival, target, values)
+    except BaseException:  # as from a signal's handler, which must not leave a mixture
+        _write(arrival, target, values)
         raise
 
 
@@ -52,9 +52,9 @@ def values_of(arrival: Arrival) -> dict[Any, Any]:
     return {path: unpack_object(value) for path, value in arrival.values.items()}
 
 
-def _write(arrival: Arrival, targets: list[Leaf], values: dict[Any, Any]) -> None:
+def _write(arrival: Arrival, target: Target, values: dict[Any, Any]) -> None:
     done: set[int] = set()  # tied arrays, by the first of them
-    for number, leaf in enumerate(targets):
+    for number, leaf in enumerate(target.leaves):
         first = number if leaf.part.tied_to is None else leaf.part.tied_to
         if (segments := arrival.plan.segments.get(bare(leaf.part))) is None or first in done:
             continue
@@ -63,6 +63,7 @@ def _write(arrival: Arrival, targets: list[Leaf], values: dict[Any, Any]) -> Non
             leaves.assign(leaf, values[leaf.part.path])
         for segment in segments:
             copying.copy_in(leaf.content, segment.box.within(leaf.part.box), _bytes_of(arrival, segment))
+    target.load_copies()
 
 
 class Inspection:

@@ -1,20 +1,13 @@
-"""The pool in which one name's publisher and subscribers meet, and the thread that each of them has for it.
+"""The pool in which one name's publisher and subscribers meet."""
 
-A pool's messages need its loop to run, and a trainer's or a server's loop is often busy for seconds.
-"""
-
-import concurrent.futures
 import contextlib
-import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from .._api.group import Group
-from .._base.threads import ControlThread, LoopStoppedError
 from .._model.member import Member
-from .concurrency import THREADS, Signal, Tasks, tasks
-
-T = TypeVar("T")
+from .concurrency import Signal, Tasks, tasks
+from .worker import Worker
 
 
 class Pool(Protocol):
@@ -37,7 +30,7 @@ Enter: TypeAlias = Callable[[str], Awaitable[Pool]]  # with a role
 class Topic(NamedTuple):
     name: str
     enter: Enter
-    on_start: Callable[["Worker"], None]
+    on_start: Callable[[Worker], None]
     timeout: float
     op_timeout: float
 
@@ -52,66 +45,8 @@ async def membership(enter: Enter, role: str, signal: Signal) -> AsyncIterator[t
 
     pool = await enter(role)
     try:
-        async with tasks() as group:
-            group.start(watch(pool.changes()))
-            yield pool, group
+        async with tasks() as scope:
+            scope.start(watch(pool.changes()))
+            yield pool, scope
     finally:
         await pool.close(timeout=0)
-
-
-class Worker:
-    """Runs a coroutine on a loop of its own, until that fails or is stopped."""
-
-    def __init__(self, main: Coroutine[Any, Any, None], noun: str) -> None:
-        self._noun, self._pid, self._thread = noun, os.getpid(), ControlThread()
-        self._failure: Exception | None = None
-        self._is_stopped = False
-        self._thread.loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(THREADS, "aiocoll-weights"))
-        self._thread.submit(self._run(main))
-
-    @property
-    def is_running(self) -> bool:
-        return not (self._is_stopped or self._failure)
-
-    @property
-    def has_failed(self) -> bool:
-        return self._failure is not None
-
-    def check_running(self) -> None:
-        if os.getpid() != self._pid:
-            raise RuntimeError(f"the {self._noun} belongs to the parent process: a forked child cannot use it")
-        if not self.is_running:
-            raise self._error()
-
-    def post(self, callback: Callable[..., object], *arguments: Any) -> None:
-        """Have the loop make a call, unless it has ended."""
-        with contextlib.suppress(RuntimeError):
-            self._thread.loop.call_soon_threadsafe(callback, *arguments)
-
-    async def call(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        """Run a coroutine on the loop. If the worker ends first, raise why."""
-        try:
-            return await self._thread.call(coroutine)
-        except LoopStoppedError:
-            pass
-        raise self._error()
-
-    def stop(self) -> None:
-        """Start to end it, from any thread."""
-        self._is_stopped = True
-        self._thread.stop()
-
-    async def aclose(self) -> None:
-        self.stop()
-        await self._thread.aclose()
-
-    def _error(self) -> Exception:
-        return self._failure or RuntimeError(f"the {self._noun} is closed")
-
-    async def _run(self, main: Coroutine[Any, Any, None]) -> None:
-        try:
-            await main
-        except Exception as error:
-            self._failure = None if self._is_stopped else error
-        finally:
-            self._thread.stop()

@@ -9,11 +9,11 @@ from typing import Any
 from .._base import log
 from .._model.member import Member
 from . import chain, links
-from .arrivals import Replica
 from .chain import Seat
 from .concurrency import Signal, Tasks, tasks
-from .links import LINK_ERRORS, MOST_IN_FLIGHT, TICK, Link
+from .links import LINK_ERRORS, MOST_IN_FLIGHT, RETRY_AFTER, TICK, Link
 from .messages import Beat, Delivery, End, Header, Hello
+from .mirror import Mirror
 from .topic import Pool
 
 # Time is counted in ticks, so that a process which was itself frozen does not blame its source.
@@ -25,11 +25,11 @@ _STRANDED_TICKS = 40
 class _Uplink:
     """The links to one source: a relay, or all of a publisher's ranks. They are made again whenever they fail."""
 
-    def __init__(self, pool: Pool, source: Member, request: bytes, replica: Replica, signal: Signal) -> None:
-        self._pool, self._source, self._request, self._replica, self._signal = pool, source, request, replica, signal
+    def __init__(self, pool: Pool, source: Member, request: bytes, mirror: Mirror, signal: Signal) -> None:
+        self._pool, self._source, self._request, self._mirror, self._signal = pool, source, request, mirror, signal
         self._seat = Seat.of(source)
         self.is_ready, self.ticks = False, 0
-        self._chosen, self._had = asyncio.Event(), replica.version
+        self._chosen, self._had = asyncio.Event(), mirror.version
 
     @property
     def is_overdue(self) -> bool:
@@ -47,11 +47,11 @@ class _Uplink:
             self.is_ready, self.ticks = False, _OVERDUE_TICKS
             self._chosen.clear()
             self._signal.notify()
-            await asyncio.sleep(2 * TICK)
+            await asyncio.sleep(RETRY_AFTER)
 
     async def _use_links(self) -> None:
         hello = Hello(secrets.token_hex(8), self._request)
-        async with contextlib.AsyncExitStack() as stack, tasks() as group:
+        async with contextlib.AsyncExitStack() as stack, tasks() as scope:
 
             async def connect(role: str | None) -> tuple[Link, Beat]:
                 rank = self._source if role is None else (await self._pool.wait_for(role))[-1]
@@ -60,16 +60,16 @@ class _Uplink:
                 return link, await link.receive(Beat)
 
             roles = [None, *(self._seat.roles_of_crew()[1:] if self._seat else ())]
-            greetings = [await each for each in [group.start(connect(role)) for role in roles]]
+            greetings = [await each for each in [scope.start(connect(role)) for role in roles]]
             (first, beat), queues = greetings[0], [asyncio.Queue[Any]() for _ in roles]
-            self._had = self._replica.version
+            self._had = self._mirror.version
             self._hear(beat)
             for (link, _), queue in zip(greetings, queues, strict=True):
-                group.start(self._read(link, queue))
+                scope.start(self._read(link, queue))
             if self._seat is None:
-                group.start(self._watch(first))
+                scope.start(self._watch(first))
             await self._chosen.wait()
-            await self._replica.pull(first, [functools.partial(_next_of, queue) for queue in queues])
+            await self._mirror.pull(first, [functools.partial(_next_of, queue) for queue in queues])
 
     async def _read(self, link: Link, queue: asyncio.Queue[Any]) -> None:
         while True:
@@ -78,13 +78,13 @@ class _Uplink:
             del message  # which may be a piece, and the next may be long in coming
 
     def _hear(self, beat: Beat) -> None:
-        if beat.is_stranded and beat.version <= self._replica.version:
+        if beat.is_stranded and beat.version <= self._mirror.version:
             raise ConnectionError("it has no source of its own")
         # A beat is old by the time it comes, so it is compared with what was here at the last.
         if not self.is_ready and (self._seat or beat.version >= self._had):
             self.is_ready = True
             self._signal.notify()
-        self._had = self._replica.version
+        self._had = self._mirror.version
 
     async def _watch(self, link: Link) -> None:
         silent, received = 0, 0
@@ -101,9 +101,9 @@ async def _next_of(queue: asyncio.Queue[Any], kind: Any) -> Any:
 
 
 class Uplinks:
-    def __init__(self, pool: Pool, request: bytes, replica: Replica, signal: Signal) -> None:
+    def __init__(self, pool: Pool, request: bytes, mirror: Mirror, signal: Signal) -> None:
         self._pool, self._signal = pool, signal
-        self._make = functools.partial(_Uplink, pool, request=request, replica=replica, signal=signal)
+        self._make = functools.partial(_Uplink, pool, request=request, mirror=mirror, signal=signal)
         self._uplinks: dict[Member, tuple[_Uplink, asyncio.Task[None]]] = {}
         self._current: Member | None = None
         self._unfed_ticks = 0
@@ -113,11 +113,11 @@ class Uplinks:
         return self._unfed_ticks >= _STRANDED_TICKS
 
     async def run(self) -> None:
-        async with tasks() as group:
-            group.start(self._keep_time())
-            await self._signal.repeat(lambda: self._review(group))
+        async with tasks() as scope:
+            scope.start(self._keep_time())
+            await self._signal.repeat(lambda: self._review(scope))
 
-    def _review(self, group: Tasks) -> None:
+    def _review(self, scope: Tasks) -> None:
         uplinks = self._uplinks
         self._current, kept = chain.choose(
             chain.sources(self._pool.me, self._pool.members()),
@@ -129,7 +129,7 @@ class Uplinks:
             uplinks.pop(source)[1].cancel()
         for source in kept - uplinks.keys():
             uplink = self._make(source)
-            uplinks[source] = uplink, group.start(uplink.run())
+            uplinks[source] = uplink, scope.start(uplink.run())
         if self._current:
             uplinks[self._current][0].choose()
 

@@ -5,6 +5,7 @@ import gc
 import logging
 import threading
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ from control_support import descriptors, spin_until, until
 from weights.support import Trainer, apply_until, deliver
 
 import aiocoll
-from aiocoll._weights import deltas
+from aiocoll._weights import copying, deltas
+from aiocoll._weights.snapshots import Buffers
 
 
 async def test_each_version_arrives_bit_for_bit_and_only_changes_travel(enter, transport):
@@ -181,12 +183,11 @@ async def test_damage_that_keeps_coming_is_an_error(enter, monkeypatch):
 async def test_wait_names_who_is_late_and_forgets_one_that_breaks_out(enter):
     pool = await enter()
     publisher, updates = pool.publisher("policy"), pool.subscribe("policy", np.zeros(3))
-    with pytest.raises(ValueError, match="nothing has been published"):
-        await publisher.wait(1)
+    await publisher.wait(publisher.version - 2)
     await publisher.wait_for_subscribers(1)
     await publisher.publish(np.ones(3))
     await anext(updates)
-    with pytest.raises(ValueError, match="version must be from 1 to 1"):
+    with pytest.raises(ValueError, match="version 2 has not been published"):
         await publisher.wait(2)
     with pytest.raises(TimeoutError, match=r"not every subscriber to 'policy' has applied version 1: pid \d+ on"):
         await publisher.wait(1, timeout=0.1)
@@ -269,3 +270,40 @@ async def test_closing_the_pool_ends_the_loop_and_leaves_nothing_behind(enter, c
     await use()
     await until(lambda: gc.collect() >= 0 and threading.active_count() <= threads and descriptors() <= files)
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+async def test_copies_are_freed_without_the_garbage_collector(enter, monkeypatch, request):
+    def take(self, size):
+        copies.append(weakref.ref((memory := real(self, size)).base.obj))
+        return memory
+
+    def count():
+        return len({id(copy()) for copy in copies if copy() is not None})
+
+    real, copies, weights, pool = Buffers.take, [], np.zeros(4 << 20), await enter()
+    monkeypatch.setattr(Buffers, "take", take)
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    publisher = pool.publisher("policy")
+    for _ in range(4):  # each leaves in mid-transfer
+        await publisher.publish(weights)
+        before = publisher.stats()["bytes_sent"]
+        async with pool.subscribe("policy"):
+            spin_until(lambda: publisher.stats()["bytes_sent"] > before + 10**6)  # noqa: B023
+    await until(lambda: count() <= 2)
+    await publisher.close()
+    await until(lambda: not count())
+
+
+async def test_a_cancelled_apply_in_a_thread_ends_before_its_lock_is_released(enter, monkeypatch):
+    def slow(*arguments):
+        loop.call_soon_threadsafe(applying.cancel)
+        asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result()
+        real(*arguments)
+
+    real, loop, pool, into = copying.copy_in, asyncio.get_running_loop(), await enter(), np.zeros((20, 3))
+    await pool.publisher("policy").publish([np.ones(3) for _ in into])
+    update = await anext(pool.subscribe("policy", list(into)))
+    monkeypatch.setattr(copying, "copy_in", slow)
+    await asyncio.wait([applying := asyncio.create_task(update.apply_in_thread())])
+    assert applying.cancelled() and into.all()

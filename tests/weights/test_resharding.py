@@ -90,6 +90,31 @@ async def test_a_lost_rank_fails_the_others_calls(crew):
     await until(lambda: crew[0].closed)
 
 
+async def test_calls_that_have_timed_out_do_not_pile_up(crew):
+    for problem in "timed out", "timed out", "2 calls of publish.. already wait":
+        with pytest.raises(TimeoutError, match=problem):
+            await crew[0].publish(np.ones(2), timeout=0.01)
+    assert [await publish(crew[1:], lambda _: np.ones(2)) for _ in range(2)] == [[1, 1], [2, 2]]
+    assert all(isinstance(error, ValueError) for error in await publish(crew[1:], lambda _: np.ones(2)))
+    assert await publish(crew, lambda _: np.ones(2)) == [3] * 3
+
+
+async def test_ranks_may_close_in_any_order_around_a_wait(enter, crew, caplog):
+    updates = (await enter()).subscribe("policy")
+    await crew[0].wait_for_subscribers()
+    await publish(crew, lambda rank: {f"stage {rank}": np.ones(10 ** (3 * rank))})
+    await crew[1].close()
+    for error in await publish([crew[0], crew[2]], lambda _: np.ones(2)):
+        assert isinstance(error, aiocoll.PeerLostError) and "rank 1 closed" in str(error)
+    await apply_until(updates, 1)
+    await crew[0].wait(1)
+    await crew[0].close()
+    await until(lambda: crew[2].closed)
+    await crew[2].wait(1)
+    await crew[2].close()
+    assert not caplog.text
+
+
 async def test_a_group_must_be_one(enter):
     with pytest.raises(TypeError, match="group must be a Group, or torch's"):
         (await enter()).publisher("policy", group=[0, 1])

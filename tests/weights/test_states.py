@@ -88,6 +88,23 @@ async def test_tied_weights_travel_once_between_modules_and_libraries(enter, tor
         assert torch.equal(served.state_dict()[name], tensor) and (untied[name] == tensor.numpy()).all()
 
 
+async def test_a_module_whose_state_dict_holds_copies_is_loaded(carry, torch):
+    class Scaled(torch.nn.Linear):
+        def get_extra_state(self):
+            return {"scale": self.scale}
+
+        def set_extra_state(self, state):
+            self.scale = state["scale"]
+
+    trained, served = (torch.nn.Sequential(Scaled(2, 2)) for _ in range(2))
+    trained[0].scale, served[0].scale = 3, 0
+    served.register_state_dict_post_hook(lambda _, state, *__: state.update({"0.bias": state["0.bias"].bfloat16()}))
+    await carry(trained.state_dict() | {"0.bias": torch.full((2,), 7).bfloat16()}, served)
+    assert (
+        served[0].scale == 3 and served[0].bias.tolist() == [7, 7] and torch.equal(served[0].weight, trained[0].weight)
+    )
+
+
 async def test_tied_arrays_take_equal_values_and_refuse_different_ones(carry):
     shared = np.zeros(5)
     await carry({"a": np.ones(5), "b": np.ones(5)}, {"a": shared, "b": shared})
@@ -203,18 +220,19 @@ async def test_apply_writes_nothing_if_one_array_no_longer_fits(enter):
     assert update.apply()["b"].all()
 
 
-async def test_ctrl_c_in_apply_leaves_no_mixture(enter, monkeypatch):
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit, TimeoutError])
+async def test_a_signal_in_apply_leaves_no_mixture(enter, monkeypatch, kind):
     def interrupted(*arguments):
         real(*arguments)
         monkeypatch.undo()
-        raise KeyboardInterrupt
+        raise kind
 
     real, pool, into = copying.copy_in, await enter(), np.zeros((2, 3))
     updates = pool.subscribe("p", list(into))
     await pool.publisher("p").publish([np.ones(3), np.ones(3)])
     update = await anext(updates)
     monkeypatch.setattr(copying, "copy_in", interrupted)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(kind):
         update.apply()
     assert into.all()
 

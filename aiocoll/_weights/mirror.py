@@ -1,6 +1,7 @@
 """A subscriber's own copy of the weights, in which each version is put together and checked before anyone sees it."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -43,7 +44,7 @@ class _Held(NamedTuple):
     history: History
 
 
-class Replica:
+class Mirror:
     """It keeps the latest of each piece, so a transfer that breaks off is not done again from its start."""
 
     def __init__(self, request: Request, signal: Signal) -> None:
@@ -51,13 +52,18 @@ class Replica:
         self.latest: Arrival | None = None  # whole
         self.incoming: Arrival | None = None
         self._plan: Plan | None = None
-        self._epoch, self._damaged = 0, 0
+        self._epoch = self._damaged = 0
+        self.pulse = 0  # the second in which a piece last came
         self._held: dict[int, _Held] = {}
         self._pulling = asyncio.Lock()
 
     @property
     def version(self) -> Version:
         return self.latest.version if self.latest else NO_VERSION
+
+    def clear(self) -> None:
+        """Let go of the memory."""
+        self.latest, self._held, self._buffers = None, {}, Buffers()
 
     def later_than(self, version: Version) -> Arrival | None:
         """Return what to send a follower. A whole version comes first, since the next may never be."""
@@ -87,14 +93,14 @@ class Replica:
 
         async def take_from(inlet: Inlet) -> None:
             while isinstance(delivery := await inlet(Delivery | End), Delivery):
-                group.start(self._take(arrival, delivery, damaged))
+                scope.start(self._take(arrival, delivery, damaged))
 
         self.incoming = arrival
         self._signal.notify()
         try:
-            async with tasks() as group:
+            async with tasks() as scope:
                 for inlet in inlets:
-                    group.start(take_from(inlet))
+                    scope.start(take_from(inlet))
         finally:
             self.incoming = None
             arrival.abandon()
@@ -110,6 +116,9 @@ class Replica:
             log.warning("%s, so they are fetched again", problem)
 
     async def _take(self, arrival: Arrival, delivery: Delivery, damaged: list[str]) -> None:
+        if self.pulse != (second := int(time.monotonic())):
+            self.pulse = second
+            self._signal.notify()
         index = delivery.piece
         piece, memory = arrival.plan.pieces[index], arrival.bytes_of(index)
         base = None if delivery.patches is None else self._held[index]
