@@ -85,6 +85,7 @@ class Fleet:
         for process in self.trainers:  # or the others would end by themselves, with an error
             process.send_signal(signal.SIGSTOP)
         await kill_all(self.trainers)
+        self.trainers = []
 
     async def stop(self):
         await self.kill_trainer()

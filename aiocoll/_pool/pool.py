@@ -28,7 +28,7 @@ from .._runtime.options import Options, Transport, read_options
 from .._runtime.runtime import Runtime
 from .._store.registrations import TOPIC_MARK, PoolChange, PoolSeat, Seated
 from .._weights.directory import Directory
-from .._weights.publisher import Publisher
+from .._weights.publisher import Publisher, is_interruption
 from .._weights.subscription import Subscription
 from ..backend import Backend
 from ..errors import InitTimeoutError
@@ -166,7 +166,7 @@ class Pool:
         Args:
             into: What `Update.apply` writes to: a module, or dicts and lists of arrays, tensors, DTensors, shards and
                 plain values. If it is left out, `apply` returns a new state each time.
-            strict: Whether `into` and the published state must have the same paths. If not, those of both are written.
+            strict: Whether `into` and the published state must have the same paths. If not, one of them may have more.
 
         Raises:
             ValueError: From the loop, with the path, if the published state does not fit `into`.
@@ -202,7 +202,7 @@ class Pool:
         if error is None or (isinstance(error, SystemExit) and not error.code) or os.getpid() != self._pid:
             return await self.close()
         self._runtime.abort_groups(raised(error))
-        await self._close(0, CLOSE_TIMEOUT)
+        await self._close(0 if is_interruption(error) else CLOSE_TIMEOUT, CLOSE_TIMEOUT)
 
     def _limit(self, timeout: Timeout) -> float:
         return self._runtime.options.op_timeout if timeout is DEFAULT else seconds(timeout, "timeout")

@@ -34,7 +34,7 @@ class Standing(NamedTuple):
 class Audience:
     def __init__(self, name: str, signal: Signal) -> None:
         self._name, self._signal = name, signal
-        self.standing = Standing()
+        self.standing, self.has_had_any = Standing(), False
         # These matter on rank 0 alone.
         self._is_settled = False
         self._pool: Pool | None = None
@@ -49,6 +49,7 @@ class Audience:
 
     def hear(self, standing: Standing) -> None:
         self.standing = standing
+        self.has_had_any |= standing.subscribers > 0
 
     def note_first_version(self) -> None:
         asyncio.get_running_loop().call_later(_SETTLING, self._settle)
@@ -103,7 +104,7 @@ class Audience:
 
     def describe_late(self, number: int) -> str:
         if self._pool is None:
-            return "rank 0 can say which"
+            return "the publisher's rank 0 knows who is late"
         late = [each for each in chain.subscribers(self._pool.members()) if self._number(each, APPLIED) < number]
         lines = [f"pid {member.pid} on {member.host} {self._describe(member, number)}" for member in late[:_NAMED]]
         return printable("; ".join(lines + [f"and {len(late) - _NAMED} more are late"] * (len(late) > _NAMED)))

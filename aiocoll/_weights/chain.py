@@ -41,16 +41,25 @@ def leaders(members: Sequence[Member]) -> list[Member]:
     return [member for member in members if (seat := Seat.of(member)) and seat.rank == 0]
 
 
-def sources(me: Member, members: Sequence[Member]) -> list[Member]:
-    """Return those from whom a subscriber may take updates, best first.
-
-    A cohort is a chain from its oldest member to its newest, except that those on one host stand together, so that an
-    update enters each host once. Each takes from the nearest before it that serves, and the publisher comes last.
-    """
+def _chain(me: Member, members: Sequence[Member]) -> list[Member]:
+    """Order a cohort from oldest to newest, but with each host's together, so that an update enters a host once."""
     cohort = sorted({me, *(member for member in members if member.role == me.role)})
     oldest_on = {member.host: member.id for member in reversed(cohort)}
-    chain = sorted(cohort, key=lambda member: oldest_on[member.host])
-    return chain[: chain.index(me)][::-1] + leaders(members)[-1:]
+    return sorted(cohort, key=lambda member: oldest_on[member.host])
+
+
+def successors(me: Member, members: Sequence[Member]) -> list[Member]:
+    chain = _chain(me, members)
+    return chain[chain.index(me) + 1 :]
+
+
+def sources(me: Member, members: Sequence[Member]) -> list[Member]:
+    """Return those from whom a subscriber may take updates, best first: those before it, and then the publisher.
+
+    If there is no publisher, its successors may have got a later version while it was frozen.
+    """
+    chain = _chain(me, members)
+    return chain[: chain.index(me)][::-1] + (leaders(members)[-1:] or successors(me, members))
 
 
 def choose(

@@ -120,13 +120,17 @@ async def pipeline(jobs: Iterable[Coroutine[Any, Any, T]], use: Callable[[T], Aw
             await use(await running.popleft())
 
 
-def in_thread(function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
-    return asyncio.get_running_loop().run_in_executor(None, function, *arguments)
+async def in_thread(function: Callable[..., T], *arguments: Any) -> T:
+    try:
+        running = asyncio.get_running_loop().run_in_executor(None, function, *arguments)
+    except RuntimeError:  # the interpreter is exiting, and a last version has yet to go out
+        return function(*arguments)
+    return await running
 
 
 async def run_to_end(function: Callable[[], T]) -> T:
     """Call a function in a thread. A cancellation is raised only once it has ended."""
-    running, cancelled = in_thread(function), None
+    running, cancelled = asyncio.get_running_loop().run_in_executor(None, function), None
     while not running.done():
         try:
             await asyncio.wait([running])

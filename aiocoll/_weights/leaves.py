@@ -1,6 +1,7 @@
 """Takes a user's state apart into parts, and puts one together."""
 
 import numbers
+import sys
 from collections.abc import Iterator, Mapping, MutableMapping, MutableSequence
 from typing import Any, NamedTuple
 
@@ -12,11 +13,13 @@ from .boxes import Box
 from .manifest import PLAIN_VALUE, Manifest, Part, Path, show
 from .shards import Shard, Shards, is_dtensor, shards_of
 
+_COMPILED = "_orig_mod."  # which torch.compile puts in the names of what it wraps
+
 
 class Leaf(NamedTuple):
     part: Part
     content: Any  # the array or the plain value
-    container: Any  # which has it under the last step of its path
+    slot: tuple[Any, Any] = None, None  # a plain value's container, and its key or index there
 
     @property
     def is_plain(self) -> bool:
@@ -47,7 +50,7 @@ def read_target(into: Any) -> Target:
         with _Blame("into", leaf.part.path):
             if not leaf.is_plain:
                 copying.check_writable(leaf.content)
-            elif not isinstance(leaf.container, MutableMapping | MutableSequence):
+            elif not isinstance(leaf.slot[0], MutableMapping | MutableSequence):
                 raise TypeError("it is no array, so it can only be replaced, which needs a dict or a list around it")
     return Target(leaves, [(*each, keys) for each in reader.modules if (keys := _keys_of_copies(*each))])
 
@@ -71,8 +74,8 @@ def pack_values(leaves: list[Leaf]) -> dict[Path, bytes]:
 
 
 def assign(leaf: Leaf, value: Any) -> None:
-    step = leaf.part.path[-1]
-    leaf.container[step[0] if isinstance(step, tuple) else step] = value
+    container, key = leaf.slot
+    container[key] = value
 
 
 def build(manifest: Manifest, values: Mapping[Path, Any]) -> tuple[Any, Target]:
@@ -81,7 +84,7 @@ def build(manifest: Manifest, values: Mapping[Path, Any]) -> tuple[Any, Target]:
     for path, part in manifest.leaves.items():
         if part.dtype != PLAIN_VALUE:
             contents[path] = copying.empty(part.shape, part.dtype, part.is_tensor)
-            leaves.append(Leaf(part, contents[path], None))
+            leaves.append(Leaf(part, contents[path]))
     return _nest({path: contents[path] for path in manifest.leaves}), Target(leaves, [])
 
 
@@ -94,6 +97,21 @@ def _nest(contents: dict[Path, Any]) -> Any:
     if all(isinstance(step, tuple) for step in children):
         return [_nest(children[step]) for step in sorted(children)]
     return {step: _nest(child) for step, child in children.items()}
+
+
+def _unwrap(module: Any) -> Any:
+    """Return the model inside torch's wrappers, whose names are the same on both sides."""
+    parallel = sys.modules["torch"].nn.parallel if "torch" in sys.modules else None
+    while parallel and isinstance(module, parallel.DistributedDataParallel | parallel.DataParallel):
+        module = module.module
+    return _unwrap(module._orig_mod) if hasattr(module, "_orig_mod") else module
+
+
+def _step(key: Any, mapping: Any) -> str | int:
+    if not isinstance(key, str):
+        return int(key)
+    name = str.replace(key, _COMPILED, "")
+    return str.__str__(key if name != key and name in mapping else name)
 
 
 class _Blame(NamedTuple):
@@ -119,33 +137,33 @@ class _Reader:
         self.modules: list[tuple[Any, dict[str, Any]]] = []  # each with its state_dict()
 
     def read(self, state: Any) -> list[Leaf]:
-        for path, value, container in self._walk(state, (), None):
+        for path, value, slot in self._walk(state, (), (None, None)):
             with _Blame(self._noun, path):
-                self._add(path, value, container)
+                self._add(path, value, slot)
         if all(leaf.is_plain for leaf in self._leaves):
             raise TypeError(
-                f"{self._noun} must hold arrays or tensors, as model.state_dict() does, and this "
+                f"{self._noun} must be a module, or dicts and lists that hold arrays or tensors, and this "
                 f"{type(state).__name__} has none"
             )
         return self._leaves
 
-    def _walk(self, value: Any, path: Path, container: Any) -> Iterator[tuple[Path, Any, Any]]:
+    def _walk(self, value: Any, path: Path, slot: Any) -> Iterator[tuple[Path, Any, Any]]:
         if len(path) > MAX_NESTING:
             raise ValueError(f"{self._noun} is nested more than {MAX_NESTING} deep, or contains itself")
         if callable(getattr(value, "state_dict", None)) and hasattr(value, "named_parameters"):
-            self.modules.append((value, value := value.state_dict()))
+            self.modules.append((module := _unwrap(value), value := module.state_dict()))
         if isinstance(value, Mapping) and value:
             for key, each in value.items():
                 if not isinstance(key, str | numbers.Integral):
                     raise TypeError(f"{self._noun}{show(path)}: keys must be strings or integers, not {key!r}")
-                yield from self._walk(each, (*path, str.__str__(key) if isinstance(key, str) else int(key)), value)
+                yield from self._walk(each, (*path, _step(key, value)), (value, key))
         elif isinstance(value, list | tuple) and not PLAIN.issuperset(map(type, value)):
             for index, each in enumerate(value):
-                yield from self._walk(each, (*path, (index,)), value)
+                yield from self._walk(each, (*path, (index,)), (value, index))
         else:
-            yield path, value, container
+            yield path, value, slot
 
-    def _add(self, path: Path, value: Any, container: Any) -> None:
+    def _add(self, path: Path, value: Any, slot: Any) -> None:
         if isinstance(value, Shard | Shards) or is_dtensor(value):
             shards = [value] if isinstance(value, Shard) else value.shards if isinstance(value, Shards) else None
             for shard in shards or shards_of(value):
@@ -153,11 +171,11 @@ class _Reader:
         elif copying.is_array(value):
             self._add_array(path, value, (0,) * value.ndim, tuple(value.shape))
         else:
-            self._leaves.append(Leaf(Part(path, PLAIN_VALUE, 0, (), Box((), ())), value, container))
+            self._leaves.append(Leaf(Part(path, PLAIN_VALUE, 0, (), Box((), ())), value, slot))
 
     def _add_array(self, path: Path, array: Any, offset: tuple[int, ...], shape: tuple[int, ...]) -> None:
         dtype, itemsize = copying.element_type(array, self._cast)
         box, number = Box(offset, tuple(array.shape)), len(self._leaves)
         first = self._places.setdefault((copying.place_of(array), offset, shape), number)
         tied_to = first if first < number and box.size else None
-        self._leaves.append(Leaf(Part(path, dtype, itemsize, shape, box, is_tensor(array), tied_to), array, None))
+        self._leaves.append(Leaf(Part(path, dtype, itemsize, shape, box, is_tensor(array), tied_to), array))

@@ -70,7 +70,7 @@ class Holder(NamedTuple):
 class _Index(NamedTuple):
     """The distinct boxes that are held of one leaf."""
 
-    holders: dict[Box, list[Holder]]
+    holders: dict[Box, Holder]
     boxes: list[Box]  # in index order
     starts: NDArray[np.int64]
     ends: NDArray[np.int64]
@@ -103,13 +103,11 @@ class Manifest:
 
     def sources(self, path: Path, box: Box) -> Iterator[Holder]:
         """Yield disjoint boxes that make up this one, each with a rank that holds it."""
-        alike, held, starts, ends = self._index(path)
+        holders, held, starts, ends = self._index(path)
         near = np.flatnonzero(((starts < box.ends) & (ends > box.offset)).all(1))
         found, missing = _cover(box, tuple(held[index] for index in near))
         for source, overlap in found:
-            holders = alike[source]
-            rank, number, _ = holders[holders[0].number % len(holders)]  # so that replicas share the work
-            yield Holder(rank, number, overlap)
+            yield holders[source]._replace(box=overlap)
         if missing:
             advice = "Pass the group of all the ranks that hold a part, as in pool.publisher(name, group=group)."
             who = "no rank holds" if len(self.encoded) > 1 else "this process does not hold"
@@ -117,12 +115,11 @@ class Manifest:
 
     def _index(self, path: Path) -> _Index:
         if path not in self._indexes:
-            alike: dict[Box, list[Holder]] = {}
-            for holder in self._holders[path]:
-                alike.setdefault(holder.box, []).append(holder)
-            held = sorted(alike)
+            # Of ranks with the same box the first counts, as in DDP, whose ranks' buffers may differ.
+            holders = {holder.box: holder for holder in reversed(self._holders[path])}
+            held = sorted(holders)
             starts = np.array([box.offset for box in held], np.int64)
-            self._indexes[path] = _Index(alike, held, starts, np.array([box.ends for box in held], np.int64))
+            self._indexes[path] = _Index(holders, held, starts, np.array([box.ends for box in held], np.int64))
         return self._indexes[path]
 
     def select(self, request: Request) -> list[Part]:
@@ -132,10 +129,10 @@ class Manifest:
         wanted = dict.fromkeys(part.path for part in request.parts)
         lacking = [path for path in wanted if path not in self.leaves]
         surplus = [path for path in self.leaves if path not in wanted]
-        if (lacking or surplus) and (request.strict or len(lacking) == len(wanted)):
+        if (lacking and surplus) or (request.strict and (lacking or surplus)):
             sides = ("into", lacking, "not published"), ("state", surplus, "published, but not in into")
             problems = [f"{_list(name, paths)} {verdict}" for name, paths, verdict in sides if paths]
-            advice = " Pass strict=False to take only what both have." * (len(lacking) < len(wanted))
+            advice = _find_prefix(lacking, surplus) if lacking and surplus else " If that is meant, pass strict=False."
             raise ValueError(f"the published state does not fit into: {', and '.join(problems)}.{advice}")
         parts = [part for part in request.parts if part.path in self.leaves]
         for part in parts:
@@ -144,7 +141,7 @@ class Manifest:
                 if leaf.shape == part.shape and PLAIN_VALUE not in (leaf.dtype, part.dtype):
                     advice = ". Convert it, or publish with dtype="
                 elif len(leaf.shape) == len(part.shape) > 0:
-                    advice = ". Give a slice of it as an aiocoll.Shard"
+                    advice = ". Build the same model on both sides, or give a slice as an aiocoll.Shard"
                 raise ValueError(f"into{show(part.path)} is {part.form}, but it is published as {leaf.form}{advice}")
         return parts
 
@@ -161,6 +158,14 @@ def _cover(box: Box, held: tuple[Box, ...]) -> tuple[list[tuple[Box, Box]], list
             rest += each.without(overlap) if overlap else [each]
         missing = rest
     return found, missing
+
+
+def _find_prefix(lacking: Sequence[Path], surplus: Sequence[Path]) -> str:
+    own, *others = (".".join(map(str, path)) for path in (lacking[0], *surplus))
+    for shorter, longer in (sorted((own, other), key=len) for other in others):
+        if longer.endswith(f".{shorter}"):
+            return f" One side has {printable(longer.removesuffix(f'.{shorter}'))!r} before its names."
+    return ""
 
 
 def _list(name: str, paths: Sequence[Path]) -> str:

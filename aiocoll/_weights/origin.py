@@ -93,11 +93,17 @@ class Origin:
 
     async def drain(self, patience: float) -> None:
         """Wait until every subscriber has received the latest version, or nothing has moved for so long."""
-        if await self.audience.wait_while_moving(lambda: self.is_delivered, lambda: self.bytes_sent, patience):
-            if patience:
-                await self._crew.leave()
-        elif patience and (late := self.audience.describe_late(self.number)):
-            log.warning("%r closes before version %d has reached all: %s", self._name, self.number, late)
+        is_done = await self.audience.wait_while_moving(lambda: self.is_delivered, lambda: self.bytes_sent, patience)
+        if not patience:
+            return
+        if not is_done:
+            late = self._crew.describe_late() if self._drafts else self.audience.describe_late(self.number)
+            return log.warning(
+                "the publisher of %r closes before its last version has reached all: %s", self._name, late
+            )
+        if self.number and self._seat.rank == 0 and not self.audience.has_had_any:
+            log.warning("the publisher of %r closes, and nobody has subscribed: see wait_for_subscribers()", self._name)
+        await self._crew.leave()
 
     def _lead(self) -> None:
         def share(standing: Standing) -> None:

@@ -1,6 +1,9 @@
 """The trainer's side."""
 
+import asyncio
+import atexit
 import concurrent.futures
+import contextlib
 import sys
 from collections.abc import Coroutine
 from types import TracebackType
@@ -23,6 +26,11 @@ DRAIN_TIMEOUT = 10.0
 _MOST_OVERDUE = 2
 
 
+def is_interruption(error: BaseException | None) -> bool:
+    """Whether a block ends by Ctrl-C or a cancellation, which should not have to wait for the subscribers."""
+    return isinstance(error, KeyboardInterrupt | asyncio.CancelledError)
+
+
 class Publisher:
     """Publishes versions of a state under one name. Get one from `Pool.publisher`.
 
@@ -33,6 +41,7 @@ class Publisher:
         seat = find_seat(group)
         self._topic, self._origin, self._buffers = topic, Origin(topic.name), Buffers()
         self._undecided: list[concurrent.futures.Future[int]] = []
+        self._drains_at_exit = False
         self._is_overdue = False  # the last call, which then keeps its snapshot until the other ranks come
         self._worker = Worker(self._origin.run(topic.enter, seat), f"publisher of {topic.name!r}")
         topic.on_start(self._worker)
@@ -82,7 +91,7 @@ class Publisher:
             raise
         self._worker.post(self._origin.submit, draft)
         self._undecided.append(outcome)
-        return self._finish(outcome, limit)
+        return self._await_publish(outcome, limit)
 
     async def wait(self, version: int | None = None, *, timeout: Timeout = DEFAULT) -> None:
         """Wait until every present subscriber has applied this version or a later one. By default it is the latest.
@@ -125,7 +134,7 @@ class Publisher:
         """Stop, once every subscriber has received the latest version, or nothing has moved for `timeout`.
 
         A `timeout` of 0 stops at once, and any other is at least 2 s. Subscribers keep their weights, and follow the
-        next publisher. The pool's closing does this too.
+        next publisher. The pool's closing does this too, and so does the program's end.
         """
         patience = seconds(timeout, "timeout")
         try:
@@ -135,6 +144,7 @@ class Publisher:
                 log.warning("the publisher of %r had stopped: %s", self._topic.name, error)
         finally:
             self._buffers = Buffers()
+            atexit.unregister(self._drain_at_exit)
             await self._worker.aclose()
 
     async def __aenter__(self) -> Self:
@@ -143,16 +153,25 @@ class Publisher:
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        await self.close(timeout=DRAIN_TIMEOUT if error is None else 0)
+        await self.close(timeout=0 if is_interruption(error) else DRAIN_TIMEOUT)
 
-    async def _finish(self, outcome: concurrent.futures.Future[int], limit: float) -> int:
+    async def _await_publish(self, outcome: concurrent.futures.Future[int], limit: float) -> int:
         try:
-            return await self._worker.call(self._origin.await_outcome(outcome, limit))
+            version = await self._worker.call(self._origin.await_outcome(outcome, limit))
         except Exception as error:
             if outcome.done() and not outcome.exception():  # the publisher has ended since
                 return outcome.result()
             self._is_overdue |= isinstance(error, TimeoutError)
             raise
+        if not self._drains_at_exit:
+            self._drains_at_exit = True
+            atexit.register(self._drain_at_exit)  # only now, so that it runs before its pool's own handler
+        return version
+
+    def _drain_at_exit(self) -> None:
+        if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+            with contextlib.suppress(KeyboardInterrupt):
+                self._worker.block_on(self._origin.drain(DRAIN_TIMEOUT))
 
     def _limit(self, timeout: Timeout) -> float:
         return self._topic.op_timeout if timeout is DEFAULT else seconds(timeout, "timeout")

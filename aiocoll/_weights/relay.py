@@ -14,7 +14,7 @@ from .mirror import Arrival, Mirror
 from .topic import Enter, Pool, membership
 from .uplinks import Uplinks
 
-_WARN_AFTER = 60.0  # with no publisher and no weights
+_WARN_AFTER = 30.0  # with no publisher and no weights
 
 
 class Relay:

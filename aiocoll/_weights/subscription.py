@@ -117,9 +117,11 @@ class Subscription:
             self._worker.check_running()
             arrival = await self._worker.call(self._relay.next_after(self._yielded))
             changed = await self._destination.inspect(arrival)
-        except Exception:
+        except Exception as error:
             if not (self._worker.is_running or self._worker.has_failed):
                 raise StopAsyncIteration from None
+            # The task that follows the weights is seldom awaited, so the server would go on with old ones in silence.
+            log.error("the subscription to %r has ended: %s", self._name, error)
             self._worker.stop()  # or its publisher would wait for it
             raise
         if changed and not self._has_warned:

@@ -28,7 +28,7 @@ class _Uplink:
     def __init__(self, pool: Pool, source: Member, request: bytes, mirror: Mirror, signal: Signal) -> None:
         self._pool, self._source, self._request, self._mirror, self._signal = pool, source, request, mirror, signal
         self._seat = Seat.of(source)
-        self.is_ready, self.ticks = False, 0
+        self.is_ready, self.is_successor, self.ticks = False, False, 0
         self._chosen, self._had = asyncio.Event(), mirror.version
 
     @property
@@ -78,10 +78,11 @@ class _Uplink:
             del message  # which may be a piece, and the next may be long in coming
 
     def _hear(self, beat: Beat) -> None:
-        if beat.is_stranded and beat.version <= self._mirror.version:
-            raise ConnectionError("it has no source of its own")
+        is_ahead = beat.version > self._mirror.version
+        if not is_ahead and (beat.is_stranded or (self.is_successor and self.is_ready)):
+            raise ConnectionError("it has nothing to give")
         # A beat is old by the time it comes, so it is compared with what was here at the last.
-        if not self.is_ready and (self._seat or beat.version >= self._had):
+        if not self.is_ready and (is_ahead if self.is_successor else self._seat or beat.version >= self._had):
             self.is_ready = True
             self._signal.notify()
         self._had = self._mirror.version
@@ -118,9 +119,9 @@ class Uplinks:
             await self._signal.repeat(lambda: self._review(scope))
 
     def _review(self, scope: Tasks) -> None:
-        uplinks = self._uplinks
+        uplinks, me, members = self._uplinks, self._pool.me, self._pool.members()
         self._current, kept = chain.choose(
-            chain.sources(self._pool.me, self._pool.members()),
+            chain.sources(me, members),
             self._current,
             lambda source: source in uplinks and uplinks[source][0].is_ready,
             lambda source: source in uplinks and uplinks[source][0].is_overdue,
@@ -130,6 +131,9 @@ class Uplinks:
         for source in kept - uplinks.keys():
             uplink = self._make(source)
             uplinks[source] = uplink, scope.start(uplink.run())
+        successors = set(chain.successors(me, members))
+        for source, (uplink, _) in uplinks.items():
+            uplink.is_successor = source in successors
         if self._current:
             uplinks[self._current][0].choose()
 

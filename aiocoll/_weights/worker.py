@@ -53,6 +53,11 @@ class Worker:
             pass
         raise self._error()
 
+    def block_on(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        """Run a coroutine on the loop, for a caller that has none, unless the worker ends first."""
+        with contextlib.suppress(LoopStoppedError, concurrent.futures.CancelledError):
+            self._thread.block_on(coroutine)
+
     def stop(self) -> None:
         """Start to end it, from any thread."""
         self._is_stopped = True

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import sys
 import threading
 import tracemalloc
 import weakref
@@ -307,3 +308,28 @@ async def test_a_cancelled_apply_in_a_thread_ends_before_its_lock_is_released(en
     monkeypatch.setattr(copying, "copy_in", slow)
     await asyncio.wait([applying := asyncio.create_task(update.apply_in_thread())])
     assert applying.cancelled() and into.all()
+
+
+ENDING = """
+import asyncio, sys, numpy as np, aiocoll
+
+async def main():
+    pool = await aiocoll.pool(sys.argv[1], transport="tcp")
+    await pool.publisher("policy").wait_for_subscribers()
+    await pool.publisher("policy").publish(np.arange(4 << 20))
+    if sys.argv[2] == "raises":
+        async with pool:
+            raise ValueError("the next line")
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.parametrize("how", ["never closes", "raises"])
+async def test_a_trainers_last_version_arrives_however_it_ends(enter, port, how):
+    updates = (await enter()).subscribe("policy")
+    command = sys.executable, "-c", ENDING, f"tcp://127.0.0.1:{port}", how
+    process = await asyncio.create_subprocess_exec(*command, stderr=asyncio.subprocess.PIPE)
+    _, errors = await process.communicate()
+    assert errors.endswith(b"ValueError: the next line\n") if how == "raises" else not errors
+    assert (await apply_until(updates, 1)).apply()[-1] == (4 << 20) - 1

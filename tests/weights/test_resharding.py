@@ -115,6 +115,11 @@ async def test_ranks_may_close_in_any_order_around_a_wait(enter, crew, caplog):
     assert not caplog.text
 
 
+async def test_of_arrays_that_every_rank_holds_rank_0s_are_sent(enter, crew):
+    await publish(crew, lambda rank: [np.full(2, rank) for _ in range(6)])
+    assert not np.any((await anext((await enter()).subscribe("policy"))).apply())
+
+
 async def test_a_group_must_be_one(enter):
     with pytest.raises(TypeError, match="group must be a Group, or torch's"):
         (await enter()).publisher("policy", group=[0, 1])

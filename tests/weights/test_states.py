@@ -134,9 +134,12 @@ async def test_jax_arrays_are_published_and_refused_as_into(carry):
 @pytest.mark.parametrize(
     ("into", "problem"),
     [
-        ({"a": np.zeros((2, 3))}, r"state\['b'\]\[0\] is published, but not in into\. Pass strict=False"),
+        (
+            {"a": np.zeros((2, 3))},
+            r"state\['b'\]\[0\] is published, but not in into\. If that is meant, pass strict=False",
+        ),
         ({"a": np.zeros((2, 3)), "b": [np.zeros(2)], "c": np.zeros(1)}, r"into\['c'\] is not published"),
-        ({"model.a": np.zeros((2, 3))}, r"into\['model.a'\] is not published, and state\['a'\] and 1 more are"),
+        ({"model.a": np.zeros((2, 3))}, r"into\['model.a'\] is not published, and state\['a'\] .* has 'model' before"),
         ({"a": np.zeros((1, 3)), "b": [np.zeros(2)]}, r"into\['a'\] is float64 of shape \(1, 3\), but .* \(2, 3\)"),
         ({"a": np.zeros((2, 3)), "b": [np.zeros(2, "f4")]}, r"into\['b'\]\[0\] is float32 .* publish with dtype="),
         ({"a": 0, "b": [np.zeros(2)]}, r"into\['a'\] is a plain value, but it is published as float64"),
@@ -148,20 +151,29 @@ async def test_a_state_that_does_not_fit_is_an_error_with_its_path(carry, into, 
     assert not np.any(into.get("a", 0))
 
 
-async def test_a_subscriber_that_does_not_fit_harms_no_other(enter):
+async def test_a_subscriber_that_does_not_fit_harms_no_other(enter, caplog):
     pool = await enter()
     publisher, good, bad = pool.publisher("p"), pool.subscribe("p", np.zeros(3)), pool.subscribe("p", np.zeros(4))
     await deliver(publisher, np.ones(3), good)
     with pytest.raises(ValueError, match="shape"):
         await anext(bad)
+    assert "the subscription to 'p' has ended: into is float64 of shape (4,)" in caplog.text
     await publisher.wait(timeout=60)
 
 
-async def test_without_strict_what_both_have_is_written(carry):
-    into = await carry({"a": np.ones(2), "b": np.ones(2)}, {"b": np.zeros(2), "c": np.zeros(2), "d": 1}, strict=False)
+async def test_without_strict_one_side_may_have_more(carry):
+    assert (await carry({"a": np.ones(2), "b": np.ones(2)}, {"b": np.zeros(2)}, strict=False))["b"].all()
+    into = await carry({"b": np.ones(2)}, {"b": np.zeros(2), "c": np.zeros(2), "d": 1}, strict=False)
     assert into["b"].all() and not into["c"].any() and into["d"] == 1
-    with pytest.raises(ValueError, match=r"into\['x'\] is not published"):
-        await carry({"a": np.ones(2)}, {"x": np.zeros(2)}, strict=False)
+    with pytest.raises(ValueError, match=r"into\['x'\] is not published, and state\['a'\] is published"):
+        await carry({"a": np.ones(2), "b": np.ones(2)}, {"x": np.zeros(2), "b": np.zeros(2)}, strict=False)
+
+
+async def test_torchs_wrappers_do_not_change_the_names(carry, torch):
+    trained = tied_model(torch)
+    for state in torch.nn.DataParallel(trained), torch.compile(trained).state_dict():
+        await carry(state, torch.compile(served := tied_model(torch)))
+        assert torch.equal(served[0].weight, trained[0].weight)
 
 
 async def test_a_state_may_change_its_form_between_versions(enter):
