@@ -12,13 +12,14 @@ from .._base import log
 from .._model.member import Member
 from ..errors import Error
 from .concurrency import tasks
+from .copying import Bytes
 from .messages import Message, from_state, to_state
 from .topic import Pool
 
 LINK_ERRORS = Error, OSError
 TICK, RETRY_AFTER = 0.25, 0.5
 
-_KNOCK = "follow"
+_KNOCK, _RAW_TAG = "follow", 1
 _CONNECT_TIMEOUT = 30.0
 # Messages in flight share the link, and a relay has none of them until it has nearly all. So their bytes are kept to
 # what the link has lately carried in a short time.
@@ -59,17 +60,16 @@ class Link:
 
     def post(self, message: Message, size: int = 0) -> None:
         """Start to send a message. If that fails, so does `receive`."""
-        self._forget_done()
-        work = self._group.send_state(to_state(message), self._other, timeout=None)
-        work.add_done_callback(ignore_outcome)
-        self._sends.append((work, size))
+        self._track(self._group.send_state(to_state(message), self._other, timeout=None), size)
 
-    async def send(self, message: Message, size: int) -> None:
-        """Post a large message, once few enough are in flight."""
+    async def send(self, message: Message, size: int, raw: Bytes | None) -> None:
+        """Post a large message, or one and the bytes for `receive_raw`, once few enough are in flight."""
         started = time.monotonic()
         while not self._has_room(size):
             await self._finish_oldest()
-        self.post(message, size)
+        self.post(message, size * (raw is None))
+        if raw is not None:
+            self._track(self._group.send(raw, self._other, _RAW_TAG, timeout=None), size)
         self._measured, self._waited = self._measured + size, self._waited + time.monotonic() - started
         if self._measured >= _MEASURED_BYTES:
             self._was_fast, self._measured, self._waited = self._waited * _FAST < self._measured, 0, 0.0
@@ -89,6 +89,11 @@ class Link:
             raise ConnectionError(f"the other end sent a {type(message).__name__} out of turn")
         return message
 
+    def receive_raw(self, memory: Bytes) -> asyncio.Future[Bytes]:
+        work = self._group.recv(memory, self._other, _RAW_TAG, timeout=None)
+        work.add_done_callback(ignore_outcome)
+        return work
+
     async def close(self) -> None:
         self._group.abort("it has no more use for this link")
         await self._group.close(timeout=0)
@@ -101,6 +106,11 @@ class Link:
                 raise TimeoutError("the follower has stopped taking messages")
         work.result()
         self._forget_done()
+
+    def _track(self, work: asyncio.Future[None], size: int) -> None:
+        self._forget_done()
+        work.add_done_callback(ignore_outcome)
+        self._sends.append((work, size))
 
     def _forget_done(self) -> None:
         while self._sends and self._sends[0][0].done():

@@ -6,7 +6,6 @@ sends a `Header`, a `Delivery` for each piece, and an `End`. A `Beat` may come a
 
 from typing import Any, NamedTuple, TypeAlias
 
-from .copying import Bytes
 from .deltas import Frames
 from .history import History, Patch
 from .manifest import Path
@@ -39,13 +38,12 @@ class Header(NamedTuple):
 
 
 class Delivery(NamedTuple):
-    """A piece, in one of three forms."""
+    """A piece, as patches or packed. If it is neither, its raw bytes follow, and are received into their place."""
 
     piece: int
     digests: list[int]
     patches: History | None = None
     packed: Frames | None = None
-    raw: Bytes | None = None
 
 
 class End(NamedTuple):

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,14 +14,24 @@ from .copying import Bytes
 from .history import History
 from .links import Link
 from .manifest import Manifest, Path, Request
-from .messages import NO_VERSION, Delivery, End, Header, Version, Want
+from .messages import NO_VERSION, Delivery, End, Header, Message, Version, Want
 from .plan import Piece, Plan
 from .releases import Content, Release
 from .snapshots import Buffers
 
-Inlet = Callable[[Any], Awaitable[Any]]  # gives a link's next message, which is of this kind
-
 _MOST_DAMAGED = 3  # transfers in a row
+
+
+class Inlet(NamedTuple):
+    """A link from a source, and the messages other than beats that have come over it."""
+
+    link: Link
+    messages: asyncio.Queue[Message]
+
+    async def next(self, kind: Any) -> Any:
+        if not isinstance(message := await self.messages.get(), kind):
+            raise ConnectionError(f"the source sent a {type(message).__name__} out of turn")
+        return message
 
 
 class Arrival(Release):
@@ -69,12 +79,12 @@ class Mirror:
         """Return what to send a follower. A whole version comes first, since the next may never be."""
         return next((each for each in (self.latest, self.incoming) if each and each.version > version), None)
 
-    async def pull(self, link: Link, inlets: Sequence[Inlet]) -> None:
-        """Take one version after another from a source, which has an inlet for each rank and this link to its first."""
+    async def pull(self, inlets: Sequence[Inlet]) -> None:
+        """Take one version after another from a source, which has an inlet for each of its ranks."""
         async with self._pulling:  # the last source's transfer may not have wound up
             while True:
-                link.post(self._want())
-                await self._receive(await inlets[0](Header), inlets)
+                inlets[0].link.post(self._want())
+                await self._receive(await inlets[0].next(Header), inlets)
 
     def _want(self) -> Want:
         if self._plan is None:
@@ -92,8 +102,8 @@ class Mirror:
         damaged: list[str] = []
 
         async def take_from(inlet: Inlet) -> None:
-            while isinstance(delivery := await inlet(Delivery | End), Delivery):
-                scope.start(self._take(arrival, delivery, damaged))
+            while isinstance(delivery := await inlet.next(Delivery | End), Delivery):
+                scope.start(self._take(arrival, delivery, inlet.link, damaged))
 
         self.incoming = arrival
         self._signal.notify()
@@ -115,7 +125,7 @@ class Mirror:
                 raise RuntimeError(f"{problem}, and so did earlier tries: suspect the memory of this or another host")
             log.warning("%s, so they are fetched again", problem)
 
-    async def _take(self, arrival: Arrival, delivery: Delivery, damaged: list[str]) -> None:
+    async def _take(self, arrival: Arrival, delivery: Delivery, link: Link, damaged: list[str]) -> None:
         if self.pulse != (second := int(time.monotonic())):
             self.pulse = second
             self._signal.notify()
@@ -124,6 +134,8 @@ class Mirror:
         base = None if delivery.patches is None else self._held[index]
         recent = history.extend(base.history, delivery.patches or (), piece.size) if base else ()
         arrival.add(index, Content(delivery.digests, recent, delivery.packed))
+        if base is None and delivery.packed is None:
+            await link.receive_raw(memory)
         try:
             await in_thread(_decode, piece, delivery, base and base.memory, memory)
         except ValueError as error:
@@ -141,8 +153,8 @@ def _make_plan(manifest: list[bytes], request: Request) -> Plan:
 def _decode(piece: Piece, delivery: Delivery, base: Bytes | None, memory: Bytes) -> None:
     if delivery.packed:
         deltas.unpack(memory, delivery.packed)
-    else:
-        np.copyto(memory, delivery.raw if base is None else base)  # type: ignore[arg-type]
+    elif base is not None:
+        np.copyto(memory, base)
     for patch in delivery.patches or ():
         deltas.patch(memory, patch.changes)
     if deltas.digests_of(piece, memory) != delivery.digests:

@@ -26,6 +26,17 @@ class Content(NamedTuple):
     packed: Frames | None = None  # if it came so
 
 
+class _Prepared(NamedTuple):
+    delivery: Delivery
+    raw: Bytes | None = None
+
+    @property
+    def size(self) -> int:
+        if self.raw is not None:
+            return self.raw.size
+        return deltas.size_of(self.delivery.packed or ()) + history.weigh(self.delivery.patches or ())
+
+
 class Release(abc.ABC):
     """Its pieces become known one by one, as they are computed or as they come, and can be sent on at once."""
 
@@ -54,31 +65,25 @@ class Release(abc.ABC):
             link.post(Header(self.version, None if is_known else manifest.encoded, self.values))
         held = want.numbers if is_known and want.epoch == self.version[0] else [0] * len(self.plan.pieces)
 
-        async def send_one(delivery: Delivery | None) -> None:
-            if delivery:
-                await link.send(delivery, _size_of(delivery))
+        async def send_one(prepared: _Prepared | None) -> None:
+            if prepared:
+                await link.send(prepared.delivery, prepared.size, prepared.raw)
 
         await pipeline((self._prepare(index, held[index], link) for index in indices), send_one)
         link.post(End())
         await link.flush()
 
-    async def _prepare(self, index: int, held: int, link: Link) -> Delivery | None:
+    async def _prepare(self, index: int, held: int, link: Link) -> _Prepared | None:
         await self.signal.until(lambda: index in self.contents or self.is_abandoned)
         if (content := self.contents.get(index)) is None:
             return None
         piece, patches = self.plan.pieces[index], history.route(content.history, held, self.version[1])
         if patches is not None and history.weigh(patches) <= worthwhile_size(piece, link.is_local):
-            return Delivery(index, content.digests, patches)
+            return _Prepared(Delivery(index, content.digests, patches))
         if content.packed and not link.is_local:
-            return Delivery(index, content.digests, packed=content.packed)
+            return _Prepared(Delivery(index, content.digests, packed=content.packed))
         if (memory := await self.read(index)) is None:
             return None
         if link.is_fast:
-            return Delivery(index, content.digests, raw=memory)
-        return Delivery(index, content.digests, packed=await in_thread(deltas.pack, memory, piece.itemsize))
-
-
-def _size_of(delivery: Delivery) -> int:
-    if delivery.raw is not None:
-        return delivery.raw.size
-    return deltas.size_of(delivery.packed or ()) + history.weigh(delivery.patches or ())
+            return _Prepared(Delivery(index, content.digests), memory)
+        return _Prepared(Delivery(index, content.digests, packed=await in_thread(deltas.pack, memory, piece.itemsize)))

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import secrets
-from typing import Any
 
 from .._base import log
 from .._model.member import Member
@@ -13,7 +12,7 @@ from .chain import Seat
 from .concurrency import Signal, Tasks, tasks
 from .links import LINK_ERRORS, MOST_IN_FLIGHT, RETRY_AFTER, TICK, Link
 from .messages import Beat, Delivery, End, Header, Hello
-from .mirror import Mirror
+from .mirror import Inlet, Mirror
 from .topic import Pool
 
 # Time is counted in ticks, so that a process which was itself frozen does not blame its source.
@@ -61,20 +60,19 @@ class _Uplink:
 
             roles = [None, *(self._seat.roles_of_crew()[1:] if self._seat else ())]
             greetings = [await each for each in [scope.start(connect(role)) for role in roles]]
-            (first, beat), queues = greetings[0], [asyncio.Queue[Any]() for _ in roles]
-            self._had = self._mirror.version
-            self._hear(beat)
-            for (link, _), queue in zip(greetings, queues, strict=True):
-                scope.start(self._read(link, queue))
+            inlets, self._had = [Inlet(link, asyncio.Queue()) for link, _ in greetings], self._mirror.version
+            self._hear(greetings[0][1])
+            for inlet in inlets:
+                scope.start(self._read(inlet))
             if self._seat is None:
-                scope.start(self._watch(first))
+                scope.start(self._watch(inlets[0].link))
             await self._chosen.wait()
-            await self._mirror.pull(first, [functools.partial(_next_of, queue) for queue in queues])
+            await self._mirror.pull(inlets)
 
-    async def _read(self, link: Link, queue: asyncio.Queue[Any]) -> None:
+    async def _read(self, inlet: Inlet) -> None:
         while True:
-            message: Any = await link.receive(Beat | Header | Delivery | End, MOST_IN_FLIGHT)
-            self._hear(message) if isinstance(message, Beat) else queue.put_nowait(message)
+            message = await inlet.link.receive(Beat | Header | Delivery | End, MOST_IN_FLIGHT)
+            self._hear(message) if isinstance(message, Beat) else inlet.messages.put_nowait(message)
             del message  # which may be a piece, and the next may be long in coming
 
     def _hear(self, beat: Beat) -> None:
@@ -93,12 +91,6 @@ class _Uplink:
             await asyncio.sleep(TICK)
             silent, received = (silent + 1) * (received == link.bytes_received), link.bytes_received
         raise TimeoutError("it has fallen silent")
-
-
-async def _next_of(queue: asyncio.Queue[Any], kind: Any) -> Any:
-    if not isinstance(message := await queue.get(), kind):
-        raise ConnectionError(f"the source sent a {type(message).__name__} out of turn")
-    return message
 
 
 class Uplinks:
