@@ -55,7 +55,7 @@ class _Held(NamedTuple):
 
 
 class Mirror:
-    """It keeps the latest of each piece, so a transfer that breaks off is not done again from its start."""
+    """Holds the latest of each piece, so that a transfer which breaks off is not done again from its start."""
 
     def __init__(self, request: Request, signal: Signal) -> None:
         self._request, self._signal, self._buffers = request, signal, Buffers()
@@ -117,6 +117,7 @@ class Mirror:
         if len(arrival.checked) == len(arrival.plan.pieces):
             arrival.contents.update({index: each._replace(packed=None) for index, each in arrival.contents.items()})
             self.latest, self._damaged = arrival, 0
+            self._buffers.stock(arrival.plan.size)
             self._signal.notify()
         elif damaged:
             self._damaged += 1

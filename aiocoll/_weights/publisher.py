@@ -121,9 +121,8 @@ class Publisher:
         """
         self._worker.check_running()
         limit = self._topic.timeout if timeout is DEFAULT else seconds(timeout, "timeout")
-        await self._worker.call(
-            self._origin.audience.wait_for_subscribers(integer(count, "count", 0, MAX_RANKS), limit)
-        )
+        count = integer(count, "count", 0, MAX_RANKS)
+        await self._worker.call(self._origin.audience.wait_for_subscribers(count, limit))
 
     def stats(self) -> dict[str, int]:
         """Return this rank's `bytes_sent` to subscribers, the number of `subscribers`, and the latest `version`."""

@@ -1,6 +1,7 @@
 """The host memory in which a version lies. Once written it never changes, so any thread may read it."""
 
 import collections
+import threading
 import weakref
 
 import numpy as np
@@ -16,6 +17,7 @@ class Buffers:
 
     def __init__(self) -> None:
         self._spares: collections.deque[Bytes] = collections.deque(maxlen=1)
+        self._is_stocked = False
 
     def take(self, size: int) -> Bytes:
         memory = self._spares.pop() if self._spares else None
@@ -24,6 +26,12 @@ class Buffers:
         lent = np.frombuffer(memory.data, np.uint8)  # unlike a plain view, this is the base of its own views
         weakref.finalize(lent, self._spares.append, memory).atexit = False
         return lent
+
+    def stock(self, size: int) -> None:
+        """After the first version, get the memory for the second in the background."""
+        if not self._is_stocked:
+            self._is_stocked = True
+            threading.Thread(target=lambda: self._spares.append(np.full(size, 0, np.uint8)), daemon=True).start()
 
 
 class Snapshot:
@@ -38,6 +46,7 @@ class Snapshot:
         self._memory = buffers.take(size)
         for number, span in self._spans.items():
             copying.copy_out(leaves[number].content, self._memory[span], self._parts[number].dtype)
+        buffers.stock(size)
 
     def read(self, piece: Piece) -> Bytes:
         """Return a piece's bytes, which are copied only if they do not lie together."""

@@ -83,10 +83,8 @@ class Inspection:
     def _changed(self, written: Written) -> Iterator[str]:
         for part, view in self._views:
             for segment in written.plan.segments.get(bare(part), ()):
-                if (
-                    deltas.digest(copying.bytes_in(view[segment.box.within(part.box)]))
-                    != written.digests[segment.start]
-                ):
+                memory = copying.bytes_in(view[segment.box.within(part.box)])
+                if deltas.digest(memory) != written.digests[segment.start]:
                     yield f"into{show(part.path)}"
                     break
 

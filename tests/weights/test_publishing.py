@@ -333,3 +333,12 @@ async def test_a_trainers_last_version_arrives_however_it_ends(enter, port, how)
     _, errors = await process.communicate()
     assert errors.endswith(b"ValueError: the next line\n") if how == "raises" else not errors
     assert (await apply_until(updates, 1)).apply()[-1] == (4 << 20) - 1
+
+
+async def test_status_lists_a_names_publisher_and_subscribers(enter, port):
+    pool = await enter(job="rl")
+    async with pool.subscribe("policy"):
+        await pool.publisher("policy").wait_for_subscribers()
+        command = sys.executable, "-m", "aiocoll", "status", f"127.0.0.1:{port}", "--job", "rl"
+        output, _ = await (await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)).communicate()
+    assert b'weights "policy" of pool "rl": 2 members' in output and b'\npool "rl": 1 member' in b"\n" + output
