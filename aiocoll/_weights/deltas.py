@@ -13,7 +13,8 @@ from .plan import Piece
 
 Frames: TypeAlias = tuple[bytes, ...]  # of Zstandard, one for each kind of byte, which then has a code of its own
 
-_LEVEL = 1
+# These bytes repeat only by chance, or in long runs. Hardly looking for repeats is both quicker and smaller.
+_SETTINGS = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, hash_log=6)
 _WIDEST = 8
 _SAMPLE = 1 << 16  # changes
 
@@ -65,7 +66,7 @@ def digests_of(piece: Piece, memory: Bytes) -> list[int]:
 
 
 def _compress(*planes: Bytes) -> Frames:
-    compressor = zstandard.ZstdCompressor(_LEVEL)
+    compressor = zstandard.ZstdCompressor(compression_params=_SETTINGS)
     return tuple(compressor.compress(plane.data) for plane in planes)
 
 
