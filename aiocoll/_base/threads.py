@@ -118,7 +118,7 @@ async def run_on(loop: asyncio.AbstractEventLoop, thread: threading.Thread, coro
         await asyncio.wait([outcome])
     except asyncio.CancelledError:
         abandoned = True
-        outcome.add_done_callback(lambda _: outcome.cancelled() or outcome.exception())
+        outcome.add_done_callback(ignore_outcome)
         with contextlib.suppress(RuntimeError):  # a closed loop has cancelled it already
             loop.call_soon_threadsafe(cancel)
         await asyncio.wait([outcome])
@@ -126,6 +126,12 @@ async def run_on(loop: asyncio.AbstractEventLoop, thread: threading.Thread, coro
     if outcome.cancelled():  # the caller was not, so a CancelledError would mislead it
         raise LoopStoppedError("the event loop stopped before the call ended")
     return outcome.result()
+
+
+def ignore_outcome(future: asyncio.Future[Any]) -> None:
+    """A done callback that keeps asyncio from logging an error which nobody is to await."""
+    if not future.cancelled():
+        future.exception()
 
 
 async def unless(work: Awaitable[T], alarm: asyncio.Future[Any], error: Callable[[], Exception]) -> T:

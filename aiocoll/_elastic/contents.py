@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._model import states
-from .._model.arrays import as_array, form_of, is_cupy, is_tensor
+from .._model.arrays import as_array, form_of, is_array, is_tensor
 from .._model.operands import check_output
 from .._model.states.layout import MAX_NESTING, PLAIN
 
@@ -91,10 +91,6 @@ def accessors(value: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] |
     if isinstance(value, generators) or value is np.random:
         return value.get_state, value.set_state
     return None
-
-
-def is_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray) or is_tensor(value) or is_cupy(value)
 
 
 def is_named_tuple(value: Any) -> bool:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from .._model.arrays import is_cupy, is_tensor
+from .._model.arrays import is_array, is_cupy, is_tensor
 from .._model.cuda import import_cupy, on_device
-from .contents import SEQUENCES, accessors, form, is_array, is_named_tuple, is_optimizer, like
+from .contents import SEQUENCES, accessors, form, is_named_tuple, is_optimizer, like
 from .leaves import differing
 
 

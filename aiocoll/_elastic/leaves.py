@@ -13,12 +13,12 @@ import numpy as np
 import xxhash
 
 from .._model import states
-from .._model.arrays import as_array, is_cupy, is_dense, is_jax, is_tensor, raw_bytes
+from .._model.arrays import as_array, is_array, is_cupy, is_dense, is_jax, is_tensor, raw_bytes
 from .._model.dtypes import with_blank_gaps
 from .._model.pins import pin
 from .._model.states import bytes_of
 from .._model.states.layout import PLAIN
-from .contents import SEQUENCES, check_depth, is_array
+from .contents import SEQUENCES, check_depth
 
 _BYTES_PER_YIELD = 8 << 20  # bytes to hash before the loop's other tasks run
 _CHUNK = 1 << 20  # elements to compare at a time, which bounds the temporary arrays

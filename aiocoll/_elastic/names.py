@@ -4,8 +4,9 @@ from collections.abc import MutableMapping
 from types import FrameType
 from typing import Any
 
+from .._model.arrays import is_array
 from .._model.states.layout import PLAIN
-from .contents import accessors, is_array, read, walk
+from .contents import accessors, read, walk
 from .leaves import differing, total
 
 

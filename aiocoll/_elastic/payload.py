@@ -6,6 +6,7 @@ from collections.abc import Iterable, MutableMapping
 from typing import Any
 
 from .._model import states
+from .._model.arrays import is_array
 from . import contents
 from .filling import fill
 
@@ -16,7 +17,7 @@ class Payloads:
     def __init__(self, state: MutableMapping[Any, Any]) -> None:
         self._state, values = state, list(contents.walk(state))
         self._own_blueprint = self._first_blueprint = contents.blueprint_of(values)  # the second is the job's
-        self._first_arrays = {path: weakref.ref(each) for path, each in values if contents.is_array(each)}
+        self._first_arrays = {path: weakref.ref(each) for path, each in values if is_array(each)}
         self._objects: list[str] = []  # the paths at which the last payload had one
 
     def pack(self, values: list[tuple[str, Any]], **extras: Any) -> states.Packed:

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._model.arrays import is_dense, is_tensor
-from .contents import is_array
+from .._model.arrays import is_array, is_dense, is_tensor
 
 _SAMPLES = 16
 _PROBE = np.sin(np.arange(1, 4 * _SAMPLES) ** 2)  # unrelated weights, so that another order gives another sum

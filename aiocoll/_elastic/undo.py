@@ -12,8 +12,9 @@ import weakref
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
+from .._model.arrays import is_array
 from .._model.states.layout import MAX_NESTING, PLAIN
-from .contents import SEQUENCES, accessors, is_array, is_module, is_optimizer, like
+from .contents import SEQUENCES, accessors, is_module, is_optimizer, like
 from .filling import copy_into, load
 from .generators import global_generators
 from .gradients import Gradients, GradientSnapshot

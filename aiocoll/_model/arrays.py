@@ -112,6 +112,11 @@ def is_tensor(x: Any) -> bool:
     return torch is not None and isinstance(x, torch.Tensor)
 
 
+def is_array(x: Any) -> bool:
+    """Whether it is NumPy's, torch's or CuPy's. JAX's arrays, which cannot be written, do not count."""
+    return isinstance(x, np.ndarray) or is_tensor(x) or is_cupy(x)
+
+
 def is_dense(tensor: Any) -> bool:
     return tensor.layout is sys.modules["torch"].strided and not tensor.is_nested
 

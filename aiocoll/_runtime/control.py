@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from .. import _engine
 from .._base import codec
-from .._base.threads import unless
+from .._base.threads import ignore_outcome, unless
 from .._diagnostics.faults import Faults
 from .._engine.events import Closed, GroupEvent, NoteReceived
 from .._membership.machine import Membership
@@ -120,5 +120,5 @@ class Control:
         task = asyncio.create_task(coroutine)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        task.add_done_callback(ignore_outcome)
         return task

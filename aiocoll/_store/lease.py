@@ -10,7 +10,7 @@ import msgspec
 
 from .._base import log
 from .._base.machine import network_id
-from .._base.threads import unless
+from .._base.threads import ignore_outcome, unless
 from .._net.addresses import show
 from .._net.credentials import Credentials
 from .._net.sockets import knock, listen, pauses
@@ -136,7 +136,7 @@ class Lease:
                     self._lost_at = None
             finally:
                 answer.cancel()
-                answer.add_done_callback(lambda task: task.cancelled() or task.exception())
+                answer.add_done_callback(ignore_outcome)
         return None
 
     async def _redial(self, term: float) -> Connection | None:

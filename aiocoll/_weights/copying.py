@@ -17,10 +17,6 @@ Bytes: TypeAlias = NDArray[np.uint8]
 _FLOATS = ("float", "bfloat")  # how their names begin
 
 
-def is_array(x: Any) -> bool:
-    return isinstance(x, np.ndarray) or is_tensor(x) or is_cupy(x) or is_jax(x)
-
-
 def read_dtype(dtype: Any) -> str | None:
     """Return the name of a floating-point dtype of any library."""
     if dtype is None:

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 from .._api.group import Group
+from .._base.threads import ignore_outcome
 from .._base.values import name_ranks
 from .chain import Seat
 from .concurrency import tasks
-from .links import ignore_outcome
 from .topic import Pool
 
 _ID_BYTES = 8

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping, MutableMapping, MutableSequence
 from typing import Any, NamedTuple
 
-from .._model.arrays import is_dense, is_tensor
+from .._model.arrays import is_array, is_dense, is_jax, is_tensor
 from .._model.states import pack_object
 from .._model.states.layout import MAX_NESTING, PLAIN
 from . import copying
@@ -168,7 +168,7 @@ class _Reader:
             shards = [value] if isinstance(value, Shard) else value.shards if isinstance(value, Shards) else None
             for shard in shards or shards_of(value):
                 self._add_array(path, shard.array, shard.offset, shard.shape)
-        elif copying.is_array(value):
+        elif is_array(value) or is_jax(value):
             self._add_array(path, value, (0,) * value.ndim, tuple(value.shape))
         else:
             self._leaves.append(Leaf(Part(path, PLAIN_VALUE, 0, (), Box((), ())), value, slot))

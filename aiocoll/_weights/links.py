@@ -9,6 +9,7 @@ from typing import Any
 
 from .._api.group import Group
 from .._base import log
+from .._base.threads import ignore_outcome
 from .._model.member import Member
 from ..errors import Error
 from .concurrency import tasks
@@ -125,11 +126,6 @@ class Link:
     def _count(self, name: str) -> int:
         stats = self._group.stats()
         return int(stats[f"{name}_tcp"] + stats[f"{name}_shm"])
-
-
-def ignore_outcome(work: asyncio.Future[Any]) -> None:
-    if not work.cancelled():
-        work.exception()
 
 
 @contextlib.asynccontextmanager
