@@ -4,11 +4,14 @@ import asyncio as _asyncio
 import os as _os
 
 from . import _engine, backend
+from ._api.blocking_group import BlockingGroup
 from ._api.group import Group
 from ._api.init import init, join, run
 from ._api.work import Work
+from ._elastic.blocking import BlockingJob, BlockingStep
 from ._elastic.checkpoint_files import load_checkpoint
-from ._elastic.job import Job, elastic
+from ._elastic.entering import elastic
+from ._elastic.job import Job
 from ._elastic.step import Step
 from ._model.member import Member
 from ._pool.pool import Pool, pool
@@ -41,6 +44,9 @@ __all__ = [
     "AbandonedError",
     "AbortedError",
     "AuthError",
+    "BlockingGroup",
+    "BlockingJob",
+    "BlockingStep",
     "Change",
     "CheckpointError",
     "DeviceError",

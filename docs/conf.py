@@ -4,7 +4,7 @@ import sys
 from unittest.mock import MagicMock
 
 # Reading aiocoll.torch's docstrings should not need gigabytes of torch. Autodoc's own mocks fail on `Tensor | None`.
-for module in "torch", "torch.distributed", "aiocoll._torch.registration":
+for module in "torch", "torch.distributed", "aiocoll._torch.registration", "aiocoll._torch.job_group":
     sys.modules[module] = MagicMock()
 
 project = "aiocoll"

@@ -119,7 +119,11 @@ class Completion(_engine.Completion):
         """Return the result or the error of a call that has ended."""
         stayed_put = self.clean_up()
         if not self.succeeded:
-            return None, self._error()
+            error = self._error()
+            if self.dispatcher.defers_failures and self.state is CallState.FAILED and self.kind is CallKind.COLLECTIVE:
+                with contextlib.suppress(Exception):  # some results cannot be made without the others' part
+                    return self.result({}) if self.flags & COMPUTED else self.result, None
+            return None, error
         if not stayed_put:
             return None, RuntimeError(_MOVED)
         if self.flags & COMPUTED:  # which can fail, as for an object that this rank cannot decode

@@ -23,6 +23,11 @@ class Dispatcher:
         self._lock = threading.Lock()
         self._executor: Executor | None = None
         self._backend = runtime.options.backend
+        self.defers_failures = False
+
+    def defer_failures(self, defers: bool) -> None:
+        """Have a collective that fails give its result all the same, with whatever its arrays then hold."""
+        self.defers_failures = defers
 
     def executor_for(self, arrays: list[Array], cpu_only: str = "") -> Executor | None:
         """Return the executor that takes these arrays, or None if the engine moves them itself.

@@ -17,8 +17,8 @@ from .._net.reach import find_reach
 from .._rendezvous.foreign_store import ForeignRendezvous, ForeignStore
 from .._rendezvous.launchers import JobAddress
 from .._runtime import entering
-from .._runtime.local_group import CLOSE_TIMEOUT, LocalGroup
-from .._runtime.new_groups import assemble
+from .._runtime.local_group import CLOSE_TIMEOUT
+from .._runtime.new_groups import assemble, shrink
 from .._runtime.options import read_options
 from .._runtime.runtime import Runtime
 from .._store.client import connect_client
@@ -34,17 +34,25 @@ PEER_TIMEOUT = 30.0
 class EmbeddedGroup(DetachedCalls):
     """A group for a thread with no loop. Making one and closing one block."""
 
-    def __init__(self, runtime: Runtime, local: LocalGroup, orders_streams: bool) -> None:
-        super().__init__(Dispatcher(runtime, local), orders_streams=orders_streams)
-        self._runtime, self._local = runtime, local
+    def __init__(self, dispatcher: Dispatcher, orders_streams: bool) -> None:
+        super().__init__(dispatcher, orders_streams=orders_streams)
+        self._runtime, self._local = dispatcher.runtime, dispatcher.local
 
     def new_group(self, ranks: list[int], timeout: float, orders_streams: bool) -> "EmbeddedGroup":
         """Make a subgroup, which shares this group's threads and store."""
         local = self._runtime.thread.block_on(assemble(self._runtime, self._local, ranks, timeout))
-        return EmbeddedGroup(self._runtime, local, orders_streams)
+        return EmbeddedGroup(Dispatcher(self._runtime, local), orders_streams)
+
+    def shrink(self, ranks: list[int], timeout: float, orders_streams: bool) -> "EmbeddedGroup":
+        """Make a group of `ranks` that outlives this one, which may be broken."""
+        local = self._runtime.thread.block_on(shrink(self._runtime, self._local, ranks, timeout))
+        return EmbeddedGroup(Dispatcher(self._runtime, local), orders_streams)
 
     def stats(self) -> dict[str, float]:
         return self._core.counters()
+
+    def break_group(self, reason: str) -> None:
+        self._local.faults.abort(reason)
 
     def abort(self, reason: str) -> None:
         """Break it and close it. Groups that were made from it carry on."""
@@ -87,7 +95,7 @@ def enter(
     if rank == 0 and local.size > 1:  # as a warning, which shows without any setup: nothing else gives the port
         where = show(*runtime.job_store.address)
         log.warning("to see what this job waits for, run on %s: aiocoll status %s", local.members[0].host, where)
-    return EmbeddedGroup(runtime, local, orders_streams)
+    return EmbeddedGroup(Dispatcher(runtime, local), orders_streams)
 
 
 def gather_at_launcher(launch: Launch, rank: int, size: int, value: Any, timeout: timedelta) -> list[Any]:

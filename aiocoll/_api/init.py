@@ -1,27 +1,35 @@
 """The ways into a job."""
 
+import asyncio
+import dataclasses
 import inspect
-from collections.abc import Coroutine, Mapping
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from types import SimpleNamespace
 from typing import Any, Self, TypeVar
 
 import uvloop
 
 from .._base import log
-from .._base.opening import Opening
+from .._base.opening import DualOpening
+from .._base.threads import run_on
 from .._base.values import Duration
 from .._net.addresses import show
 from .._net.credentials import find_credentials
 from .._net.reach import Ports, find_reach
 from .._rendezvous.launchers import find_job
 from .._runtime import entering
+from .._runtime.local_group import LocalGroup
 from .._runtime.options import Transport, read_options
 from .._runtime.runtime import Runtime
-from .._store.registrations import EntryMode
+from .._store.registrations import EntryMode, Place
 from ..backend import Backend
 from .backends import choose_backend
+from .blocking_group import BlockingGroup
+from .dispatcher import Dispatcher
 from .group import Group, public_group
 from .internal import open_group
+from .work import FutureCalls
 
 T = TypeVar("T")
 
@@ -44,10 +52,11 @@ def init(
     device: int | None = None,
     voting: bool = True,
     quorum: int | None = None,
-) -> Opening[Group]:
+) -> DualOpening[Group, BlockingGroup]:
     """Meet the other ranks of a new job, and give their `Group` once all are connected.
 
-    Await the result, or use it with `async with`. Cancelling leaves nothing open.
+    Await the result, or use it with `async with`. In a program that has no loop, a plain `with` gives a
+    `BlockingGroup`. Cancelling leaves nothing open.
 
     Args:
         init_method: "env://" to read the launcher's variables, or the store's address as "tcp://host:port".
@@ -94,7 +103,7 @@ def join(
     device: int | None = None,
     voting: bool = True,
     quorum: int | None = None,
-) -> Opening[Group]:
+) -> DualOpening[Group, BlockingGroup]:
     """Enter a running job as a newcomer, and give its `Group` once the members have called `admit` or `recover`.
 
     It is used as `init` is, and the arguments mean the same.
@@ -110,7 +119,9 @@ def run(main: Coroutine[Any, Any, T]) -> T:
 class Entrance:
     """The arguments of `init`, checked, and the way into the job that they name."""
 
-    def __init__(self, way: EntryMode, arguments: Mapping[str, Any], start_size: int | None = None) -> None:
+    def __init__(
+        self, way: EntryMode, arguments: Mapping[str, Any], start_size: int | None = None, place: Place | None = None
+    ) -> None:
         given = SimpleNamespace(**{"rank": None, "world_size": None, **arguments})
         timeouts = given.timeout, given.op_timeout, given.peer_timeout
         self._options = read_options(
@@ -123,27 +134,41 @@ class Entrance:
             way is EntryMode.EITHER,
         )
         reach, credentials = find_reach(given.ports, given.advertise), find_credentials(given.token, given.encrypt)
-        place = given.init_method, given.rank, given.world_size
-        self._job = find_job(*place, credentials, reach, way=way, job=given.job, start_size=start_size)
+        where, shards = (given.init_method, given.rank, given.world_size), place.shards if place else None
+        job = find_job(*where, credentials, reach, way=way, job=given.job, start_size=start_size, shards=shards)
+        self._job = dataclasses.replace(job, place=place)
 
     @classmethod
-    def of_elastic_job(cls, options: Mapping[str, Any], start_size: int | None) -> Self:
+    def of_elastic_job(cls, options: Mapping[str, Any], start_size: int | None, place: Place | None) -> Self:
         defaults = {name: each.default for name, each in inspect.signature(init).parameters.items()}
         if unknown := options.keys() - defaults.keys():
             raise TypeError(f"elastic() got an unexpected keyword argument {min(unknown)!r}")
-        return cls(EntryMode.EITHER, {**defaults, **options}, start_size)
+        return cls(EntryMode.EITHER, {**defaults, **options}, start_size, place)
 
-    def opening(self) -> Opening[Group]:
+    def opening(self) -> DualOpening[Group, BlockingGroup]:
         async def enter() -> Group:
             return (await self.enter())[0]
 
-        return Opening(enter)
+        return DualOpening(enter, BlockingGroup)
 
-    async def enter(self) -> tuple[Group, bool]:
-        """Return the group, and whether this process is a newcomer to it. Cancelling leaves nothing open."""
-        runtime = Runtime(self._options, self._job)
+    async def enter(
+        self, study: Callable[[FutureCalls, Callable[[], object]], Awaitable[None]] | None = None
+    ) -> tuple[Group, bool]:
+        """Return the group, and whether this process is a newcomer to it. Cancelling leaves nothing open.
+
+        A newcomer that can `study` does so on the caller's loop, and is admitted once it says that it has caught up.
+        """
+        job = dataclasses.replace(self._job, catches_up=study is not None)
+        runtime, loop, thread = Runtime(self._options, job), asyncio.get_running_loop(), threading.current_thread()
+
+        async def study_here(pair: LocalGroup, on_caught_up: Callable[[], object]) -> None:
+            if asyncio.get_running_loop() is not loop:
+                await run_on(loop, thread, study_here(pair, on_caught_up))
+            elif study:
+                await study(FutureCalls(Dispatcher(runtime, pair)), on_caught_up)
+
         try:
-            local, is_newcomer = await runtime.thread.call(entering.enter(runtime, self._job))
+            local, is_newcomer = await runtime.thread.call(entering.enter(runtime, job, study_here if study else None))
         except BaseException:
             await runtime.close_from_outside(None, 0)
             raise

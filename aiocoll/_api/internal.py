@@ -14,6 +14,7 @@ from .._diagnostics.diagnosis import raised
 from .._engine import IN_PLACE, StartFlag
 from .._model import collectives
 from .._model.spec import Spec
+from .._rendezvous.peer import Peer
 from .._runtime import new_groups
 from .._runtime.changes import Changes
 from .._runtime.companions import Companion
@@ -155,9 +156,9 @@ class InternalGroup(FutureCalls):
             raise
         return await self._open_successor(larger) if larger else self
 
-    async def newcomers_wait(self) -> bool:
-        """Ask the store whether `admit` would find any. It is no collective."""
-        return await self.on_control_loop(self._changes.newcomers_wait())
+    async def newcomers(self) -> list[Peer]:
+        """Ask the store which newcomers wait. It is no collective."""
+        return await self.on_control_loop(self._changes.newcomers())
 
     async def _open_successor(self, local: LocalGroup) -> "InternalGroup":
         """Return the same object to all who ask, through whichever of the groups that it has replaced."""

@@ -136,7 +136,7 @@ class ObjectCalls(Starter[R]):
             if root not in (None, rank):
                 return numbers.rebuilt(own)
             return numbers.reduced(
-                spec.op or "", [own if other == rank else unpack_object(blobs[other]) for other in ranks]
+                spec.op or "", [unpack_object(blobs[other]) if other != rank and blobs else own for other in ranks]
             )
 
         return self._with_blobs(spec, pack_object(own), key, timeout, result)

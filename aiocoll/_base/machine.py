@@ -1,4 +1,4 @@
-"""Tells apart processes and machines, and finds how much processor time a process may use, inside containers too."""
+"""Tells apart processes and machines, and finds the processor time and memory that a process may use."""
 
 import contextlib
 import functools
@@ -82,3 +82,14 @@ def raise_descriptor_limit() -> None:
 def usable_cores() -> float:
     cores, quota = len(os.sched_getaffinity(0)), cpu_quota()
     return min(cores, quota.cores) if quota else cores
+
+
+def free_memory() -> int:
+    """The bytes that this process could still get, from the machine and from its cgroups of version 2."""
+    room = [int(re.findall(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())[0]) << 10]
+    for directory in _cgroups(Path("/proc/self")):
+        with contextlib.suppress(OSError, ValueError, IndexError):  # there is no such file, or it says "max"
+            limit, used = (int((directory / f"memory.{name}").read_text()) for name in ("max", "current"))
+            cached = re.findall(r"^inactive_file (\d+)", (directory / "memory.stat").read_text(), re.MULTILINE)[0]
+            room.append(limit - used + int(cached))
+    return min(room)

@@ -1,10 +1,13 @@
-"""What `init` and its like return: something to await, or to enter with `async with`."""
+"""What `init` and its like return: something to await, or to enter with `async with`, or with a plain `with`."""
 
 from collections.abc import Callable, Coroutine, Generator
 from contextlib import AbstractAsyncContextManager
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
+
+from .private_loop import PrivateLoop
 
 T = TypeVar("T", bound=AbstractAsyncContextManager[Any])
+B = TypeVar("B")
 
 
 class Opening(Coroutine[Any, Any, T]):
@@ -33,3 +36,26 @@ class Opening(Coroutine[Any, Any, T]):
 
     async def __aexit__(self, *error: Any) -> bool | None:
         return await self._result.__aexit__(*error)
+
+
+class DualOpening(Opening[T], Generic[T, B]):
+    """An `Opening` that a program with no loop enters by `with`, which gives what `wrap` makes of the result."""
+
+    def __init__(self, factory: Callable[[], Coroutine[Any, Any, T]], wrap: Callable[[T, PrivateLoop], B]) -> None:
+        super().__init__(factory)
+        self._wrap = wrap
+
+    def __enter__(self) -> B:
+        self._loop = PrivateLoop()
+        try:
+            self._result = self._loop.run(self._coroutine)
+        except BaseException:
+            self._loop.close()
+            raise
+        return self._wrap(self._result, self._loop)
+
+    def __exit__(self, *error: Any) -> bool | None:
+        try:
+            return self._loop.run(self.__aexit__(*error))
+        finally:
+            self._loop.close()

@@ -1,38 +1,62 @@
 """Gives a job's steps out, one attempt at a time, and counts or undoes each."""
 
+import sys
 from typing import Any
 
+from .._api.group import Group
 from .._base import log
 from .._diagnostics.diagnosis import raised
 from ..errors import GroupError
+from . import contents, sharding
 from .buffers import BufferSharer, persistent_buffers
+from .coordinator import Coordinator
+from .followers import Follower, LocalSteps
+from .gradients import find_owners
 from .replica import Replica
 from .roster import Roster
 from .shares import Shares
-from .step import Follower, Step, is_absorbed
+from .step import Step, is_absorbed
 from .undo import Snapshot
+
+# How long a rank waits to vote if others may be stuck until it has ended. Peers that come later find the group broken.
+_HASTY_VOTE_TIMEOUT = 1.0
 
 
 class Attempts:
     """The inside of a `Job`, which is also what a gradient averager follows."""
 
-    def __init__(self, roster: Roster, replica: Replica) -> None:
-        self._roster, self._replica = roster, replica
+    def __init__(self, roster: Roster, replica: Replica, coordinator: Coordinator) -> None:
+        self._roster, self.replica, self.coordinator = roster, replica, coordinator
         self.followers: list[Follower] = []
         self.step: Step | None = None  # from when it is given out until it has ended
         self.shares = Shares(0, 1)  # of that step
         self._entered = False  # whether its `async with` has begun
+        self._is_harmless = True  # what it has raised
         self._snapshot: Snapshot | None = None  # and, if it has failed, until the program comes for the next
-        self._group, self._buffers = roster.group, BufferSharer(roster.group)
+        self._group: Group | None = None  # of the latest step
+        self._data_split = 0, 1  # among the ranks of its replica
         self._attached: list[Follower] = []  # to that group
         self.is_applying = False  # a step has been committed, and the program may not have applied it yet
         followers = self.followers
         replica.include_gradients_of(lambda: (each for follower in followers for each in follower.parameters))
 
+    @property
+    def group(self) -> Group:
+        return self._roster.group
+
+    @property
+    def is_sharded(self) -> bool:
+        return self._roster.place is not None
+
+    def modules(self) -> list[Any]:
+        return [each for _, each in find_owners(contents.walk(self.replica.state)) if contents.is_module(each)]
+
     async def attach_followers(self) -> bool:
         """Attach the followers, and return whether the group still works."""
         try:
             await self.attach_now()
+            for follower in self.followers:
+                await follower.before_step(self.replica.step)
         except GroupError as error:
             self._roster.fail(str(error))
         except BaseException:
@@ -43,6 +67,7 @@ class Attempts:
     async def attach_now(self) -> None:
         if self._group is not (group := self._roster.group):
             self._group, self._buffers, self._attached = group, BufferSharer(group), []
+            self._data_split = sharding.data_split(self.modules()) if self.is_sharded else (0, 1)
         for follower in self.followers:
             if follower not in self._attached:
                 await follower.attach(group)
@@ -54,6 +79,18 @@ class Attempts:
         if self.step is not None:
             await self.attach_now()
 
+    def follow_from_next_step(self, follower: Follower) -> None:
+        if self.step is not None:
+            raise RuntimeError("a step is under way: call this before the loop")
+        self.followers.append(follower)
+        if isinstance(follower, LocalSteps):
+            self.coordinator.take_local_steps(follower)
+
+    def close(self) -> None:
+        self.withdraw()
+        for follower in self.followers:
+            follower.close()
+
     def unfollow(self, follower: Follower) -> None:
         for followers in self.followers, self._attached:
             if follower in followers:
@@ -61,27 +98,41 @@ class Attempts:
 
     def tensors_kept_equal(self) -> list[Any]:
         """Return the parameters and buffers that the job itself keeps equal."""
-        return [*self._replica.parameters().values(), *persistent_buffers(self._replica.state).values()]
+        return [*self.replica.parameters().values(), *persistent_buffers(self.replica.state).values()]
 
     @property
     def is_in_step(self) -> bool:
         return self.step is not None and self._entered
 
     def on_step_begin(self) -> None:
-        self._entered = True
+        self._entered, self._is_harmless = True, True
+        # A failure that ended the block on only some ranks of a replica would leave the rest in a call with those.
+        self.group._internal.dispatcher.defer_failures(self.is_sharded)
+
+    def on_block_end(self) -> None:
+        self.group._internal.dispatcher.defer_failures(False)
+
+    def absorbs(self, error: BaseException) -> bool:
+        """Whether an error only means that the step has failed. That of a replica's own process group ends it."""
+        if self.is_sharded and isinstance(error, sys.modules["torch.distributed"].DistBackendError):
+            self._is_harmless = False
+        else:
+            self._is_harmless = is_absorbed(error) or any(each.is_own_failure(error) for each in self.followers)
+        return self._is_harmless
 
     def begin(self) -> Step:
-        self._snapshot = self._replica.snapshot()
+        self._snapshot = self.replica.snapshot()
         return self._open_step()
 
     def _open_step(self) -> Step:
-        self.shares, self._entered = Shares(self._group.rank, self._group.size), False
-        self.step = Step(self._replica.step, self._group, self.shares, self)
+        group, (part, parts) = self.group, self._data_split
+        self.shares, self._entered = Shares(group.rank * parts + part, group.size * parts), False
+        self.step = Step(self.replica.step, group, self.shares, self)
         return self.step
 
     async def sit_out(self) -> None:
         """Take part in a step in place of a program whose loop has no step left."""
-        self._replica.doubt()
+        self.replica.doubt()
         async with self._open_step():
             pass
 
@@ -93,23 +144,45 @@ class Attempts:
         self.is_applying = False
 
     async def before_vote(self) -> None:
-        if buffers := persistent_buffers(self._replica.state):
+        own = self.replica.own_paths
+        if buffers := {
+            at: each for at, each in persistent_buffers(self.replica.state).items() if not at.startswith(own)
+        }:
             await self._buffers.share(buffers)
+
+    async def vote(self, error: BaseException | None) -> bool:
+        world = self._roster.internal
+        if error is not None:  # which ends the calls here, and frees the ranks that wait for this one
+            world.abort_family(raised(error))
+        if self.coordinator.steps_alone:
+            return error is None
+        is_hasty = error is not None and (
+            not isinstance(error, Exception) or (self.is_sharded and not self._is_harmless)
+        )
+        try:
+            return await (world.commit(False, _HASTY_VOTE_TIMEOUT) if is_hasty else world.commit(error is None))
+        except GroupError:
+            return False
+        except RuntimeError:
+            self._roster.raise_if_orphaned()
+            raise
 
     def on_step_end(self, committed: bool, error: BaseException | None, skipped: bool) -> None:
         snapshot, self.step, self._snapshot = self._snapshot, None, None
         if committed:
             self._roster.on_commit()
             self.is_applying = snapshot is not None
-            self._replica.commit(snapshot, self.shares.tally, skipped)
+            self.replica.commit(snapshot, self.shares.tally, skipped)
+            for follower in self.followers:
+                follower.after_commit()
             return
-        cause = "another rank has failed." if error is None else str(error) if is_absorbed(error) else raised(error)
+        cause = "another rank has failed." if error is None else str(error) if self._is_harmless else raised(error)
         # A new group also keeps this attempt's messages from the next.
         self._roster.fail(f"It was not committed, and comes again: {cause}")
         if snapshot is not None:
             self._snapshot = snapshot
-            self._replica.roll_back(snapshot)
-            if error is not None and not is_absorbed(error):  # a program that catches it may mean to change the state
+            self.replica.roll_back(snapshot)
+            if not self._is_harmless:  # a program that catches it may mean to change the state
                 self.withdraw()
 
     def undo_since_failure(self) -> None:
@@ -117,7 +190,7 @@ class Attempts:
         self.is_applying = False
         if self.step is None and (snapshot := self._snapshot) is not None:
             self.withdraw()
-            if path := self._replica.roll_back(snapshot):
+            if path := self.replica.roll_back(snapshot):
                 log.warning(
-                    "step %d was not committed, so the change to %s after it is undone", self._replica.step, path
+                    "step %d was not committed, so the change to %s after it is undone", self.replica.step, path
                 )

@@ -8,6 +8,7 @@ from .._base.values import DEFAULT
 from .._model import states
 from .._model.arrays import is_dense
 from .contents import is_module, walk
+from .dtensors import local_of
 from .marks import is_large, mark_of
 
 
@@ -32,6 +33,7 @@ class BufferSharer:
         if self._group.size == 1:
             return
         own = {name: each for name, each in buffers.items() if is_dense(each) and not each.is_quantized}
+        own = {name: local_of(each) for name, each in own.items()}
         if self._group.rank == 0:
             marks = {name: (each.data_ptr(), mark_of(each)) for name, each in own.items() if is_large(each)}
             changed = {name: each.data for name, each in own.items() if marks.get(name) != self._sent.get(name, 0)}

@@ -17,13 +17,15 @@ from .._base.values import printable
 from .._engine import Pins
 from .._model import states
 from ..errors import CheckpointError
+from . import dtensors
 
 FORMAT_VERSION = 1
 _MAGIC = b"AIOCOLLC"
 _HEADER = struct.Struct(">8sIIQQQ24x")  # magic, version, flags, step, the state's digest, the payload's length
 _CHECKSUM_BYTES = 8
 _ENDED = 1  # a flag
-_NAME = re.compile(r"step-(\d+)\.(ckpt|\w+\.partial)")
+_NAME = re.compile(r"step-(\d+)\.(ckpt|unconfirmed|\w+\.partial)")
+_SHARD_NAME = re.compile(r"shard-(\d+)-of-(\d+)")
 _KEPT = 2
 _CHUNK = 1 << 20  # small enough to stay in the cache from its copy to its write
 _FLUSH_EVERY = 16 << 20
@@ -41,10 +43,13 @@ class Label(NamedTuple):
 def load_checkpoint(path: str | os.PathLike[str]) -> tuple[int, Any]:
     """Return the step and the state of the latest checkpoint in a folder, or of one file in it.
 
-    The state has each object's `state_dict()` in place of the object. Raises `FileNotFoundError` if there is none, and
-    `CheckpointError` if the file is damaged. It blocks, and needs no job.
+    The state has each object's `state_dict()` in place of the object. That of a job with `replica=` has whole tensors
+    for its DTensors and shard 0's other values, or if it had no DTensor is a list of the shards' states. Raises
+    `FileNotFoundError` if there is none, and `CheckpointError` if a file is damaged. It blocks, and needs no job.
     """
     file = Path(path).expanduser()
+    if file.is_dir() and (shards := count_shards(file)):
+        return _load_shards(file, shards)
     while file.is_dir():
         if not (found := list_files(file)):
             raise FileNotFoundError(f"there is no checkpoint in {file}")
@@ -57,8 +62,54 @@ def load_checkpoint(path: str | os.PathLike[str]) -> tuple[int, Any]:
     return label.step, contents["state"]
 
 
+def _load_shards(folder: Path, shards: int) -> tuple[int, Any]:
+    folders = [shard_folder(folder, shard, shards) for shard in range(shards)]
+    while True:
+        found = [list_files(each) if each.is_dir() else {} for each in folders]
+        step = max(set.intersection(*map(set, found)), default=-1)
+        if (confirmed := max(map(latest_confirmed, found))) > step:
+            raise CheckpointError(f"{folder} lacks some shards of step {confirmed}", str(folder))
+        if step < 0:
+            raise FileNotFoundError(f"there is no checkpoint in {folder}")
+        try:
+            return step, dtensors.join([read(files[step])[1]["state"] for files in found])
+        except FileNotFoundError as error:
+            if os.path.lexists(error.filename):  # or a running job has replaced it meanwhile
+                raise
+
+
+def shard_folder(folder: Path, shard: int, shards: int) -> Path:
+    return folder / f"shard-{shard}-of-{shards}"
+
+
+def count_shards(folder: Path) -> int | None:
+    """Return how many shards the checkpoints in a folder are cut in, if it has any that are."""
+    matches = (match for name in os.listdir(folder) if (match := _SHARD_NAME.fullmatch(name)))
+    return next((int(match[2]) for match in matches if list_files(folder / match[0])), None)
+
+
 def list_files(folder: Path) -> dict[int, Path]:
-    return {step: file for step, file in _entries(folder) if file.suffix == ".ckpt"}
+    """Return the complete files. A shard's is unconfirmed until all the others of its step are known to be there."""
+    return {step: file for step, file in sorted(_entries(folder)) if file.suffix != ".partial"}
+
+
+def latest_confirmed(files: dict[int, Path]) -> int:
+    return max((step for step, file in files.items() if file.suffix == ".ckpt"), default=-1)
+
+
+def confirm(folder: Path, step: int) -> None:
+    """Make a step the folder's latest, once every shard has it. Other unconfirmed steps will never be whole."""
+    for other, file in _entries(folder):
+        with contextlib.suppress(FileNotFoundError):  # another rank is doing the same
+            if file.suffix == ".unconfirmed":
+                file.rename(file.with_suffix(".ckpt")) if other == step else file.unlink()
+    _keep_latest(folder)
+
+
+def _keep_latest(folder: Path) -> None:
+    sync_folder(folder)
+    for _, file in sorted(entry for entry in _entries(folder) if entry[1].suffix == ".ckpt")[:-_KEPT]:
+        file.unlink(missing_ok=True)
 
 
 def _entries(folder: Path) -> Iterator[tuple[int, Path]]:
@@ -141,9 +192,9 @@ class Writer:
     A rank that is `alone` cannot ask the others how they fared, and so waits for a file that another is writing.
     """
 
-    def __init__(self, folder: Path, label: Label, attempt: str, alone: bool) -> None:
+    def __init__(self, folder: Path, label: Label, attempt: str, alone: bool, is_shard: bool = False) -> None:
         self._folder, self._label, self._alone = folder, label, alone
-        self._file = folder / f"step-{label.step:09}.ckpt"
+        self._file = folder / f"step-{label.step:09}.{'unconfirmed' if is_shard else 'ckpt'}"
         self._partial = self._file.with_suffix(f".{attempt}.partial")
         self._owns = self._released = False
 
@@ -172,10 +223,7 @@ class Writer:
             os.fsync(stream.fileno())
         os.rename(self._partial, self._file)
         self._owns = False
-        sync_folder(self._folder)
-        files = list_files(self._folder)
-        for step in sorted(files)[:-_KEPT]:
-            files[step].unlink(missing_ok=True)
+        _keep_latest(self._folder)
 
     def release(self) -> None:
         """Give up the claim and drop a partial file. Call it, from any thread, before the state may change."""
@@ -187,9 +235,12 @@ class Writer:
 
     def _is_saved(self) -> bool:
         self._folder.mkdir(parents=True, exist_ok=True)
-        if (latest := max(list_files(self._folder), default=-1)) > self._label.step:
+        if (latest := latest_confirmed(files := list_files(self._folder))) > self._label.step:
             raise LaterStepError(f"it holds step {latest}, which is later")
-        with contextlib.suppress(FileNotFoundError, ValueError), open(self._file, "rb") as stream:
+        with (
+            contextlib.suppress(FileNotFoundError, ValueError),
+            open(files.get(self._label.step, self._file), "rb") as stream,
+        ):
             label, _ = _read_header(stream)
             # A rank that is alone may have been left out by ranks that have since saved a later point of this step.
             return self._alone or label[:2] == self._label[:2]

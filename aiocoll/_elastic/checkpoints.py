@@ -15,11 +15,24 @@ from .._base.values import integer, printable
 from .._model.pins import pin
 from .._model.spec import hex_digest
 from .._net.messages import typed
+from .._store.registrations import Place
 from ..errors import CheckpointError
-from .checkpoint_files import Claim, Label, LaterStepError, Writer, list_files, read, sync_folder
+from .checkpoint_files import (
+    Claim,
+    Label,
+    LaterStepError,
+    Writer,
+    confirm,
+    count_shards,
+    latest_confirmed,
+    list_files,
+    read,
+    shard_folder,
+    sync_folder,
+)
 from .meeting import Intent, Report, Version
 from .replica import Replica
-from .roster import until_all_know
+from .roster import Roster, until_all_know
 
 _EVERY = timedelta(minutes=10)
 
@@ -44,38 +57,62 @@ class Checkpoints:
         elif every <= timedelta(0):
             raise ValueError(f"checkpoint_every must be positive, got {every}")
         self.folder, self._every = Path(folder).expanduser().absolute(), every
-        self.found = -1  # the latest step that the folder held when this rank entered
-        self._loaded = self._torn = False
+        self.stored: tuple[int, ...] = ()  # the steps that the folder held when this rank entered
+        self.found = self._loaded = -1  # the latest of those that is confirmed; the one that was read
+        self._torn = self._is_sharded = False
         self._restart_clock(0)
 
-    async def open(self) -> None:
+    async def open(self, place: Place | None) -> None:
         """Make the folder. One that cannot be written is an error now, and not at the first save."""
-        self.found = await in_daemon_thread(self._open)
+        files = await in_daemon_thread(lambda: self._open(place))
+        self.stored, self.found = tuple(files), latest_confirmed(files)
 
-    def _open(self) -> int:
+    def _open(self, place: Place | None) -> dict[int, Path]:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
+            self._check_shards(place.shards if place else None)
+            if place:
+                self.folder, self._is_sharded = shard_folder(self.folder, place.shard, place.shards), True
+                self.folder.mkdir(exist_ok=True)
+                sync_folder(self.folder.parent.parent)
             tempfile.TemporaryFile(dir=self.folder).close()
             if not (found := list_files(self.folder)):
                 sync_folder(self.folder.parent)
         except OSError as error:
             reason = "it is a file" if self.folder.is_file() else error.strerror
             raise CheckpointError(f"{self.folder} cannot hold checkpoints: {reason}", str(self.folder)) from error
-        return max(found, default=-1)
+        return found
 
-    async def load(self) -> tuple[Label, Any]:
-        """Read the checkpoint that `open` found."""
+    def _check_shards(self, shards: int | None) -> None:
+        if ((saved := count_shards(self.folder)) or list_files(self.folder)) and saved != shards:
+            then, now = (f"in {count} shards" if count else "not sharded" for count in (saved, shards))
+            raise CheckpointError(
+                f"the checkpoints in {self.folder} are {then}, and this job is {now}. Read the latest with "
+                "aiocoll.load_checkpoint(), load it before the job, and give that another folder.",
+                str(self.folder),
+            )
+
+    async def load(self, step: int | None = None) -> tuple[Label, Any]:
+        """Read a checkpoint that `open` found: by default the same as before."""
 
         def load() -> tuple[Label, Any]:
-            if (file := list_files(self.folder).get(self.found)) is None:
-                raise CheckpointError(f"step {self.found} has vanished from {self.folder}", str(self.folder))
+            if (file := list_files(self.folder).get(self._loaded)) is None:
+                raise CheckpointError(f"step {self._loaded} has vanished from {self.folder}", str(self.folder))
             return read(file)
 
-        self._loaded = True
+        self._loaded = self._loaded if step is None else step
         return await in_daemon_thread(load)
 
     def is_loaded(self, version: Version) -> bool:
-        return self._loaded and version == Version(0, self.found)
+        return version == Version(0, self._loaded)
+
+    async def confirm(self, step: int) -> None:
+        """Note that every shard of a step is there, and drop the shards of steps that the job will now take again."""
+        if self._is_sharded:
+            try:
+                await in_daemon_thread(lambda: confirm(self.folder, step))
+            except OSError as error:
+                log.error("step %d could not be confirmed in %s: %s", step, self.folder, error)
 
     def check_step(self, step: int) -> None:
         """Refuse a step that the program has set, if the folder holds a later one."""
@@ -111,18 +148,22 @@ class Checkpoints:
             return time.monotonic() - self._time >= self._every.total_seconds()
         return step // self._every > self._step // self._every
 
-    async def save(self, group: Group, replica: Replica, source: Report, holds: bool, explicit: bool) -> None:
+    async def save(self, roster: Roster, replica: Replica, source: Report, holds: bool, explicit: bool) -> None:
         """Save the source's state, on all ranks together. Each folder is written by one of its ranks that hold it.
 
         If none could, that is raised where the save was `explicit`. Otherwise the job goes on, and tries again later.
         """
+        group = roster.world
         own = await self._write(group, replica, source, alone=False) if holds else _Outcome()
         # A saver that dies or freezes is noticed anyway, and one that lives may take as long as its disk does.
         outcomes: list[_Outcome] = typed(await group.all_gather_object(own, timeout=None), list[_Outcome])
         self._restart_clock(source.version.step, provisional=source.intent is not Intent.STEP)
-        if not any(each.saved for each in outcomes):
+        by_shard = [[outcomes[rank] for rank in column] for column in roster.layout.columns]
+        if unsaved := [column for column in by_shard if not any(each.saved for each in column)]:
             await until_all_know(group)
-        self._conclude(own, outcomes, explicit)
+        else:
+            await self.confirm(source.version.step)
+        self._conclude(own, unsaved[0] if unsaved else outcomes, explicit)
 
     async def save_alone(self, group: Group, replica: Replica, own: Report, explicit: bool) -> None:
         outcome = (await self._write(group, replica, own, alone=True))._replace(lasting=False)
@@ -139,7 +180,7 @@ class Checkpoints:
     async def _write(self, group: Group, replica: Replica, report: Report, alone: bool) -> _Outcome:
         """Claim and write this step's file. Cancelling drops the file, unless it is complete."""
         label = Label(report.version.step, report.digest, report.ended)
-        writer = Writer(self.folder, label, hex_digest(group._internal.local.view.id), alone)
+        writer = Writer(self.folder, label, hex_digest(group._internal.local.view.id), alone, self._is_sharded)
         failure = f"step {label.step} could not be saved in {self.folder}: "
         if self._torn:
             return _Outcome(failure=failure + "the loop was interrupted after the commit, so the update may be partial")

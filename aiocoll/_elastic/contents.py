@@ -12,27 +12,27 @@ from .._model import states
 from .._model.arrays import as_array, form_of, is_array, is_tensor
 from .._model.operands import check_output
 from .._model.states.layout import MAX_NESTING, PLAIN
+from .._weights.shards import is_dtensor
+from . import dtensors
 
 SEQUENCES = (list, tuple, collections.deque)
 OBJECT, _PLAIN_VALUE = "an object with a state", "a plain value"
 _COPIED_KEYS = {"state", "param_groups"}, {"base_lrs", "last_epoch"}  # of an optimizer's state_dict(), a scheduler's
 
 
-def check(state: Any) -> None:
-    """Refuse now a state that would fail when the first newcomer comes."""
-    if not isinstance(state, MutableMapping):
-        raise TypeError(f'state must be a dict, such as {{"model": model}}, not {type(state).__name__}')
+def check(state: Any) -> int:
+    """Refuse now a state that would fail when the first newcomer comes. Returns its size in bytes."""
     values = list(walk(state))
     held = [found[0]() for _, value in values if (found := accessors(value))]
     lacking = [
         keys for keys in _COPIED_KEYS if not any(isinstance(each, dict) and keys <= each.keys() for each in held)
     ]
     for path, value in values:
-        if is_array(value):
+        if is_array(value) and not is_dtensor(value):
             check_output(as_array(value, path), path)
         elif isinstance(value, dict) and any(keys <= value.keys() for keys in lacking):
             raise TypeError(f"{path} is a state_dict(), which training does not update: give the object itself")
-    states.pack(read(state), from_gpu=True)
+    return sum(map(states.size_of, states.pack(read(state), from_gpu=True).pieces))
 
 
 def walk(value: Any, path: str = "state", depth: int = 0) -> Iterator[tuple[str, Any]]:
@@ -41,8 +41,8 @@ def walk(value: Any, path: str = "state", depth: int = 0) -> Iterator[tuple[str,
     yield path, value
     if accessors(value):
         return
-    if isinstance(value, Mapping):
-        for key, each in value.items():
+    if (items := children_of(value)) is not None or isinstance(items := value, Mapping):
+        for key, each in items.items():
             yield from walk(each, f"{path}[{key!r}]", depth + 1)
     elif isinstance(value, SEQUENCES) and not PLAIN.issuperset(map(type, value)):
         for index, each in enumerate(value):
@@ -57,12 +57,33 @@ def read(value: Any, depth: int = 0) -> Any:
     check_depth(depth)
     if found := accessors(value):
         return found[0]()
+    if (children := children_of(value)) is not None:
+        return read(children, depth)
     if isinstance(value, Mapping):
         items = {key: read(each, depth + 1) for key, each in value.items()}
         return collections.Counter(items) if type(value) is collections.Counter else items
     if isinstance(value, SEQUENCES):
         return like(value, [read(each, depth + 1) for each in value])
     return as_array(value, "an array in the state").data if isinstance(value, np.ndarray) else value
+
+
+def children_of(value: Any) -> dict[Any, Any] | None:
+    """Return what a node of JAX's trees holds, by name, unless it is a leaf or one of Python's own containers."""
+    if (jax := sys.modules.get("jax")) is None or value is None or isinstance(value, (MutableMapping, *SEQUENCES)):
+        return None
+    if jax.tree_util.all_leaves([value]):
+        return None
+    found, _ = jax.tree_util.tree_flatten_with_path(value, is_leaf=lambda each: each is not value)
+    return {_name_of(key): child for (key,), child in found}
+
+
+def _name_of(key: Any) -> Any:
+    return next((getattr(key, name) for name in ("name", "key", "idx") if hasattr(key, name)), str(key))
+
+
+def with_children(node: Any, children: Iterable[Any]) -> Any:
+    trees = sys.modules["jax"].tree_util
+    return trees.tree_structure(node, is_leaf=lambda each: each is not node).unflatten(children)
 
 
 def like(sequence: Any, items: list[Any]) -> Any:
@@ -81,7 +102,14 @@ def accessors(value: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] |
     """Return the getter and the setter of an object's state, or None if it has none."""
     if type(value) in PLAIN or type(value) is dict or type(value) is np.ndarray:
         return None
+    if is_dtensor(value):
+        return lambda: dtensors.to_plain(value), lambda plain: dtensors.local_of(value).detach().copy_(plain["local"])
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
+        if dtensors.are_in_use():
+            return (
+                lambda: dtensors.to_plain(value.state_dict()),
+                lambda plain: value.load_state_dict(dtensors.from_plain(plain)),
+            )
         return value.state_dict, value.load_state_dict
     if isinstance(value, np.random.Generator):
         return lambda: value.bit_generator.state, lambda state: setattr(value.bit_generator, "state", state)

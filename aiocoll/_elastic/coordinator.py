@@ -8,9 +8,11 @@ from .._net.messages import typed
 from ..errors import Error, GroupError, PeerLostError
 from . import meeting
 from .checkpoints import Checkpoints
-from .meeting import NO_STATE, Intent, Move, Report, Transfer, Version
+from .followers import LocalSteps
+from .meeting import NO_STATE, Intent, Move, Report, Version
 from .replica import Replica
 from .roster import Roster, until_all_know
+from .tutor import Tutor
 
 _PROMISE = "step set"
 
@@ -23,6 +25,19 @@ class Coordinator:
         self._promised = Version(NO_STATE, 0)
         self._in_loop = self._has_stepped = self._admits = self._is_meeting = False
         self.has_ended_loop = self.sits_out = False
+        self.steps_alone = False  # the ranks have not met before this step, and do not vote on it
+        self._local_steps: LocalSteps | None = None
+        self._tutor = Tutor(replica)
+
+    @property
+    def has_looped(self) -> bool:
+        return self.has_ended_loop or self._has_stepped
+
+    def take_local_steps(self, local_steps: LocalSteps) -> None:
+        self._local_steps, self._settled = local_steps, None
+
+    def close(self) -> None:
+        self._tutor.close()
 
     def set_step(self, step: int) -> None:
         if self._checkpoints and not self._replica.ignores_step:
@@ -31,11 +46,13 @@ class Coordinator:
             # Should this rank die now, the others must not start afresh and overwrite what it has loaded.
             self._roster.internal.local.control.tell(_PROMISE, self._replica.version)
 
-    async def enter(self) -> None:
+    async def enter(self, is_founder: bool) -> None:
         """Meet the others until this rank has the job's state."""
         await self._meet(lambda: Intent.ENTER)
         if self._checkpoints:
             self._checkpoints.check_entry(self._replica.version)
+            if is_founder:
+                await self._checkpoints.confirm(self._replica.step)
 
     async def next_step(self, count: int | None) -> Move:
         """Meet the others, and return STEP if there is one, LEAVE if this rank has left, and else the loop is over."""
@@ -57,6 +74,7 @@ class Coordinator:
             move = Move.RETURN
         elif (move := await self._meet(intent)) is Move.STEP:
             self._has_stepped = True
+            self._tutor.tend(roster.internal, roster.pupils)
             return move
         self._in_loop, self.sits_out, self.has_ended_loop = False, False, True
         return move
@@ -76,7 +94,7 @@ class Coordinator:
         if self._replica.replaying:
             await self._check_replay()
             await self._undo_replay()
-        elif self._checkpoints or self._replica.unchecked:
+        elif self._checkpoints or self._replica.unchecked or self._is_unmerged:
             return await self._meet(lambda: Intent.EXIT) is Move.LEAVE
         return False
 
@@ -87,6 +105,9 @@ class Coordinator:
         self._is_meeting = True
         try:
             return await self._meet_until_free(intent)
+        except (RuntimeError, GroupError):
+            self._roster.raise_if_orphaned()
+            raise
         finally:
             self._is_meeting = False
 
@@ -94,14 +115,23 @@ class Coordinator:
         roster = self._roster
         self._replica.restore_edits()
         self._replica.expire_digests()
-        self._admits = True
+        self._admits, self.steps_alone = True, False
         while roster.fault is None or await self._recover(intent()):
             try:
-                if await roster.internal.all_ready(await self._is_ready(intent())):
+                self._tutor.dismiss(roster.peers)
+                if not await roster.arrange():
+                    continue
+                if self._local_steps and await self._may_step_alone(self._local_steps, intent()):
+                    self.steps_alone = True
+                    return Move.STEP
+                if roster.fault is not None:
+                    continue
+                if await roster.internal.all_ready(not self._local_steps and await self._is_ready(intent())):
                     return Move.STEP
                 if move := await self._hold_meeting(intent):
                     return Move.LEAVE if move is Move.DISBAND and intent() is not Intent.EXIT else move
             except GroupError as error:
+                roster.raise_if_orphaned()
                 roster.fail("" if isinstance(error, PeerLostError) and error.ranks else str(error))
             except BaseException:
                 roster.fail("It was interrupted.")
@@ -120,9 +150,28 @@ class Coordinator:
         self._promised = max([self._promised, *broken.local.control.notes(_PROMISE, Version).values()])
         return True
 
+    @property
+    def _is_unmerged(self) -> bool:
+        return self._local_steps is not None and self._local_steps.is_unmerged(self._replica.step)
+
+    async def _may_step_alone(self, local_steps: LocalSteps, intent: Intent) -> bool:
+        """Whether to go on without the others. If not, this rank stops syncing, so that they come to meet it."""
+        roster, is_settled = self._roster, self._settled is self._roster.world
+        steps_on = intent is (Intent.FINISH if self.sits_out else Intent.STEP) and self._replica.is_sound
+        if is_settled and steps_on and roster.internal.local.core.working() and not local_steps.calls_meeting:
+            if local_steps.syncs_at(self._replica.step) and not await self._is_ready(intent):
+                local_steps.ask_for_meeting()
+            return True
+        if is_settled and intent is Intent.LEAVE:  # the others may be minutes from their next sync
+            roster.fail("")
+        self._settled = None
+        if roster.fault is None:
+            await local_steps.pause()
+        return False
+
     async def _is_ready(self, intent: Intent) -> bool:
         """Whether this rank can step without a meeting, as nearly always."""
-        if self._settled is not self._roster.group or intent is not (Intent.FINISH if self.sits_out else Intent.STEP):
+        if self._settled is not self._roster.world or intent is not (Intent.FINISH if self.sits_out else Intent.STEP):
             return False
         if (self._replica.needs_check and not self.sits_out) or self._is_save_due(intent):
             return False
@@ -136,9 +185,14 @@ class Coordinator:
 
     async def _hold_meeting(self, intent: Callable[[], Intent]) -> Move | None:
         """Meet once, and carry out what is decided. Returns None if this rank is to meet again."""
-        roster, replica, group = self._roster, self._replica, self._roster.group
-        reports, plan = await self._synchronize(intent)
-        move, ranks = meeting.next_move(reports)
+        roster, replica, group = self._roster, self._replica, self._roster.world
+        reports, holders = await self._synchronize(intent)
+        move, ranks = meeting.next_move(reports, roster.layout.replicas)
+        if move in (Move.FINISH, Move.DISBAND) and self._local_steps and all(each.unmerged for each in reports):
+            if not await self._local_steps.merge(group, replica.step):
+                roster.fail("")
+            replica.expire_digests()
+            return None
         own, save_due = reports[group.rank], any(report.save_due for report in reports)
         match move:
             case Move.ADMIT:
@@ -146,10 +200,10 @@ class Coordinator:
             case Move.LEAVE:
                 await roster.part_with(ranks)
             case Move.SAVE | Move.DISBAND:
-                await self._save(reports, plan, explicit=group.rank in ranks)
+                await self._save(reports, holders, explicit=group.rank in ranks)
             case Move.FINISH:
                 if save_due:
-                    await self._save(reports, plan, explicit=False)
+                    await self._save(reports, holders, explicit=False)
                 # Or a rank that saw this meeting fail would stay in a loop that the others have left.
                 if not await group._internal.commit(True):
                     roster.fail("")
@@ -157,40 +211,42 @@ class Coordinator:
                 if group.rank in ranks and (own.stop == replica.step or not own.replaying):
                     replica.end_loop()
             case Move.STEP if roster.is_too_small:
-                roster.fail(f"It had {group.size} ranks, and min_size is {roster.min_size}.")
+                roster.fail(f"It had {group.size} ranks, and min_size asks for {roster.min_size}.")
                 return None
             case Move.STEP:
                 if save_due:
-                    await self._save(reports, plan, explicit=False)
+                    await self._save(reports, holders, explicit=False)
                 self._settle(reports, ranks)
                 return move
         return move if group.rank in ranks else None
 
-    async def _synchronize(self, intent: Callable[[], Intent]) -> tuple[list[Report], Transfer]:
-        """Exchange reports and transfer states until no rank needs one."""
-        group, replica, diverged = self._roster.group, self._replica, None
+    async def _synchronize(self, intent: Callable[[], Intent]) -> tuple[list[Report], list[int]]:
+        """Exchange reports and transfer states until no rank needs one. Also returns this shard's holders."""
+        roster, replica, diverged = self._roster, self._replica, None
+        world, columns, shard = roster.world, roster.layout.columns, roster.place.shard if roster.place else 0
         if intent() is not Intent.ENTER:
             await self._undo_replay()
         while True:
             own = await self._report(intent(), diverged)
-            reports: list[Report] = typed(await group.all_gather_object(own), list[Report])
+            reports: list[Report] = typed(await world.all_gather_object(own), list[Report])
             self._promised = max(
                 max(each.promised, each.version if each.proposed else each.promised) for each in reports
             )
-            if loaders := meeting.loaders(reports):
-                self._promised = Version(0, reports[loaders[0]].stored)
-                if group.rank in loaders:
-                    await self._resume()
+            try:
+                step, loaders = meeting.loaders(reports, columns)
+                plans = [] if loaders else meeting.plan_transfers(reports, columns)
+            except Error:
+                await until_all_know(world)
+                raise
+            if loaders:
+                self._promised = Version(0, step)
+                if world.rank in loaders:
+                    await self._resume(step)
                     log.info("step %d: resumed from the checkpoint", replica.step)
                 continue
-            try:
-                plan = meeting.plan_transfer(reports)
-            except Error:
-                await until_all_know(group)
-                raise
-            diverged = await replica.transfer(group, reports, plan)
-            if not (plan.takers or plan.suspects) and len({report.version for report in reports}) == 1:
-                return reports, plan
+            diverged = await replica.transfer(roster.group, [reports[rank] for rank in columns[shard]], plans[shard])
+            if not any(plan.takers or plan.suspects for plan in plans) and len({each.version for each in reports}) == 1:
+                return reports, [columns[shard][holder] for holder in plans[shard].holders]
 
     async def _report(self, intent: Intent, diverged: str | None) -> Report:
         report = await self._report_state(intent)
@@ -198,7 +254,9 @@ class Coordinator:
         return report._replace(
             stop=self._count,
             diverged=diverged,
-            stored=self._checkpoints.found if self._checkpoints else -1,
+            stored=self._checkpoints.stored if self._checkpoints else (),
+            confirmed=self._checkpoints.found if self._checkpoints else -1,
+            unmerged=self._is_unmerged,
             promised=self._promised,
             save_due=self._is_save_due(intent) or self._cannot_save(intent),
             newcomers_wait=is_looking and await self._roster.newcomers_wait(now=True),
@@ -215,7 +273,7 @@ class Coordinator:
         return report._replace(ended=True) if intent is Intent.SAVE and has_run_last_step else report
 
     def _settle(self, reports: list[Report], steppers: list[int]) -> None:
-        group, count = self._roster.group, self._count
+        group, count = self._roster.world, self._count
         counts = [reports[rank].stop for rank in steppers if not reports[rank].replaying]
         highest = None if None in counts else max(filter(None, counts), default=None)
         if self._replica.replaying and count and highest and count > highest:
@@ -230,9 +288,9 @@ class Coordinator:
         self._settled, self.sits_out = group, group.rank not in steppers
         self._replica.arrive()
 
-    async def _resume(self) -> None:
+    async def _resume(self, step: int | None = None) -> None:
         assert self._checkpoints is not None
-        label, saved = await self._checkpoints.load()
+        label, saved = await self._checkpoints.load(step)
         await self._replica.resume(label, saved, f"the checkpoint in {self._checkpoints.folder}")
 
     async def _check_replay(self) -> None:
@@ -253,10 +311,10 @@ class Coordinator:
                 log.warning("step %d: the checkpoint replaces what the program has done to the state", replica.step)
             await self._resume()
 
-    async def _save(self, reports: list[Report], plan: Transfer, explicit: bool) -> None:
+    async def _save(self, reports: list[Report], holders: list[int], explicit: bool) -> None:
         if self._checkpoints is not None:
-            group, source = self._roster.group, reports[plan.source]
-            await self._checkpoints.save(group, self._replica, source, group.rank in plan.holders, explicit)
+            holds = self._roster.world.rank in holders
+            await self._checkpoints.save(self._roster, self._replica, reports[holders[0]], holds, explicit)
 
     async def _save_unasked(self) -> None:
         await self._save_alone(explicit=False)
@@ -266,4 +324,4 @@ class Coordinator:
         if self._checkpoints is not None and self._replica.is_sound:
             self._replica.expire_digests()
             report = await self._report_state(Intent.SAVE)
-            await self._checkpoints.save_alone(self._roster.group, self._replica, report, explicit)
+            await self._checkpoints.save_alone(self._roster.world, self._replica, report, explicit)

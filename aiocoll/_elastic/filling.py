@@ -1,14 +1,16 @@
 """Makes a state equal to a tree that was read from another: in place where it can, and else by assignment."""
 
 import collections
+import sys
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
 
-from .._model.arrays import is_array, is_cupy, is_tensor
+from .._model.arrays import is_array, is_cupy, is_jax, is_tensor
 from .._model.cuda import import_cupy, on_device
-from .contents import SEQUENCES, accessors, form, is_named_tuple, is_optimizer, like
+from . import dtensors
+from .contents import SEQUENCES, accessors, children_of, form, is_named_tuple, is_optimizer, like, with_children
 from .leaves import differing
 
 
@@ -24,7 +26,7 @@ def load(owner: Any, given: Any, path: str) -> None:
     if not any(differing(found[0](), given)):
         return
     try:
-        _load_optimizer(owner, given) if is_optimizer(owner) else found[1](given)
+        _load_optimizer(owner, dtensors.from_plain(given)) if is_optimizer(owner) else found[1](given)
     except Exception as error:
         error.add_note(f"aiocoll was loading {path} with the job's state.")
         raise
@@ -67,6 +69,10 @@ class _Filler:
         if accessors(own):
             load(own, given, path)
             return own
+        if (children := children_of(own)) is not None and isinstance(given, dict):
+            return self._fill_node(own, children, given, path)
+        if is_jax(own) and is_jax(given) and own.committed and own.shape == given.shape:
+            return sys.modules["jax"].device_put(given, own.sharding)
         if isinstance(own, Mapping) and isinstance(given, dict):
             return self._fill_mapping(own, given, path)
         if isinstance(own, SEQUENCES) and isinstance(given, SEQUENCES):
@@ -78,6 +84,11 @@ class _Filler:
         if is_array(own) and is_array(given):
             return self._fill_array(own, given, path)
         return given
+
+    def _fill_node(self, own: Any, children: dict[Any, Any], given: dict[Any, Any], path: str) -> Any:
+        if children.keys() != given.keys():
+            raise ValueError(f"{path} holds {list(children)} on this rank, but {list(given)} in the job")
+        return with_children(own, [self.fill(each, given[key], f"{path}[{key!r}]") for key, each in children.items()])
 
     def _fill_mapping(self, own: Mapping[Any, Any], given: dict[Any, Any], path: str) -> Any:
         items = {

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from .._model.arrays import is_dense, is_tensor
+from .._weights.shards import is_dtensor
+from . import dtensors
 from .contents import accessors, is_module, is_optimizer
 from .marks import copy_of, is_large, mark_of, sample_of
 
@@ -18,15 +20,20 @@ _MOST_PARTS = 256
 def find_parameters(values: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     """Find the parameters in the `walk` of a state, by names that are the same on every rank."""
     found: dict[int, tuple[str, Any]] = {}
-    for path, value in values:
-        owners = [(path, value)]
-        if not (is_module(value) or is_optimizer(value)) and accessors(value):  # such as a trainer of the user's own
-            owners = list(_parts_of(getattr(value, "__dict__", {}), path, 2))
-        for name, owner in owners:
-            for index, tensor in enumerate(_parameters_of(owner)):
-                if id(tensor) not in found:
-                    found[id(tensor)] = f"{name}:{index}", tensor
+    for name, owner in find_owners(values):
+        for index, tensor in enumerate(parameters_of(owner)):
+            if id(tensor) not in found:
+                found[id(tensor)] = f"{name}:{index}", tensor
     return dict(found.values())
+
+
+def find_owners(values: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """Yield what may have parameters: the values of a `walk`, and the parts of such as a trainer of the user's own."""
+    for path, value in values:
+        if not (is_module(value) or is_optimizer(value) or is_tensor(value)) and accessors(value):
+            yield from _parts_of(getattr(value, "__dict__", {}), path, 2)
+        else:
+            yield path, value
 
 
 def _parts_of(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
@@ -38,12 +45,26 @@ def _parts_of(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
         yield path, value
 
 
-def _parameters_of(value: Any) -> Iterable[Any]:
+def parameters_of(value: Any) -> Iterable[Any]:
     if is_optimizer(value):
         return [tensor for group in value.param_groups for tensor in group["params"]]
     if is_module(value):
         return list(value.parameters())
     return [value] if is_tensor(value) and value.requires_grad and value.is_leaf else []
+
+
+def gradient_of(parameter: Any) -> tuple[Any, int]:
+    """Return a parameter's gradient as it travels: dense, with its number of sparse dimensions."""
+    gradient = parameter.grad.detach()
+    return (dtensors.to_plain(gradient), 0) if is_dense(gradient) else (gradient.to_dense(), gradient.sparse_dim())
+
+
+def set_gradient(parameter: Any, given: tuple[Any, int] | None) -> None:
+    if given is None:
+        parameter.grad = None
+    else:
+        gradient = dtensors.from_plain(given[0]).to(parameter.device)
+        parameter.grad = gradient.to_sparse(given[1]) if given[1] else gradient
 
 
 class Gradients:
@@ -54,7 +75,9 @@ class Gradients:
         self._carried: bool | None = None  # whether the program adds to earlier steps' gradients, once that is seen
 
     def on_commit(self, parameters: Iterable[Any]) -> None:
-        self._marks = {id(each): mark_of(each) for each in parameters if each.grad is not None and is_large(each)}
+        # FSDP2 adds to a DTensor's gradient unseen by any hook, so that never counts as spent.
+        watched = (each for each in parameters if each.grad is not None and not is_dtensor(each))
+        self._marks = {id(each): mark_of(each) for each in watched if is_large(each)}
 
     def note_carrying(self, carried: bool) -> None:
         """Note whether the program has added to an earlier step's gradient, or dropped a spent one."""
@@ -68,9 +91,9 @@ class Gradients:
         return spent
 
     def read(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        """Return those that the next step may add to: each as a dense tensor, and its number of sparse dimensions."""
+        """Return those that the next step may add to."""
         return {
-            name: (each.grad.detach().to_dense(), 0 if is_dense(each.grad) else each.grad.sparse_dim())
+            name: gradient_of(each)
             for name, each in parameters.items()
             if each.grad is not None and (not self.is_spent(each) or self._carried is None)
         }
@@ -78,10 +101,9 @@ class Gradients:
     def fill(self, parameters: dict[str, Any], given: dict[str, Any]) -> None:
         self._marks = {}
         for name, parameter in parameters.items():
-            gradient, sparse_dims = given.get(name, (None, 0))
-            if gradient is not None:
-                gradient = copy_of(gradient.to(parameter.device))
-            parameter.grad = gradient.to_sparse(sparse_dims) if sparse_dims else gradient
+            set_gradient(parameter, given.get(name))
+            if parameter.grad is not None:
+                parameter.grad = copy_of(parameter.grad)
 
 
 class GradientSnapshot:
@@ -97,7 +119,7 @@ class GradientSnapshot:
                 self._copies.append((parameter, None))
             elif not gradients.is_spent(parameter):
                 self._copies.append((parameter, copy_of(gradient)))
-                if is_large(gradient) and not gradients._carried:
+                if not is_dtensor(gradient) and is_large(gradient) and not gradients._carried:
                     self._hook(parameter, self._on_unspent_reached)
             elif gradient.is_cpu and not any(sample_of(gradient)):
                 self._zeroed.append(parameter)

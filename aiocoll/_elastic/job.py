@@ -1,25 +1,19 @@
 """An elastic job as its program sees it: a loop of steps, each of which is a transaction."""
 
 import asyncio
-import os
 import sys
 import weakref
 from collections.abc import AsyncIterator, MutableMapping
-from datetime import timedelta
 from types import TracebackType
 from typing import Any, Self
 
 from .._api.group import Group
-from .._api.init import Entrance
-from .._base.opening import Opening
-from .._base.values import MAX_RANKS, integer
+from .._base.values import integer
 from ..errors import LeftError
-from . import contents
 from .attempts import Attempts
 from .checkpoints import Checkpoints
 from .coordinator import Coordinator
 from .meeting import Move
-from .names import Names
 from .replica import Replica
 from .roster import Roster
 from .step import Step, is_absorbed
@@ -27,62 +21,13 @@ from .step import Step, is_absorbed
 _LAST_STEP = 2**63 - 1
 
 
-def elastic(
-    state: MutableMapping[Any, Any],
-    *,
-    checkpoint: str | os.PathLike[str] | None = None,
-    checkpoint_every: int | timedelta | None = None,
-    min_size: int | None = None,
-    start_size: int | None = None,
-    **options: Any,
-) -> "Opening[Job]":
-    """Start a job that survives failures, or enter a running one, and give this rank's `Job`.
-
-    Await the result, or use it with `async with`. Cancelling leaves nothing open.
-
-    Args:
-        state: A dict of all that the ranks hold in common: models, optimizers, generators, arrays and plain values. It
-            is filled before this returns: from the latest checkpoint, or else from rank 0, and on a newcomer from the
-            job.
-        checkpoint: A folder from which the job resumes, and in which it saves.
-        checkpoint_every: A number of steps or a `timedelta`; by default 10 minutes.
-        min_size: The job waits for newcomers while it has fewer ranks, for up to `timeout`.
-        start_size: Processes that have no rank start the job once so many wait, and later ones join it.
-        options: Those of `init`.
-    """
-    contents.check(state)
-    if checkpoint is None and checkpoint_every is not None:
-        raise ValueError("checkpoint_every needs checkpoint, the folder to save in")
-    checkpoints = None if checkpoint is None else Checkpoints(checkpoint, checkpoint_every)
-    least = None if min_size is None else integer(min_size, "min_size", 1, MAX_RANKS)
-    founders = None if start_size is None else integer(start_size, "start_size", 1, MAX_RANKS)
-    entrance, names = Entrance.of_elastic_job(options, founders), Names(sys._getframe(1), state)
-
-    async def enter() -> Job:
-        if checkpoints:
-            await checkpoints.open()
-        group, newcomer = await entrance.enter()
-        try:
-            job = Job(Roster(group, least), Replica(state, names, newcomer), checkpoints)
-        except BaseException as error:
-            await group.__aexit__(type(error), error, None)
-            raise
-        try:
-            await job._coordinator.enter()
-        except BaseException as error:
-            await job.__aexit__(type(error), error, None)
-            raise
-        return job
-
-    return Opening(enter)
-
-
 class Job:
     """This rank's part in an elastic job. Get one from `elastic`."""
 
     def __init__(self, roster: Roster, replica: Replica, checkpoints: Checkpoints | None) -> None:
         self._roster, self._replica, self._checkpoints = roster, replica, checkpoints
-        self._coordinator, self._internal = Coordinator(roster, replica, checkpoints), Attempts(roster, replica)
+        self._coordinator = Coordinator(roster, replica, checkpoints)
+        self._internal = Attempts(roster, replica, self._coordinator)
         self._left = self._was_dropped = False  # the latter if a loop was left before a step was surely applied
         self._task: asyncio.Task[Any] | None = None  # that runs the loop
 
@@ -91,7 +36,10 @@ class Job:
 
     @property
     def group(self) -> Group:
-        """The current group. Another replaces it, between two steps, whenever ranks come or go or a step fails."""
+        """The current group. Another replaces it, between two steps, whenever ranks come or go or a step fails.
+
+        With `replica=` it joins the ranks that hold the same shard, so its `rank` numbers the replicas.
+        """
         return self._roster.group
 
     @property
@@ -187,7 +135,8 @@ class Job:
             error = raised_now
             raise
         finally:
-            self._internal.withdraw()
+            self._internal.close()
+            self._coordinator.close()
             self._replica.close()
             self._roster.resign()
             await self._roster.first.__aexit__(None if error is None else type(error), error, trace)
@@ -203,6 +152,7 @@ class Job:
 
     async def _depart(self) -> None:
         self._left = True
+        self._coordinator.close()
         await self._roster.depart(self.step)
 
     async def _steps(self, count: int | None) -> AsyncIterator[Step]:
@@ -227,5 +177,7 @@ class Job:
                 step, is_untouched = attempts.begin(), False
                 yield step
                 if attempts.step is step and not self._roster.closed:
-                    raise RuntimeError(f"step {step.number} was never run: its work goes inside `async with step`")
+                    raise RuntimeError(
+                        f"step {step.number} was never run: its work goes inside `async with step`, or `with step`"
+                    )
                 attempts.undo_since_failure()

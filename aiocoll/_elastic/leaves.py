@@ -4,23 +4,25 @@ What does not affect a result is ignored: an array's layout and device, a dict's
 """
 
 import asyncio
+import copy
 import math
 import sys
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 from .._model import states
-from .._model.arrays import as_array, is_array, is_cupy, is_dense, is_jax, is_tensor, raw_bytes
+from .._model.arrays import as_array, is_array, is_cupy, is_dense, is_jax, is_random_key, is_tensor, raw_bytes
 from .._model.dtypes import with_blank_gaps
 from .._model.pins import pin
 from .._model.states import bytes_of
 from .._model.states.layout import PLAIN
-from .contents import SEQUENCES, check_depth
+from .contents import SEQUENCES, check_depth, like
 
 _BYTES_PER_YIELD = 8 << 20  # bytes to hash before the loop's other tasks run
+BLOCK = 1 << 20  # bytes with a digest of their own, which travel only if that differs
 _CHUNK = 1 << 20  # elements to compare at a time, which bounds the temporary arrays
 _ULPS_A_STEP, _MOST_ROUNDING = 16, 0.02
 
@@ -40,20 +42,54 @@ def flatten(value: Any, path: str = "state", depth: int = 0) -> Iterator[tuple[s
             yield from flatten(each, f"{path}[{index}]", depth + 1)
 
 
-async def digests_of(tree: Any) -> dict[str, int]:
-    """Hash each leaf with its path. `total` makes one digest of them."""
-    digests, unpaused = {}, 0
+def map_leaves(value: Any, function: Callable[[str, Any], Any], path: str = "state") -> Any:
+    """Copy a tree, with what the function gives for each leaf and its path."""
+    if isinstance(value, dict):
+        mapped = copy.copy(value)
+        for key, each in value.items():
+            mapped[key] = map_leaves(each, function, f"{path}[{key!r}]")
+        return mapped
+    if not isinstance(value, SEQUENCES):
+        return function(path, value)
+    if PLAIN.issuperset(map(type, value)):
+        return value
+    return like(value, [map_leaves(each, function, f"{path}[{index}]") for index, each in enumerate(value)])
+
+
+class Digests(NamedTuple):
+    """The hashes of a tree, by path."""
+
+    leaves: dict[str, int]  # each with its path
+    blocks: dict[str, list[int]]  # of the large arrays. One that is a rank's own has a single hash, of its form.
+
+    @property
+    def total(self) -> int:
+        return total(self.leaves.values())
+
+
+async def digests_of(tree: Any, own: tuple[str, ...] = ()) -> Digests:
+    """Hash each leaf, except the arrays under the paths that are each rank's `own`."""
+    digests, unpaused = Digests({}, {}), 0
     for path, leaf in list(flatten(tree)):
-        label, piece = _split(leaf)
-        digest, pins = xxhash.xxh3_64(f"{path}{label}".encode(errors="surrogatepass")), pin(piece)
-        data = bytes_of(piece)
-        for start in range(0, len(data), _BYTES_PER_YIELD):
-            digest.update(part := data[start : start + _BYTES_PER_YIELD])
+        if is_own(path, leaf, own):
+            digests.blocks[path] = [xxhash.xxh3_64_intdigest(f"{leaf.dtype}{leaf.shape}".encode())]
+            continue
+        label, piece = split(leaf)
+        seed, pins = xxhash.xxh3_64_intdigest(f"{path}{label}".encode(errors="surrogatepass")), pin(piece)
+        data, blocks = bytes_of(piece), []
+        for start in range(0, len(data), BLOCK):
+            blocks.append(xxhash.xxh3_64_intdigest(part := data[start : start + BLOCK], (seed + start) % 2**64))
             if (unpaused := unpaused + len(part)) >= _BYTES_PER_YIELD:
                 unpaused = await asyncio.sleep(0, 0)
-        digests[path] = digest.intdigest()
+        digests.leaves[path] = total([seed, *blocks])
+        if len(data) >= BLOCK // 16 and (is_array(leaf) or is_jax(leaf)):
+            digests.blocks[path] = blocks
         del pins
     return digests
+
+
+def is_own(path: str, leaf: Any, own: tuple[str, ...]) -> bool:
+    return bool(own) and is_array(leaf) and path.startswith(own)
 
 
 def total(digests: Collection[int]) -> int:
@@ -61,11 +97,11 @@ def total(digests: Collection[int]) -> int:
 
 
 def digest_of(leaf: Any) -> int:
-    label, piece = _split(leaf)
+    label, piece = split(leaf)
     return xxhash.xxh3_64_intdigest(bytes_of(piece), xxhash.xxh3_64_intdigest(label.encode(errors="surrogatepass")))
 
 
-def _split(leaf: Any) -> tuple[str, Any]:
+def split(leaf: Any) -> tuple[str, Any]:
     """Return a text and a piece of memory, which together say all about a leaf."""
     if type(leaf) in PLAIN or type(leaf) is list:
         return repr(leaf), b""
@@ -73,11 +109,13 @@ def _split(leaf: Any) -> tuple[str, Any]:
         return repr(sorted(map(repr, leaf))), b""
     try:
         if is_tensor(leaf):
-            leaf = _on_host(leaf)
+            leaf = on_host(leaf)
             return f"{leaf.dtype}{tuple(leaf.shape)}", raw_bytes(leaf) or as_array(leaf, "it").data
         if isinstance(leaf, np.ndarray) or is_cupy(leaf):
-            array = as_array(_on_host(leaf), "it").data
+            array = as_array(on_host(leaf), "it").data
             return f"{array.dtype.str}{array.shape}", with_blank_gaps(array)
+        if is_jax(leaf) and not is_random_key(leaf):
+            return f"jax {leaf.dtype}{leaf.shape}", np.asarray(leaf)
         if not isinstance(leaf, getattr(sys.modules.get("torch"), "device", ())):
             return "", b"".join(map(bytes_of, states.pack(leaf).pieces))
     except (TypeError, ValueError):  # it cannot be sent either, which is an error once a newcomer needs it
@@ -85,7 +123,7 @@ def _split(leaf: Any) -> tuple[str, Any]:
     return type(leaf).__name__, b""
 
 
-def _on_host(array: Any) -> Any:
+def on_host(array: Any) -> Any:
     if is_tensor(array):
         dense = array.detach() if is_dense(array) else array.detach().to_dense()
         return dense.cpu().resolve_conj().resolve_neg()
@@ -136,8 +174,12 @@ def is_rounding(own: Any, other: Any, steps: int) -> bool:
 
 def _as_floats(leaf: Any) -> Any:
     if is_tensor(leaf):
-        return _on_host(leaf) if leaf.is_floating_point() or leaf.is_complex() else None
-    if is_array(leaf) or is_jax(leaf) or isinstance(leaf, float | complex | np.generic | list):
-        array = np.asarray(_on_host(leaf))
+        return on_host(leaf) if leaf.is_floating_point() or leaf.is_complex() else None
+    if (
+        is_array(leaf)
+        or (is_jax(leaf) and not is_random_key(leaf))
+        or isinstance(leaf, float | complex | np.generic | list)
+    ):
+        array = np.asarray(on_host(leaf))
         return array if array.dtype.kind in "fc" else None
     return None

@@ -6,10 +6,10 @@ They first bring their states together, and meet again. Once nobody needs a stat
 import collections
 import enum
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._base.values import name_ranks, printable
-from ..errors import DivergedError, Error
+from ..errors import CheckpointError, DivergedError, Error
 from .shares import Tally
 
 NO_STATE = -1  # the generation of a newcomer
@@ -54,10 +54,13 @@ class Report(NamedTuple):
     unchecked: bool = True  # it has taken steps since the states were last compared
     lost: str | None = None  # the path of what a failed step has changed for good
     diverged: str | None = None  # the path at which its state differs from the one that it was sent
-    stored: int = -1  # the step of the latest checkpoint that it found on entering
+    stored: tuple[int, ...] = ()  # the steps of the checkpoints that it found on entering
+    confirmed: int = -1  # the latest of those that every shard is known to have saved
     promised: Version = Version(NO_STATE, 0)  # the highest that it knows any rank to have had, before the first step
     save_due: bool = False
     newcomers_wait: bool = False
+    unmerged: bool = False  # the ranks have taken steps alone, and have yet to merge their models
+    notes: dict[str, Any] = {}  # noqa: RUF012
 
 
 class Transfer(NamedTuple):
@@ -69,16 +72,34 @@ class Transfer(NamedTuple):
     suspects: list[int]  # they should have had it, and may take it only if the difference is harmless
 
 
-def loaders(reports: Sequence[Report]) -> list[int]:
-    """Return the ranks that are to read their checkpoints, in a job that has no state yet."""
+def loaders(reports: Sequence[Report], columns: Sequence[Sequence[int]]) -> tuple[int, list[int]]:
+    """Return the step that a job with no state yet resumes from, and the ranks that are to read it.
+
+    It is the latest that some rank of each column, which holds one shard, has found.
+    """
     if any(
         report.version > Version(0, 0) or (report.version.generation == 0 and not report.proposed) for report in reports
     ):
-        return []
-    latest = max(
-        max(report.stored, report.promised.step if report.promised.generation == 0 else -1) for report in reports
-    )
-    return [rank for rank, report in enumerate(reports) if report.stored == latest >= 0]
+        return -1, []
+    found = [{step for rank in column for step in reports[rank].stored} for column in columns]
+    latest = max(set.intersection(*found), default=-1)
+    if (confirmed := max(report.confirmed for report in reports)) > latest:
+        missing = next(shard for shard, steps in enumerate(found) if confirmed not in steps)
+        raise CheckpointError(f"step {confirmed} was saved, but no rank finds shard {missing} of it in its folder", "")
+    if any(report.promised.generation == 0 and report.promised.step > latest for report in reports):
+        return -1, []
+    return latest, [rank for rank, report in enumerate(reports) if latest in report.stored]
+
+
+def plan_transfers(reports: Sequence[Report], columns: Sequence[Sequence[int]]) -> list[Transfer]:
+    """Plan each column's transfer, in its own ranks."""
+    steps = [max(reports[rank].version for rank in column) for column in columns]
+    if len(set(steps)) > 1:
+        raise Error(
+            f"the shards of the model are at different steps, {[each.step for each in steps]}. If the program sets "
+            "job.step, every rank of a replica must."
+        )
+    return [plan_transfer([reports[rank] for rank in column]) for column in columns]
 
 
 def plan_transfer(reports: Sequence[Report]) -> Transfer:
@@ -161,7 +182,7 @@ class Move(enum.Enum):
     STEP = enum.auto()  # they step. Any others have no step left, and sit it out.
 
 
-def next_move(reports: Sequence[Report]) -> tuple[Move, list[int]]:
+def next_move(reports: Sequence[Report], replicas: Sequence[Sequence[int]] = ()) -> tuple[Move, list[int]]:
     """Decide what happens next, once no rank needs a state. Those that are not replaying say where the job is."""
 
     def ranks(*intents: Intent) -> list[int]:
@@ -179,7 +200,8 @@ def next_move(reports: Sequence[Report]) -> tuple[Move, list[int]]:
         endless = all(report.stop is None for report in going_on)
         if early := [rank for rank in finishing if endless or reports[rank].replaying]:
             return Move.RETURN, early
-    leaving = ranks(Intent.LEAVE, Intent.EXIT)
+    asking = set(ranks(Intent.LEAVE, Intent.EXIT))
+    leaving = sorted(asking.union(*(replica for replica in replicas if not asking.isdisjoint(replica))))
     if leaving and len(leaving) < len(reports):
         return Move.LEAVE, leaving
     if reports[0].newcomers_wait:  # which may take the state over from ranks that are all about to leave

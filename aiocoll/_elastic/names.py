@@ -4,9 +4,9 @@ from collections.abc import MutableMapping
 from types import FrameType
 from typing import Any
 
-from .._model.arrays import is_array
+from .._model.arrays import is_array, is_jax
 from .._model.states.layout import PLAIN
-from .contents import accessors, read, walk
+from .contents import accessors, children_of, read, walk
 from .leaves import differing, total
 
 
@@ -59,7 +59,7 @@ class Names:
 def _has_identity(value: Any) -> bool:
     """Whether `id` tells this value from others. Equal numbers and strings may be one object by chance."""
     is_container = isinstance(value, dict | list) or (isinstance(value, tuple) and bool(value))
-    return is_container or is_array(value) or accessors(value) is not None
+    return is_container or is_array(value) or is_jax(value) or bool(accessors(value) or children_of(value))
 
 
 def _may_replace(now: Any, first: Any) -> bool:

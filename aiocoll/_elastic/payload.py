@@ -7,7 +7,7 @@ from typing import Any
 
 from .._model import states
 from .._model.arrays import is_array
-from . import contents
+from . import contents, patches
 from .filling import fill
 
 
@@ -20,15 +20,18 @@ class Payloads:
         self._first_arrays = {path: weakref.ref(each) for path, each in values if is_array(each)}
         self._objects: list[str] = []  # the paths at which the last payload had one
 
-    def pack(self, values: list[tuple[str, Any]], **extras: Any) -> states.Packed:
+    def pack(self, values: list[tuple[str, Any]], held: patches.Held, **extras: Any) -> states.Packed:
         """Pack the state, given its `walk`. Raises `ValueError` or `TypeError` for a value that cannot travel."""
-        tree = contents.read(self._state)
+        unreplaced = self._unreplaced(values)
+        replaced = {path for path, each in values if is_array(each)}.difference(unreplaced)
+        tree, rest = patches.cut(contents.read(self._state), held, replaced.__contains__)
+        extras |= {"patches": rest} if rest else {}
         named = {path: (type(each).__name__, each._fields) for path, each in values if contents.is_named_tuple(each)}
         payload = {
             "state": tree,
             "first_blueprint": self._first_blueprint,
             "blueprint": contents.blueprint_of(values),
-            "unreplaced": self._unreplaced(values),
+            "unreplaced": unreplaced,
             "named_tuples": named,
         }
         try:
@@ -40,6 +43,21 @@ class Payloads:
     def _unreplaced(self, values: Iterable[tuple[str, Any]]) -> list[str]:
         """Return the paths of the program's first arrays. Only those are filled in place: another may view its data."""
         return [path for path, each in values if path in self._first_arrays and self._first_arrays[path]() is each]
+
+    def mend(self, payload: dict[str, Any], in_place: bool, where: str) -> None:
+        """Put this rank's arrays in the places that the sender has left empty, and bring them up to date."""
+        if not (rest := payload.pop("patches", None)):
+            return
+        contents.check_blueprint(self._own_blueprint, payload["first_blueprint"], payload["blueprint"], where)
+        values = contents.walk(self._state)
+        # Another object may have to hear of the change, through its `load_state_dict`.
+        owners = tuple(f"{path}[" for path, each in values if contents.is_module(each) or contents.is_optimizer(each))
+        unreplaced = set(payload["unreplaced"])
+
+        def may_change(path: str) -> bool:
+            return in_place and (path in unreplaced or path.startswith(owners))
+
+        payload["state"] = patches.mend(payload["state"], rest, contents.read(self._state), may_change)
 
     def take(self, payload: dict[str, Any], where: str) -> None:
         contents.check_blueprint(self._own_blueprint, payload["first_blueprint"], payload["blueprint"], where)

@@ -12,7 +12,7 @@ from .._base.values import name_ranks, printable
 from .._diagnostics.diagnosis import raised
 from .._model import states
 from ..errors import Error
-from . import contents, leaves
+from . import contents, leaves, patches
 from .buffers import persistent_buffers
 from .checkpoint_files import Label
 from .edits import Keys, copy_edits, find_edits, with_value
@@ -25,6 +25,8 @@ from .undo import Snapshot, Undo
 
 TAG = 2**63 - 1
 _CHECK_SHARE, _LEAST_BETWEEN_CHECKS = 1 / 100, 1.0  # of the job's time that hashing may take; seconds
+_LEAST_BETWEEN_LOCAL_CHECKS = 60.0  # where ranks step alone, a check also costs a meeting
+_OWN = "own"
 
 
 class _Trust(enum.Enum):
@@ -36,22 +38,35 @@ class _Trust(enum.Enum):
 
 
 class Replica:
-    def __init__(self, state: MutableMapping[Any, Any], names: Names, newcomer: bool) -> None:
-        self.state, self._names, self._newcomer = state, names, newcomer
-        self.version = Version(NO_STATE if newcomer else 0, 0)
+    def __init__(self, state: MutableMapping[Any, Any], names: Names) -> None:
+        self.state, self._names, self._newcomer = state, names, False
+        self.version = Version(0, 0)
+        self.notes: dict[str, Any] = {}  # that all ranks make alike, and that travel with the state
         self._payloads, self._gradients = Payloads(state), Gradients()
         self._averaged: Callable[[], Iterable[Any]] = tuple
         self._undo = Undo(self._gradients)
-        self._trust = _Trust.AGREED if newcomer else _Trust.PROPOSED
+        self._trust = _Trust.PROPOSED
         self._lost: str | None = None
         self._replay_digests: tuple[int, int] | None = None  # of what it was given, for as long as it replays
         self._digests: tuple[int, int] | None = None  # of the state and the gradients, while the program waits
         self._end: tuple[int, int] | None = None  # the step and the digest with which a loop ended
         self._checked_step, self._next_check = 0, 0.0
         self._tally = Tally()  # of the batches since then
-        self._leaves: dict[str, int] = {}  # the digests of the state's leaves, when it was last hashed or taken
+        self._hashed = leaves.Digests({}, {})  # the state, when it was last hashed or taken
+        self._thorough_step = 0  # whose snapshot reads all of the state
         self._leaves_at_end: dict[str, int] = {}
         self._edits: dict[Keys, Any] = {}  # that it was given, until the program has run the code that made them
+
+    def become_newcomer(self) -> None:
+        self._newcomer, self._trust, self.version = True, _Trust.AGREED, Version(NO_STATE, 0)
+
+    @property
+    def own_paths(self) -> tuple[str, ...]:
+        """The paths under which each rank keeps arrays of its own, which are not compared."""
+        return tuple(self.notes.get(_OWN, ()))
+
+    def keep_own(self, paths: Iterable[str]) -> None:
+        self.notes[_OWN] = [f"{path}[" for path in paths]
 
     @property
     def step(self) -> int:
@@ -110,7 +125,8 @@ class Replica:
 
     def snapshot(self) -> Snapshot:
         values = list(contents.walk(self.state))
-        return self._undo.snapshot(values, list(self._all_parameters(values).values()), thorough=not self.unchecked)
+        parameters = list(self._all_parameters(values).values())
+        return self._undo.snapshot(values, parameters, thorough=self.step == self._thorough_step)
 
     def commit(self, snapshot: Snapshot | None, tally: Tally, doubtful: bool) -> None:
         if self._trust is not _Trust.PROPOSED:
@@ -141,7 +157,7 @@ class Replica:
 
     def end_loop(self) -> None:
         assert self._digests is not None
-        self._end, self._leaves_at_end = (self.step, self._digests[0]), dict(self._leaves)
+        self._end, self._leaves_at_end = (self.step, self._digests[0]), dict(self._hashed.leaves)
         for keys in self._edits:  # a save before the next step must have them as edits too
             self._leaves_at_end["state" + "".join(f"[{key!r}]" for key in keys)] = 0
         self._replay_digests, self._newcomer = None, False
@@ -165,13 +181,13 @@ class Replica:
     async def digests(self) -> tuple[int, int]:
         if self._digests is None:
             started = time.thread_time()
-            self._leaves = await leaves.digests_of(contents.read(self.state))
-            parameters = self._all_parameters(contents.walk(self.state))
-            of_gradients = await leaves.digests_of(self._gradients.read(parameters))
-            self._digests = leaves.total(self._leaves.values()), leaves.total(of_gradients.values())
-            self._names.note(self.step, self._leaves)
-            cost = 3 * (time.thread_time() - started)  # the next step's snapshot reads it all twice more
-            self._next_check = time.monotonic() + max(cost / _CHECK_SHARE, _LEAST_BETWEEN_CHECKS)
+            self._hashed = await leaves.digests_of(contents.read(self.state), self.own_paths)
+            parameters = {} if self.own_paths else self._all_parameters(contents.walk(self.state))
+            self._digests = self._hashed.total, (await leaves.digests_of(self._gradients.read(parameters))).total
+            self._names.note(self.step, self._hashed.leaves)
+            cost = 3 * (time.thread_time() - started)  # a step's snapshot reads it all twice more
+            least = _LEAST_BETWEEN_LOCAL_CHECKS if self.own_paths else _LEAST_BETWEEN_CHECKS
+            self._next_check = time.monotonic() + max(cost / _CHECK_SHARE, least)
         return self._digests
 
     async def has_changed_in_replay(self, gradients: bool = True) -> bool:
@@ -198,6 +214,7 @@ class Replica:
             lost=self._lost,
             tally=self._tally,
             untouched=self._end == (self.step, digest),
+            notes=self.notes,
         )
 
     async def transfer(self, group: Group, reports: list[Report], plan: Transfer) -> str | None:
@@ -209,20 +226,23 @@ class Replica:
             self._adopt(source, reports[rank])
         if not lacking:
             return None
+        self._spread_pauses(source)
         if rank == plan.source:
             log.info("step %d: giving the state to %s", self.step, name_ranks(lacking))
+        hashed, held = await patches.find_held(group, plan.source, self._hashed, rank in lacking)
         # A broadcast would make every rank that has the state hold a second copy.
         if len(lacking) == group.size - 1:
-            given = await group.broadcast_state(self._offer() if rank == plan.source else None, plan.source)
+            given = await group.broadcast_state(self.offer(held) if rank == plan.source else None, plan.source)
         elif rank in lacking:
             given = await group.recv_state(senders[lacking.index(rank) % len(senders)], TAG)
         elif rank in senders and (share := lacking[senders.index(rank) :: len(senders)]):
-            packed = self._offer()
+            packed = self.offer(held)
             await asyncio.gather(*(group.send_state(packed, each, TAG) for each in share))
         if rank not in lacking:
             return None
-        if isinstance(given, str):
-            raise Error(f"the job cannot give this rank its state: {printable(given)}")
+        _check_offer(given)
+        self._payloads.mend(given, rank in plan.takers, "the job")
+        given["state"] = self._with_own_arrays(given["state"])
         if rank in plan.suspects:
             if path := self._real_difference(given["state"]):
                 return path
@@ -231,9 +251,26 @@ class Replica:
         else:
             self._take(given, "the job")
             self._digests = source.digest, source.gradients
-        self._leaves = await leaves.digests_of(given["state"])
+        self._hashed = hashed
         self._adopt(source, reports[rank])
+        self._spread_pauses(source)
         return None
+
+    def _spread_pauses(self, source: Report) -> None:
+        """Leave the thorough snapshot to the step after the next, in a job that has had one."""
+        if not source.proposed and source.intent is not Intent.ENTER:
+            self._thorough_step = source.version.step + 1
+
+    def _with_own_arrays(self, tree: Any) -> Any:
+        if not (paths := self.own_paths):
+            return tree
+        own = dict(leaves.flatten(contents.read(self.state)))
+        return leaves.map_leaves(tree, lambda at, leaf: own.get(at, leaf) if leaves.is_own(at, leaf, paths) else leaf)
+
+    def take_early(self, given: dict[str, Any] | str) -> None:
+        """Take a state before entering the job. It is no version of the job's, and only shortens the transfer."""
+        self.become_newcomer()  # or, if the job ended now, this rank would found the next with it as step 0
+        self._take(_check_offer(given), "the job")
 
     def _adopt(self, source: Report, own: Report) -> None:
         """Record that this rank now holds the source's state."""
@@ -251,15 +288,18 @@ class Replica:
             self._end = (source.version.step, source.digest) if source.ended else None
         self.version, self._checked_step = source.version, source.version.step
         self._trust, self._lost, self._tally = _Trust.AGREED, None, Tally()
+        self.notes |= source.notes
+        if self._thorough_step != self.step + 1:
+            self._thorough_step = self.step
 
     async def resume(self, label: Label, saved: dict[str, Any], where: str) -> None:
         """Take a checkpoint's state. The first time, the averager that some gradients are for may be yet to come."""
-        is_first, saved_gradients = not self.replaying, await leaves.digests_of(saved["gradients"])
+        is_first, saved_gradients = not self.replaying, (await leaves.digests_of(saved["gradients"])).total
         self._take(saved, where)
         self._names.forget()
         self.version, self._checked_step, self._digests = Version(0, label.step), label.step, None
         digest, gradients = await self.digests()
-        self._replay_digests = self._digests = digest, leaves.total(saved_gradients.values()) if is_first else gradients
+        self._replay_digests = self._digests = digest, saved_gradients if is_first else gradients
         self._end = (label.step, self._replay_digests[0]) if label.ended else None
         self._trust, self._newcomer = _Trust.AGREED, False
 
@@ -267,6 +307,7 @@ class Replica:
         self._edits = copy_edits(given["state"], given["edits"])
         self._payloads.take(given, where)
         self._gradients.fill(self._all_parameters(contents.walk(self.state)), given["gradients"])
+        self.notes |= given.get("notes", {})
 
     def _real_difference(self, given: Any) -> str | None:
         """Return a path that differs by more than rounding. Buffers may differ, as after a forward pass on one rank."""
@@ -276,15 +317,16 @@ class Replica:
                 return path
         return None
 
-    def pack(self) -> states.Packed:
+    def pack(self, held: patches.Held | None = None, gradients: bool = True) -> states.Packed:
         """Pack all that a newcomer or a checkpoint needs. Raises `ValueError` or `TypeError` if that cannot be done."""
         values = list(contents.walk(self.state))
         if stale_variable := self._names.stale_variable(self.step, dict(values)):
             raise ValueError(stale_variable)
         edits = list(self._edits)
         if self._end is not None and self._end[0] == self.step and not self.replaying:
-            edits = find_edits(contents.read(self.state), self._leaves_at_end, self._leaves)
-        return self._payloads.pack(values, gradients=self._gradients.read(self._all_parameters(values)), edits=edits)
+            edits = find_edits(contents.read(self.state), self._leaves_at_end, self._hashed.leaves)
+        kept = self._gradients.read(self._all_parameters(values)) if gradients and not self.own_paths else {}
+        return self._payloads.pack(values, held or {}, gradients=kept, edits=edits, notes=self.notes)
 
     def can_pack(self) -> bool:
         try:
@@ -293,10 +335,16 @@ class Replica:
             return False
         return True
 
-    def _offer(self) -> states.Packed | str:
+    def offer(self, held: patches.Held | None = None, gradients: bool = True) -> states.Packed | str:
         """Pack the state, or say why not. A failure must end the rank that asks, and not each holder in turn."""
         try:
-            return self.pack()
+            return self.pack(held, gradients)
         except Exception as error:
             log.error("step %d: the state cannot be sent, so no rank can come in: %s", self.step, error)
             return raised(error)
+
+
+def _check_offer(given: dict[str, Any] | str) -> dict[str, Any]:
+    if isinstance(given, str):
+        raise Error(f"the job cannot give this rank its state: {printable(given)}")
+    return given

@@ -33,10 +33,12 @@ class Shares:
     """One rank's shares in one attempt at a step."""
 
     def __init__(self, rank: int, size: int) -> None:
-        self._rank, self._size = rank, size
+        self.rank, self.size = rank, size
         self.tally = Tally()
         self.weight = 1.0  # of the share that a backward() would now be for, over an even share
         self.is_void = False  # that batch is empty, and so counts on no rank
+        self.idle_ranks = range(0)  # those whose share of that batch is empty
+        self.position: tuple[int, bool] | None = None  # the epoch, and whether this step ends it
         self.has_skipped = False  # it follows an empty share that had no backward()
         self._unused: set[int] = set()  # the lengths of the batches since the last backward()
         self._is_used = False  # a backward() has followed that share
@@ -46,14 +48,16 @@ class Shares:
     def awaits_backward(self) -> bool:
         return bool(self.weight) and not self._is_used
 
+    def note_position(self, epoch: int, ends_epoch: bool) -> None:
+        self.position = epoch, ends_epoch
+
     def take(self, items: Any) -> Any:
         columns = _columns_of(items)
         if len(lengths := set(map(len, columns))) != 1:
             raise ValueError(f"the parts of a batch to share must have one length, and these have {sorted(lengths)}")
         total = lengths.pop()
-        least, spare = divmod(total, self._size)
-        start, own = self._rank * least + min(self._rank, spare), least + (self._rank < spare)
-        parts = [column[start : start + own] for column in columns]
+        part = part_of(total, self.rank, self.size)
+        parts, own = [column[part] for column in columns], part.stop - part.start
         self.tally = self.tally.plus(Tally(1, total + sum(map(_fingerprint, columns))))
         self._weigh(own, total)
         if isinstance(items, Mapping):
@@ -71,17 +75,24 @@ class Shares:
             self._has_trained = True
         elif self._has_trained:
             return
-        self.weight, self.is_void = own * self._size / max(total, 1), not total
-        self._is_used = False
+        self.weight, self.is_void = own * self.size / max(total, 1), not total
+        self.idle_ranks, self._is_used = range(total, self.size), False
 
     def use(self) -> None:
         """Note that a `backward()` has begun, and raise if it is unclear which share it is for."""
         lengths, self._unused, self._is_used = sorted(self._unused), set(), True
-        if len(lengths) > 1 and any(length % self._size for length in lengths):
+        if len(lengths) > 1 and any(length % self.size for length in lengths):
             raise RuntimeError(
                 f"step.share() has cut batches of {lengths} items since the last backward(), so it is not clear which "
                 "this one is for. Share each batch just before its own backward(), and others under torch.no_grad()."
             )
+
+
+def part_of(total: int, rank: int, size: int) -> slice:
+    """Return which of so many items a rank takes. The lower ranks get those that are left over."""
+    least, spare = divmod(total, size)
+    start = rank * least + min(rank, spare)
+    return slice(start, start + least + (rank < spare))
 
 
 def _columns_of(items: Any) -> list[Any]:

@@ -1,39 +1,14 @@
 """One attempt at a step: it counts on every survivor, or on none."""
 
-import contextlib
-from collections.abc import Iterable
 from types import TracebackType
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from .._api.group import Group
 from .._api.scope import CALL_FAILURES, CallScope
-from .._diagnostics.diagnosis import raised
-from ..errors import GroupError
+from .followers import Follower
 from .shares import Shares
 
 _Items = TypeVar("_Items")
-# How long an interrupted rank waits to vote. Peers that come later find the group broken.
-_INTERRUPTED_VOTE_TIMEOUT = 1.0
-
-
-class Follower(Protocol):
-    """Makes calls of its own in each step, on a group that it derives from the job's, as a gradient averager does."""
-
-    @property
-    def parameters(self) -> Iterable[Any]:
-        """The parameters whose gradients it changes."""
-
-    async def attach(self, group: Group) -> None:
-        """Move to this group, before its first step. Every rank calls it."""
-
-    def on_empty_share(self) -> None:
-        """Note that this rank's share is empty, so that the program may skip its calls."""
-
-    async def before_vote(self) -> None:
-        """Finish its calls. The step's block has raised nothing."""
-
-    async def end_step(self, committed: bool) -> bool:
-        """End what still runs. Returns whether it has made calls that the program had skipped."""
 
 
 class Host(Protocol):
@@ -42,7 +17,10 @@ class Host(Protocol):
     followers: list[Follower]
 
     def on_step_begin(self) -> None: ...
+    def on_block_end(self) -> None: ...
+    def absorbs(self, error: BaseException) -> bool: ...
     async def before_vote(self) -> None: ...
+    async def vote(self, error: BaseException | None) -> bool: ...
     def on_step_end(self, committed: bool, error: BaseException | None, skipped: bool) -> None: ...
 
 
@@ -66,8 +44,23 @@ class Step:
     def committed(self) -> bool:
         """Whether every rank that began the step has voted for it. It is the same on all that go on."""
         if self._inside:
-            raise RuntimeError("step.committed is known only once the step has ended: read it after `async with step`")
+            raise RuntimeError("step.committed is known only once the step has ended: read it after its block")
         return self._committed
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of a step from `aiocoll.torch.batches`, counted from 0."""
+        return self._position()[0]
+
+    @property
+    def ends_epoch(self) -> bool:
+        """Whether such a step is its epoch's last."""
+        return self._position()[1]
+
+    def _position(self) -> tuple[int, bool]:
+        if self._shares.position is None:
+            raise AttributeError("only the steps of aiocoll.torch.batches() have an epoch")
+        return self._shares.position
 
     def share(self, items: _Items) -> _Items:
         """Return this rank's slice of a batch, which every rank must pass alike.
@@ -76,19 +69,23 @@ class Step:
         dimensions. The lower ranks get the items that are left over, and a share may be empty. If samples of the ranks'
         batches differ, the next comparison raises `DivergedError`.
 
-        `average_gradients` weights the next `backward()` by the share, so that a mean over the share gives the gradient
-        of the mean over the batch.
+        `average_gradients`, and DDP on `process_group`, weight the next `backward()` by the share, so that a mean over
+        the share gives the gradient of the mean over the batch.
         """
         part: _Items = self._shares.take(items)
-        for follower in () if self._shares.weight else self._host.followers:
-            follower.on_empty_share()
+        self._announce_share()
         return part
+
+    def _announce_share(self) -> None:
+        for follower in self._host.followers if self._inside and self._shares.tally.batches else ():
+            follower.on_share()
 
     async def __aenter__(self) -> Group:
         if self._scope is not None:
             raise RuntimeError(f"step {self.number} has been entered before: job.steps() gives it again if need be")
         self._scope, self._inside = CallScope(), True
         self._host.on_step_begin()
+        self._announce_share()
         return self._group
 
     async def __aexit__(
@@ -96,6 +93,7 @@ class Step:
     ) -> bool:
         assert self._scope is not None
         self._scope.close()
+        self._host.on_block_end()
         own = error
         try:
             if error is None:
@@ -103,11 +101,12 @@ class Step:
                     await self._finish_calls(self._scope)
                 except BaseException as raised_now:
                     error = raised_now
+            is_harmless = error is None or self._host.absorbs(error)
             await self._vote(self._scope, error)
         finally:  # a rank that is interrupted here applies nothing, and so gets the state again if the others have
             self._inside = False
             self._host.on_step_end(self._committed, error, self._skipped)
-        if error is None or is_absorbed(error):
+        if error is None or is_harmless:
             return True
         if error is own:
             return False
@@ -125,13 +124,7 @@ class Step:
         """Vote, and only then cancel the step's other calls, since others' sends may need its receives."""
         committed = False
         try:
-            if error is not None:  # which ends the calls here, and frees the ranks that wait for this one
-                self._group._internal.abort_family(raised(error))
-            with contextlib.suppress(GroupError):
-                if error is None or isinstance(error, Exception):
-                    committed = await self._group._internal.commit(error is None)
-                else:
-                    await self._group._internal.commit(False, _INTERRUPTED_VOTE_TIMEOUT)
+            committed = await self._host.vote(error)
         finally:
             try:
                 for follower in self._host.followers:

@@ -14,7 +14,7 @@ from typing import Any
 
 from .._model.arrays import is_array
 from .._model.states.layout import MAX_NESTING, PLAIN
-from .contents import SEQUENCES, accessors, is_module, is_optimizer, like
+from .contents import SEQUENCES, accessors, children_of, is_module, is_optimizer, like
 from .filling import copy_into, load
 from .generators import global_generators
 from .gradients import Gradients, GradientSnapshot
@@ -79,6 +79,8 @@ class Snapshot:
             self._containers.append((path, value, dict(value)))
         elif isinstance(value, list | collections.deque | set | bytearray):
             self._containers.append((path, value, list(value)))
+        elif hasattr(value, "__dict__") and children_of(value) is not None:  # such as a dataclass that is not frozen
+            self._containers.append((path, vars(value), dict(vars(value))))
 
     def _hold(self, path: str, state: Any, array: Any) -> Any:
         if self._undo._copies_large or not is_large(array):

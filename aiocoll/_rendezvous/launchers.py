@@ -16,7 +16,7 @@ from .._net.addresses import LOOPBACK, clean_host, is_loopback, split_address
 from .._net.credentials import Credentials
 from .._net.reach import ANYWHERE, Reach
 from .._net.sockets import peer_process
-from .._store.registrations import EntryMode
+from .._store.registrations import EntryMode, Place
 from .foreign_store import ForeignRendezvous
 
 _ADVICE = "Start the program with `aiocoll run -n N`, torchrun, mpirun or srun"
@@ -39,6 +39,8 @@ class JobAddress:
     foreign_store: ForeignRendezvous | None = None  # which gives the store's address, in place of the host and the port
     may_host: bool = False  # the store, if the address leads to its machine
     one_host: bool = False  # the launcher says that no rank is anywhere else
+    place: Place | None = None
+    catches_up: bool = False  # if it comes late
 
     @property
     def who(self) -> str:
@@ -182,8 +184,9 @@ def find_job(
     way: EntryMode = EntryMode.FOUND,
     job: str | None = None,
     start_size: int | None = None,
+    shards: int | None = None,
 ) -> JobAddress:
-    """Read `init`'s arguments, and the environment for those left out."""
+    """Read `init`'s arguments, and the environment for those left out. A replica has so many `shards`, if any."""
     if not isinstance(init_method, str):
         raise TypeError(f"init_method must be a string, not {type(init_method).__name__}")
     scheme, separator, rest = init_method.strip().partition("://")
@@ -193,7 +196,11 @@ def find_job(
     address = split_address(init_method, "init_method") if scheme.lower() == "tcp" else None
     launched = address is None or (rank is None and world_size is None)  # else the job need not be the launcher's
     way = EntryMode.JOIN if way is EntryMode.EITHER and switch("AIOCOLL_JOIN") else way
-    rank, size = _place(rank, world_size, launcher, way, start_size)
+    if shards and address and launched:  # the launcher may have started only this replica, and numbers it from 0
+        rank = size = -1
+        start_size = start_size or parse_integer(env(launcher.size) or str(shards), launcher.size, 1, MAX_RANKS)
+    else:
+        rank, size = _place(rank, world_size, launcher, way, start_size)
     way = EntryMode.JOIN if rank < 0 and not start_size else way
     host, port = address or _address_from_environment(launcher)
     found = JobAddress(host, port, rank, size, credentials, reach, way, start_size=start_size)

@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import sys
-from collections.abc import Callable, Coroutine, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import msgspec
 
@@ -38,10 +38,18 @@ from .peer import Peer
 from .store_finder import StoreFinder
 
 Listen: TypeAlias = Callable[[JobStore, str | None], Peer]
-BeAdmitted: TypeAlias = Callable[[JobStore, Peer], Coroutine[Any, Any, None]]
 
 REPORT_AFTER = 10.0  # seconds until a waiting rank first says so; the interval then doubles, up to two minutes
 FAILURE_LINGER = 2.0  # for which a rank that cannot listen waits to tell the others so
+
+
+class Joiner(Protocol):
+    """The part of a process that gets it into a running job."""
+
+    async def be_admitted(self, job_store: JobStore, own: Peer) -> None: ...
+
+    def has_made_progress(self) -> bool:
+        """Whether more of the job's state has come since this was last asked, so that it should wait longer."""
 
 
 class Founding(NamedTuple):
@@ -50,11 +58,11 @@ class Founding(NamedTuple):
 
 
 async def meet(
-    job: JobAddress, timeout: float, listen: Listen, be_admitted: BeAdmitted | None = None
+    job: JobAddress, timeout: float, listen: Listen, joiner: Joiner | None = None
 ) -> tuple[JobStore, Founding | None]:
-    """Wait until the store has this process found the job, or until `be_admitted` ends, which gives None.
+    """Wait until the store has this process found the job, or until `joiner` is admitted, which gives None.
 
-    `listen(job_store, bind_host)` opens this rank's listener, on all interfaces for None. Both are called again if the
+    `listen(job_store, bind_host)` opens this rank's listener, on all interfaces for None. Both are used again if the
     store is lost meanwhile. Cancelling withdraws and leaves nothing open.
     """
     search = _Search(job, timeout)
@@ -62,7 +70,7 @@ async def meet(
         job_store = await search.reach()
         try:
             with contextlib.suppress(_StoreLostError):
-                return job_store, await _apply(job_store, search, listen, be_admitted)
+                return job_store, await _apply(job_store, search, listen, joiner)
         except BaseException:
             await job_store.close()
             raise
@@ -156,7 +164,8 @@ def _bind_host(job_store: JobStore, job: JobAddress) -> str | None:
 def _listen(job_store: JobStore, job: JobAddress, listen: Listen) -> Peer:
     bind_host, store_host = _bind_host(job_store, job), job_store.client.connection.remote_host
     address = job.reach.advertise or bind_host or ""
-    return listen(job_store, bind_host).replace(address=address, store_host=store_host, tag=job.tag)
+    own = listen(job_store, bind_host).replace(address=address, store_host=store_host, tag=job.tag)
+    return own.replace(place=job.place, is_catching_up=job.catches_up)
 
 
 def _refusal(job_store: JobStore, job: JobAddress, refused: Refused) -> StoreError:
@@ -174,12 +183,11 @@ def _application(job: JobAddress, id: str, term: float, card: object) -> Applica
         start_size=job.start_size,
         open_seats=open_seats(),
         tag=job.tag,
+        place=job.place,
     )
 
 
-async def _apply(
-    job_store: JobStore, search: _Search, listen: Listen, be_admitted: BeAdmitted | None
-) -> Founding | None:
+async def _apply(job_store: JobStore, search: _Search, listen: Listen, joiner: Joiner | None) -> Founding | None:
     job = search.job
     try:
         own = _listen(job_store, job, listen)
@@ -191,10 +199,14 @@ async def _apply(
         raise
     job_store.apply(_application(job, own.local_name, own.peer_timeout, msgspec.to_builtins(own)))
     stranded, reporter = asyncio.create_task(job_store.until_stranded()), asyncio.create_task(_report(job_store, job))
-    admission = [asyncio.create_task(be_admitted(job_store, own))] if be_admitted else []
+    admission = [asyncio.create_task(joiner.be_admitted(job_store, own))] if joiner else []
     try:
         outcomes: list[asyncio.Future[Any]] = [job_store.answer, stranded, *admission]
-        await asyncio.wait(outcomes, timeout=finite(search.remaining()), return_when=asyncio.FIRST_COMPLETED)
+        limit = search.remaining()
+        while not (await asyncio.wait(outcomes, timeout=finite(limit), return_when=asyncio.FIRST_COMPLETED))[0]:
+            if not (joiner and joiner.has_made_progress()):
+                break
+            limit = search.timeout
         obstacle = None if any(each.done() for each in outcomes) else await job_store.obstacle(give_up=True)
         if admission and admission[0].done():
             return admission[0].result()

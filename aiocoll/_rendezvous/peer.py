@@ -10,6 +10,7 @@ from .._base.machine import Quota
 from .._base.values import name_ranks, printable
 from .._model.member import Member
 from .._net.addresses import is_loopback, show
+from .._store.registrations import Place
 from ..errors import AuthError
 
 
@@ -29,6 +30,8 @@ class Peer(msgspec.Struct, frozen=True, kw_only=True):
     encrypt: bool | None = None
     voting: bool = True
     role: str | None = None  # in a pool
+    place: Place | None = None  # in an elastic job with `replica=`
+    is_catching_up: bool = False  # a newcomer that is to get the job's state before it is admitted
     no_shared_memory: str | None = None  # why, if it has tried and failed
     # These are known only at the store.
     address: str = ""

@@ -14,6 +14,7 @@ from .._membership import events
 from .._membership.events import Action
 from .._membership.messages import Shortfall
 from .._rendezvous.meeting import report_intervals
+from .._rendezvous.peer import Peer
 from ..errors import AbortedError, Error, GroupError, InitTimeoutError, OpTimeoutError, PeerLostError
 from .driver import Vote
 from .joining import forming_timeout
@@ -99,13 +100,13 @@ class Changes:
         log.error("%s", line)
         return line
 
-    async def newcomers_wait(self) -> bool:
-        return bool(await self._builder.newcomers())
+    async def newcomers(self) -> list[Peer]:
+        return await self._builder.newcomers()
 
     async def look_for_newcomers(self, nobody_waits: bytearray, then: Callable[[], None]) -> None:
         """Ask the store for newcomers. Rank 0 does so for every `admit`, while the engine holds that call back."""
         try:
-            nobody_waits[0] = not await self.newcomers_wait()
+            nobody_waits[0] = not self._runtime.join_queue.ready(await self.newcomers())
         finally:
             then()
 

@@ -14,16 +14,23 @@ from .._store.registrations import EntryMode
 from ..errors import AbortedError, PeerLostError, StoreError
 from .forming import LAST_WORD, form, is_own_failure
 from .joining import Newcomer
+from .lessons import Pupil, Study
 from .local_group import WORLD, LocalGroup, View
 from .runtime import Runtime
 
 
-async def enter(runtime: Runtime, job: JobAddress) -> tuple[LocalGroup, bool]:
-    """Return the group, and whether this process is a newcomer to it."""
+async def enter(runtime: Runtime, job: JobAddress, study: Study | None = None) -> tuple[LocalGroup, bool]:
+    """Return the group, and whether this process is a newcomer to it. One that is may `study` while it waits."""
     loop, timeout = asyncio.get_running_loop(), runtime.options.timeout
     deadline = loop.time() + timeout
-    newcomer = Newcomer(runtime)
-    founding = await runtime.meet(job, None if job.way is EntryMode.FOUND else newcomer.be_admitted)
+    newcomer: Newcomer
+    if study is None:
+        newcomer = Newcomer(runtime)
+        founding = await runtime.meet(job, None if job.way is EntryMode.FOUND else newcomer)
+    else:
+        newcomer = pupil = Pupil(runtime, study)
+        founding = await unless(runtime.meet(job, pupil), pupil.failure, pupil.failure.result)
+        await pupil.finish()
     if founding is None:
         group = newcomer.group
     else:

@@ -11,6 +11,8 @@ import socket
 from collections.abc import Awaitable, Sequence
 from typing import Any, NamedTuple
 
+import msgspec
+
 from .._base import log
 from .._base.threads import unless
 from .._base.values import MAX_RANKS, finite, printable
@@ -113,6 +115,15 @@ class Newcomer:
         # Done once a member's call has come, with its socket and an event that lets its handler close that.
         self._call: asyncio.Future[tuple[socket.socket, asyncio.Event]] | None = None
         runtime.endpoint.offer("invite", self._on_call)
+
+    def has_made_progress(self) -> bool:
+        return False
+
+    def note_caught_up(self) -> None:
+        """Tell the store that this process is ready to be admitted, unless that is under way already."""
+        job_store = self._runtime.job_store
+        if self._call and not self._call.done() and (card := job_store.application.card)["is_catching_up"]:
+            job_store.apply(msgspec.structs.replace(job_store.application, card=card | {"is_catching_up": False}))
 
     async def be_admitted(self, job_store: JobStore, own: Peer) -> None:
         call = self._call = asyncio.get_running_loop().create_future()

@@ -22,7 +22,7 @@ from .driver import Driver
 from .lineage import Lineage
 
 WORLD = "world"  # names the first group and its successors
-PAIR = "pair"  # names the groups that connect two members of a pool
+PAIR = "pair"  # names the groups that connect two members of a pool, or a job's member and a newcomer
 CLOSE_TIMEOUT = 10.0
 _MOST_QUIET_TICKS = 60  # so that a refused link is judged even with no peer_timeout
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from .._base.values import finite, name_ranks
@@ -32,9 +32,7 @@ async def derive(runtime: Runtime, parent: LocalGroup, ranks: list[int], label: 
     def watch(phase: Awaitable[Any], connected: bool) -> Awaitable[Any]:
         return parent.control.unless(phase, lambda: problem(connected))
 
-    whole = parent.view
-    peers = [whole.peers[rank].replace(on_probation=False) for rank in ranks]
-    view = View(hex_digest((whole.id, label)), f"{whole.name}/{label}"[-200:], peers)
+    view = _view_of(parent, ranks, label)
     try:
         group = await form(runtime, view, ranks.index(parent.rank), runtime.options.timeout, watch, parent, ranks)
     except PeerLostError as error:
@@ -55,20 +53,47 @@ async def derive(runtime: Runtime, parent: LocalGroup, ranks: list[int], label: 
 
 async def assemble(runtime: Runtime, parent: LocalGroup, ranks: list[int], timeout: float) -> LocalGroup:
     """Form the group of `ranks`, once they have all asked for it."""
+    label = await _meet(parent, ranks, timeout, "new_group", parent.control.unless_broken)
+    return await derive(runtime, parent, ranks, label)
+
+
+async def shrink(runtime: Runtime, parent: LocalGroup, ranks: list[int], timeout: float) -> LocalGroup:
+    """As `assemble`, but the parent may be broken, and closing it leaves the new group open."""
+    label = await _meet(parent, ranks, timeout, "shrink_group", lambda exchange: exchange)
+
+    def loss() -> Exception | None:
+        return next((parent.faults.loss(rank) for rank in parent.membership.gone if rank in ranks), None)
+
+    def watch(phase: Awaitable[Any], connected: bool) -> Awaitable[Any]:
+        return phase if connected else parent.control.unless(phase, loss)
+
+    return await form(runtime, _view_of(parent, ranks, label), ranks.index(parent.rank), timeout, watch, parent, ranks)
+
+
+def _view_of(parent: LocalGroup, ranks: list[int], label: str) -> View:
+    whole = parent.view
+    peers = [whole.peers[rank].replace(on_probation=False) for rank in ranks]
+    return View(hex_digest((whole.id, label)), f"{whole.name}/{label}"[-200:], peers)
+
+
+async def _meet(
+    parent: LocalGroup, ranks: list[int], timeout: float, name: str, guard: Callable[[Any], Awaitable[Any]]
+) -> str:
+    """Wait until all these ranks have made the call of that name, and return a label for their group."""
     parent.check_open()
     label = parent.control.next_label(f"ranks-{hex_digest(sorted(ranks))[:8]}.")
     try:
         async with asyncio.timeout(finite(timeout)):
-            orders = await parent.control.unless_broken(parent.control.exchange(label, ranks, list[int], ranks))
+            orders = await guard(parent.control.exchange(label, ranks, list[int], ranks))
     except TimeoutError:
         missing = parent.control.unheard(label, ranks)
-        message = f"rank {parent.rank}: {name_ranks(missing)} did not call new_group({ranks}) within {timeout:g} s"
+        message = f"rank {parent.rank}: {name_ranks(missing)} did not call {name}({ranks}) within {timeout:g} s"
         parent.faults.abort(message)
         raise InitTimeoutError(message, missing) from None
     if any(order != ranks for order in orders):
-        calls = {rank: f"new_group({order})" for rank, order in zip(ranks, orders, strict=True)}
+        calls = {rank: f"{name}({order})" for rank, order in zip(ranks, orders, strict=True)}
         shown = "; ".join(f"rank {rank} called {call}" for rank, call in list(calls.items())[:8])
         message = f"rank {parent.rank}: calls differ: {shown}."
         parent.faults.abort(message)
         raise MismatchError(message, seq=None, calls=calls)
-    return await derive(runtime, parent, ranks, label)
+    return label

@@ -70,9 +70,9 @@ class Runtime:
         self.thread.loop.call_soon_threadsafe(self.thread.loop.add_reader, self._engine.fileno(), self._dispatch)
         _open_runtimes.add(self)
 
-    async def meet(self, job: JobAddress, be_admitted: meeting.BeAdmitted | None) -> meeting.Founding | None:
+    async def meet(self, job: JobAddress, joiner: meeting.Joiner | None) -> meeting.Founding | None:
         """Wait at the job's store until this process founds the job, or has been admitted."""
-        _, founding = await meeting.meet(job, self.options.timeout, self.listen, be_admitted)
+        _, founding = await meeting.meet(job, self.options.timeout, self.listen, joiner)
         return founding
 
     def listen(self, job_store: JobStore, bind_host: str | None) -> Peer:

@@ -94,6 +94,8 @@ class SuccessorBuilder:
     async def _offer_if_enough(self, build: events.BuildView) -> bool:
         runtime, group, members = self._runtime, self._group, self._members(build.absent)
         waiting = await self.newcomers() if build.invite else []
+        if len(members) + len(ready := runtime.join_queue.ready(waiting)) >= build.min_size:
+            waiting = ready
         with joining.Invitations(runtime) as invitations:
             invited = waiting if len(members) + len(waiting) >= build.min_size else []
             peers = [group.view.peers[rank] for rank in members]

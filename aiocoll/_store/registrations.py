@@ -4,8 +4,10 @@ Each client has one *registration*, which says all that the store must know of i
 changes, and to a store that has been restarted. The store answers with *notices*, whenever it has news.
 """
 
+import collections
 import enum
-from typing import Annotated, Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar
 
 import msgspec
 
@@ -19,6 +21,8 @@ _Term: TypeAlias = Annotated[float, msgspec.Meta(gt=0)]  # seconds of silence af
 # In the name of the pool in which a publisher and its subscribers meet, between their own pool's name and the weights'.
 # No name that a user gives has it.
 TOPIC_MARK = "\t"
+
+_Item = TypeVar("_Item")
 
 
 class _Message(msgspec.Struct, frozen=True, kw_only=True, tag=True):
@@ -37,6 +41,20 @@ class Slot(NamedTuple):
     rank: _Rank
     size: _Size
     arguments: _Name = ""  # a digest of its command line, which a restart does not change
+
+
+class Place(NamedTuple):
+    """Which part a process holds of a model that is sharded over several."""
+
+    replica: _Name  # an id that the holders of the other parts share
+    shard: _Rank
+    shards: _Size
+
+
+def in_whole_replicas(items: Sequence[_Item], place_of: Callable[[_Item], Place | None]) -> list[_Item]:
+    """Return the items that have no place, or whose replica has all its shards among them."""
+    counts = collections.Counter(place.replica for place in set(map(place_of, items)) if place)
+    return [item for item in items if not (place := place_of(item)) or counts[place.replica] == place.shards]
 
 
 class JobIdentity(NamedTuple):
@@ -60,6 +78,7 @@ class Application(_Message, frozen=True):
     start_size: _Size | None = None
     open_seats: tuple[_Name, ...] = ()  # the ids of those that its process holds in other jobs
     tag: _Name = ""  # by which its launcher knows it
+    place: Place | None = None
 
 
 class Departure(NamedTuple):

@@ -25,6 +25,7 @@ from .registrations import (
     Registration,
     Seat,
     Superseded,
+    in_whole_replicas,
 )
 
 RIVAL_GRACE = 1.0  # for the last job's holder of a rank to leave
@@ -370,7 +371,8 @@ class Registry:
     def _unranked_founders(self, name: str, job: _NameScope) -> list[LeaseRecord[Application]]:
         if job.running or not self.is_settled:
             return []
-        founders = list(filter(self._is_fresh, self._founders(job, ranked=False)))
+        fresh = list(filter(self._is_fresh, self._founders(job, ranked=False)))
+        founders = in_whole_replicas(fresh, lambda lease: lease.registration.place)
         if not name and any(each.registration.name is None for each in founders) and self._has_named_jobs():
             return []  # `_direct` has yet to send them there
         needed = max((each.registration.start_size or 1 for each in founders), default=1)

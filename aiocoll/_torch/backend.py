@@ -75,6 +75,7 @@ class Backend(_Base):  # type: ignore[misc]
     """One process group's calls, which torch finds by name. It also has a method for each of `CALLS`."""
 
     supports_coalescing = False  # as on Gloo: `batch_isend_irecv` then gives a work for each message
+    supports_shrinking = True
     supports_splitting = _VERSION >= (2, 16)  # before that torch splits only a GPU's group, and has `new_group` too
 
     def __init__(self, calls: EmbeddedGroup, timeout: timedelta) -> None:
@@ -109,6 +110,21 @@ class Backend(_Base):  # type: ignore[misc]
         except Exception as error:
             raise as_dist_error(error) from error.__cause__
 
+    def shrink(self, ranks_to_exclude: list[int], shrink_flags: int = 0, options: Any = None) -> "Backend":
+        """Make the backend of the other ranks. Those that are excluded may be dead, hung or alive."""
+        timeout = options._timeout if options else timedelta(seconds=self._translation.timeout)
+        if shrink_flags:  # SHRINK_ABORT
+            self._calls.break_group("shrink_group() aborted it")
+        ranks = sorted(set(range(self._calls.size)).difference(ranks_to_exclude))
+        try:
+            return Backend(self._calls.shrink(ranks, timeout.total_seconds(), orders_streams()), timeout)
+        except Exception as error:
+            raise as_dist_error(error) from error.__cause__
+
+    @property
+    def place(self) -> tuple[int, int]:
+        return self._calls.rank, self._calls.size
+
     def split(self, store: Store, ranks: list[int], options: Any) -> "Backend | None":
         return self.new_group(ranks, options._timeout) if self._calls.rank in ranks else None
 
@@ -116,8 +132,12 @@ class Backend(_Base):  # type: ignore[misc]
         """Do nothing. torch calls this on the ranks that a new group leaves out."""
 
     def abort(self) -> None:
-        at_exit.withdraw(self._finish_calls)
         self._calls.abort("its process group was aborted")
+        self.detach()
+
+    def detach(self) -> None:
+        """Finish its callbacks and end its threads, but leave the group to its owner."""
+        at_exit.withdraw(self._finish_calls)
         self._watcher.close()
         self._calls.sweep()
 
@@ -125,8 +145,7 @@ class Backend(_Base):  # type: ignore[misc]
         at_exit.withdraw(self._finish_calls)
         self._finish_calls()
         self._calls.close()
-        self._watcher.close()
-        self._calls.sweep()
+        self.detach()
 
     def _finish_calls(self) -> None:
         if os.getpid() == self._pid:

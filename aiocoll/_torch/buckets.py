@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._elastic.dtensors import local_of
 from .._model.arrays import as_array
 
 
@@ -27,7 +28,7 @@ def read_parameters(parameters: torch.nn.Module | Iterable[Any]) -> list[Paramet
         if not isinstance(tensor, Tensor) or not tensor.is_leaf:
             raise TypeError(f"parameters must be leaf tensors, such as those of model.parameters(), and {name} is not")
         if tensor.requires_grad:
-            as_array(tensor, name)
+            as_array(local_of(tensor), name)
         found.setdefault(id(tensor), Parameter(name, tensor))
     return list(found.values())
 
@@ -42,7 +43,7 @@ def fill_buckets(parameters: list[Parameter], chosen: Iterable[int], limit: int)
             buckets.append([])
             room = limit
         buckets[-1].append(index)
-        room -= tensor.nbytes
+        room -= local_of(tensor).nbytes
     return buckets
 
 
@@ -53,7 +54,9 @@ def stage(parameter: Tensor, gradient: Tensor | None) -> Tensor:
     if gradient.layout is not torch.strided:
         return gradient.detach().to_dense()
     # Autograd may keep a view as a gradient, while the same memory is another's gradient or has yet to be used.
-    shared = torch._C._storage_Use_Count(gradient.untyped_storage()._cdata) > 2  # the tensor, and this storage object
+    shared = (
+        torch._C._storage_Use_Count(local_of(gradient).untyped_storage()._cdata) > 2
+    )  # the tensor, and this storage object
     if shared or gradient.requires_grad or gradient.is_conj() or gradient.is_neg():
         return gradient.detach().clone().resolve_conj().resolve_neg()
     return gradient
@@ -87,7 +90,8 @@ def too_early(label: str) -> str:
 
 
 def as_real(staged: Tensor) -> Tensor:
-    return torch.view_as_real(staged) if staged.is_complex() else staged
+    local: Tensor = local_of(staged)
+    return torch.view_as_real(local) if local.is_complex() else local
 
 
 def deliver(parameter: Tensor, average: Tensor, sparse_dims: int) -> None:
@@ -98,4 +102,4 @@ def deliver(parameter: Tensor, average: Tensor, sparse_dims: int) -> None:
     elif gradient is None or gradient.layout is not torch.strided:
         parameter.grad = average
     elif gradient is not average:
-        gradient.detach().copy_(average)
+        local_of(gradient).detach().copy_(local_of(average))

@@ -16,18 +16,20 @@ from .._api.group import Group
 from .._api.starter import Timeout
 from .._api.work import until_ended
 from .._base.opening import Opening
-from .._base.values import DEFAULT, choice, finite, integer, seconds
+from .._base.values import DEFAULT, finite, seconds
 from .._elastic.attempts import Attempts
 from .._elastic.buffers import BufferSharer
+from .._elastic.dtensors import local_of
+from .._elastic.followers import Follower
 from .._elastic.job import Job
+from .._elastic.sharding import fsdp_groups
 from .._elastic.shares import Shares
 from .._engine import give_up
 from .._model.arrays import is_dense
-from .._model.collectives import COMPRESSIONS
 from ..errors import GroupError, OpTimeoutError
-from .buckets import InFlight, Parameter, fill_buckets, read_parameters
+from .buckets import InFlight, Parameter, fill_buckets
 from .rounds import Round, drop_gradients
-from .weights import ABSENT, Weigher, Weight
+from .weights import ABSENT, EVEN, ShareHooks, Weigher, Weight, check_reduced
 
 _SLOW = 0.02  # a wait this long begins to look out for a rank that has skipped the step
 _EVEN = Shares(0, 1)  # outside a job
@@ -58,6 +60,8 @@ class GradientAverager:
         self._guards: dict[int, InFlight] = {}
         self._accumulators: list[Any] = []  # autograd keeps one, and its hooks, only while another does
         self._follower = _Follower(self)
+        self._fsdp = fsdp_groups([module])
+        self._failure: GroupError | None = None  # that a replica's step hears of only at its end
         self._lay_out([])
 
     @contextlib.contextmanager
@@ -87,7 +91,12 @@ class GradientAverager:
         limit = self._calls.op_timeout if timeout is DEFAULT else seconds(timeout, "timeout")
         self._companion.note_user()
         averaging = self._follower.take_over() or self._average(limit, self._weight())
-        (await averaging).deliver(self._calls.size)
+        try:
+            (await averaging).deliver(self._calls.size)
+        except GroupError as error:
+            if not (self._job and self._job.is_sharded):
+                raise
+            self._failure = error
 
     async def close(self) -> None:
         """Remove the hooks. If this is cancelled, closing goes on in the background."""
@@ -102,6 +111,7 @@ class GradientAverager:
             for hook in hooks:
                 hook.remove()
         self._accumulators.clear()
+        self._follower.close()
         if self._job:
             self._job.unfollow(self._follower)
         try:
@@ -131,7 +141,7 @@ class GradientAverager:
             if id(tensor) not in kept_equal and is_dense(tensor) and not tensor.is_quantized and tensor.numel()
         ]
         for bucket in fill_buckets(self._parameters, chosen, self._bucket_bytes):
-            await group.broadcast({self._parameters[index].name: tensors[index].data for index in bucket})
+            await group.broadcast({self._parameters[index].name: local_of(tensors[index]).data for index in bucket})
         await self._share_buffers(DEFAULT)
 
     async def _share_buffers(self, timeout: Timeout) -> None:
@@ -142,7 +152,7 @@ class GradientAverager:
         return self._job is None or self._job.is_in_step
 
     def _shares(self) -> Shares:
-        return self._job.shares if self._job else _EVEN
+        return self._job.shares if self._job and not self._fsdp else _EVEN  # FSDP2's gradients come weighted
 
     def _weight(self) -> Weight:
         return self._weigher.weight(self._shares())
@@ -252,7 +262,7 @@ class GradientAverager:
             await until_ended(call)
 
 
-class _Follower:
+class _Follower(Follower):
     """What a job asks of an averager, and users do not.
 
     A program may skip `backward()` and `wait()` where it has no data. Once other ranks wait for it, this stands in for
@@ -264,6 +274,7 @@ class _Follower:
         self._timer: asyncio.TimerHandle | None = None
         self._lookout: asyncio.Task[None] | None = None
         self._stand_in: asyncio.Task[Round] | None = None
+        self._share_hooks = ShareHooks(averager._job) if averager._job else None
 
     @property
     def parameters(self) -> Iterable[Tensor]:
@@ -277,16 +288,34 @@ class _Follower:
         self._loop = asyncio.get_running_loop()
         await self._averager._attach(group)
 
-    def on_empty_share(self) -> None:
-        self._loop.call_soon_threadsafe(self._look_out_if_in_step)  # the step may have handed its work to a thread
+    async def before_step(self, number: int) -> None:
+        averager = self._averager
+        if self._share_hooks and averager._fsdp:
+            indices = {id(each.tensor): index for index, each in enumerate(averager._parameters)}
+            for module, group in averager._fsdp:
+                self._share_hooks.add_fsdp(
+                    module, group, lambda each: averager._before_gradient(indices[id(each)], each)
+                )
+
+    def close(self) -> None:
+        if self._share_hooks:
+            self._share_hooks.remove()
+
+    def on_share(self) -> None:
+        if not self._averager._shares().weight:
+            self._loop.call_soon_threadsafe(self._look_out_if_in_step)  # the step may have handed its work to a thread
 
     def _look_out_if_in_step(self) -> None:
         if self._averager._is_active():
             self._look_out(sure=False)
 
     async def before_vote(self) -> None:
-        if self._averager._touched:
-            await self._averager.wait()
+        averager = self._averager
+        check_reduced(group for _, group in averager._fsdp)
+        if averager._touched:
+            await averager.wait()
+        if averager._failure:
+            raise averager._failure
         self._stop_looking()
         self._look_out(sure=True)
 
@@ -306,7 +335,8 @@ class _Follower:
                     await asyncio.sleep(_SLOW)
                     continue
                 if self._stand_in is None or self._stand_in.done():
-                    self._stand_in = asyncio.create_task(averager._average(averager._calls.op_timeout, ABSENT))
+                    weight = EVEN if averager._fsdp else ABSENT
+                    self._stand_in = asyncio.create_task(averager._average(averager._calls.op_timeout, weight))
                 await asyncio.shield(self._stand_in)
 
     def _stop_looking(self) -> None:
@@ -323,6 +353,7 @@ class _Follower:
 
     async def end_step(self, committed: bool) -> bool:
         averager, stand_in = self._averager, self.take_over()
+        averager._failure = None
         if stand_in is not None:
             if not committed:
                 stand_in.cancel()
@@ -334,46 +365,11 @@ class _Follower:
         return stand_in is not None
 
 
-def average_gradients(
-    group: Group | Job,
-    parameters: torch.nn.Module | Iterable[Any],
-    *,
-    bucket_bytes: int = 8 << 20,
-    compress: str | None = None,
+def open_averager(
+    group: Group | Job, found: list[Parameter], module: torch.nn.Module | None, bucket_bytes: int, compress: str | None
 ) -> Opening[GradientAverager]:
-    """Have `backward()` start averaging gradients, a bucket at a time, and give a `GradientAverager`.
-
-    Every rank calls it, with the same parameters in the same order. As with DDP, all then start from rank 0's values.
-    Await the result, or use it with `async with`. Cancelling breaks the group.
-
-    Sparse gradients come back sparse, without rows that are all zero, but travel dense. Those, and gradients that share
-    their memory or have a graph, are averaged in a copy.
-
-    Args:
-        group: A group, of which this uses a `dup()`, so that other calls may come at any time. After `recover()`, close
-            the averager and make another. Or an elastic job: it then follows that from group to group, averages only
-            inside steps, and weights each rank by its `step.share`.
-        parameters: A module, whose buffers then stay equal too, or its `parameters()`. Pass them all, since they may be
-            frozen and unfrozen at any time. With a module or its `named_parameters()`, errors have their names.
-        bucket_bytes: About how much is sent as one call, which may mix dtypes. Buckets start in one order on all ranks,
-            so an unused parameter holds back its bucket and the later ones until `wait()`.
-        compress: As for `all_reduce`, for tensors on the CPU.
-    """
-    if not isinstance(group, Group | Job):
-        raise TypeError(f"group must be a Group, or the job that elastic() gives, not {type(group).__name__}")
-    bucket_bytes, found = integer(bucket_bytes, "bucket_bytes", 1, 2**62), read_parameters(parameters)
-    if not any(each.tensor.requires_grad for each in found):
-        raise ValueError("none of the parameters requires a gradient")
-    if compress is not None:
-        compress = choice(compress, "compress", COMPRESSIONS)
-        if on_gpu := next((each for each in found if each.tensor.is_cuda), None):
-            raise ValueError(f"compress is for tensors on the CPU, and {on_gpu.name} is on {on_gpu.tensor.device}")
-    module, job = (
-        parameters if isinstance(parameters, torch.nn.Module) else None,
-        group._internal if isinstance(group, Job) else None,
-    )
-
     async def make() -> GradientAverager:
+        job = group._internal if isinstance(group, Job) else None
         averager = GradientAverager(found, module, bucket_bytes, compress, job)
         try:
             await (group._internal.follow(averager._follower) if isinstance(group, Job) else averager._attach(group))

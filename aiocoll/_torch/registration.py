@@ -28,7 +28,32 @@ def register() -> None:
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=_DEVICES)
     _engine.skip_frames_under(os.path.dirname(torch.__file__) + os.sep)
     keep_store()
+    _take_over_shrinking()
     hide_group_calls()
+
+
+def _take_over_shrinking() -> None:
+    """Have `shrink_group` give our process group. torch would put any backend in its own, and call that Gloo."""
+    c10d: Any = dist.distributed_c10d
+    usual = c10d._create_shrunk_process_group
+
+    def create(backend: Any, ranks: list[int], metadata: dict[str, Any], is_default: bool) -> Any:
+        if not isinstance(backend, Backend):
+            return usual(backend, ranks, metadata, is_default)
+        # Without `clone()`, which would connect to a store that may have died with rank 0.
+        plain = c10d.ProcessGroup(PrefixStore(f"{metadata['new_group_name']}/", metadata["store"]), *backend.place)
+        plain.bound_device_id = metadata["bound_device_id"]
+        plain._set_default_backend(c10d.ProcessGroup.BackendType.CUSTOM)
+        group = (
+            ProcessGroup(plain, dict.fromkeys(_DEVICES, backend))
+            if HAS_PYTHON_BACKENDS
+            else OldProcessGroup(plain, backend)
+        )
+        group._set_group_name(metadata["new_group_name"])
+        group._set_group_desc(f"{metadata['original_group_name']}:shrunk")
+        return group
+
+    c10d._create_shrunk_process_group = create
 
 
 def backend_of(group: Any) -> Backend | None:

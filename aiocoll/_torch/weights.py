@@ -1,10 +1,13 @@
 """How much one rank's gradients count in an averaging, where `step.share` has given the ranks unequal parts."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._elastic.attempts import Attempts
 from .._elastic.shares import Shares
 
 
@@ -19,7 +22,7 @@ class Weight(NamedTuple):
     scale: float  # for the first of which this rank has a part
 
 
-ABSENT = Weight(0.0, 0.0)
+ABSENT, EVEN = Weight(0.0, 0.0), Weight(1.0, 1.0)
 
 
 class Weigher:
@@ -49,3 +52,62 @@ class Weigher:
             return torch.zeros_like(gradient)
         scale = self.weight(shares).scale
         return gradient if shares.weight == scale else gradient * (shares.weight / scale)
+
+
+class ShareHooks:
+    """Weights each gradient by the step's share as autograd makes it, for code of torch's that averages evenly."""
+
+    def __init__(self, job: Attempts) -> None:
+        self._job = job
+        self._hooks: dict[int, tuple[Any, Any]] = {}  # with what each is on, which must stay alive
+
+    def add_parameters(self, parameters: Iterable[Tensor]) -> None:
+        def weigh(gradients: tuple[Tensor | None]) -> tuple[Tensor | None]:
+            return (self._weigh(gradients[0]),)
+
+        for parameter in parameters:
+            if parameter.requires_grad and id(parameter) not in self._hooks:
+                node = torch.autograd.graph.get_gradient_edge(parameter).node
+                self._hooks[id(parameter)] = node.register_prehook(weigh), node
+
+    def add_fsdp(self, module: torch.nn.Module, group: Any, on_reached: Callable[[Tensor], None]) -> None:
+        """Hook the whole parameters that FSDP2 gathers, since it mixes the ranks' gradients before it shards them."""
+
+        def weigh(sharded: Tensor, gradient: Tensor) -> Tensor | None:
+            on_reached(sharded)
+            return self._weigh(gradient)
+
+        def hook_gathered(*_: object) -> None:
+            for each in group.fsdp_params:
+                whole: Any = getattr(each, "_unsharded_param", None)  # from the first forward pass on
+                if whole is not None and whole.requires_grad and id(whole) not in self._hooks:
+                    self._hooks[id(whole)] = whole.register_hook(functools.partial(weigh, each.sharded_param)), whole
+
+        if id(group) not in self._hooks:
+            untraced = torch.compiler.disable(hook_gathered)  # type: ignore[no-untyped-call]
+            self._hooks[id(group)] = module.register_forward_pre_hook(untraced), group
+        hook_gathered()
+
+    def _weigh(self, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None or not self._job.is_in_step:
+            return gradient
+        shares = self._job.shares
+        shares.use()
+        if not shares.weight:  # a mean over no rows may have made it NaN
+            return torch.zeros_like(gradient)
+        return gradient if shares.weight == 1 else gradient * shares.weight
+
+    def remove(self) -> None:
+        while self._hooks:
+            self._hooks.popitem()[1][0].remove()
+
+
+def check_reduced(groups: Iterable[Any]) -> None:
+    """Refuse gradients that FSDP2 still holds whole at a step's end, where they can be neither undone nor passed on."""
+    for each in (each for group in groups for each in group.fsdp_params):
+        whole = getattr(each, "_unsharded_param", None)
+        if each.unsharded_accumulated_grad is not None or (whole is not None and whole.grad is not None):
+            raise RuntimeError(
+                "FSDP2 has not reduced this step's gradients. Use set_requires_gradient_sync(False) only within a "
+                "step, and not for its last backward()."
+            )

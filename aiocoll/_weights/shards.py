@@ -60,9 +60,17 @@ def shards_of(tensor: Any) -> list[Shard]:
     local = local.wait() if hasattr(local, "wait") else local
     if mesh.get_coordinate() is None or not local.numel():
         return [Shard(local.new_empty([0] * len(shape)), [0] * len(shape), shape)] if shape else []
+    return cut_by_runs(local, runs_of(mesh, tuple(tensor.placements), shape), shape)
+
+
+def runs_of(mesh: Any, placements: tuple[Any, ...], shape: tuple[int, ...]) -> list[list[tuple[int, int]]]:
+    """Return for each axis of a DTensor the start and length of each run of indices that this rank holds."""
+    return [_runs(mesh, placements, axis, length, len(shape)) for axis, length in enumerate(shape)]
+
+
+def cut_by_runs(local: Any, runs_by_axis: Sequence[Sequence[tuple[int, int]]], shape: Sequence[int]) -> list[Shard]:
     parts = [(local, tuple[int, ...]())]
-    for axis in range(len(shape)):
-        runs = _runs(mesh, tuple(tensor.placements), axis, shape[axis], len(shape))
+    for axis, runs in enumerate(runs_by_axis):
         if sum(lengths := [length for _, length in runs]) != local.shape[axis]:
             raise ValueError(f"its local shape, {tuple(local.shape)}, is not what its placements give: use a Shard")
         parts = [
@@ -75,10 +83,7 @@ def shards_of(tensor: Any) -> list[Shard]:
 
 @functools.lru_cache(maxsize=4096)
 def _runs(mesh: Any, placements: tuple[Any, ...], axis: int, length: int, axes: int) -> list[tuple[int, int]]:
-    """Return the start and length of each run of indices that this rank holds along an axis.
-
-    torch itself deals the indices out, with no communication, so uneven and strided shards come out as it cuts them.
-    """
+    """Have torch deal the indices out, with no communication, so that uneven and strided shards are as it cuts them."""
     torch, module = sys.modules["torch"], sys.modules["torch.distributed.tensor"]
     along = [each if getattr(each, "dim", None) == axis else module.Replicate() for each in placements]
     indices = torch.arange(length, device="cpu").view([length if each == axis else 1 for each in range(axes)])

@@ -8,13 +8,16 @@ import multiprocessing
 import os
 import signal
 import sys
+import tempfile
 import traceback
 from pathlib import Path
 
 import aiocoll
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["aiocoll", "pytest", "torch", "torch._dynamo", "aiocoll.torch"])
+_context.set_forkserver_preload(
+    ["aiocoll", "pytest", "torch", "torch._dynamo", "torch.distributed.fsdp", "aiocoll.torch"]
+)
 _pipe = None
 
 
@@ -28,6 +31,14 @@ def founder():
     return int(os.environ["RANK"]) if "RANK" in os.environ else None
 
 
+def enter_replica(backend="gloo"):
+    """In a rank of `Cluster.start_replica`: make torch's default group, and return the job's address."""
+    place = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    sys.modules["torch"].distributed.init_process_group(backend, os.environ["REPLICA"], **place)
+    return os.environ["STORE"]
+
+
 def _main(pipe, module, name, args, environment):
     global _pipe
     _pipe = pipe
@@ -37,7 +48,8 @@ def _main(pipe, module, name, args, environment):
         torch.set_num_threads(1)
         torch.manual_seed(os.getpid())
     try:
-        outcome = asyncio.run(getattr(importlib.import_module(module), name)(*args))
+        outcome = getattr(importlib.import_module(module), name)(*args)
+        outcome = asyncio.run(outcome) if inspect.iscoroutine(outcome) else outcome
     except Exception as error:
         error.add_note(traceback.format_exc())
         outcome = error
@@ -109,6 +121,16 @@ class Cluster(contextlib.AsyncExitStack):
         environment = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self._port), **environment}
         self.ranks.append(rank := Rank(program, args, environment, self._news.set))
         return rank
+
+    def start_replica(self, size, program, *args):
+        """Processes with a torch world of their own, which they make by `enter_replica`. The job's address is in STORE."""
+        folder = self.enter_context(tempfile.TemporaryDirectory())
+        shared = {
+            "WORLD_SIZE": str(size),
+            "REPLICA": f"file://{folder}/store",
+            "STORE": f"tcp://127.0.0.1:{self._port}",
+        }
+        return [self.start(program, *args, RANK=str(rank), **shared) for rank in range(size)]
 
     def found(self, size, program, *args):
         return [self.start(program, *args, RANK=str(rank), WORLD_SIZE=str(size)) for rank in range(size)]

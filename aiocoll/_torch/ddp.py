@@ -1,0 +1,207 @@
+"""Has torch's `DistributedDataParallel` follow an elastic job.
+
+DDP takes its group to be fixed. It regroups its buckets after the first step, counts every rank alike, and is stuck
+after a failure. So each new group gets a new reducer, and hooks weight the gradients.
+"""
+
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .._api.detached import DetachedCalls
+from .._api.group import Group
+from .._elastic.attempts import Attempts
+from .._elastic.buffers import BufferSharer
+from .._elastic.followers import Follower
+from .._elastic.replica import TAG
+from .._elastic.sharding import fsdp_groups
+from .weights import ShareHooks, check_reduced
+
+_BATCH_NORM = torch.nn.modules.batchnorm._BatchNorm
+
+
+class DdpFollower(Follower):
+    """Finds each DDP that is made on the job's process group, and keeps it in step with the job."""
+
+    def __init__(self, job: Attempts, process_group: Any) -> None:
+        self._job, self._process_group = job, process_group
+        self._made: list[weakref.ref[Any]] = []
+        self._checked = 0  # of those
+        self._share_hooks, self._is_uneven = ShareHooks(job), False
+        self._fsdp: list[tuple[Any, Any]] = []
+        self._unsynced: set[int] = set()  # those whose gradients `no_sync` has kept on this rank
+        self._has_run = False  # a forward pass for training, in this step
+        self._has_stood_in = False  # for a program that had no rows, and skipped that
+        self._filler_rows = 0  # that stand in for the empty input of the forward pass under way
+        self._registration = torch.nn.modules.module.register_module_module_registration_hook(self._on_submodule)
+
+    def _ddps(self) -> list[Any]:
+        return [ddp for each in self._made if (ddp := each()) is not None and hasattr(ddp, "reducer")]
+
+    def _on_submodule(self, ddp: Any, name: str, _: Any) -> None:
+        if isinstance(ddp, DistributedDataParallel) and name == "module" and ddp.process_group is self._process_group:
+            self._made.append(weakref.ref(ddp))
+            # The job shares buffers itself, whereas DDP does so only where the last forward pass was for training.
+            vars(ddp)["will_sync_module_buffers"] = bool
+            hooks = _Hooks(self)
+            ddp.register_forward_pre_hook(hooks.before_forward, with_kwargs=True)
+            ddp.register_forward_hook(hooks.after_forward)
+
+    async def attach(self, group: Group) -> None:
+        self._group, self._buffers = group, BufferSharer(group)
+        self._calls = DetachedCalls(group._internal.dispatcher)
+        self._share_hooks.remove()
+        for ddp in self._ddps():
+            if ddp._lazy_init_ran:
+                _renew_reducer(ddp)
+            for _, state in ddp._comm_hooks:
+                if hasattr(state, "start_powerSGD_iter"):
+                    _restart_power_sgd(state, await group.all_reduce(state.iter, "max"), self._job.replica.step)
+        await self._share_other_buffers()
+        # A program may average FSDP2's gradients between replicas by its own hook.
+        self._fsdp = [each for each in fsdp_groups(self._job.modules()) if each[1]._all_reduce_hook]
+
+    async def before_step(self, number: int) -> None:
+        self._has_run, self._is_uneven, self._filler_rows = False, False, 0
+        self._unsynced.clear()
+        for module, group in self._fsdp:
+            self._share_hooks.add_fsdp(module, group, lambda _: None)
+        if self._checked < len(self._made):
+            self._checked, kept = len(self._made), set(map(id, self._job.tensors_kept_equal()))
+            if any(id(each) not in kept for ddp in self._ddps() for each in ddp.parameters()):
+                raise ValueError('the model in DDP must be in the job\'s state, as in elastic({"model": model, ...})')
+
+    def on_share(self) -> None:
+        shares = self._job.shares
+        if shares.weight != 1 or shares.tally.batches > 1:  # the hooks also refuse a share that is ambiguous
+            self._is_uneven = True
+            self._share_hooks.add_parameters(each for ddp in self._ddps() for each in ddp.parameters())
+
+    def before_forward(self, ddp: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        if not self._job.is_in_step:
+            return None
+        shares = self._job.shares
+        if torch.is_grad_enabled():
+            self._has_run = True
+            self._note_sync(self._ddps().index(ddp), ddp.require_backward_grad_sync)
+        if shares.weight or shares.is_void or not any(map(_has_no_rows, tree_leaves((args, kwargs)))):
+            return None
+        # Many models refuse an empty batch, as by `view(len(x), -1)`. Its weight is zero, so any rows will do.
+        norms = [each for each in ddp.modules() if isinstance(each, _BATCH_NORM)]
+        if any(isinstance(each, torch.nn.SyncBatchNorm) for each in norms):  # which would count them
+            return None
+        rows = self._filler_rows = 2 if norms else 1
+        filled: tuple[Any, Any] = tree_map_only(_has_no_rows, lambda x: x.new_zeros(rows, *x.shape[1:]), (args, kwargs))
+        return filled
+
+    def after_forward(self, output: Any) -> Any:
+        rows, self._filler_rows = self._filler_rows, 0
+        return tree_map_only(Tensor, lambda x: x[:0] if x.shape[:1] == (rows,) else x, output) if rows else None
+
+    def _note_sync(self, index: int, syncs: bool) -> None:
+        if not syncs:
+            return self._unsynced.add(index)
+        self._unsynced.discard(index)
+        self._tell_idle_ranks(index)
+
+    def _tell_idle_ranks(self, index: int | None) -> None:
+        """Say which DDP is about to average, or that none is, since ranks with no rows may have skipped their own."""
+        if self._group.rank == 0 and self._made and not self._job.is_sharded:
+            for rank in filter(None, self._job.shares.idle_ranks):
+                self._calls.send_object(index, rank, TAG - 1)
+
+    async def before_vote(self) -> None:
+        check_reduced(group for _, group in self._fsdp)
+        for index in sorted(self._unsynced):  # or a rank that died would take its part of the sum with it
+            _average_without_data(self._ddps()[index])
+        self._tell_idle_ranks(None)
+        if self._group.rank in filter(None, self._job.shares.idle_ranks) and self._made and not self._job.is_sharded:
+            self._has_stood_in = not self._has_run
+            while (told := await self._group.recv_object(0, TAG - 1)) is not None:
+                if self._has_stood_in:
+                    _average_without_data(self._ddps()[told])
+        await self._share_other_buffers()
+
+    async def _share_other_buffers(self) -> None:
+        """Share those that no `state_dict()` holds, which the job leaves alone."""
+        if buffers := {
+            f"{index}.{name}.{each}": getattr(module, each)
+            for index, ddp in enumerate(self._ddps())
+            for name, module in (ddp.module.named_modules() if ddp.modules_buffers and ddp.broadcast_buffers else ())
+            for each in sorted(module._non_persistent_buffers_set)
+            if getattr(module, each) is not None
+        }:
+            await self._buffers.share(buffers)
+
+    async def end_step(self, committed: bool) -> bool:
+        if not self._is_uneven and not self._fsdp:
+            self._share_hooks.remove()
+        has_stood_in, self._has_stood_in = self._has_stood_in, False
+        return has_stood_in
+
+    def close(self) -> None:
+        self._registration.remove()
+        self._share_hooks.remove()
+
+
+class _Hooks:
+    """A DDP's way to its follower. A copy of the DDP, as for an average of weights, has none."""
+
+    def __init__(self, follower: DdpFollower | None = None) -> None:
+        self._follower = follower
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Hooks, ()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def before_forward(self, ddp: Any, args: Any, kwargs: Any) -> Any:
+        return self._follower and self._follower.before_forward(ddp, args, kwargs)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def after_forward(self, ddp: Any, args: Any, output: Any) -> Any:
+        return self._follower and self._follower.after_forward(output)
+
+
+def _has_no_rows(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.shape[:1] == (0,)
+
+
+def _average_without_data(ddp: Any) -> None:
+    """Have DDP average the gradients as they are, by a backward pass that adds nothing to them."""
+    parameters = [each for each in ddp.parameters() if each.requires_grad]
+    if ddp.find_unused_parameters:
+        parameters = [each for each in parameters if each.grad is not None] or parameters[:1]
+    vars(ddp)["_run_ddp_forward"] = lambda *_: sum(each.flatten()[:1].sum() * 0 for each in parameters)
+    try:
+        with torch.enable_grad():
+            ddp(None).backward()
+    finally:
+        del vars(ddp)["_run_ddp_forward"]
+
+
+def _renew_reducer(ddp: Any) -> None:
+    """Give DDP the reducer that it has on a newcomer, with the buckets of a first step and no step half done."""
+    ddp.reducer._remove_autograd_hooks()
+    del ddp.reducer, ddp.logger  # so that the old buckets are freed first
+    parameters, expects_sparse = ddp._build_params_for_reducer()
+    names = ddp._build_debug_param_to_name_mapping(parameters)
+    ddp._ddp_init_helper(parameters, expects_sparse, names, ddp.static_graph)
+    ddp._has_rebuilt_buckets = False
+    for hook, state in ddp._comm_hooks:
+        dist._register_comm_hook(ddp.reducer, state, hook)  # type: ignore[attr-defined]
+    if ddp.static_graph:
+        ddp.static_graph = False
+        ddp._set_static_graph()
+
+
+def _restart_power_sgd(state: Any, iterations: int, seed: int) -> None:
+    """Drop what PowerSGD keeps for each bucket. It compresses again after two steps, once the buckets are final."""
+    for memory in state.error_dict, state.p_memory_dict, state.q_memory_dict:
+        memory.clear()
+    state.iter, state.rng = min(iterations, max(state.start_powerSGD_iter - 2, 0)), np.random.RandomState(seed % 2**32)
