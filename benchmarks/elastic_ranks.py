@@ -1,11 +1,13 @@
 """What each rank of elastic.py does."""
 
+import contextlib
 import itertools
 import os
 import signal
 import statistics
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
 
 import torch
 
@@ -52,7 +54,8 @@ async def with_aiocoll(model: torch.nn.Module, optimizer: torch.optim.Optimizer,
                 yield group.size
 
 
-async def with_torchft(model: torch.nn.Module, optimizer: torch.optim.Optimizer, lighthouse: str) -> AsyncIterator[int]:
+@contextlib.contextmanager
+def torchft_manager(model: torch.nn.Module, optimizer: torch.optim.Optimizer, lighthouse: str) -> Iterator[Any]:
     import torchft
 
     def load(state: dict) -> None:
@@ -73,8 +76,17 @@ async def with_torchft(model: torch.nn.Module, optimizer: torch.optim.Optimizer,
         lighthouse_addr=lighthouse,
         hostname="127.0.0.1",
     )
-    replica, wrapped = torchft.DistributedDataParallel(manager, model), torchft.Optimizer(manager, optimizer)
     try:
+        yield manager
+    finally:
+        manager.shutdown(wait=False)
+
+
+async def with_torchft(model: torch.nn.Module, optimizer: torch.optim.Optimizer, lighthouse: str) -> AsyncIterator[int]:
+    import torchft
+
+    with torchft_manager(model, optimizer, lighthouse) as manager:
+        replica, wrapped = torchft.DistributedDataParallel(manager, model), torchft.Optimizer(manager, optimizer)
         while True:
             before = manager.current_step()
             wrapped.zero_grad()
@@ -82,5 +94,3 @@ async def with_torchft(model: torch.nn.Module, optimizer: torch.optim.Optimizer,
             wrapped.step()
             if manager.current_step() > before:
                 yield manager.num_participants()
-    finally:
-        manager.shutdown(wait=False)

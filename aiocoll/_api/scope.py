@@ -20,7 +20,7 @@ class CallScope:
     """Collects the calls that start between its making and `close`."""
 
     def __init__(self) -> None:
-        self._loop, self._open, self._outer = asyncio.get_running_loop(), True, current_scope.get()
+        self._loop, self._open, self._outer = asyncio._get_running_loop(), True, current_scope.get()
         self._calls: list[tuple[asyncio.Future[Any], CallKind, bytes]] = []
         self._room = _FEWEST_KEPT
         self._error: BaseException | None = None

@@ -1,8 +1,9 @@
 """The event loop behind `with aiocoll.init()` and its like, for programs that have none."""
 
 import asyncio
+import contextvars
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -14,7 +15,7 @@ class PrivateLoop:
     def __init__(self) -> None:
         # Not uvloop's, which would only log what a signal handler raises.
         self._runner: asyncio.Runner | None = asyncio.Runner(loop_factory=asyncio.SelectorEventLoop)
-        self._lock = threading.RLock()
+        self._lock, self._context = threading.RLock(), contextvars.copy_context()
         self.has_work = False  # that other ranks may wait for, so that a blocking call must let it run
 
     def keep_running(self, has_work: bool) -> None:
@@ -36,10 +37,15 @@ class PrivateLoop:
                 return await coroutine
 
             try:
-                return self._runner.run(tracked())
+                return self._runner.run(tracked(), context=self._context)
             finally:
                 if task is not None and task.cancel():
                     self._runner.run(asyncio.wait([task]))
+
+    def call(self, function: Callable[[], T]) -> T:
+        """Call a function with the coroutines' context variables, which is far quicker than to run the loop."""
+        with self._lock:
+            return self._context.run(function)
 
     def close(self) -> None:
         with self._lock:

@@ -15,7 +15,7 @@ class BlockingStep:
     """A `Step` of a `BlockingJob`. Run its work in `with step as group`."""
 
     def __init__(self, step: Step, job: "BlockingJob") -> None:
-        self._internal, self._step, self._job, self._loop = step, step, job, job._internal.loop
+        self._step, self._job, self._loop = step, job, job._internal.loop
         self.number = step.number
 
     def __repr__(self) -> str:
@@ -40,7 +40,7 @@ class BlockingStep:
         return part
 
     def __enter__(self) -> BlockingGroup:
-        self._loop.run(self._step.__aenter__())
+        self._loop.call(self._step._internal)
         return self._job.group
 
     def __exit__(self, *error: Any) -> bool:

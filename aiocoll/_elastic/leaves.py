@@ -5,6 +5,8 @@ What does not affect a result is ignored: an array's layout and device, a dict's
 
 import asyncio
 import copy
+import functools
+import itertools
 import math
 import sys
 from collections.abc import Callable, Collection, Iterator
@@ -13,6 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
+from .._base.machine import usable_cores
+from .._base.threads import in_daemon_thread
 from .._model import states
 from .._model.arrays import as_array, is_array, is_cupy, is_dense, is_jax, is_random_key, is_tensor, raw_bytes
 from .._model.dtypes import with_blank_gaps
@@ -21,7 +25,8 @@ from .._model.states import bytes_of
 from .._model.states.layout import PLAIN
 from .contents import SEQUENCES, check_depth, like
 
-_BYTES_PER_YIELD = 8 << 20  # bytes to hash before the loop's other tasks run
+_BYTES_ON_THE_LOOP, _MOST_THREADS = 8 << 20, 4  # more is hashed in threads
+_BATCH_BYTES = 128 << 20  # bounds the copies of a GPU's arrays
 BLOCK = 1 << 20  # bytes with a digest of their own, which travel only if that differs
 _CHUNK = 1 << 20  # elements to compare at a time, which bounds the temporary arrays
 _ULPS_A_STEP, _MOST_ROUNDING = 16, 0.02
@@ -69,23 +74,50 @@ class Digests(NamedTuple):
 
 async def digests_of(tree: Any, own: tuple[str, ...] = ()) -> Digests:
     """Hash each leaf, except the arrays under the paths that are each rank's `own`."""
-    digests, unpaused = Digests({}, {}), 0
+    digests, batch, size = Digests({}, {}), list[_Unhashed](), 0
     for path, leaf in list(flatten(tree)):
         if is_own(path, leaf, own):
             digests.blocks[path] = [xxhash.xxh3_64_intdigest(f"{leaf.dtype}{leaf.shape}".encode())]
             continue
         label, piece = split(leaf)
-        seed, pins = xxhash.xxh3_64_intdigest(f"{path}{label}".encode(errors="surrogatepass")), pin(piece)
-        data, blocks = bytes_of(piece), []
-        for start in range(0, len(data), BLOCK):
-            blocks.append(xxhash.xxh3_64_intdigest(part := data[start : start + BLOCK], (seed + start) % 2**64))
-            if (unpaused := unpaused + len(part)) >= _BYTES_PER_YIELD:
-                unpaused = await asyncio.sleep(0, 0)
-        digests.leaves[path] = total([seed, *blocks])
-        if len(data) >= BLOCK // 16 and (is_array(leaf) or is_jax(leaf)):
-            digests.blocks[path] = blocks
-        del pins
+        seed = xxhash.xxh3_64_intdigest(f"{path}{label}".encode(errors="surrogatepass"))
+        batch.append(
+            _Unhashed(path, seed, data := bytes_of(piece), is_array(leaf) or is_jax(leaf), (piece, pin(piece)))
+        )
+        if (size := size + len(data)) >= _BATCH_BYTES:
+            await _hash_into(digests, batch, size)
+            batch, size = [], 0
+    await _hash_into(digests, batch, size)
     return digests
+
+
+class _Unhashed(NamedTuple):
+    path: str
+    seed: int
+    data: memoryview
+    is_array: bool
+    keeps: object  # its memory in place
+
+
+async def _hash_into(digests: Digests, batch: list[_Unhashed], size: int) -> None:
+    blocks = [(each, start) for each in batch for start in range(0, len(each.data), BLOCK)]
+
+    def hash_all(some: list[tuple[_Unhashed, int]]) -> list[int]:
+        return [xxhash.xxh3_64_intdigest(each.data[at : at + BLOCK], (each.seed + at) % 2**64) for each, at in some]
+
+    if size < _BYTES_ON_THE_LOOP:
+        hashes: Iterator[int] = iter(hash_all(blocks))
+    else:
+        each_has = -(-len(blocks) // min(_MOST_THREADS, math.ceil(usable_cores())))
+        parts = (blocks[start : start + each_has] for start in range(0, len(blocks), each_has))
+        hashes = itertools.chain(
+            *await asyncio.gather(*(in_daemon_thread(functools.partial(hash_all, part)) for part in parts))
+        )
+    for each in batch:
+        own = list(itertools.islice(hashes, -(-len(each.data) // BLOCK)))
+        digests.leaves[each.path] = total([each.seed, *own])
+        if each.is_array and len(each.data) >= BLOCK // 16:
+            digests.blocks[each.path] = own
 
 
 def is_own(path: str, leaf: Any, own: tuple[str, ...]) -> bool:

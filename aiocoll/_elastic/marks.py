@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from .._model.arrays import is_cupy, is_dense, is_tensor, raw_bytes
 from .._model.cuda import on_device
 from .._model.states import bytes_of
@@ -15,7 +13,7 @@ _SAMPLES = 64
 
 def is_large(array: Any) -> bool:
     """Whether to watch an array in place of copying it. Never CuPy's, which costs far more to hash than to copy."""
-    return not is_cupy(array) and (not is_tensor(array) or is_dense(array)) and bool(array.nbytes > _SMALL)
+    return (is_dense(array) if is_tensor(array) else not is_cupy(array)) and bool(array.nbytes > _SMALL)
 
 
 def copy_of(array: Any) -> Any:
@@ -42,7 +40,7 @@ def mark_of(array: Any, thorough: bool = False) -> object:
 def sample_of(tensor: Any) -> bytes:
     """Return some words from all over a large tensor."""
     if raw := raw_bytes(tensor):
-        words = np.frombuffer(bytes_of(raw), np.uint32, raw[2] // 4)
+        words = bytes_of(raw)[: raw[2] // 4 * 4].cast("I")
         return words[:: len(words) // _SAMPLES | 1].tobytes()
     thinned = tensor.detach()[tuple(slice(None, None, max(length // 8, 1)) for length in tensor.shape)]
     sample = raw_bytes(thinned.cpu().resolve_conj().resolve_neg().contiguous())

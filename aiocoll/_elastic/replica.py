@@ -53,7 +53,7 @@ class Replica:
         self._checked_step, self._next_check = 0, 0.0
         self._tally = Tally()  # of the batches since then
         self._hashed = leaves.Digests({}, {})  # the state, when it was last hashed or taken
-        self._thorough_step = 0  # whose snapshot reads all of the state
+        self._hurried_step = -1  # before which a transfer has held a running job up, so its snapshot must be quick
         self._leaves_at_end: dict[str, int] = {}
         self._edits: dict[Keys, Any] = {}  # that it was given, until the program has run the code that made them
 
@@ -126,7 +126,7 @@ class Replica:
     def snapshot(self) -> Snapshot:
         values = list(contents.walk(self.state))
         parameters = list(self._all_parameters(values).values())
-        return self._undo.snapshot(values, parameters, thorough=self.step == self._thorough_step)
+        return self._undo.snapshot(values, parameters, thorough=not self.unchecked and self.step != self._hurried_step)
 
     def commit(self, snapshot: Snapshot | None, tally: Tally, doubtful: bool) -> None:
         if self._trust is not _Trust.PROPOSED:
@@ -180,12 +180,12 @@ class Replica:
 
     async def digests(self) -> tuple[int, int]:
         if self._digests is None:
-            started = time.thread_time()
+            started = time.monotonic()
             self._hashed = await leaves.digests_of(contents.read(self.state), self.own_paths)
             parameters = {} if self.own_paths else self._all_parameters(contents.walk(self.state))
             self._digests = self._hashed.total, (await leaves.digests_of(self._gradients.read(parameters))).total
             self._names.note(self.step, self._hashed.leaves)
-            cost = 3 * (time.thread_time() - started)  # a step's snapshot reads it all twice more
+            cost = 3 * (time.monotonic() - started)  # a step's snapshot reads it all twice more
             least = _LEAST_BETWEEN_LOCAL_CHECKS if self.own_paths else _LEAST_BETWEEN_CHECKS
             self._next_check = time.monotonic() + max(cost / _CHECK_SHARE, least)
         return self._digests
@@ -226,7 +226,8 @@ class Replica:
             self._adopt(source, reports[rank])
         if not lacking:
             return None
-        self._spread_pauses(source)
+        if source.version.step and not source.proposed and source.intent is not Intent.ENTER:
+            self._hurried_step = source.version.step
         if rank == plan.source:
             log.info("step %d: giving the state to %s", self.step, name_ranks(lacking))
         hashed, held = await patches.find_held(group, plan.source, self._hashed, rank in lacking)
@@ -253,13 +254,7 @@ class Replica:
             self._digests = source.digest, source.gradients
         self._hashed = hashed
         self._adopt(source, reports[rank])
-        self._spread_pauses(source)
         return None
-
-    def _spread_pauses(self, source: Report) -> None:
-        """Leave the thorough snapshot to the step after the next, in a job that has had one."""
-        if not source.proposed and source.intent is not Intent.ENTER:
-            self._thorough_step = source.version.step + 1
 
     def _with_own_arrays(self, tree: Any) -> Any:
         if not (paths := self.own_paths):
@@ -289,8 +284,6 @@ class Replica:
         self.version, self._checked_step = source.version, source.version.step
         self._trust, self._lost, self._tally = _Trust.AGREED, None, Tally()
         self.notes |= source.notes
-        if self._thorough_step != self.step + 1:
-            self._thorough_step = self.step
 
     async def resume(self, label: Label, saved: dict[str, Any], where: str) -> None:
         """Take a checkpoint's state. The first time, the averager that some gradients are for may be yet to come."""

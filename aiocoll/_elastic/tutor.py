@@ -8,7 +8,7 @@ import concurrent.futures
 import contextlib
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,12 +25,16 @@ from .._runtime.lessons import PUPIL, TUTOR, call_pupil
 from .._runtime.local_group import LocalGroup
 from .._weights.shards import is_dtensor
 from . import contents
+from .dtensors import local_of
 from .gradients import find_owners, gradient_of, parameters_of, set_gradient
 from .replica import Replica
+from .spares import CHUNK, Spares, cut_in_chunks, size_of, touched
 
 LEAST_BYTES = 8 << 20  # a smaller state is quicker to send in one go
 _MOST_BACKLOG = 4  # times the state's size, that the tutor holds for a newcomer before it gives up
+_FIRST_UPDATES = 3  # that are likely to wait behind the state
 _LULL = 0.005  # with no further message, after which a newcomer has caught up
+_SLACK = 1 << 16  # so that the next update fits too
 _SCALING = "grad_scale", "found_inf"  # which a `GradScaler` sets on a fused optimizer
 _COMMUNICATING = "Adafactor", "Muon"  # on DTensors. The ranks of a new replica do not repeat steps together.
 
@@ -39,27 +43,36 @@ def _optimizers(state: Any) -> dict[str, Any]:
     return {path: each for path, each in find_owners(contents.walk(state)) if contents.is_optimizer(each)}
 
 
+def _repeatable_optimizers(state: Any) -> dict[str, Any]:
+    def is_repeatable(optimizer: Any) -> bool:
+        kind = type(optimizer)
+        is_local = kind.__module__.startswith("torch.") and kind.__name__ not in _COMMUNICATING
+        is_sharded = any(map(is_dtensor, parameters_of(optimizer)))
+        return hasattr(optimizer, "_optimizer_step_pre_hooks") and (is_local or not is_sharded)
+
+    return {path: each for path, each in _optimizers(state).items() if is_repeatable(each)}
+
+
 class _Lesson:
-    """The messages to one newcomer. They move without the loop, which may not run while the program computes."""
+    """The messages to one newcomer. They move without the loop, which may not run while the program computes.
+
+    Each is announced by its size, or None ends them. The first is the state, and the others are updates.
+    """
 
     def __init__(self, pair: LocalGroup, calls: DetachedCalls) -> None:
         self._pair, self._calls = pair, calls
-        self._unsent: list[tuple[Completion, int]] = []
-        self.most_backlog = 0
-        self.is_over = False
+        self.has_begun = self.is_over = False
 
     @guarded
-    def send(self, message: states.Packed) -> None:
-        size = sum(map(states.size_of, message.pieces))
-        self.most_backlog = self.most_backlog or _MOST_BACKLOG * size
+    def send(self, size: int | None, chunks: list[Any]) -> Completion | None:
+        is_state, self.has_begun = not self.has_begun, True
         with contextlib.suppress(RuntimeError):  # it has closed
-            self._unsent.append((self._calls.send_state(message, PUPIL, timeout=None), size))
-
-    @property
-    def backlog(self) -> int:
-        self._unsent = [(call, size) for call, size in self._unsent if not call.poll()]
-        self._calls.sweep()
-        return sum(size for _, size in self._unsent)
+            self._calls.send_object(size, PUPIL, timeout=None)
+            if chunks and is_state:
+                return self._calls.send_state(states.Packed(chunks), PUPIL, timeout=None)
+            if chunks:
+                return self._calls.send(chunks, PUPIL, timeout=None)
+        return None
 
     @property
     def is_broken(self) -> bool:
@@ -69,7 +82,7 @@ class _Lesson:
         """Tell the newcomer that no more comes. It closes the pair once it has read all."""
         if not self.is_over:
             self.is_over = True
-            self.send(states.pack(None))
+            self.send(None, [])
 
     def close(self) -> None:
         self._pair.begin_close(0)
@@ -79,9 +92,11 @@ class Tutor:
     """A member's side of the lessons. The job calls it between two steps."""
 
     def __init__(self, replica: Replica) -> None:
-        self._replica = replica
+        self._replica, self._spares = replica, Spares()
         self._dialled: dict[str, concurrent.futures.Future[LocalGroup | None]] = {}  # by the newcomer's local name
         self._lessons: dict[str, _Lesson] = {}
+        self._unsent: list[tuple[list[Any], list[Completion]]] = []  # each copy, with its calls
+        self._state_size = self._update_size = 0
         self._hooks: list[Any] = []
 
     def tend(self, world: InternalGroup, pupils: Iterable[Peer]) -> None:
@@ -90,18 +105,19 @@ class Tutor:
             if pupil.local_name not in self._dialled and pupil.local_name not in self._lessons:
                 own = world.local.view.peers[world.rank]
                 self._dialled[pupil.local_name] = world.runtime.thread.submit(call_pupil(world.runtime, own, pupil))
-        answers = {name: self._dialled.pop(name) for name, call in list(self._dialled.items()) if call.done()}
-        pairs = {name: pair for name, call in answers.items() if not call.exception() and (pair := call.result())}
-        if begun := {
-            name: _Lesson(pair, DetachedCalls(Dispatcher(world.runtime, pair))) for name, pair in pairs.items()
-        }:
-            self._lessons |= begun
-            self._begin(list(begun.values()))
+        if not self._dialled and not self._lessons:
+            return
+        for name in [name for name, call in self._dialled.items() if call.done()]:
+            if pair := self._dialled.pop(name).result():
+                self._lessons[name] = _Lesson(pair, DetachedCalls(Dispatcher(world.runtime, pair)))
+        self._reclaim()
+        if self._dialled or any(not lesson.has_begun for lesson in self._lessons.values()):
+            self._begin_if_ready()
         self.dismiss(())
 
     def dismiss(self, admitted: Iterable[Peer]) -> None:
         """End the lessons of those that are now members, and drop those whose newcomers are done or gone."""
-        if not self._lessons:
+        if not self._state_size:
             return
         names = {peer.local_name for peer in admitted}
         for name, lesson in list(self._lessons.items()):
@@ -109,41 +125,59 @@ class Tutor:
                 lesson.end()
             if lesson.is_broken:
                 self._lessons.pop(name).close()
-        if not self._running():
-            self._unhook()
+        if not self._lessons and not self._dialled:
+            self.close()
 
     def close(self) -> None:
         self._unhook()
         for call in self._dialled.values():
-            if not call.cancel() and not call.exception() and (pair := call.result()):
+            if not call.cancel() and (pair := call.result()):
                 pair.begin_close(0)
         for lesson in self._lessons.values():
             lesson.close()
-        self._dialled, self._lessons = {}, {}
+        self._dialled, self._lessons, self._unsent, self._state_size = {}, {}, [], 0
+        self._spares.drop()
 
-    def _running(self) -> list[_Lesson]:
-        return [lesson for lesson in self._lessons.values() if not lesson.is_over]
-
-    def _begin(self, lessons: list[_Lesson]) -> None:
-        log.info("step %d: giving newcomers the state in the background", self._replica.step)
+    def _begin_if_ready(self) -> None:
+        """Send the state, once there is memory at hand for its copy and for those of the first updates."""
         offer = self._replica.offer(gradients=False)
-        self._send(lessons, states.pack(offer) if isinstance(offer, str) else offer)
-        self._unhook()
-        for path, optimizer in () if self._replica.own_paths else _optimizers(self._replica.state).items():
-            is_sharded = any(map(is_dtensor, parameters_of(optimizer)))
-            is_plain = (
-                type(optimizer).__module__.startswith("torch.") and type(optimizer).__name__ not in _COMMUNICATING
-            )
-            if hasattr(optimizer, "_optimizer_step_pre_hooks") and (is_plain or not is_sharded):
+        packed = states.pack(offer) if isinstance(offer, str) else offer
+        repeated = {} if self._replica.own_paths else _repeatable_optimizers(self._replica.state)
+        trained = [each for optimizer in repeated.values() for each in parameters_of(optimizer) if each.requires_grad]
+        self._state_size, self._update_size = size_of(packed), sum(local_of(each).nbytes for each in trained)
+        waiting = [lesson for lesson in self._lessons.values() if not lesson.has_begun]
+        if not self._prepare(needed := self._state_size + min(_FIRST_UPDATES * self._update_size, self._state_size)):
+            self._give_up(waiting)
+        elif waiting and self._spares.size >= needed:
+            log.info("step %d: giving newcomers the state in the background", self._replica.step)
+            self._send(waiting, packed)
+            self._unhook()
+            for path, optimizer in repeated.items():
                 self._hooks.append(optimizer.register_step_pre_hook(functools.partial(self._on_step, path)))
+
+    def _prepare(self, size: int) -> bool:
+        """Have so much memory made ready, unless that would take more than half of what is free."""
+        fits = 2 * (size - self._spares.size) <= free_memory()
+        self._spares.prepare(size * fits)
+        return fits
+
+    def _give_up(self, lessons: list[_Lesson]) -> None:
+        for lesson in lessons:
+            log.warning("step %d: a newcomer cannot catch up, so the job will wait for it", self._replica.step)
+            lesson.end()
 
     def _unhook(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
 
     def _on_step(self, path: str, optimizer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        if any(map(callable, [*arguments[1:], *options.values()])):  # a closure, which only the program can call
+        lessons = [lesson for lesson in self._lessons.values() if lesson.has_begun and not lesson.is_over]
+        if not lessons or any(map(callable, [*arguments[1:], *options.values()])):  # a closure is the program's to call
             return
+        self._reclaim()
+        backlog = CHUNK * sum(len(chunks) for chunks, _ in self._unsent)
+        if backlog > _MOST_BACKLOG * max(self._state_size, 4 * CHUNK) or not self._prepare(self._update_size):
+            return self._give_up(lessons)
         update = {
             "optimizer": path,
             "groups": [
@@ -153,31 +187,44 @@ class Tutor:
             "scaling": {name: getattr(optimizer, name) for name in _SCALING if hasattr(optimizer, name)},
         }
         with contextlib.suppress(TypeError, ValueError):
-            self._send(self._running(), states.pack(update, from_gpu=True))
+            self._send(lessons, states.pack(update, from_gpu=True))
 
     def _send(self, lessons: list[_Lesson], packed: states.Packed) -> None:
-        """Send a copy, since the program goes on. A newcomer that is too far behind gets the rest on admission."""
-        size, copy = sum(map(states.size_of, packed.pieces)), None
-        for lesson in lessons:
-            if lesson.backlog > lesson.most_backlog or (copy is None and 2 * size > free_memory()):
-                log.warning("step %d: a newcomer cannot catch up, so the job will wait for it", self._replica.step)
-                lesson.end()
-            else:
-                copy = copy or packed._replace(pieces=[np.array(states.bytes_of(each)) for each in packed.pieces])
-                lesson.send(copy)
+        """Send a copy, since the program goes on."""
+        self._spares.prepare(0)
+        chunks = self._spares.copy(packed)
+        self._unsent.append((chunks, [call for each in lessons if (call := each.send(size_of(packed), chunks))]))
+        self._prepare(self._update_size)
+
+    def _reclaim(self) -> None:
+        while self._unsent and all(call.poll() for call in self._unsent[0][1]):
+            self._spares.give_back(self._unsent.pop(0)[0])
 
 
 async def study(replica: Replica, pair: FutureCalls, on_caught_up: Callable[[], object]) -> None:
     """Be the newcomer of a lesson, until the tutor ends that."""
-    take = replica.take_early
-    while (message := await pair.recv_state(TUTOR, timeout=None)) is not None:
-        take(message)
-        del message
-        take = functools.partial(_repeat_step, replica.state)
+    if await pair.recv_object(TUTOR, timeout=None) is None:
+        return
+    replica.take_early(await pair.recv_state(TUTOR, timeout=None))
+    buffer = np.empty(0, np.uint8)
+    while True:
         try:
             await pair.probe(timeout=_LULL)
         except TimeoutError:
             on_caught_up()
+        if (size := await pair.recv_object(TUTOR, timeout=None)) is None:
+            return
+        if len(buffer) < size:  # touched first, or the tutor's engine would spend the job's time on page faults
+            buffer = touched(size + _SLACK)
+        await pair.recv(cut_in_chunks(buffer[:size]), TUTOR, timeout=None)
+        _repeat_step(replica.state, states.unpack(_Message(buffer)))
+
+
+class _Message(NamedTuple):
+    data: Any
+
+    def take(self, offset: int, size: int, /) -> Any:
+        return self.data[offset : offset + size].data
 
 
 def _repeat_step(state: Any, update: Any) -> None:

@@ -11,7 +11,7 @@ from .._base import log
 from .._net.messages import recv_message, send_message
 from .._rendezvous.job_store import ANSWER_TIMEOUT
 from .._rendezvous.peer import Peer, check_encryption
-from ..errors import AuthError, GroupError
+from ..errors import GroupError
 from .endpoint import MAX_MESSAGE, request
 from .forming import form
 from .joining import Newcomer, forming_timeout
@@ -36,7 +36,7 @@ async def call_pupil(runtime: Runtime, own: Peer, pupil: Peer) -> LocalGroup | N
                 if not await recv_message(sock, 16, bool):
                     return None
         return await form(runtime, view, TUTOR, forming_timeout(runtime))
-    except (OSError, AuthError, GroupError) as error:
+    except Exception as error:  # a newcomer must not end the job
         runtime.join_queue.postpone(pupil.local_name, f"the newcomer at {pupil.where} does not answer ({error!r})")
         return None
 

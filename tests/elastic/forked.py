@@ -16,7 +16,7 @@ import aiocoll
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["aiocoll", "pytest", "torch", "torch._dynamo", "torch.distributed.fsdp", "aiocoll.torch"]
+    ["aiocoll", "pytest", "torch", "torch._dynamo", "torch.distributed.fsdp", "optax", "aiocoll.torch"]
 )
 _pipe = None
 
@@ -42,6 +42,8 @@ def enter_replica(backend="gloo"):
 def _main(pipe, module, name, args, environment):
     global _pipe
     _pipe = pipe
+    multiprocessing.set_start_method("fork", force=True)  # for a DataLoader's workers, as in a program of its own
+    os.setpgrp()
     os.environ.clear()
     os.environ.update(environment)
     if torch := sys.modules.get("torch"):
@@ -105,6 +107,8 @@ class Rank:
         if not self.ended:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, number)
+                if number == signal.SIGKILL:  # its workers too, as a launcher does
+                    os.killpg(self.pid, number)
 
 
 class Cluster(contextlib.AsyncExitStack):
@@ -123,7 +127,7 @@ class Cluster(contextlib.AsyncExitStack):
         return rank
 
     def start_replica(self, size, program, *args):
-        """Processes with a torch world of their own, which they make by `enter_replica`. The job's address is in STORE."""
+        """Processes with a torch world of their own, which they make by `enter_replica`."""
         folder = self.enter_context(tempfile.TemporaryDirectory())
         shared = {
             "WORLD_SIZE": str(size),

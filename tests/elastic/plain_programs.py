@@ -10,6 +10,7 @@ import os
 import random
 import signal
 import time
+import warnings
 
 import numpy as np
 import torch
@@ -98,6 +99,7 @@ class PlainRecipe:
 
     def options(self, folder):
         logging.disable(logging.ERROR)
+        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler")  # an epoch may end as gradients accumulate
         if self.background:
             aiocoll._elastic.tutor.LEAST_BYTES = 0
         return {"checkpoint": folder, "checkpoint_every": 4} if self.saves else {}
@@ -283,7 +285,7 @@ def train_with_optax(recipe, folder):
             signal.signal(signal.SIGTERM, lambda *_: job.leave())
             for step in job.steps(steps):
                 with step as group:
-                    time.sleep(10 * PACE)  # since a newcomer takes seconds to import JAX
+                    time.sleep(15 * PACE)  # since a newcomer first has to compile
                     summed = group.all_reduce(work(batch := batch_of(step.number), step.share(batch)))
                 if step.committed:
                     state.update(updated(state, *summed))
