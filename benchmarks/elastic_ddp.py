@@ -8,9 +8,10 @@ by the clock, and so here three times as often for each of its steps as in a job
 
 import argparse
 import contextlib
+import itertools
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 import torch.distributed as dist
@@ -20,7 +21,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import aiocoll.torch
 
-WARM_UP, TARGET = 5, 1.03
+WARM_UP, TARGET = 4, 1.03
+_jobs = itertools.count()
 
 
 def build(name: str) -> tuple[nn.Module, torch.optim.Optimizer, torch.Tensor]:
@@ -46,7 +48,7 @@ def plain(name: str) -> Iterator[None]:
 
 def elastic(name: str) -> Iterator[None]:
     model, optimizer, batch = build(name)
-    with aiocoll.elastic({"model": model, "optimizer": optimizer}, job=name) as job:
+    with aiocoll.elastic({"model": model, "optimizer": optimizer}, job=f"round-{next(_jobs)}") as job:
         ddp = DistributedDataParallel(model, process_group=aiocoll.torch.process_group(job))
         for step in job.steps():
             with step:
@@ -74,20 +76,26 @@ def on_torchft(name: str) -> Iterator[None]:
             yield
 
 
-def measure(name: str, args: argparse.Namespace) -> bool:
-    """Print the figures, and return whether they meet the targets."""
-    contenders = {"plain": plain, "elastic": elastic} | ({} if args.no_torchft else {"torchft": on_torchft})
-    times = torch.zeros(len(contenders), WARM_UP + args.steps, dtype=torch.float64)
+def take_turns(contenders: Iterable[Callable[[str], Iterator[None]]], name: str, steps: int) -> torch.Tensor:
+    """Each contender's time for each step, which is that of its slowest rank."""
     with contextlib.ExitStack() as stack:
-        runs = list(enumerate(stack.enter_context(contextlib.closing(each(name))) for each in contenders.values()))
-        for step in range(WARM_UP + args.steps):
-            for row, run in runs[:: (-1) ** step]:
+        runs = list(enumerate(stack.enter_context(contextlib.closing(each(name))) for each in contenders))
+        times = torch.zeros(len(runs), WARM_UP + steps, dtype=torch.float64)
+        for step in range(WARM_UP + steps):
+            for row, run in [runs[0], *runs[1:][:: (-1) ** step]]:  # so that each follows each other as often
                 dist.barrier()
                 start = time.perf_counter()
                 next(run)
                 times[row, step] = time.perf_counter() - start
-        dist.all_reduce(times, dist.ReduceOp.MAX)  # a step takes as long as its slowest rank
-    rows = dict(zip(contenders, times[:, WARM_UP:], strict=True))
+        dist.all_reduce(times, dist.ReduceOp.MAX)
+    return times[:, WARM_UP:]
+
+
+def measure(name: str, args: argparse.Namespace) -> bool:
+    """Print the figures, and return whether they meet the targets."""
+    contenders = {"plain": plain, "elastic": elastic} | ({} if args.no_torchft else {"torchft": on_torchft})
+    times = torch.cat([take_turns(contenders.values(), name, args.steps) for _ in range(args.rounds)], 1)
+    rows = dict(zip(contenders, times, strict=True))
     ratios = {each: statistics.median((row / rows["plain"]).tolist()) for each, row in rows.items()}
     for each, row in rows.items() if dist.get_rank() == 0 else ():
         print(f"{name:12}{each:8} {row.median() * 1e3:8.2f} ms a step, {ratios[each]:6.3f} times plain;", end=" ")
@@ -98,7 +106,8 @@ def measure(name: str, args: argparse.Namespace) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", choices=["transformer", "wide", "tiny"], action="append", help="by default all")
-    parser.add_argument("--steps", type=int, default=150)
+    parser.add_argument("--steps", type=int, default=20, help="in a round")
+    parser.add_argument("--rounds", type=int, default=6, help="each with new models, since where one lies matters")
     parser.add_argument("--no-torchft", action="store_true")
     parser.add_argument("--check", action="store_true", help="fail if a target is missed. The 3%% is not for tiny")
     args = parser.parse_args()

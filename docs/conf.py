@@ -31,7 +31,10 @@ highlight_language = "text"
 CONTENTS = {
     "Start": ["tutorial"],
     "How-to guides": [
-        *(f"guides/{page}" for page in ("calls", "elastic", "services", "weights", "machines", "launching")),
+        *(
+            f"guides/{page}"
+            for page in ("calls", "existing", "elastic", "services", "weights", "machines", "launching")
+        ),
         *(f"guides/{page}" for page in ("pytorch", "gpu", "debugging", "backends")),
     ],
     "What to expect": ["guarantees", "performance"],

@@ -1,6 +1,7 @@
 """A group as the package itself uses it. `Group` is the part of this that users see."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import time
 import warnings
@@ -159,6 +160,10 @@ class InternalGroup(FutureCalls):
     async def newcomers(self) -> list[Peer]:
         """Ask the store which newcomers wait. It is no collective."""
         return await self.on_control_loop(self._changes.newcomers())
+
+    def ask_for_newcomers(self) -> concurrent.futures.Future[list[Peer]]:
+        """As `newcomers`, without the caller's loop."""
+        return self.runtime.thread.submit(self._changes.newcomers())
 
     async def _open_successor(self, local: LocalGroup) -> "InternalGroup":
         """Return the same object to all who ask, through whichever of the groups that it has replaced."""

@@ -217,11 +217,16 @@ class Writer:
     def write(self, packed: states.Packed, pins: Pins) -> None:
         """Write the claimed file. It holds the `pins` of the state's memory, since it may outlive its caller's wait."""
         self._remove_leftovers()
-        with open(self._partial, "r+b", buffering=0) as stream:
-            if not self._stream_out(stream, packed):
-                return
-            os.fsync(stream.fileno())
-        os.rename(self._partial, self._file)
+        try:
+            with open(self._partial, "r+b", buffering=0) as stream:
+                if not self._stream_out(stream, packed):
+                    return
+                os.fsync(stream.fileno())
+            os.rename(self._partial, self._file)
+        except FileNotFoundError:  # as when ranks that step alone all leave, and the furthest takes it for a leftover
+            if (latest := max((step for step, _ in _entries(self._folder)), default=-1)) > self._label.step:
+                raise LaterStepError(f"step {latest}, which is later, is being saved") from None
+            raise
         self._owns = False
         _keep_latest(self._folder)
 

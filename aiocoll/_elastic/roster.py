@@ -1,6 +1,7 @@
 """A job's group, and how the next one replaces it when ranks die, leave or come."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import logging
 import time
@@ -20,6 +21,7 @@ from .sharding import Layout
 
 MOST_RETRIES = 20  # in a row, with the same members
 _POLL_INTERVAL = 0.02  # for newcomers, where steps are shorter than that
+_STALE = 1.0  # is the age at which the store's answer on them no longer counts
 _LEAVE_CHECK_INTERVAL = 1.0  # for `job.leave()`, while a recovery waits for others
 
 
@@ -35,7 +37,8 @@ class Roster:
         self.layout = Layout([], [])
         self.pupils: list[Peer] = []  # newcomers that wait for a lesson from this rank
         self._arranged: Group | None = None  # the world that `layout` and `group` are of
-        self._retries, self._next_poll = 0, 0.0
+        self._retries, self._asked_at = 0, 0.0
+        self._answer: concurrent.futures.Future[list[Peer]] | None = None  # of the store, on who waits
         self._proven = world.members  # those of the last committed step
         self._defers_newcomers = False  # newcomers have cost a step, so the next wait until one is committed
         self._orphaned: str | None = None  # how its replica has lost a rank
@@ -109,15 +112,18 @@ class Roster:
             ) from None
 
     async def newcomers_wait(self, now: bool) -> bool:
-        """Whether any can be admitted. The first replica asks the store, and unless it is to `now`, only so often."""
-        if (
-            self.group.rank
-            or (self._defers_newcomers and not self.leaving)
-            or not (now or time.monotonic() >= self._next_poll)
-        ):
+        """Whether any can be admitted. The first replica asks the store: a step ahead, unless it must know `now`."""
+        if self.group.rank or (self._defers_newcomers and not self.leaving):
             return False
-        self._next_poll, queue = time.monotonic() + _POLL_INTERVAL, self.internal.runtime.join_queue
-        waiting = await self.internal.newcomers()
+        age, queue = time.monotonic() - self._asked_at, self.internal.runtime.join_queue
+        if now or age > _STALE:
+            self._asked_at, self._answer = time.monotonic(), None
+            waiting = await self.internal.newcomers()
+        elif age < _POLL_INTERVAL or (self._answer and not self._answer.done()):
+            return False
+        else:  # so that a short step does not wait for the store
+            waiting = self._answer.result() if self._answer else []
+            self._asked_at, self._answer = time.monotonic(), self.internal.ask_for_newcomers()
         shard = self.place.shard if self.place else 0
         self.pupils = [peer for peer in waiting if peer.is_catching_up and (peer.place or (0, 0))[1] == shard]
         if self.leaving:
@@ -183,6 +189,7 @@ class Roster:
     def _move_to(self, group: Group, step: int, cause: str) -> None:
         before, after = set(self.world.members), set(group.members)
         self.world, self.group, self.fault, self.pupils = group, self.group if self.place else group, None, []
+        self._answer = None
         if before != after:
             self._retries = 0
         changes = {"left": sorted(before - after), "came": sorted(after - before)}

@@ -1,8 +1,6 @@
 """Streaming DiLoCo (Douillard et al., 2025): ranks train alone, and sync one fragment of the model at a time."""
 
 import asyncio
-import contextlib
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -124,23 +122,20 @@ class _Shared:
 
     def step(self, indices: list[int], own: list[Tensor], gradients: list[Tensor]) -> None:
         """Move these weights by the outer optimizer. The model keeps the progress that it has made since `own`."""
-        for index, progress in zip(indices, own, strict=True):
-            self.parameters[index].detach().add_(progress).sub_(self.weights[index])
-        with self._in_place_of_parameters(dict(zip(indices, gradients, strict=True))):
-            self._outer.step()
-        for index in indices:
-            self.parameters[index].detach().add_(self.weights[index])
-
-    @contextlib.contextmanager
-    def _in_place_of_parameters(self, gradients: dict[int, Tensor]) -> Iterator[None]:
-        held = [(each.data, each.grad) for each in self.parameters]
-        try:
-            for index, parameter in enumerate(self.parameters):
-                parameter.data, parameter.grad = self.weights[index], gradients.get(index)
-            yield
-        finally:
-            for parameter, (data, gradient) in zip(self.parameters, held, strict=True):
-                parameter.data, parameter.grad = data, gradient
+        held = [each.grad for each in self.parameters]
+        for parameter in self.parameters:
+            parameter.grad = None
+        for index, since, gradient in zip(indices, own, gradients, strict=True):
+            parameter, weight = self.parameters[index], self.weights[index]
+            since.add_(parameter.detach()).sub_(weight)
+            parameter.detach().copy_(weight)
+            parameter.grad = gradient
+        self._outer.step()
+        for index, since in zip(indices, own, strict=True):
+            self.weights[index].copy_(value := self.parameters[index].detach())
+            value.add_(since)
+        for parameter, before in zip(self.parameters, held, strict=True):
+            parameter.grad = before
 
 
 class _Flight(NamedTuple):
@@ -171,6 +166,7 @@ class _Syncer(LocalSteps):
     ) -> None:
         self._job, self._model, self._shared = job, model, shared
         self._every, self._fragments, self._compress = every, fragments, compress
+        self._group: Group | None = None
         self._dup: Group | None = None  # so that the program's own calls do not queue behind a fragment
         self._flight: _Flight | None = None
         self._asks = False
@@ -191,12 +187,13 @@ class _Syncer(LocalSteps):
         return self._shared.merged_at != step
 
     async def attach(self, group: Group) -> None:
+        self._group = group
         self._drop_flight()
         await self._close_dup()
 
     async def pause(self) -> None:
         self.calls_meeting = self._asks = False
-        if self._flight:
+        if self._flight and self._group is self._job.group:
             await self._await_flight(self._flight)
         await self._close_dup()
 

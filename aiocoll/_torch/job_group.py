@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from .._api.dynamo import hide_calls
 from .._api.embedded import EmbeddedGroup
 from .._api.group import Group
 from .._elastic.attempts import Attempts
@@ -18,6 +19,7 @@ from .._elastic.followers import Follower
 from .backend import NAME, Backend, orders_streams
 from .ddp import DdpFollower
 from .old_process_group import OldProcessGroup
+from .process_group import bare_group
 
 _c10d: Any = dist.distributed_c10d
 _native: Any = torch._C._distributed_c10d
@@ -103,7 +105,7 @@ class JobProcessGroup(OldProcessGroup):
 
     def __init__(self, link: _Link) -> None:
         self._link = link
-        super().__init__(_c10d.ProcessGroup(_native.HashStore(), link.group.rank, link.group.size), link.backend())
+        super().__init__(bare_group(_native.HashStore(), link.group.rank, link.group.size), link.backend())
 
     @property
     def _backend(self) -> Backend:
@@ -156,3 +158,6 @@ def _finished(tensors: Any) -> Any:
     future: torch.futures.Future[Any] = torch.futures.Future()
     future.set_result(tensors)
     return _native._create_work_from_future(future)
+
+
+hide_calls(JobProcessGroup)

@@ -47,6 +47,14 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         return group
 
 
+def bare_group(store: Any, rank: int, size: int, device: torch.device | None = None) -> Any:
+    """Make one of torch's own groups, with no backend yet."""
+    plain = _Base(store, rank, size)
+    plain._set_default_backend(_Base.CUSTOM)
+    plain.bound_device_id = device
+    return plain
+
+
 def _method(name: str) -> Callable[..., Any]:
     usual = getattr(_Base, name)
 

@@ -17,7 +17,7 @@ from .backend import HAS_PYTHON_BACKENDS, NAME, Backend, orders_streams
 from .errors import as_dist_error
 from .launcher import keep_store
 from .old_process_group import OldProcessGroup
-from .process_group import ProcessGroup
+from .process_group import ProcessGroup, bare_group
 
 _DEVICES = ["cpu", "cuda"]
 _WRAPPED = "works may not tell whether they have completed or succeeded, nor who sent a message"
@@ -41,9 +41,8 @@ def _take_over_shrinking() -> None:
         if not isinstance(backend, Backend):
             return usual(backend, ranks, metadata, is_default)
         # Without `clone()`, which would connect to a store that may have died with rank 0.
-        plain = c10d.ProcessGroup(PrefixStore(f"{metadata['new_group_name']}/", metadata["store"]), *backend.place)
-        plain.bound_device_id = metadata["bound_device_id"]
-        plain._set_default_backend(c10d.ProcessGroup.BackendType.CUSTOM)
+        store = PrefixStore(f"{metadata['new_group_name']}/", metadata["store"])
+        plain = bare_group(store, *backend.place, metadata["bound_device_id"])
         group = (
             ProcessGroup(plain, dict.fromkeys(_DEVICES, backend))
             if HAS_PYTHON_BACKENDS

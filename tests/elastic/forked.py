@@ -61,7 +61,8 @@ def _main(pipe, module, name, args, environment):
 class Rank:
     def __init__(self, program, args, environment, on_news):
         self._pipe, theirs = _context.Pipe(duplex=False)
-        module = f"elastic.{Path(inspect.getfile(program)).stem}"  # pytest's own names for them cannot be imported
+        file = Path(inspect.getfile(program))
+        module = f"{file.parent.name}.{file.stem}"  # pytest's own names for them cannot be imported
         self._process = _context.Process(target=_main, args=(theirs, module, program.__name__, args, environment))
         self._process.start()
         theirs.close()
@@ -164,5 +165,5 @@ async def run_with_replacement(program, *args):
     """Rank 2 of 3 is to kill itself. Gives the outcomes of the other two, and of the newcomer that follows it."""
     async with Cluster() as cluster:
         *survivors, victim = cluster.found(3, program, *args)
-        assert await victim.outcome() == "killed"
+        assert (outcome := await victim.outcome()) == "killed", getattr(outcome, "__notes__", outcome)
         return await outcomes([*survivors, cluster.start(program, *args)])

@@ -1,0 +1,138 @@
+"""A newcomer takes a large state while the job goes on."""
+
+import fcntl
+import os
+
+import numpy as np
+import pytest
+from elastic.forked import Cluster, founder, outcomes, say
+
+import aiocoll
+
+torch = pytest.importorskip("torch")
+
+MIB = 1 << 20
+
+
+@pytest.fixture
+def gate(tmp_path):
+    """A locked file. Closing it lets the newcomers through."""
+    with open(tmp_path / "gate", "w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield file
+
+
+class Gate:
+    """Stops a newcomer as it loads the job's state for the first time."""
+
+    def __init__(self):
+        self.is_open = self.is_the_jobs = founder() is not None
+
+    def state_dict(self):
+        return {"is_the_jobs": self.is_the_jobs}
+
+    def load_state_dict(self, state):
+        self.is_the_jobs = True
+        if not self.is_open:
+            self.is_open = True
+            say("loading")
+            with open(os.environ["GATE"]) as gate:
+                fcntl.flock(gate, fcntl.LOCK_SH)
+
+
+def train(kind, size, width=1024):
+    """Goes on until the job has had `size` members, and says each step. Gives the state, and the bytes of admission."""
+    table, model = np.full((16, MIB), os.getpid() % 256, np.uint8), torch.nn.Linear(width, 1024)
+    optimizer = torch.optim.Adam(model.parameters())
+    state = {"gate": Gate(), "table": table, "model": model, "optimizer": optimizer}
+    with aiocoll.elastic(state) as job:
+        received = sum(job.group.stats()[f"bytes_received_{way}"] for way in ("shm", "tcp"))
+        for step in job.steps():
+            with step as group:
+                is_last = group.members[-1].id >= size - 1
+                model(torch.full((1, width), step.number / 100)).square().mean().backward()
+            if step.committed:
+                if kind == "optimizer" or (kind == "paced" and step.number % 50 == 0):
+                    optimizer.step()
+                optimizer.zero_grad()
+                table[3, step.number % MIB] += 1
+                say(step.number)
+                if is_last:
+                    break
+    return int(table.sum()), model.weight.sum().item(), received / MIB
+
+
+async def test_the_job_steps_while_a_newcomer_loads_and_then_sends_only_what_has_changed(gate):
+    async with Cluster() as cluster:
+        (veteran,) = cluster.found(1, train, "paced", 2)
+        await veteran.hear()
+        newcomer = cluster.start(train, "paced", 2, GATE=gate.name)
+        assert await newcomer.hear() == "loading"
+        steps = len(veteran.said)
+        await cluster.until(lambda: len(veteran.said) > steps + 60)
+        gate.close()
+        (*own, _), (*given, mebibytes) = await outcomes([veteran, newcomer])
+    # One row of the table. The model and Adam's moments, 12 MiB, it has kept up with by itself.
+    assert own == given and mebibytes < 1.5
+
+
+async def test_one_that_cannot_catch_up_gets_the_rest_on_admission(gate):
+    async with Cluster() as cluster:
+        (veteran,) = cluster.found(1, train, "optimizer", 2)
+        await veteran.hear()
+        newcomer = cluster.start(train, "optimizer", 2, GATE=gate.name)
+        assert await newcomer.hear() == "loading"
+        steps = len(veteran.said)
+        await cluster.until(lambda: len(veteran.said) > steps + 100)
+        gate.close()
+        (*own, _), (*given, mebibytes) = await outcomes([veteran, newcomer])
+    assert own == given and 5 < mebibytes < 14
+
+
+@pytest.mark.parametrize("victim", ["tutor", "newcomer"])
+async def test_a_death_during_a_lesson_only_starts_it_again(gate, victim):
+    async with Cluster() as cluster:
+        veterans = cluster.found(2, train, "paced", 3)
+        await veterans[0].hear()
+        newcomer = cluster.start(train, "paced", 3, GATE=gate.name)
+        await newcomer.hear()
+        (veterans.pop(0) if victim == "tutor" else newcomer).signal()
+        gate.close()
+        if victim == "newcomer":
+            newcomer = cluster.start(train, "paced", 3, GATE=gate.name)
+        ends = await outcomes([*veterans, newcomer])
+    assert len({end[:2] for end in ends}) == 1 and ends[-1][2] < 1.5
+
+
+async def test_a_newcomer_whose_state_does_not_fit_never_enters():
+    async with Cluster() as cluster:
+        (veteran,) = cluster.found(1, train, "paced", 2)
+        await veteran.hear()
+        error = await cluster.start(misfit).outcome()
+        steps = len(veteran.said)
+        await cluster.until(lambda: veteran.ended or len(veteran.said) > steps + 5)
+        assert "every rank must build the same state" in str(error) and not veteran.ended
+
+
+def misfit():
+    with aiocoll.elastic({"table": np.zeros(16 * MIB)}):
+        pass
+
+
+async def test_a_state_from_a_job_that_has_ended_does_not_found_the_next(gate):
+    async with Cluster() as cluster:
+        (veteran,) = cluster.found(1, train, "paced", 2)
+        await veteran.hear()
+        newcomer = cluster.start(found_if_alone, GATE=gate.name)
+        await newcomer.hear()
+        veteran.signal()
+        await veteran.outcome()
+        gate.close()
+        assert "state is lost" in str(await newcomer.outcome())
+
+
+def found_if_alone():
+    model = torch.nn.Linear(1024, 1024)
+    state = {"gate": Gate(), "table": np.zeros((16, MIB), np.uint8), "model": model}
+    with aiocoll.elastic(state | {"optimizer": torch.optim.Adam(model.parameters())}, start_size=1):
+        pass
