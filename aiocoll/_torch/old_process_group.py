@@ -41,7 +41,7 @@ class OldProcessGroup(_Base):  # type: ignore[misc]
     """Takes the place of `plain`, to which it leaves the devices that already have a backend there."""
 
     def __init__(self, plain: Any, backend: Backend) -> None:
-        super().__init__(plain.rank(), plain.size())
+        super().__init__(*backend.place)
         self._plain, self._backend = plain, backend
         self._others = {device.type for device in plain._device_types}
         self._name = self._description = ""
