@@ -157,7 +157,7 @@ class Coordinator:
     async def _may_step_alone(self, local_steps: LocalSteps, intent: Intent) -> bool:
         """Whether to go on without the others. If not, this rank stops syncing, so that they come to meet it."""
         roster, is_settled = self._roster, self._settled is self._roster.world
-        steps_on = intent is (Intent.FINISH if self.sits_out else Intent.STEP) and self._replica.is_sound
+        steps_on = intent is Intent.FINISH if self.sits_out else intent is Intent.STEP and self._replica.is_sound
         if is_settled and steps_on and roster.internal.local.core.working() and not local_steps.calls_meeting:
             if local_steps.syncs_at(self._replica.step) and not await self._is_ready(intent):
                 local_steps.ask_for_meeting()

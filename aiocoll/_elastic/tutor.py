@@ -43,14 +43,11 @@ def _optimizers(state: Any) -> dict[str, Any]:
     return {path: each for path, each in find_owners(contents.walk(state)) if contents.is_optimizer(each)}
 
 
-def _repeatable_optimizers(state: Any) -> dict[str, Any]:
-    def is_repeatable(optimizer: Any) -> bool:
-        kind = type(optimizer)
-        is_local = kind.__module__.startswith("torch.") and kind.__name__ not in _COMMUNICATING
-        is_sharded = any(map(is_dtensor, parameters_of(optimizer)))
-        return hasattr(optimizer, "_optimizer_step_pre_hooks") and (is_local or not is_sharded)
-
-    return {path: each for path, each in _optimizers(state).items() if is_repeatable(each)}
+def _is_repeatable(optimizer: Any) -> bool:
+    kind = type(optimizer)
+    is_local = kind.__module__.startswith("torch.") and kind.__name__ not in _COMMUNICATING
+    is_sharded = any(map(is_dtensor, parameters_of(optimizer)))
+    return hasattr(optimizer, "_optimizer_step_pre_hooks") and (is_local or not is_sharded)
 
 
 class _Lesson:
@@ -140,20 +137,27 @@ class Tutor:
 
     def _begin_if_ready(self) -> None:
         """Send the state, once there is memory at hand for its copy and for those of the first updates."""
-        offer = self._replica.offer(gradients=False)
-        packed = states.pack(offer) if isinstance(offer, str) else offer
-        repeated = {} if self._replica.own_paths else _repeatable_optimizers(self._replica.state)
-        trained = [each for optimizer in repeated.values() for each in parameters_of(optimizer) if each.requires_grad]
-        self._state_size, self._update_size = size_of(packed), sum(local_of(each).nbytes for each in trained)
+        if not self._state_size:
+            trained = (each for one in self._repeated().values() for each in parameters_of(one) if each.requires_grad)
+            self._state_size, self._update_size = size_of(self._offer()), sum(local_of(each).nbytes for each in trained)
         waiting = [lesson for lesson in self._lessons.values() if not lesson.has_begun]
         if not self._prepare(needed := self._state_size + min(_FIRST_UPDATES * self._update_size, self._state_size)):
             self._give_up(waiting)
         elif waiting and self._spares.size >= needed:
             log.info("step %d: giving newcomers the state in the background", self._replica.step)
-            self._send(waiting, packed)
+            self._send(waiting, self._offer())
             self._unhook()
-            for path, optimizer in repeated.items():
+            for path, optimizer in self._repeated().items():
                 self._hooks.append(optimizer.register_step_pre_hook(functools.partial(self._on_step, path)))
+
+    def _offer(self) -> states.Packed:
+        offer = self._replica.offer(gradients=False)
+        return states.pack(offer) if isinstance(offer, str) else offer
+
+    def _repeated(self) -> dict[str, Any]:
+        """Return the optimizers whose steps a newcomer repeats: none, where each rank steps a model of its own."""
+        optimizers = {} if self._replica.own_paths else _optimizers(self._replica.state)
+        return {path: each for path, each in optimizers.items() if _is_repeatable(each)}
 
     def _prepare(self, size: int) -> bool:
         """Have so much memory made ready, unless that would take more than half of what is free."""

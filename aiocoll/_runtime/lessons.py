@@ -69,7 +69,8 @@ class Pupil(Newcomer):
     async def _on_tutor_call(self, sock: socket.socket) -> None:
         async with asyncio.timeout(ANSWER_TIMEOUT):
             view: View = await recv_message(sock, MAX_MESSAGE, View)
-        await send_message(sock, is_meant := view.peers[PUPIL].local_name == self._runtime.job_store.application.id)
+        own = self._runtime.job_store.application
+        await send_message(sock, is_meant := view.peers[PUPIL].local_name == own.id and own.card["is_catching_up"])
         if is_meant:
             if self._pair:
                 self._pair.faults.abort("another member gives it the state")

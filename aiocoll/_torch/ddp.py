@@ -39,19 +39,32 @@ class DdpFollower(Follower):
         self._has_run = False  # a forward pass for training, in this step
         self._has_stood_in = False  # for a program that had no rows, and skipped that
         self._filler_rows = 0  # that stand in for the empty input of the forward pass under way
+        for ddp in (each for each in job.modules() if isinstance(each, DistributedDataParallel)):
+            self._refuse_if_in_state(ddp)
         self._registration = torch.nn.modules.module.register_module_module_registration_hook(self._on_submodule)
 
     def _ddps(self) -> list[Any]:
         return [ddp for each in self._made if (ddp := each()) is not None and hasattr(ddp, "reducer")]
 
-    def _on_submodule(self, ddp: Any, name: str, _: Any) -> None:
-        if isinstance(ddp, DistributedDataParallel) and name == "module" and ddp.process_group is self._process_group:
-            self._made.append(weakref.ref(ddp))
-            # The job shares buffers itself, whereas DDP does so only where the last forward pass was for training.
-            vars(ddp)["will_sync_module_buffers"] = bool
-            hooks = _Hooks(self)
-            ddp.register_forward_pre_hook(hooks.before_forward, with_kwargs=True)
-            ddp.register_forward_hook(hooks.after_forward)
+    def _on_submodule(self, ddp: Any, name: str, module: Any) -> None:
+        if not isinstance(ddp, DistributedDataParallel) or name != "module":
+            return
+        if ddp.process_group is not self._process_group:
+            return self._refuse_if_in_state(module)
+        self._made.append(weakref.ref(ddp))
+        # The job shares buffers itself, whereas DDP does so only where the last forward pass was for training.
+        vars(ddp)["will_sync_module_buffers"] = bool
+        hooks = _Hooks(self)
+        ddp.register_forward_pre_hook(hooks.before_forward, with_kwargs=True)
+        ddp.register_forward_hook(hooks.after_forward)
+
+    def _refuse_if_in_state(self, model: Any) -> None:
+        kept = set(map(id, self._job.tensors_kept_equal()))
+        if not self._job.is_sharded and not kept.isdisjoint(map(id, model.parameters())):
+            raise ValueError(
+                "this DDP is on a process group that does not follow the job. Remove init_process_group(), and make "
+                "DDP after aiocoll.torch.process_group(job)."
+            )
 
     async def attach(self, group: Group) -> None:
         self._group, self._buffers = group, BufferSharer(group)

@@ -85,13 +85,23 @@ async def test_it_becomes_torchs_default_group_whose_rank_and_size_follow_the_jo
 
 def go_wrong(how):
     model, _ = build()
+    if how == "another group":
+        dist.init_process_group("aiocoll", store=dist.HashStore(), rank=0, world_size=1)
     with aiocoll.elastic({"model": build()[0] if how == "another model" else model}) as job:
-        ddp = DistributedDataParallel(model, process_group=process_group(job))
+        process_group(job)
+        ddp = DistributedDataParallel(model)
         for step in job.steps(1):
             with step:
                 ddp(torch.ones(2, 15 if how == "shape" else 16)).sum().backward()
 
 
-@pytest.mark.parametrize(("how", "words"), [("another model", "must be in the job's state"), ("shape", "shapes")])
+@pytest.mark.parametrize(
+    ("how", "words"),
+    [
+        ("another model", "must be in the job's state"),
+        ("another group", "Remove init_process_group"),
+        ("shape", "shapes"),
+    ],
+)
 async def test_the_programs_own_errors_are_raised(how, words):
     assert all(words in str(error) for error in await run(go_wrong, how, size=2))
