@@ -67,7 +67,7 @@ def main() -> None:
     parser.add_argument("-n", dest="hosts", type=int, default=2, help="each should have a core")
     parser.add_argument("--text", type=Path, help="by default the language reference that comes with Python")
     parser.add_argument("--model", default="distilbert/distilgpt2")
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--local-steps", type=int, default=32)
     parser.add_argument("--mbit", type=float, default=200)
     parser.add_argument("--rtt-ms", type=float, default=40)

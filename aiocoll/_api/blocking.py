@@ -21,7 +21,7 @@ class Blocking(BlockingCalls):
     def _hand_over(self, call: Completion) -> Any:
         if not call.ended:
             call.pin()
-            self._wait(call)
+            call.wait()
         value, error = call.outcome()
         if error is None:
             return value
@@ -30,6 +30,3 @@ class Blocking(BlockingCalls):
             raise error
         finally:
             del error  # or it and this frame would keep each other, and the arrays, alive
-
-    def _wait(self, call: Completion) -> None:
-        call.wait()

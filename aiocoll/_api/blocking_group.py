@@ -1,6 +1,5 @@
 """A group for a program that has no event loop."""
 
-import asyncio
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, NamedTuple, Self, TypeVar
@@ -11,10 +10,8 @@ from .._runtime.local_group import CLOSE_TIMEOUT
 from .._store.store import Store
 from ..errors import GroupError
 from .blocking import Blocking
-from .completion import Completion
 from .group import Group
 from .starter import Timeout
-from .work import LoopWaiter
 
 T = TypeVar("T")
 
@@ -88,13 +85,3 @@ class BlockingGroup(Blocking):
 
     def _wrap(self, group: Group) -> "BlockingGroup":
         return self if group is self._group else BlockingGroup(group, self._loop)
-
-    def _wait(self, call: Completion) -> None:
-        if self._loop.has_work:
-            self._loop.run(self._until_ended(call))
-        call.wait()
-
-    async def _until_ended(self, call: Completion) -> None:
-        ended = asyncio.Event()
-        call.report_to(LoopWaiter.of_running_loop(self._dispatcher.runtime).queue, ended.set, False)
-        await ended.wait()

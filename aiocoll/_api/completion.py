@@ -26,6 +26,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 from .. import _engine
 from .._backends.operation import Operation
 from .._base import log
+from .._base.private_loop import give_a_turn
 from .._engine import COMPUTED, CallKind, CallState, Cause
 from .._model.pins import pin
 from .._model.spec import Summary
@@ -105,6 +106,7 @@ class Completion(_engine.Completion):
                 self.time_out(limit)
                 deadline = math.inf
             _raise_if_task_is_cancelled()
+            give_a_turn()
 
     def time_out(self, limit: float) -> None:
         """Cancel it, with the error of a call whose timeout was `limit`."""

@@ -1,12 +1,15 @@
 """The event loop behind `with aiocoll.init()` and its like, for programs that have none."""
 
 import asyncio
+import contextlib
 import contextvars
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_TURN = 0.03  # for which a long wait lets the loop run
+_attended = threading.local()
 
 
 class PrivateLoop:
@@ -16,10 +19,10 @@ class PrivateLoop:
         # Not uvloop's, which would only log what a signal handler raises.
         self._runner: asyncio.Runner | None = asyncio.Runner(loop_factory=asyncio.SelectorEventLoop)
         self._lock, self._context = threading.RLock(), contextvars.copy_context()
-        self.has_work = False  # that other ranks may wait for, so that a blocking call must let it run
 
     def keep_running(self, has_work: bool) -> None:
-        self.has_work = has_work
+        """Say whether the loop has work that other ranks may wait for, so that this thread's long waits must run it."""
+        _attended.private_loop = self if has_work else None
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Run a coroutine to its end. Ctrl-C, or what another signal's handler raises, first cancels it."""
@@ -42,13 +45,19 @@ class PrivateLoop:
                 if task is not None and task.cancel():
                     self._runner.run(asyncio.wait([task]))
 
-    def call(self, function: Callable[[], T]) -> T:
-        """Call a function with the coroutines' context variables, which is far quicker than to run the loop."""
-        with self._lock:
-            return self._context.run(function)
+    def run_at_once(self, coroutine: Coroutine[Any, Any, object]) -> None:
+        """Run a coroutine that never waits, which is far quicker than to run the loop."""
+        with self._lock, contextlib.suppress(StopIteration):
+            self._context.run(coroutine.send, None)
 
     def close(self) -> None:
         with self._lock:
             runner, self._runner = self._runner, None
             if runner is not None:
                 runner.close()
+
+
+def give_a_turn() -> None:
+    """Let the loop that this thread is to keep running, if any, run for a moment."""
+    if (loop := getattr(_attended, "private_loop", None)) and asyncio._get_running_loop() is None:
+        loop.run(asyncio.sleep(_TURN))

@@ -7,14 +7,14 @@ from .._api.group import Group
 from .._base import log
 from .._diagnostics.diagnosis import raised
 from ..errors import GroupError
-from . import contents, sharding
+from . import contents, fsdp
 from .buffers import BufferSharer, persistent_buffers
 from .coordinator import Coordinator
 from .followers import Follower, LocalSteps
 from .gradients import find_owners
-from .replica import Replica
 from .roster import Roster
 from .shares import Shares
+from .state_copy import StateCopy
 from .step import Step, is_absorbed
 from .undo import Snapshot
 
@@ -25,8 +25,8 @@ _HASTY_VOTE_TIMEOUT = 1.0
 class Attempts:
     """The inside of a `Job`, which is also what a gradient averager follows."""
 
-    def __init__(self, roster: Roster, replica: Replica, coordinator: Coordinator) -> None:
-        self._roster, self.replica, self.coordinator = roster, replica, coordinator
+    def __init__(self, roster: Roster, copy: StateCopy, coordinator: Coordinator) -> None:
+        self._roster, self.copy, self.coordinator = roster, copy, coordinator
         self.followers: list[Follower] = []
         self.step: Step | None = None  # from when it is given out until it has ended
         self.shares = Shares(0, 1)  # of that step
@@ -37,8 +37,9 @@ class Attempts:
         self._data_split = 0, 1  # among the ranks of its replica
         self._attached: list[Follower] = []  # to that group
         self.is_applying = False  # a step has been committed, and the program may not have applied it yet
+        self.has_left = False  # before the job's end, once it is closed
         followers = self.followers
-        replica.include_gradients_of(lambda: (each for follower in followers for each in follower.parameters))
+        copy.include_gradients_of(lambda: (each for follower in followers for each in follower.parameters))
 
     @property
     def group(self) -> Group:
@@ -49,25 +50,27 @@ class Attempts:
         return self._roster.place is not None
 
     def modules(self) -> list[Any]:
-        return [each for _, each in find_owners(contents.walk(self.replica.state)) if contents.is_module(each)]
+        return [each for _, each in find_owners(contents.walk(self.copy.state)) if contents.is_module(each)]
 
     async def attach_followers(self) -> bool:
         """Attach the followers, and return whether the group still works."""
         try:
             await self.attach_now()
             for follower in self.followers:
-                await follower.before_step(self.replica.step)
+                await follower.before_step(self.copy.step)
         except GroupError as error:
             self._roster.fail(str(error))
-        except BaseException:
+        except BaseException as error:
             self._roster.fail("It was interrupted.")
+            if isinstance(error, RuntimeError):
+                self._roster.raise_if_orphaned()
             raise
-        return self._roster.fault is None
+        return await self._roster.all_go_on()
 
     async def attach_now(self) -> None:
         if self._group is not (group := self._roster.group):
             self._group, self._buffers, self._attached = group, BufferSharer(group), []
-            self._data_split = sharding.data_split(self.modules()) if self.is_sharded else (0, 1)
+            self._data_split = fsdp.data_split(self.modules()) if self.is_sharded else (0, 1)
         for follower in self.followers:
             if follower not in self._attached:
                 await follower.attach(group)
@@ -86,7 +89,8 @@ class Attempts:
         if isinstance(follower, LocalSteps):
             self.coordinator.take_local_steps(follower)
 
-    def close(self) -> None:
+    def close(self, has_left: bool) -> None:
+        self.has_left = has_left
         self.withdraw()
         for follower in self.followers:
             follower.close()
@@ -98,7 +102,7 @@ class Attempts:
 
     def tensors_kept_equal(self) -> list[Any]:
         """Return the parameters and buffers that the job itself keeps equal."""
-        return [*self.replica.parameters().values(), *persistent_buffers(self.replica.state).values()]
+        return [*self.copy.parameters().values(), *persistent_buffers(self.copy.state).values()]
 
     @property
     def is_in_step(self) -> bool:
@@ -118,21 +122,23 @@ class Attempts:
             self._is_harmless = False
         else:
             self._is_harmless = is_absorbed(error) or any(each.is_own_failure(error) for each in self.followers)
+        if not self._is_harmless and isinstance(error, Exception) and self.shares.rank in self.shares.idle_ranks:
+            error.add_note("This rank's share had no rows, since the batch was smaller than the job.")
         return self._is_harmless
 
     def begin(self) -> Step:
-        self._snapshot = self.replica.snapshot()
+        self._snapshot = self.copy.snapshot()
         return self._open_step()
 
     def _open_step(self) -> Step:
         group, (part, parts) = self.group, self._data_split
         self.shares, self._entered = Shares(group.rank * parts + part, group.size * parts), False
-        self.step = Step(self.replica.step, group, self.shares, self)
+        self.step = Step(self.copy.step, group, self.shares, self)
         return self.step
 
     async def sit_out(self) -> None:
         """Take part in a step in place of a program whose loop has no step left."""
-        self.replica.doubt()
+        self.copy.doubt()
         async with self._open_step():
             pass
 
@@ -144,10 +150,8 @@ class Attempts:
         self.is_applying = False
 
     async def before_vote(self) -> None:
-        own = self.replica.own_paths
-        if buffers := {
-            at: each for at, each in persistent_buffers(self.replica.state).items() if not at.startswith(own)
-        }:
+        own = self.copy.own_paths
+        if buffers := {at: each for at, each in persistent_buffers(self.copy.state).items() if not at.startswith(own)}:
             await self._buffers.share(buffers)
 
     async def vote(self, error: BaseException | None) -> bool:
@@ -172,25 +176,32 @@ class Attempts:
         if committed:
             self._roster.on_commit()
             self.is_applying = snapshot is not None
-            self.replica.commit(snapshot, self.shares.tally, skipped)
+            self.copy.commit(snapshot, self.shares.tally, skipped)
             for follower in self.followers:
                 follower.after_commit()
             return
-        cause = "another rank has failed." if error is None else str(error) if self._is_harmless else raised(error)
         # A new group also keeps this attempt's messages from the next.
-        self._roster.fail(f"It was not committed, and comes again: {cause}")
+        self._roster.fail(f"It was not committed: {self._explain(error)}")
         if snapshot is not None:
             self._snapshot = snapshot
-            self.replica.roll_back(snapshot)
+            self.copy.roll_back(snapshot)
             if not self._is_harmless:  # a program that catches it may mean to change the state
                 self.withdraw()
+
+    def _explain(self, error: BaseException | None) -> str:
+        if error is not None and not self._is_harmless:
+            return raised(error)
+        if error is not None and is_absorbed(error):
+            return str(error)
+        if error is not None:  # torch wraps the text of a failure, and adds a traceback
+            return str(error).rpartition("callback: ")[2].partition("\n")[0]
+        faults = self._roster.internal.local.faults
+        return str(faults.error()) if faults.found() else "another rank has failed."
 
     def undo_since_failure(self) -> None:
         """Undo what the program has done since a step failed, as if that had been committed."""
         self.is_applying = False
         if self.step is None and (snapshot := self._snapshot) is not None:
             self.withdraw()
-            if path := self.replica.roll_back(snapshot):
-                log.warning(
-                    "step %d was not committed, so the change to %s after it is undone", self.replica.step, path
-                )
+            if path := self.copy.roll_back(snapshot):
+                log.warning("step %d was not committed, so the change to %s after it is undone", self.copy.step, path)

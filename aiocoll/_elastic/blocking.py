@@ -40,7 +40,7 @@ class BlockingStep:
         return part
 
     def __enter__(self) -> BlockingGroup:
-        self._loop.call(self._step._internal)
+        self._loop.run_at_once(self._step.__aenter__())
         return self._job.group
 
     def __exit__(self, *error: Any) -> bool:

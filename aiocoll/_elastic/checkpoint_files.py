@@ -6,9 +6,10 @@ import os
 import re
 import struct
 import time
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 import xxhash
@@ -21,11 +22,14 @@ from . import dtensors
 
 FORMAT_VERSION = 1
 _MAGIC = b"AIOCOLLC"
-_HEADER = struct.Struct(">8sIIQQQ24x")  # magic, version, flags, step, the state's digest, the payload's length
+_HEADER = struct.Struct(
+    ">8sIIQQQQ16x"
+)  # magic, version, flags, step, the state's digest, the payload's length, the save
 _CHECKSUM_BYTES = 8
 _ENDED = 1  # a flag
 _NAME = re.compile(r"step-(\d+)\.(ckpt|unconfirmed|\w+\.partial)")
 _SHARD_NAME = re.compile(r"shard-(\d+)-of-(\d+)")
+_UNCONFIRMED = ".unconfirmed"
 _KEPT = 2
 _CHUNK = 1 << 20  # small enough to stay in the cache from its copy to its write
 _FLUSH_EVERY = 16 << 20
@@ -38,6 +42,10 @@ class Label(NamedTuple):
     step: int
     digest: int
     ended: bool  # as in a meeting's report
+    save: int = 0  # the same in all the shards that were saved together, since a step may be saved twice
+
+
+Saved: TypeAlias = tuple[int, int]  # a step and a `save`
 
 
 def load_checkpoint(path: str | os.PathLike[str]) -> tuple[int, Any]:
@@ -65,14 +73,14 @@ def load_checkpoint(path: str | os.PathLike[str]) -> tuple[int, Any]:
 def _load_shards(folder: Path, shards: int) -> tuple[int, Any]:
     folders = [shard_folder(folder, shard, shards) for shard in range(shards)]
     while True:
-        found = [list_files(each) if each.is_dir() else {} for each in folders]
-        step = max(set.intersection(*map(set, found)), default=-1)
-        if (confirmed := max(map(latest_confirmed, found))) > step:
+        found = [list_shards(each) if each.is_dir() else {} for each in folders]
+        saved = max(set.intersection(*map(set, found)), default=(-1, 0))
+        if (confirmed := max(map(latest_confirmed, found))) > saved[0]:
             raise CheckpointError(f"{folder} lacks some shards of step {confirmed}", str(folder))
-        if step < 0:
+        if saved[0] < 0:
             raise FileNotFoundError(f"there is no checkpoint in {folder}")
         try:
-            return step, dtensors.join([read(files[step])[1]["state"] for files in found])
+            return saved[0], dtensors.join([read(files[saved])[1]["state"] for files in found])
         except FileNotFoundError as error:
             if os.path.lexists(error.filename):  # or a running job has replaced it meanwhile
                 raise
@@ -85,31 +93,44 @@ def shard_folder(folder: Path, shard: int, shards: int) -> Path:
 def count_shards(folder: Path) -> int | None:
     """Return how many shards the checkpoints in a folder are cut in, if it has any that are."""
     matches = (match for name in os.listdir(folder) if (match := _SHARD_NAME.fullmatch(name)))
-    return next((int(match[2]) for match in matches if list_files(folder / match[0])), None)
+    return next((int(match[2]) for match in matches if list_shards(folder / match[0])), None)
 
 
-def list_files(folder: Path) -> dict[int, Path]:
-    """Return the complete files. A shard's is unconfirmed until all the others of its step are known to be there."""
-    return {step: file for step, file in sorted(_entries(folder)) if file.suffix != ".partial"}
+def list_files(folder: Path, suffix: str = ".ckpt") -> dict[int, Path]:
+    return {step: file for step, file in _entries(folder) if file.suffix == suffix}
 
 
-def latest_confirmed(files: dict[int, Path]) -> int:
-    return max((step for step, file in files.items() if file.suffix == ".ckpt"), default=-1)
+def list_shards(folder: Path) -> dict[Saved, Path]:
+    """Return a shard's files. Each is unconfirmed until all the others of its save are known to be there."""
+    found = {}
+    for step, file in _entries(folder):
+        if file.suffix != ".partial":
+            with contextlib.suppress(FileNotFoundError), open(file, "rb") as stream:
+                try:
+                    found[step, _read_header(stream)[0].save] = file
+                except ValueError:  # it then matches no other shard's
+                    found[step, -1 - zlib.crc32(os.fsencode(file))] = file
+    return found
 
 
-def confirm(folder: Path, step: int) -> None:
-    """Make a step the folder's latest, once every shard has it. Other unconfirmed steps will never be whole."""
-    for other, file in _entries(folder):
+def latest_confirmed(files: dict[Saved, Path]) -> int:
+    return max((step for (step, _), file in files.items() if file.suffix == ".ckpt"), default=-1)
+
+
+def confirm(folder: Path, saved: Saved) -> None:
+    """Make a save the folder's latest, once every shard has it. Other unconfirmed ones will never be whole."""
+    for other, file in list_shards(folder).items():
         with contextlib.suppress(FileNotFoundError):  # another rank is doing the same
-            if file.suffix == ".unconfirmed":
-                file.rename(file.with_suffix(".ckpt")) if other == step else file.unlink()
+            if file.suffix == _UNCONFIRMED:
+                file.rename(file.with_suffix(".ckpt")) if other == saved else file.unlink()
     _keep_latest(folder)
 
 
 def _keep_latest(folder: Path) -> None:
     sync_folder(folder)
-    for _, file in sorted(entry for entry in _entries(folder) if entry[1].suffix == ".ckpt")[:-_KEPT]:
-        file.unlink(missing_ok=True)
+    for suffix in ".ckpt", _UNCONFIRMED:
+        for _, file in sorted(list_files(folder, suffix).items())[:-_KEPT]:
+            file.unlink(missing_ok=True)
 
 
 def _entries(folder: Path) -> Iterator[tuple[int, Path]]:
@@ -143,12 +164,12 @@ def _read_header(stream: BinaryIO) -> tuple[Label, int]:
         raise ValueError("it is damaged, or was not written by aiocoll")
     if len(header) < _HEADER.size:
         raise ValueError(f"it is cut off after {size} bytes")
-    _, version, flags, step, digest, length = _HEADER.unpack(header)
+    _, version, flags, step, digest, length, save = _HEADER.unpack(header)
     if version != FORMAT_VERSION:
         raise ValueError(f"it is damaged, or is in format {version}, which needs a later release of aiocoll")
     if size != (expected := _HEADER.size + length + _CHECKSUM_BYTES):
         raise ValueError(f"it is {'cut off' if size < expected else 'damaged'}: it has {size} of {expected} bytes")
-    return Label(step, digest, bool(flags & _ENDED)), length
+    return Label(step, digest, bool(flags & _ENDED), save), length
 
 
 def _verify_checksum(stream: BinaryIO, length: int) -> None:
@@ -192,9 +213,9 @@ class Writer:
     A rank that is `alone` cannot ask the others how they fared, and so waits for a file that another is writing.
     """
 
-    def __init__(self, folder: Path, label: Label, attempt: str, alone: bool, is_shard: bool = False) -> None:
+    def __init__(self, folder: Path, label: Label, attempt: str, alone: bool) -> None:
         self._folder, self._label, self._alone = folder, label, alone
-        self._file = folder / f"step-{label.step:09}.{'unconfirmed' if is_shard else 'ckpt'}"
+        self._file = folder / f"step-{label.step:09}{_UNCONFIRMED if label.save else '.ckpt'}"
         self._partial = self._file.with_suffix(f".{attempt}.partial")
         self._owns = self._released = False
 
@@ -240,15 +261,14 @@ class Writer:
 
     def _is_saved(self) -> bool:
         self._folder.mkdir(parents=True, exist_ok=True)
-        if (latest := latest_confirmed(files := list_files(self._folder))) > self._label.step:
+        if (latest := max(list_files(self._folder), default=-1)) > self._label.step:
             raise LaterStepError(f"it holds step {latest}, which is later")
-        with (
-            contextlib.suppress(FileNotFoundError, ValueError),
-            open(files.get(self._label.step, self._file), "rb") as stream,
-        ):
-            label, _ = _read_header(stream)
-            # A rank that is alone may have been left out by ranks that have since saved a later point of this step.
-            return self._alone or label[:2] == self._label[:2]
+        for file in {self._file, self._file.with_suffix(".ckpt")}:
+            with contextlib.suppress(FileNotFoundError, ValueError), open(file, "rb") as stream:
+                label, _ = _read_header(stream)
+                # A rank that is alone may have been left out by ranks that have since saved a later point of this step.
+                if self._alone or label._replace(ended=self._label.ended) == self._label:
+                    return True
         return False
 
     def _await_other_writer(self) -> None:
@@ -269,8 +289,8 @@ class Writer:
 
     def _stream_out(self, stream: BinaryIO, packed: states.Packed) -> bool:
         length = sum(map(states.size_of, packed.pieces))
-        step, digest, ended = self._label
-        header = _HEADER.pack(_MAGIC, FORMAT_VERSION, _ENDED * ended, step, digest, length)
+        step, digest, ended, save = self._label
+        header = _HEADER.pack(_MAGIC, FORMAT_VERSION, _ENDED * ended, step, digest, length, save)
         checksum, written, flushed = xxhash.xxh3_64(), 0, 0
         for chunk in _chunks([header, *packed.pieces]):
             if self._released:

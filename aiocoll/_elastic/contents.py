@@ -77,13 +77,21 @@ def children_of(value: Any) -> dict[Any, Any] | None:
     return {_name_of(key): child for (key,), child in found}
 
 
+def structures_of(values: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Return the structure of each of JAX's nodes in a `walk`, which includes its static fields."""
+    return {path: _structure_of(each) for path, each in values if not accessors(each) and children_of(each) is not None}
+
+
+def _structure_of(node: Any) -> Any:
+    return sys.modules["jax"].tree_util.tree_structure(node, is_leaf=lambda each: each is not node)
+
+
 def _name_of(key: Any) -> Any:
     return next((getattr(key, name) for name in ("name", "key", "idx") if hasattr(key, name)), str(key))
 
 
 def with_children(node: Any, children: Iterable[Any]) -> Any:
-    trees = sys.modules["jax"].tree_util
-    return trees.tree_structure(node, is_leaf=lambda each: each is not node).unflatten(children)
+    return _structure_of(node).unflatten(children)
 
 
 def like(sequence: Any, items: list[Any]) -> Any:

@@ -10,14 +10,14 @@ from typing import Any
 from .._api.init import Entrance
 from .._base.opening import DualOpening
 from .._base.values import MAX_RANKS, integer
-from . import contents, tutor
+from . import contents, pupil, tutor
 from .blocking import BlockingJob
 from .checkpoints import Checkpoints
 from .job import Job
 from .names import Names
-from .replica import Replica
 from .roster import Roster
 from .sharding import find_place
+from .state_copy import StateCopy
 
 
 def elastic(
@@ -63,8 +63,8 @@ def elastic(
     async def enter() -> Job:
         if checkpoints:
             await checkpoints.open(place)
-        copy = Replica(state, names)
-        group, newcomer = await entrance.enter(functools.partial(tutor.study, copy) if is_large else None)
+        copy = StateCopy(state, names)
+        group, newcomer = await entrance.enter(functools.partial(pupil.study, copy) if is_large else None)
         if newcomer:
             copy.become_newcomer()
         job = Job(Roster(group, least), copy, checkpoints)

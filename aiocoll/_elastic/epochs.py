@@ -18,15 +18,15 @@ class _Run(NamedTuple):
 
 def find_offset(job: Attempts, settings: str, batches: int) -> int:
     """Return the offset for a loop that goes on until so many batches with these settings are done, over all epochs."""
-    replica, step = job.replica, job.replica.step
-    runs = [_Run(*each) for each in replica.notes.get(_NOTE, ())]
+    copy, step = job.copy, job.copy.step
+    runs = [_Run(*each) for each in copy.notes.get(_NOTE, ())]
     own = [index for index, run in enumerate(runs) if run.settings == settings]
-    if replica.replaying and (earlier := [runs[index] for index in own if runs[index].batches >= batches]):
+    if copy.replaying and (earlier := [runs[index] for index in own if runs[index].batches >= batches]):
         return earlier[0].offset
     if own:
         run, following = runs[own[-1]], runs[own[-1] + 1 :]
         done = min(run.batches, (following[0].first_step if following else step) - run.offset)
-    elif runs and not job.coordinator.has_looped:
+    elif runs and (copy.replaying or not job.coordinator.has_looped):
         raise ValueError(
             f"the job has reached step {step} with {runs[-1].settings}, and this rank has {settings}. Samples would "
             "be repeated or left out: keep those settings, or load the state into a new job."
@@ -42,5 +42,5 @@ def find_offset(job: Attempts, settings: str, batches: int) -> int:
         runs[-1] = runs[-1]._replace(batches=batches)
     else:
         runs.append(_Run(settings, step, step - done, batches))
-    replica.notes[_NOTE] = [list(run) for run in runs]
+    copy.notes[_NOTE] = [list(run) for run in runs]
     return step - done

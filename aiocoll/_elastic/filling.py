@@ -28,7 +28,7 @@ def load(owner: Any, given: Any, path: str) -> None:
     try:
         _load_optimizer(owner, dtensors.from_plain(given)) if is_optimizer(owner) else found[1](given)
     except Exception as error:
-        error.add_note(f"aiocoll was loading {path} with the job's state.")
+        error.add_note(f"aiocoll was loading {path} with the job's state. Build it as the job has it by now.")
         raise
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from .._model.arrays import is_dense, is_tensor
 from .._weights.shards import is_dtensor
 from . import dtensors
-from .contents import accessors, is_module, is_optimizer
+from .contents import accessors, is_module, is_optimizer, walk
 from .marks import copy_of, is_large, mark_of, sample_of
 
 _MOST_PARTS = 256
@@ -34,6 +34,10 @@ def find_owners(values: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
             yield from _parts_of(getattr(value, "__dict__", {}), path, 2)
         else:
             yield path, value
+
+
+def find_optimizers(state: Any) -> dict[str, Any]:
+    return {path: each for path, each in find_owners(walk(state)) if is_optimizer(each)}
 
 
 def _parts_of(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:

@@ -14,8 +14,8 @@ from .attempts import Attempts
 from .checkpoints import Checkpoints
 from .coordinator import Coordinator
 from .meeting import Move
-from .replica import Replica
 from .roster import Roster
+from .state_copy import StateCopy
 from .step import Step, is_absorbed
 
 _LAST_STEP = 2**63 - 1
@@ -24,10 +24,10 @@ _LAST_STEP = 2**63 - 1
 class Job:
     """This rank's part in an elastic job. Get one from `elastic`."""
 
-    def __init__(self, roster: Roster, replica: Replica, checkpoints: Checkpoints | None) -> None:
-        self._roster, self._replica, self._checkpoints = roster, replica, checkpoints
-        self._coordinator = Coordinator(roster, replica, checkpoints)
-        self._internal = Attempts(roster, replica, self._coordinator)
+    def __init__(self, roster: Roster, copy: StateCopy, checkpoints: Checkpoints | None) -> None:
+        self._roster, self._copy, self._checkpoints = roster, copy, checkpoints
+        self._coordinator = Coordinator(roster, copy, checkpoints)
+        self._internal = Attempts(roster, copy, self._coordinator)
         self._left = self._was_dropped = False  # the latter if a loop was left before a step was surely applied
         self._task: asyncio.Task[Any] | None = None  # that runs the loop
 
@@ -45,7 +45,7 @@ class Job:
     @property
     def state(self) -> MutableMapping[Any, Any]:
         """The dict that `elastic` was given. The job reads it afresh at each use, so its values may be replaced."""
-        return self._replica.state
+        return self._copy.state
 
     @property
     def left(self) -> bool:
@@ -59,7 +59,7 @@ class Job:
         It may be set, as to resume from a file of your own. The highest number that a rank sets counts, with that
         rank's state. A newcomer's does not count.
         """
-        return self._replica.step
+        return self._copy.step
 
     @step.setter
     def step(self, number: int) -> None:
@@ -135,9 +135,9 @@ class Job:
             error = raised_now
             raise
         finally:
-            self._internal.close()
+            self._internal.close(self._left)
             self._coordinator.close()
-            self._replica.close()
+            self._copy.close()
             self._roster.resign()
             await self._roster.first.__aexit__(None if error is None else type(error), error, trace)
         return absorbed

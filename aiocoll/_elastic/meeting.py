@@ -54,8 +54,8 @@ class Report(NamedTuple):
     unchecked: bool = True  # it has taken steps since the states were last compared
     lost: str | None = None  # the path of what a failed step has changed for good
     diverged: str | None = None  # the path at which its state differs from the one that it was sent
-    stored: tuple[int, ...] = ()  # the steps of the checkpoints that it found on entering
-    confirmed: int = -1  # the latest of those that every shard is known to have saved
+    stored: tuple[tuple[int, int], ...] = ()  # the checkpoints that it found on entering: each one's step and save
+    confirmed: int = -1  # the latest step of those that every shard is known to have saved
     promised: Version = Version(NO_STATE, 0)  # the highest that it knows any rank to have had, before the first step
     save_due: bool = False
     newcomers_wait: bool = False
@@ -72,22 +72,25 @@ class Transfer(NamedTuple):
     suspects: list[int]  # they should have had it, and may take it only if the difference is harmless
 
 
-def loaders(reports: Sequence[Report], columns: Sequence[Sequence[int]]) -> tuple[int, list[int]]:
-    """Return the step that a job with no state yet resumes from, and the ranks that are to read it.
+def loaders(reports: Sequence[Report], columns: Sequence[Sequence[int]]) -> tuple[tuple[int, int], list[int]]:
+    """Return the checkpoint that a job with no state yet resumes from, and the ranks that are to read it.
 
     It is the latest that some rank of each column, which holds one shard, has found.
     """
+    found = [{each for rank in column for each in reports[rank].stored} for column in columns]
+    latest = max(set.intersection(*found), default=(-1, 0))
     if any(
         report.version > Version(0, 0) or (report.version.generation == 0 and not report.proposed) for report in reports
     ):
-        return -1, []
-    found = [{step for rank in column for step in reports[rank].stored} for column in columns]
-    latest = max(set.intersection(*found), default=-1)
-    if (confirmed := max(report.confirmed for report in reports)) > latest:
-        missing = next(shard for shard, steps in enumerate(found) if confirmed not in steps)
-        raise CheckpointError(f"step {confirmed} was saved, but no rank finds shard {missing} of it in its folder", "")
-    if any(report.promised.generation == 0 and report.promised.step > latest for report in reports):
-        return -1, []
+        return latest, []
+    if (confirmed := max(report.confirmed for report in reports)) > latest[0]:
+        raise CheckpointError(
+            f"step {confirmed} was saved, but some of its shards are damaged or in no rank's folder. To resume from "
+            "the step before, move all its files away.",
+            "",
+        )
+    if any(report.promised.generation == 0 and report.promised.step > latest[0] for report in reports):
+        return latest, []
     return latest, [rank for rank, report in enumerate(reports) if latest in report.stored]
 
 
@@ -109,7 +112,7 @@ def plan_transfer(reports: Sequence[Report]) -> Transfer:
         raise DivergedError(
             f"at step {reports[min(diverged)].version.step}, {path} differs between {name_ranks(diverged)} and the "
             "rest of the job. Every rank must change the state in the same way, from values that all of them share. "
-            "Leave out of the state what each rank keeps for itself.",
+            "Leave out of the state what each rank keeps for itself, and put in it all that shapes an update.",
             path,
             diverged,
         )

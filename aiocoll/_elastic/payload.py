@@ -18,10 +18,17 @@ class Payloads:
         self._state, values = state, list(contents.walk(state))
         self._own_blueprint = self._first_blueprint = contents.blueprint_of(values)  # the second is the job's
         self._first_arrays = {path: weakref.ref(each) for path, each in values if is_array(each)}
+        self._first_structures = contents.structures_of(values)
         self._objects: list[str] = []  # the paths at which the last payload had one
 
     def pack(self, values: list[tuple[str, Any]], held: patches.Held, **extras: Any) -> states.Packed:
         """Pack the state, given its `walk`. Raises `ValueError` or `TypeError` for a value that cannot travel."""
+        for path, structure in contents.structures_of(values).items():
+            if structure != self._first_structures.get(path):
+                raise ValueError(
+                    f"{path} was not in the state at first, or its static fields have changed. Only a tree's leaves "
+                    "are sent and saved: give elastic() the whole tree, with all that changes as leaves."
+                )
         unreplaced = self._unreplaced(values)
         replaced = {path for path, each in values if is_array(each)}.difference(unreplaced)
         tree, rest = patches.cut(contents.read(self._state), held, replaced.__contains__)

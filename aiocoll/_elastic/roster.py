@@ -34,6 +34,7 @@ class Roster:
         self.fault: str | None = None  # why the world must be recovered
         self.leaving = self.closed = False
         self.place = self.peers[world.rank].place
+        self.shard = self.place.shard if self.place else 0
         self.layout = Layout([], [])
         self.pupils: list[Peer] = []  # newcomers that wait for a lesson from this rank
         self._arranged: Group | None = None  # the world that `layout` and `group` are of
@@ -77,7 +78,7 @@ class Roster:
         if self.place:
             mates = next(replica for replica in layout.replicas if world.rank in replica)
             self.internal.runtime.thread.submit(self._close_if_orphaned(self.internal, mates))
-            earlier, self.group = self.group, await world.new_group(layout.columns[self.place.shard])
+            earlier, self.group = self.group, await world.new_group(layout.columns[self.shard])
             if earlier is not self.first:
                 earlier._internal.local.note_leaving()
                 earlier._internal.local.begin_close(0)
@@ -111,6 +112,24 @@ class Roster:
                 f"this rank's replica is out of the job, since {self._orphaned}. Start all its processes again.", []
             ) from None
 
+    async def all_go_on(self) -> bool:
+        """Return whether to go back to the program, on all ranks together.
+
+        A failure may reach only some ranks. If a replica's others went on, they would wait for those in its own calls.
+        """
+        if self.place:
+            if self.fault is not None:
+                self.internal.abort_family(self.fault)
+            try:
+                if not await self.internal.commit(self.fault is None):
+                    self.fail(self.fault or "")
+            except GroupError as error:
+                self.fail(str(error))
+            except RuntimeError:
+                self.raise_if_orphaned()
+                raise
+        return self.fault is None
+
     async def newcomers_wait(self, now: bool) -> bool:
         """Whether any can be admitted. The first replica asks the store: a step ahead, unless it must know `now`."""
         if self.group.rank or (self._defers_newcomers and not self.leaving):
@@ -124,8 +143,7 @@ class Roster:
         else:  # so that a short step does not wait for the store
             waiting = self._answer.result() if self._answer else []
             self._asked_at, self._answer = time.monotonic(), self.internal.ask_for_newcomers()
-        shard = self.place.shard if self.place else 0
-        self.pupils = [peer for peer in waiting if peer.is_catching_up and (peer.place or (0, 0))[1] == shard]
+        self.pupils = [peer for peer in waiting if peer.is_catching_up and (peer.place or (0, 0))[1] == self.shard]
         if self.leaving:
             queue.hurry()
         return self.world.rank == 0 and bool(queue.ready(waiting))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from .._store.registrations import Place, in_whole_replicas
 from . import dtensors
-from .contents import accessors, is_module
+from .contents import accessors
 
 
 def find_place(replica: Any, values: list[tuple[str, Any]]) -> Place | None:
@@ -56,28 +56,6 @@ def _dtensors_in(values: list[tuple[str, Any]]) -> Iterable[tuple[str, Any]]:
         held = value.state_dict() if hasattr(value, "state_dict") and accessors(value) else value
         if held is not value or not isinstance(value, dict | list | tuple):
             yield from ((path, tensor) for tensor in dtensors.find(held))
-
-
-def fsdp_groups(modules: Iterable[Any]) -> list[tuple[Any, Any]]:
-    """Return each module in these that `fully_shard` was called on, with each of FSDP2's groups of its parameters."""
-    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
-    found = []
-    for module in (each for root in modules if is_module(root) for each in root.modules() if isinstance(each, kind)):
-        state = module._get_fsdp_state()
-        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-        found += [(module, group) for group in groups if group is not None]
-    return found
-
-
-def data_split(modules: Iterable[Any]) -> tuple[int, int]:
-    """Return which part of its replica's data this rank takes, and of how many. Only FSDP2's ranks take different."""
-    meshes = [group.mesh_info.mesh for _, group in fsdp_groups(modules)]
-    if not meshes:
-        return 0, 1
-    mesh, part = max(meshes, key=lambda mesh: int(mesh.size())), 0
-    for length, index in zip(mesh.shape, mesh.get_coordinate(), strict=True):
-        part = part * length + index
-    return part, mesh.size()
 
 
 class Layout(NamedTuple):

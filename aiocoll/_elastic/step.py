@@ -81,10 +81,6 @@ class Step:
             follower.on_share()
 
     async def __aenter__(self) -> Group:
-        return self._internal()
-
-    def _internal(self) -> Group:
-        """Enter the step. That needs no loop."""
         if self._scope is not None:
             raise RuntimeError(f"step {self.number} has been entered before: job.steps() gives it again if need be")
         self._scope, self._inside = CallScope(), True

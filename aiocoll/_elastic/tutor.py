@@ -7,47 +7,33 @@ repeats until it has caught up. No result rests on this: on admission it gets ev
 import concurrent.futures
 import contextlib
 import functools
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Iterable
+from typing import Any
 
 from .._api.completion import Completion, guarded
 from .._api.detached import DetachedCalls
 from .._api.dispatcher import Dispatcher
 from .._api.internal import InternalGroup
-from .._api.work import FutureCalls
 from .._base import log
 from .._base.machine import free_memory
 from .._model import states
 from .._rendezvous.peer import Peer
-from .._runtime.lessons import PUPIL, TUTOR, call_pupil
+from .._runtime.lessons import PUPIL, call_pupil
 from .._runtime.local_group import LocalGroup
-from .._weights.shards import is_dtensor
-from . import contents
 from .dtensors import local_of
-from .gradients import find_owners, gradient_of, parameters_of, set_gradient
-from .replica import Replica
-from .spares import CHUNK, Spares, cut_in_chunks, size_of, touched
+from .gradients import find_optimizers, gradient_of, parameters_of
+from .spares import CHUNK, Spares, size_of
+from .state_copy import StateCopy
 
 LEAST_BYTES = 8 << 20  # a smaller state is quicker to send in one go
 _MOST_BACKLOG = 4  # times the state's size, that the tutor holds for a newcomer before it gives up
 _FIRST_UPDATES = 3  # that are likely to wait behind the state
-_LULL = 0.005  # with no further message, after which a newcomer has caught up
-_SLACK = 1 << 16  # so that the next update fits too
 _SCALING = "grad_scale", "found_inf"  # which a `GradScaler` sets on a fused optimizer
-_COMMUNICATING = "Adafactor", "Muon"  # on DTensors. The ranks of a new replica do not repeat steps together.
+_COMMUNICATING = "Adafactor", "Muon"  # on DTensors
 
 
-def _optimizers(state: Any) -> dict[str, Any]:
-    return {path: each for path, each in find_owners(contents.walk(state)) if contents.is_optimizer(each)}
-
-
-def _is_repeatable(optimizer: Any) -> bool:
-    kind = type(optimizer)
-    is_local = kind.__module__.startswith("torch.") and kind.__name__ not in _COMMUNICATING
-    is_sharded = any(map(is_dtensor, parameters_of(optimizer)))
-    return hasattr(optimizer, "_optimizer_step_pre_hooks") and (is_local or not is_sharded)
+def _may_communicate(optimizer: Any) -> bool:
+    return not type(optimizer).__module__.startswith("torch.optim") or type(optimizer).__name__ in _COMMUNICATING
 
 
 class _Lesson:
@@ -88,8 +74,8 @@ class _Lesson:
 class Tutor:
     """A member's side of the lessons. The job calls it between two steps."""
 
-    def __init__(self, replica: Replica) -> None:
-        self._replica, self._spares = replica, Spares()
+    def __init__(self, copy: StateCopy, is_sharded: bool) -> None:
+        self._copy, self._is_sharded, self._spares = copy, is_sharded, Spares()
         self._dialled: dict[str, concurrent.futures.Future[LocalGroup | None]] = {}  # by the newcomer's local name
         self._lessons: dict[str, _Lesson] = {}
         self._unsent: list[tuple[list[Any], list[Completion]]] = []  # each copy, with its calls
@@ -144,20 +130,25 @@ class Tutor:
         if not self._prepare(needed := self._state_size + min(_FIRST_UPDATES * self._update_size, self._state_size)):
             self._give_up(waiting)
         elif waiting and self._spares.size >= needed:
-            log.info("step %d: giving newcomers the state in the background", self._replica.step)
+            log.info("step %d: giving newcomers the state in the background", self._copy.step)
             self._send(waiting, self._offer())
             self._unhook()
             for path, optimizer in self._repeated().items():
                 self._hooks.append(optimizer.register_step_pre_hook(functools.partial(self._on_step, path)))
 
     def _offer(self) -> states.Packed:
-        offer = self._replica.offer(gradients=False)
+        offer = self._copy.offer(gradients=False)
         return states.pack(offer) if isinstance(offer, str) else offer
 
     def _repeated(self) -> dict[str, Any]:
         """Return the optimizers whose steps a newcomer repeats: none, where each rank steps a model of its own."""
-        optimizers = {} if self._replica.own_paths else _optimizers(self._replica.state)
-        return {path: each for path, each in optimizers.items() if _is_repeatable(each)}
+        optimizers = {} if self._copy.own_paths else find_optimizers(self._copy.state)
+        return {
+            path: each
+            for path, each in optimizers.items()
+            # The ranks of a new replica do not repeat steps together.
+            if hasattr(each, "_optimizer_step_pre_hooks") and not (self._is_sharded and _may_communicate(each))
+        }
 
     def _prepare(self, size: int) -> bool:
         """Have so much memory made ready, unless that would take more than half of what is free."""
@@ -167,7 +158,7 @@ class Tutor:
 
     def _give_up(self, lessons: list[_Lesson]) -> None:
         for lesson in lessons:
-            log.warning("step %d: a newcomer cannot catch up, so the job will wait for it", self._replica.step)
+            log.warning("step %d: a newcomer cannot catch up, so the job will wait for it", self._copy.step)
             lesson.end()
 
     def _unhook(self) -> None:
@@ -203,48 +194,3 @@ class Tutor:
     def _reclaim(self) -> None:
         while self._unsent and all(call.poll() for call in self._unsent[0][1]):
             self._spares.give_back(self._unsent.pop(0)[0])
-
-
-async def study(replica: Replica, pair: FutureCalls, on_caught_up: Callable[[], object]) -> None:
-    """Be the newcomer of a lesson, until the tutor ends that."""
-    if await pair.recv_object(TUTOR, timeout=None) is None:
-        return
-    replica.take_early(await pair.recv_state(TUTOR, timeout=None))
-    buffer = np.empty(0, np.uint8)
-    while True:
-        try:
-            await pair.probe(timeout=_LULL)
-        except TimeoutError:
-            on_caught_up()
-        if (size := await pair.recv_object(TUTOR, timeout=None)) is None:
-            return
-        if len(buffer) < size:  # touched first, or the tutor's engine would spend the job's time on page faults
-            buffer = touched(size + _SLACK)
-        await pair.recv(cut_in_chunks(buffer[:size]), TUTOR, timeout=None)
-        _repeat_step(replica.state, states.unpack(_Message(buffer)))
-
-
-class _Message(NamedTuple):
-    data: Any
-
-    def take(self, offset: int, size: int, /) -> Any:
-        return self.data[offset : offset + size].data
-
-
-def _repeat_step(state: Any, update: Any) -> None:
-    optimizer: Any = _optimizers(state).get(update["optimizer"])
-    if len(parameters := list(parameters_of(optimizer))) != len(update["gradients"]):
-        return
-    for group, settings in zip(optimizer.param_groups, update["groups"], strict=False):
-        group.update(settings)
-    vars(optimizer).update(update["scaling"])
-    try:
-        for parameter, gradient in zip(parameters, update["gradients"], strict=True):
-            set_gradient(parameter, gradient)
-        optimizer.step()
-    except Exception as error:  # which only makes the last transfer longer
-        log.info("a step of %s could not be repeated: %r", update["optimizer"], error)
-    finally:
-        optimizer.zero_grad()
-        for name in update["scaling"]:
-            delattr(optimizer, name)

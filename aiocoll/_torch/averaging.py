@@ -12,8 +12,8 @@ from .._base.opening import Opening
 from .._base.private_loop import PrivateLoop
 from .._base.values import DEFAULT, choice, integer
 from .._elastic.blocking import BlockingJob
+from .._elastic.fsdp import fsdp_groups
 from .._elastic.job import Job
-from .._elastic.sharding import fsdp_groups
 from .._model.collectives import COMPRESSIONS
 from .buckets import read_parameters
 from .gradients import GradientAverager, open_averager

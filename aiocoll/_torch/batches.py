@@ -5,14 +5,17 @@ import collections
 import contextlib
 import copy
 import functools
+import itertools
 import random
-from collections.abc import AsyncIterator, Iterator, Mapping, MutableMapping, Sequence
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from .._base.values import integer
+from .._elastic.attempts import Attempts
 from .._elastic.blocking import BlockingJob, BlockingStep
 from .._elastic.epochs import find_offset
 from .._elastic.job import Job
@@ -22,6 +25,7 @@ from .._model.arrays import is_array
 from .jobs import inside_of
 
 _MOST = 2**62
+_datasets: "weakref.WeakKeyDictionary[Attempts, dict[str, Callable[[], Any]]]" = weakref.WeakKeyDictionary()
 
 
 def batches(
@@ -51,7 +55,7 @@ def batches(
         sampler: Gives the whole job's order, as `batch_sampler` does its batches. It is seeded for each epoch.
         options: The other arguments of `DataLoader`, such as `num_workers` and `collate_fn`.
     """
-    inside_of(job)
+    inside = inside_of(job)
     if isinstance(dataset, torch.utils.data.DataLoader):
         raise TypeError("batches() takes the data set and the DataLoader's arguments, and not the DataLoader")
     if isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__getitem__"):
@@ -70,7 +74,22 @@ def batches(
         seed = generator.initial_seed() % _MOST if (generator := options.get("generator")) else 0
     size, seed = integer(batch_size, "batch_size", 1, _MOST), integer(seed, "seed", 0, _MOST)
     order = _Order(len(dataset), size, bool(shuffle), bool(drop_last), seed, sampler, batch_sampler)
+    _check_same_data(inside, order.settings, dataset)
     return Batches(job, dataset, order, integer(epochs, "epochs", 0, _MOST), options)
+
+
+def _check_same_data(job: Attempts, settings: str, dataset: Any) -> None:
+    """Refuse a data set that the job cannot tell from an earlier one, since it knows only their lengths."""
+    try:
+        reference: Callable[[], Any] = weakref.ref(dataset)
+    except TypeError:  # a list or a range
+        reference = itertools.repeat(dataset).__next__
+    earlier = _datasets.setdefault(job, {}).setdefault(settings, reference)()
+    if earlier is not dataset and not (isinstance(dataset, range) and dataset == earlier):
+        raise ValueError(
+            f"batches() has had another data set of {settings}, and cannot tell whether this one goes on with its "
+            "epochs. If so, pass the same object. If not, pass another seed."
+        )
 
 
 class _Order:
@@ -141,6 +160,8 @@ class _Feed:
         self._order, self._next = order, first
         self._asked: collections.deque[_Share] = collections.deque()  # for each batch that the loader owes
         self._due: collections.deque[tuple[_Share, list[Any]]] = collections.deque()  # and has yet to be asked for
+        # For the workers' seeds. A newcomer draws those at another step, so not from a generator in the state.
+        options = options | {"generator": torch.Generator().manual_seed(hash((torch.initial_seed(), *first)) % _MOST)}
         self._loaded = iter(torch.utils.data.DataLoader(dataset, batch_sampler=_Requests(self), **options))
 
     def request(self) -> list[Any]:

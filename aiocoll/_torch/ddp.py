@@ -19,9 +19,9 @@ from .._api.group import Group
 from .._elastic.attempts import Attempts
 from .._elastic.buffers import BufferSharer
 from .._elastic.followers import Follower
-from .._elastic.replica import TAG
-from .._elastic.sharding import fsdp_groups
-from .weights import ShareHooks, check_reduced
+from .._elastic.fsdp import check_reduced, fsdp_groups
+from .._elastic.state_copy import TAG
+from .weights import ShareHooks
 
 _BATCH_NORM = torch.nn.modules.batchnorm._BatchNorm
 
@@ -53,8 +53,8 @@ class DdpFollower(Follower):
             return self._refuse_if_in_state(module)
         self._made.append(weakref.ref(ddp))
         # The job shares buffers itself, whereas DDP does so only where the last forward pass was for training.
-        vars(ddp)["will_sync_module_buffers"] = bool
         hooks = _Hooks(self)
+        vars(ddp)["will_sync_module_buffers"] = hooks.syncs_buffers
         ddp.register_forward_pre_hook(hooks.before_forward, with_kwargs=True)
         ddp.register_forward_hook(hooks.after_forward)
 
@@ -75,7 +75,7 @@ class DdpFollower(Follower):
                 _renew_reducer(ddp)
             for _, state in ddp._comm_hooks:
                 if hasattr(state, "start_powerSGD_iter"):
-                    _restart_power_sgd(state, await group.all_reduce(state.iter, "max"), self._job.replica.step)
+                    _restart_power_sgd(state, await group.all_reduce(state.iter, "max"), self._job.copy.step)
         await self._share_other_buffers()
         # A program may average FSDP2's gradients between replicas by its own hook.
         self._fsdp = [each for each in fsdp_groups(self._job.modules()) if each[1]._all_reduce_hook]
@@ -130,6 +130,8 @@ class DdpFollower(Follower):
                 self._calls.send_object(index, rank, TAG - 1)
 
     async def before_vote(self) -> None:
+        if self._fsdp:
+            self._share_hooks.refuse_skipping()
         check_reduced(group for _, group in self._fsdp)
         for index in sorted(self._unsynced):  # or a rank that died would take its part of the sum with it
             _average_without_data(self._ddps()[index])
@@ -137,6 +139,8 @@ class DdpFollower(Follower):
         if self._group.rank in filter(None, self._job.shares.idle_ranks) and self._made and not self._job.is_sharded:
             self._has_stood_in = not self._has_run
             while (told := await self._group.recv_object(0, TAG - 1)) is not None:
+                if self._has_stood_in and len(self._ddps()) > 1:  # the order of their calls is not known
+                    raise RuntimeError("with several DDP models, a rank whose share is empty must run them too")
                 if self._has_stood_in:
                     _average_without_data(self._ddps()[told])
         await self._share_other_buffers()
@@ -172,6 +176,9 @@ class _Hooks:
     def __reduce__(self) -> tuple[Any, ...]:
         return _Hooks, ()
 
+    def syncs_buffers(self) -> bool:
+        return False
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def before_forward(self, ddp: Any, args: Any, kwargs: Any) -> Any:
         return self._follower and self._follower.before_forward(ddp, args, kwargs)
@@ -191,15 +198,18 @@ def _average_without_data(ddp: Any) -> None:
     if ddp.find_unused_parameters:
         parameters = [each for each in parameters if each.grad is not None] or parameters[:1]
     vars(ddp)["_run_ddp_forward"] = lambda *_: sum(each.flatten()[:1].sum() * 0 for each in parameters)
+    syncs, ddp.require_backward_grad_sync = ddp.require_backward_grad_sync, True  # `no_sync` may enclose the step
     try:
         with torch.enable_grad():
             ddp(None).backward()
     finally:
+        ddp.require_backward_grad_sync = syncs
         del vars(ddp)["_run_ddp_forward"]
 
 
 def _renew_reducer(ddp: Any) -> None:
     """Give DDP the reducer that it has on a newcomer, with the buckets of a first step and no step half done."""
+    built_in = ddp._get_ddp_logging_data().get("comm_hook", "").partition("BuiltinCommHookType.")[2]
     ddp.reducer._remove_autograd_hooks()
     del ddp.reducer, ddp.logger  # so that the old buckets are freed first
     parameters, expects_sparse = ddp._build_params_for_reducer()
@@ -208,6 +218,8 @@ def _renew_reducer(ddp: Any) -> None:
     ddp._has_rebuilt_buckets = False
     for hook, state in ddp._comm_hooks:
         dist._register_comm_hook(ddp.reducer, state, hook)  # type: ignore[attr-defined]
+    if built_in:
+        ddp._register_builtin_comm_hook(getattr(torch._C._distributed_c10d.BuiltinCommHookType, built_in))
     if ddp.static_graph:
         ddp.static_graph = False
         ddp._set_static_graph()

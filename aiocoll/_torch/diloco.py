@@ -74,7 +74,7 @@ def diloco(
     inside.follow_from_next_step(_Syncer(inside, model, shared, every, _cut(parameters, count), compress))
     # The model, and each optimizer of it but the outer.
     others = ((path, each) for path, each in values if each is not outer_optimizer)
-    inside.replica.keep_own(path for path, each in others if not ids.isdisjoint(map(id, parameters_of(each))))
+    inside.copy.keep_own(path for path, each in others if not ids.isdisjoint(map(id, parameters_of(each))))
     if KEY in job.state:  # as on a newcomer, or in a job that has resumed
         shared.load_state_dict(job.state[KEY])
     else:
@@ -99,20 +99,28 @@ class _Shared:
         self.parameters, self._outer, self._holds_outer = parameters, outer, not is_outer_in_state
         self.weights: list[Tensor] = [each.detach().clone() for each in parameters]
         self.merged_at = 0  # the last step at which every rank's model was these weights
+        self.stepped_at = 0  # the last at which a fragment landed
+        self._sent: tuple[int, dict[int, Tensor]] = 0, {}  # when the latest is to land, and this rank's progress in it
+
+    def note_sent(self, lands_at: int, progress: dict[int, Tensor]) -> None:
+        self._sent = lands_at, progress
 
     def note_merged(self, step: int) -> None:
         self.merged_at = step
 
     def state_dict(self) -> dict[str, Any]:
         outer = {"outer": self._outer.state_dict()} if self._holds_outer else {}
-        return {"weights": self.weights, "merged_at": self.merged_at, **outer}
+        return {"weights": self.weights, "merged_at": self.merged_at, "stepped_at": self.stepped_at, **outer}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take other weights. The model moves with them, and so keeps this rank's own progress."""
         for parameter, own, given in zip(self.parameters, self.weights, state["weights"], strict=True):
             if given is not own:
                 parameter.detach().sub_(own).add_(own.copy_(given))
-        self.merged_at = state["merged_at"]
+        if self.stepped_at != state["stepped_at"] == self._sent[0]:  # it has landed elsewhere, and so is in them
+            for index, progress in self._sent[1].items():
+                self.parameters[index].detach().add_(progress)
+        self.merged_at, self.stepped_at = state["merged_at"], state["stepped_at"]
         if self._holds_outer:
             self._outer.load_state_dict(state["outer"])
 
@@ -120,18 +128,19 @@ class _Shared:
         """Return how far this rank has moved, with the sign of a gradient."""
         return [self.weights[index] - self.parameters[index].detach() for index in indices]
 
-    def step(self, indices: list[int], own: list[Tensor], gradients: list[Tensor]) -> None:
-        """Move these weights by the outer optimizer. The model keeps the progress that it has made since `own`."""
+    def step(self, gradients: list[Tensor]) -> None:
+        """Move the weights that were sent by the outer optimizer. The model keeps its progress since."""
+        (self.stepped_at, sent), self._sent = self._sent, (0, {})
         held = [each.grad for each in self.parameters]
         for parameter in self.parameters:
             parameter.grad = None
-        for index, since, gradient in zip(indices, own, gradients, strict=True):
+        for (index, since), gradient in zip(sent.items(), gradients, strict=True):
             parameter, weight = self.parameters[index], self.weights[index]
             since.add_(parameter.detach()).sub_(weight)
             parameter.detach().copy_(weight)
             parameter.grad = gradient
         self._outer.step()
-        for index, since in zip(indices, own, strict=True):
+        for index, since in sent.items():
             self.weights[index].copy_(value := self.parameters[index].detach())
             value.add_(since)
         for parameter, before in zip(self.parameters, held, strict=True):
@@ -142,8 +151,6 @@ class _Flight(NamedTuple):
     """One fragment's sync, from the step before which it began to that at whose end it lands."""
 
     steps: range
-    indices: list[int]
-    own: list[Tensor]
     average: list[Tensor]
     asks: Any  # whether any rank has asked for a meeting
     calls: list[Completion]
@@ -219,18 +226,20 @@ class _Syncer(LocalSteps):
         average, calls = [each.clone() for each in own], [self._calls.all_reduce(asks, "max", timeout=None)]
         if indices:
             calls.append(self._calls.all_reduce(average, "avg", self._compress, timeout=None))
-        self._flight, self._asks = _Flight(steps, indices, own, average, asks, calls), False
+        self._shared.note_sent(steps.stop, dict(zip(indices, own, strict=True)))
+        self._flight, self._asks = _Flight(steps, average, asks, calls), False
 
     def _drop_flight(self) -> None:
         """Give a sync up. Nothing is lost, since the fragment's next one has its progress too."""
         flight, self._flight = self._flight, None
+        self._shared.note_sent(0, {})
         give_up(flight.calls if flight else [])
 
     def _landing(self, step: int) -> _Flight | None:
         return self._flight if self._flight and self._flight.steps.stop == step + 1 else None
 
     async def before_vote(self) -> None:
-        if flight := self._landing(self._job.replica.step):
+        if flight := self._landing(self._job.copy.step):
             await self._await_flight(flight)
 
     async def _await_flight(self, flight: _Flight) -> None:
@@ -245,10 +254,10 @@ class _Syncer(LocalSteps):
             raise errors[0]
 
     def after_commit(self) -> None:
-        if flight := self._landing(self._job.replica.step - 1):
+        if flight := self._landing(self._job.copy.step - 1):
             self._flight, self.calls_meeting = None, bool(flight.asks[0])
-            if flight.indices:
-                self._shared.step(flight.indices, flight.own, flight.average)
+            if flight.average:
+                self._shared.step(flight.average)
 
     async def merge(self, group: Group, step: int) -> bool:
         self._drop_flight()

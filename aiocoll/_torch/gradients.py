@@ -21,15 +21,15 @@ from .._elastic.attempts import Attempts
 from .._elastic.buffers import BufferSharer
 from .._elastic.dtensors import local_of
 from .._elastic.followers import Follower
+from .._elastic.fsdp import check_reduced, fsdp_groups
 from .._elastic.job import Job
-from .._elastic.sharding import fsdp_groups
 from .._elastic.shares import Shares
 from .._engine import give_up
 from .._model.arrays import is_dense
 from ..errors import GroupError, OpTimeoutError
 from .buckets import InFlight, Parameter, fill_buckets
 from .rounds import Round, drop_gradients
-from .weights import ABSENT, EVEN, ShareHooks, Weigher, Weight, check_reduced
+from .weights import ABSENT, EVEN, ShareHooks, Weigher, Weight
 
 _SLOW = 0.02  # a wait this long begins to look out for a rank that has skipped the step
 _EVEN = Shares(0, 1)  # outside a job
@@ -88,6 +88,7 @@ class GradientAverager:
             raise RuntimeError("the gradient averager is closed")
         if not self._is_active():
             raise RuntimeError("a job's gradients are averaged only inside `async with step`")
+        self._follower.refuse_skipping()
         limit = self._calls.op_timeout if timeout is DEFAULT else seconds(timeout, "timeout")
         self._companion.note_user()
         averaging = self._follower.take_over() or self._average(limit, self._weight())
@@ -297,6 +298,10 @@ class _Follower(Follower):
                     module, group, lambda each: averager._before_gradient(indices[id(each)], each)
                 )
 
+    def refuse_skipping(self) -> None:
+        if self._share_hooks and self._averager._fsdp:
+            self._share_hooks.refuse_skipping()
+
     def close(self) -> None:
         if self._share_hooks:
             self._share_hooks.remove()
@@ -311,6 +316,7 @@ class _Follower(Follower):
 
     async def before_vote(self) -> None:
         averager = self._averager
+        self.refuse_skipping()
         check_reduced(group for _, group in averager._fsdp)
         if averager._touched:
             await averager.wait()

@@ -59,7 +59,15 @@ class _Link(Follower):
     def group(self) -> Group:
         return self._job.group
 
+    @property
+    def has_left(self) -> bool:
+        return self._job.has_left
+
     def backend(self) -> Backend:
+        if self.has_ended:
+            raise RuntimeError(
+                "the job has ended, and its process group with it: make this call inside the job's `with`"
+            )
         if self._group is not (group := self._job.group):
             self._let_go()
             calls = EmbeddedGroup(group._internal.dispatcher, orders_streams())
@@ -120,7 +128,8 @@ class JobProcessGroup(OldProcessGroup):
         return self._link.has_ended
 
     def rank(self) -> int:
-        return self._link.group.rank
+        """Return this rank's number, or -1 once it has left, so that only the job's own rank 0 saves the result."""
+        return -1 if self._link.has_left else self._link.group.rank
 
     def size(self) -> int:
         return self._link.group.size

@@ -60,6 +60,7 @@ class ShareHooks:
     def __init__(self, job: Attempts) -> None:
         self._job = job
         self._hooks: dict[int, tuple[Any, Any]] = {}  # with what each is on, which must stay alive
+        self._has_gathered = False  # in this step, if FSDP2's hooks are added before each
 
     def add_parameters(self, parameters: Iterable[Tensor]) -> None:
         def weigh(gradients: tuple[Tensor | None]) -> tuple[Tensor | None]:
@@ -77,7 +78,8 @@ class ShareHooks:
             on_reached(sharded)
             return self._weigh(gradient)
 
-        def hook_gathered(*_: object) -> None:
+        def hook_gathered(*forward: object) -> None:
+            self._has_gathered = bool(forward)
             for each in group.fsdp_params:
                 whole: Any = getattr(each, "_unsharded_param", None)  # from the first forward pass on
                 if whole is not None and whole.requires_grad and id(whole) not in self._hooks:
@@ -87,6 +89,16 @@ class ShareHooks:
             untraced = torch.compiler.disable(hook_gathered)  # type: ignore[no-untyped-call]
             self._hooks[id(group)] = module.register_forward_pre_hook(untraced), group
         hook_gathered()
+
+    def refuse_skipping(self) -> None:
+        """Raise if this rank has skipped FSDP2's model for want of rows, where a rank of its replica waits for it."""
+        shares = self._job.shares
+        first_mate = self._job.group.rank * (shares.size // self._job.group.size)
+        if not self._has_gathered and shares.rank in shares.idle_ranks and first_mate not in shares.idle_ranks:
+            raise RuntimeError(
+                "this rank's share is empty, and it has skipped the model. FSDP2 needs all ranks of a replica: run "
+                "the model and backward() on the empty batch too."
+            )
 
     def _weigh(self, gradient: Tensor | None) -> Tensor | None:
         if gradient is None or not self._job.is_in_step:
@@ -100,14 +112,3 @@ class ShareHooks:
     def remove(self) -> None:
         while self._hooks:
             self._hooks.popitem()[1][0].remove()
-
-
-def check_reduced(groups: Iterable[Any]) -> None:
-    """Refuse gradients that FSDP2 still holds whole at a step's end, where they can be neither undone nor passed on."""
-    for each in (each for group in groups for each in group.fsdp_params):
-        whole = getattr(each, "_unsharded_param", None)
-        if each.unsharded_accumulated_grad is not None or (whole is not None and whole.grad is not None):
-            raise RuntimeError(
-                "FSDP2 has not reduced this step's gradients. Use set_requires_gradient_sync(False) only within a "
-                "step, and not for its last backward()."
-            )

@@ -136,10 +136,12 @@ async def test_what_cannot_be_dealt_is_refused_by_name(jobs):
         ]:
             with pytest.raises((TypeError, ValueError), match=words):
                 batches(job, **arguments)
-        await dealt(job, [1])
+        await dealt(job, first := [1])
         with pytest.raises(RuntimeError, match="no batch left"):
-            await dealt(job, [1])
+            await dealt(job, first)
+        with pytest.raises(ValueError, match="another data set"):
+            await dealt(job, [2], epochs=2)
         with pytest.raises(TypeError, match="async for"):
-            next(iter(batches(job, [1])))
+            next(iter(batches(job, first)))
 
     assert await jobs.run(main, 1) == [None]

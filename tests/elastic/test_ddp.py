@@ -1,5 +1,6 @@
 """torch's own DDP, its hooks and its calls on `aiocoll.torch.process_group`. training_chaos.py has more of it."""
 
+import contextlib
 import copy
 import os
 import signal
@@ -14,7 +15,7 @@ import torch.distributed as dist  # noqa: E402
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook  # noqa: E402
 from torch.nn.parallel import DistributedDataParallel  # noqa: E402
 
-from aiocoll.torch import process_group  # noqa: E402
+from aiocoll.torch import batches, process_group  # noqa: E402
 
 
 def build():
@@ -105,3 +106,45 @@ def go_wrong(how):
 )
 async def test_the_programs_own_errors_are_raised(how, words):
     assert all(words in str(error) for error in await run(go_wrong, how, size=2))
+
+
+def accumulate(way):
+    """Two steps of 28 rows, with a death between them. Gives the summed gradient's error."""
+    torch.manual_seed(0)
+    model, rows = torch.nn.Linear(3, 1).double(), torch.randn(2, 28, 3).double()
+    expected = sum(torch.autograd.grad(model(each).square().mean(), model.weight)[0] for each in rows)
+    with aiocoll.elastic({"model": model, "generator": torch.default_generator}, min_size=3) as job:
+        process_group(job)
+        ddp = DistributedDataParallel(model)
+        for step, x in batches(job, rows.view(56, 3), 28):
+            if step.number == 1 and founder() == 2:
+                os.kill(os.getpid(), signal.SIGKILL)
+            with ddp.no_sync() if way == "round the step" and not step.number else contextlib.nullcontext(), step:
+                for number, part in enumerate(x.tensor_split(4), 1):
+                    with ddp.no_sync() if number < 4 else contextlib.nullcontext():
+                        (ddp(part).square().mean() * len(part) / max(len(x), 1)).backward()
+    return (model.weight.grad - expected).abs().max().item()
+
+
+@pytest.mark.parametrize("way", ["as in the guide", "round the step"])
+async def test_gradients_that_no_sync_has_kept_outlive_their_rank(way):
+    assert await run_with_replacement(accumulate, way) == [pytest.approx(0, abs=1e-12)] * 3
+
+
+def break_alone():
+    with aiocoll.elastic({}) as job:
+        process_group(job)
+        for step in job.steps(3):
+            with step:
+                pass
+            if founder() == 0:
+                break
+    with pytest.raises(RuntimeError, match="the job has ended"):
+        dist.barrier()
+    rank = dist.get_rank()
+    dist.destroy_process_group()
+    return rank
+
+
+async def test_after_the_job_a_rank_that_has_left_is_not_rank_0_and_calls_are_refused():
+    assert await run(break_alone, size=2) == [-1, 0]

@@ -139,3 +139,28 @@ async def test_what_does_not_fit_is_refused(jobs):
                 diloco(job, *arguments, every=4, **options)
 
     assert await jobs.run(main, 1, [{"model": model}]) == [None]
+
+
+def take_unit_steps():
+    """Rank 1 fails the step at which a fragment lands, once rank 0 has committed it."""
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    with aiocoll.elastic({"model": model}) as job:
+        diloco(job, model, torch.optim.SGD(model.parameters(), 1), every=4, fragments=1)
+        taken = 0
+        for step in job.steps(16):
+            with step as group:
+                if (step.number, group.rank) == (7, 1):
+                    group.recv_object(0)
+                    raise aiocoll.GroupError("as if a call had failed")
+            if step.committed:
+                model.weight.detach().sub_(1)
+                taken += 1
+                if (step.number, group.rank) == (7, 0):
+                    group.send_object(None, 1)
+    return taken, model.weight.item()
+
+
+async def test_progress_counts_once_where_a_fragment_has_landed_on_only_some_ranks():
+    (first, weight), (second, same) = await run(take_unit_steps, size=2)
+    assert second < first and weight == same == -(first + second) / 2

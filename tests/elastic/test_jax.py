@@ -49,3 +49,13 @@ async def test_a_tree_of_any_nodes_reaches_a_newcomer_and_a_resumed_job(tmp_path
     first, second, newcomer = await run_with_replacement(train, tmp_path, 4, 3)
     assert first == second == newcomer
     assert await run(train, tmp_path, 6, 1, size=2) == [expected] * 2
+
+
+def change_a_static_field(folder):
+    with aiocoll.elastic(state := {"training": Training(jnp.zeros(1), None, 0, 0.1)}, checkpoint=folder) as job:
+        state["training"] = Training(jnp.zeros(1), None, 0, 0.05)
+        job.save()
+
+
+async def test_a_static_field_that_changes_is_not_lost_in_silence(tmp_path):
+    assert "static fields have changed" in str(*await run(change_a_static_field, tmp_path, size=1))

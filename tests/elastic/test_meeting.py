@@ -46,17 +46,22 @@ def test_ranks_without_the_state_do_not_start_afresh_in_silence(reports):
 
 
 def test_only_the_latest_checkpoint_is_read_and_only_by_a_job_that_has_no_state():
-    assert loaders([proposing(0, 1, stored=each) for each in ((5,), (5, 9), (), (9,))], [range(4)]) == (9, [1, 3])
-    assert not loaders([proposing(0, 1, stored=(5,), promised=Version(0, 9))], [[0]])[1]
-    assert not loaders([at(0), NEWCOMER._replace(stored=(9,))], [[0, 1]])[1]
+    assert loaders([finding(*each) for each in ((5,), (5, 9), (), (9,))], [range(4)]) == ((9, 0), [1, 3])
+    assert not loaders([finding(5, promised=Version(0, 9))], [[0]])[1]
+    assert not loaders([at(0), NEWCOMER._replace(stored=((9, 0),))], [[0, 1]])[1]
     assert not loaders([proposing(0, 1)], [[0]])[1]
 
 
-def test_a_sharded_job_resumes_from_the_latest_step_that_every_shard_has():
-    reports = [proposing(0, 1, stored=each, confirmed=5) for each in ((5, 9), (5,), (5,), (5, 7))]
-    assert loaders(reports, [[0, 2], [1, 3]]) == (5, [0, 1, 2, 3])
-    with pytest.raises(aiocoll.CheckpointError, match="step 9 was saved, but no rank finds shard 1"):
-        loaders([reports[0]._replace(confirmed=9), *reports[1:]], [[0, 2], [1, 3]])
+def finding(*steps, **facts):
+    return proposing(0, 1, stored=tuple((step, 0) for step in steps), **facts)
+
+
+def test_a_sharded_job_resumes_from_the_latest_save_that_every_shard_has():
+    reports, columns = [finding(*each, confirmed=5) for each in ((5, 9), (5,), (5,), (5, 7))], [[0, 2], [1, 3]]
+    assert loaders(reports, columns) == ((5, 0), [0, 1, 2, 3])
+    assert loaders([*reports[:3], reports[3]._replace(stored=((9, 1),))], columns) == ((5, 0), [0, 1, 2])
+    with pytest.raises(aiocoll.CheckpointError, match="step 9 was saved, but some of its shards"):
+        loaders([reports[0]._replace(confirmed=9), *reports[1:]], columns)
 
 
 def test_a_replica_leaves_as_a_whole():

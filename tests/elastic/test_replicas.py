@@ -13,7 +13,8 @@ torch = pytest.importorskip("torch")
 import torch.distributed as dist  # noqa: E402
 from torch.distributed.fsdp import fully_shard  # noqa: E402
 
-from aiocoll.torch import average_gradients  # noqa: E402
+from aiocoll._elastic.checkpoint_files import Writer  # noqa: E402
+from aiocoll.torch import GradientAverager, average_gradients  # noqa: E402
 
 ROWS = torch.linspace(-1, 1, 30, dtype=torch.float64).view(10, 3)
 
@@ -108,7 +109,7 @@ async def test_each_shard_has_files_of_its_own_which_resume_and_load_whole(tmp_p
         assert isinstance(error, aiocoll.CheckpointError) and "in 2 shards, and this job is in 3" in str(error)
     shutil.rmtree(tmp_path / "shard-1-of-2")
     for error in await run(1, 6, None, options):
-        assert isinstance(error, aiocoll.CheckpointError) and "no rank finds shard 1" in str(error)
+        assert isinstance(error, aiocoll.CheckpointError) and "some of its shards" in str(error)
     with pytest.raises(aiocoll.CheckpointError, match="lacks some shards of step 5"):
         aiocoll.load_checkpoint(tmp_path)
 
@@ -139,3 +140,61 @@ def misplace():
 async def test_a_state_that_does_not_fit_its_replica_is_refused():
     async with Cluster() as cluster:
         assert await outcomes(cluster.start_replica(2, misplace)) == [None] * 2
+
+
+def train_while_a_mate_dies_before_the_step():
+    """Only one rank of the healthy replica is in a group with it just then."""
+    attach = GradientAverager._attach
+
+    async def die_or_attach(averager, group):
+        if (group.rank, dist.get_rank()) == (1, 0):
+            os.kill(os.getpid(), signal.SIGKILL)
+        await attach(averager, group)
+
+    GradientAverager._attach = die_or_attach
+    return train(2, None, {"start_size": 2})
+
+
+async def test_the_ranks_of_a_replica_begin_a_step_together_or_not_at_all():
+    async with Cluster() as cluster:
+        ends = await outcomes(
+            [rank for _ in range(2) for rank in cluster.start_replica(2, train_while_a_mate_dies_before_the_step)]
+        )
+    assert ends.count(result(0, 1, 2)) == 2
+
+
+def save_twice(folder):
+    address, state = enter_replica(), {"w": torch.zeros(1)}
+    with aiocoll.elastic(state, replica=dist.group.WORLD, init_method=address, checkpoint=folder) as job:
+        for step in job.steps(1):
+            with step:
+                pass
+        state["w"] += 7
+        if dist.get_rank():  # it dies once the other has written its file
+            Writer.write = lambda *_: (dist.barrier(), os.kill(os.getpid(), signal.SIGKILL))
+        else:
+            write = Writer.write
+            Writer.write = lambda *args: (write(*args), dist.barrier())
+        job.save()
+
+
+async def test_shards_of_two_saves_of_one_step_are_never_mixed(tmp_path):
+    async with Cluster() as cluster:
+        await outcomes(cluster.start_replica(2, save_twice, tmp_path))
+    assert len(list(tmp_path.glob("*/*.unconfirmed"))) == 1
+    assert [each["w"].item() for each in aiocoll.load_checkpoint(tmp_path)[1]] == [0, 0]
+
+
+def skip_the_model():
+    address, mesh = enter_replica(), dist.init_device_mesh("cpu", (2,))
+    model, _ = build(mesh)
+    with aiocoll.elastic({"model": model}, replica=mesh, init_method=address) as job, average_gradients(job, model):
+        for step in job.steps(1):
+            with step:
+                if len(rows := step.share(ROWS[:1])):
+                    model(rows).mean().backward()
+
+
+async def test_a_rank_that_skips_fsdps_model_is_told():
+    async with Cluster() as cluster:
+        assert "run the model and backward()" in str((await outcomes(cluster.start_replica(2, skip_the_model)))[1])

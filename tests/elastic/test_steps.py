@@ -47,7 +47,7 @@ async def test_a_step_that_times_out_comes_again_and_the_log_says_why(jobs, capl
 
     assert await jobs.run(attempts(body), 3) == [ONCE_MORE] * 3
     (warning,) = [record.message for record in caplog.records if record.levelno == logging.WARNING]
-    assert "step 1: the members are the same" in warning and "comes again" in warning and "Rank 2" in warning
+    assert "step 1: the members are the same" in warning and "not committed" in warning and "Rank 2" in warning
 
 
 @pytest.mark.parametrize("when", ["before its call", "after it", "while the others wait in a dup"])

@@ -37,7 +37,7 @@ class _Trust(enum.Enum):
     PROPOSED = enum.auto()  # no other rank has it yet: it is a founder's, or the program has set the step
 
 
-class Replica:
+class StateCopy:
     def __init__(self, state: MutableMapping[Any, Any], names: Names) -> None:
         self.state, self._names, self._newcomer = state, names, False
         self.version = Version(0, 0)
