@@ -32,7 +32,7 @@ def run(name: str, command: list[object], args: argparse.Namespace, kills: bool 
         env |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}  # these hosts reach only each other
 
         def start(host: int) -> subprocess.Popen[bytes]:
-            variables = env | {"RANK": str(host), "PYTHONUNBUFFERED": "1"}
+            variables = env | {"RANK": str(host), "HOST_ADDRESS": wire.address(host), "PYTHONUNBUFFERED": "1"}
             process = subprocess.Popen(wire.command(host, *command), env=variables, stdout=log, stderr=log)
             wire.callback(process.kill)
             return process
@@ -71,7 +71,9 @@ def main() -> None:
     parser.add_argument("--local-steps", type=int, default=32)
     parser.add_argument("--mbit", type=float, default=200)
     parser.add_argument("--rtt-ms", type=float, default=40)
-    parser.add_argument("--pccl", metavar="PYTHON", help="that has pypccl and NumPy, to time its outer step too")
+    parser.add_argument(
+        "--hivemind", action="store_true", help="time its outer step too; pip install hivemind numpy==2.2"
+    )
     parser.add_argument("--kill", action="store_true", help="only run the example, and kill and replace a rank")
     args = parser.parse_args()
     if not os.path.isdir(args.model):
@@ -85,9 +87,10 @@ def main() -> None:
         if args.kill:
             raise SystemExit(0 if " came" in streaming else "no replacement came into the job: give it more rounds")
         plain = run("plain", [sys.executable, RANKS, "plain", args.text, *options[1::2]], args)
-    sums = {"aiocoll": re.findall(pattern := r"sum of (\d+) took (\S+) s", plain)}
-    if args.pccl:
-        sums["pypccl"] = re.findall(pattern, run("pypccl", [args.pccl, RANKS, "pccl", sums["aiocoll"][0][0]], args))
+        sums = {"aiocoll": re.findall(pattern := r"sum of (\d+) took (\S+) s", plain)}
+        if args.hivemind:
+            command = [sys.executable, RANKS, "hivemind", sums["aiocoll"][0][0], directory]
+            sums["hivemind"] = re.findall(pattern, run("hivemind", command, args))
     for name, found in sums.items():
         print(f"an outer step's sum in 8 bits on {name}: {statistics.median(float(took) for _, took in found):.2f} s")
     (waiting, loss), (_, plain_loss) = summarize("streaming", streaming), summarize("plain", plain)

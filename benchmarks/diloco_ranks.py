@@ -1,10 +1,9 @@
-"""What diloco.py runs beside the example: plain DiLoCo on the same data, and one outer step's sum on pypccl."""
+"""What diloco.py runs beside the example: plain DiLoCo on the same data, and one outer step's sum on hivemind."""
 
 import os
 import sys
 import time
-
-import numpy as np
+from pathlib import Path
 
 HELD_OUT, LENGTH, RATE = 16, 128, 1e-4  # as in the example
 
@@ -50,27 +49,35 @@ def train_plain(text: str, name: str, rounds: str, local_steps: str) -> None:
         print(f"held-out loss after {rounds} rounds: {loss:.6f}")
 
 
-def sum_on_pccl(count: str) -> None:
-    """With its own quantization to 8 bits, and with no encryption, which it lacks."""
-    import pccl
+def sum_on_hivemind(count: str, folder: str) -> None:
+    """With its own quantization to 8 bits, in tensors of a million. The time includes its finding of the group."""
+    import hivemind
+    import torch
+    from hivemind.compression import Uniform8BitQuantization
 
-    if os.environ["RANK"] == "0":
-        master = pccl.MasterNode("0.0.0.0:29500")
-        master.run()
-    peers = pccl.Communicator(f"{os.environ['MASTER_ADDR']}:29500")
-    peers.connect(n_attempts=30)
-    while peers.get_attribute(pccl.Attribute.GLOBAL_WORLD_SIZE) < int(os.environ["WORLD_SIZE"]):
-        peers.update_topology()
+    rank, size, address = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), Path(folder, "address")
+    while rank and not address.exists():
         time.sleep(0.1)
-    moves = np.random.default_rng().standard_normal(int(count), np.float32)
-    for data in moves[:1000], moves, moves, moves[:1000]:  # the small ones stand for barriers
+    own = f"/ip4/{os.environ['HOST_ADDRESS']}/tcp/0"
+    table = hivemind.DHT([address.read_text()] if rank else None, host_maddrs=[own], nat_port_map=False, start=True)
+    if not rank:
+        address.with_suffix(".new").write_text(str(table.get_visible_maddrs()[0]))
+        address.with_suffix(".new").rename(address)
+    options = {"target_group_size": size, "min_group_size": size, "compression": Uniform8BitQuantization()}
+    moves = [each.clone() for each in torch.randn(int(count)).split(1 << 20)]
+    averager = hivemind.DecentralizedAverager(moves, table, prefix="diloco", start=True, **options)
+    for number in range(3):
         began = time.monotonic()
-        peers.all_reduce(data, data, op=pccl.ReduceOp.AVG, tag=0, quantization_options=pccl.QuantizationOptions())
-        if data is moves:
+        averager.step(timeout=120)
+        if number:  # the first waits for the other hosts to start
             print(f"the outer step's sum of {count} took {time.monotonic() - began:.2f} s")
-    time.sleep(2)  # since the master goes with rank 0
-    os._exit(0)  # its threads would keep the process
+    with averager.get_tensors() as averaged:  # it only logs a failure, as it has with NumPy 2.4
+        if max(each.std() for each in averaged) > 0.9:
+            raise SystemExit("hivemind has not averaged")
+    time.sleep(2)  # or the others might lack its last part
+    averager.shutdown()
+    table.shutdown()
 
 
 if __name__ == "__main__":
-    {"plain": train_plain, "pccl": sum_on_pccl}[sys.argv[1]](*sys.argv[2:])
+    {"plain": train_plain, "hivemind": sum_on_hivemind}[sys.argv[1]](*sys.argv[2:])

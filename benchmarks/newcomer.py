@@ -140,9 +140,11 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--before", metavar="FOLDER", help="that holds another version's package")
     parser.add_argument("--verbose", action="store_true", help="print every step's time")
-    parser.add_argument("--check", action="store_true", help="fail if the pause with Adam is above a quarter")
+    parser.add_argument("--check", action="store_true", help="fail if Adam's pause is above a quarter of --before's")
     parser.add_argument("--rank-of", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    if arguments.check and not arguments.before:
+        parser.error("--check needs --before")
     if arguments.rank_of:
         arguments.program, arguments.way = arguments.rank_of
     asyncio.run((be_a_rank if arguments.rank_of else compare)(arguments))
