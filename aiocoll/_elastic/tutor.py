@@ -94,13 +94,13 @@ class Tutor:
             if pair := self._dialled.pop(name).result():
                 self._lessons[name] = _Lesson(pair, DetachedCalls(Dispatcher(world.runtime, pair)))
         self._reclaim()
+        self.dismiss(())
         if self._dialled or any(not lesson.has_begun for lesson in self._lessons.values()):
             self._begin_if_ready()
-        self.dismiss(())
 
     def dismiss(self, admitted: Iterable[Peer]) -> None:
         """End the lessons of those that are now members, and drop those whose newcomers are done or gone."""
-        if not self._state_size:
+        if not (self._lessons or self._state_size):
             return
         names = {peer.local_name for peer in admitted}
         for name, lesson in list(self._lessons.items()):

@@ -62,7 +62,9 @@ class Pupil(Newcomer):
         """Take in the rest of the lesson, once this process has entered the job."""
         self._runtime.endpoint.offer(_SERVICE, lambda sock: send_message(sock, False))
         if self._lesson:
-            await self._lesson
+            if not (self._pair and self._pair.core.counters()["calls_completed"]):  # it was needed before that began
+                self._lesson.cancel()
+            await asyncio.wait([self._lesson])
         if self.failure.done():
             raise self.failure.result()
 

@@ -8,6 +8,8 @@ import pytest
 from elastic.forked import Cluster, founder, outcomes, say
 
 import aiocoll
+from aiocoll._elastic.tutor import Tutor
+from aiocoll._runtime.lessons import call_pupil
 
 torch = pytest.importorskip("torch")
 
@@ -44,6 +46,8 @@ def train(kind, size, width=1024):
     """Goes on until the job has had `size` members, and says each step. Gives the state, and the bytes of admission."""
     table, model = np.full((16, MIB), os.getpid() % 256, np.uint8), torch.nn.Linear(width, 1024)
     optimizer = torch.optim.Adam(model.parameters())
+    if kind == "paced":  # however slow the test itself is to let the newcomer through
+        aiocoll._elastic.tutor._MOST_BACKLOG = 100
     state = {"gate": Gate(), "table": table, "model": model, "optimizer": optimizer}
     with aiocoll.elastic(state) as job:
         received = sum(job.group.stats()[f"bytes_received_{way}"] for way in ("shm", "tcp"))
@@ -96,7 +100,8 @@ async def test_a_death_during_a_lesson_only_starts_it_again(gate, victim):
         await veterans[0].hear()
         newcomer = cluster.start(train, "paced", 3, GATE=gate.name)
         await newcomer.hear()
-        (veterans.pop(0) if victim == "tutor" else newcomer).signal()
+        (dead := veterans.pop(0) if victim == "tutor" else newcomer).signal()
+        await dead.outcome()
         gate.close()
         if victim == "newcomer":
             newcomer = cluster.start(train, "paced", 3, GATE=gate.name)
@@ -136,3 +141,29 @@ def found_if_alone():
     state = {"gate": Gate(), "table": np.zeros((16, MIB), np.uint8), "model": model}
     with aiocoll.elastic(state | {"optimizer": torch.optim.Adam(model.parameters())}, start_size=1):
         pass
+
+
+def train_with_a_tutor_that_only_calls():
+    def tend(_, world, pupils):
+        if pupils and not called:
+            called.append(
+                world.runtime.thread.block_on(call_pupil(world.runtime, world.local.view.peers[0], pupils[0]))
+            )
+            say("called")
+
+    Tutor.tend, called = tend, []
+    with aiocoll.elastic({"table": np.zeros(16 * MIB, np.uint8)}, min_size=2) as job:
+        for step in job.steps():
+            with step as group:
+                pass
+            if step.committed and group.members[-1].id == 2:
+                return "trained"
+
+
+async def test_a_newcomer_that_is_needed_before_its_lesson_has_begun_does_not_wait_for_that():
+    async with Cluster() as cluster:
+        tutor, victim = cluster.found(2, train_with_a_tutor_that_only_calls)
+        newcomer = cluster.start(train_with_a_tutor_that_only_calls)
+        await tutor.hear()
+        victim.signal()
+        assert await outcomes([tutor, newcomer]) == ["trained"] * 2
