@@ -18,8 +18,8 @@ async def save_every_step(folder):
     logging.disable(logging.ERROR)
     enter = Entrance.enter
 
-    async def enter_and_tell(self):
-        entered = await enter(self)
+    async def enter_and_tell(*arguments):
+        entered = await enter(*arguments)
         say(None)
         return entered
 
