@@ -56,7 +56,7 @@ class EmbeddedGroup(DetachedCalls):
 
     def abort(self, reason: str) -> None:
         """Break it and close it. Groups that were made from it carry on."""
-        self._local.faults.abort(reason)
+        self.break_group(reason)
         self._runtime.close_blocking(self._local, 0, with_family=False)
 
     def _keeps_its_error(self) -> bool:

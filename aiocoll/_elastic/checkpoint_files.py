@@ -288,7 +288,7 @@ class Writer:
                 file.unlink(missing_ok=True)
 
     def _stream_out(self, stream: BinaryIO, packed: states.Packed) -> bool:
-        length = sum(map(states.size_of, packed.pieces))
+        length = packed.nbytes
         step, digest, ended, save = self._label
         header = _HEADER.pack(_MAGIC, FORMAT_VERSION, _ENDED * ended, step, digest, length, save)
         checksum, written, flushed = xxhash.xxh3_64(), 0, 0

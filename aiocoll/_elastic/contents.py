@@ -32,7 +32,7 @@ def check(state: Any) -> int:
             check_output(as_array(value, path), path)
         elif isinstance(value, dict) and any(keys <= value.keys() for keys in lacking):
             raise TypeError(f"{path} is a state_dict(), which training does not update: give the object itself")
-    return sum(map(states.size_of, states.pack(read(state), from_gpu=True).pieces))
+    return states.pack(read(state), from_gpu=True).nbytes
 
 
 def walk(value: Any, path: str = "state", depth: int = 0) -> Iterator[tuple[str, Any]]:

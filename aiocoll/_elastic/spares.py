@@ -49,7 +49,7 @@ class Spares:
 
     def copy(self, packed: states.Packed) -> list[Any]:
         """Return a message's bytes, in chunks."""
-        size = size_of(packed)
+        size = packed.nbytes
         chunks = [self._free.pop() if self._free else np.empty(CHUNK, np.uint8) for _ in range(chunks_in(size))]
         done = 0
         for piece in packed.pieces:
@@ -66,7 +66,3 @@ class Spares:
 
     def drop(self) -> None:
         self._wanted, self._free = 0, []
-
-
-def size_of(packed: states.Packed) -> int:
-    return sum(map(states.size_of, packed.pieces))

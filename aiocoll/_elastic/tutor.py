@@ -22,7 +22,7 @@ from .._runtime.lessons import PUPIL, call_pupil
 from .._runtime.local_group import LocalGroup
 from .dtensors import local_of
 from .gradients import find_optimizers, gradient_of, parameters_of
-from .spares import CHUNK, Spares, size_of
+from .spares import CHUNK, Spares
 from .state_copy import StateCopy
 
 LEAST_BYTES = 8 << 20  # a smaller state is quicker to send in one go
@@ -125,7 +125,7 @@ class Tutor:
         """Send the state, once there is memory at hand for its copy and for those of the first updates."""
         if not self._state_size:
             trained = (each for one in self._repeated().values() for each in parameters_of(one) if each.requires_grad)
-            self._state_size, self._update_size = size_of(self._offer()), sum(local_of(each).nbytes for each in trained)
+            self._state_size, self._update_size = self._offer().nbytes, sum(local_of(each).nbytes for each in trained)
         waiting = [lesson for lesson in self._lessons.values() if not lesson.has_begun]
         if not self._prepare(needed := self._state_size + min(_FIRST_UPDATES * self._update_size, self._state_size)):
             self._give_up(waiting)
@@ -188,7 +188,7 @@ class Tutor:
         """Send a copy, since the program goes on."""
         self._spares.prepare(0)
         chunks = self._spares.copy(packed)
-        self._unsent.append((chunks, [call for each in lessons if (call := each.send(size_of(packed), chunks))]))
+        self._unsent.append((chunks, [call for each in lessons if (call := each.send(packed.nbytes, chunks))]))
         self._prepare(self._update_size)
 
     def _reclaim(self) -> None:

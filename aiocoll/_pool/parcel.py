@@ -15,7 +15,7 @@ class Parcel:
 
     def __init__(self, state: Any) -> None:
         self._packed = states.pack(state)
-        self.size = sum(map(states.size_of, self._packed.pieces))
+        self.size = self._packed.nbytes
         self.payload = self.copy() if self.size <= INLINE else self._packed
         self._samples = self._sample()
 

@@ -66,30 +66,28 @@ def train(kind, size, width=1024):
     return int(table.sum()), model.weight.sum().item(), received / MIB
 
 
-async def test_the_job_steps_while_a_newcomer_loads_and_then_sends_only_what_has_changed(gate):
+async def admit_after(gate, kind, steps):
+    """Has the job step so often while a newcomer loads. Gives both ranks' states, and the MiB of its admission."""
     async with Cluster() as cluster:
-        (veteran,) = cluster.found(1, train, "paced", 2)
+        (veteran,) = cluster.found(1, train, kind, 2)
         await veteran.hear()
-        newcomer = cluster.start(train, "paced", 2, GATE=gate.name)
+        newcomer = cluster.start(train, kind, 2, GATE=gate.name)
         assert await newcomer.hear() == "loading"
-        steps = len(veteran.said)
-        await cluster.until(lambda: len(veteran.said) > steps + 60)
+        before = len(veteran.said)
+        await cluster.until(lambda: len(veteran.said) > before + steps)
         gate.close()
         (*own, _), (*given, mebibytes) = await outcomes([veteran, newcomer])
+    return own, given, mebibytes
+
+
+async def test_the_job_steps_while_a_newcomer_loads_and_then_sends_only_what_has_changed(gate):
+    own, given, mebibytes = await admit_after(gate, "paced", 60)
     # One row of the table. The model and Adam's moments, 12 MiB, it has kept up with by itself.
     assert own == given and mebibytes < 1.5
 
 
 async def test_one_that_cannot_catch_up_gets_the_rest_on_admission(gate):
-    async with Cluster() as cluster:
-        (veteran,) = cluster.found(1, train, "optimizer", 2)
-        await veteran.hear()
-        newcomer = cluster.start(train, "optimizer", 2, GATE=gate.name)
-        assert await newcomer.hear() == "loading"
-        steps = len(veteran.said)
-        await cluster.until(lambda: len(veteran.said) > steps + 100)
-        gate.close()
-        (*own, _), (*given, mebibytes) = await outcomes([veteran, newcomer])
+    own, given, mebibytes = await admit_after(gate, "optimizer", 100)
     assert own == given and 5 < mebibytes < 14
 
 

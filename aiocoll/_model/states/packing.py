@@ -27,6 +27,10 @@ class Packed(NamedTuple):
     pieces: list[Any]  # whose bytes, in index order, are the message
     numel: int = 0  # the elements of its arrays
 
+    @property
+    def nbytes(self) -> int:
+        return sum(map(size_of, self.pieces))
+
 
 class _Refusal(Exception):
     """A value cannot be packed. Its path is gathered as the stack unwinds, which costs a good state nothing."""
