@@ -36,7 +36,9 @@ class Group(FutureCalls):
     Attributes:
         rank: This process's number in the group, from 0.
         size: The number of ranks.
-        local_rank: This process's number among the group's ranks on this host.
+        local_rank: This process's number on its host, by which to pick a GPU. It is the same in all of the job's
+            groups, and through recoveries. It is the launcher's number if that is free, and else the lowest that is, so
+            a replacement gets that of the rank that it replaces.
         members: A `Member` for each rank.
         store: A client of the job's `Store`.
         blocking: The calls that move data, as methods that wait and return the result, from any thread.
@@ -46,9 +48,8 @@ class Group(FutureCalls):
         super().__init__(internal.dispatcher)
         hide_group_calls()
         self._internal, self._runtime, self._local = internal, internal.runtime, internal.local
-        places = [(peer.machine, peer.host) for peer in self._local.view.peers]
         self.members: tuple[Member, ...] = self._local.members
-        self.local_rank: int = places[: self.rank].count(places[self.rank])
+        self.local_rank: int = self._local.view.peers[self.rank].local_rank
         self.store: Store = self._runtime.job_store.store
         self.blocking = Blocking(self._dispatcher)
 

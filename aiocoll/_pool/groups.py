@@ -18,6 +18,7 @@ from .._base.values import finite, printable
 from .._diagnostics.diagnosis import raised
 from .._model.member import Member
 from .._model.spec import digest
+from .._rendezvous.local_ranks import with_local_ranks
 from .._rendezvous.peer import Peer, check_compatible
 from .._runtime.forming import form
 from .._runtime.local_group import View
@@ -99,7 +100,7 @@ class _Attempt:
     async def _form(self) -> None:
         runtime = self._office.runtime
         await (self._name() if self._leader.id == self._ids[self._rank] else self._learn_name())
-        view = View(self.view_id, f"pool/{self.view_id[:8]}", self._cards)
+        view = View(self.view_id, f"pool/{self.view_id[:8]}", with_local_ranks(self._cards))
         local = await runtime.thread.call(form(runtime, view, self._rank, math.inf))
         self._group = public_group(await open_group(runtime, local))
 

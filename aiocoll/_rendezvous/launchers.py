@@ -41,6 +41,7 @@ class JobAddress:
     one_host: bool = False  # the launcher says that no rank is anywhere else
     place: Place | None = None
     catches_up: bool = False  # if it comes late
+    has_given_rank: bool = False  # by an argument, so that the launcher's variables may be of another job
 
     @property
     def who(self) -> str:
@@ -195,6 +196,7 @@ def find_job(
     launcher = next(iter(_launchers()), _BY_HAND)
     address = split_address(init_method, "init_method") if scheme.lower() == "tcp" else None
     launched = address is None or (rank is None and world_size is None)  # else the job need not be the launcher's
+    has_given_rank = rank is not None
     way = EntryMode.JOIN if way is EntryMode.EITHER and switch("AIOCOLL_JOIN") else way
     if shards and address and launched:  # the launcher may have started only this replica, and numbers it from 0
         rank = size = -1
@@ -203,7 +205,9 @@ def find_job(
         rank, size = _place(rank, world_size, launcher, way, start_size)
     way = EntryMode.JOIN if rank < 0 and not start_size else way
     host, port = address or _address_from_environment(launcher)
-    found = JobAddress(host, port, rank, size, credentials, reach, way, start_size=start_size)
+    found = JobAddress(
+        host, port, rank, size, credentials, reach, way, start_size=start_size, has_given_rank=has_given_rank
+    )
     name = given_job_name(job)
     if launch := launch_at(host, port):
         # Runs that the command line has named apart must not meet, whatever name their program gives.

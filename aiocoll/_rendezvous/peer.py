@@ -33,6 +33,8 @@ class Peer(msgspec.Struct, frozen=True, kw_only=True):
     place: Place | None = None  # in an elastic job with `replica=`
     is_catching_up: bool = False  # a newcomer that is to get the job's state before it is admitted
     no_shared_memory: str | None = None  # why, if it has tried and failed
+    preferred_local_rank: int | None = None
+    local_rank: int = -1  # as in `Group`, once it is a member
     # These are known only at the store.
     address: str = ""
     store_host: str = ""  # the address by which it reached the store

@@ -8,6 +8,7 @@ from .._base.values import printable
 from .._diagnostics.diagnosis import raised
 from .._net.messages import typed
 from .._rendezvous.launchers import JobAddress
+from .._rendezvous.local_ranks import remember_local_rank, with_local_ranks
 from .._rendezvous.peer import check_compatible
 from .._store.protocol import FAILURE
 from .._store.registrations import EntryMode
@@ -37,11 +38,12 @@ async def enter(runtime: Runtime, job: JobAddress, study: Study | None = None) -
         check_compatible(founding.peers)
         if job.way is EntryMode.EITHER:
             runtime.job_store.keep_address()
-        peers = [peer.replace(on_probation=False) for peer in founding.peers]
+        peers = with_local_ranks([peer.replace(on_probation=False) for peer in founding.peers])
         view = View(runtime.job_store.seat.charter.id, WORLD, peers, len(peers))
         # All have come, so ranks that met at the last moment still get time to connect.
         group = await _form_first(runtime, view, founding.rank, max(deadline - loop.time(), min(timeout, 5.0)))
     runtime.entered()
+    remember_local_rank((job.host, job.port), group.view.peers[group.rank].local_rank)
     return group, founding is None
 
 

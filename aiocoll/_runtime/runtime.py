@@ -26,6 +26,7 @@ from .._rendezvous import meeting
 from .._rendezvous.job_store import JobStore
 from .._rendezvous.join_queue import JoinQueue
 from .._rendezvous.launchers import JobAddress
+from .._rendezvous.local_ranks import preferred_local_rank
 from .._rendezvous.peer import Peer
 from . import status
 from .connector import Connector
@@ -54,6 +55,7 @@ class Runtime:
 
     def __init__(self, options: Options, job: JobAddress) -> None:
         self.options, self.credentials, self._reach = options, job.credentials, job.reach
+        self._preferred_local_rank = None if job.has_given_rank else preferred_local_rank((job.host, job.port))
         self._engine = _engine.Engine()
         self.endpoint = Endpoint(job.credentials, self._engine, options.shared_memory, options.timeout)
         self.groups: set[LocalGroup] = set()
@@ -81,7 +83,9 @@ class Runtime:
         self.job_store, self.join_queue = job_store, JoinQueue(job_store)
         job_store.when_superseded(self._end_superseded)
         own = self.endpoint.open(self._reach, bind_host, options.peer_timeout)
-        return own.replace(voting=options.voting, on_probation=options.elastic)
+        return own.replace(
+            voting=options.voting, on_probation=options.elastic, preferred_local_rank=self._preferred_local_rank
+        )
 
     def _end_superseded(self) -> None:
         for group in self.groups:

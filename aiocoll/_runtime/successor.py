@@ -13,6 +13,7 @@ from .._membership import events
 from .._membership.events import Action
 from .._membership.messages import ProposedView
 from .._net.messages import typed
+from .._rendezvous.local_ranks import with_local_ranks
 from .._rendezvous.peer import Peer
 from .._store.registrations import ArbitrationRequest, Departure
 from . import joining
@@ -78,7 +79,8 @@ class SuccessorBuilder:
         peers = [old.peers[rank] for rank in members]
         if ends_probation:
             peers = [peer.replace(on_probation=False) if peer.on_probation else peer for peer in peers]
-        return View(view_id, old.name, [*peers, *newcomers], old.next_id + len(newcomers), old.epoch + 1)
+        peers = with_local_ranks([*peers, *newcomers])
+        return View(view_id, old.name, peers, old.next_id + len(newcomers), old.epoch + 1)
 
     async def _build_view(self, build: events.BuildView) -> None:
         try:
