@@ -75,6 +75,16 @@ def joined_output(blocks: list[Tensor], copies: Copies) -> Tensor:
     return whole
 
 
+def multiplied(flats: Tensor | list[Tensor], factor: float | Tensor, in_place: bool) -> Tensor | list[Tensor]:
+    tensors = flats if isinstance(flats, list) else [flats]
+    if exact := [x.dtype for x in tensors if not (x.is_floating_point() or x.is_complex())]:
+        raise TypeError(f"PREMUL_SUM is for floating-point tensors, not {exact[0]}")
+    scalar = factor.reshape(()) if isinstance(factor, Tensor) else factor
+    with torch.inference_mode():  # in which any tensor may be written
+        products = [x.mul_(scalar) if in_place else x * scalar for x in tensors]
+    return products if isinstance(flats, list) else products[0]
+
+
 def _check_one_dtype(blocks: list[Tensor]) -> None:
     if len(dtypes := {str(block.dtype) for block in blocks}) != 1:
         raise TypeError(f"the tensors of a list must have one dtype, not {sorted(dtypes)}")

@@ -15,10 +15,11 @@ from .._api.detached import DetachedCalls
 from .._model import collectives
 from .inbox import Inbox
 from .sparse import SparseSum
-from .tensors import Copies, flat_input, flat_output, joined_input, joined_output
+from .tensors import Copies, flat_input, flat_output, joined_input, joined_output, multiplied
 
 Tensors = list[Tensor]
 
+_PREMUL_SUM = int(dist.ReduceOp.RedOpType.PREMUL_SUM)  # type: ignore[attr-defined]
 _FOLDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
     "avg": torch.add,
@@ -198,6 +199,9 @@ class Translation:
             options["root"] = opts.rootRank
         if collective.reduces:
             options["op"] = _op(opts)
+            if (factor := _factor(opts)) is not None:
+                is_output = collective is collectives.ALL_REDUCE or options.get("root") == self._group.rank
+                arrays = (multiplied(arrays[0], factor, in_place=is_output),)
         call: Completion = getattr(self._group, collective.name)(*arrays, **options, timeout=self._limit(opts))
         return call
 
@@ -234,14 +238,20 @@ def _op(opts: Any) -> str:
     return _op_numbered(int(op.op if hasattr(op, "op") else op))
 
 
+def _factor(opts: Any) -> float | Tensor | None:
+    """Return what `PREMUL_SUM` multiplies this rank's input by, or None for another reduction."""
+    if opts is None or int(getattr(op := opts.reduceOp, "op", op)) != _PREMUL_SUM:
+        return None
+    factor: float | Tensor = op.__getstate__()[1]
+    return factor
+
+
 @functools.cache  # torch searches for the name each time
 def _op_numbered(number: int) -> str:
     name: str = dist.ReduceOp.RedOpType(number).name
-    ours = "prod" if name == "PRODUCT" else name.lower()
+    ours = {"PRODUCT": "prod", "PREMUL_SUM": "sum"}.get(name, name.lower())
     if ours not in collectives.REDUCTIONS:
-        raise ValueError(
-            f"the aiocoll backend has no ReduceOp.{name}: it has SUM, AVG, PRODUCT, MIN, MAX, BAND, BOR and BXOR"
-        )
+        raise ValueError(f"the aiocoll backend has no ReduceOp.{name}")
     return ours
 
 

@@ -41,6 +41,21 @@ def when_done(future):
     assert done.wait(30)
 
 
+def check_premul_sum_multiplies_each_ranks_input_and_keeps_it():
+    expected = sum(of(other, 6) * (other + 0.5) for other in ranks)
+    for op in map(dist._make_nccl_premul_sum, [rank + 0.5, torch.tensor([rank + 0.5])]):
+        dist.all_reduce(x := of(rank, 6).requires_grad_(), op)
+        same(x, expected)
+        dist.all_reduce(x := of(rank, 2, 3).T, op)
+        same(x, expected.view(2, 3).T)
+        dist.reduce(x := of(rank, 6), 1, op)
+        same(x, expected if rank == 1 else of(rank, 6))
+        dist.reduce_scatter_single(block := torch.empty(2), x := of(rank, 6), op)
+        same([block, x], [expected.view(3, 2)[rank], of(rank, 6)])
+    with pytest.raises(TypeError, match=r"PREMUL_SUM is for floating-point tensors, not torch\.int64"):
+        dist.all_reduce(torch.arange(2), dist._make_nccl_premul_sum(2.0))
+
+
 def check_every_reduction():
     folds = {"SUM": operator.add, "PRODUCT": operator.mul, "MIN": torch.minimum, "MAX": torch.maximum}
     for name, fold in {**folds, "BAND": operator.and_, "BOR": operator.or_, "BXOR": operator.xor}.items():
@@ -69,8 +84,6 @@ def check_dtypes_and_layouts():
 
 
 def check_bad_calls_are_refused_and_harm_nothing():
-    with pytest.raises(ValueError, match=r"no ReduceOp\.PREMUL_SUM"):
-        dist.all_reduce(torch.ones(2), dist._make_nccl_premul_sum(2.0))
     with pytest.raises(RuntimeError, match="SparseCPU" if IS_NEW else "dense"):
         dist.all_gather([torch.ones(2)] * size, torch.ones(2).to_sparse())
     with pytest.raises(RuntimeError, match="only be summed"):
