@@ -210,6 +210,8 @@ class Completion(_engine.Completion):
                 self.release_to_stream()
             if not self.clean_up():
                 self._kept = None, RuntimeError(_MOVED)
+            if not self.group_works:  # perhaps too early for the executor to see that it is followed
+                operation.report_spoiled(self.dispatcher.local.faults.error())
 
     @property
     def value(self) -> Any:

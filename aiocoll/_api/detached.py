@@ -1,6 +1,7 @@
 """Calls that start in any thread, with no loop, and give their completions. torch's `Work` is built on them."""
 
 import weakref
+from collections.abc import Callable
 
 from .._backends.operation import Operation
 from .._engine import CallKind, CompletionQueue
@@ -14,6 +15,8 @@ class DetachedCalls(Calls[Completion]):
 
     If it `orders_streams`, a GPU call is usable from its launch, and the caller's stream must then `follow` it.
     """
+
+    on_spoiled: Callable[[Exception, float], None] | None = None  # as in `Operation`
 
     def __init__(self, dispatcher: Dispatcher, *, orders_streams: bool = False) -> None:
         super().__init__(dispatcher)
@@ -30,12 +33,17 @@ class DetachedCalls(Calls[Completion]):
             call.report_to(self._ended, call.clean_up if is_probe else call.poll, False)
             if self._orders_streams and isinstance(call.source, Operation):
                 self._on_gpu.add(call)
+                call.source.on_spoiled = self.on_spoiled
                 call.source.when_launched(call.mark_launched)
         return call
 
     @property
     def op_timeout(self) -> float:
         return self._op_timeout
+
+    def order_streams(self, orders_streams: bool) -> None:
+        """Change that setting, for the calls that start from now on."""
+        self._orders_streams = orders_streams
 
     def sweep(self) -> None:
         """Let go of the tensors of calls that have ended, even if nobody waited for them."""
@@ -44,5 +52,5 @@ class DetachedCalls(Calls[Completion]):
     def finish_followed(self) -> None:
         """Wait for the GPU calls that the caller takes to be done, since the peers need them."""
         for call in list(self._on_gpu):
-            if isinstance(operation := call.source, Operation) and operation.followed:
+            if isinstance(operation := call.source, Operation) and operation.followed_at:
                 call.wait()

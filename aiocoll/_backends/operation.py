@@ -19,7 +19,8 @@ class Operation:
     """
 
     error: Exception | None = None  # for the rank at fault, in place of the group's
-    followed = False  # by a stream of the caller's, which then takes the call to be done
+    followed_at = 0.0  # when a stream of the caller's began to follow it, and so to take the call as done
+    on_spoiled: Callable[[Exception, float], None] | None = None  # is given the error and that time, if it then fails
     source: Any = None
     target: Any = None
 
@@ -42,6 +43,11 @@ class Operation:
     def follow(self) -> bool:
         """Make torch's current stream wait for it. Returns whether that lets it give up its arrays."""
         raise NotImplementedError
+
+    def report_spoiled(self, error: Exception) -> None:
+        """Tell the caller, if that has followed it, that its group has broken."""
+        if self.followed_at and self.on_spoiled:
+            self.on_spoiled(error, self.followed_at)
 
     def matches(self) -> bool:
         return self.target is None or tuple(self.target) == self.spec.recv_counts

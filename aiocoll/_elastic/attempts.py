@@ -108,6 +108,11 @@ class Attempts:
     def is_in_step(self) -> bool:
         return self.step is not None and self._entered
 
+    @property
+    def vote_confirms_calls(self) -> bool:
+        """Whether a vote is to come in the order of the program's group, and so fails if a call made now does."""
+        return self.is_in_step and not self.is_sharded and not self.coordinator.steps_alone
+
     def on_step_begin(self) -> None:
         self._entered, self._is_harmless = True, True
         # A failure that ended the block on only some ranks of a replica would leave the rest in a call with those.

@@ -19,8 +19,8 @@ def global_generators() -> list[tuple[Callable[[Any], object], Any]]:
     found: list[tuple[Callable[[Any], object], Any]] = [(np.random.set_state, _numpy_state())]
     if (torch := sys.modules.get("torch")) is not None:
         generators = [torch.default_generator]
-        if torch.cuda.is_initialized():
-            generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
+        if torch.cuda.is_initialized():  # of all devices, since a model's need not be the current one
+            generators += torch.cuda.default_generators
         found += [(each.set_state, each.get_state()) for each in generators]
     return found
 

@@ -19,6 +19,7 @@ from .._base.machine import usable_cores
 from .._base.threads import in_daemon_thread
 from .._model import states
 from .._model.arrays import as_array, is_array, is_cupy, is_dense, is_jax, is_random_key, is_tensor, raw_bytes
+from .._model.cuda import to_host
 from .._model.dtypes import with_blank_gaps
 from .._model.pins import pin
 from .._model.states import bytes_of
@@ -159,7 +160,7 @@ def on_host(array: Any) -> Any:
     if is_tensor(array):
         dense = array.detach() if is_dense(array) else array.detach().to_dense()
         return dense.cpu().resolve_conj().resolve_neg()
-    return array.get() if is_cupy(array) else array
+    return to_host(array) if is_cupy(array) else array
 
 
 def differing(own: Any, other: Any, path: str = "state") -> Iterator[tuple[str, Any, Any]]:

@@ -147,16 +147,6 @@ def is_storage(x: Any) -> bool:
     return torch is not None and isinstance(x, torch.UntypedStorage)
 
 
-def stand_in_for(storage: Any) -> Any:
-    """Make a storage of fixed size over the same memory, or return None if this one cannot swap with that.
-
-    torch has the swap from 2.12. It would forget that memory is shared between processes, or which streams use a GPU's.
-    """
-    if not hasattr(storage, "_swap_data_ptr_") or (device := storage.device).type != "cpu" or storage.is_shared():
-        return None
-    return sys.modules["torch"]._C._construct_storage_from_data_pointer(storage.data_ptr(), device, storage.nbytes())
-
-
 def check_storage(tensor: Any, name: str) -> None:
     """Refuse a tensor whose elements lie outside its storage, as they do after that has been freed or shrunk."""
     if not tensor.numel():

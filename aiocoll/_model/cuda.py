@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import sys
+import uuid
 from typing import Any
 
 from ..errors import DeviceError
@@ -69,13 +70,25 @@ def device_at(address: int) -> int:
     return ordinal.value
 
 
+def _device(ordinal: int) -> ctypes.c_int:
+    device = ctypes.c_int()
+    check(_driver().cuDeviceGet(ctypes.pointer(device), ordinal), f"finding device {ordinal}")
+    return device
+
+
+def uuid_of(ordinal: int) -> str:
+    """Return a device's UUID. Unlike its PCI address, that differs between the partitions of one GPU."""
+    name = ctypes.create_string_buffer(16)
+    check(_driver().cuDeviceGetUuid_v2(name, _device(ordinal)), f"naming device {ordinal}")
+    return str(uuid.UUID(bytes=name.raw))
+
+
 class _PrimaryContext:
     def __init__(self, ordinal: int) -> None:
-        self._handle, device = ctypes.c_void_p(), ctypes.c_int()
+        self._handle = ctypes.c_void_p()
         self._push, self._pop = _driver_holding_gil().cuCtxPushCurrent_v2, _driver_holding_gil().cuCtxPopCurrent_v2
-        doing = f"opening device {ordinal}"
-        check(_driver().cuDeviceGet(ctypes.pointer(device), ordinal), doing)
-        check(_driver().cuDevicePrimaryCtxRetain(ctypes.pointer(self._handle), device), doing)
+        status = _driver().cuDevicePrimaryCtxRetain(ctypes.pointer(self._handle), _device(ordinal))
+        check(status, f"opening device {ordinal}")
 
     def __enter__(self) -> None:
         check(self._push(self._handle), "selecting a device")
@@ -91,6 +104,12 @@ def on_device(ordinal: int) -> contextlib.AbstractContextManager[None]:
     Leaving CuPy's `Device` selects the one before, which in a thread that had chosen none opens a context on GPU 0.
     """
     return _PrimaryContext(ordinal)
+
+
+def to_host(array: Any) -> Any:
+    """Copy a CuPy array to a NumPy one. Left to itself, `get` ends by selecting the thread's earlier device."""
+    with on_device(array.data.device_id):
+        return array.get()
 
 
 def is_capturing(stream: int) -> bool:

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._base.values import choice
-from .arrays import Array, is_jax, is_random_key, is_tensor
+from .arrays import Array, is_cupy, is_jax, is_random_key, is_tensor
 from .collectives import REDUCTIONS
+from .cuda import to_host
 from .operands import key_of
 from .spec import Key
 
@@ -39,7 +40,7 @@ def is_number(x: Any) -> bool:
 def _is_scalar_array(x: Any) -> bool:
     if type(x) is np.ndarray:
         return not x.ndim and is_number(x[()])
-    return (is_tensor(x) or (is_jax(x) and not is_random_key(x))) and not x.ndim
+    return (is_tensor(x) or is_cupy(x) or (is_jax(x) and not is_random_key(x))) and not x.ndim
 
 
 class Numbers(NamedTuple):
@@ -56,7 +57,7 @@ class Numbers(NamedTuple):
         items = x.values() if isinstance(x, Mapping) else x if isinstance(x, list | tuple) else ()
         if not (all(is_number(each) or _is_scalar_array(each) for each in items) and any(map(is_number, items))):
             return None
-        given = [each if is_number(each) else each.item() for each in items]
+        given = [each if is_number(each) else (to_host(each) if is_cupy(each) else each).item() for each in items]
         if not isinstance(x, Mapping):
             return cls(x if isinstance(x, tuple) else [], tuple(range(len(x))), given)
         named = dict(zip((key_of(key, "x") for key in x), given, strict=True))

@@ -1,46 +1,115 @@
-"""The lives of a group's NCCL communicators: every step that can block for ever has a way out."""
+"""The lives of a group's NCCL communicators.
 
+A step in which NCCL waits for a peer cannot be interrupted, since aborting frees what the waiting thread uses. So each
+such step runs on a thread that can be left behind, and touches none of the caller's arrays.
+"""
+
+import collections
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from .._base import at_exit
-from .._base.values import name_ranks
+from .._base.values import env, name_ranks
+from .._model.cuda import is_busy
 from ..backend import Context
 from ..errors import DeviceError
-from .device import Device
+from .device import Device, Place
+from .environment import connect_at_creation
 
-ENQUEUE_TIMEOUT = 1.0
 BLAME_TIMEOUT = 0.5
 TEARDOWN_TIMEOUT = 3.0
+DRAIN_CHECK = 0.002
 
 Pair: TypeAlias = tuple[int, int] | None  # a sender and a receiver, or None for the collectives
 Call: TypeAlias = tuple[Any, ...]  # a communicator's method, then its arguments but for the stream
+Route: TypeAlias = tuple[str, int]  # "send" or "recv", and the peer
+
+
+class _Fate:
+    """Whether a group's communicators have been aborted, and the waits that end when they are."""
+
+    def __init__(self) -> None:
+        self.aborted = False
+        self.changed = threading.Condition()
+
+    def check(self) -> None:
+        if self.aborted:
+            raise DeviceError("the group's NCCL communicators were aborted")
+
+    def pause(self, seconds: float) -> None:
+        with self.changed:
+            self.changed.wait_for(lambda: self.aborted, seconds)
+
+    def run_apart(self, device: Device, step: Callable[[], object]) -> None:
+        """Run a step on a thread of its own, and wait for it or for the abort."""
+        outcomes: list[Exception | None] = []
+
+        def run() -> None:
+            outcome = None
+            try:
+                with device.current:
+                    step()
+            except Exception as error:
+                outcome = error
+            with self.changed:
+                outcomes.append(outcome)
+                self.changed.notify_all()
+
+        _start(run)
+        with self.changed:
+            self.changed.wait_for(lambda: outcomes or self.aborted)
+        self.check()
+        if error := outcomes.pop():
+            raise error
 
 
 class Communicator:
-    def __init__(self, device: Device, handle: Any, aborted: threading.Event) -> None:
-        self._device, self._handle, self._aborted = device, handle, aborted
+    def __init__(self, device: Device, handle: Any, fate: _Fate, places: Sequence[Place]) -> None:
+        self._device, self._handle, self._fate = device, handle, fate
         self._turn = threading.Lock()  # NCCL allows one thread in a communicator at a time
+        self._routes: set[Route] = set()  # that are connected
+        self._has_launched = self.is_connecting = False
+        self.may_permute_blocks = len(places) > 2 and not _in_bus_order(places)
 
     def enqueue(self, calls: Sequence[Call], stream: int) -> None:
-        """Launch calls as one. Blocks while NCCL connects to a new peer."""
+        """Launch calls as one. The routes of its messages must be connected."""
+        self._has_launched = True
         self._inside(self._launch, calls, stream)
+
+    def connect(self, routes: Collection[Route], stream: int) -> None:
+        """Pass a byte along each route that is new, since NCCL's first message there waits for the peer."""
+        if not (new := sorted(set(routes) - self._routes)):
+            return
+        # With a thread inside, a kernel that waits for a lost peer could never be aborted.
+        while self._has_launched and is_busy(stream):
+            self._fate.pause(DRAIN_CHECK)
+            self._fate.check()
+        scratch, byte = self._device.cupy.empty(len(new), "uint8"), self._device.nccl.NCCL_UINT8
+
+        def pass_bytes() -> None:
+            self.enqueue([(way, scratch.data.ptr + at, 1, byte, peer) for at, (way, peer) in enumerate(new)], stream)
+
+        self.is_connecting = True
+        self._fate.run_apart(self._device, pass_bytes)
+        self.is_connecting = False
+        self._routes.update(new)
 
     def verify(self) -> None:
         """Raise if one of its connections has failed, of which a kernel gives no sign."""
         self._inside(self._handle.check_async_error)
 
     def _inside(self, function: Callable[..., None], *arguments: Any) -> None:
+        self._fate.check()  # first, since a thread that was left behind may have the turn for ever
         try:
             with self._turn:
-                _check(self._aborted)
+                self._fate.check()
                 function(*arguments)
         except self._device.nccl.NcclError:
             # It may only echo a peer's death, which the engine is about to report under the right name.
-            self._aborted.wait(BLAME_TIMEOUT)
+            self._fate.pause(BLAME_TIMEOUT)
             raise
 
     def _launch(self, calls: Sequence[Call], stream: int) -> None:
@@ -55,63 +124,55 @@ class Communicator:
                 nccl.groupEnd()
 
     def abort(self) -> None:
-        # If the turn does not come, its holder waits for a peer that will never call, and only aborting frees it.
-        alone = self._turn.acquire(timeout=ENQUEUE_TIMEOUT)
-        if alone:
-            self._turn.release()  # nobody enters from now on
-        with self._device.current:
+        """Abort it once no thread is inside, which may be never."""
+        with self._turn, self._device.current:
             self._handle.abort()
+
+    @property
+    def is_occupied(self) -> bool:
+        return self._turn.locked()
 
 
 class Communicators:
     """A group's communicators: one for collectives, and one for each sender and receiver, made when first needed."""
 
     def __init__(self, context: Context) -> None:
-        self._context = context
+        self._context, self._fate = context, _Fate()
         self._made: dict[Pair, Communicator] = {}
-        self._aborted = threading.Event()
-        self._changed = threading.Condition()
 
     def get(self, device: Device, pair: Pair) -> Communicator:
         """Return a communicator, with `device` current. Making one blocks until the peers do too."""
         return self._made.get(pair) or self._create(device, pair)
 
     def _create(self, device: Device, pair: Pair) -> Communicator:
-        context, nccl = self._context, device.nccl
+        context, nccl, fate = self._context, device.nccl, self._fate
         ranks = pair or range(context.size)
         index = ranks.index(context.rank)
+        connect_at_creation()
         # Also the barrier before creation, which cannot be interrupted and so is entered only once all have come.
-        own = [device.place(), None if index else nccl.get_unique_id()]
-        places, ids = zip(*context.exchange(own, topic=f"nccl {pair or 'all'}", ranks=ranks), strict=True)
-        refuse_shared_gpu(ranks, list(map(tuple, places)))
-        failures: list[Exception] = []
+        own = [list(device.place()), None if index else nccl.get_unique_id()]
+        heard = context.exchange(own, topic=f"nccl {pair or 'all'}", ranks=ranks)
+        places, unique_id = [Place(*place) for place, _ in heard], heard[0][1]
+        refuse_shared_gpu(ranks, places)
 
         def create() -> None:
             try:
-                with device.current:
-                    made = Communicator(device, nccl.NcclCommunicator(len(ranks), ids[0], index), self._aborted)
+                made = Communicator(device, nccl.NcclCommunicator(len(ranks), unique_id, index), fate, places)
             except Exception as error:
-                self._aborted.wait(BLAME_TIMEOUT)
-                with self._changed:
-                    failures.append(error)
-                    self._changed.notify_all()
-                return
-            with self._changed:
-                if not self._aborted.is_set():
+                fate.pause(BLAME_TIMEOUT)
+                raise DeviceError(
+                    f"rank {context.rank} could not create an NCCL communicator on CUDA device {device.ordinal} "
+                    f"({error}). {_advice(device, places[index], places)}"
+                ) from None
+            with fate.changed:
+                if not fate.aborted:
                     self._made[pair] = made
-                    self._changed.notify_all()
                     return
             made.abort()
 
-        _start(create)
-        with self._changed:
-            self._changed.wait_for(lambda: pair in self._made or failures or self._aborted.is_set())
-            _check(self._aborted)
-            if failures:
-                raise DeviceError(
-                    f"rank {context.rank} could not create an NCCL communicator on CUDA device {device.ordinal} "
-                    f"({failures[0]}). Run with NCCL_DEBUG=WARN for NCCL's own account."
-                )
+        fate.run_apart(device, create)
+        with fate.changed:
+            fate.check()
             return self._made[pair]
 
     def verify(self, pair: Pair) -> None:
@@ -119,40 +180,52 @@ class Communicators:
             made.verify()
 
     def abort(self) -> None:
-        with self._changed:
-            self._aborted.set()
+        """Abort all at once, and wait only so long: one can wait for another's stuck kernel, or for a peer."""
+        with self._fate.changed:
+            self._fate.aborted = True
             made, self._made = self._made, {}
-            self._changed.notify_all()
-        _together(each.abort for each in made.values())
+            self._fate.changed.notify_all()
+        is_left_behind = {each: each.is_connecting and each.is_occupied for each in made.values()}
+        threads = {each: _start(each.abort) for each in made.values()}
+        _aborting.update(awaited := [thread for each, thread in threads.items() if not is_left_behind[each]])
+        _join(awaited)
 
 
-def _check(aborted: threading.Event) -> None:
-    if aborted.is_set():
-        raise DeviceError("the group's NCCL communicators were aborted")
-
-
-def refuse_shared_gpu(ranks: Sequence[int], places: list[tuple[str, ...]]) -> None:
-    sharing: dict[tuple[str, ...], list[int]] = {}
+def refuse_shared_gpu(ranks: Sequence[int], places: Sequence[Place]) -> None:
+    sharing = collections.defaultdict(list)
     for rank, place in zip(ranks, places, strict=True):
-        sharing.setdefault(place, []).append(rank)
-    for (_, bus), users in sharing.items():
+        sharing[place].append(rank)
+    for place, users in sharing.items():
         if len(users) > 1:
             raise DeviceError(
-                f"{name_ranks(sorted(users))} use the same GPU (PCI {bus}), and NCCL needs one for each rank. Give "
-                "each its own with device= or CUDA_VISIBLE_DEVICES, or start fewer ranks per host."
+                f"{name_ranks(sorted(users))} use the same GPU (PCI {place.bus}, UUID {place.uuid}), and NCCL needs "
+                "one for each rank. Select the device numbered group.local_rank, or start fewer ranks per host."
             )
+
+
+def _in_bus_order(places: Sequence[Place]) -> bool:
+    """Whether each host's ranks are together, and in the order of their GPUs.
+
+    In any other order, NCCL's NVLS algorithm mixes up the blocks of allGather and reduceScatter (NVIDIA/nccl, 1906).
+    """
+    hosts: dict[str, int] = {}
+    order = [(hosts.setdefault(place.host, len(hosts)), place.bus) for place in places]
+    return order == sorted(order)
+
+
+def _advice(device: Device, own: Place, places: Sequence[Place]) -> str:
+    if env("SLURM_JOB_ID") and device.sees_only_this and sum(place.host == own.host for place in places) > 1:
+        return (
+            "Slurm seems to hide its host's other GPUs from this task, and NCCL needs them: in place of "
+            "--gpus-per-task, give srun --gpus-per-node and --gpu-bind=none."
+        )
+    return "Run with NCCL_DEBUG=WARN for NCCL's own account."
 
 
 def _start(function: Callable[[], None]) -> threading.Thread:
     thread = threading.Thread(target=function, name="aiocoll-nccl", daemon=True)
     thread.start()
     return thread
-
-
-def _together(functions: Iterable[Callable[[], None]]) -> None:
-    """Free communicators all at once, and not for ever: one can wait for another's stuck kernel, or for a peer."""
-    _aborting.update(threads := list(map(_start, functions)))
-    _join(threads)
 
 
 def _join(threads: Iterable[threading.Thread]) -> None:

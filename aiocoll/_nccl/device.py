@@ -1,5 +1,6 @@
-"""A rank's GPU: whether it can be used, and the events that tie its streams together."""
+"""A rank's GPU: whether it can be used, where it is, and its streams and events."""
 
+import collections
 import contextlib
 import importlib
 import os
@@ -7,10 +8,23 @@ import socket
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from .._model.cuda import WHICH_EXTRA, import_cupy, is_capturing, on_device, start_driver
+from .._model.cuda import WHICH_EXTRA, import_cupy, is_capturing, on_device, start_driver, uuid_of
 from ..errors import DeviceError
+
+# By ordinal. None is ever destroyed: in a thread that has no current device, that would open a context on GPU 0.
+_spare_events: dict[int, list[int]] = collections.defaultdict(list)
+_spare_streams: dict[int, list[Any]] = collections.defaultdict(list)
+_all_streams: list[Any] = []
+
+
+class Place(NamedTuple):
+    """Where a GPU is, as NCCL sees it."""
+
+    host: str
+    uuid: str
+    bus: str
 
 
 class Device:
@@ -37,15 +51,15 @@ class Device:
         if not self.nccl.available:
             raise DeviceError(f"rank {rank} has CuPy, but CuPy cannot load NCCL. {WHICH_EXTRA}")
         self.current = on_device(ordinal)
-        self._spare_events: list[Any] = []  # making and freeing one would each give up the GIL
+        self.runtime, self.sees_only_this = self.cupy.cuda.runtime, count == 1
+        self._spare_events = _spare_events[ordinal]
 
-    def place(self) -> list[str]:
-        """Return what is equal for two ranks that NCCL takes to be on one GPU."""
+    def place(self) -> Place:
         boot = ""
         with contextlib.suppress(OSError):
             boot = Path("/proc/sys/kernel/random/boot_id").read_text()
         host = os.environ.get("NCCL_HOSTID") or socket.gethostname() + boot
-        return [host, self.cupy.cuda.Device(self.ordinal).pci_bus_id]
+        return Place(host, uuid_of(self.ordinal), self.cupy.cuda.Device(self.ordinal).pci_bus_id)
 
     def torch_stream(self) -> int:
         """Return this thread's current stream. `torch.cuda.current_stream` would take several microseconds."""
@@ -56,23 +70,37 @@ class Device:
         torch = sys.modules.get("torch")
         return [self.torch_stream()] if torch is not None and torch.cuda.is_initialized() else []
 
-    def event(self) -> Any:
-        """Return an unused event. The device must be current."""
-        try:
-            return self._spare_events.pop()
-        except IndexError:
-            return self.cupy.cuda.Event(disable_timing=True)
+    def take_stream(self) -> Any:
+        """Return an idle stream. The device must be current."""
+        with contextlib.suppress(IndexError):
+            return _spare_streams[self.ordinal].pop()
+        # It does not wait for the default stream, and goes ahead of kernels that fill the GPU: peers wait for it.
+        _all_streams.append(stream := self.cupy.cuda.Stream(non_blocking=True, priority=-1))
+        return stream
 
-    def recycle(self, events: list[Any]) -> None:
+    def recycle_stream(self, stream: Any) -> None:
+        """Take back an idle stream, and free the scratch memory that was used on it. The device must be current."""
+        self.cupy.get_default_memory_pool().free_all_blocks(stream)
+        _spare_streams[self.ordinal].append(stream)
+
+    def record(self, stream: int) -> int:
+        """Return an event behind all that a stream holds now. The device must be current."""
+        try:
+            event = self._spare_events.pop()
+        except IndexError:
+            event = self.runtime.eventCreateWithFlags(self.runtime.eventDisableTiming)
+        self.runtime.eventRecord(event, stream)
+        return event
+
+    def recycle(self, events: Iterable[int]) -> None:
         self._spare_events += events
 
-    def mark(self, streams: Iterable[int]) -> list[Any]:
-        """Record an event on each stream, behind all that it holds now."""
+    def mark(self, streams: Iterable[int]) -> list[int]:
+        """Record an event on each of the caller's streams."""
         marks = []
         with self.current:
             for stream in streams:
                 if is_capturing(stream):
                     raise RuntimeError("a call cannot be part of a CUDA graph: make it before or after the capture")
-                marks.append(event := self.event())
-                self.cupy.cuda.runtime.eventRecord(event.ptr, stream)
+                marks.append(self.record(stream))
         return marks

@@ -15,7 +15,7 @@ from .._model.arrays import Array
 from .._model.cuda import check, current_ordinal, is_busy
 from .._model.spec import Spec
 from ..errors import DeviceError
-from .communicators import Communicators, Pair, refuse_shared_gpu
+from .communicators import DRAIN_CHECK, Communicators, Pair, refuse_shared_gpu
 from .device import Device
 from .launch import Launch
 from .launcher import Launcher, join_launcher, leave_launcher
@@ -23,13 +23,14 @@ from .operation import GpuOperation
 from .poison import Poisoner
 
 ALARM_TIMEOUT = 1.0
-DRAIN_CHECK = 0.002
+
+# By ordinal, a group that broke with a launch under way. Until that returns it may yet write to its call's arrays.
+_overdue: dict[int, "NcclExecutor"] = {}
 
 
 class _InFlight(NamedTuple):
     op_id: int
     operation: "weakref.ref[GpuOperation]"
-    event: Any
 
 
 class _Pipeline:
@@ -39,10 +40,10 @@ class _Pipeline:
         self.pair, self._executor = pair, executor
         self.stream: Any = None
         self.calls: collections.deque[_InFlight] = collections.deque()
-        self.events: list[int] = []
+        self.events: list[int] = []  # behind each of them
 
-    def launch(self, operation: GpuOperation, op_id: int) -> None:
-        self._executor.launch(self, operation, op_id)
+    def launch(self, operation: GpuOperation, op_id: int, after: list[int]) -> None:
+        self._executor.launch(self, operation, op_id, after)
 
     def advance(self, finished: int, error: int) -> None:
         self._executor.advance(self, finished, error)
@@ -70,7 +71,7 @@ class NcclExecutor(Executor):
         self._communicators = Communicators(context.shared)
         self._pipelines: dict[Pair, _Pipeline] = {}
         self._poisoner: Poisoner | None = None
-        self._bound = self._poisoned = False
+        self._bound = False
 
     def _bind(self, ordinal: int) -> None:
         """Tie the group, for good, to the first device that it needs."""
@@ -82,7 +83,7 @@ class NcclExecutor(Executor):
             self._bound = True
         # Ranks in one process would wait for each other on the one launcher, and so never compare their GPUs.
         sharing = [rank for group_id, rank in self._launcher.ranks.copy() if group_id == own_id]
-        refuse_shared_gpu(sharing, [tuple(device.place())] * len(sharing))
+        refuse_shared_gpu(sharing, [device.place()] * len(sharing))
 
     def _connect(self) -> None:
         self._bind(self._default)
@@ -109,40 +110,46 @@ class NcclExecutor(Executor):
                 f"rank {self._rank} gave {spec.name} an array on CUDA device {ordinal}, but uses device "
                 f"{device.ordinal} in this group. Move the array there, or make a group for each device."
             )
+        if ordinal in _overdue and _overdue[ordinal]._running:
+            raise DeviceError(
+                f"rank {self._rank} cannot launch on CUDA device {ordinal}: a call of a group that has broken is stuck "
+                "there, and cannot be aborted. Start this process again, with NCCL_RUNTIME_CONNECT=0."
+            )
         pair = spec.pair(self._rank)
         pipeline = self._pipelines.get(pair) or self._pipelines.setdefault(pair, _Pipeline(self, pair))
         operation = GpuOperation(self._launcher.queue, spec, inputs, outputs, snapshot)
         operation.place_after_caller(device, pipeline, orders_streams)
         return operation
 
-    def launch(self, pipeline: _Pipeline, operation: GpuOperation, op_id: int) -> None:
+    def launch(self, pipeline: _Pipeline, operation: GpuOperation, op_id: int, after: list[int]) -> None:
         if not self._admit(operation, op_id):
             return
         try:
-            event = self._enqueue(pipeline, operation)
-            pipeline.calls.append(_InFlight(op_id, weakref.ref(operation), event))
-            pipeline.events.append(event.ptr)
+            event = self._enqueue(pipeline, operation, after)
+            pipeline.calls.append(_InFlight(op_id, weakref.ref(operation)))
+            pipeline.events.append(event)
             operation.mark_launched(event)
         except BaseException as error:  # the call then ends once the group has been aborted
             self._fail(operation, error)
         finally:
             self._leave()
 
-    def _enqueue(self, pipeline: _Pipeline, operation: GpuOperation) -> Any:
-        """Launch its kernels, and return the event behind them."""
+    def _enqueue(self, pipeline: _Pipeline, operation: GpuOperation, after: list[int]) -> int:
+        """Launch its kernels after these events and its own, and return the event behind them."""
         device = self._device
         cupy, guarded = device.cupy, operation.orders_streams and self._size > 1
         if guarded and self._poisoner is None:
             self._poisoner = Poisoner(cupy)
             self._core.flag_faults_at(self._poisoner.alarm)
+            if self.broken:  # too late for `_abort` to release it
+                self._poisoner.release()
         if pipeline.stream is None:
             if pipeline.pair is None:  # even if this rank has nothing to move, since making it takes every rank
                 self._communicators.get(device, None)
-            # It does not wait for the default stream, and goes ahead of kernels that fill the GPU: peers wait for it.
-            pipeline.stream = cupy.cuda.Stream(non_blocking=True, priority=-1)
+            pipeline.stream = device.take_stream()
         stream = pipeline.stream
-        for mark in operation.marks:
-            stream.wait_event(mark)
+        for event in (*after, *operation.marks):
+            device.runtime.streamWaitEvent(stream.ptr, event)
         with stream:
             launch = Launch(device, self._rank, self._size, self._communicators, pipeline.pair, stream.ptr)
             self._perform(operation, launch)
@@ -150,8 +157,7 @@ class NcclExecutor(Executor):
             if guarded and self._poisoner is not None:
                 for output in operation.outputs:
                     self._poisoner.guard(output)
-        (event := device.event()).record(stream)
-        return event
+        return device.record(stream.ptr)
 
     def advance(self, pipeline: _Pipeline, finished: int, error: int) -> None:
         """Confirm the calls whose kernels have run, all at once."""
@@ -163,17 +169,15 @@ class NcclExecutor(Executor):
                 self._fail(operation, raised)
             # After CUDA's error, nothing runs any more.
             operation, finished = None, len(pipeline.calls) if error else finished
-        if self._poisoner is not None and not self._core.working():
-            self._poisoned |= any(operation.followed for operation in pipeline.operations())
         ops = [self._retire(pipeline.calls.popleft()) for _ in range(finished)]
-        del pipeline.events[:finished]
         if ops:
+            self._device.recycle(pipeline.events[:finished])
+            del pipeline.events[:finished]
             self._core.release(ops)
 
     def _retire(self, call: _InFlight) -> int:
         if (operation := call.operation()) is not None:
             operation.retire()
-        self._device.recycle([call.event])
         return call.op_id
 
     def _in_flight(self) -> list[GpuOperation]:
@@ -192,23 +196,24 @@ class NcclExecutor(Executor):
                 self._faults.reporter.group,
             )
 
-    def _log_poisoning(self) -> None:
-        if self._poisoner is not None and (
-            any(operation.followed for operation in self._in_flight()) or self._poisoned
-        ):
+    def _report_spoiled(self) -> None:
+        """Report the calls that the program takes to be done, before the GPU lets it read their outputs."""
+        if followed := [operation for operation in self._in_flight() if operation.followed_at]:
+            max(followed, key=lambda operation: operation.followed_at).report_spoiled(self._faults.error())
             log.error(
-                "rank %d: the group broke during a GPU call whose wait() had returned. Its output is now NaN (-1 in "
-                "integers), and the group's next call raises. The cause: %s",
+                "rank %d: the group broke during a GPU call whose wait() had returned, so its output is NaN (-1 in "
+                "integers). The cause: %s",
                 self._rank,
                 self._faults.error(),
             )
 
     def _abort(self) -> None:
         try:
+            self._report_spoiled()
             self._log_delay()
-            self._log_poisoning()
         finally:  # even if a log handler fails
             if self._poisoner is not None:
+                self._poisoner.release()
                 self._await_alarms()
             self._communicators.abort()
 
@@ -232,6 +237,8 @@ class NcclExecutor(Executor):
 
     def _leave_running(self) -> None:
         """Order the caller's streams after the launched kernels, which cannot be taken back."""
+        if self._bound and self._running:
+            _overdue[self._device.ordinal] = self
         if not (operations := self._in_flight()):
             return super()._leave_running()
         for operation in operations:
@@ -252,5 +259,5 @@ class NcclExecutor(Executor):
         pipelines, self._pipelines = self._pipelines, {}
         with self._device.current:
             for pipeline in pipelines.values():
-                if pipeline.stream is not None:  # the pool would keep its scratch memory for a stream that is gone
-                    self._device.cupy.get_default_memory_pool().free_all_blocks(pipeline.stream)
+                if pipeline.stream is not None and not (stuck or is_busy(pipeline.stream.ptr)):
+                    self._device.recycle_stream(pipeline.stream)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..backend import Array, Backend
-from .communicators import Call, Communicators, Pair
+from .communicators import Call, Communicator, Communicators, Pair, Route
 from .device import Device
 from .reductions import Recipe, recipe_for
 
@@ -23,13 +23,16 @@ class Launch(Backend):
         self._rank, self._size = rank, size
         self._communicators, self._pair, self._stream = communicators, pair, stream
         self._calls: list[Call] = []
+        self._routes: tuple[Route, ...] = ()  # of the messages among them
         self._unpacking: list[tuple[Array, Any, Callable[[Any], Any] | None]] = []
         # Scratch arrays, until they are launched on. CuPy's pool then reuses their memory on the same stream only.
         self._scratch: list[Any] = []
 
     def flush(self) -> None:
+        if self._routes:
+            self._communicator().connect(self._routes, self._stream)
         if self._calls:
-            self._communicators.get(self._device, self._pair).enqueue(self._calls, self._stream)
+            self._communicator().enqueue(self._calls, self._stream)
         for array, flat, decode in self._unpacking:
             self._write(array, decode(flat) if decode else flat)
         self._calls, self._unpacking = [], []
@@ -48,7 +51,7 @@ class Launch(Backend):
 
     def reduce_scatter(self, x: Array, out: Array, counts: Sequence[int], op: str) -> None:
         def calls(source: Any, target: Any, recipe: Recipe) -> list[Call]:
-            if len(set(counts)) == 1:
+            if self._is_one_call(counts):
                 return [("reduceScatter", source.data.ptr, target.data.ptr, *_terms(self._nccl, target, recipe))]
             return [self._reduce_to(root, block, target, recipe) for root, block in _blocks(source, counts)]
 
@@ -60,14 +63,7 @@ class Launch(Backend):
             self._calls.append(("broadcast", flat.data.ptr, *self._bytes(flat), root))
 
     def all_gather(self, x: Array, out: Array, counts: Sequence[int]) -> None:
-        own, whole = self._read(x), self._written(out)
-        if own.size and len(set(counts)) == 1:
-            self._calls.append(self._gather_evenly(own, whole))
-            return
-        for root, block in _blocks(whole, counts):
-            self._calls.append(
-                ("broadcast", (own if root == self._rank else block).data.ptr, *self._bytes(block), root)
-            )
+        self._all_gather(self._read(x), self._written(out), counts)
 
     def gather(self, x: Array, out: Array | None, counts: Sequence[int], root: int) -> None:
         self._swap([(root, self._read(x))], [] if out is None else _blocks(self._written(out), counts))
@@ -81,11 +77,22 @@ class Launch(Backend):
     # In a pair's communicator the sender is rank 0 and the receiver rank 1.
     def send(self, x: Array, dst: int) -> None:
         if x.data.size:
-            self._calls.append(("send", *self._bytes(self._read(x)), 1))
+            self._add_messages("send", [(1, self._read(x))])
 
     def recv(self, x: Array, src: int) -> None:
         if x.data.size:
-            self._calls.append(("recv", *self._bytes(self._written(x)), 0))
+            self._add_messages("recv", [(0, self._written(x))])
+
+    def _communicator(self) -> Communicator:
+        return self._communicators.get(self._device, self._pair)
+
+    def _is_one_call(self, counts: Sequence[int]) -> bool:
+        """Whether NCCL's allGather or reduceScatter will do for these blocks. Otherwise each gets a call."""
+        return len(set(counts)) == 1 and not self._communicator().may_permute_blocks
+
+    def _add_messages(self, way: str, blocks: list[tuple[int, Any]]) -> None:
+        self._calls += [(way, *self._bytes(block), peer) for peer, block in blocks]
+        self._routes += tuple((way, peer) for peer, _ in blocks)
 
     def _reduce(
         self, x: Array, out: Array | None, start: int, op: str, calls: Callable[[Any, Any, Recipe], list[Call]]
@@ -119,24 +126,27 @@ class Launch(Backend):
         for start in range(0, source.size, step):
             piece = source[start : start + step]
             rows = self._cupy.empty((self._size, piece.size), source.dtype)
-            self._calls.append(self._gather_evenly(piece, rows))
+            self._all_gather(piece, rows.reshape(-1), [piece.size] * self._size)
             self.flush()
             folded = functools.reduce(ufunc, [rows[rank] for rank in range(self._size)])
             self._cupy.copyto(result[start : start + step], folded)
         return result
 
-    def _gather_evenly(self, own: Any, whole: Any) -> Call:
-        return "allGather", own.data.ptr, whole.data.ptr, own.nbytes, self._nccl.NCCL_UINT8
+    def _all_gather(self, own: Any, whole: Any, counts: Sequence[int]) -> None:
+        if own.size and self._is_one_call(counts):
+            self._calls.append(("allGather", own.data.ptr, whole.data.ptr, own.nbytes, self._nccl.NCCL_UINT8))
+            return
+        for root, block in _blocks(whole, counts):
+            source = own if root == self._rank else block
+            self._calls.append(("broadcast", source.data.ptr, *self._bytes(block), root))
 
     def _swap(self, sent: list[tuple[int, Any]], received: list[tuple[int, Any]]) -> None:
         """Send and receive blocks, each with its rank, all at once."""
         own, place = dict(sent).get(self._rank), dict(received).get(self._rank)
         if own is not None and place is not None and own.data.ptr != place.data.ptr:
             self._cupy.copyto(place, own.view(place.dtype))
-        for name, blocks in ("send", sent), ("recv", received):
-            self._calls += [
-                (name, *self._bytes(block), peer) for peer, block in blocks if peer != self._rank and block.size
-            ]
+        for way, blocks in ("send", sent), ("recv", received):
+            self._add_messages(way, [(peer, block) for peer, block in blocks if peer != self._rank and block.size])
 
     def _bytes(self, flat: Any) -> tuple[int, int, int]:
         return flat.data.ptr, flat.nbytes, self._nccl.NCCL_UINT8

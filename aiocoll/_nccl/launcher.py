@@ -1,7 +1,8 @@
 """The one thread that launches on a GPU, for all groups and messages, and notices when kernels end.
 
-NCCL deadlocks if two ranks launch on their communicators in different orders. Operations reach this thread in an order
-that all ranks share (see launch_order.h), so it may block in a launch: the peers come to that one too.
+NCCL deadlocks if the kernels of two ranks' communicators start in different orders. Operations reach this thread in an
+order that all ranks share (see launch_order.h), and it has each wait on the GPU for the one before. It may block in a
+launch: the peers come to that one too.
 """
 
 import collections
@@ -11,9 +12,10 @@ import weakref
 from .. import _engine
 from .._base import at_exit
 from .._model.cuda import event_query, ignore_captures, on_device
+from .environment import orders_launches
 from .operation import GpuOperation, Pipeline
 
-# A launch blocks once the driver's queue is full, and a communicator should not be aborted with a thread inside it.
+# A launch blocks once the driver's queue is full, and a communicator cannot be aborted with a thread inside it.
 MOST_IN_FLIGHT = 64
 LAUNCHES_BETWEEN_LOOKS = 16
 STOP_TIMEOUT = 1.0  # it may be stuck in NCCL
@@ -28,6 +30,7 @@ class Launcher:
         self.ranks: set[tuple[str, int]] = set()  # that use it, each with its group's id
         self._waiting: collections.deque[tuple[weakref.ref[GpuOperation], int]] = collections.deque()
         self._busy: dict[Pipeline, None] = {}
+        self._chains, self._latest = not orders_launches(), list[int]()  # the events of the last pipeline to launch
         self._thread = threading.Thread(target=self._serve, name="aiocoll-launcher", daemon=True)
         self._stopping = False
         self._thread.start()
@@ -65,11 +68,15 @@ class Launcher:
             if (operation := reference()) is not None:  # or its group broke, and has let it go
                 if len(operation.pipeline.events) >= MOST_IN_FLIGHT:
                     return False
-                operation.pipeline.launch(operation, op_id)
-                if operation.pipeline.events:
-                    self._busy[operation.pipeline] = None
+                self._launch(operation.pipeline, operation, op_id)
             self._waiting.popleft()
         return True
+
+    def _launch(self, pipeline: Pipeline, operation: GpuOperation, op_id: int) -> None:
+        events, in_flight = pipeline.events, len(pipeline.events)
+        pipeline.launch(operation, op_id, self._latest[-1:] if self._chains and self._latest is not events else [])
+        if len(events) > in_flight:
+            self._busy[pipeline], self._latest = None, events
 
 
 _launchers: dict[int, Launcher] = {}

@@ -1,10 +1,12 @@
 """A call on a GPU's arrays, from its caller's thread to the end of its kernels."""
 
-from collections.abc import Callable
+import sys
+import time
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from .._backends.operation import Operation
-from .._model.arrays import producer_stream
+from .._model.arrays import is_tensor, producer_stream
 from .._model.cuda import is_pending
 from .device import Device
 
@@ -14,7 +16,7 @@ class Pipeline(Protocol):
 
     events: list[int]  # behind each call, in order
 
-    def launch(self, operation: "GpuOperation", op_id: int) -> None: ...
+    def launch(self, operation: "GpuOperation", op_id: int, after: list[int]) -> None: ...
     def advance(self, finished: int, error: int) -> None: ...
 
 
@@ -26,7 +28,8 @@ class GpuOperation(Operation):
     """
 
     cupy_stream: Any = None  # keeps that one of `streams` alive; torch never frees its own
-    finish: Any = None  # the event behind its kernels, until they have run
+    marks: Sequence[int] = ()
+    finish: int | None = None  # the event behind its kernels, until they have run
     orders_streams = launched = False
     _on_launch: Callable[[], object] = staticmethod(lambda: None)
 
@@ -46,28 +49,36 @@ class GpuOperation(Operation):
         if self.launched:
             callback()
 
-    def mark_launched(self, finish: Any) -> None:
+    def mark_launched(self, finish: int) -> None:
         self.finish, self.launched = finish, True
         self._on_launch()
 
     def retire(self) -> None:
         self.finish = None
-        self.gpu.recycle(self.marks)
+        marks, self.marks = self.marks, ()
+        self.gpu.recycle(marks)
+
+    def __del__(self) -> None:
+        if self.marks:  # it was never retired
+            self.retire()
 
     def follow(self) -> bool:
-        self.followed, stream = True, self.gpu.torch_stream()
+        self.followed_at, stream = self.followed_at or time.monotonic(), self.gpu.torch_stream()
         self.go_before(stream)
         # torch reuses freed memory on the stream that allocated it, which is safe only if that one has waited.
         if safe := stream in self.streams:
             self.inputs = self.outputs = []
+        for array in self.inputs + self.outputs:  # which it keeps alive, but whose storage may now be resized
+            if is_tensor(array.source):
+                array.source.record_stream(sys.modules["torch"].cuda.current_stream(self.gpu.ordinal))
         return safe
 
     def go_before(self, stream: int) -> None:
         if (event := self.finish) is not None:
             with self.gpu.current:
-                self.gpu.cupy.cuda.runtime.streamWaitEvent(stream, event.ptr)
+                self.gpu.runtime.streamWaitEvent(stream, event)
 
     def is_behind_caller(self) -> bool:
         """Whether kernels that were queued before the call have yet to run."""
         with self.gpu.current:
-            return self.finish is not None and any(is_pending(mark.ptr) for mark in self.marks)
+            return self.finish is not None and any(map(is_pending, self.marks))

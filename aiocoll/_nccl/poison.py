@@ -8,9 +8,10 @@ import numpy as np
 from .._model.arrays import Array
 
 _SOURCE = """
-extern "C" __global__ void spoil(const volatile int* raised, char* data, long long count, long long size,
-                                 long long stride) {
+extern "C" __global__ void spoil(const volatile int* raised, const volatile int* told, char* data, long long count,
+                                 long long size, long long stride) {
   if (!__syncthreads_or(threadIdx.x == 0 && *raised)) return;
+  while (!*told) {}
   for (long long i = threadIdx.x; i < count; i += blockDim.x)
     for (long long byte = 0; byte < size; ++byte) data[i * stride + byte] = (char)0xFF;
 }
@@ -21,14 +22,19 @@ class Poisoner:
     """Fills a failed call's output with set bits, which is a NaN in every width."""
 
     def __init__(self, cupy: Any) -> None:
-        self._kernel, self._memory = cupy.RawKernel(_SOURCE, "spoil"), cupy.cuda.alloc_pinned_memory(4)
+        self._kernel, self._memory = cupy.RawKernel(_SOURCE, "spoil"), cupy.cuda.alloc_pinned_memory(8)
         self._kernel.compile()
         self.alarm: int = self._memory.ptr  # the address of an int that is to be set if the group breaks
-        ctypes.memset(self.alarm, 0, 4)
+        ctypes.memset(self.alarm, 0, 8)
+        self._told = self.alarm + 4
+
+    def release(self) -> None:
+        """Let the streams go on. From the alarm until now they wait, so that the program is told before it reads."""
+        ctypes.c_int.from_address(self._told).value = 1
 
     def guard(self, output: Array) -> None:
         """Launch, on the current stream, what poisons this flat array if the alarm has been raised by then."""
         data = output.data
         if data.size:
-            facts = self.alarm, data.data.ptr, data.size, data.itemsize, data.strides[0]
+            facts = self.alarm, self._told, data.data.ptr, data.size, data.itemsize, data.strides[0]
             self._kernel((1,), (256,), tuple(map(np.int64, facts)))

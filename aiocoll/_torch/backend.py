@@ -24,6 +24,7 @@ from .._base.values import env
 from ..errors import OpTimeoutError
 from .errors import as_dist_error
 from .inbox import Inbox
+from .late_failures import interrupter, note_failure
 from .translation import Started, Translation
 from .watcher import Watcher
 from .work import Backlog, Work, joined
@@ -64,6 +65,11 @@ _MESSAGES = {"send", "recv", "recv_anysource"}
 _BLOCKING_MESSAGE_CALLS = [inspect.unwrap(function).__code__ for function in (dist.send, dist.recv)]
 
 
+class _Options(_c10d.Backend.Options):  # type: ignore[misc]
+    def __deepcopy__(self, memo: Any) -> "_Options":  # which `split_group` needs before torch 2.14
+        return _Options(NAME, self._timeout)
+
+
 class _Collector(threading.local):
     works: list[Work] | None = None
 
@@ -76,13 +82,14 @@ class Backend(_Base):  # type: ignore[misc]
 
     supports_coalescing = False  # as on Gloo: `batch_isend_irecv` then gives a work for each message
     supports_shrinking = True
-    supports_splitting = _VERSION >= (2, 16)  # before that torch splits only a GPU's group, and has `new_group` too
+    supports_splitting = True
 
     def __init__(self, calls: EmbeddedGroup, timeout: timedelta) -> None:
         if HAS_PYTHON_BACKENDS:
             super().__init__(calls.rank, calls.size)
         self._calls, self._watcher, self._backlog = calls, Watcher(), Backlog()
         self._translation = Translation(calls, Inbox(calls, self._watcher), timeout.total_seconds())
+        calls.on_spoiled = interrupter()
         self._numbers, self._number = itertools.count(1), 0
         self._batch: list[Work] | None = None
         self._pid = os.getpid()
@@ -91,9 +98,11 @@ class Backend(_Base):  # type: ignore[misc]
     def getBackendName(self) -> str:
         return NAME
 
+    name = getBackendName
+
     @property
     def options(self) -> Any:
-        return _c10d.Backend.Options(NAME, timedelta(seconds=self._translation.timeout))
+        return _Options(NAME, timedelta(seconds=self._translation.timeout))
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._translation.set_timeout(timeout)
@@ -104,6 +113,12 @@ class Backend(_Base):  # type: ignore[misc]
     def _get_sequence_number_for_group(self) -> int:
         return self._number
 
+    def _set_sequence_number_for_group(self) -> None:
+        """Do nothing, since every rank counts from 0."""
+
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        """Do nothing: the first call on a CUDA tensor connects."""
+
     def new_group(self, ranks: list[int], timeout: timedelta) -> "Backend":
         try:
             return Backend(self._calls.new_group(ranks, timeout.total_seconds(), orders_streams()), timeout)
@@ -113,6 +128,7 @@ class Backend(_Base):  # type: ignore[misc]
     def shrink(self, ranks_to_exclude: list[int], shrink_flags: int = 0, options: Any = None) -> "Backend":
         """Make the backend of the other ranks. Those that are excluded may be dead, hung or alive."""
         timeout = options._timeout if options else timedelta(seconds=self._translation.timeout)
+        note_failure()
         if shrink_flags:  # SHRINK_ABORT
             self._calls.break_group("shrink_group() aborted it")
         ranks = sorted(set(range(self._calls.size)).difference(ranks_to_exclude))
@@ -126,12 +142,14 @@ class Backend(_Base):  # type: ignore[misc]
         return self._calls.rank, self._calls.size
 
     def split(self, store: Store, ranks: list[int], options: Any) -> "Backend | None":
-        return self.new_group(ranks, options._timeout) if self._calls.rank in ranks else None
-
-    def perform_nocolor_split(self, device: torch.device) -> None:
-        """Do nothing. torch calls this on the ranks that a new group leaves out."""
+        if self._calls.rank in ranks:
+            return self.new_group(ranks, options._timeout)
+        if _VERSION < (2, 16):  # which would crash on None. Our own process group never asks.
+            raise RuntimeError("to leave ranks out of split_group(), name aiocoll as the last backend")
+        return None
 
     def abort(self) -> None:
+        note_failure()
         self._calls.abort("its process group was aborted")
         self.detach()
 
@@ -193,6 +211,7 @@ def _method(name: str, title: str, inputs: int) -> Callable[..., Work]:
         try:
             work = self._work(translate(self._translation, *args, **options), name)
         except Exception as error:
+            note_failure(error)
             raise as_dist_error(error) from error.__cause__
         # Here the call still has an owner, as it would not if Ctrl-C came in torch's code before its wait.
         if self._batch is None and _caller_blocks(name, args[-1] if args else options.get("opts")):

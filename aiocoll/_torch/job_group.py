@@ -52,7 +52,7 @@ class _Link(Follower):
         self._job = job
         self._group: Group | None = None  # of the backend
         self.ranks: dict[int, int] = {}  # torch's table, from ranks of its default group
-        self.has_ended = False
+        self.has_ended, self._may_order_streams = False, orders_streams()
         self.process_group = JobProcessGroup(self)
 
     @property
@@ -70,12 +70,11 @@ class _Link(Follower):
             )
         if self._group is not (group := self._job.group):
             self._let_go()
-            calls = EmbeddedGroup(group._internal.dispatcher, orders_streams())
-            self._group, self._backend = (
-                group,
-                Backend(calls, timedelta(seconds=min(calls.op_timeout, _LONGEST_TIMEOUT))),
-            )
+            self._calls = calls = EmbeddedGroup(group._internal.dispatcher, False)
+            self._backend = Backend(calls, timedelta(seconds=min(calls.op_timeout, _LONGEST_TIMEOUT)))
+            self._group, calls.on_spoiled = group, None  # since it is the vote that tells
             self.renumber()
+        self._calls.order_streams(self._may_order_streams and self._job.vote_confirms_calls)
         return self._backend
 
     def renumber(self) -> None:

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from .._api.completion import guarded
 from .._api.dynamo import hide_calls
 from .backend import CALLS, NAME, Backend
+from .process_group import bare_group, sit_out_split
 
 _c10d: Any = torch._C._distributed_c10d
 _Base: Any = dist.ProcessGroup
@@ -81,6 +82,24 @@ class OldProcessGroup(_Base):  # type: ignore[misc]
     def set_timeout(self, timeout: timedelta) -> None:
         self._backend.set_timeout(timeout)
         self._plain.set_timeout(timeout)
+
+    def split_group(self, ranks: list[int], **options: Any) -> "OldProcessGroup | None":
+        if self.rank() not in ranks:
+            sit_out_split(self)
+            return None
+        name = options["group_name"]
+        if self._others:
+            for device in self._plain._device_types:  # or Gloo crashes, in a default group that is not its first
+                theirs = self._plain._get_backend(device).options
+                theirs.global_ranks_in_group = dist.get_process_group_ranks(self)
+            plain = self._plain.split_group(ranks, **options)
+        else:
+            store = _c10d.PrefixStore(f"{name}/", self.get_group_store())
+            plain = bare_group(store, ranks.index(self.rank()), len(ranks))
+        group = OldProcessGroup(plain, self._backend.new_group(ranks, options["timeout"]))
+        group.setGroupName(name)
+        group.setGroupDesc(options["group_desc"] or f"{self._description}:split")
+        return group
 
     def abort(self) -> None:
         self._backend.abort()

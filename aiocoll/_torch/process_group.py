@@ -39,12 +39,20 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     def getBackendName(self) -> str:
         return self._default_name
 
-    def split_group(self, *args: Any, **options: Any) -> "ProcessGroup | None":
-        if (plain := super().split_group(*args, **options)) is None:
+    def split_group(self, ranks: list[int], **options: Any) -> "ProcessGroup | None":
+        if self.rank() not in ranks:
+            sit_out_split(self)
             return None
-        group = ProcessGroup(plain, {})
+        group = ProcessGroup(plain := super().split_group(ranks, **options), {})
         group._set_group_desc(plain.group_desc)
         return group
+
+
+def sit_out_split(group: Any) -> None:
+    """Do the part of a rank that a split leaves out. Only NCCL has one."""
+    for device in group._device_types:
+        if hasattr(backend := group._get_backend(device), "perform_nocolor_split"):
+            backend.perform_nocolor_split(group.bound_device_id)
 
 
 def bare_group(store: Any, rank: int, size: int, device: torch.device | None = None) -> Any:

@@ -29,6 +29,7 @@ def register() -> None:
     _engine.skip_frames_under(os.path.dirname(torch.__file__) + os.sep)
     keep_store()
     _take_over_shrinking()
+    _hide_from_other_backends()
     hide_group_calls()
 
 
@@ -53,6 +54,13 @@ def _take_over_shrinking() -> None:
         return group
 
     c10d._create_shrunk_process_group = create
+
+
+def _hide_from_other_backends() -> None:
+    """Keep `new_group` from asking ours for a part. With `device_id=`, NCCL would take it for its own and fail."""
+    c10d: Any = dist.distributed_c10d
+    usual = c10d._get_split_source
+    c10d._get_split_source = lambda *args: None if isinstance(source := usual(*args), Backend) else source
 
 
 def backend_of(group: Any) -> Backend | None:

@@ -21,6 +21,7 @@ from .._base import log
 from .._base.values import seconds
 from .._engine import CallState, give_up
 from .errors import as_dist_error
+from .late_failures import note_failure
 from .translation import Started
 from .watcher import Watcher
 
@@ -162,7 +163,7 @@ class Work(BaseWork):
 
         def finish(_: object) -> list[Tensor]:
             self._write_outputs()
-            return self._result()
+            return self._result(through_future=bool(devices))
 
         # Only an error raised in a callback reaches torch's C++ side, such as DDP's reducer, as an error.
         # With `devices`, each callback gets a stream of its own, and its users wait for that.
@@ -241,8 +242,9 @@ class Work(BaseWork):
             self._is_written = True
             self._leave_backlog_if_done()
 
-    def _result(self) -> list[Tensor]:
+    def _result(self, through_future: bool = False) -> list[Tensor]:
         if error := self.exception():
+            note_failure(error, through_future=through_future)
             raise error
         return self._outputs
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._model.arrays import as_array, check_storage, is_cupy, is_dense, is_jax, is_tensor, tensor_type
-from .._model.cuda import import_cupy, on_device
+from .._model.cuda import import_cupy, on_device, to_host
 from .._model.dtypes import build_torch_dtype
 
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -79,8 +79,7 @@ def copy_out(array: Any, memory: Bytes, dtype: str) -> None:
         torch.from_numpy(memory).view(kind).view(array.shape).copy_(array.detach())
         return
     if is_cupy(array):
-        with on_device(array.data.device_id):
-            array = array.get()
+        array = to_host(array)
     np.copyto(memory.view(_numpy_dtype(dtype)).reshape(array.shape), array, casting="unsafe")
 
 

@@ -119,7 +119,7 @@ async def test_torchs_backend_frees_the_tensors_of_calls_that_nobody_waited_for(
 
 
 async def test_where_torch_cannot_refuse_a_resize_the_call_fails(torch, monkeypatch):
-    monkeypatch.setattr(aiocoll._model.pins, "stand_in_for", lambda _: None)
+    monkeypatch.setattr(aiocoll._model.pins, "_stand_in_for", lambda _: None)
     async with ranks(2) as (group, other):
         work = group.recv(x := torch.zeros(LENGTH), 1)
         other.blocking.send(torch.ones(LENGTH), 0)

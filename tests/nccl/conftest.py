@@ -1,15 +1,11 @@
 import functools
 import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from nccl.rig import count_gpus, run_ranks
-
-
-def need(gpus):
-    found, why = count_gpus()
-    if found < gpus:
-        missing = pytest.fail if not found and os.environ.get("REQUIRE_GPU") else pytest.skip
-        missing(f"needs {gpus} GPU{'s' * (gpus > 1)}, and there are {found}{why}")
+from nccl.rig import STAND_IN, count_gpus, need, run_ranks
 
 
 @pytest.fixture(params=["standin", "cuda"])
@@ -22,6 +18,15 @@ def on(request):
         return await run_ranks(request.param == "cuda", function, size, *args, **options)
 
     return run
+
+
+@pytest.fixture(params=["standin", "cuda"])
+def gpus(request):
+    """For programs that a test starts itself: the `count` of GPUs that they see, given this `environment`."""
+    if is_real := request.param == "cuda":
+        need(1)
+    path = os.pathsep.join([*[STAND_IN] * (not is_real), str(Path(__file__).parents[1]), *sys.path])
+    return SimpleNamespace(count=count_gpus()[0] if is_real else 4, environment={"PYTHONPATH": path})
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import pytest
 from conformance import same
 
 import aiocoll
@@ -33,6 +34,13 @@ def count_gpus():
         return 0, " (CuPy is not installed)"
     probe = subprocess.run([sys.executable, "-c", _PROBE], capture_output=True, text=True)
     return (0, f" ({probe.stderr.splitlines()[-1]})") if probe.returncode else (int(probe.stdout), "")
+
+
+def need(gpus):
+    found, why = count_gpus()
+    if found < gpus:
+        missing = pytest.fail if not found and os.environ.get("REQUIRE_GPU") else pytest.skip
+        missing(f"needs {gpus} GPU{'s' * (gpus > 1)}, and there are {found}{why}")
 
 
 async def run_ranks(real, function, size, *args, **options):

@@ -14,11 +14,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from conformance import same
-from nccl.rig import allow_many_devices, another_job, check_sum, held, still_pending, values
+from nccl.rig import allow_many_devices, another_job, check_sum, held, still_pending, until, values
 
 import aiocoll
 from aiocoll import AbortedError, DeviceError, MismatchError, OpTimeoutError, PeerLostError
 from aiocoll._backends.executor import ABORT_TIMEOUT
+from aiocoll._nccl.communicators import Communicator
 from aiocoll.testing import run_in_loop, run_in_processes
 
 
@@ -135,30 +136,90 @@ async def stall_inside_nccl(group, cupy):
             return real(*args)
 
         setattr(nccl, step, late)
-        work = group.all_reduce([x[:5], x[5:]])
+        work = group.all_to_all(x, out=(out := cupy.asarray(values(9))))
         await entered.wait()
         await group.store.barrier(f"entered {step}", group.rank, 2)
         setattr(nccl, step, real)
         if group.rank == 0:
-            started = time.monotonic()
             group.abort("enough")
-            with pytest.raises(AbortedError, match="enough"):
-                await work
-            assert time.monotonic() - started < ABORT_TIMEOUT
-        await group.store.barrier(f"freed {step}", group.rank, 2)
-        gate.set()
         with pytest.raises(AbortedError, match="enough"):
             await work
         group = await group.recover()
-    await check_sum(group, cupy)
-    for thread in threading.enumerate():
-        if thread.name == "aiocoll-nccl":
-            await asyncio.to_thread(thread.join)
-    assert len(nccl._alive) == 1  # those that came too late were aborted too
+        await check_sum(group, cupy)
+        before = out.get()
+        gate.set()
+        for thread in threading.enumerate():
+            if thread.name == "aiocoll-nccl":
+                await asyncio.to_thread(thread.join)
+        assert len(nccl._alive) == 1  # those that came too late were aborted too
+        same(out.get(), before)
+        await group.store.barrier(f"counted {step}", group.rank, 2)
+        group = await group.recover()
 
 
-async def test_abort_frees_a_call_blocked_in_creation_or_in_an_enqueue(on_standin):
+async def test_a_call_that_waits_in_nccl_for_a_frozen_peer_ends_and_never_writes_later(on_standin):
     await on_standin(stall_inside_nccl, 2)
+
+
+FIRST_CALLS = {
+    "collective": lambda group, x: group.all_reduce(x[:10]),
+    "large collective": lambda group, x: group.all_reduce(x),
+    "all_to_all": lambda group, x: group.all_to_all(x),
+    "message": lambda group, x: group.recv(x, 2) if group.rank == 0 else group.send(x, 0),
+}
+
+
+async def die_in_a_first_call(group, cupy, kind):
+    x, entered, loop = cupy.asarray(values(group.rank, 300_000)), asyncio.Event(), asyncio.get_running_loop()
+    if kind == "large collective":
+        await check_sum(group, cupy)
+    launch = Communicator._launch
+
+    def enter(*arguments):
+        """The ranks have matched the call and made its communicator. Rank 2 gets no further."""
+        loop.call_soon_threadsafe(entered.set)
+        threading.Event().wait() if group.rank == 2 else launch(*arguments)
+
+    Communicator._launch = enter
+    if takes_part := kind != "message" or group.rank != 1:
+        work = FIRST_CALLS[kind](group, x)
+        await entered.wait()
+    await group.store.barrier("entered", group.rank, 3)
+    if group.rank == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    Communicator._launch = launch
+    if takes_part:
+        with pytest.raises(PeerLostError):
+            await work
+    await group.wait_broken()
+    return (await recovered(group, cupy)).size
+
+
+@pytest.mark.parametrize("kind", FIRST_CALLS)
+async def test_a_rank_killed_in_a_first_call_is_survived_with_no_abort_under_a_thread(on, kind):
+    assert (await on(die_in_a_first_call, 3, kind, return_exceptions=True))[:2] == [2, 2]
+
+
+async def stick_in_a_launch(group, cupy):
+    aiocoll._backends.executor.ABORT_TIMEOUT, gate, entered = 0.3, threading.Event(), threading.Event()
+    launch = Communicator._launch
+    Communicator._launch = lambda *arguments: (entered.set(), gate.wait(), launch(*arguments))
+    work = group.all_reduce(cupy.asarray(values(0)))
+    await asyncio.to_thread(entered.wait)
+    executor = group._dispatcher.executor()
+    group.abort("enough")
+    with pytest.raises(AbortedError):
+        await work
+    group = await group.recover()
+    with pytest.raises(DeviceError, match=r"is stuck there.*Start this process again"):
+        await check_sum(group, cupy)
+    gate.set()
+    await until(lambda: not executor._running)
+    await recovered(group, cupy)
+
+
+async def test_no_call_is_made_while_a_launch_that_cannot_be_aborted_may_still_write(on_standin):
+    await on_standin(stick_in_a_launch, 1)
 
 
 async def run_out_of_memory(group, cupy):

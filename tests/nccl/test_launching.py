@@ -23,7 +23,6 @@ def in_flight(group):
 
 
 async def call_in_any_order(group, cupy):
-    os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"] = "1"  # kernels then run in the order of launch, as on the stand-in
     rank, size = group.rank, group.size
     groups = {(0, 1, 2): group, (2, 1, 0): await group.new_group([2, 1, 0])}
     groups |= {pair: await group.new_group(pair) for pair in [(0, 1), (1, 2), (0, 2)] if rank in pair}
@@ -59,6 +58,42 @@ async def call_in_any_order(group, cupy):
 @pytest.mark.parametrize("transport", ["auto", "tcp"])
 async def test_ranks_may_call_their_groups_and_messages_in_different_orders(on, transport):
     await on(call_in_any_order, 3, transport=transport)
+
+
+async def call_two_groups(group, cupy, sets_switch):
+    """Gives whether the second group's kernel is left to NCCL to order."""
+    if sets_switch:  # too late, since another library has used NCCL
+        import cupy.cuda.nccl as nccl
+
+        x, other = cupy.asarray(values(0)), nccl.NcclCommunicator(1, nccl.get_unique_id(), 0)
+        arguments = x.data.ptr, x.data.ptr, x.size, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, 0
+        (thread := threading.Thread(target=lambda: (x.device.use(), other.allReduce(*arguments)))).start()
+        thread.join()
+        os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"] = "1"
+    twin, side = await group.dup(), cupy.cuda.Stream(non_blocking=True)
+    await asyncio.gather(check_sum(group, cupy), check_sum(twin, cupy))
+    x, y, waits = cupy.asarray(values(group.rank)), cupy.asarray(values(group.rank)), []
+    cupy.cuda.Stream.null.synchronize()
+    wait = cupy.cuda.runtime.streamWaitEvent
+    cupy.cuda.runtime.streamWaitEvent = lambda *arguments: (waits.append(arguments), wait(*arguments))
+    with held(cupy, side):
+        with side:
+            first = group.all_reduce(x)
+        await until(lambda: in_flight(group))
+        second = twin.all_reduce(y)
+        await until(lambda: in_flight(twin))
+        assert await still_pending(second)
+    for total in await asyncio.gather(first, second):
+        same(total.get(), values(0) + values(1))
+    return len(waits) == 2
+
+
+@pytest.mark.parametrize("switch", ["unset", "set at the start", "set too late"])
+async def test_kernels_of_two_groups_start_in_the_order_of_their_launches(on, switch, monkeypatch):
+    monkeypatch.delenv("NCCL_LAUNCH_ORDER_IMPLICIT", raising=False)
+    if switch == "set at the start":
+        monkeypatch.setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
+    assert await on(call_two_groups, 2, switch == "set too late") == [switch == "set at the start"] * 2
 
 
 async def call_with_keys(group, cupy):
@@ -156,7 +191,8 @@ async def count_launches(group, cupy):
         same(result[key].get(), x.get())
     await group.broadcast(arrays())
     await (group.recv(arrays(), 0) if group.rank else group.send(arrays(), 1))
-    assert nccl._launches == [[name] * 3 for name in ("allReduce", "broadcast", ("send", "recv")[group.rank])]
+    way = ("send", "recv")[group.rank]
+    assert nccl._launches == [["allReduce"] * 3, ["broadcast"] * 3, [way], [way] * 3]  # the single one connects
 
 
 async def test_a_list_or_dict_is_one_launch(on_standin):

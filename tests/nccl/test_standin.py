@@ -50,6 +50,28 @@ communicator.allReduce(*arguments)
 threading.Thread(target=communicator.allReduce, args=arguments).start()
 """,
     "a context on another device": "with cupy.cuda.Device(1): pass",
+    "a context on another device: [0, 1]": """
+cupy._rules.contexts.clear()
+cupy.cuda.Device(1).use()
+threading.Thread(target=[cupy.cuda.Event()].clear).start()
+""",
+    "kernels of two communicators in no order": """
+side.launch_host_func(threading.Event.wait, threading.Event())
+for stream in side.ptr, 0:
+    y = cupy.asarray(np.ones(4, "f4"))
+    nccl.NcclCommunicator(1, nccl.get_unique_id(), 0).broadcast(y.data.ptr, y.data.ptr, 4, nccl.NCCL_UINT8, 0, stream)
+""",
+    "an abort with a thread inside": """
+def peer():
+    cupy.cuda._current.device = 1
+    nccl.NcclCommunicator(2, name, 1)._hear(0, "meet to send")
+    communicator.abort()
+
+name = nccl.get_unique_id()
+threading.Thread(target=peer).start()
+communicator = nccl.NcclCommunicator(2, name, 0)
+communicator.send(x.data.ptr, 1, nccl.NCCL_UINT8, 1, 0)
+""",
     "a lone destroy": """
 def peer():
     cupy.cuda._current.device = 1

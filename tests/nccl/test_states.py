@@ -45,3 +45,32 @@ async def publishing(group, cupy):
 
 async def test_weights_are_published_from_a_gpu_to_a_gpu(on):
     assert await on(publishing, 2) == [[[0, row + 1, row + 2] for row in range(0, 12, 3)]] * 2
+
+
+async def pooling(group, cupy):
+    async with another_job(group) as options, aiocoll.pool(options["init_method"], job="pool", role="any") as pool:
+        members, x = await pool.wait_for("any", 2), cupy.asarray(np.ones(2))
+        with pytest.raises(TypeError, match=r"state\['x'\]: cannot send a CuPy array"):
+            await pool.send({"x": x}, next(member for member in members if member != pool.me))
+        async with await pool.group(members) as pair:
+            await pair.all_reduce(x)
+        await group.barrier()
+    return x.get().tolist()
+
+
+async def test_a_pool_refuses_to_send_a_gpus_array_and_its_groups_take_one(on):
+    assert await on(pooling, 2) == [[2, 2]] * 2
+
+
+async def refusing_objects(group, cupy):
+    x = cupy.asarray(np.ones(2))
+    for call in group.scatter_object, group.all_to_all_object:
+        with pytest.raises(TypeError, match="a CuPy array inside an object"):
+            call([x])
+    with pytest.raises(ValueError, match="compress is for arrays on the CPU"):
+        group.all_reduce(x.astype("float32"), compress="int8")
+    return await group.all_reduce({"loss": cupy.asarray(np.array(1.5)), "count": 3})
+
+
+async def test_objects_and_compression_refuse_a_gpus_array_and_a_scalar_goes_with_numbers(on):
+    assert await on(refusing_objects, 1) == [{"loss": 1.5, "count": 3}]

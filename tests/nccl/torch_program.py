@@ -5,6 +5,7 @@ import contextlib
 import os
 import threading
 from datetime import timedelta
+from unittest import mock
 
 import cupy
 import pytest
@@ -14,7 +15,7 @@ import torch.distributed._functional_collectives as functional
 from nccl.rig import held, take_gpu
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch_integration.programs.checks import run_checks
@@ -24,7 +25,7 @@ import aiocoll.torch
 
 rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 torch.cuda.set_device(device := torch.device("cuda", take_gpu(cupy, rank, size)))
-dist.init_process_group("aiocoll", timeout=(TIMEOUT := timedelta(seconds=40)))
+dist.init_process_group("aiocoll", timeout=(TIMEOUT := timedelta(seconds=40)), device_id=device)
 ours, theirs = dist.group.WORLD, dist.new_group(backend="nccl", timeout=TIMEOUT)
 same = torch.testing.assert_close
 
@@ -81,6 +82,15 @@ def check_fsdp2_reaches_nccls_losses():
 
     for dtype in torch.float32, torch.bfloat16:
         same(sharded(ours, dtype), sharded(theirs, dtype))
+
+
+def check_hsdp_with_a_divide_factor_gives_the_sum_over_that():
+    shape = (2, size // 2) if size > 1 else (1, 1)
+    mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard"))
+    model = fully_shard(nn.Linear(6, 4, bias=False, device=device), mesh=mesh)
+    model.set_gradient_divide_factor(8.0)
+    model(of(rank)).sum().backward()
+    same(model.weight.grad.full_tensor(), total().repeat(4, 1) / 8)
 
 
 def check_average_gradients_reaches_nccls_losses_with_one_kernel_a_bucket():
@@ -174,7 +184,8 @@ def check_torchs_switch_makes_wait_block():
 def check_a_call_aborted_after_its_wait_gives_nan_and_then_an_error():
     if size == 1:
         return  # nothing can abort its kernel
-    group = dist.new_group()
+    with mock.patch.dict(os.environ, TORCH_NCCL_ASYNC_ERROR_HANDLING="0"):  # test_tensors.py has the default
+        group = dist.new_group()
     dist.all_reduce(x := of(rank), group=group)
     (x * 2).cpu()
     with held(cupy, cupy.cuda.Stream.from_external(torch.cuda.current_stream())) if rank else contextlib.nullcontext():

@@ -42,4 +42,6 @@ def environment(
     optional = {"AIOCOLL_JOB": settings.job, "AIOCOLL_RESTART": restarts, "AIOCOLL_JOIN": int(joins)}
     own |= {name: value for name, value in optional.items() if value}
     threads = str(max(1, int(usable_cores() / settings.size)))
-    return {"OMP_NUM_THREADS": threads, **inherited, **{name: str(value) for name, value in own.items()}}
+    # NCCL reads its variable once, so `_nccl/environment.py` comes too late where torch makes a communicator first.
+    defaults = {"OMP_NUM_THREADS": threads, "NCCL_RUNTIME_CONNECT": "0"}
+    return {**defaults, **inherited, **{name: str(value) for name, value in own.items()}}

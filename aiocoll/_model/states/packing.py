@@ -10,6 +10,7 @@ import numpy as np
 
 from ..._base.collector import collector_paused
 from ..arrays import as_array, is_cupy, is_jax, is_random_key, raw_bytes, tensor_type
+from ..cuda import to_host
 from ..dtypes import describe, with_blank_gaps
 from ..member import Member
 from .layout import ALIGNMENT, COLLECTIONS, DEFAULT_FACTORIES, LENGTH_BYTES, MAPPINGS, MAX_NESTING, PLAIN, Kind
@@ -141,7 +142,7 @@ class Packer:
         if is_cupy(value):
             if not self._from_gpu:
                 raise TypeError(f"cannot send a CuPy array inside {self.one}: call .get() on it first")
-            return self._array(value.get())
+            return self._array(to_host(value))
         if torch and type(value) is torch.dtype:
             return [Kind.TORCH_DTYPE, str(value).removeprefix("torch.")]
         if torch and type(value) is torch.Size:

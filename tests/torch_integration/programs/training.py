@@ -1,11 +1,13 @@
 """Training, compiling and the ways to start, on two ranks of torchrun."""
 
 import asyncio
+import contextlib
 import json
 import os
 import socket
 import sys
 from datetime import timedelta
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -191,6 +193,14 @@ def check_fsdp2_matches_gloo():
         same(sharded(mesh), theirs)
 
 
+def check_fsdp2_divides_gradients_by_its_factor():
+    for mesh in init_device_mesh("cpu", (2,)), init_device_mesh("cpu", (1, 2), mesh_dim_names=("replicate", "shard")):
+        model = fully_shard(nn.Linear(4, 2, bias=False), mesh=mesh)
+        model.set_gradient_divide_factor(8.0)
+        model(mine()).sum().backward()
+        same(model.weight.grad.full_tensor(), TOTAL.repeat(2, 1) / 8)
+
+
 def check_functional_collectives():
     world, both = dist.group.WORLD, torch.cat([torch.arange(4.0), torch.arange(4.0) + 10])
     same(functional.all_reduce(mine(), "avg", world) + 0, TOTAL / 2)
@@ -216,23 +226,63 @@ def check_functional_collectives_under_compile():
             same(waiting(x), TOTAL.repeat(500_000) + 1)
 
 
-def check_a_bound_device():
+@contextlib.contextmanager
+def bound_to_a_device(backend="aiocoll"):
     """With an accelerator that is only said to be there."""
     port, device = free_port(), torch.device("cuda", 0)
     dist.destroy_process_group()
-    with (
-        mock.patch("torch.accelerator.current_accelerator", return_value=torch.device("cuda")),
-        mock.patch("torch.accelerator.device_count", return_value=1),
-    ):
-        store = dist.TCPStore("127.0.0.1", port, 2, rank == 0)
-        dist.init_process_group("aiocoll", store=store, rank=rank, world_size=2, timeout=TIMEOUT, device_id=device)
+    try:
+        with (
+            mock.patch("torch.accelerator.current_accelerator", return_value=torch.device("cuda")),
+            mock.patch("torch.accelerator.device_count", return_value=1),
+            mock.patch("torch.accelerator.is_available", return_value=True),
+        ):
+            store = dist.TCPStore("127.0.0.1", port, 2, rank == 0)
+            dist.init_process_group(backend, store=store, rank=rank, world_size=2, timeout=TIMEOUT, device_id=device)
+            assert dist.group.WORLD.bound_device_id == device
+            yield
+    finally:
+        dist.destroy_process_group()
+        dist.init_process_group("aiocoll", timeout=TIMEOUT)
+
+
+def check_a_bound_device():
+    with bound_to_a_device():
         alone = dist.new_group([0])
-    assert dist.group.WORLD.bound_device_id == device
-    same(torch_sum(), TOTAL)
-    if rank == 0:
-        same(torch_sum(alone), mine())
-    dist.destroy_process_group()
-    dist.init_process_group("aiocoll", timeout=TIMEOUT)
+        same(torch_sum(), TOTAL)
+        if rank == 0:
+            same(torch_sum(alone), mine())
+
+
+def check_a_mesh_of_two_dimensions_with_a_bound_device():
+    for backend in "aiocoll", "cpu:gloo,cuda:aiocoll":
+        with bound_to_a_device(backend):
+            mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
+            same([torch_sum(group) for group in mesh.get_all_groups()], [TOTAL, mine()])
+            assert all(map(backend_of, mesh.get_all_groups()))
+            same(functional.all_reduce(mine(), "sum", mesh["replicate"]) + 0, TOTAL)
+            assert isinstance(group := dist.split_group(split_ranks=[[1]]), dist.ProcessGroup) == (rank == 1)
+            if rank == 1:
+                assert (work := dist.all_reduce(mine(), group=group, async_op=True)).wait() and work.is_completed()
+            same(torch_sum(), TOTAL)
+
+
+def check_nccl_is_not_told_to_split_our_backend():
+    """Its constructor is replaced, since it needs a GPU."""
+
+    class Nccl(mock.Mock):
+        Options = SimpleNamespace
+
+    c10d = dist.distributed_c10d
+    with (
+        bound_to_a_device(),
+        mock.patch.object(c10d, "is_nccl_available", return_value=True),
+        mock.patch.multiple(c10d, ProcessGroupNCCL=Nccl, ProcessGroupNCCL2=Nccl, create=True),
+        mock.patch.object(Nccl, "__init__", side_effect=InterruptedError) as constructor,
+        pytest.raises(InterruptedError),
+    ):
+        dist.new_group(backend="nccl")
+    assert not hasattr(constructor.call_args.args[3], "split_from")
 
 
 def check_torch_sees_a_backend():
@@ -243,9 +293,6 @@ def check_torch_sees_a_backend():
             same(torch_sum(), TOTAL)
         assert mode.get_total_counts() == 1
     if torch.__version__ >= "2.16":
-        assert isinstance(group := dist.split_group(split_ranks=[[1]]), dist.ProcessGroup) == (rank == 1)
-        if rank == 1:
-            assert (work := dist.all_reduce(mine(), group=group, async_op=True)).wait() and work.is_completed()
         same(torch_sum(dist.split_group(split_ranks=[[1, 0]])), TOTAL)
 
 

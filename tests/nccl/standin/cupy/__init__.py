@@ -6,6 +6,7 @@ the process on what `_rules.py` forbids. Every name without an underscore is one
 
 import ctypes
 import operator
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -58,18 +59,25 @@ class ndarray:
         return self if not copy and self.dtype == dtype else _kernel(lambda x: x.astype(dtype), self)
 
     def get(self):
-        _run(lambda: None, [self], [])
-        cuda.get_current_stream().synchronize()
+        with self.device:
+            _run(lambda: None, [self], [])
+            cuda.get_current_stream().synchronize()
         return self._host.copy()
+
+    def __array__(self, *arguments, **options):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed. Please use `.get()`.")
+
+    def __len__(self):
+        return len(self._host)
 
 
 def _run(kernel, reads, writes):
+    assert {x.device.id for x in reads + writes} == {cuda.Device().id}, "a kernel on another device's memory"
     cuda._launch(kernel, *([_rules.extent(x._host) for x in arrays] for arrays in (reads, writes)))
 
 
 def _kernel(function, *operands):
     arrays = [x for x in operands if isinstance(x, ndarray)]
-    assert {x.device.id for x in arrays} == {cuda.Device().id}, "a kernel on another device's memory"
     dtype = function(*(np.empty(0, x.dtype) if isinstance(x, ndarray) else x for x in operands)).dtype
     out = empty(arrays[0].shape, dtype)
     _run(lambda: np.copyto(out._host, function(*(getattr(x, "_host", x) for x in operands))), arrays, [out])
@@ -80,7 +88,7 @@ def _ufunc(function):
     return lambda *operands: _kernel(function, *operands)
 
 
-for _name in "and", "or", "xor", "rshift", "invert", "mul":
+for _name in "and", "or", "xor", "rshift", "invert", "add", "sub", "mul", "truediv":
     setattr(ndarray, f"__{_name}__", _ufunc(getattr(operator, f"__{_name}__")))
 ndarray.__rsub__ = _ufunc(lambda x, y: y - x)
 bitwise_and, bitwise_or, bitwise_xor = map(_ufunc, (np.bitwise_and, np.bitwise_or, np.bitwise_xor))
@@ -115,10 +123,14 @@ class RawKernel:
         pass
 
     def __call__(self, grid, block, args):
-        raised, data, count, size, stride = map(int, args)
+        raised, told, data, count, size, stride = map(int, args)
 
         def spoil():
-            for i in range(count if ctypes.c_int.from_address(raised).value else 0):
+            if not ctypes.c_int.from_address(raised).value:
+                return
+            while not ctypes.c_int.from_address(told).value:
+                time.sleep(0.001)
+            for i in range(count):
                 ctypes.memset(data + i * stride, 0xFF, size)
 
         cuda._launch(spoil, [], [(data, data + (count - 1) * stride + size)])
@@ -130,6 +142,8 @@ def copyto(dst, src):
 
 
 def asarray(x):
+    if isinstance(x, ndarray):
+        return x
     if isinstance(x, np.ndarray):
         return _allocated(x.copy())
     return ndarray(np.asarray(SimpleNamespace(owner=x, __array_interface__=x.__cuda_array_interface__)))

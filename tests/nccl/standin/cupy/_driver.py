@@ -23,6 +23,11 @@ def _retain(device):
     return device + 1
 
 
+def _name(uuid, device):
+    ctypes.memmove(uuid, bytes([cuda._visible[device.value]] * 16), 16)
+    return 0
+
+
 def _push(context):
     cuda._current.pushed.append(cuda._current.device)
     cuda._current.device = context.value - 1
@@ -38,6 +43,7 @@ _LIBRARY = SimpleNamespace(
     cuInit=lambda flags: 0,
     cuGetErrorName=lambda status, name: 1,
     cuDeviceGet=_giving(lambda ordinal: ordinal),
+    cuDeviceGetUuid_v2=_name,
     cuDevicePrimaryCtxRetain=_giving(_retain),
     cuCtxGetDevice=_giving(lambda: cuda._current.device),
     cuPointerGetAttribute=_giving(lambda attribute, address: max(_rules.contexts)),

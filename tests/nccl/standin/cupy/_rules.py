@@ -39,6 +39,13 @@ def launch_nccl(device):
         forbid(f"launches from two threads on device {device}: {before.name} and {thread.name}")
 
 
+def require_order(history, earlier, tick):
+    """NCCL's kernels wait for their peers on the GPU, so two that may start in either order may deadlock."""
+    with _lock:
+        if max(history.clock.get(earlier, 0), _known.get(earlier, 0)) < tick:
+            forbid("kernels of two communicators in no order")
+
+
 def extent(host):
     return byte_bounds(host) if host.size else (0, 0)
 

@@ -3,15 +3,18 @@
 import itertools
 import os
 import queue
+import sys
 import threading
 import traceback
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
 
 from .. import _rules
 
-_DEVICES = 4
+_visible = [0, 1, 2, 3]  # the machine's GPU behind each ordinal. Tests confine a process by shortening it.
+_buses = [0, 1, 2, 3]  # of each GPU. Tests make partitions of one by repeating a number.
 _failure = 0  # for tests: the error that every event reports, as after a kernel has crashed
 
 
@@ -22,7 +25,8 @@ class _Current(threading.local):
         self.streams, self.pushed = [], []
 
 
-_current, _streams, _events, _pointers = _Current(), {}, {}, itertools.count(16)
+_current, _pointers, _bare_events = _Current(), itertools.count(16), []
+_streams, _events = weakref.WeakValueDictionary(), weakref.WeakValueDictionary()
 
 
 def _in_context():
@@ -34,10 +38,13 @@ def _in_context():
 class Device:
     def __init__(self, device=None):
         self.id = _current.device if device is None else device
-        self.pci_bus_id = f"0000:{self.id:02X}:00.0"
+
+    @property
+    def pci_bus_id(self):
+        return f"0000:{_buses[_visible[self.id]]:02X}:00.0"
 
     def use(self):
-        if self.id >= _DEVICES:
+        if self.id >= len(_visible):
             raise RuntimeError("cudaErrorInvalidDevice: invalid device ordinal")
         _current.device = self.id
         _in_context()
@@ -48,6 +55,14 @@ class Device:
 
     def __exit__(self, *error):
         self._before.use()
+
+
+class _Owned:
+    """Its destructor calls CUDA's runtime, in whichever thread drops it."""
+
+    def __del__(self, is_finalizing=sys.is_finalizing):
+        if not is_finalizing():
+            _in_context()
 
 
 class _Point:
@@ -67,7 +82,7 @@ class _Point:
         self.query()
 
 
-class Event:
+class Event(_Owned):
     def __init__(self, block=False, disable_timing=False):
         self.ptr, self._device, self._point = next(_pointers), _in_context(), None
         _events[self.ptr] = self
@@ -85,28 +100,28 @@ class Event:
         self._point.wait()
 
 
-class Stream:
+class Stream(_Owned):
     def __init__(self, null=False, non_blocking=False, priority=0):
         self.ptr, self.device_id = (0, -1) if null else (next(_pointers), _in_context())
         assert null or non_blocking, "how other streams wait for the default one is not modelled"
         self._pool, self._queue, self._history = [], queue.SimpleQueue(), _rules.History()
-        self._launched = self._finished = 0
-        self._lock = threading.Lock()
+        self._counts, self._lock = SimpleNamespace(launched=0, finished=0), threading.Lock()
         _streams[self.ptr] = self
-        threading.Thread(target=self._run, daemon=True).start()
+        threading.Thread(target=self._run, args=(self._queue, self._counts), daemon=True).start()
 
-    def _run(self):
+    @staticmethod
+    def _run(kernels, counts):
         try:
             while True:
-                (lambda function, argument: function(argument))(*self._queue.get())
-                self._finished += 1
+                (lambda function, argument: function(argument))(*kernels.get())
+                counts.finished += 1
         except BaseException:
             traceback.print_exc()
             os._exit(_rules.STATUS)
 
     def launch_host_func(self, callback, arg):
         with self._lock:
-            self._launched += 1
+            self._counts.launched += 1
             self._queue.put((callback, arg))
 
     def wait_event(self, event):
@@ -117,7 +132,7 @@ class Stream:
     @property
     def done(self):
         clock = self._history.now()
-        if done := self._finished == self._launched:
+        if done := self._counts.finished == self._counts.launched:
             _rules.observe(clock)
         return done
 
@@ -151,10 +166,18 @@ def _launch(kernel, reads, writes, stream=None):
     stream = get_current_stream() if stream is None else _streams[stream]
     stream._history.use(reads, writes)
     stream.launch_host_func(lambda _: kernel(), None)
+    return stream._history
+
+
+def _create_event(flags):
+    _bare_events.append(event := Event())
+    return event.ptr
 
 
 runtime = SimpleNamespace(
-    getDeviceCount=lambda: _DEVICES,
+    eventDisableTiming=2,
+    eventCreateWithFlags=_create_event,
+    getDeviceCount=lambda: len(_visible),
     getDevice=lambda: _current.device,
     setDevice=lambda device: Device(device).use(),
     eventRecord=lambda event, stream: _events[event].record(_streams[stream]),

@@ -1,9 +1,11 @@
 """NCCL between processes, over Unix sockets, with the habits that make the real one hard to use.
 
-Creation blocks until all ranks come and cannot be interrupted. The first collective, and the first message with a peer,
-block the caller until the peer makes it too. A kernel whose peer is late or dead hangs. `abort` ends it, and it then
-looks like a success. A device runs its NCCL kernels in the order of their launches, as a real one may. What has been
-sent stays with the sender until it is received. Float min and max drop NaN, and one rank's average an element.
+Creation blocks until all ranks come, and cannot be interrupted. So do the first message each way with a peer and,
+unless NCCL_RUNTIME_CONNECT=0, the first small collective and the first large one. No thread may be inside a
+communicator that is aborted. A kernel whose peer is late or dead hangs. `abort` ends it, and it then looks like a
+success. With NCCL_LAUNCH_ORDER_IMPLICIT=1 a device runs its NCCL kernels in the order of their launches, and without it
+the caller must order them. A process reads each variable once. What has been sent stays with the sender until it is
+received. Float min and max drop NaN, and one rank's average an element. NCCL_ALGO=NVLS orders blocks by GPU.
 """
 
 import collections
@@ -21,10 +23,11 @@ import ml_dtypes
 import numpy as np
 
 from .. import _rules
-from . import Device, _launch
+from . import Device, _buses, _launch, _visible
 
 available = True
 _DESTROY_PATIENCE = 2.0
+_LARGE = 1 << 16  # bytes from which a collective takes another algorithm
 _TYPES = ["int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64", ml_dtypes.bfloat16]
 _UFUNCS = [np.add, np.multiply, np.fmax, np.fmin, np.add]
 NCCL_SUM, NCCL_PROD, NCCL_MAX, NCCL_MIN, NCCL_AVG = range(5)
@@ -41,6 +44,11 @@ class NcclError(RuntimeError):
 
 class _Aborted(Exception):
     pass
+
+
+@functools.cache
+def _parameter(name):
+    return os.environ.get(name)
 
 
 def get_unique_id():
@@ -67,6 +75,7 @@ def _span(address, count, datatype):
 
 
 _Call = collections.namedtuple("_Call", "communicator name peer steps reads writes stream")
+_Kernel = collections.namedtuple("_Kernel", "communicator history tick ended")
 
 
 def _kernel(method):
@@ -88,7 +97,9 @@ class NcclCommunicator:
         self._rank, self._ranks, self._device = rank, range(ndev), Device().id
         self._inbox, self._links, self._met = collections.defaultdict(queue.SimpleQueue), {}, set()
         self._outbox = collections.defaultdict(queue.SimpleQueue)
-        self._dead, self._lost, self._lock = False, False, threading.Lock()
+        self._dead, self._lost, self._inside, self._lock = False, False, False, threading.Lock()
+        if _parameter("NCCL_RUNTIME_CONNECT") == "0":
+            self._met |= {"small", "large"}
         self._sending = [threading.Lock() for _ in range(ndev)]
         address = f"\0standin-{commId[:12].hex()}-"
         with Listener(address + str(rank), "AF_UNIX", backlog=ndev) as listener:
@@ -104,9 +115,14 @@ class NcclCommunicator:
                 self._links[link.recv()] = link
         for peer in self._links:
             threading.Thread(target=self._listen, args=(peer,), daemon=True).start()
-        places = self._swap("place", (os.environ.get("NCCL_HOSTID"), self._device))
+        places = self._swap("place", (host := os.environ.get("NCCL_HOSTID"), _visible[self._device]))
         if len(set(places)) < ndev:
             raise NcclError("NCCL_ERROR_INVALID_USAGE: invalid usage")
+        if any(gpu not in _visible for its_host, gpu in places if its_host == host):
+            raise NcclError("NCCL_ERROR_UNHANDLED_CUDA_ERROR: unhandled cuda error")
+        self._block_order = list(self._ranks)
+        if _parameter("NCCL_ALGO") == "NVLS" and ndev > 2:
+            self._block_order.sort(key=lambda rank: _buses[places[rank][1]])
         _alive.add(self)
 
     def _listen(self, peer):
@@ -147,26 +163,42 @@ class NcclCommunicator:
         if self._dead:
             raise NcclError("NCCL_ERROR_INVALID_ARGUMENT: invalid argument")
         assert Device().id == self._device
-        _rules.launch_nccl(self._device)
-        _launches.append([call.name for call in calls])
-        new = {call.peer for call in calls} - self._met
-        self._met |= new
+        self._inside = True
         try:
-            if None in new:
-                self._swap("meet all", True)
-            for peer in new - {None}:
-                self._tell(peer, "meet", True)
-            for peer in new - {None}:
-                self._hear(peer, "meet")
-        except _Aborted:
-            raise NcclError("NCCL_ERROR_INTERNAL_ERROR: internal error") from None
-        before, _last_kernel[self._device] = _last_kernel.get(self._device), (ended := threading.Event())
+            if not self._connect(calls):  # a thread that may never return has to be one of its own
+                _rules.launch_nccl(self._device)
+            self._enqueue(calls)
+        finally:
+            self._inside = False
+
+    def _connect(self, calls):
+        """Wait for the peers that these calls are the first to need, and return whether there were any."""
+        new = sorted({(call.name, call.peer) for call in calls if call.peer is not None} - self._met)
+        sizes = [end - start for call in calls if call.peer is None for start, end in call.reads]
+        algorithms = {"small" if size < _LARGE else "large" for size in sizes} - self._met
+        self._met |= {*new, *algorithms}
+        if algorithms:
+            self._swap("meet all", True)
+        for name, peer in new:
+            self._tell(peer, f"meet to {name}", True)
+        for name, peer in new:
+            self._hear(peer, "meet to recv" if name == "send" else "meet to send")
+        return bool(new or algorithms) and len(self._ranks) > 1
+
+    def _enqueue(self, calls):
+        _launches.append([call.name for call in calls])
+        before, ended = _last_kernel.get(self._device), threading.Event()
+        is_ordered = _parameter("NCCL_LAUNCH_ORDER_IMPLICIT") == "1"
         reads, writes = ([span for call in calls for span in getattr(call, kind)] for kind in ("reads", "writes"))
-        _launch(lambda: self._run([call.steps for call in calls], before, ended), reads, writes, calls[0].stream)
+        kernel = functools.partial(self._run, [call.steps for call in calls], before if is_ordered else None, ended)
+        history = _launch(kernel, reads, writes, calls[0].stream)
+        if before and not (is_ordered or before.communicator is self or before.ended.is_set()):
+            _rules.require_order(history, before.history, before.tick)
+        _last_kernel[self._device] = _Kernel(self, history, history.clock[history], ended)
 
     def _run(self, kernels, before, ended):
-        if before is not None and _rules.strict:
-            before.wait()
+        if before is not None:
+            before.ended.wait()
         with contextlib.suppress(_Aborted), np.errstate(all="ignore"):
             for steps in kernels * 2:
                 next(steps, None)
@@ -201,7 +233,7 @@ class NcclCommunicator:
         yield [_span(sendbuf, recvcount * len(self._ranks), datatype)], [_span(recvbuf, recvcount, datatype)]
         yield
         total = self._reduced(sendbuf, recvcount * len(self._ranks), datatype, op)
-        _at(recvbuf, recvcount, datatype)[:] = total.reshape(-1, recvcount)[self._rank]
+        _at(recvbuf, recvcount, datatype)[:] = total.reshape(-1, recvcount)[self._block_order.index(self._rank)]
 
     @_kernel
     def broadcast(self, sendbuff, recvbuff, count, datatype, root):
@@ -214,7 +246,8 @@ class NcclCommunicator:
     def allGather(self, sendbuf, recvbuf, count, datatype):
         yield [_span(sendbuf, count, datatype)], [_span(recvbuf, count * len(self._ranks), datatype)]
         yield
-        _at(recvbuf, count * len(self._ranks), datatype)[:] = np.concatenate(self._collect(sendbuf, count, datatype))
+        blocks = self._collect(sendbuf, count, datatype)
+        _at(recvbuf, count * len(blocks), datatype)[:] = np.concatenate([blocks[rank] for rank in self._block_order])
 
     @_kernel
     def send(self, sendbuf, count, datatype, peer):
@@ -237,6 +270,8 @@ class NcclCommunicator:
             raise NcclError("NCCL_ERROR_REMOTE_ERROR: remote process exited or there was a network error")
 
     def abort(self):
+        if self._inside:
+            _rules.forbid("an abort with a thread inside, which frees what that thread uses")
         with self._lock:
             self._dead = True
             for box in self._inbox.values():

@@ -1,0 +1,133 @@
+"""CUDA tensors: their memory outlives a call, and one that fails after its `wait()` is heard of before it is read."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+from datetime import timedelta
+
+import pytest
+from nccl.rig import another_job, held, is_stand_in
+
+import aiocoll
+
+torch = pytest.importorskip("torch")
+import torch.distributed as dist  # noqa: E402
+
+import aiocoll.torch  # noqa: E402
+
+
+def ones(cupy):
+    if not is_stand_in(cupy):
+        return torch.ones(4, device="cuda")
+    from nccl.standin_tensors import on_gpu
+
+    return on_gpu(torch.ones(4))
+
+
+async def resize(group, cupy):
+    x, stream = ones(cupy), "a stream" if is_stand_in(cupy) else torch.cuda.Stream()
+    if group.rank:
+        await group.store.get("tried")
+    work = group.all_reduce(x)
+    if group.rank == 0:
+        with pytest.raises(RuntimeError, match="not resizable"):
+            x.untyped_storage().resize_(0)
+        x.record_stream(stream)
+        await group.store.set("tried", True)
+    assert (await work).cpu().tolist() == [2] * 4
+    address = x.data_ptr()
+    if is_stand_in(cupy):
+        x.untyped_storage().resize_(0)
+        return (address, stream) in sys.modules["nccl.standin_tensors"].recorded
+    with held(cupy, cupy.cuda.Stream.from_external(stream)):
+        x.untyped_storage().resize_(0)
+        return torch.empty(4, device="cuda").data_ptr() != address
+
+
+async def test_a_tensor_cannot_be_resized_during_a_call_and_still_records_streams(on):
+    if not hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
+        pytest.skip("this torch cannot lock a storage for a while")
+    assert await on(resize, 2) == [True, False]
+
+
+def start(group, cupy, folder):
+    """Make the default group, and give a tensor whose all-reduce has been waited for. Rank 1 then dies."""
+    place = {"rank": group.rank, "world_size": 2, "timeout": timedelta(seconds=60)}
+    dist.init_process_group("aiocoll", f"file://{folder}/store", **place)
+    groups = [dist.group.WORLD, dist.new_group()]
+    for each in groups:
+        dist.all_reduce(x := ones(cupy), group=each)
+        assert x.cpu().tolist() == [2] * 4
+    dist.barrier()
+    tensors = [ones(cupy) for _ in groups]
+    with held(cupy, cupy.cuda.get_current_stream()) if group.rank else contextlib.nullcontext():
+        for x, each in zip(tensors, groups, strict=True):
+            dist.all_reduce(x, group=each)
+        group.blocking.barrier()
+        if group.rank:
+            group.blocking.recv_object(0)
+            os.kill(os.getpid(), signal.SIGKILL)
+    return tensors[-1]
+
+
+async def save(group, cupy, folder):
+    x = start(group, cupy, folder)
+    try:
+        group.blocking.send_object("die", 1)
+        torch.save(x.cpu(), folder / "checkpoint")
+    except RuntimeError as error:
+        assert x.cpu().isnan().all()
+        dist.destroy_process_group()  # with no second error, though both groups have broken
+        return isinstance(error, aiocoll.PeerLostError) and error.ranks, error.__notes__
+    return "saved"
+
+
+async def test_the_error_is_raised_before_the_program_can_save(on, tmp_path):
+    (ranks, notes), _ = await on(save, 2, tmp_path, return_exceptions=True)
+    assert ranks == [1] and "whose wait() had returned" in notes[0]
+    assert not (tmp_path / "checkpoint").exists()
+
+
+async def test_torchs_switch_turns_that_off(on, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
+    assert (await on(save, 2, tmp_path, return_exceptions=True))[0] == "saved"
+    assert torch.load(tmp_path / "checkpoint").isnan().all()
+
+
+async def give_up(group, cupy, folder):
+    x = start(group, cupy, folder)
+    for each in reversed(list(dist.distributed_c10d._world.pg_map)):
+        each.abort()
+    return bool(x.cpu().isnan().all())
+
+
+async def test_a_program_that_aborts_its_groups_itself_is_not_interrupted(on, tmp_path):
+    assert (await on(give_up, 2, tmp_path, return_exceptions=True))[0] is True
+
+
+async def reduce_between_steps(group, cupy):
+    async with another_job(group) as options, aiocoll.elastic({}, **options) as job:
+        process_group, stream, waits = aiocoll.torch.process_group(job), cupy.cuda.get_current_stream(), []
+
+        def overlaps():
+            """Whether `wait()` returns before the call's kernel can run."""
+            with held(cupy, stream):
+                work = dist.all_reduce(ones(cupy), group=process_group, async_op=True)
+                (waiter := threading.Thread(target=work.wait)).start()
+                waiter.join(30 if job._internal.is_in_step else 0.3)
+                returned = not waiter.is_alive()
+            waiter.join()
+            return returned
+
+        async for step in job.steps(1):
+            async with step:
+                dist.all_reduce(ones(cupy), group=process_group)
+                waits.append(overlaps())
+            waits.append(overlaps())
+    return waits
+
+
+async def test_a_jobs_process_group_waits_for_the_end_of_a_call_that_no_vote_will_confirm(on):
+    assert await on(reduce_between_steps, 2) == [[True, False]] * 2

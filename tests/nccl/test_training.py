@@ -1,0 +1,125 @@
+"""Elastic training with torch on GPUs. Each test runs on the CPU too, so that a failure on a GPU is the GPU's."""
+
+import os
+import signal
+
+import pytest
+from elastic.forked import Cluster, enter_replica, founder, outcomes
+from nccl.rig import need, take_gpu
+
+import aiocoll
+
+torch = pytest.importorskip("torch")
+import torch.distributed as dist  # noqa: E402
+from torch.distributed.fsdp import fully_shard  # noqa: E402
+
+import aiocoll.torch  # noqa: E402
+
+STEPS = 5
+ROWS = torch.linspace(-1, 1, 36, dtype=torch.float64).view(12, 3)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def kind(request):
+    if request.param == "cuda":
+        need(1)
+    return request.param
+
+
+def take_device(kind, number):
+    if kind == "cuda":
+        import cupy
+
+        torch.cuda.set_device(take_gpu(cupy, number, 4))
+    return torch.device(kind)
+
+
+def build(device, mesh=None):
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(3, 4000), torch.nn.Tanh(), torch.nn.Linear(4000, 1)  # too large to copy at each step
+    model = torch.nn.Sequential(*layers).double().to(device)
+    if mesh:
+        fully_shard(model, mesh=mesh)
+    return model, torch.optim.Adam(model.parameters(), 0.001)
+
+
+def check(saved):
+    model, optimizer = build("cpu")
+    for _ in range(STEPS):
+        model(ROWS).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    step, state = aiocoll.load_checkpoint(saved)
+    assert step == STEPS
+    torch.testing.assert_close(dict(state["model"]), dict(model.state_dict()))
+
+
+def train(job, model, optimizer, rows, dies, wait=lambda: None):
+    for step in job.steps(STEPS):
+        with step:
+            model(step.share(rows)).square().mean().backward()
+            wait()
+            optimizer.step()  # before the commit, and so to be undone
+            optimizer.zero_grad()
+            if dies and step.number == 2:
+                os.kill(os.getpid(), signal.SIGKILL)
+    return job.group.local_rank
+
+
+def train_with_ddp(kind, saved):
+    device = take_device(kind, 1 if founder() is None else founder())
+    model, optimizer = build(device)
+    with aiocoll.elastic({"model": model, "optimizer": optimizer}, checkpoint=saved, min_size=3) as job:
+        ddp = torch.nn.parallel.DistributedDataParallel(model, process_group=aiocoll.torch.process_group(job))
+        return train(job, ddp, optimizer, ROWS.to(device), founder() == 1)
+
+
+async def test_ddp_undoes_a_step_replaces_a_rank_and_saves(kind, tmp_path):
+    async with Cluster() as cluster:
+        first, victim, last = cluster.found(3, train_with_ddp, kind, tmp_path)
+        assert await victim.outcome() == "killed"
+        assert await outcomes([first, cluster.start(train_with_ddp, kind, tmp_path), last]) == [0, 1, 2]
+    check(tmp_path)
+
+
+def train_a_replica(kind, saved, number, dies):
+    device = take_device(kind, 2 * number + founder())
+    address = enter_replica("aiocoll")
+    model, optimizer = build(device, mesh := dist.init_device_mesh(kind, (2,)))
+    options = {"init_method": address, "replica": mesh, "checkpoint": saved, "start_size": 2, "min_size": 2}
+    with aiocoll.elastic({"model": model, "optimizer": optimizer}, **options) as job:
+        averager = aiocoll.torch.average_gradients(job, model)
+        return train(job, model, optimizer, ROWS.to(device), dies, averager.wait)
+
+
+async def test_a_sharded_replica_is_replaced_and_saved(kind, tmp_path):
+    async with Cluster() as cluster:
+        kept = cluster.start_replica(2, train_a_replica, kind, tmp_path, 0, False)
+        lost = await outcomes(cluster.start_replica(2, train_a_replica, kind, tmp_path, 1, True))
+        assert "killed" in lost, lost
+        numbers = await outcomes(kept + cluster.start_replica(2, train_a_replica, kind, tmp_path, 1, False))
+        assert set(numbers) == {0, 1, 2, 3}, numbers
+    check(tmp_path)
+
+
+async def publish(kind):
+    model, _ = build(take_device(kind, founder()))
+    async with aiocoll.pool(role="any") as pool:
+        if founder() == 0:
+            await pool.wait_for("any", 2)
+            publisher = pool.publisher("policy")
+            for _ in range(2):
+                model[0].bias.data += 1
+                await publisher.wait(await publisher.publish(model.state_dict()))
+        else:
+            async for update in pool.subscribe("policy", into=model.state_dict()):
+                update.apply()
+                if update.version == 2:
+                    break
+    return model[0].bias.tolist()
+
+
+async def test_weights_are_published_between_tensors(kind):
+    async with Cluster() as cluster:
+        published, applied = await outcomes(cluster.found(2, publish, kind))
+    assert published == applied == (build("cpu")[0][0].bias + 1 + 1).tolist()
