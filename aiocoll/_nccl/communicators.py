@@ -217,7 +217,7 @@ def _advice(device: Device, own: Place, places: Sequence[Place]) -> str:
     if env("SLURM_JOB_ID") and device.sees_only_this and sum(place.host == own.host for place in places) > 1:
         return (
             "Slurm seems to hide its host's other GPUs from this task, and NCCL needs them: in place of "
-            "--gpus-per-task, give srun --gpus-per-node and --gpu-bind=none."
+            "--gpus-per-task, give srun --gpus-per-node, and no --gpu-bind."
         )
     return "Run with NCCL_DEBUG=WARN for NCCL's own account."
 
