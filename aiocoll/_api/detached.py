@@ -22,7 +22,7 @@ class DetachedCalls(Calls[Completion]):
         super().__init__(dispatcher)
         self._orders_streams = orders_streams
         self._ended = CompletionQueue()
-        self._on_gpu: weakref.WeakSet[Completion] = weakref.WeakSet()
+        self._on_gpu: weakref.WeakValueDictionary[int, Completion] = weakref.WeakValueDictionary()
 
     def _hand_over(self, call: Completion) -> Completion:
         call.detach()
@@ -32,7 +32,7 @@ class DetachedCalls(Calls[Completion]):
             is_probe = call.kind is CallKind.PROBE  # which holds no tensor, and can stay open
             call.report_to(self._ended, call.clean_up if is_probe else call.poll, False)
             if self._orders_streams and isinstance(call.source, Operation):
-                self._on_gpu.add(call)
+                self._on_gpu[id(call)] = call
                 call.source.on_spoiled = self.on_spoiled
                 call.source.when_launched(call.mark_launched)
         return call
@@ -51,6 +51,10 @@ class DetachedCalls(Calls[Completion]):
 
     def finish_followed(self) -> None:
         """Wait for the GPU calls that the caller takes to be done, since the peers need them."""
-        for call in list(self._on_gpu):
-            if isinstance(operation := call.source, Operation) and operation.followed_at:
+        for reference in self._on_gpu.valuerefs():  # a copy, which is safe in any thread
+            if (
+                (call := reference()) is not None
+                and isinstance(operation := call.source, Operation)
+                and operation.followed_at
+            ):
                 call.wait()

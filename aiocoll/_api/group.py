@@ -38,7 +38,7 @@ class Group(FutureCalls):
         size: The number of ranks.
         local_rank: This process's number on its host, by which to pick a GPU. It is the same in all of the job's
             groups, and through recoveries. It is the launcher's number if that is free, and else the lowest that is, so
-            a replacement gets that of the rank that it replaces.
+            a replacement gets that of the rank that it replaces. A pool's groups are each numbered afresh.
         members: A `Member` for each rank.
         store: A client of the job's `Store`.
         blocking: The calls that move data, as methods that wait and return the result, from any thread.

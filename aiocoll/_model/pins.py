@@ -56,6 +56,6 @@ def _forward_record_stream() -> None:
             and (owner := _owners.get(self.untyped_storage()._cdata)) is not None
         ):
             usual(torch.empty(0, dtype=torch.uint8, device=owner.device).set_(owner), *args, **options)
-        usual(self, *args, **options)  # too, since another thread may have just pinned or released it
+        usual(self, *args, **options)  # too, since its call may have just ended
 
     torch.Tensor.record_stream = record_stream

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 from .._base import at_exit
 from .._base.values import env, name_ranks
-from .._model.cuda import is_busy
+from .._model.cuda import ignore_captures, is_pending
 from ..backend import Context
 from ..errors import DeviceError
 from .device import Device, Place
@@ -51,6 +51,7 @@ class _Fate:
             outcome = None
             try:
                 with device.current:
+                    ignore_captures()
                     step()
             except Exception as error:
                 outcome = error
@@ -71,20 +72,19 @@ class Communicator:
         self._device, self._handle, self._fate = device, handle, fate
         self._turn = threading.Lock()  # NCCL allows one thread in a communicator at a time
         self._routes: set[Route] = set()  # that are connected
-        self._has_launched = self.is_connecting = False
+        self._is_connecting = False
         self.may_permute_blocks = len(places) > 2 and not _in_bus_order(places)
 
     def enqueue(self, calls: Sequence[Call], stream: int) -> None:
         """Launch calls as one. The routes of its messages must be connected."""
-        self._has_launched = True
         self._inside(self._launch, calls, stream)
 
-    def connect(self, routes: Collection[Route], stream: int) -> None:
+    def connect(self, routes: Collection[Route], stream: int, in_flight: Sequence[int]) -> None:
         """Pass a byte along each route that is new, since NCCL's first message there waits for the peer."""
         if not (new := sorted(set(routes) - self._routes)):
             return
         # With a thread inside, a kernel that waits for a lost peer could never be aborted.
-        while self._has_launched and is_busy(stream):
+        while in_flight and is_pending(in_flight[-1]):
             self._fate.pause(DRAIN_CHECK)
             self._fate.check()
         scratch, byte = self._device.cupy.empty(len(new), "uint8"), self._device.nccl.NCCL_UINT8
@@ -92,9 +92,9 @@ class Communicator:
         def pass_bytes() -> None:
             self.enqueue([(way, scratch.data.ptr + at, 1, byte, peer) for at, (way, peer) in enumerate(new)], stream)
 
-        self.is_connecting = True
+        self._is_connecting = True
         self._fate.run_apart(self._device, pass_bytes)
-        self.is_connecting = False
+        self._is_connecting = False
         self._routes.update(new)
 
     def verify(self) -> None:
@@ -126,11 +126,13 @@ class Communicator:
     def abort(self) -> None:
         """Abort it once no thread is inside, which may be never."""
         with self._turn, self._device.current:
+            ignore_captures()
             self._handle.abort()
 
     @property
-    def is_occupied(self) -> bool:
-        return self._turn.locked()
+    def is_left_behind(self) -> bool:
+        """Whether a thread that connects it is still inside."""
+        return self._is_connecting and self._turn.locked()
 
 
 class Communicators:
@@ -139,6 +141,7 @@ class Communicators:
     def __init__(self, context: Context) -> None:
         self._context, self._fate = context, _Fate()
         self._made: dict[Pair, Communicator] = {}
+        self.left_behind: set[Pair] = set()  # at the abort, with a thread inside that may yet launch
 
     def get(self, device: Device, pair: Pair) -> Communicator:
         """Return a communicator, with `device` current. Making one blocks until the peers do too."""
@@ -185,9 +188,9 @@ class Communicators:
             self._fate.aborted = True
             made, self._made = self._made, {}
             self._fate.changed.notify_all()
-        is_left_behind = {each: each.is_connecting and each.is_occupied for each in made.values()}
-        threads = {each: _start(each.abort) for each in made.values()}
-        _aborting.update(awaited := [thread for each, thread in threads.items() if not is_left_behind[each]])
+        self.left_behind.update(pair for pair, each in made.items() if each.is_left_behind)
+        threads = {pair: _start(each.abort) for pair, each in made.items()}
+        _aborting.update(awaited := [thread for pair, thread in threads.items() if pair not in self.left_behind])
         _join(awaited)
 
 
@@ -199,7 +202,7 @@ def refuse_shared_gpu(ranks: Sequence[int], places: Sequence[Place]) -> None:
         if len(users) > 1:
             raise DeviceError(
                 f"{name_ranks(sorted(users))} use the same GPU (PCI {place.bus}, UUID {place.uuid}), and NCCL needs "
-                "one for each rank. Select the device numbered group.local_rank, or start fewer ranks per host."
+                "one for each rank. Give each its own, by group.local_rank or by device=, or start fewer per host."
             )
 
 

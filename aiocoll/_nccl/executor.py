@@ -113,7 +113,8 @@ class NcclExecutor(Executor):
         if ordinal in _overdue and _overdue[ordinal]._running:
             raise DeviceError(
                 f"rank {self._rank} cannot launch on CUDA device {ordinal}: a call of a group that has broken is stuck "
-                "there, and cannot be aborted. Start this process again, with NCCL_RUNTIME_CONNECT=0."
+                "there, and cannot be aborted. Start this process again. If another library uses NCCL before aiocoll "
+                "does, start it with NCCL_RUNTIME_CONNECT=0."
             )
         pair = spec.pair(self._rank)
         pipeline = self._pipelines.get(pair) or self._pipelines.setdefault(pair, _Pipeline(self, pair))
@@ -153,6 +154,7 @@ class NcclExecutor(Executor):
         with stream:
             launch = Launch(device, self._rank, self._size, self._communicators, pipeline.pair, stream.ptr)
             self._perform(operation, launch)
+            launch.connect_routes(pipeline.events)
             launch.flush()
             if guarded and self._poisoner is not None:
                 for output in operation.outputs:
@@ -183,39 +185,45 @@ class NcclExecutor(Executor):
     def _in_flight(self) -> list[GpuOperation]:
         return [operation for pipeline in list(self._pipelines.values()) for operation in pipeline.operations()]
 
-    def _log_delay(self) -> None:
-        """Log that this rank's GPU is late, if so. The engines see only that every rank has called."""
+    def _find_delayed(self) -> str | None:
+        """Name a call for which this rank's GPU is late. The engines see only that every rank has called."""
         if self._faults.fault().cause not in (Cause.TIMEOUT, Cause.CANCEL):
-            return
+            return None
         oldest = [operations[0] for pipeline in list(self._pipelines.values()) if (operations := pipeline.operations())]
-        if late := next((operation for operation in oldest if operation.is_behind_caller()), None):
-            log.error(
-                'rank %d: its GPU had not begun %s in group "%s": kernels queued before that call were still running',
-                self._rank,
-                late.spec.name,
-                self._faults.reporter.group,
-            )
+        return next((operation.spec.name for operation in oldest if operation.is_behind_caller()), None)
 
-    def _report_spoiled(self) -> None:
-        """Report the calls that the program takes to be done, before the GPU lets it read their outputs."""
-        if followed := [operation for operation in self._in_flight() if operation.followed_at]:
-            max(followed, key=lambda operation: operation.followed_at).report_spoiled(self._faults.error())
+    def _report_spoiled(self) -> bool:
+        """Report the calls that the program takes to be done, and only then let the GPU show it their outputs."""
+        try:
+            if followed := [operation for operation in self._in_flight() if operation.followed_at]:
+                max(followed, key=lambda operation: operation.followed_at).report_spoiled(self._faults.error())
+            return bool(followed)
+        finally:
+            if self._poisoner is not None:
+                self._poisoner.release()
+
+    def _abort(self) -> None:
+        try:
+            has_spoiled, delayed = self._report_spoiled(), self._find_delayed()
+        finally:
+            if self._poisoner is not None:
+                self._await_alarms()
+            self._communicators.abort()
+        # Only now: a thread that logs a tensor holds the handler's lock while it waits for the GPU.
+        if has_spoiled:
             log.error(
                 "rank %d: the group broke during a GPU call whose wait() had returned, so its output is NaN (-1 in "
                 "integers). The cause: %s",
                 self._rank,
                 self._faults.error(),
             )
-
-    def _abort(self) -> None:
-        try:
-            self._report_spoiled()
-            self._log_delay()
-        finally:  # even if a log handler fails
-            if self._poisoner is not None:
-                self._poisoner.release()
-                self._await_alarms()
-            self._communicators.abort()
+        if delayed is not None:
+            log.error(
+                'rank %d: its GPU had not begun %s in group "%s": kernels queued before that call were still running',
+                self._rank,
+                delayed,
+                self._faults.reporter.group,
+            )
 
     def _await_alarms(self) -> None:
         """Wait until the peers have heard of the fault and raised their alarms, since an aborted kernel feeds them."""
@@ -259,5 +267,6 @@ class NcclExecutor(Executor):
         pipelines, self._pipelines = self._pipelines, {}
         with self._device.current:
             for pipeline in pipelines.values():
-                if pipeline.stream is not None and not (stuck or is_busy(pipeline.stream.ptr)):
+                may_get_more = stuck or pipeline.pair in self._communicators.left_behind
+                if pipeline.stream is not None and not (may_get_more or is_busy(pipeline.stream.ptr)):
                     self._device.recycle_stream(pipeline.stream)

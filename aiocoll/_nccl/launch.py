@@ -28,9 +28,12 @@ class Launch(Backend):
         # Scratch arrays, until they are launched on. CuPy's pool then reuses their memory on the same stream only.
         self._scratch: list[Any] = []
 
-    def flush(self) -> None:
+    def connect_routes(self, in_flight: Sequence[int]) -> None:
+        """Connect the routes of its messages. The communicator's earlier calls end with the events `in_flight`."""
         if self._routes:
-            self._communicator().connect(self._routes, self._stream)
+            self._communicator().connect(self._routes, self._stream, in_flight)
+
+    def flush(self) -> None:
         if self._calls:
             self._communicator().enqueue(self._calls, self._stream)
         for array, flat, decode in self._unpacking:

@@ -16,9 +16,9 @@ os.register_at_fork(after_in_child=_earlier.clear)
 
 
 def preferred_local_rank(store: tuple[str, int]) -> int | None:
-    """Return the launcher's number for this process, or else the one that it had before."""
+    """Return the number that this process had before, or else the launcher's."""
     text = env(*_VARIABLES)
-    return int(text) if text.isdecimal() and int(text) < MAX_RANKS else _earlier.get(store)
+    return _earlier.get(store, int(text) if text.isdecimal() and int(text) < MAX_RANKS else None)
 
 
 def remember_local_rank(store: tuple[str, int], local_rank: int) -> None:

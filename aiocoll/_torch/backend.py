@@ -24,7 +24,7 @@ from .._base.values import env
 from ..errors import OpTimeoutError
 from .errors import as_dist_error
 from .inbox import Inbox
-from .late_failures import interrupter, note_failure
+from .late_failures import LateFailures
 from .translation import Started, Translation
 from .watcher import Watcher
 from .work import Backlog, Work, joined
@@ -84,12 +84,14 @@ class Backend(_Base):  # type: ignore[misc]
     supports_shrinking = True
     supports_splitting = True
 
-    def __init__(self, calls: EmbeddedGroup, timeout: timedelta) -> None:
+    def __init__(self, calls: EmbeddedGroup, timeout: timedelta, parent: "Backend | None" = None) -> None:
         if HAS_PYTHON_BACKENDS:
             super().__init__(calls.rank, calls.size)
         self._calls, self._watcher, self._backlog = calls, Watcher(), Backlog()
         self._translation = Translation(calls, Inbox(calls, self._watcher), timeout.total_seconds())
-        calls.on_spoiled = interrupter()
+        program = parent.late_failures.thread if parent else threading.current_thread()
+        self.late_failures: LateFailures = LateFailures(calls, program)
+        self.late_failures.watch()
         self._numbers, self._number = itertools.count(1), 0
         self._batch: list[Work] | None = None
         self._pid = os.getpid()
@@ -121,19 +123,19 @@ class Backend(_Base):  # type: ignore[misc]
 
     def new_group(self, ranks: list[int], timeout: timedelta) -> "Backend":
         try:
-            return Backend(self._calls.new_group(ranks, timeout.total_seconds(), orders_streams()), timeout)
+            return Backend(self._calls.new_group(ranks, timeout.total_seconds(), orders_streams()), timeout, self)
         except Exception as error:
             raise as_dist_error(error) from error.__cause__
 
     def shrink(self, ranks_to_exclude: list[int], shrink_flags: int = 0, options: Any = None) -> "Backend":
         """Make the backend of the other ranks. Those that are excluded may be dead, hung or alive."""
         timeout = options._timeout if options else timedelta(seconds=self._translation.timeout)
-        note_failure()
+        self.late_failures.stop()
         if shrink_flags:  # SHRINK_ABORT
             self._calls.break_group("shrink_group() aborted it")
         ranks = sorted(set(range(self._calls.size)).difference(ranks_to_exclude))
         try:
-            return Backend(self._calls.shrink(ranks, timeout.total_seconds(), orders_streams()), timeout)
+            return Backend(self._calls.shrink(ranks, timeout.total_seconds(), orders_streams()), timeout, self)
         except Exception as error:
             raise as_dist_error(error) from error.__cause__
 
@@ -149,13 +151,14 @@ class Backend(_Base):  # type: ignore[misc]
         return None
 
     def abort(self) -> None:
-        note_failure()
+        self.late_failures.stop()
         self._calls.abort("its process group was aborted")
         self.detach()
 
     def detach(self) -> None:
         """Finish its callbacks and end its threads, but leave the group to its owner."""
         at_exit.withdraw(self._finish_calls)
+        self.late_failures.stop()
         self._watcher.close()
         self._calls.sweep()
 
@@ -196,7 +199,7 @@ class Backend(_Base):  # type: ignore[misc]
         number = 0
         if name not in _MESSAGES:
             self._number = number = next(self._numbers)
-        work = Work(self._calls, self._watcher, self._backlog, started, number, name == "barrier")
+        work = Work(self._calls, self._watcher, self._backlog, self.late_failures, started, number, name == "barrier")
         for collected in self._batch, _collector.works:
             if collected is not None:
                 collected.append(work)
@@ -211,7 +214,7 @@ def _method(name: str, title: str, inputs: int) -> Callable[..., Work]:
         try:
             work = self._work(translate(self._translation, *args, **options), name)
         except Exception as error:
-            note_failure(error)
+            self.late_failures.note_raised(error)
             raise as_dist_error(error) from error.__cause__
         # Here the call still has an owner, as it would not if Ctrl-C came in torch's code before its wait.
         if self._batch is None and _caller_blocks(name, args[-1] if args else options.get("opts")):

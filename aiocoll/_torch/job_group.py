@@ -72,7 +72,8 @@ class _Link(Follower):
             self._let_go()
             self._calls = calls = EmbeddedGroup(group._internal.dispatcher, False)
             self._backend = Backend(calls, timedelta(seconds=min(calls.op_timeout, _LONGEST_TIMEOUT)))
-            self._group, calls.on_spoiled = group, None  # since it is the vote that tells
+            self._backend.late_failures.stop()  # since it is the vote that tells
+            self._group = group
             self.renumber()
         self._calls.order_streams(self._may_order_streams and self._job.vote_confirms_calls)
         return self._backend

@@ -1,70 +1,109 @@
-"""Tells a program of a GPU call that fails after its `wait()` has returned, before it can read the output.
+"""Tells a program of a GPU call that fails after its `wait()` has returned, before it can keep the output.
 
 Such a program may make no further call before it saves its model. torch's NCCL backend ends the process. We raise the
-error in the program's thread, wherever that is, as Ctrl-C would: so a program that catches it can carry on.
+error in the program's thread, wherever that is, so that one which catches it can carry on. As any `except` may swallow
+it there, `torch.save` asks too.
 """
 
 import ctypes
+import functools
+import os
 import threading
 import time
-from collections.abc import Callable
+import weakref
 from typing import Any
 
+import torch
+
+from .._api.detached import DetachedCalls
 from .._base.values import env
 from ..errors import DeviceError, GroupError
 from .errors import as_dist_error
 
 _NO_TEARDOWN = "0", "2"  # of TORCH_NCCL_ASYNC_ERROR_HANDLING
+_NOTE = "It comes from an earlier call on a GPU, whose wait() had returned. That call's output is NaN."
+
+_lock = threading.RLock()
+_heard_at: "weakref.WeakKeyDictionary[threading.Thread, float]" = weakref.WeakKeyDictionary()  # of any failure
+_interrupted: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+_watched: "weakref.WeakValueDictionary[int, LateFailures]" = weakref.WeakValueDictionary()
+os.register_at_fork(after_in_child=_watched.clear)
 
 
-class _Program:
-    """The thread that last made a process group, and when it last heard of a failure."""
+class LateFailures:
+    """Reports those of one process group to `thread`, from `watch` until `stop`."""
 
-    def __init__(self) -> None:
-        self.thread, self._lock = threading.main_thread(), threading.RLock()
-        self._heard_at = 0.0
-        self._interrupted: threading.Thread | None = None
+    def __init__(self, calls: DetachedCalls, thread: threading.Thread) -> None:
+        self._calls, self.thread = calls, thread
+        self._error: Exception | None = None
 
-    def interrupt(self, error: Exception, waited_at: float) -> None:
-        with self._lock:
-            if waited_at > self._heard_at:  # else it is already dealing with this failure, or with its cause
-                self._heard_at = time.monotonic()
-                self._interrupted = self.thread if self.thread.is_alive() else threading.main_thread()
-                _raise_in(self._interrupted, ctypes.py_object(_class_that_makes(error)))
+    def watch(self) -> None:
+        """Begin, unless torch's own switch is off."""
+        if env("TORCH_NCCL_ASYNC_ERROR_HANDLING") not in _NO_TEARDOWN:
+            _watched[id(self)], self._calls.on_spoiled = self, self._interrupt
 
-    def hear(self) -> None:
-        with self._lock:
-            self._heard_at = time.monotonic()
-            if self._interrupted is not None:  # if that has yet to be raised, it would now hit the program's handler
-                _raise_in(self._interrupted, None)
-                self._interrupted = None
+    def stop(self) -> None:
+        """End, since the program has given up the group."""
+        _watched.pop(id(self), None)
+        self._calls.on_spoiled = None
+
+    def note_raised(self, error: Exception, *, through_future: bool = False) -> None:
+        """Note that the program gets an error in the usual way, and so needs no other."""
+        current = threading.current_thread()
+        is_autograds = isinstance(current, threading._DummyThread)  # whose errors `backward()` raises
+        if isinstance(error, GroupError | DeviceError) and (through_future or is_autograds or current is self._target):
+            with _lock:
+                _heard_at[self._target] = time.monotonic()
+                if self._target in _interrupted:  # if that has yet to be raised, it would hit the program's handler
+                    _raise_in(self._target, None)
+                    _interrupted.discard(self._target)
+
+    def confirm(self) -> None:
+        """Wait for the calls whose `wait()` has returned, and raise if any has failed."""
+        self._calls.finish_followed()
+        if self._error is not None:
+            error = _class_that_makes(self._error)()
+            error.add_note(
+                "torch.save() refuses until that call's process group has been destroyed, aborted or shrunk."
+            )
+            raise error
+
+    @property
+    def _target(self) -> threading.Thread:
+        return self.thread if self.thread.is_alive() else threading.main_thread()
+
+    def _interrupt(self, error: Exception, waited_at: float) -> None:
+        with _lock:
+            self._error, target = error, self._target
+            # Otherwise it is already dealing with this failure, or with its cause.
+            if id(self) in _watched and waited_at > _heard_at.get(target, 0.0):
+                _heard_at[target] = time.monotonic()
+                _interrupted.add(target)
+                _raise_in(target, ctypes.py_object(_class_that_makes(error)))
 
 
-_program = _Program()
+def guard_saving() -> None:
+    """Have `torch.save` confirm the calls before it opens, and so empties, its file."""
+    serialization: Any = torch.serialization
+    usual = serialization._open_zipfile_writer
+
+    @functools.wraps(usual)
+    def open_writer(*args: Any, **options: Any) -> Any:
+        for reference in _watched.valuerefs():
+            if failures := reference():
+                failures.confirm()
+        return usual(*args, **options)
+
+    serialization._open_zipfile_writer = open_writer
 
 
-def interrupter() -> Callable[[Exception, float], None] | None:
-    """Take this thread for the program's, and return what interrupts it, unless torch's own switch forbids that."""
-    _program.thread = threading.current_thread()
-    return None if env("TORCH_NCCL_ASYNC_ERROR_HANDLING") in _NO_TEARDOWN else _program.interrupt
-
-
-def note_failure(error: Exception | None = None, *, through_future: bool = False) -> None:
-    """Note that the program gets this error in the usual way or, with none, that it is giving up a group itself."""
-    thread = threading.current_thread()
-    is_autograds = isinstance(thread, threading._DummyThread)  # whose errors `backward()` raises
-    is_programs = through_future or is_autograds or thread is _program.thread
-    if is_programs and (error is None or isinstance(error, GroupError | DeviceError)):
-        _program.hear()
-
-
-def _class_that_makes(error: Exception) -> type:
+def _class_that_makes(error: Exception) -> type[Exception]:
     """Derive a class that gives this error with no arguments, since another thread can be sent only a class."""
     joint: Any = type(as_dist_error(error))
 
     def initialise(self: Exception) -> None:
         joint.__init__(self, error)
-        self.add_note("It comes from an earlier call on a GPU, whose wait() had returned. That call's output is NaN.")
+        self.add_note(_NOTE)
 
     return type(joint.__name__, (joint,), {"__init__": initialise, "__module__": joint.__module__})
 

@@ -15,6 +15,7 @@ from .._api import embedded
 from .._api.dynamo import hide_group_calls
 from .backend import HAS_PYTHON_BACKENDS, NAME, Backend, orders_streams
 from .errors import as_dist_error
+from .late_failures import guard_saving
 from .launcher import keep_store
 from .old_process_group import OldProcessGroup
 from .process_group import ProcessGroup, bare_group
@@ -30,6 +31,7 @@ def register() -> None:
     keep_store()
     _take_over_shrinking()
     _hide_from_other_backends()
+    guard_saving()
     hide_group_calls()
 
 

@@ -21,7 +21,7 @@ from .._base import log
 from .._base.values import seconds
 from .._engine import CallState, give_up
 from .errors import as_dist_error
-from .late_failures import note_failure
+from .late_failures import LateFailures
 from .translation import Started
 from .watcher import Watcher
 
@@ -82,13 +82,20 @@ class Work(BaseWork):
     """One of torch's calls in flight. `number` is its place among the group's collectives, or 0 for a message."""
 
     def __init__(
-        self, group: DetachedCalls, watcher: Watcher, backlog: Backlog, started: Started, number: int, is_barrier: bool
+        self,
+        group: DetachedCalls,
+        watcher: Watcher,
+        backlog: Backlog,
+        late_failures: LateFailures,
+        started: Started,
+        number: int,
+        is_barrier: bool,
     ) -> None:
         super().__init__()
         self._group, self._watcher, self._backlog, self._number = group, watcher, backlog, number
         self._calls, self._outputs, last_step, self._source, self._wait_limit = started
         self._last_step = last_step or None
-        self._is_barrier = is_barrier
+        self._late_failures, self._is_barrier = late_failures, is_barrier
         self._is_written = self._last_step is None
         self._future: Future[list[Tensor]] | None = None
         self._callbacks: list[_Callback] = []
@@ -244,7 +251,7 @@ class Work(BaseWork):
 
     def _result(self, through_future: bool = False) -> list[Tensor]:
         if error := self.exception():
-            note_failure(error, through_future=through_future)
+            self._late_failures.note_raised(error, through_future=through_future)
             raise error
         return self._outputs
 

@@ -200,6 +200,25 @@ async def test_a_rank_killed_in_a_first_call_is_survived_with_no_abort_under_a_t
     assert (await on(die_in_a_first_call, 3, kind, return_exceptions=True))[:2] == [2, 2]
 
 
+async def give_up_a_first_exchange(group, cupy):
+    import cupy.cuda.nccl as nccl
+
+    aiocoll._backends.executor.ABORT_TIMEOUT = 0.3
+    await check_sum(group, cupy)
+    x, executor = cupy.asarray(values(group.rank)), group._dispatcher.executor()
+    with held(cupy, cupy.cuda.get_current_stream()) if group.rank else contextlib.nullcontext():
+        work = group.all_to_all(x)
+        await until(lambda: executor._pipelines[None].events)
+        await group.store.barrier("launched", group.rank, 2)
+        group.abort("enough")
+        await asyncio.gather(work, return_exceptions=True)
+    await until(lambda: not nccl._alive)
+
+
+async def test_a_slow_gpu_leaves_no_thread_behind_in_a_peers_first_exchange(on_standin):
+    await on_standin(give_up_a_first_exchange, 2)
+
+
 async def stick_in_a_launch(group, cupy):
     aiocoll._backends.executor.ABORT_TIMEOUT, gate, entered = 0.3, threading.Event(), threading.Event()
     launch = Communicator._launch

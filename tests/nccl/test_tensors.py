@@ -1,10 +1,13 @@
 """CUDA tensors: their memory outlives a call, and one that fails after its `wait()` is heard of before it is read."""
 
+import asyncio
 import contextlib
+import logging
 import os
 import signal
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -56,7 +59,8 @@ def start(group, cupy, folder):
     """Make the default group, and give a tensor whose all-reduce has been waited for. Rank 1 then dies."""
     place = {"rank": group.rank, "world_size": 2, "timeout": timedelta(seconds=60)}
     dist.init_process_group("aiocoll", f"file://{folder}/store", **place)
-    groups = [dist.group.WORLD, dist.new_group()]
+    with ThreadPoolExecutor() as pool:  # which is not the thread to tell
+        groups, spare = [dist.group.WORLD, pool.submit(dist.new_group).result()], dist.new_group()
     for each in groups:
         dist.all_reduce(x := ones(cupy), group=each)
         assert x.cpu().tolist() == [2] * 4
@@ -65,6 +69,7 @@ def start(group, cupy, folder):
     with held(cupy, cupy.cuda.get_current_stream()) if group.rank else contextlib.nullcontext():
         for x, each in zip(tensors, groups, strict=True):
             dist.all_reduce(x, group=each)
+        spare.abort()  # which says nothing of the others
         group.blocking.barrier()
         if group.rank:
             group.blocking.recv_object(0)
@@ -76,7 +81,7 @@ async def save(group, cupy, folder):
     x = start(group, cupy, folder)
     try:
         group.blocking.send_object("die", 1)
-        torch.save(x.cpu(), folder / "checkpoint")
+        (folder / "checkpoint").write_text(str(x.cpu().tolist()))
     except RuntimeError as error:
         assert x.cpu().isnan().all()
         dist.destroy_process_group()  # with no second error, though both groups have broken
@@ -93,7 +98,39 @@ async def test_the_error_is_raised_before_the_program_can_save(on, tmp_path):
 async def test_torchs_switch_turns_that_off(on, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
     assert (await on(save, 2, tmp_path, return_exceptions=True))[0] == "saved"
-    assert torch.load(tmp_path / "checkpoint").isnan().all()
+    assert (tmp_path / "checkpoint").read_text() == "[nan, nan, nan, nan]"
+
+
+async def save_regardless(group, cupy, folder):
+    """The error is raised inside a log handler, which swallows it, and which holds its lock until the GPU goes on."""
+
+    class Loss:
+        def __str__(self):
+            group.blocking.send_object("die", 1)
+            return str(x.cpu())
+
+    logging.basicConfig(level=logging.INFO, force=True)
+    x = start(group, cupy, folder)
+    logging.info("loss %s", Loss())
+    with pytest.raises(aiocoll.PeerLostError):
+        await asyncio.to_thread(torch.save, x.cpu(), folder / "checkpoint")
+    dist.destroy_process_group()
+    torch.save(torch.ones(1), folder / "later")
+
+
+async def save_early(group, cupy, folder):
+    """`torch.save` is entered while the call still runs."""
+    x = start(group, cupy, folder)
+    with pytest.raises(aiocoll.PeerLostError):
+        group.blocking.send_object("die", 1)
+        torch.save(x, folder / "checkpoint")
+
+
+@pytest.mark.parametrize("program", [save_regardless, save_early])
+async def test_torch_save_refuses_and_leaves_the_last_checkpoint_whole(on, program, tmp_path):
+    torch.save("good", tmp_path / "checkpoint")
+    assert (await on(program, 2, tmp_path, return_exceptions=True))[0] is None
+    assert torch.load(tmp_path / "checkpoint") == "good"
 
 
 async def give_up(group, cupy, folder):

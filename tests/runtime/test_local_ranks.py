@@ -43,6 +43,7 @@ async def test_numbers_last_through_a_recovery_and_are_inherited(variable, expec
         parts = await asyncio.gather(*(group.split(group.rank) for group in groups))
         assert [part.local_rank for part in parts] == [0, 3, expected]
 
+        monkeypatch.setenv("LOCAL_RANK", "0")
         await groups[0].close()
         await groups[2].close()
         again = await asyncio.gather(groups[1].recover(2), aiocoll.join(address))
