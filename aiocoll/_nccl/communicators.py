@@ -81,8 +81,9 @@ class Communicator:
 
     def connect(self, routes: Collection[Route], stream: int, in_flight: Sequence[int]) -> None:
         """Pass a byte along each route that is new, since NCCL's first message there waits for the peer."""
-        if not (new := sorted(set(routes) - self._routes)):
+        if self._routes.issuperset(routes):
             return
+        new = sorted(set(routes) - self._routes)
         # With a thread inside, a kernel that waits for a lost peer could never be aborted.
         while in_flight and is_pending(in_flight[-1]):
             self._fate.pause(DRAIN_CHECK)
@@ -102,7 +103,6 @@ class Communicator:
         self._inside(self._handle.check_async_error)
 
     def _inside(self, function: Callable[..., None], *arguments: Any) -> None:
-        self._fate.check()  # first, since a thread that was left behind may have the turn for ever
         try:
             with self._turn:
                 self._fate.check()

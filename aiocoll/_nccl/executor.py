@@ -4,7 +4,8 @@ import collections
 import contextlib
 import time
 import weakref
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 from .. import _engine
 from .._backends.executor import Executor, ExecutorContext
@@ -23,14 +24,13 @@ from .operation import GpuOperation
 from .poison import Poisoner
 
 ALARM_TIMEOUT = 1.0
+_OFFERED = frozenset(vars(Launch))
 
 # By ordinal, a group that broke with a launch under way. Until that returns it may yet write to its call's arrays.
 _overdue: dict[int, "NcclExecutor"] = {}
 
 
-class _InFlight(NamedTuple):
-    op_id: int
-    operation: "weakref.ref[GpuOperation]"
+_InFlight: TypeAlias = tuple[int, "weakref.ref[GpuOperation]"]  # with the engine's id for it
 
 
 class _Pipeline:
@@ -42,7 +42,7 @@ class _Pipeline:
         self.calls: collections.deque[_InFlight] = collections.deque()
         self.events: list[int] = []  # behind each of them
 
-    def launch(self, operation: GpuOperation, op_id: int, after: list[int]) -> None:
+    def launch(self, operation: GpuOperation, op_id: int, after: Sequence[int]) -> None:
         self._executor.launch(self, operation, op_id, after)
 
     def advance(self, finished: int, error: int) -> None:
@@ -50,7 +50,7 @@ class _Pipeline:
 
     def operations(self) -> list[GpuOperation]:
         """Return those in flight, from any thread."""
-        return [operation for call in self.calls.copy() if (operation := call.operation()) is not None]
+        return [operation for _, reference in self.calls.copy() if (operation := reference()) is not None]
 
 
 class NcclExecutor(Executor):
@@ -94,7 +94,8 @@ class NcclExecutor(Executor):
     def _prepare(
         self, spec: Spec, inputs: list[Array], outputs: list[Array], snapshot: bool, orders_streams: bool
     ) -> Operation:
-        self._check_support(Launch, spec)
+        if spec.name not in _OFFERED:
+            self._check_support(Launch, spec)
         for array in inputs + outputs:
             if not array.data.dtype.isnative:
                 raise TypeError("an array on a GPU must be in this machine's byte order")
@@ -122,12 +123,12 @@ class NcclExecutor(Executor):
         operation.place_after_caller(device, pipeline, orders_streams)
         return operation
 
-    def launch(self, pipeline: _Pipeline, operation: GpuOperation, op_id: int, after: list[int]) -> None:
+    def launch(self, pipeline: _Pipeline, operation: GpuOperation, op_id: int, after: Sequence[int]) -> None:
         if not self._admit(operation, op_id):
             return
         try:
             event = self._enqueue(pipeline, operation, after)
-            pipeline.calls.append(_InFlight(op_id, weakref.ref(operation)))
+            pipeline.calls.append((op_id, weakref.ref(operation)))
             pipeline.events.append(event)
             operation.mark_launched(event)
         except BaseException as error:  # the call then ends once the group has been aborted
@@ -135,7 +136,7 @@ class NcclExecutor(Executor):
         finally:
             self._leave()
 
-    def _enqueue(self, pipeline: _Pipeline, operation: GpuOperation, after: list[int]) -> int:
+    def _enqueue(self, pipeline: _Pipeline, operation: GpuOperation, after: Sequence[int]) -> int:
         """Launch its kernels after these events and its own, and return the event behind them."""
         device = self._device
         cupy, guarded = device.cupy, operation.orders_streams and self._size > 1
@@ -154,8 +155,7 @@ class NcclExecutor(Executor):
         with stream:
             launch = Launch(device, self._rank, self._size, self._communicators, pipeline.pair, stream.ptr)
             self._perform(operation, launch)
-            launch.connect_routes(pipeline.events)
-            launch.flush()
+            launch.flush(pipeline.events)
             if guarded and self._poisoner is not None:
                 for output in operation.outputs:
                     self._poisoner.guard(output)
@@ -167,20 +167,14 @@ class NcclExecutor(Executor):
             check(error, "running a call")
             self._communicators.verify(pipeline.pair)
         except Exception as raised:
-            if (operation := pipeline.calls[0].operation()) is not None:
+            if (operation := pipeline.calls[0][1]()) is not None:
                 self._fail(operation, raised)
             # After CUDA's error, nothing runs any more.
             operation, finished = None, len(pipeline.calls) if error else finished
-        ops = [self._retire(pipeline.calls.popleft()) for _ in range(finished)]
-        if ops:
+        if ops := [_retire(*pipeline.calls.popleft()) for _ in range(finished)]:
             self._device.recycle(pipeline.events[:finished])
             del pipeline.events[:finished]
             self._core.release(ops)
-
-    def _retire(self, call: _InFlight) -> int:
-        if (operation := call.operation()) is not None:
-            operation.retire()
-        return call.op_id
 
     def _in_flight(self) -> list[GpuOperation]:
         return [operation for pipeline in list(self._pipelines.values()) for operation in pipeline.operations()]
@@ -270,3 +264,9 @@ class NcclExecutor(Executor):
                 may_get_more = stuck or pipeline.pair in self._communicators.left_behind
                 if pipeline.stream is not None and not (may_get_more or is_busy(pipeline.stream.ptr)):
                     self._device.recycle_stream(pipeline.stream)
+
+
+def _retire(op_id: int, reference: "weakref.ref[GpuOperation]") -> int:
+    if (operation := reference()) is not None:
+        operation.retire()
+    return op_id

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..backend import Array, Backend
-from .communicators import Call, Communicator, Communicators, Pair, Route
+from .communicators import Call, Communicators, Pair, Route
 from .device import Device
 from .reductions import Recipe, recipe_for
 
@@ -16,6 +16,8 @@ FOLD_BYTES = 64 << 20  # of scratch memory, for a reduction that NCCL lacks
 class Launch(Backend):
     """Gathers one operation's NCCL calls, packing arrays on the current stream. `flush` launches them as one."""
 
+    _routes: tuple[Route, ...] = ()  # of the messages among them
+
     def __init__(
         self, device: Device, rank: int, size: int, communicators: Communicators, pair: Pair, stream: int
     ) -> None:
@@ -23,19 +25,17 @@ class Launch(Backend):
         self._rank, self._size = rank, size
         self._communicators, self._pair, self._stream = communicators, pair, stream
         self._calls: list[Call] = []
-        self._routes: tuple[Route, ...] = ()  # of the messages among them
         self._unpacking: list[tuple[Array, Any, Callable[[Any], Any] | None]] = []
         # Scratch arrays, until they are launched on. CuPy's pool then reuses their memory on the same stream only.
         self._scratch: list[Any] = []
 
-    def connect_routes(self, in_flight: Sequence[int]) -> None:
-        """Connect the routes of its messages. The communicator's earlier calls end with the events `in_flight`."""
-        if self._routes:
-            self._communicator().connect(self._routes, self._stream, in_flight)
-
-    def flush(self) -> None:
+    def flush(self, in_flight: Sequence[int] = ()) -> None:
+        """Launch. The first message on a route waits for `in_flight`, the events of the communicator's other calls."""
         if self._calls:
-            self._communicator().enqueue(self._calls, self._stream)
+            communicator = self._communicators.get(self._device, self._pair)
+            if self._routes:
+                communicator.connect(self._routes, self._stream, in_flight)
+            communicator.enqueue(self._calls, self._stream)
         for array, flat, decode in self._unpacking:
             self._write(array, decode(flat) if decode else flat)
         self._calls, self._unpacking = [], []
@@ -86,12 +86,9 @@ class Launch(Backend):
         if x.data.size:
             self._add_messages("recv", [(0, self._written(x))])
 
-    def _communicator(self) -> Communicator:
-        return self._communicators.get(self._device, self._pair)
-
     def _is_one_call(self, counts: Sequence[int]) -> bool:
         """Whether NCCL's allGather or reduceScatter will do for these blocks. Otherwise each gets a call."""
-        return len(set(counts)) == 1 and not self._communicator().may_permute_blocks
+        return len(set(counts)) == 1 and not self._communicators.get(self._device, self._pair).may_permute_blocks
 
     def _add_messages(self, way: str, blocks: list[tuple[int, Any]]) -> None:
         self._calls += [(way, *self._bytes(block), peer) for peer, block in blocks]

@@ -66,17 +66,15 @@ class Launcher:
                 return False
             reference, op_id = self._waiting[0]
             if (operation := reference()) is not None:  # or its group broke, and has let it go
-                if len(operation.pipeline.events) >= MOST_IN_FLIGHT:
+                pipeline, events = operation.pipeline, operation.pipeline.events
+                if (in_flight := len(events)) >= MOST_IN_FLIGHT:
                     return False
-                self._launch(operation.pipeline, operation, op_id)
+                must_follow = self._chains and self._latest is not events
+                pipeline.launch(operation, op_id, self._latest[-1:] if must_follow else ())
+                if len(events) > in_flight:
+                    self._busy[pipeline], self._latest = None, events
             self._waiting.popleft()
         return True
-
-    def _launch(self, pipeline: Pipeline, operation: GpuOperation, op_id: int) -> None:
-        events, in_flight = pipeline.events, len(pipeline.events)
-        pipeline.launch(operation, op_id, self._latest[-1:] if self._chains and self._latest is not events else [])
-        if len(events) > in_flight:
-            self._busy[pipeline], self._latest = None, events
 
 
 _launchers: dict[int, Launcher] = {}

@@ -16,7 +16,7 @@ class Pipeline(Protocol):
 
     events: list[int]  # behind each call, in order
 
-    def launch(self, operation: "GpuOperation", op_id: int, after: list[int]) -> None: ...
+    def launch(self, operation: "GpuOperation", op_id: int, after: Sequence[int]) -> None: ...
     def advance(self, finished: int, error: int) -> None: ...
 
 
@@ -40,8 +40,10 @@ class GpuOperation(Operation):
             self.streams = {gpu.torch_stream()}
         else:
             self.cupy_stream = gpu.cupy.cuda.get_current_stream(gpu.ordinal)
-            producers = [stream for x in self.inputs + self.outputs if (stream := producer_stream(x)) is not None]
-            self.streams = {self.cupy_stream.ptr, *gpu.torch_streams(), *producers}
+            self.streams = {self.cupy_stream.ptr, *gpu.torch_streams()}
+            for x in self.inputs + self.outputs:
+                if x.source is not x.data and (stream := producer_stream(x)) is not None:
+                    self.streams.add(stream)
         self.marks = gpu.mark(self.streams)
 
     def when_launched(self, callback: Callable[[], object]) -> None:
