@@ -52,9 +52,6 @@ class DetachedCalls(Calls[Completion]):
     def finish_followed(self) -> None:
         """Wait for the GPU calls that the caller takes to be done, since the peers need them."""
         for reference in self._on_gpu.valuerefs():  # a copy, which is safe in any thread
-            if (
-                (call := reference()) is not None
-                and isinstance(operation := call.source, Operation)
-                and operation.followed_at
-            ):
+            call = reference()
+            if call is not None and isinstance(operation := call.source, Operation) and operation.followed_at:
                 call.wait()

@@ -26,11 +26,10 @@ from .poison import Poisoner
 ALARM_TIMEOUT = 1.0
 _OFFERED = frozenset(vars(Launch))
 
+_InFlight: TypeAlias = tuple[int, "weakref.ref[GpuOperation]"]  # with the engine's id for it
+
 # By ordinal, a group that broke with a launch under way. Until that returns it may yet write to its call's arrays.
 _overdue: dict[int, "NcclExecutor"] = {}
-
-
-_InFlight: TypeAlias = tuple[int, "weakref.ref[GpuOperation]"]  # with the engine's id for it
 
 
 class _Pipeline:
@@ -241,6 +240,8 @@ class NcclExecutor(Executor):
         """Order the caller's streams after the launched kernels, which cannot be taken back."""
         if self._bound and self._running:
             _overdue[self._device.ordinal] = self
+        if self._poisoner is not None:
+            self._poisoner.keep_for_good()
         if not (operations := self._in_flight()):
             return super()._leave_running()
         for operation in operations:

@@ -16,7 +16,7 @@ FOLD_BYTES = 64 << 20  # of scratch memory, for a reduction that NCCL lacks
 class Launch(Backend):
     """Gathers one operation's NCCL calls, packing arrays on the current stream. `flush` launches them as one."""
 
-    _routes: tuple[Route, ...] = ()  # of the messages among them
+    _routes: frozenset[Route] = frozenset()  # of the messages among them
 
     def __init__(
         self, device: Device, rank: int, size: int, communicators: Communicators, pair: Pair, stream: int
@@ -92,7 +92,7 @@ class Launch(Backend):
 
     def _add_messages(self, way: str, blocks: list[tuple[int, Any]]) -> None:
         self._calls += [(way, *self._bytes(block), peer) for peer, block in blocks]
-        self._routes += tuple((way, peer) for peer, _ in blocks)
+        self._routes |= {(way, peer) for peer, _ in blocks}
 
     def _reduce(
         self, x: Array, out: Array | None, start: int, op: str, calls: Callable[[Any, Any, Recipe], list[Call]]

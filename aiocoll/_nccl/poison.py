@@ -17,6 +17,8 @@ extern "C" __global__ void spoil(const volatile int* raised, const volatile int*
 }
 """
 
+_kept: list[Any] = []
+
 
 class Poisoner:
     """Fills a failed call's output with set bits, which is a NaN in every width."""
@@ -31,6 +33,10 @@ class Poisoner:
     def release(self) -> None:
         """Let the streams go on. From the alarm until now they wait, so that the program is told before it reads."""
         ctypes.c_int.from_address(self._told).value = 1
+
+    def keep_for_good(self) -> None:
+        """Never free its flags, for the sake of kernels that will run after their group has closed."""
+        _kept.append(self._memory)
 
     def guard(self, output: Array) -> None:
         """Launch, on the current stream, what poisons this flat array if the alarm has been raised by then."""
