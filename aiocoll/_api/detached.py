@@ -51,7 +51,16 @@ class DetachedCalls(Calls[Completion]):
 
     def finish_followed(self) -> None:
         """Wait for the GPU calls that the caller takes to be done, since the peers need them."""
-        for reference in self._on_gpu.valuerefs():  # a copy, which is safe in any thread
-            call = reference()
-            if call is not None and isinstance(operation := call.source, Operation) and operation.followed_at:
+        for call in self._running_on_gpu():
+            if isinstance(operation := call.source, Operation) and operation.followed_at:
                 call.wait()
+
+    def spoil_gpu_calls(self, reason: str) -> None:
+        """Break the group if it has GPU calls in flight, and return once the peers know not to use their outputs."""
+        if self._running_on_gpu():
+            self._dispatcher.local.faults.abort(reason)
+            self._dispatcher.executor().until_peers_are_warned()
+
+    def _running_on_gpu(self) -> list[Completion]:
+        calls = (reference() for reference in self._on_gpu.valuerefs())  # a copy, which is safe in any thread
+        return [call for call in calls if call is not None and not call.ended]

@@ -87,6 +87,9 @@ class Executor:
         if not self._becomes_idle(deadline):
             self._leave_running()
 
+    def until_peers_are_warned(self) -> None:
+        """Once the group has broken, wait until no peer's program can take what a call in flight gives it as good."""
+
     def close(self) -> None:
         """Free the backend, once the engine has ended every call. It may block."""
         with self._lock:

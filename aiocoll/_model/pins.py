@@ -50,11 +50,8 @@ def _forward_record_stream() -> None:
 
     @functools.wraps(usual)
     def record_stream(self: Any, *args: Any, **options: Any) -> None:
-        if (
-            _owners
-            and torch._C._has_storage(self)
-            and (owner := _owners.get(self.untyped_storage()._cdata)) is not None
-        ):
+        owner = _owners.get(self.untyped_storage()._cdata) if _owners and torch._C._has_storage(self) else None
+        if owner is not None:
             usual(torch.empty(0, dtype=torch.uint8, device=owner.device).set_(owner), *args, **options)
         usual(self, *args, **options)  # too, since its call may have just ended
 

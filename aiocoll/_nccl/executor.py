@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import threading
 import time
 import weakref
 from collections.abc import Sequence
@@ -70,7 +71,7 @@ class NcclExecutor(Executor):
         self._communicators = Communicators(context.shared)
         self._pipelines: dict[Pair, _Pipeline] = {}
         self._poisoner: Poisoner | None = None
-        self._bound = False
+        self._bound, self._peers_warned = False, threading.Event()
 
     def _bind(self, ordinal: int) -> None:
         """Tie the group, for good, to the first device that it needs."""
@@ -197,10 +198,9 @@ class NcclExecutor(Executor):
 
     def _abort(self) -> None:
         try:
+            self._await_alarms()
             has_spoiled, delayed = self._report_spoiled(), self._find_delayed()
         finally:
-            if self._poisoner is not None:
-                self._await_alarms()
             self._communicators.abort()
         # Only now: a thread that logs a tensor holds the handler's lock while it waits for the GPU.
         if has_spoiled:
@@ -220,8 +220,13 @@ class NcclExecutor(Executor):
 
     def _await_alarms(self) -> None:
         """Wait until the peers have heard of the fault and raised their alarms, since an aborted kernel feeds them."""
-        with contextlib.suppress(Exception):
-            self._context.meet("alarm raised", ALARM_TIMEOUT)
+        if self._poisoner is not None:
+            with contextlib.suppress(Exception):
+                self._context.meet("alarm raised", ALARM_TIMEOUT)
+        self._peers_warned.set()
+
+    def until_peers_are_warned(self) -> None:
+        self._peers_warned.wait(2 * ALARM_TIMEOUT)
 
     def _becomes_idle(self, deadline: float) -> bool:
         if not super()._becomes_idle(deadline):

@@ -91,11 +91,10 @@ class Backend(_Base):  # type: ignore[misc]
         self._translation = Translation(calls, Inbox(calls, self._watcher), timeout.total_seconds())
         program = parent.late_failures.thread if parent else threading.current_thread()
         self.late_failures: LateFailures = LateFailures(calls, program)
-        self.late_failures.watch()
         self._numbers, self._number = itertools.count(1), 0
         self._batch: list[Work] | None = None
         self._pid = os.getpid()
-        at_exit.after_handlers(self._finish_calls)
+        at_exit.after_handlers(self._finish_at_exit)
 
     def getBackendName(self) -> str:
         return NAME
@@ -130,14 +129,16 @@ class Backend(_Base):  # type: ignore[misc]
     def shrink(self, ranks_to_exclude: list[int], shrink_flags: int = 0, options: Any = None) -> "Backend":
         """Make the backend of the other ranks. Those that are excluded may be dead, hung or alive."""
         timeout = options._timeout if options else timedelta(seconds=self._translation.timeout)
-        self.late_failures.stop()
         if shrink_flags:  # SHRINK_ABORT
+            self.late_failures.stop()
             self._calls.break_group("shrink_group() aborted it")
         ranks = sorted(set(range(self._calls.size)).difference(ranks_to_exclude))
         try:
-            return Backend(self._calls.shrink(ranks, timeout.total_seconds(), orders_streams()), timeout, self)
+            calls = self._calls.shrink(ranks, timeout.total_seconds(), orders_streams())
         except Exception as error:
             raise as_dist_error(error) from error.__cause__
+        self.late_failures.stop()
+        return Backend(calls, timeout, self)
 
     @property
     def place(self) -> tuple[int, int]:
@@ -157,16 +158,19 @@ class Backend(_Base):  # type: ignore[misc]
 
     def detach(self) -> None:
         """Finish its callbacks and end its threads, but leave the group to its owner."""
-        at_exit.withdraw(self._finish_calls)
+        at_exit.withdraw(self._finish_at_exit)
         self.late_failures.stop()
         self._watcher.close()
         self._calls.sweep()
 
     def shutdown(self) -> None:
-        at_exit.withdraw(self._finish_calls)
         self._finish_calls()
         self._calls.close()
         self.detach()
+
+    def _finish_at_exit(self) -> None:
+        self.late_failures.stop()  # the program has ended, and reads no more
+        self._finish_calls()
 
     def _finish_calls(self) -> None:
         if os.getpid() == self._pid:
@@ -214,7 +218,7 @@ def _method(name: str, title: str, inputs: int) -> Callable[..., Work]:
         try:
             work = self._work(translate(self._translation, *args, **options), name)
         except Exception as error:
-            self.late_failures.note_raised(error)
+            self.late_failures.before_raising(error)
             raise as_dist_error(error) from error.__cause__
         # Here the call still has an owner, as it would not if Ctrl-C came in torch's code before its wait.
         if self._batch is None and _caller_blocks(name, args[-1] if args else options.get("opts")):

@@ -63,7 +63,7 @@ class Translation:
         return self.allreduce_coalesced(tensors, opts)
 
     def allreduce_sparse(self, tensors: Tensors, opts: Any = None) -> Started:
-        if _op(opts) != "sum":
+        if _op(opts) != "sum" or _factor(opts) is not None:
             raise ValueError("sparse tensors can only be summed")
         total = SparseSum(self._group, _only(tensors), self._limit(opts))
         return Started(total.calls, tensors, total)

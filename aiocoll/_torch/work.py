@@ -170,7 +170,10 @@ class Work(BaseWork):
 
         def finish(_: object) -> list[Tensor]:
             self._write_outputs()
-            return self._result(through_future=bool(devices))
+            if error := self.exception():
+                self._late_failures.before_failing_a_future()
+                raise error
+            return self._outputs
 
         # Only an error raised in a callback reaches torch's C++ side, such as DDP's reducer, as an error.
         # With `devices`, each callback gets a stream of its own, and its users wait for that.
@@ -249,9 +252,9 @@ class Work(BaseWork):
             self._is_written = True
             self._leave_backlog_if_done()
 
-    def _result(self, through_future: bool = False) -> list[Tensor]:
+    def _result(self) -> list[Tensor]:
         if error := self.exception():
-            self._late_failures.note_raised(error, through_future=through_future)
+            self._late_failures.before_raising(error)
             raise error
         return self._outputs
 

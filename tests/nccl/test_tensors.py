@@ -133,6 +133,59 @@ async def test_torch_save_refuses_and_leaves_the_last_checkpoint_whole(on, progr
     assert torch.load(tmp_path / "checkpoint") == "good"
 
 
+async def wait_elsewhere(group, cupy, folder, where):
+    """Gives how many errors the program gets."""
+    x, errors = start(group, cupy, folder), []
+    future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+    try:
+        try:
+            group.blocking.send_object("die", 1)
+            if where == "handler":
+                raise RuntimeError("of another library")
+            future.wait() if where == "future" else x.cpu()
+        except RuntimeError as error:
+            errors.append(error)
+            assert x.cpu().isnan().all()
+            with pytest.raises(RuntimeError):
+                future.wait()
+    except RuntimeError as error:
+        errors.append(error)
+    return len(errors)
+
+
+@pytest.mark.parametrize("where", ["gpu", "future", "handler"])
+async def test_a_program_with_a_future_pending_gets_one_error_wherever_it_waits(on, where, tmp_path):
+    assert (await on(wait_elsewhere, 2, tmp_path, where, return_exceptions=True))[0] == 1
+
+
+async def reduce_along_a_chain(group, cupy, folder):
+    """Rank 2 dies, and shares no call with rank 0."""
+    place = {"rank": group.rank, "world_size": 3, "timeout": timedelta(seconds=60)}
+    dist.init_process_group("aiocoll", f"file://{folder}/store", **place)
+    pairs = [each for each in map(dist.new_group, [[1, 2], [0, 1]]) if isinstance(each, dist.ProcessGroup)]
+    for is_last in False, True:
+        x = ones(cupy)
+        with held(cupy, cupy.cuda.get_current_stream()) if is_last and group.rank == 2 else contextlib.nullcontext():
+            for pair in pairs:
+                dist.all_reduce(x, group=pair)
+            try:
+                group.blocking.barrier()
+                if is_last and group.rank == 2:
+                    for rank in range(2):
+                        group.blocking.recv_object(rank)
+                    os.kill(os.getpid(), signal.SIGKILL)
+                if is_last:
+                    group.blocking.send_object("die", 2)
+                x.cpu()
+            except RuntimeError as error:
+                return str(error)
+
+
+async def test_a_rank_that_the_nan_would_reach_through_another_group_hears_too(on, tmp_path):
+    far, near, _ = await on(reduce_along_a_chain, 3, tmp_path, return_exceptions=True)
+    assert "rank 1 gave up: its GPU calls follow one that has failed" in far and "lost rank" in near
+
+
 async def give_up(group, cupy, folder):
     x = start(group, cupy, folder)
     for each in reversed(list(dist.distributed_c10d._world.pg_map)):

@@ -53,7 +53,9 @@ def check_premul_sum_multiplies_each_ranks_input_and_keeps_it():
         dist.reduce_scatter_single(block := torch.empty(2), x := of(rank, 6), op)
         same([block, x], [expected.view(3, 2)[rank], of(rank, 6)])
     with pytest.raises(TypeError, match=r"PREMUL_SUM is for floating-point tensors, not torch\.int64"):
-        dist.all_reduce(torch.arange(2), dist._make_nccl_premul_sum(2.0))
+        dist.all_reduce(torch.arange(2), op)
+    with pytest.raises(ValueError, match="sparse tensors can only be summed"):
+        dist.all_reduce(torch.ones(2).to_sparse(), op)
 
 
 def check_every_reduction():
