@@ -49,6 +49,10 @@ class DetachedCalls(Calls[Completion]):
         """Let go of the tensors of calls that have ended, even if nobody waited for them."""
         self._ended.run()
 
+    @property
+    def is_broken(self) -> bool:
+        return not self._core.working()
+
     def finish_followed(self) -> None:
         """Wait for the GPU calls that the caller takes to be done, since the peers need them."""
         for call in self._running_on_gpu():

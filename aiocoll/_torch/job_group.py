@@ -39,10 +39,19 @@ def process_group_of(job: Attempts) -> "JobProcessGroup":
         dist.destroy_process_group()
     if not dist.is_initialized():
         _c10d._update_default_pg(group)
-    group._set_group_name(name)
-    _c10d._register_pg_in_world(group, NAME, group.get_group_store(), name, f"cpu:{NAME},cuda:{NAME}", link.ranks)
+    _register(group, name, link.ranks)
     link.renumber()
     return group
+
+
+def _register(group: "JobProcessGroup", name: str, ranks: dict[int, int]) -> None:
+    """Enter a group in torch's tables. torch 2.11 has no function for that."""
+    world, tag = _c10d._world, f"ptd:{name}"
+    group._set_group_name(name)
+    _native._register_process_group(name, group)
+    world.pg_map[group], world.pg_backend_config[group] = (NAME, group.get_group_store()), f"cpu:{NAME},cuda:{NAME}"
+    world.pg_names[group], world.pg_group_ranks[group] = name, ranks
+    world.pg_to_tag[group], world.tags_to_pg[tag] = tag, [group]
 
 
 class _Link(Follower):

@@ -62,6 +62,9 @@ class LateFailures:
 
     def before_failing_a_future(self) -> None:
         """Withdraw an error that the program's thread has not woken for: it waits for the future, and gets that one."""
+        for other in _all_watched():
+            if other._calls.is_broken:  # so that it is not sent one just after
+                other._calls.finish_followed()
         raised = _interrupts.get(target := self._target)
         if raised is not None and target is not threading.current_thread() and not raised.wait(_DELIVERY_TIMEOUT):
             _withdraw(target)
