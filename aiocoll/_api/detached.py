@@ -1,9 +1,8 @@
 """Calls that start in any thread, with no loop, and give their completions. torch's `Work` is built on them."""
 
 import weakref
-from collections.abc import Callable
 
-from .._backends.operation import Operation
+from .._backends.operation import OnSpoiled, Operation
 from .._engine import CallKind, CompletionQueue
 from .calls import Calls
 from .completion import Completion
@@ -16,11 +15,10 @@ class DetachedCalls(Calls[Completion]):
     If it `orders_streams`, a GPU call is usable from its launch, and the caller's stream must then `follow` it.
     """
 
-    on_spoiled: Callable[[Exception, float], None] | None = None  # as in `Operation`
-
     def __init__(self, dispatcher: Dispatcher, *, orders_streams: bool = False) -> None:
         super().__init__(dispatcher)
         self._orders_streams = orders_streams
+        self._on_spoiled: OnSpoiled | None = None
         self._ended = CompletionQueue()
         self._on_gpu: weakref.WeakValueDictionary[int, Completion] = weakref.WeakValueDictionary()
 
@@ -33,7 +31,7 @@ class DetachedCalls(Calls[Completion]):
             call.report_to(self._ended, call.clean_up if is_probe else call.poll, False)
             if self._orders_streams and isinstance(call.source, Operation):
                 self._on_gpu[id(call)] = call
-                call.source.on_spoiled = self.on_spoiled
+                call.source.when_spoiled(self._on_spoiled)
                 call.source.when_launched(call.mark_launched)
         return call
 
@@ -44,6 +42,10 @@ class DetachedCalls(Calls[Completion]):
     def order_streams(self, orders_streams: bool) -> None:
         """Change that setting, for the calls that start from now on."""
         self._orders_streams = orders_streams
+
+    def when_spoiled(self, callback: OnSpoiled | None) -> None:
+        """As in `Operation`, for the calls that start from now on."""
+        self._on_spoiled = callback
 
     def sweep(self) -> None:
         """Let go of the tensors of calls that have ended, even if nobody waited for them."""

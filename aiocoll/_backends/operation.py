@@ -1,7 +1,7 @@
 """One call, in the form in which a backend gets it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from .._model.arrays import Array
 from .._model.collectives import ALL_REDUCE, ALL_TO_ALL
 from .._model.spec import VARIES, Spec
 from ..backend import Backend
+
+OnSpoiled: TypeAlias = Callable[[Exception, float], None]
 
 
 class Operation:
@@ -20,7 +22,7 @@ class Operation:
 
     error: Exception | None = None  # for the rank at fault, in place of the group's
     followed_at = 0.0  # when a stream of the caller's began to follow it, and so to take the call as done
-    on_spoiled: Callable[[Exception, float], None] | None = None  # is given the error and that time, if it then fails
+    _on_spoiled: OnSpoiled | None = None
     source: Any = None
     target: Any = None
 
@@ -44,10 +46,14 @@ class Operation:
         """Make torch's current stream wait for it. Returns whether that lets it give up its arrays."""
         raise NotImplementedError
 
+    def when_spoiled(self, callback: OnSpoiled | None) -> None:
+        """Set what is given the error and `followed_at`, if the call fails after that."""
+        self._on_spoiled = callback
+
     def report_spoiled(self, error: Exception) -> None:
         """Tell the caller, if that has followed it, that its group has broken."""
-        if self.followed_at and self.on_spoiled:
-            self.on_spoiled(error, self.followed_at)
+        if self.followed_at and self._on_spoiled:
+            self._on_spoiled(error, self.followed_at)
 
     def matches(self) -> bool:
         return self.target is None or tuple(self.target) == self.spec.recv_counts

@@ -32,7 +32,7 @@ class Poisoner:
 
     def release(self) -> None:
         """Let the streams go on. From the alarm until now they wait, so that the program is told before it reads."""
-        ctypes.c_int.from_address(self._told).value = 1
+        ctypes.memset(self._told, 1, 1)
 
     def keep_for_good(self) -> None:
         """Never free its flags, for the sake of kernels that will run after their group has closed."""

@@ -43,13 +43,14 @@ class LateFailures:
         self._made_at, self._stopped_at = time.monotonic(), math.inf
         self._made_in_handler = _handled_in(thread)  # as by a program that trains on inside its `except`
         if env("TORCH_NCCL_ASYNC_ERROR_HANDLING") not in _NO_TEARDOWN:
-            _watched[id(self)], self._calls.on_spoiled = self, self._report
+            _watched[id(self)] = self
+            calls.when_spoiled(self._report)
 
     def stop(self) -> None:
         """End, since the program has given up the group."""
         _watched.pop(id(self), None)
         self._stopped_at = min(self._stopped_at, time.monotonic())
-        self._calls.on_spoiled = None
+        self._calls.when_spoiled(None)
 
     def before_raising(self, error: Exception) -> None:
         """Note that a call is about to raise an error, so that the program needs no other."""

@@ -51,7 +51,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
 def sit_out_split(group: Any) -> None:
     """Do the part of a rank that a split leaves out. Only NCCL has one."""
     for device in group._device_types:
-        if hasattr(backend := group._get_backend(device), "perform_nocolor_split"):
+        if hasattr(backend := group.get_backend(device), "perform_nocolor_split"):
             backend.perform_nocolor_split(group.bound_device_id)
 
 
