@@ -6,7 +6,6 @@ it there, `torch.save` asks too.
 """
 
 import ctypes
-import functools
 import math
 import os
 import sys
@@ -14,8 +13,6 @@ import threading
 import time
 import weakref
 from typing import Any
-
-import torch
 
 from .._api.detached import DetachedCalls
 from .._base.values import env
@@ -31,6 +28,7 @@ _lock = threading.RLock()
 _heard_at = weakref.WeakKeyDictionary[threading.Thread, float]()
 _interrupts = weakref.WeakKeyDictionary[threading.Thread, threading.Event]()
 _watched: "weakref.WeakValueDictionary[int, LateFailures]" = weakref.WeakValueDictionary()
+_causes: list[str] = []  # of the last late failure, once there has been one
 os.register_at_fork(after_in_child=_watched.clear)
 
 
@@ -83,7 +81,7 @@ class LateFailures:
         return self.thread if self.thread.is_alive() else threading.main_thread()
 
     def _report(self, error: Exception, waited_at: float) -> None:
-        self._error = error
+        self._error, _causes[:] = error, [str(error)]
         try:
             self._interrupt(error, waited_at)
         finally:
@@ -102,18 +100,11 @@ class LateFailures:
                 _raise_in(target, ctypes.py_object(_class_that_makes(error, _interrupts[target])))
 
 
-def guard_saving() -> None:
-    """Have `torch.save` confirm the calls before it opens, and so empties, its file."""
-    serialization: Any = torch.serialization
-    usual = serialization._open_zipfile_writer
-
-    @functools.wraps(usual)
-    def open_writer(*args: Any, **options: Any) -> Any:
-        for failures in _all_watched():
-            failures.confirm()
-        return usual(*args, **options)
-
-    serialization._open_zipfile_writer = open_writer
+def confirm_calls() -> str | None:
+    """Do `confirm` for all groups, and return the cause of the last late failure in a group that has been given up."""
+    for failures in _all_watched():
+        failures.confirm()
+    return _causes[-1] if _causes else None
 
 
 def _all_watched() -> list[LateFailures]:

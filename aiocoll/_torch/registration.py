@@ -15,10 +15,10 @@ from .._api import embedded
 from .._api.dynamo import hide_group_calls
 from .backend import HAS_PYTHON_BACKENDS, NAME, Backend, orders_streams
 from .errors import as_dist_error
-from .late_failures import guard_saving
 from .launcher import keep_store
 from .old_process_group import OldProcessGroup
 from .process_group import ProcessGroup, bare_group
+from .saving import guard_saving
 
 _DEVICES = ["cpu", "cuda"]
 _WRAPPED = "works may not tell whether they have completed or succeeded, nor who sent a message"

@@ -126,11 +126,40 @@ async def save_early(group, cupy, folder):
         torch.save(x, folder / "checkpoint")
 
 
-@pytest.mark.parametrize("program", [save_regardless, save_early])
+async def save_after_recovering(group, cupy, folder):
+    """As from a `finally`, or by a background saver that is behind."""
+    x = start(group, cupy, folder)
+    with pytest.raises(aiocoll.PeerLostError):
+        group.blocking.send_object("die", 1)
+        x.cpu()
+    dist.destroy_process_group()
+    model = torch.nn.Module()
+    model.register_buffer("x", x)
+    for state in {"model": model.state_dict()}, model:
+        with pytest.raises(RuntimeError, match=r"NaN.*lost rank"):
+            torch.save(state, folder / "checkpoint")
+    torch.save([x.cpu(), ones(cupy), torch.ones(2).to_sparse()], folder / "on purpose")
+    x.zero_()
+    torch.save(model, folder / "mended")
+
+
+async def save_own_nan(group, cupy, folder):
+    dist.init_process_group("aiocoll", f"file://{folder}/store", rank=group.rank, world_size=2)
+    dist.all_reduce(x := ones(cupy).fill_(torch.nan))
+    torch.save(x, folder / f"checkpoint{group.rank}")
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("program", [save_regardless, save_early, save_after_recovering])
 async def test_torch_save_refuses_and_leaves_the_last_checkpoint_whole(on, program, tmp_path):
     torch.save("good", tmp_path / "checkpoint")
     assert (await on(program, 2, tmp_path, return_exceptions=True))[0] is None
     assert torch.load(tmp_path / "checkpoint") == "good"
+
+
+async def test_nan_is_saved_if_no_call_has_failed(on, tmp_path):
+    await on(save_own_nan, 2, tmp_path)
+    assert (tmp_path / "checkpoint0").exists()
 
 
 async def wait_elsewhere(group, cupy, folder, where):
