@@ -32,6 +32,7 @@ class ExecutorContext(NamedTuple):
     faults: Faults
     shared: Context  # the part that a user's backend sees too
     encrypts_between_machines: bool
+    newcomers: frozenset[int]  # the ranks that had committed no step of an elastic job when the group formed
     meet: Callable[[str, float], None]  # waits so long for the living ranks to reach a topic, on a broken group too
 
 

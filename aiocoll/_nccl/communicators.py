@@ -8,7 +8,7 @@ import collections
 import threading
 import time
 import weakref
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from .._base import at_exit
@@ -39,7 +39,7 @@ class _Fate:
         if self.aborted:
             raise DeviceError("the group's NCCL communicators were aborted")
 
-    def pause(self, seconds: float) -> None:
+    def pause(self, seconds: float | None) -> None:
         with self.changed:
             self.changed.wait_for(lambda: self.aborted, seconds)
 
@@ -138,8 +138,8 @@ class Communicator:
 class Communicators:
     """A group's communicators: one for collectives, and one for each sender and receiver, made when first needed."""
 
-    def __init__(self, context: Context) -> None:
-        self._context, self._fate = context, _Fate()
+    def __init__(self, context: Context, newcomers: Collection[int]) -> None:
+        self._context, self._newcomers, self._fate = context, newcomers, _Fate()
         self._made: dict[Pair, Communicator] = {}
         self.left_behind: set[Pair] = set()  # at the abort, with a thread inside that may yet launch
 
@@ -156,7 +156,7 @@ class Communicators:
         own = [list(device.place()), None if index else nccl.get_unique_id()]
         heard = context.exchange(own, topic=f"nccl {pair or 'all'}", ranks=ranks)
         places, unique_id = [Place(*place) for place, _ in heard], heard[0][1]
-        refuse_shared_gpu(ranks, places)
+        self._check_places(dict(zip(ranks, places, strict=True)))
 
         def create() -> None:
             try:
@@ -178,6 +178,15 @@ class Communicators:
             fate.check()
             return self._made[pair]
 
+    def _check_places(self, places: Mapping[int, Place]) -> None:
+        """Refuse ranks that share a GPU. If newcomers are the cause, only they get `DeviceError`: the job goes on."""
+        refuse_shared_gpu({rank: place for rank, place in places.items() if rank not in self._newcomers})
+        if (own := self._context.rank) in self._newcomers:
+            refuse_shared_gpu({rank: place for rank, place in places.items() if place == places[own]})
+        if len(set(places.values())) < len(places):
+            self._fate.pause(None)  # until one of them breaks the group
+            self._fate.check()
+
     def verify(self, pair: Pair) -> None:
         if made := self._made.get(pair):
             made.verify()
@@ -194,9 +203,9 @@ class Communicators:
         _join(awaited)
 
 
-def refuse_shared_gpu(ranks: Sequence[int], places: Sequence[Place]) -> None:
+def refuse_shared_gpu(places: Mapping[int, Place]) -> None:
     sharing = collections.defaultdict(list)
-    for rank, place in zip(ranks, places, strict=True):
+    for rank, place in places.items():
         sharing[place].append(rank)
     for place, users in sharing.items():
         if len(users) > 1:

@@ -68,7 +68,7 @@ class NcclExecutor(Executor):
             )
         super().__init__("nccl", context)
         self._default = current_ordinal() if context.shared.device is None else context.shared.device
-        self._communicators = Communicators(context.shared)
+        self._communicators = Communicators(context.shared, context.newcomers)
         self._pipelines: dict[Pair, _Pipeline] = {}
         self._poisoner: Poisoner | None = None
         self._bound, self._peers_warned = False, threading.Event()
@@ -83,7 +83,7 @@ class NcclExecutor(Executor):
             self._bound = True
         # Ranks in one process would wait for each other on the one launcher, and so never compare their GPUs.
         sharing = [rank for group_id, rank in self._launcher.ranks.copy() if group_id == own_id]
-        refuse_shared_gpu(sharing, [device.place()] * len(sharing))
+        refuse_shared_gpu(dict.fromkeys(sharing, device.place()))
 
     def _connect(self) -> None:
         self._bind(self._default)

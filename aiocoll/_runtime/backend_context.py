@@ -45,6 +45,13 @@ def executor_context(runtime: Runtime, group: LocalGroup) -> ExecutorContext:
 
     shared, peers = _BackendContext(runtime, group), group.view.peers
     encrypts = peers[0].encrypt is not False and len({peer.machine for peer in peers}) > 1
+    newcomers = frozenset(rank for rank, peer in enumerate(peers) if peer.on_probation)
     return ExecutorContext(
-        group.view.id, group.core, group.faults, shared, encrypts, lambda *at: runtime.thread.block_on(meet(*at))
+        group.view.id,
+        group.core,
+        group.faults,
+        shared,
+        encrypts,
+        newcomers,
+        lambda *at: runtime.thread.block_on(meet(*at)),
     )

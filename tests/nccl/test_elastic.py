@@ -9,7 +9,7 @@ import pytest
 from conformance import same
 from jobs.programs import Programs
 from nccl import elastic_program
-from nccl.rig import another_job, values
+from nccl.rig import allow_many_devices, another_job, take_gpu, values
 
 import aiocoll
 from aiocoll._elastic import tutor
@@ -139,3 +139,32 @@ async def come_late(group, cupy):
 
 async def test_a_newcomer_takes_a_gpus_state_in_the_background(on):
     await on(come_late, 2)
+
+
+async def come_to_a_taken_gpu(group, cupy, connects_at_once):
+    """Rank 2 comes late, with rank 1's GPU."""
+    allow_many_devices(cupy)
+    device = take_gpu(cupy, min(group.rank, 1), group.size)
+    async with another_job(group) as options:
+        options |= {"device": device} if connects_at_once else {}
+        if group.rank == 2:
+            await group.barrier()
+            with pytest.raises(aiocoll.DeviceError, match="ranks 1, 2 use the same GPU"):
+                async with aiocoll.elastic({}, **options | {"rank": None, "world_size": None}) as job:
+                    async for step in job.steps():
+                        async with step as inner:
+                            await inner.all_reduce(cupy.asarray(np.array([1, 0])))
+            return await group.store.set("refused", True)
+        refused = asyncio.ensure_future(group.store.get("refused"))
+        async with aiocoll.elastic({}, **options | {"world_size": 2}) as job:
+            await group.barrier()
+            async for step in job.steps():
+                async with step as inner:
+                    total = await inner.all_reduce(cupy.asarray(np.array([1, refused.done()])))
+                if step.committed and total.get().tolist() == [2, 2]:
+                    break
+
+
+@pytest.mark.parametrize("connects_at_once", [False, True])
+async def test_a_newcomer_on_a_members_gpu_fails_alone(on, connects_at_once):
+    await on(come_to_a_taken_gpu, 3, connects_at_once)
