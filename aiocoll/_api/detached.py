@@ -55,11 +55,15 @@ class DetachedCalls(Calls[Completion]):
     def is_broken(self) -> bool:
         return not self._core.working()
 
+    def followed(self) -> list[Completion]:
+        """Return the GPU calls that are running, but that the caller takes to be done."""
+        running = self._running_on_gpu()
+        return [call for call in running if isinstance(operation := call.source, Operation) and operation.followed_at]
+
     def finish_followed(self) -> None:
-        """Wait for the GPU calls that the caller takes to be done, since the peers need them."""
-        for call in self._running_on_gpu():
-            if isinstance(operation := call.source, Operation) and operation.followed_at:
-                call.wait()
+        """Wait for those, since the peers need them."""
+        for call in self.followed():
+            call.wait()
 
     def spoil_gpu_calls(self, reason: str) -> None:
         """Break the group if it has GPU calls in flight, and return once the peers know not to use their outputs."""

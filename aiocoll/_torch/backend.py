@@ -130,7 +130,7 @@ class Backend(_Base):  # type: ignore[misc]
         """Make the backend of the other ranks. Those that are excluded may be dead, hung or alive."""
         timeout = options._timeout if options else timedelta(seconds=self._translation.timeout)
         if shrink_flags:  # SHRINK_ABORT
-            self.late_failures.stop()
+            self.late_failures.before_aborting()
             self._calls.break_group("shrink_group() aborted it")
         ranks = sorted(set(range(self._calls.size)).difference(ranks_to_exclude))
         try:
@@ -152,7 +152,7 @@ class Backend(_Base):  # type: ignore[misc]
         return None
 
     def abort(self) -> None:
-        self.late_failures.stop()
+        self.late_failures.before_aborting()
         self._calls.abort("its process group was aborted")
         self.detach()
 

@@ -50,6 +50,13 @@ class LateFailures:
         self._stopped_at = min(self._stopped_at, time.monotonic())
         self._calls.when_spoiled(None)
 
+    def before_aborting(self) -> None:
+        """Stop. A program that aborts such calls needs no error from the groups that its peers break in turn."""
+        with _lock:
+            if id(self) in _watched and self._calls.followed():
+                _heard_at[self._target] = time.monotonic()
+            self.stop()
+
     def before_raising(self, error: Exception) -> None:
         """Note that a call is about to raise an error, so that the program needs no other."""
         current, target = threading.current_thread(), self._target

@@ -14,6 +14,7 @@ import pytest
 from nccl.rig import another_job, held, is_stand_in
 
 import aiocoll
+from aiocoll._nccl.executor import NcclExecutor
 
 torch = pytest.importorskip("torch")
 import torch.distributed as dist  # noqa: E402
@@ -215,15 +216,33 @@ async def test_a_rank_that_the_nan_would_reach_through_another_group_hears_too(o
     assert "rank 1 gave up: its GPU calls follow one that has failed" in far and "lost rank" in near
 
 
-async def give_up(group, cupy, folder):
+def report_second_group_first():
+    """As when the peer, having heard of one group's abort, is quick to break the other."""
+    usual, is_first, reported = NcclExecutor._report_spoiled, threading.Lock(), threading.Event()
+
+    def report(executor):
+        if is_first.acquire(blocking=False):
+            reported.wait()
+        try:
+            return usual(executor)
+        finally:
+            reported.set()
+
+    NcclExecutor._report_spoiled = report
+
+
+async def give_up(group, cupy, folder, peer_is_quick):
     x = start(group, cupy, folder)
+    if peer_is_quick:
+        report_second_group_first()
     for each in reversed(list(dist.distributed_c10d._world.pg_map)):
         each.abort()
     return bool(x.cpu().isnan().all())
 
 
-async def test_a_program_that_aborts_its_groups_itself_is_not_interrupted(on, tmp_path):
-    assert (await on(give_up, 2, tmp_path, return_exceptions=True))[0] is True
+@pytest.mark.parametrize("peer_is_quick", [False, True])
+async def test_a_program_that_aborts_its_groups_itself_is_not_interrupted(on, peer_is_quick, tmp_path):
+    assert (await on(give_up, 2, tmp_path, peer_is_quick, return_exceptions=True))[0] is True
 
 
 async def reduce_between_steps(group, cupy):
