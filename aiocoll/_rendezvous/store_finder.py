@@ -86,17 +86,18 @@ class StoreFinder:
                     raise StoreError(f"{cannot}: {error}") from error
             else:
                 return await self._host(host, sock, restarted=True)
-            if asyncio.get_running_loop().time() > deadline:
-                break
+            is_last = asyncio.get_running_loop().time() > deadline  # a probe that outlasts it may have met a stall
             with contextlib.suppress(OSError):
                 async with asyncio.timeout(PROBE_TIMEOUT):
                     return await self._connect(host, port)
+            if is_last:
+                break
             await asyncio.sleep(pause)
         if self._job.rank < 0:  # it may be the store of a process like this one, which is busy
             raise ConnectionError("the port is in use, but no store answers there")
         raise StoreError(
-            f"{cannot}: the port is in use by something that is not an aiocoll store. Stop that program, or choose "
-            "another port (MASTER_PORT)."
+            f"{cannot}: the port is in use by something that does not answer as an aiocoll store. Stop that program, "
+            "or choose another port (MASTER_PORT)."
         )
 
     async def _through(self, foreign: ForeignRendezvous) -> JobStore:

@@ -155,6 +155,19 @@ async def test_a_port_held_by_something_else_is_named(arrive, port, monkeypatch)
         await arrive(0)
 
 
+async def test_one_stall_does_not_make_a_store_pass_for_something_else(arrive, port, monkeypatch):
+    async def stall(*_):
+        patch.undo()
+        await asyncio.Event().wait()
+
+    async with serve_store(HOST, port, "secret") as store:
+        with monkeypatch.context() as patch:
+            patch.setattr(store_finder, "PROBE_TIMEOUT", 1.0)
+            patch.setattr(store_finder, "open_connection", stall)
+            job_store, _ = await arrive(0, 1)
+        assert job_store.address == (HOST, store.port) and job_store._server is None
+
+
 async def test_a_cancelled_host_frees_its_port(arrive, port):
     for step in range(30):
         task = arrive(0)
