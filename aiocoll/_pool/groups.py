@@ -75,7 +75,8 @@ class _Attempt:
         self._rank = self._ids.index(office.roster.own.id)
         self._leader = min(cards, key=lambda card: card.id)
         self.others = cards[: self._rank] + cards[self._rank + 1 :]
-        self.tag = _own_tag(sorted(self._ids))
+        # In a user's call another order is a mistake. Two subscribers may each make a link to the other at once.
+        self.tag = _own_tag(sorted(self._ids) if office.is_users else self._ids)
         self.view_id, self.was_called_off = "", False
         self._is_named, self._missing = asyncio.Event(), {self._leader.id}
         self._group: Group | None = None

@@ -65,7 +65,7 @@ class _Alarm:
 class PostOffice:
     def __init__(self, runtime: Runtime, *, is_users: bool) -> None:
         self.runtime, self.roster, self.loop = runtime, Roster(), asyncio.get_running_loop()
-        self._is_users = is_users
+        self.is_users = is_users
         self._inbox, self._numbers = Inbox(), itertools.count(1)
         adopt, hear_farewell = (functools.partial(self._soon, each) for each in (self._adopt, self._hear_farewell))
         self._dialler = Dialler(runtime, adopt, hear_farewell)
@@ -157,7 +157,7 @@ class PostOffice:
         for waiting in filter(None, (self._ticker, self._search, *self._forgetting.values())):
             waiting.cancel()
         count = sum(isinstance(message.tag, str) or message.tag >= 0 for message in self._inbox.unreceived())
-        if count and self._is_users:
+        if count and self.is_users:
             log.warning("the pool closes with %d messages that were taken for receives which had been given up", count)
         return self._leave()
 

@@ -87,6 +87,16 @@ async def test_the_trainers_upload_does_not_grow_with_subscribers_and_a_late_one
     assert publisher.stats()["subscribers"] == 6
 
 
+async def test_two_subscribers_can_link_to_each_other_at_once(enter):
+    """They do while there is no publisher. If the links collided, the second would leave the chain for the trainer."""
+    enter_topic = (await enter())._directory._enter
+    async with await enter_topic("policy", "a") as a, await enter_topic("policy", "b") as b:
+        await asyncio.gather(a.wait_for("b"), b.wait_for("a"))
+        calls = [(a, b, a), (b, a, b), (a, a, b), (b, b, a)]  # who calls, the source and the follower
+        groups = await asyncio.gather(*(own.group([source.me, follower.me]) for own, source, follower in calls))
+        assert await asyncio.gather(*(group.broadcast_object(n) for n, group in enumerate(groups))) == [3, 2, 2, 3]
+
+
 async def test_the_chain_closes_over_one_that_leaves_and_still_sends_only_changes(enter):
     trainer, pool, subscriptions = Trainer(), await enter(), []
     publisher, states = pool.publisher("policy"), [trainer.blank() for _ in range(4)]
