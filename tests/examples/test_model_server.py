@@ -75,25 +75,30 @@ class Client:
         self.times.append(time.monotonic() - started)
 
     async def give_up(self, number):
-        """Ask for ten times as much, and stop half way through that: by a deadline, or by hanging up."""
-        half_way, request = 5 * statistics.median(self.times[-30:] or [0.01]), {"prompt": "A", "tokens": 10 * TOKENS}
-        if number % 20:
-            return (await self.get("/generate", **request, deadline=half_way))[0] == 504
-        with contextlib.suppress(TimeoutError):
-            return not await asyncio.wait_for(self.get("/generate", **request, deadline=600), half_way)
-        return True
+        """Ask for ten times as much, and stop on the way: by a deadline, or by hanging up.
 
-    async def load(self, count, at_once=32, give_up_every=None):
-        """Return how many requests were given up before they had ended."""
+        If the answer comes first, ask again with half the patience, so that no server is too fast for this.
+        """
+        patience, request = 5 * statistics.median(self.times[-30:] or [0.01]), {"prompt": "A", "tokens": 10 * TOKENS}
+        deadline_ends_it = bool(number % 20)
+        while True:
+            try:
+                async with asyncio.timeout(None if deadline_ends_it else patience):
+                    status, _ = await self.get("/generate", **request, deadline=patience if deadline_ends_it else 600)
+            except TimeoutError:
+                return
+            if deadline_ends_it and status == 504:
+                return
+            assert status == 200
+            patience /= 2
 
+    async def load(self, numbers, at_once=32, give_up_every=None):
         async def keep_asking(numbers):
-            given_up = 0
             for number in numbers:
                 is_impatient = give_up_every and number % give_up_every == 0
-                given_up += bool(await (self.give_up(number) if is_impatient else self.ask(number)))
-            return given_up
+                await (self.give_up(number) if is_impatient else self.ask(number))
 
-        return sum(await asyncio.gather(*map(keep_asking, itertools.repeat(iter(range(count)), at_once))))
+        await asyncio.gather(*map(keep_asking, itertools.repeat(iter(numbers), at_once)))
 
 
 @pytest.mark.timeout(1500)
@@ -107,17 +112,18 @@ async def test_requests_that_are_given_up_break_nothing_and_a_killed_follower_is
     ):
         client = Client(session, answers_of(model))
         before = await client.health()
-        given_up = await client.load(2000, give_up_every=10)
+        await client.load(range(2000), give_up_every=10)
         after = await client.health(lambda health: not health["calls_pending"])
-        print(f"{given_up} were given up, and {after['calls_failed']} calls withdrawn")
-        assert given_up > 150 and (after["pids"], after["groups_formed"]) == (before["pids"], 1)
+        assert after["calls_failed"] and (after["pids"], after["groups_formed"]) == (before["pids"], 1)
 
-        load = asyncio.create_task(client.load(200))
-        await client.health(lambda health: health["calls_started"] > after["calls_started"] + 100)
-        os.kill(before["pids"][1], signal.SIGKILL)
-        await load
-        health = await client.health()
-        assert health["groups_formed"] == 2 and health["pids"][1] != before["pids"][1]
+        async def kill_the_follower():
+            await client.health(lambda health: health["calls_started"] > after["calls_started"] + 100)
+            os.kill(before["pids"][1], signal.SIGKILL)
+            return await client.health(lambda health: before["pids"][1] not in health["pids"])
+
+        replaced = asyncio.create_task(kill_the_follower())
+        await client.load(itertools.takewhile(lambda _: not replaced.done(), itertools.count()))
+        assert (await replaced)["groups_formed"] == 2
         for bad in ({"prompt": ""}, {"prompt": "a", "tokens": 5000}, {"prompt": "a", "deadline": "nan"}):
             assert (await client.get("/generate", **bad))[0] == 422
 
@@ -138,4 +144,4 @@ async def test_each_of_uvicorns_workers_has_a_group_with_the_same_follower(tiny_
             while len(groups) < 2:
                 groups |= {tuple(each["pids"]) for each in await asyncio.gather(*(client.health() for _ in range(8)))}
             assert {pids[1] for pids in groups} == {follower.pid}
-            await client.load(100)
+            await client.load(range(100))
