@@ -467,16 +467,22 @@ async def test_leaving_in_the_first_epoch_stops_the_loop_of_epochs(last_step):
 
 
 async def beside_a_dying_replacement():
+    """Ends three steps after the first that a replacement has failed."""
     logging.disable(logging.WARNING)
     async with aiocoll.elastic({}) as job:
-        async for step in job.steps(3):
+        first_failed = None
+        async for step in job.steps():
             async with step as group:
                 if founder() is None:
                     die()
                 say(step.number)
                 await asyncio.sleep(0.5)  # a step is longer than a replacement takes to start
                 await group.barrier()
-    return job.step
+            if first_failed is None and not step.committed:
+                first_failed = step.number
+            if first_failed is not None and job.step == first_failed + 3:
+                break
+    return job.step - first_failed
 
 
 async def test_replacements_that_die_in_their_first_step_do_not_keep_the_others_from_theirs():
@@ -487,7 +493,6 @@ async def test_replacements_that_die_in_their_first_step_do_not_keep_the_others_
             replacement = cluster.start(beside_a_dying_replacement)
             await cluster.until(lambda last=replacement: last.ended or healthy[0].ended)
         assert healthy[0].ended and await outcomes(healthy) == [3, 3]
-        assert len(healthy[0].said) > 3
 
 
 async def until_size(job, size):

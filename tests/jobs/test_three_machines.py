@@ -4,6 +4,7 @@ import re
 
 import hosts as namespaces
 import pytest
+from control_support import until
 from jobs.programs import all_reach
 
 from aiocoll._engine import HAS_TLS
@@ -74,12 +75,13 @@ async def test_a_job_outlives_every_machine_and_its_store(store_is, programs, ho
         machines[2], store = await power_on(2), await power_on(head)
         reached = max(await until_all_step_with(6, 0, 1, 2))
     assert not any("replacement" in machine.output for machine in machines)
+    await until(lambda: any(int(file.stem.split("-")[1]) >= reached for file in programs.folder.glob("saved/*.ckpt")))
     await power_off(0, 1, 2)
     if store:
         await store.kill()
         await power_on(head)
     machines = [await power_on(host) for host in range(3)]
-    assert min(await until_all_step_with(6, 0, 1, 2)) >= reached - 3
+    assert min(await until_all_step_with(6, 0, 1, 2)) >= reached
     programs.touch()
     (ending,) = set(re.findall("ended at .*", "".join([await each.finish() for each in machines])))
     (programs.folder / "stop").write_text(ending.split()[2])
