@@ -132,7 +132,7 @@ class Pool:
         """Make a `Group` of `members`, ranked in that order. Each of them calls it, with the same list.
 
         Await the result, or use it with `async with`. The group fails as any does, and harms nothing else in the pool.
-        It closes with the pool at the latest.
+        It closes with the pool at the latest. Several calls with one list pair up in order, as collectives do.
 
         Raises:
             PeerLostError: One of them has left.
