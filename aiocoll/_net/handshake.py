@@ -34,6 +34,10 @@ _PROOF_SIZE = 32
 _VERDICT = struct.Struct("!?32s")  # accepted, proof
 
 
+class WrongServiceError(ConnectionError):
+    """Something has answered, and is not what was dialled."""
+
+
 async def dial(address: tuple[str, int] | str, credentials: Credentials, service: str) -> socket.socket:
     """Make one attempt to reach `service` at a host and port, or at an abstract unix name.
 
@@ -118,7 +122,7 @@ async def _prove(sock: Stream, credentials: Credentials, service: str, where: st
             f"{VERSION}. Install the same aiocoll everywhere."
         )
     if magic != MAGIC or offered.rstrip(b"\0") != service.encode():
-        raise ConnectionError(f"what answers at {where} is not an aiocoll {service}")
+        raise WrongServiceError(f"what answers at {where} is not an aiocoll {service}")
     if flags & _OUT_OF_DESCRIPTORS:
         problem = f"the {service} at {where} has run out of file descriptors; raise its `ulimit -n`"
         raise TurnedAwayError(errno.EMFILE, problem)

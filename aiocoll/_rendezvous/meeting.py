@@ -125,15 +125,12 @@ class _Search:
         return max(0.0, self._deadline - self._loop.time())
 
     async def reach(self) -> JobStore:
-        job, retries = self.job, Retries()
+        retries = Retries()
 
         async def report() -> None:
-            where = "" if job.foreign_store else f" at {show(job.host, job.port)}"
             for interval in report_intervals():
                 await asyncio.sleep(interval)
-                log.warning(
-                    "%s is waiting for rank 0 or a launcher to host the store%s (%s)", job.who, where, retries.problem
-                )
+                log.warning("%s", self._finder.describe_wait(retries.problem))
 
         reporter = self._loop.create_task(report())
         try:

@@ -7,6 +7,7 @@ import socket
 
 from .._base.values import name_ranks
 from .._net.addresses import bind_address, show
+from .._net.handshake import WrongServiceError
 from .._net.reach import ADVICE, chosen_interface
 from .._net.sockets import listen, pauses
 from .._store.protocol import Host
@@ -20,6 +21,7 @@ from .launchers import JobAddress
 class StoreFinder:
     def __init__(self, job: JobAddress) -> None:
         self._job = job
+        self._is_port_taken = False  # when this process last tried to listen there
 
     async def attempt(self) -> JobStore:
         """Try once to reach or host the store. `OSError` means to try again. Cancelling leaves nothing open."""
@@ -45,9 +47,20 @@ class StoreFinder:
                 raise OSError(f"{error}; and rank 0 cannot host it, because {foreign}: {advice}") from error
         return await self._host_or_share(bind_host)
 
+    def describe_wait(self, problem: str) -> str:
+        """Say what this process is waiting for, given why its last attempt failed."""
+        job = self._job
+        if self._is_port_taken:
+            return f"{self._port_in_use()} (it keeps trying)"
+        host = "rank 0" if job.rank >= 0 else "another process"
+        where = "" if job.foreign_store else f" at {show(job.host, job.port)}"
+        return f"{job.who} is waiting for {host} or a launcher to host the store{where} ({problem})"
+
     async def failure(self, timeout: float, problem: str) -> InitTimeoutError:
         """Build the error that says why no attempt has succeeded."""
         job, missing = self._job, []
+        if self._is_port_taken:
+            return InitTimeoutError(f"{self._port_in_use()} (timeout {timeout:g} s)", [0])
         if job.foreign_store is None:
             host = "rank 0, which hosts it, has started" if job.rank >= 0 else "a job or a store has been started there"
             return InitTimeoutError(
@@ -76,28 +89,38 @@ class StoreFinder:
 
     async def _host_or_share(self, bind_host: str | None) -> JobStore:
         host, port = self._job.host, self._job.port
-        cannot = f"{self._job.who} cannot host the store at {show(host, port)}"
         deadline = asyncio.get_running_loop().time() + PROBE_TIMEOUT
+        was_last = is_stranger = False
         for pause in pauses():
             try:
                 sock = listen(bind_host, port)
             except OSError as error:
                 if error.errno != errno.EADDRINUSE:
-                    raise StoreError(f"{cannot}: {error}") from error
+                    raise StoreError(self._cannot_host(str(error))) from error
             else:
+                self._is_port_taken = False
                 return await self._host(host, sock, restarted=True)
-            is_last = asyncio.get_running_loop().time() > deadline  # a probe that outlasts it may have met a stall
-            with contextlib.suppress(OSError):
+            self._is_port_taken = True
+            if was_last:
+                break
+            was_last = asyncio.get_running_loop().time() > deadline  # a probe that outlasts it may have met a stall
+            try:
                 async with asyncio.timeout(PROBE_TIMEOUT):
                     return await self._connect(host, port)
-            if is_last:
-                break
+            except OSError as error:
+                is_stranger = isinstance(error, WrongServiceError)
             await asyncio.sleep(pause)
-        if self._job.rank < 0:  # it may be the store of a process like this one, which is busy
-            raise ConnectionError("the port is in use, but no store answers there")
-        raise StoreError(
-            f"{cannot}: the port is in use by something that does not answer as an aiocoll store. Stop that program, "
-            "or choose another port (MASTER_PORT)."
+        if self._job.rank < 0 and not is_stranger:  # it may be the store of a process like this one, which is busy
+            raise ConnectionError(self._port_in_use())
+        raise StoreError(self._port_in_use())
+
+    def _cannot_host(self, cause: str) -> str:
+        return f"{self._job.who} cannot host the store at {show(self._job.host, self._job.port)}: {cause}"
+
+    def _port_in_use(self) -> str:
+        return self._cannot_host(
+            "the port is in use by another program, or by a store that is frozen. Stop that, or choose another port "
+            "with MASTER_PORT"
         )
 
     async def _through(self, foreign: ForeignRendezvous) -> JobStore:

@@ -8,6 +8,7 @@ import struct
 import pytest
 from control_support import a_peer, descriptors, until
 
+import aiocoll
 from aiocoll._net.credentials import Credentials
 from aiocoll._net.sockets import listen
 from aiocoll._rendezvous import meeting, store_finder
@@ -153,6 +154,42 @@ async def test_a_port_held_by_something_else_is_named(arrive, port, monkeypatch)
     monkeypatch.setattr(store_finder, "PROBE_TIMEOUT", 0.05)
     with listen(HOST, port), pytest.raises(StoreError, match="port is in use"):
         await arrive(0)
+
+
+async def test_so_it_is_while_waiting_and_when_the_timeout_comes_first(arrive, port, monkeypatch, caplog):
+    monkeypatch.setattr(store_finder, "PROBE_TIMEOUT", 1000)
+    monkeypatch.setattr(meeting, "REPORT_AFTER", 0.05)
+    with listen(HOST, port):
+        with pytest.raises(InitTimeoutError, match="port is in use"):
+            await arrive(0, timeout=1)
+        caplog.clear()
+        arrive(0)
+        await until(lambda: "port is in use" in caplog.text)
+
+
+async def test_a_process_with_no_rank_does_not_wait_for_a_web_server_to_become_a_store(port, monkeypatch):
+    async def answer(reader, writer):
+        await reader.read(1000)
+        writer.write(b"HTTP/1.1 400 Bad Request\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")
+        writer.close()
+
+    monkeypatch.setattr(store_finder, "PROBE_TIMEOUT", 0.2)
+    async with await asyncio.start_server(answer, HOST, port):
+        with pytest.raises(StoreError, match="port is in use"):
+            await aiocoll.pool(f"tcp://{HOST}:{port}", timeout=30)
+
+
+async def test_a_port_that_is_let_go_during_the_last_probe_is_used(arrive, port, monkeypatch):
+    async def let_go(*_):
+        patch.undo()
+        holder.close()
+        raise ConnectionResetError
+
+    with listen(HOST, port) as holder, monkeypatch.context() as patch:
+        patch.setattr(store_finder, "PROBE_TIMEOUT", -1)
+        patch.setattr(store_finder, "open_connection", let_go)
+        job_store, _ = await arrive(0, 1)
+    assert job_store._server.port == port
 
 
 async def test_one_stall_does_not_make_a_store_pass_for_something_else(arrive, port, monkeypatch):
