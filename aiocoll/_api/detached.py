@@ -61,7 +61,7 @@ class DetachedCalls(Calls[Completion]):
         return [call for call in running if isinstance(operation := call.source, Operation) and operation.followed_at]
 
     def finish_followed(self) -> None:
-        """Wait for those, since the peers need them."""
+        """Wait for the GPU calls that the caller takes to be done, since the peers need them."""
         for call in self.followed():
             call.wait()
 

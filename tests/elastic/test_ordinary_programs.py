@@ -493,6 +493,7 @@ async def test_replacements_that_die_in_their_first_step_do_not_keep_the_others_
             replacement = cluster.start(beside_a_dying_replacement)
             await cluster.until(lambda last=replacement: last.ended or healthy[0].ended)
         assert healthy[0].ended and await outcomes(healthy) == [3, 3]
+        assert len(healthy[0].said) > 3
 
 
 async def until_size(job, size):

@@ -7,6 +7,7 @@ import pytest
 from control_support import until
 from jobs.programs import all_reach
 
+from aiocoll._elastic.checkpoint_files import list_files
 from aiocoll._engine import HAS_TLS
 
 pytestmark = pytest.mark.skipif(not HAS_TLS, reason="aiocoll was built without OpenSSL")
@@ -75,7 +76,7 @@ async def test_a_job_outlives_every_machine_and_its_store(store_is, programs, ho
         machines[2], store = await power_on(2), await power_on(head)
         reached = max(await until_all_step_with(6, 0, 1, 2))
     assert not any("replacement" in machine.output for machine in machines)
-    await until(lambda: any(int(file.stem.split("-")[1]) >= reached for file in programs.folder.glob("saved/*.ckpt")))
+    await until(lambda: any(step >= reached for step in list_files(programs.folder / "saved")))
     await power_off(0, 1, 2)
     if store:
         await store.kill()
