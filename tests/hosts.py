@@ -20,8 +20,9 @@ def available():
 def can_reset():
     """`ss --kill` does nothing, in silence, on a kernel built without it."""
     with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as client:
-        own = f"127.0.0.1:{client.getsockname()[1]}"
-        subprocess.run(["ss", "--tcp", "--kill", "src", own], capture_output=True)
+        # Both ends, since other programs' connections may have the same source port.
+        source, destination = (f"127.0.0.1:{each.getsockname()[1]}" for each in (client, server))
+        subprocess.run(["ss", "--tcp", "--kill", "src", source, "dst", destination], capture_output=True)
         return client.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) != 0
 
 
