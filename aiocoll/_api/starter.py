@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any, Generic, TypeAlias, TypeVar, cast
 
+from .._backends.operation import Operation
 from .._base.values import DEFAULT, Default, Duration, seconds
 from .._engine import COMPUTED, SNAPSHOT, Guarded, Shortcuts
-from .._model.arrays import Array, as_array, describe_on_device, increment_versions, wire_view
-from .._model.keys import CallKey, read_key, unpack_key
-from .._model.spec import Spec
+from .._model.arrays import Array, describe_on_device, increment_versions, wire_view
+from .._model.keys import CallKey, read_key
+from .._model.spec import Shape, Spec
 from .._plans.program import Program
 from ..errors import GroupError
 from .completion import Completion
@@ -17,7 +18,7 @@ R = TypeVar("R", covariant=True)
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 Timeout: TypeAlias = Duration | Default
 
-CALLED_BY_SHORTCUTS = "_describe", "_limit", "_loop_waiter", "_repeat_offloaded", "_hand_over", "_keep_track"
+CALLED_BY_SHORTCUTS = "_describe", "_limit", "_loop_waiter", "_prepare_again", "_hand_over", "_keep_track"
 
 
 class SpentGroupError(GroupError, RuntimeError):
@@ -49,7 +50,7 @@ class Starter(Generic[R]):
     def _limit(self, timeout: Timeout) -> float:
         return self._op_timeout if timeout is DEFAULT else seconds(timeout, "timeout")
 
-    def _describe(self, x: Any) -> tuple[str, int, int] | None:
+    def _describe(self, x: Any) -> tuple[int, int, int, int, Shape] | bool:
         return describe_on_device(x)
 
     def _submit(
@@ -72,7 +73,7 @@ class Starter(Generic[R]):
                     f"compress is for arrays on the CPU, and the backend {executor.name!r} does not offer it"
                 )
             program = dispatcher.program(spec, backend=executor.name, ordered=executor.orders_messages or spec.peer < 0)
-            source = executor.prepare(spec, inputs, outputs, bool(flags & SNAPSHOT), self._orders_streams)
+            source = executor.prepare(program, inputs, outputs, bool(flags & SNAPSHOT), self._orders_streams)
             target = arrays
             flags &= COMPUTED
         else:
@@ -83,13 +84,10 @@ class Starter(Generic[R]):
         self._shortcuts.learn(program, *given, flags, result, ignored, program.sizing, spec.collective.reduces)
         return self._start(program, source, target, flags, timeout, result, key)
 
-    def _repeat_offloaded(
-        self, program: Program, inputs: list[Any], outputs: list[Any], limit: float, result: Any, packed_key: bytes
-    ) -> R:
-        read, written = [as_array(x, "x") for x in inputs], [as_array(x, "out" if inputs else "x") for x in outputs]
-        operation = self._dispatcher.executor().prepare(program.spec, read, written, False, self._orders_streams)
-        increment_versions(written)
-        return self._start(program, operation, read + written, 0, limit, result, unpack_key(packed_key))
+    def _prepare_again(
+        self, program: Program, arrays: list[Any], inputs: int, addresses: list[int]
+    ) -> Operation | None:
+        return self._dispatcher.executor().prepare_again(program, arrays, inputs, addresses, self._orders_streams)
 
     def _start(
         self, program: Program, source: Any, target: Any, flags: int, timeout: Timeout, result: Any, key: CallKey = None

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 from .. import _engine
 from .._base import log
 from .._diagnostics.faults import Faults
-from .._model.arrays import Array
+from .._model.arrays import Array, as_array
 from .._model.collectives import SEND
 from .._model.spec import Spec
+from .._plans.program import Program
 from ..backend import Backend, Context
 from ..errors import DeviceError
 from .operation import Operation
@@ -59,14 +60,24 @@ class Executor:
         self._to_self: dict[int, collections.deque[list[Any]]] = {}  # copies of what this rank sent itself, by tag
 
     def prepare(
-        self, spec: Spec, inputs: list[Array], outputs: list[Array], snapshot: bool, orders_streams: bool
+        self, program: Program, inputs: list[Array], outputs: list[Array], snapshot: bool, orders_streams: bool
     ) -> Operation:
         """Make a call's operation, in the caller's thread. Raises if the backend refuses it."""
         try:
-            return self._prepare(spec, inputs, outputs, snapshot, orders_streams)
+            return self._prepare(program, inputs, outputs, snapshot, orders_streams)
         except DeviceError as error:  # unlike a bad argument it will not pass, so the others must not wait
             self._faults.abort(f"it raised DeviceError: {error}")
             raise
+
+    def prepare_again(
+        self, program: Program, arrays: list[Any], inputs: int, addresses: list[int], orders_streams: bool
+    ) -> Operation | None:
+        """As `prepare`, for a call like one that has passed its checks. Gives None if it must be checked again.
+
+        The first `inputs` of the caller's `arrays` are only read, and none overlaps another.
+        """
+        viewed = [as_array(x, "x") for x in arrays]
+        return self.prepare(program, viewed[:inputs], viewed[inputs:], False, orders_streams)
 
     def connect(self) -> None:
         """Meet the peers' backends, and block until that is done. Closing the group waits for it."""
@@ -100,7 +111,7 @@ class Executor:
         self._close(stuck)
 
     def _prepare(
-        self, spec: Spec, inputs: list[Array], outputs: list[Array], snapshot: bool, orders_streams: bool
+        self, program: Program, inputs: list[Array], outputs: list[Array], snapshot: bool, orders_streams: bool
     ) -> Operation:
         raise NotImplementedError
 

@@ -23,6 +23,7 @@ class Operation:
     error: Exception | None = None  # for the rank at fault, in place of the group's
     followed_at = 0.0  # when a stream of the caller's began to follow it, and so to take the call as done
     _on_spoiled: OnSpoiled | None = None
+    stands_in_for: Any = None  # the GPU's launcher, if the caller may launch it in that one's place
     source: Any = None
     target: Any = None
 

@@ -8,7 +8,7 @@ from typing import Any
 from .. import _engine
 from .._model.arrays import Array
 from .._model.cuda import import_cupy
-from .._model.spec import Spec
+from .._plans.program import Program
 from ..backend import Backend
 from .executor import Executor, ExecutorContext
 from .operation import Operation
@@ -29,9 +29,9 @@ class ThreadedExecutor(Executor):
         self._connected = self._stopping = False
 
     def _prepare(
-        self, spec: Spec, inputs: list[Array], outputs: list[Array], snapshot: bool, orders_streams: bool
+        self, program: Program, inputs: list[Array], outputs: list[Array], snapshot: bool, orders_streams: bool
     ) -> Operation:
-        backend = self._backend
+        backend, spec = self._backend, program.spec
         self._check_support(backend, spec)
         if any(array.device is not None for array in inputs or outputs):
             import_cupy()

@@ -152,13 +152,19 @@ class BackendQueue:
     def wait(self, seconds: float, /) -> bool:
         """Wait until there is something to take, and say whether there is."""
 
-    def watch(self, query: int, streams: list[list[int]], seconds: float, /) -> list[tuple[int, int]]:
-        """Wait also for each stream's CUDA events, through `cuEventQuery`. Gives how many are done, and any error."""
+    def watch(self, query: int, streams: list[list[int]], seconds: float, lends: bool, /) -> list[tuple[int, int]]:
+        """Wait also for each stream's CUDA events, through `cuEventQuery`. Gives how many are done, and any error.
+
+        If it `lends`, callers may meanwhile launch their own calls, as python/py_backend.h says.
+        """
 
     def take(self, wait: float, /) -> list[tuple[Any, int]]:
         """Return a weak reference to each operation that is ready, with its id."""
 
     def interrupt(self) -> None: ...
+
+def play(recording: Any, addresses: list[int], /) -> None:
+    """Launch a `Recording` on the arrays at these addresses."""
 
 @final
 class LaunchOrder:

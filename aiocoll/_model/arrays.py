@@ -64,13 +64,14 @@ def as_array(x: Any, name: str) -> Array:
     return Array(x, data, _dtype_name(data.dtype))
 
 
-def describe_on_device(x: Any) -> tuple[str, int, int] | None:
-    """Return a contiguous GPU array's key, address and size. All with the same key pass the same checks."""
-    if is_cupy(x) and x.flags.c_contiguous and x.dtype.names is None:
-        return f"cupy {x.data.device_id} {x.dtype.num} {x.dtype.str} {x.shape}", x.data.ptr, x.nbytes
-    if is_tensor(x) and not hasattr(x, "wait") and x.is_cuda and is_dense(x) and x.is_contiguous():
-        return f"torch {x.device} {x.dtype} {x.shape}", x.data_ptr(), x.nbytes
-    return None
+def describe_on_device(x: Any) -> tuple[int, int, int, int, Shape] | bool:
+    """Return a contiguous CuPy array's address, size, device, dtype number and shape, on which its checks depend.
+
+    Of anything else, return whether it is a tensor that holds its own elements.
+    """
+    if is_cupy(x) and x.flags.c_contiguous and (dtype := x.dtype).isbuiltin:
+        return (memory := x.data).ptr, x.nbytes, memory.device_id, dtype.num, x.shape
+    return is_tensor(x) and not hasattr(x, "wait") and is_dense(x)
 
 
 def _from_device_memory(x: Any) -> Any:

@@ -83,12 +83,15 @@ def uuid_of(ordinal: int) -> str:
     return str(uuid.UUID(bytes=name.raw))
 
 
-class _PrimaryContext:
+class PrimaryContext:
+    """Makes a device current for a block."""
+
     def __init__(self, ordinal: int) -> None:
         self._handle = ctypes.c_void_p()
         self._push, self._pop = _driver_holding_gil().cuCtxPushCurrent_v2, _driver_holding_gil().cuCtxPopCurrent_v2
         status = _driver().cuDevicePrimaryCtxRetain(ctypes.pointer(self._handle), _device(ordinal))
         check(status, f"opening device {ordinal}")
+        self.address = self._handle.value
 
     def __enter__(self) -> None:
         check(self._push(self._handle), "selecting a device")
@@ -98,27 +101,18 @@ class _PrimaryContext:
 
 
 @functools.cache
-def on_device(ordinal: int) -> contextlib.AbstractContextManager[None]:
+def on_device(ordinal: int) -> PrimaryContext:
     """Make a device current for a block.
 
     Leaving CuPy's `Device` selects the one before, which in a thread that had chosen none opens a context on GPU 0.
     """
-    return _PrimaryContext(ordinal)
+    return PrimaryContext(ordinal)
 
 
 def to_host(array: Any) -> Any:
     """Copy a CuPy array to a NumPy one. Left to itself, `get` ends by selecting the thread's earlier device."""
     with on_device(array.data.device_id):
         return array.get()
-
-
-def is_capturing(stream: int) -> bool:
-    """Whether what goes to this stream is being recorded as a CUDA graph."""
-    if not stream:
-        return False
-    capturing = ctypes.c_int(0)
-    _driver().cuStreamIsCapturing(ctypes.c_void_p(stream), ctypes.pointer(capturing))
-    return bool(capturing.value)
 
 
 def is_busy(stream: int) -> bool:
@@ -136,6 +130,6 @@ def ignore_captures() -> None:
     check(_driver_holding_gil().cuThreadExchangeStreamCaptureMode(ctypes.pointer(mode)), "starting a thread")
 
 
-def event_query() -> int:
-    """Return the address of `cuEventQuery`."""
-    return ctypes.cast(_driver().cuEventQuery, ctypes.c_void_p).value or 0
+def address_of(function: str) -> int:
+    """Return the address of one of the driver's functions, for the engine to call."""
+    return ctypes.cast(getattr(_driver(), function), ctypes.c_void_p).value or 0

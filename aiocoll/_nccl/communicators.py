@@ -69,15 +69,15 @@ class _Fate:
 
 class Communicator:
     def __init__(self, device: Device, handle: Any, fate: _Fate, places: Sequence[Place]) -> None:
-        self._device, self._handle, self._fate = device, handle, fate
-        self._turn = threading.Lock()  # NCCL allows one thread in a communicator at a time
+        self._device, self.handle, self._fate = device, handle, fate
+        self.turn = threading.Lock()  # NCCL allows one thread in a communicator at a time
         self._routes: set[Route] = set()  # that are connected
         self._is_connecting = False
         self.may_permute_blocks = len(places) > 2 and not _in_bus_order(places)
 
     def enqueue(self, calls: Sequence[Call], stream: int) -> None:
         """Launch calls as one. The routes of its messages must be connected."""
-        self._inside(self._launch, calls, stream)
+        self.inside(self._launch, calls, stream)
 
     def connect(self, routes: Collection[Route], stream: int, in_flight: Sequence[int]) -> None:
         """Pass a byte along each route that is new, since NCCL's first message there waits for the peer."""
@@ -100,11 +100,12 @@ class Communicator:
 
     def verify(self) -> None:
         """Raise if one of its connections has failed, of which a kernel gives no sign."""
-        self._inside(self._handle.check_async_error)
+        self.inside(self.handle.check_async_error)
 
-    def _inside(self, function: Callable[..., None], *arguments: Any) -> None:
+    def inside(self, function: Callable[..., None], *arguments: Any) -> None:
+        """Call a function that uses its `handle`."""
         try:
-            with self._turn:
+            with self.turn:
                 self._fate.check()
                 function(*arguments)
         except self._device.nccl.NcclError:
@@ -118,21 +119,21 @@ class Communicator:
             nccl.groupStart()
         try:
             for name, *arguments in calls:
-                getattr(self._handle, name)(*arguments, stream)
+                getattr(self.handle, name)(*arguments, stream)
         finally:
             if grouped:
                 nccl.groupEnd()
 
     def abort(self) -> None:
         """Abort it once no thread is inside, which may be never."""
-        with self._turn, self._device.current:
+        with self.turn, self._device.current:
             ignore_captures()
-            self._handle.abort()
+            self.handle.abort()
 
     @property
     def is_left_behind(self) -> bool:
         """Whether a thread that connects it is still inside."""
-        return self._is_connecting and self._turn.locked()
+        return self._is_connecting and self.turn.locked()
 
 
 class Communicators:

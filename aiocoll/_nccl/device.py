@@ -10,8 +10,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._model.cuda import WHICH_EXTRA, import_cupy, is_capturing, on_device, start_driver, uuid_of
+from .._model.cuda import WHICH_EXTRA, import_cupy, on_device, start_driver, uuid_of
 from ..errors import DeviceError
+
+_LEGACY_STREAM = 1  # the default one, as 0 is too
 
 # By ordinal. None is ever destroyed: in a thread that has no current device, that would open a context on GPU 0.
 _spare_events: dict[int, list[int]] = collections.defaultdict(list)
@@ -52,7 +54,11 @@ class Device:
             raise DeviceError(f"rank {rank} has CuPy, but CuPy cannot load NCCL. {WHICH_EXTRA}")
         self.current = on_device(ordinal)
         self.runtime, self.sees_only_this = self.cupy.cuda.runtime, count == 1
-        self._spare_events = _spare_events[ordinal]
+        self.spare_events, self._current_context = _spare_events[ordinal], self.cupy.cuda.driver.ctxGetCurrent
+
+    def is_current(self) -> bool:
+        """Whether it is this thread's device already."""
+        return bool(self._current_context() == self.current.address)
 
     def place(self) -> Place:
         boot = ""
@@ -86,21 +92,20 @@ class Device:
     def record(self, stream: int) -> int:
         """Return an event behind all that a stream holds now. The device must be current."""
         try:
-            event = self._spare_events.pop()
+            event = self.spare_events.pop()
         except IndexError:
             event = self.runtime.eventCreateWithFlags(self.runtime.eventDisableTiming)
         self.runtime.eventRecord(event, stream)
         return event
 
     def recycle(self, events: Iterable[int]) -> None:
-        self._spare_events += events
+        self.spare_events += events
 
     def mark(self, streams: Iterable[int]) -> list[int]:
-        """Record an event on each of the caller's streams."""
+        """Record an event on each of the caller's streams. The device must be current."""
         marks = []
-        with self.current:
-            for stream in streams:
-                if is_capturing(stream):
-                    raise RuntimeError("a call cannot be part of a CUDA graph: make it before or after the capture")
-                marks.append(self.record(stream))
+        for stream in streams:
+            if stream > _LEGACY_STREAM and self.runtime.streamIsCapturing(stream):
+                raise RuntimeError("a call cannot be part of a CUDA graph: make it before or after the capture")
+            marks.append(self.record(stream))
         return marks

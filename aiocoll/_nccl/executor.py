@@ -15,16 +15,18 @@ from .._base import log
 from .._engine import Cause
 from .._model.arrays import Array
 from .._model.cuda import check, current_ordinal, is_busy
-from .._model.spec import Spec
+from .._plans.program import Program
 from ..errors import DeviceError
 from .communicators import DRAIN_CHECK, Communicators, Pair, refuse_shared_gpu
 from .device import Device
 from .launch import Launch
-from .launcher import Launcher, join_launcher, leave_launcher
+from .launcher import MOST_IN_FLIGHT, Launcher, join_launcher, leave_launcher
 from .operation import GpuOperation
 from .poison import Poisoner
+from .recording import Recording, addresses_of, record
 
 ALARM_TIMEOUT = 1.0
+RECORDINGS_KEPT = 1024
 _OFFERED = frozenset(vars(Launch))
 
 _InFlight: TypeAlias = tuple[int, "weakref.ref[GpuOperation]"]  # with the engine's id for it
@@ -71,6 +73,8 @@ class NcclExecutor(Executor):
         self._communicators = Communicators(context.shared, context.newcomers)
         self._pipelines: dict[Pair, _Pipeline] = {}
         self._poisoner: Poisoner | None = None
+        # By the program's call, its number of inputs, and whether it orders streams.
+        self._recordings: dict[tuple[_engine.Call, int, bool], tuple[Recording, _Pipeline]] = {}
         self._bound, self._peers_warned = False, threading.Event()
 
     def _bind(self, ordinal: int) -> None:
@@ -92,8 +96,9 @@ class NcclExecutor(Executor):
                 self._communicators.get(self._device, None)
 
     def _prepare(
-        self, spec: Spec, inputs: list[Array], outputs: list[Array], snapshot: bool, orders_streams: bool
+        self, program: Program, inputs: list[Array], outputs: list[Array], snapshot: bool, orders_streams: bool
     ) -> Operation:
+        spec = program.spec
         if spec.name not in _OFFERED:
             self._check_support(Launch, spec)
         for array in inputs + outputs:
@@ -111,7 +116,7 @@ class NcclExecutor(Executor):
                 f"rank {self._rank} gave {spec.name} an array on CUDA device {ordinal}, but uses device "
                 f"{device.ordinal} in this group. Move the array there, or make a group for each device."
             )
-        if ordinal in _overdue and _overdue[ordinal]._running:
+        if _is_stuck(device):
             raise DeviceError(
                 f"rank {self._rank} cannot launch on CUDA device {ordinal}: a call of a group that has broken is stuck "
                 "there, and cannot be aborted. Start this process again. If another library uses NCCL before aiocoll "
@@ -120,8 +125,31 @@ class NcclExecutor(Executor):
         pair = spec.pair(self._rank)
         pipeline = self._pipelines.get(pair) or self._pipelines.setdefault(pair, _Pipeline(self, pair))
         operation = GpuOperation(self._launcher.queue, spec, inputs, outputs, snapshot)
+        operation.sources = [array.source for array in inputs + outputs]
+        if not snapshot and (addresses := addresses_of(inputs + outputs)):
+            operation.addresses, operation.kind = addresses, (program.call, len(inputs), orders_streams)
+            if found := self._recordings.get(operation.kind):
+                self._use(found[0], pipeline, operation)
         operation.place_after_caller(device, pipeline, orders_streams)
         return operation
+
+    def prepare_again(
+        self, program: Program, arrays: list[Any], inputs: int, addresses: list[int], orders_streams: bool
+    ) -> Operation | None:
+        found = self._recordings.get((program.call, inputs, orders_streams))
+        if found is None or self.broken or _is_stuck(self._device):
+            return super().prepare_again(program, arrays, inputs, addresses, orders_streams)
+        recording, pipeline = found
+        operation = GpuOperation(self._launcher.queue, program.spec, [], [], False)
+        operation.sources, operation.addresses, operation.device = arrays, addresses, self._device.ordinal
+        self._use(recording, pipeline, operation)
+        operation.place_after_caller(self._device, pipeline, orders_streams)
+        return operation
+
+    def _use(self, recording: Recording, pipeline: _Pipeline, operation: GpuOperation) -> None:
+        operation.recording = recording
+        if len(pipeline.events) < MOST_IN_FLIGHT:
+            operation.stands_in_for = self._launcher
 
     def launch(self, pipeline: _Pipeline, operation: GpuOperation, op_id: int, after: Sequence[int]) -> None:
         if not self._admit(operation, op_id):
@@ -138,6 +166,8 @@ class NcclExecutor(Executor):
 
     def _enqueue(self, pipeline: _Pipeline, operation: GpuOperation, after: Sequence[int]) -> int:
         """Launch its kernels after these events and its own, and return the event behind them."""
+        if operation.launch_error is not None:
+            raise operation.launch_error
         device = self._device
         cupy, guarded = device.cupy, operation.orders_streams and self._size > 1
         if guarded and self._poisoner is None:
@@ -152,14 +182,30 @@ class NcclExecutor(Executor):
         stream = pipeline.stream
         for event in (*after, *operation.marks):
             device.runtime.streamWaitEvent(stream.ptr, event)
+        if operation.recording is None:
+            self._launch_afresh(pipeline, operation, self._poisoner if guarded else None)
+        else:
+            communicator = self._communicators.get(device, pipeline.pair)
+            communicator.inside(_engine.play, operation.recording, operation.addresses)
+        return device.record(stream.ptr)
+
+    def _launch_afresh(self, pipeline: _Pipeline, operation: GpuOperation, poisoner: Poisoner | None) -> None:
+        """Work out its kernels and launch them, and keep a recording if they were only NCCL's."""
+        device, stream, inputs, outputs = self._device, pipeline.stream, operation.inputs, operation.outputs
         with stream:
             launch = Launch(device, self._rank, self._size, self._communicators, pipeline.pair, stream.ptr)
             self._perform(operation, launch)
             launch.flush(pipeline.events)
-            if guarded and self._poisoner is not None:
-                for output in operation.outputs:
-                    self._poisoner.guard(output)
-        return device.record(stream.ptr)
+        if poisoner is not None:
+            for output in outputs:
+                poisoner.guard(output, stream)
+        needs_python = operation.target is not None or operation.spec.compress or not launch.is_all_nccl
+        if operation.addresses and launch.launched and not needs_python:
+            communicator = self._communicators.get(device, pipeline.pair)
+            if recording := record(device.nccl, communicator, launch.launched, stream, inputs, outputs, poisoner):
+                if len(self._recordings) >= RECORDINGS_KEPT:
+                    self._recordings.clear()
+                self._recordings[operation.kind] = recording, pipeline
 
     def advance(self, pipeline: _Pipeline, finished: int, error: int) -> None:
         """Confirm the calls whose kernels have run, all at once."""
@@ -264,12 +310,16 @@ class NcclExecutor(Executor):
         # Not destroy, which waits for the host's other ranks. The peers have confirmed every call, so nothing is lost.
         self._communicators.abort()
         leave_launcher(self._device.ordinal, self._context.group_id, self._rank)
-        pipelines, self._pipelines = self._pipelines, {}
+        pipelines, self._pipelines, self._recordings = self._pipelines, {}, {}
         with self._device.current:
             for pipeline in pipelines.values():
                 may_get_more = stuck or pipeline.pair in self._communicators.left_behind
                 if pipeline.stream is not None and not (may_get_more or is_busy(pipeline.stream.ptr)):
                     self._device.recycle_stream(pipeline.stream)
+
+
+def _is_stuck(device: Device) -> bool:
+    return device.ordinal in _overdue and bool(_overdue[device.ordinal]._running)
 
 
 def _retire(op_id: int, reference: "weakref.ref[GpuOperation]") -> int:

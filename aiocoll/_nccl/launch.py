@@ -17,6 +17,7 @@ class Launch(Backend):
     """Gathers one operation's NCCL calls, packing arrays on the current stream. `flush` launches them as one."""
 
     _routes: frozenset[Route] = frozenset()  # of the messages among them
+    is_all_nccl = True  # unless it has copied from one of the call's arrays to another
 
     def __init__(
         self, device: Device, rank: int, size: int, communicators: Communicators, pair: Pair, stream: int
@@ -25,6 +26,7 @@ class Launch(Backend):
         self._rank, self._size = rank, size
         self._communicators, self._pair, self._stream = communicators, pair, stream
         self._calls: list[Call] = []
+        self.launched: list[Call] = []
         self._unpacking: list[tuple[Array, Any, Callable[[Any], Any] | None]] = []
         # Scratch arrays, until they are launched on. CuPy's pool then reuses their memory on the same stream only.
         self._scratch: list[Any] = []
@@ -36,6 +38,7 @@ class Launch(Backend):
             if self._routes:
                 communicator.connect(self._routes, self._stream, in_flight)
             communicator.enqueue(self._calls, self._stream)
+            self.launched += self._calls
         for array, flat, decode in self._unpacking:
             self._write(array, decode(flat) if decode else flat)
         self._calls, self._unpacking = [], []
@@ -145,6 +148,7 @@ class Launch(Backend):
         own, place = dict(sent).get(self._rank), dict(received).get(self._rank)
         if own is not None and place is not None and own.data.ptr != place.data.ptr:
             self._cupy.copyto(place, own.view(place.dtype))
+            self.is_all_nccl = False
         for way, blocks in ("send", sent), ("recv", received):
             self._add_messages(way, [(peer, block) for peer, block in blocks if peer != self._rank and block.size])
 

@@ -2,7 +2,8 @@
 
 NCCL deadlocks if the kernels of two ranks' communicators start in different orders. Operations reach this thread in an
 order that all ranks share (see launch_order.h), and it has each wait on the GPU for the one before. It may block in a
-launch: the peers come to that one too.
+launch: the peers come to that one too. While it has nothing to launch, a caller whose call is next and has a recording
+does all this itself, as _engine/python/py_backend.h says. That reads and writes the public attributes here.
 """
 
 import collections
@@ -11,7 +12,7 @@ import weakref
 
 from .. import _engine
 from .._base import at_exit
-from .._model.cuda import event_query, ignore_captures, on_device
+from .._model.cuda import address_of, ignore_captures, on_device
 from .environment import orders_launches
 from .operation import GpuOperation, Pipeline
 
@@ -26,11 +27,12 @@ class Launcher:
     """Launches for all the groups on one device, and ends with the last of them."""
 
     def __init__(self, ordinal: int) -> None:
-        self.queue, self._ordinal, self._query = _engine.BackendQueue(), ordinal, event_query()
+        self.queue, self._ordinal = _engine.BackendQueue(), ordinal
+        self.query, self.exchange_capture_mode = map(address_of, ("cuEventQuery", "cuThreadExchangeStreamCaptureMode"))
         self.ranks: set[tuple[str, int]] = set()  # that use it, each with its group's id
         self._waiting: collections.deque[tuple[weakref.ref[GpuOperation], int]] = collections.deque()
-        self._busy: dict[Pipeline, None] = {}
-        self._chains, self._latest = not orders_launches(), list[int]()  # the events of the last pipeline to launch
+        self.busy: dict[Pipeline, None] = {}
+        self.chains, self.latest = not orders_launches(), list[int]()  # the events of the last pipeline to launch
         self._thread = threading.Thread(target=self._serve, name="aiocoll-launcher", daemon=True)
         self._stopping = False
         self._thread.start()
@@ -49,15 +51,15 @@ class Launcher:
                 if self._stopping:
                     return
                 more = self._launch_some()
-                self._watch(0.0 if more else ERROR_CHECK if self._busy else 3600.0)
+                self._watch(0.0 if more else ERROR_CHECK if self.busy else 3600.0)
 
     def _watch(self, seconds: float) -> None:
-        busy = list(self._busy)
-        progress = self.queue.watch(self._query, [pipeline.events for pipeline in busy], seconds)
+        busy = list(self.busy)
+        progress = self.queue.watch(self.query, [pipeline.events for pipeline in busy], seconds, not self._waiting)
         for pipeline, (finished, error) in zip(busy, progress, strict=True):
             pipeline.advance(finished, error)
             if not pipeline.events:
-                del self._busy[pipeline]
+                del self.busy[pipeline]
 
     def _launch_some(self) -> bool:
         """Launch a few operations, and return whether more could be launched now."""
@@ -69,10 +71,9 @@ class Launcher:
                 pipeline, events = operation.pipeline, operation.pipeline.events
                 if (in_flight := len(events)) >= MOST_IN_FLIGHT:
                     return False
-                must_follow = self._chains and self._latest is not events
-                pipeline.launch(operation, op_id, self._latest[-1:] if must_follow else ())
+                pipeline.launch(operation, op_id, () if self.latest is events else self.latest[-1:])
                 if len(events) > in_flight:
-                    self._busy[pipeline], self._latest = None, events
+                    self.busy[pipeline], self.latest = None, events if self.chains else []
             self._waiting.popleft()
         return True
 

@@ -9,6 +9,7 @@ from .._backends.operation import Operation
 from .._model.arrays import is_tensor, producer_stream
 from .._model.cuda import is_pending
 from .device import Device
+from .recording import Recording
 
 
 class Pipeline(Protocol):
@@ -24,13 +25,18 @@ class GpuOperation(Operation):
     """An operation that is launched after the events `marks`, one on each of the caller's `streams`.
 
     If it `orders_streams`, its caller need not wait for its end: once it is `launched`, the caller's streams may
-    `follow` it.
+    `follow` it. With a `recording` it needs no `inputs` or `outputs`, only their `addresses`.
     """
 
     cupy_stream: Any = None  # keeps that one of `streams` alive; torch never frees its own
     marks: Sequence[int] = ()
     finish: int | None = None  # the event behind its kernels, until they have run
     orders_streams = launched = False
+    sources: Sequence[Any] = ()  # the arrays as the caller passed them
+    recording: Recording | None = None
+    addresses: list[int] | None = None
+    kind: Any = None  # the key of its recording
+    launch_error: BaseException | None = None  # that its caller met, in launching it
     _on_launch: Callable[[], object] = staticmethod(lambda: None)
 
     def place_after_caller(self, gpu: Device, pipeline: Pipeline, orders_streams: bool) -> None:
@@ -44,7 +50,12 @@ class GpuOperation(Operation):
             for x in self.inputs + self.outputs:
                 if x.source is not x.data and (stream := producer_stream(x)) is not None:
                     self.streams.add(stream)
-        self.marks = gpu.mark(self.streams)
+        if gpu.is_current():
+            self.marks = gpu.mark(self.streams)
+        else:
+            self.stands_in_for = None
+            with gpu.current:
+                self.marks = gpu.mark(self.streams)
 
     def when_launched(self, callback: Callable[[], object]) -> None:
         self._on_launch = callback
@@ -69,10 +80,10 @@ class GpuOperation(Operation):
         self.go_before(stream)
         # torch reuses freed memory on the stream that allocated it, which is safe only if that one has waited.
         if safe := stream in self.streams:
-            self.inputs = self.outputs = []
-        for array in self.inputs + self.outputs:  # which it keeps alive, but whose storage may now be resized
-            if is_tensor(array.source):
-                array.source.record_stream(sys.modules["torch"].cuda.current_stream(self.gpu.ordinal))
+            self.inputs = self.outputs = self.sources = []
+        for source in self.sources:  # which it keeps alive, but whose storage may now be resized
+            if is_tensor(source):
+                source.record_stream(sys.modules["torch"].cuda.current_stream(self.gpu.ordinal))
         return safe
 
     def go_before(self, stream: int) -> None:

@@ -1,9 +1,9 @@
 """Poisons an aborted call's output on the GPU itself, since kernels that follow the call will read it in any case."""
 
 import ctypes
+import functools
+from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 from .._model.arrays import Array
 
@@ -38,9 +38,15 @@ class Poisoner:
         """Never free its flags, for the sake of kernels that will run after their group has closed."""
         _kept.append(self._memory)
 
-    def guard(self, output: Array) -> None:
-        """Launch, on the current stream, what poisons this flat array if the alarm has been raised by then."""
+    def guard(self, output: Array, stream: Any) -> None:
+        """Launch what poisons this flat array if the alarm has been raised by then."""
+        if output.data.size:
+            kernel, arguments = self.guard_of(output, output.data.data.ptr, stream)
+            kernel(tuple(arguments))
+
+    def guard_of(self, output: Array, address: object, stream: Any) -> tuple[Callable[[Any], object], list[Any]]:
+        """Return that launch for an array like this one, and its arguments. CuPy passes an `int` as 64 bits."""
         data = output.data
-        if data.size:
-            facts = self.alarm, self._told, data.data.ptr, data.size, data.itemsize, data.strides[0]
-            self._kernel((1,), (256,), tuple(map(np.int64, facts)))
+        stride = data.itemsize if data.flags.c_contiguous else data.strides[0]
+        kernel = functools.partial(self._kernel, (1,), (256,), stream=stream)
+        return kernel, [self.alarm, self._told, address, data.size, data.itemsize, stride]

@@ -33,7 +33,7 @@ SPECS = [
 GROUP = 7
 FRAMES = [
     *("heartbeat", "wake", "status", "stalled", "greeting", "formed", "link", "file", "link down", "query", "answer"),
-    *("fault", "report", "goodbye", "hang up", "note", "confirm", "sent", "received", "none"),
+    *("fault", "report", "goodbye", "hang up", "note", "sent", "received", "none"),
 ]
 NUMBERS = [0, 0, 1, 1, 2, 3, 100, 100, 101, 2**16, 2**20 + 1, 2**31, 2**32 - 1]
 
@@ -70,7 +70,6 @@ def control_frame(rng):
         "report": struct.pack("<IiBi", 1, rng.choice([0, 1, 2, -1]), rng.randrange(9), rng.choice([-1, 0, 2])),
         "goodbye": call + struct.pack("<4Q", *rng.choices(NUMBERS, k=4)),
         "note": b"note",
-        "confirm": call[:9],
     }
     kind = rng.choice(FRAMES)
     return frame(kind, bodies.get(kind, b""))
@@ -132,7 +131,7 @@ def test_garbage_from_a_peer_ends_calls_and_nothing_else(seed):
     for _ in range(400):
         group = rig.open_group()
         theirs = [rig.control]
-        for purpose in range(4):
+        for purpose in range(5):
             kind = rng.choice([0] * 9 + [rng.randrange(4)])
             data = damaged(rng, data_message) if rng.random() < 0.5 else b""
             theirs.append(rig.dial(kind, rig.key, purpose, data))

@@ -43,11 +43,12 @@ from cupy.cuda import nccl
 x, side = cupy.asarray(np.ones(4, "f4")), cupy.cuda.Stream(non_blocking=True)
 """
 FORBIDDEN = {
-    "launches from two threads": """
+    "launches from two threads at once": """
 communicator = nccl.NcclCommunicator(1, nccl.get_unique_id(), 0)
 arguments = x.data.ptr, x.data.ptr, 4, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, side.ptr
+other = threading.Thread(target=communicator.allReduce, args=arguments)
+communicator._enqueue = lambda calls: (other.start(), other.join())
 communicator.allReduce(*arguments)
-threading.Thread(target=communicator.allReduce, args=arguments).start()
 """,
     "a context on another device": "with cupy.cuda.Device(1): pass",
     "a context on another device: [0, 1]": """

@@ -8,7 +8,8 @@
 
 namespace aiocoll {
 
-// Safe from any thread. One reader waits, and takes the entries.
+// Safe from any thread. One reader waits, and takes the entries. While it waits it may lend the queue to a caller, who
+// then runs its own op. The reader hears of nothing until the queue is back.
 class BackendQueue {
  public:
   struct Entry {
@@ -28,14 +29,27 @@ class BackendQueue {
   // Waits for an entry, and says whether there is one.
   bool wait(Seconds time);
   std::vector<Entry> take();
+  void begin_lending();
+  // Says whether the reader has the queue. If not, it must await_return().
+  bool end_lending();
+  void await_return();
+
+  // Says whether the caller has the queue now.
+  bool borrow();
+  // The first op that is ready, or 0.
+  uint64_t first_ready();
+  void drop(uint64_t op);
+  void give_back();
 
  private:
+  bool has_news() const { return !is_lent_ && !entries_.empty(); }
   void publish(std::unique_lock<std::mutex>& lock, const std::vector<uint64_t>& ready);
 
   std::mutex mutex_;
   std::condition_variable arrived_;
   LaunchOrder order_;
   std::vector<Entry> entries_;
+  bool lends_ = false, is_lent_ = false;
 };
 
 }  // namespace aiocoll

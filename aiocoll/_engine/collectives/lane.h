@@ -3,13 +3,12 @@
 #pragma once
 
 #include "collectives/runner.h"
-#include "offload/watermark.h"
 
 namespace aiocoll {
 
 class Lane {
  public:
-  Lane(int rank, int size, Links& links) : confirmed(rank, size), runner_(links) {}
+  explicit Lane(Links& links) : runner_(links) {}
 
   // Gives the op the next place.
   void add(Op& op) {
@@ -35,8 +34,6 @@ class Lane {
   const std::vector<Wait>& waits() const { return runner_.waits(); }
   uint64_t called() const { return called_; }
   uint64_t finished() const { return finished_; }
-
-  Watermark confirmed;  // the places whose ops the backends have released
 
  private:
   Op* take_first();

@@ -31,7 +31,6 @@ enum class Frame : uint8_t {
   kGoodbye,
   kHangUp,
   kNote,
-  kConfirm,
   kSent,
   kReceived
 };
@@ -111,13 +110,6 @@ struct Goodbye {
   uint64_t finished = 0, finished_keyed = 0;
   uint64_t messages = 0, key_notes = 0;  // that it has sent to this peer
   void fields(auto&& visit) { visit(last, finished, finished_keyed, messages, key_notes); }
-};
-
-// Backends have released the collectives of a lane up to this place.
-struct Confirmation {
-  uint64_t place = 0;
-  uint8_t is_keyed = 0;
-  void fields(auto&& visit) { visit(place, is_keyed); }
 };
 
 class Writer {

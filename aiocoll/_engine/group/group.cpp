@@ -110,6 +110,11 @@ void Group::end_lease() {
   if (!leased_until()) lock.lease.reset();
 }
 
+void Group::note_visit() {
+  std::lock_guard lock(lock_);
+  ops_.note_visit(now());
+}
+
 Polled Group::poll(Seconds idle, Seconds stop) {
   if (!pacing.hold || !busy()) return Polled::kNoMore;
   CallerLock lock(*this);
@@ -164,7 +169,7 @@ void Group::reject(uint64_t op_id) {
   if (Op* op = ops_.live(op_id); op && faults_.working()) faults_.give_up(*op, Fault::kMismatch);
 }
 
-void Group::release(const std::vector<uint64_t>& op_ids) {
+void Group::release(std::span<const uint64_t> op_ids, bool caller_waits) {
   CallerLock lock(*this);
   for (uint64_t op_id : op_ids) {
     Op* op = ops_.live(op_id);
@@ -173,7 +178,12 @@ void Group::release(const std::vector<uint64_t>& op_ids) {
     if (faults_.diagnosing()) continue;
     faults_.broken() ? ops_.end(*op, Completion::kFailed) : scheduler_.release(*op);
   }
-  scheduler_.finish_confirmed();
+  faults_.guarded([&] { scheduler_.advance_confirmations(); });
+  if (!scheduler_.busy()) return lock.lease.reset();
+  if (!scheduler_.awaits_confirmations()) return;
+  const Seconds time = now();
+  moved_at_.store(time, std::memory_order_relaxed);
+  if (caller_waits && pacing.hold) lock.lease = time + kLease;
 }
 
 void Group::release_all() {
@@ -322,11 +332,13 @@ bool Group::advance_calls() {
   detector_.check_leavers();
   if (!faults_.working()) return false;
   bool collectives = true, keyed = scheduler_.has_keyed_work(), mail = true;  // breaking the group counts as moving
+  bool confirmed = scheduler_.awaits_confirmations();
   faults_.guarded([&] { collectives = scheduler_.advance_collectives(); });
   if (keyed) faults_.guarded([&] { keyed = scheduler_.advance_keyed(); });
   faults_.guarded([&] { mail = scheduler_.advance_mail(); });
-  scheduler_.note_stalls(collectives, keyed, mail);
-  return collectives || keyed || mail;
+  if (confirmed) faults_.guarded([&] { confirmed = scheduler_.advance_confirmations(); });
+  scheduler_.note_stalls(collectives, keyed, mail, confirmed);
+  return collectives || keyed || mail || confirmed;
 }
 
 void Group::run_timers(Seconds time) {
@@ -450,11 +462,9 @@ void Group::on_frame(int from, Message& message) {
       return detector_.on_report(from, body);
     case Frame::kGoodbye:
       return detector_.on_goodbye(from, decode<Goodbye>(body));
-    case Frame::kConfirm:
     case Frame::kSent:
     case Frame::kReceived:
-      scheduler_.hear_confirmation(from, message.kind, body);
-      return scheduler_.finish_confirmed();
+      return scheduler_.hear_confirmation(from, message.kind);
     case Frame::kNote:
       return events_.emit(events::NoteReceived{from, std::move(message.body)});
     default:

@@ -56,10 +56,12 @@ class Group {
   // Moves calls until one ends, nothing has moved for `idle`, or it is time to `stop`.
   Polled poll(Seconds idle, Seconds stop);
   void end_lease();
+  // Notes that a caller has come to wait for a call that polling cannot move.
+  void note_visit();
   void cancel(uint64_t id, const std::shared_ptr<Completion>& completion);
   void resume(uint64_t id);
   void reject(uint64_t id);
-  void release(const std::vector<uint64_t>& ids);
+  void release(std::span<const uint64_t> ids, bool caller_waits);
   void release_all();
   void rematch(const Call& receive);
   std::map<int, uint64_t> seal(bool sealed);

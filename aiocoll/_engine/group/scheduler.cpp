@@ -7,7 +7,7 @@ namespace aiocoll {
 constexpr Seconds kAttemptTime = 500e-6;
 constexpr Seconds kFirstStallCheck = 5e-3, kLongestStallCheck = 1;
 constexpr size_t kMostWaitsTold = 16;
-constexpr Purpose kEachPurpose[kPurposes] = {kCollectives, kMail, kKeyedCollectives, kKeyNotes};
+constexpr Purpose kEachPurpose[kPurposes] = {kCollectives, kMail, kKeyedCollectives, kKeyNotes, kConfirmations};
 
 static Links links_for(Purpose purpose, Peers& peers, std::vector<Transports>& kinds, TrafficByTransport& traffic) {
   return Links(purpose, peers.size, kinds, traffic, peers.signals(purpose));
@@ -23,13 +23,14 @@ Scheduler::Scheduler(OpTable& ops, Peers& peers, std::vector<Transports>& transp
       usual_wait_(std::min(4 * latency, kLongestStallCheck)),
       links_{links_for(kCollectives, peers, transports, traffic_), links_for(kMail, peers, transports, traffic_),
              links_for(kKeyedCollectives, peers, transports, traffic_),
-             links_for(kKeyNotes, peers, transports, traffic_)},
-      in_order_(peers.rank, peers.size, links_[kCollectives]),
-      keyed_(peers.rank, peers.size, links_[kKeyedCollectives]),
+             links_for(kKeyNotes, peers, transports, traffic_), links_for(kConfirmations, peers, transports, traffic_)},
+      in_order_(links_[kCollectives]),
+      keyed_(links_[kKeyedCollectives]),
       meetings_(peers.rank, peers.size),
       announcer_(peers.rank, peers.size, links_[kKeyNotes], meetings_, peers.signals(kKeyNotes).wake),
       mailbox_(peers.rank, peers.size, links_[kMail], [this](Op& op) { complete(op); }),
-      confirmations_(peers) {}
+      confirmations_(peers),
+      confirmer_(peers.rank, peers.size, links_[kConfirmations]) {}
 
 void Scheduler::check_room(const Op& op) const {
   if (op.call->kind == Call::kSend && mailbox_.full(op.peer)) {
@@ -165,23 +166,27 @@ void Scheduler::finish(Op& op, Completion::State state) {
   ops_.end(op, op.is_unwanted() && !is_overdue ? ending_of(op) : state);
 }
 
-void Scheduler::release(const Op& op) { op.place ? lane_of(op).confirmed.reach(op.place) : confirmations_.release(op); }
-
-void Scheduler::hear_confirmation(int peer, Frame kind, std::string_view body) {
-  if (kind != Frame::kConfirm) return confirmations_.hear(peer, kind);
-  const auto [place, is_keyed] = decode<Confirmation>(body);
-  (is_keyed ? keyed_ : in_order_).confirmed.hear(peer, place);
+void Scheduler::release(const Op& op) {
+  if (op.place) return confirmer_.reach(op.keyed(), op.place);
+  confirmations_.release(op);
+  finish_confirmed_messages();
 }
 
-void Scheduler::finish_confirmed() {
-  if (halted_) return;
+void Scheduler::hear_confirmation(int peer, Frame kind) {
+  confirmations_.hear(peer, kind);
+  if (!halted_) finish_confirmed_messages();
+}
+
+void Scheduler::finish_confirmed_messages() {
   for (uint64_t id : confirmations_.take_due()) finish(*ops_.live(id), Completion::kSucceeded);
+}
+
+bool Scheduler::advance_confirmations() {
+  if (halted_ || !confirmer_.busy() || !confirmer_.advance()) return false;
   for (Lane* lane : {&in_order_, &keyed_}) {
-    const uint64_t all = lane->confirmed.spread([&](int peer, uint64_t place) {
-      peers_.post(peer, Frame::kConfirm, encode(Confirmation{place, lane == &keyed_}));
-    });
-    while (Op* op = lane->take_confirmed(all)) finish(*op, Completion::kSucceeded);
+    while (Op* op = lane->take_confirmed(confirmer_.confirmed(lane == &keyed_))) finish(*op, Completion::kSucceeded);
   }
+  return true;
 }
 
 void Scheduler::halt() {
@@ -229,19 +234,22 @@ bool Scheduler::Stall::due(Seconds time) {
 
 bool Scheduler::is_under_way(Purpose purpose) const {
   if (purpose == kMail) return mailbox_.busy();
+  if (purpose == kConfirmations) return !halted_ && confirmer_.busy();
   return purpose == kKeyNotes ? announcer_.busy() : (purpose == kCollectives ? in_order_ : keyed_).running();
 }
 
 const std::vector<Wait>& Scheduler::waits(Purpose purpose) const {
   if (purpose == kMail) return mailbox_.waits();
+  if (purpose == kConfirmations) return confirmer_.waits();
   return purpose == kKeyNotes ? announcer_.waits() : (purpose == kCollectives ? in_order_ : keyed_).waits();
 }
 
-void Scheduler::note_stalls(bool collectives_moved, bool keyed_moved, bool mail_moved) {
+void Scheduler::note_stalls(bool collectives_moved, bool keyed_moved, bool mail_moved, bool confirmations_moved) {
   stalls_[kCollectives].note(in_order_.running(), collectives_moved, kFirstStallCheck + usual_wait_);
   stalls_[kKeyedCollectives].note(keyed_.running(), keyed_moved, kFirstStallCheck + usual_wait_);
   stalls_[kKeyNotes].note(announcer_.busy(), keyed_moved, kFirstStallCheck);
   stalls_[kMail].note(mailbox_.busy(), mail_moved, kFirstStallCheck);
+  stalls_[kConfirmations].note(confirmer_.busy(), confirmations_moved, kFirstStallCheck + usual_wait_);
 }
 
 Seconds Scheduler::next_stall_check() {
@@ -272,7 +280,7 @@ void Scheduler::check_stalls(Seconds time, Seconds peer_timeout, const StallJudg
     if (purpose == kCollectives) {
       const std::string call = encode(CallId{in_order_.next()->seq, in_order_.next()->signature()});
       for (int peer : links.blockers(stuck)) peers_.post(peer, Frame::kStalled, call);
-    } else if (purpose != kKeyedCollectives) {
+    } else if (purpose == kMail || purpose == kKeyNotes) {
       std::erase_if(stuck, [](const Wait& wait) { return !wait.to_send; });
       for (int peer : links.blockers(stuck)) peers_.post(peer, Frame::kWake);
     }
@@ -284,6 +292,7 @@ void Scheduler::set_asleep(bool asleep) {
   links_[kMail].set_asleep(asleep && mailbox_.busy());
   links_[kKeyedCollectives].set_asleep(asleep && keyed_.first());
   links_[kKeyNotes].set_asleep(asleep && announcer_.busy());
+  links_[kConfirmations].set_asleep(asleep && confirmer_.busy());
 }
 
 std::vector<pollfd> Scheduler::watched() const {
@@ -341,7 +350,7 @@ const Record* Scheduler::find(CallId call) const {
 std::vector<int> Scheduler::awaited_by(const Op& op) {
   if (op.peer >= 0) return {op.peer};
   if (!op.place) return meetings_.missing(op.id);
-  if (op.phase == Op::Phase::kReleased) return lane_of(op).confirmed.awaited(op.place);
+  if (op.phase == Op::Phase::kReleased) return confirmer_.awaited(op.keyed(), op.place);
   const Purpose purpose = op.keyed() ? kKeyedCollectives : kCollectives;
   return links_[purpose].blockers(waits(purpose));
 }

@@ -10,6 +10,7 @@
 #include "collectives/lane.h"
 #include "messages/mailbox.h"
 #include "offload/confirmations.h"
+#include "offload/confirmer.h"
 
 namespace aiocoll {
 
@@ -23,10 +24,11 @@ class Scheduler {
   // The caller runs its own op for a bounded time, which for a small one is usually enough. It waits up to `spin` for
   // each step, as relax() does. Gives about the time at which it stopped.
   Seconds attempt(uint64_t id, Seconds spin, Seconds grace, Seconds began);
-  // All three say whether anything moved.
+  // All four say whether anything moved.
   bool advance_collectives() { return advance(in_order_, kCollectives); }
   bool advance_keyed();
   bool advance_mail() { return mailbox_.busy() && mailbox_.advance(); }
+  bool advance_confirmations();
   // Takes every array away from the links, for good.
   void halt();
   void close();
@@ -44,8 +46,8 @@ class Scheduler {
   bool has_unsent_notes() const { return announcer_.has_unsent(); }
 
   void release(const Op& op);
-  void hear_confirmation(int peer, Frame kind, std::string_view body);
-  void finish_confirmed();
+  void hear_confirmation(int peer, Frame kind);
+  bool awaits_confirmations() const { return confirmer_.busy(); }
 
   // Holds a peer's call against this rank's own of that number: now or, for compare(), when that is made.
   void compare(int peer, CallId call);
@@ -54,7 +56,7 @@ class Scheduler {
   // Called for each peer that stalled work waits for, with an errno if its link has failed. Returns true if it has
   // broken the group.
   using StallJudge = std::function<bool(int peer, Seconds stalled, int link_error)>;
-  void note_stalls(bool collectives_moved, bool keyed_moved, bool mail_moved);
+  void note_stalls(bool collectives_moved, bool keyed_moved, bool mail_moved, bool confirmations_moved);
   void check_stalls(Seconds time, Seconds peer_timeout, const StallJudge& judge);
   Seconds next_stall_check();
 
@@ -73,7 +75,7 @@ class Scheduler {
   // Whether some call cannot end without a peer that has left.
   bool needs(int peer, const Goodbye& goodbye) const;
 
-  bool busy() const { return mailbox_.busy() || in_order_.next() || has_keyed_work(); }
+  bool busy() const { return mailbox_.busy() || in_order_.next() || has_keyed_work() || confirmer_.busy(); }
   bool has_keyed_work() const { return announcer_.busy() || keyed_.next(); }
   // Whether data is moving that is for the engine's thread alone.
   bool moves_bulk() const;
@@ -97,6 +99,7 @@ class Scheduler {
   const std::vector<Wait>& waits(Purpose purpose) const;
   std::vector<int> awaited_by(const Op& op);
   void take_outcomes();
+  void finish_confirmed_messages();
   void complete(Op& op);
   void finish(Op& op, Completion::State state);
 
@@ -110,6 +113,7 @@ class Scheduler {
   Announcer announcer_;
   Mailbox mailbox_;
   Confirmations confirmations_;
+  Confirmer confirmer_;
   std::map<int, CallId> early_;  // by peer: a call of its own that this rank has yet to make
   std::array<Stall, kPurposes> stalls_;
   bool halted_ = false;

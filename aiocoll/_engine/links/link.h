@@ -16,7 +16,7 @@
 namespace aiocoll {
 
 // A group has separate links for each, so that none waits behind another.
-enum Purpose { kCollectives, kMail, kKeyedCollectives, kKeyNotes, kPurposes };
+enum Purpose { kCollectives, kMail, kKeyedCollectives, kKeyNotes, kConfirmations, kPurposes };
 
 // A link that work is waiting on.
 struct Wait {

@@ -8,7 +8,7 @@
 
 namespace aiocoll {
 
-constexpr size_t kOutboxBytes[kPurposes] = {1 << 20, 512 << 10, 1 << 20, 64 << 10};
+constexpr size_t kOutboxBytes[kPurposes] = {1 << 20, 512 << 10, 1 << 20, 64 << 10, 64 << 10};
 constexpr uint32_t kCells = 128;
 constexpr uint32_t kLent = UINT32_MAX;
 constexpr uint64_t kNowhere = UINT64_MAX, kInSlot = kNowhere - 1;

@@ -226,7 +226,7 @@ TcpTransport::TcpTransport(const std::map<int, TcpSettings>& peers, bool reads_a
 Transports tcp_links(const std::map<int, TcpSettings>& peers) {
   Transports transports{"tcp"};
   for (int purpose = 0; purpose < kPurposes && !peers.empty(); ++purpose)
-    transports.by_purpose[purpose] = std::make_unique<TcpTransport>(peers, purpose == kMail || purpose == kKeyNotes);
+    transports.by_purpose[purpose] = std::make_unique<TcpTransport>(peers, purpose == kMail || purpose >= kKeyNotes);
   return transports;
 }
 

@@ -1,7 +1,7 @@
 // Says when an offloaded op may succeed. A backend that is aborted may feed its peers garbage, and they cannot tell.
 // Its rank's group is broken by then, and confirms nothing more. So an op succeeds only once its own backend has
-// released it, and those who fed it have confirmed that theirs have. This keeps count for messages, and each lane for
-// its collectives.
+// released it, and those who fed it have confirmed that theirs have. This keeps count for messages, and confirmer.h
+// for collectives.
 #pragma once
 
 #include <list>

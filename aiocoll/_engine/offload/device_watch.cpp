@@ -6,9 +6,10 @@
 
 namespace aiocoll {
 
+constexpr int kNotReady = 600, kCaptureRelaxed = 2;  // CUDA_ERROR_NOT_READY, CU_STREAM_CAPTURE_MODE_RELAXED
+
 std::vector<StreamProgress> watch_device(BackendQueue& queue, EventQuery query,
                                          const std::vector<std::vector<uintptr_t>>& streams, Seconds time) {
-  constexpr int kNotReady = 600;  // CUDA_ERROR_NOT_READY
   // After spinning, it sleeps for a share of what it has waited: so it is late by that share at most.
   constexpr Seconds kSpin = 100e-6, kLongestPause = 1e-3;
   constexpr double kShare = 1.0 / 16;
@@ -37,6 +38,14 @@ std::vector<StreamProgress> watch_device(BackendQueue& queue, EventQuery query,
     if (queue.wait(streams.empty() ? time : spins ? 0 : pause)) return progress;
     if (spins) relax(waited);
   }
+}
+
+bool await_event(EventQuery query, CaptureModeExchange exchange, uintptr_t event, Seconds deadline) {
+  int mode = kCaptureRelaxed, status;
+  exchange(&mode);
+  for (const Seconds started = now(); (status = query(event)) == kNotReady && now() < deadline;) relax(now() - started);
+  exchange(&mode);
+  return !status;
 }
 
 }  // namespace aiocoll

@@ -14,10 +14,9 @@ class Watermark {
  public:
   Watermark(int rank, int size) : rank_(rank), size_(size), levels_(std::bit_width<unsigned>(size - 1)) {}
 
-  // These two record how far this rank has come, and what a peer has told it.
+  // These two record how far this rank has come, and what it has been told at a level.
   void reach(uint64_t number) { own_ = std::max(own_, number); }
-
-  void hear(int peer, uint64_t number);
+  void hear(size_t level, uint64_t number) { levels_[level].heard = number; }
   // Calls tell(peer, number) with whatever is new, and returns what all have reached.
   uint64_t spread(auto tell) {
     uint64_t least = own_;
@@ -28,6 +27,11 @@ class Watermark {
     return least;
   }
 
+  uint64_t own() const { return own_; }
+  size_t levels() const { return levels_.size(); }
+  // The peer from which this rank hears at a level, and whether that has yet to confirm this rank's own number.
+  int source(size_t level) const { return (rank_ - (1 << level) + size_) % size_; }
+  bool awaits(size_t level) const { return levels_[level].heard < own_; }
   // The peers that have yet to confirm a number.
   std::vector<int> awaited(uint64_t number) const;
 

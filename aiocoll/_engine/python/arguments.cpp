@@ -134,7 +134,8 @@ bool Arguments::read_item(PyObject* value) {
 
 bool Arguments::read_array(PyObject* value) {
   if (PyArray_CheckExact(value)) return read_numpy(value);
-  return is_plain_tensor(value) && is_true(attribute(value, NAME(is_cpu))) ? read_tensor(value) : read_on_device(value);
+  if (!is_plain_tensor(value)) return read_on_device(value);
+  return is_true(attribute(value, NAME(is_cpu))) ? read_tensor(value) : read_cuda_tensor(value);
 }
 
 bool Arguments::read_integer(PyObject* value) {
@@ -254,12 +255,20 @@ bool Arguments::read_tensor(nb::handle tensor) {
   return true;
 }
 
+bool Arguments::read_cuda_tensor(nb::handle tensor) {
+  if (!is_true(attribute(tensor, NAME(is_cuda)))) return false;
+  key.add(kOnDevice | as_size(attribute(attribute(tensor, NAME(device)), NAME(index))) << 8);
+  return read_tensor(tensor) && leaves.back().strided.empty();
+}
+
 bool Arguments::read_on_device(nb::handle array) {
   const nb::object facts = call_method(calls_, NAME(_describe), array);
-  if (facts.is_none()) return false;
-  key.add(kOnDevice);
-  leaves.push_back({nb::borrow(array), {}, reinterpret_cast<char*>(as_size(facts[1])), as_size(facts[2])});
-  return read_text(facts[0].ptr());
+  if (!PyTuple_CheckExact(facts.ptr())) return is_true(facts) && read_cuda_tensor(array);
+  const nb::object shape = facts[4];
+  key.add(kCupy | as_size(facts[2]) << 8 | as_size(facts[3]) << 24 | nb::len(shape) << 48);
+  leaves.push_back({nb::borrow(array), {}, reinterpret_cast<char*>(as_size(facts[0])), as_size(facts[1])});
+  for (nb::handle length : shape) numbers.add(as_size(length));
+  return true;
 }
 
 bool Arguments::disjoint() const {

@@ -31,7 +31,7 @@ class Arguments {
  public:
   // An array among them.
   struct Leaf {
-    nanobind::object array, storage;  // only a tensor on the CPU has a storage
+    nanobind::object array, storage;  // only a tensor has a storage
     char* data;
     size_t size, itemsize;
     size_t shape_at, axes;      // among the numbers
@@ -81,13 +81,14 @@ class Arguments {
   }
 
  private:
-  enum Tag : uint64_t { kNone, kInteger, kText, kSequence, kMapping, kNumpy, kTensor, kOnDevice, kNumbers };
+  enum Tag : uint64_t { kNone, kInteger, kText, kSequence, kMapping, kNumpy, kTensor, kOnDevice, kCupy, kNumbers };
   bool read_item(PyObject* value);
   bool read_integer(PyObject* value);
   bool read_number(PyObject* value);
   bool read_text(PyObject* value);
   bool read_numpy(PyObject* value);
   bool read_tensor(nanobind::handle tensor);
+  bool read_cuda_tensor(nanobind::handle tensor);
   bool read_on_device(nanobind::handle array);
 
   nanobind::handle calls_;

@@ -34,6 +34,7 @@ struct Invocation {
   nanobind::handle self() const { return values[0]; }
 };
 
+void bind_backend(nanobind::module_& module);
 void bind_blob(nanobind::module_& module);
 void bind_call(nanobind::module_& module);
 void bind_changes(nanobind::module_& module);

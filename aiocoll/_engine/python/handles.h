@@ -1,8 +1,6 @@
 // What Python holds of the engine's groups and queues. The GIL guards all of it.
 #pragma once
 
-#include <unordered_map>
-
 #include "python/binding.h"
 #include "thread/engine.h"
 
@@ -32,12 +30,6 @@ class Owned {
  private:
   std::shared_ptr<T> object_;
   uint64_t born_ = forks;
-};
-
-struct BackendQueueHandle {
-  Owned<BackendQueue> queue{std::make_shared<BackendQueue>()};
-  // What each id stands for, until its last event has been taken.
-  std::unordered_map<uint64_t, PyObject*> entries;
 };
 
 struct GroupHandle {

@@ -8,7 +8,6 @@
 #include <ranges>
 #include <sstream>
 
-#include "offload/device_watch.h"
 #include "python/calling.h"
 #include "python/fitting.h"
 #include "python/py_completion.h"
@@ -55,33 +54,6 @@ nb::object to_python(const Fault* fault) {
   if (!fault) return nb::none();
   return nb::make_tuple(fault->kind, fault->origin, to_python(fault->call), fault->timeout, to_python(fault->reason),
                         to_python(fault->statuses));
-}
-
-bool wait_for_entries(BackendQueueHandle& self, Seconds time) {
-  BackendQueue& queue = *self.queue.get();
-  return without_gil([&] { return queue.wait(time); });
-}
-
-nb::list watch(BackendQueueHandle& self, uintptr_t query, const std::vector<std::vector<uintptr_t>>& streams,
-               Seconds time) {
-  BackendQueue& queue = *self.queue.get();
-  const auto progress =
-      without_gil([&] { return watch_device(queue, reinterpret_cast<EventQuery>(query), streams, time); });
-  nb::list list;
-  for (const auto& [finished, error] : progress) list.append(nb::make_tuple(finished, error));
-  return list;
-}
-
-nb::list take(BackendQueueHandle& self, Seconds time) {
-  if (time > 0) wait_for_entries(self, time);
-  nb::list list;
-  for (const auto [id, ready] : self.queue->take()) {
-    const auto found = self.entries.find(id);
-    if (found == self.entries.end()) continue;
-    const nb::object operation = nb::steal(self.entries.extract(found).mapped());
-    if (ready) list.append(nb::make_tuple(operation, id));
-  }
-  return list;
 }
 
 // A channel is given as a rank of `parent`, whose channel it shares, or as a NewChannel.
@@ -186,6 +158,7 @@ NB_MODULE(native, module) {
       PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code().value(), error.what()).ptr());
     }
   });
+  bind_backend(module);
   bind_blob(module);
   bind_call(module);
   bind_changes(module);
@@ -215,13 +188,6 @@ NB_MODULE(native, module) {
   BIND_ENUM("CallState", Completion::kRunning, Completion::kLaunched, Completion::kSucceeded, Completion::kFailed,
             Completion::kWithdrawn, Completion::kExpired, Completion::kAbandoned);
 
-  nb::class_<BackendQueueHandle>(module, "BackendQueue")
-      .def(nb::init())
-      .def("wait", wait_for_entries)
-      .def("watch", watch)
-      .def("take", take)
-      .def("interrupt", [](BackendQueueHandle& self) { self.queue->interrupt(); });
-
   nb::class_<ListenerHandle>(module, "Listener")
       .def("fileno", [](ListenerHandle& self) { return self.listener->bell(); })
       .def("take", [](ListenerHandle& self) { return self.listener->take().release(); })
@@ -239,7 +205,7 @@ NB_MODULE(native, module) {
   nb::class_<GroupHandle>(module, "Group")
       .def_prop_ro("id", [](GroupHandle& self) { return self.group->id; })
       .def("reject", [](GroupHandle& self, uint64_t id) { self.group->reject(id); })
-      .def("release", [](GroupHandle& self, const std::vector<uint64_t>& ids) { self.group->release(ids); })
+      .def("release", [](GroupHandle& self, const std::vector<uint64_t>& ids) { self.group->release(ids, false); })
       .def("release_all", [](GroupHandle& self) { self.group->release_all(); })
       .def("seal", [](GroupHandle& self, bool sealed) { return self.group->seal(sealed); })
       .def("drain", drain)

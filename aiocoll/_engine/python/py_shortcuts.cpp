@@ -264,9 +264,7 @@ class Shortcuts : public Starter {
                     Seconds timeout) {
     nb::object result = shortcut.result >= 0 ? nb::borrow(argument(call, shortcut.result)) : nb::none();
     if (variant.call->offloaded) {
-      return call_method(call.self(), NAME(_repeat_offloaded), variant.program, held(arguments, shortcut.inputs, false),
-                         held(arguments, shortcut.outputs, false), nb::float_(timeout), result,
-                         to_python(arguments.call_key));
+      return repeat_offloaded(call.self(), shortcut, variant, arguments, timeout, result);
     }
     if (shortcut.result == Shortcut::kNewOutput) {
       result = empty_like(arguments.leaves[shortcut.inputs[0]], variant.out_shape);
@@ -285,6 +283,20 @@ class Shortcuts : public Starter {
     if (nb::object given = attempt.result_on_the_spot(result); given.is_valid()) return given;
     return attempt.hand_over(held(arguments, shortcut.inputs, true), held(arguments, shortcut.outputs, true),
                              shortcut.flags, result);
+  }
+
+  nb::object repeat_offloaded(nb::handle calls, const Shortcut& shortcut, const Variant& variant,
+                              const Arguments& arguments, Seconds timeout, nb::handle result) {
+    std::vector<size_t> all = shortcut.inputs;
+    all.insert(all.end(), shortcut.outputs.begin(), shortcut.outputs.end());
+    nb::list addresses;
+    for (size_t index : all) addresses.append(reinterpret_cast<uintptr_t>(arguments.leaves[index].data));
+    const nb::object operation = call_method(calls, NAME(_prepare_again), variant.program, held(arguments, all, false),
+                                             nb::int_(shortcut.inputs.size()), addresses);
+    if (operation.is_none()) return {};
+    note_writes(arguments, shortcut);
+    return start(calls, variant.program, operation, held(arguments, all, true), 0, timeout, result,
+                 to_python(arguments.call_key));
   }
 
   nb::object objects_of(Attempt& attempt, const Shortcut& shortcut, const Arguments& arguments) const {

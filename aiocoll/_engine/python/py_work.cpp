@@ -107,6 +107,7 @@ void try_to_finish(nb::handle work) {
   const Seconds stop = queue.next_turn(call.pacing());
   if (now() >= stop) return;
   if (!call.completion->ended()) {
+    if (call.call->offloaded) call.group()->note_visit();
     queue.may_spin &= call.poll(queue.may_spin, stop);
     // Polling has taken a lease, which would hold the calls up if the loop no longer attended to the group.
     if (call.group()->busy() && call.group()->leased_until()) queue.attend(call.group());

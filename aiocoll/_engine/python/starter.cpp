@@ -18,18 +18,16 @@ nb::object Starter::start(nb::handle calls, nb::handle program, nb::handle sourc
                           Seconds timeout, nb::handle result, nb::bytes key) {
   const CallHandle& call = nb::cast<const CallHandle&>(program[0]);
   // For an offloaded call `source` is the operation, which says where it is to go and what the engine swaps first.
-  auto* backend = call.call->offloaded ? nb::cast<BackendQueueHandle*>(source.attr("queue")) : nullptr;
-  nb::object operation = backend ? nb::weakref(source) : nb::object();
+  auto* backend = call.call->offloaded ? nb::cast<BackendQueueHandle*>(attribute(source, NAME(queue))) : nullptr;
   Attempt attempt(*this, calls, call.call);
-  append_arrays(attempt.op().in, backend ? source.attr("source") : source, false);
-  if (!append_arrays(attempt.op().out, backend ? source.attr("target") : target, true)) {
+  append_arrays(attempt.op().in, backend ? attribute(source, NAME(source)) : source, false);
+  if (!append_arrays(attempt.op().out, backend ? attribute(source, NAME(target)) : target, true)) {
     throw std::invalid_argument("the arrays do not fit the call");
   }
   nb::object why_closed;
   try {
-    if (backend) attempt.op().backend = backend->queue.get();
-    const uint64_t id = attempt.start(flags, timeout, {key.c_str(), key.size()});
-    if (backend) backend->entries.emplace(id, operation.release().ptr());
+    backend ? attempt.start_offloaded(*backend, source, flags, timeout, {key.c_str(), key.size()})
+            : attempt.start(flags, timeout, {key.c_str(), key.size()});
   } catch (const Closed& closed) {
     why_closed = nb::str(closed.what());
   }
@@ -83,7 +81,7 @@ void Starter::Attempt::find_loop() {
   scratch_->step = step;
 }
 
-uint64_t Starter::Attempt::start(int flags, Seconds timeout, std::string_view key) {
+void Starter::Attempt::start(int flags, Seconds timeout, std::string_view key) {
   std::unique_ptr<Op> op = std::move(scratch_->op);
   op->started = now();
   op->in_place = flags & kInPlace;
@@ -102,19 +100,38 @@ uint64_t Starter::Attempt::start(int flags, Seconds timeout, std::string_view ke
   op->timeout = timeout;
   const bool has_loop = scratch_->queue.is_valid(), blocks = starter_.gives_values_;
   const bool collective = call_->kind == Call::kCollective;
-  Site& site = *op->site;  // which outlives the op
+  Site& site = *(site_ = op->site.get());  // which outlives the op
   const bool waits = blocks || site.waits_soon.load(std::memory_order_relaxed);
   // Waiting within the start is the quickest, but a receive may be posted ahead of the very send that it waits for.
   const bool waits_next = collective || site.waited_directly.load(std::memory_order_relaxed) >= kHabit;
   const bool spins = blocks || (waits && waits_next && (!has_loop || queue().may_spin));
   const Owned<Group>& group = starter_.group_.group;
   scratch_->op = group->start(std::move(op), {waits, spins, has_loop});
-  if (spins && !scratch_->op) {
-    site.waited_directly.store(0, std::memory_order_relaxed);
-    if (has_loop) queue().may_spin = false;
-  }
+  if (spins && !scratch_->op && !call_->offloaded) note_vain_wait();
   if (has_loop && !(collective && key.empty() && scratch_->op) && group->busy()) queue().attend(group);
-  return id_;
+}
+
+// A GPU's call takes longer than `hold`, so only a caller who would do nothing but wait is kept for it.
+void Starter::Attempt::start_offloaded(BackendQueueHandle& backend, nb::handle operation, int flags, Seconds timeout,
+                                       std::string_view key) {
+  nb::object reference = nb::weakref(operation);
+  op().backend = backend.queue.get();
+  CallerLaunch launch(backend, operation);
+  start(flags, timeout, key);
+  backend.entries.emplace(id_, reference.release().ptr());
+  const Owned<Group>& group = starter_.group_.group;
+  const bool has_loop = scratch_->queue.is_valid();
+  const bool loop_is_free = !has_loop || (queue().may_spin && !queue().queue->size());
+  const bool waits = starter_.gives_values_ || (site_->waited_directly >= kHabit && loop_is_free);
+  const Seconds deadline = waits ? now() + group->pacing.spin : 0;
+  if (launch && launch.run(*group.get(), id_, *scratch_->completion, deadline)) return;
+  if (launch && waits) note_vain_wait();
+  if (has_loop && group->busy()) queue().may_spin = false, queue().attend(group);
+}
+
+void Starter::Attempt::note_vain_wait() {
+  site_->waited_directly.store(0, std::memory_order_relaxed);
+  if (scratch_->queue) queue().may_spin = false;
 }
 
 nb::object Starter::Attempt::result_on_the_spot(nb::handle result) {

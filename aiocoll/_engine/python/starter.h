@@ -1,6 +1,7 @@
 // The one way in which a call reaches the engine, whether Python has just checked it or it is a repeated one.
 #pragma once
 
+#include "python/py_backend.h"
 #include "python/py_completion.h"
 #include "python/py_queue.h"
 
@@ -52,8 +53,11 @@ class Starter {
     Attempt(Starter& starter, nanobind::handle calls, const std::shared_ptr<const Call>& call);
     Op& op() const { return *scratch_->op; }
     bool has_succeeded() const { return id_ && scratch_->op; }
-    // Gives the op's id. Throws Closed.
-    uint64_t start(int flags, Seconds timeout, std::string_view key);
+    // Throws Closed.
+    void start(int flags, Seconds timeout, std::string_view key);
+    // Likewise for a backend's operation, which it may go on to launch.
+    void start_offloaded(BackendQueueHandle& backend, nanobind::handle operation, int flags, Seconds timeout,
+                         std::string_view key);
     // Null unless it has succeeded, and needs no completion: the caller then gets `result`, or a future of it.
     nanobind::object result_on_the_spot(nanobind::handle result);
     // A call that has not been started fails, with its group's error.
@@ -61,6 +65,7 @@ class Starter {
 
    private:
     void find_loop();
+    void note_vain_wait();
     void make_work();
     CompletionQueueHandle& queue() const { return *nanobind::inst_ptr<CompletionQueueHandle>(scratch_->queue); }
     nanobind::object give_future(nanobind::handle handle);
@@ -70,6 +75,7 @@ class Starter {
     const std::shared_ptr<const Call>& call_;
     const Borrowed<Scratch> scratch_;
     uint64_t id_ = 0;
+    Site* site_ = nullptr;
     nanobind::object work_;
     std::optional<nanobind::python_error> interrupt_;
   };

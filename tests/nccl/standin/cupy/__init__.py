@@ -122,7 +122,7 @@ class RawKernel:
     def compile(self):
         pass
 
-    def __call__(self, grid, block, args):
+    def __call__(self, grid, block, args, *, stream):
         raised, told, data, count, size, stride = map(int, args)
 
         def spoil():
@@ -133,7 +133,7 @@ class RawKernel:
             for i in range(count):
                 ctypes.memset(data + i * stride, 0xFF, size)
 
-        cuda._launch(spoil, [], [(data, data + (count - 1) * stride + size)])
+        cuda._launch(spoil, [], [(data, data + (count - 1) * stride + size)], stream.ptr)
 
 
 def copyto(dst, src):

@@ -49,9 +49,8 @@ _LIBRARY = SimpleNamespace(
     cuPointerGetAttribute=_giving(lambda attribute, address: max(_rules.contexts)),
     cuCtxPushCurrent_v2=_push,
     cuCtxPopCurrent_v2=_pop,
-    cuStreamIsCapturing=lambda stream, capturing: 0,
     cuStreamQuery=lambda stream: 0 if cuda._streams[stream.value].done else _NOT_READY,
-    cuThreadExchangeStreamCaptureMode=lambda mode: 0,
+    cuThreadExchangeStreamCaptureMode=ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(lambda mode: 0),
     cuEventQuery=ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t)(
         lambda event: cuda._failure or (0 if cuda._events[event].done else _NOT_READY)
     ),

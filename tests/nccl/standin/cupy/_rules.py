@@ -3,6 +3,7 @@
 STANDIN_LENIENT=1 turns the rules off, for benchmarks.
 """
 
+import contextlib
 import os
 import sys
 import threading
@@ -32,11 +33,14 @@ def open_context(device):
         forbid(f"a context on another device: {sorted(contexts)}")
 
 
-def launch_nccl(device):
-    thread = threading.current_thread()
-    before, _launchers[device] = _launchers.get(device, thread), thread
-    if before is not thread and before.is_alive():
-        forbid(f"launches from two threads on device {device}: {before.name} and {thread.name}")
+@contextlib.contextmanager
+def launching_nccl(device):
+    if (other := _launchers.setdefault(device, thread := threading.current_thread())) is not thread:
+        forbid(f"launches from two threads at once on device {device}: {other.name} and {thread.name}")
+    try:
+        yield
+    finally:
+        _launchers.pop(device, None)
 
 
 def require_order(history, earlier, tick):

@@ -174,7 +174,9 @@ def _create_event(flags):
     return event.ptr
 
 
+driver = SimpleNamespace(ctxGetCurrent=lambda: _current.device + 1 if _current.device in _rules.contexts else 0)
 runtime = SimpleNamespace(
+    streamIsCapturing=lambda stream: False,
     eventDisableTiming=2,
     eventCreateWithFlags=_create_event,
     getDeviceCount=lambda: len(_visible),

@@ -165,9 +165,9 @@ class NcclCommunicator:
         assert Device().id == self._device
         self._inside = True
         try:
-            if not self._connect(calls):  # a thread that may never return has to be one of its own
-                _rules.launch_nccl(self._device)
-            self._enqueue(calls)
+            # A thread that may never return has to be one of its own.
+            with contextlib.nullcontext() if self._connect(calls) else _rules.launching_nccl(self._device):
+                self._enqueue(calls)
         finally:
             self._inside = False
 
