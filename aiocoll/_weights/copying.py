@@ -9,12 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._model.arrays import as_array, check_storage, is_cupy, is_dense, is_jax, is_tensor, tensor_type
-from .._model.cuda import import_cupy, on_device, to_host
+from .._model.cuda import import_cupy, on_device
 from .._model.dtypes import build_torch_dtype
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
 _FLOATS = ("float", "bfloat")  # how their names begin
+# From float32. CuPy lacks smaller floats, and between float32 and float64 it flushes subnormal numbers to zero.
+_CUPY_NARROWS_TO = ("float16", "bfloat16")
 
 
 def read_dtype(dtype: Any) -> str | None:
@@ -72,33 +74,73 @@ def empty(shape: tuple[int, ...], dtype: str, as_tensor: bool) -> Any:
     return np.empty(shape, _numpy_dtype(dtype))
 
 
+def is_on_gpu(array: Any) -> bool:
+    return bool(array.is_cuda) if is_tensor(array) else is_cupy(array)
+
+
+def view(array: Any, index: tuple[Any, ...]) -> Any:
+    """Return `array[index]`, of which autograd knows nothing."""
+    return (array.detach() if is_tensor(array) else array)[index]
+
+
+def pinned(size: int, like: Any) -> Bytes:
+    """Return pinned memory from the library of a GPU's array. That keeps it for the next call, and so never waits."""
+    if is_tensor(like):
+        torch = sys.modules["torch"]
+        memory: Bytes = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
+        return memory
+    with on_device(like.data.device_id):
+        return np.frombuffer(import_cupy().cuda.alloc_pinned_memory(size), np.uint8, size)
+
+
 def copy_out(array: Any, memory: Bytes, dtype: str) -> None:
-    """Copy an array's elements to `memory`, in index order and as that dtype."""
+    """Copy an array's elements to `memory`, in index order and as that dtype. On a GPU that may take a copy there."""
     if is_tensor(array):
         torch, kind = build_torch_dtype(dtype)
-        torch.from_numpy(memory).view(kind).view(array.shape).copy_(array.detach())
+        source = array.detach()
+        if source.is_cuda:  # or else torch would bring it over as it is, and convert it here
+            source = source.to(kind, memory_format=torch.contiguous_format)
+        torch.from_numpy(memory).view(kind).view(array.shape).copy_(source)
         return
-    if is_cupy(array):
-        array = to_host(array)
-    np.copyto(memory.view(_numpy_dtype(dtype)).reshape(array.shape), array, casting="unsafe")
+    target = memory.view(_numpy_dtype(dtype)).reshape(array.shape)
+    if not is_cupy(array):
+        return np.copyto(target, array, casting="unsafe")
+    with on_device(array.data.device_id):
+        if array.dtype == np.float32 and dtype in _CUPY_NARROWS_TO:
+            array = array.astype(target.dtype, order="C")
+        if array.dtype == target.dtype:
+            array.get(out=target)
+        else:
+            np.copyto(target, array.get(), casting="unsafe")
 
 
-def copy_in(array: Any, index: tuple[Any, ...], memory: Bytes) -> None:
-    """Copy elements from `memory` to `array[index]`. A GPU has them when this returns, whichever stream reads them."""
+def make_room(array: Any) -> None:
+    """Have the memory through which a GPU's strided array is written put in its library's cache, or else raise."""
+    if is_tensor(array):
+        if array.is_cuda and not array.is_contiguous():
+            array.new_empty(array.shape)
+    elif is_cupy(array) and not array.flags.c_contiguous:
+        with on_device(array.data.device_id):
+            import_cupy().empty(array.shape, array.dtype)
+
+
+def copy_in(array: Any, memory: Bytes) -> None:
+    """Copy elements from `memory` to an array. A GPU has them when this returns, whichever stream reads them."""
     if is_tensor(array):
         torch = sys.modules["torch"]
         with torch.inference_mode():  # the one mode in which every kind of tensor may be written
-            target = array[index]
-            target.copy_(torch.from_numpy(memory).view(array.dtype).view(target.shape))
+            array.copy_(torch.from_numpy(memory).view(array.dtype).view(array.shape))
         return
-    target = array[index]
-    source = memory.view(array.dtype.newbyteorder("=")).reshape(target.shape)
+    source = memory.view(array.dtype.newbyteorder("=")).reshape(array.shape)
     if not is_cupy(array):
-        return np.copyto(target, source)
+        return np.copyto(array, source)
     with on_device(array.data.device_id):
         cupy = import_cupy()
-        target[...] = cupy.asarray(source)
-        cupy.cuda.get_current_stream().synchronize()
+        row = array if array.flags.c_contiguous else cupy.empty(array.shape, array.dtype)
+        row.set(source, stream := cupy.cuda.get_current_stream())
+        if row is not array:
+            cupy.copyto(array, row)
+        stream.synchronize()
 
 
 def host_view(array: Any) -> Any:

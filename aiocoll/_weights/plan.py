@@ -61,9 +61,16 @@ class Plan:
         self.segments: dict[Part, list[Segment]] = {
             part: [segment for holder in holders for segment in self._cuts[holder]] for part, holders in sources.items()
         }
+        # The same uncut: one for each holder, whose segments lie in a row.
+        self.stretches: dict[Part, list[Segment]] = {
+            part: [self._uncut(holder) for holder in holders] for part, holders in sources.items()
+        }
 
     def pieces_of(self, rank: int) -> list[int]:
         return [index for index, piece in enumerate(self.pieces) if piece.rank == rank]
+
+    def _uncut(self, holder: Holder) -> Segment:
+        return Segment(holder.number, holder.box, self._cuts[holder][0].start, self._cuts[holder][-1].end)
 
     def _pack(self, rank: int, itemsize: int, holders: Iterator[Holder]) -> Iterator[Piece]:
         self.size += -self.size % ALIGNMENT

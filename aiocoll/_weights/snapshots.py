@@ -6,7 +6,7 @@ import weakref
 
 import numpy as np
 
-from . import copying
+from . import copying, staging
 from .copying import Bytes
 from .leaves import Leaf
 from .plan import ALIGNMENT, Piece
@@ -44,8 +44,10 @@ class Snapshot:
                 self._spans[number] = slice(size, size + length)
                 size += length + -length % ALIGNMENT
         self._memory = buffers.take(size)
-        for number, span in self._spans.items():
-            copying.copy_out(leaves[number].content, self._memory[span], self._parts[number].dtype)
+        staging.copy_out(
+            staging.Copy(leaves[number].content, self._memory[span], self._parts[number].dtype)
+            for number, span in self._spans.items()
+        )
         buffers.stock(size)
 
     def read(self, piece: Piece) -> Bytes:

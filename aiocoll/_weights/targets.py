@@ -7,11 +7,11 @@ import numpy as np
 
 from .._model.pins import pin
 from .._model.states import unpack_object
-from . import copying, deltas, leaves
+from . import copying, deltas, leaves, staging
 from .leaves import Leaf, Target
-from .manifest import Request, bare, show
+from .manifest import Part, Request, bare, show
 from .mirror import Arrival
-from .plan import Plan, Segment
+from .plan import Plan
 
 
 class Written(NamedTuple):
@@ -53,17 +53,20 @@ def values_of(arrival: Arrival) -> dict[Any, Any]:
 
 
 def _write(arrival: Arrival, target: Target, values: dict[Any, Any]) -> None:
-    done: set[int] = set()  # tied arrays, by the first of them
+    firsts: dict[int, Leaf] = {}  # of tied arrays, only one
     for number, leaf in enumerate(target.leaves):
-        first = number if leaf.part.tied_to is None else leaf.part.tied_to
-        if (segments := arrival.plan.segments.get(bare(leaf.part))) is None or first in done:
-            continue
-        done.add(first)
+        if bare(leaf.part) in arrival.plan.segments:
+            firsts.setdefault(number if leaf.part.tied_to is None else leaf.part.tied_to, leaf)
+    staging.copy_in(each for leaf in firsts.values() for each in _copies(arrival, leaf.part, leaf.content))
+    for leaf in firsts.values():
         if leaf.is_plain:
             leaves.assign(leaf, values[leaf.part.path])
-        for segment in segments:
-            copying.copy_in(leaf.content, segment.box.within(leaf.part.box), _bytes_of(arrival, segment))
     target.load_copies()
+
+
+def _copies(arrival: Arrival, part: Part, array: Any) -> Iterator[staging.Copy]:
+    for _, box, start, end in arrival.plan.stretches[bare(part)]:
+        yield staging.Copy(copying.view(array, box.within(part.box)), arrival.memory[start:end], part.dtype)
 
 
 class Inspection:
@@ -105,10 +108,5 @@ class Inspection:
 
     def _assemble(self, leaf: Leaf) -> copying.Bytes:
         array = np.empty(leaf.part.box.shape, f"V{leaf.part.itemsize}")
-        for segment in self._arrival.plan.segments[bare(leaf.part)]:
-            copying.copy_in(array, segment.box.within(leaf.part.box), _bytes_of(self._arrival, segment))
+        staging.copy_in(_copies(self._arrival, leaf.part, array))
         return copying.bytes_in(array)
-
-
-def _bytes_of(arrival: Arrival, segment: Segment) -> copying.Bytes:
-    return arrival.memory[segment.start : segment.end]

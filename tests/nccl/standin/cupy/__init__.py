@@ -55,14 +55,22 @@ class ndarray:
     def copy(self, order="C"):
         return _kernel(np.copy, self)
 
-    def astype(self, dtype, copy=True):
+    def astype(self, dtype, order="K", copy=True):
         return self if not copy and self.dtype == dtype else _kernel(lambda x: x.astype(dtype), self)
 
-    def get(self):
+    def get(self, out=None):
+        out = np.empty(self.shape, self.dtype) if out is None else out
+        assert (out.shape, out.dtype) == (self.shape, self.dtype)
         with self.device:
-            _run(lambda: None, [self], [])
+            _run(lambda: np.copyto(out, self._host), [self], [])
             cuda.get_current_stream().synchronize()
-        return self._host.copy()
+        return out
+
+    def set(self, arr, stream):
+        """It reads `arr` only when its turn comes, as it does pinned memory."""
+        assert (arr.shape, arr.dtype) == (self.shape, self.dtype) and self.flags.c_contiguous
+        with stream:
+            _run(lambda: np.copyto(self._host, arr), [], [self])
 
     def __array__(self, *arguments, **options):
         raise TypeError("Implicit conversion to a NumPy array is not allowed. Please use `.get()`.")

@@ -1,5 +1,6 @@
 """Devices, streams and events. A stream is a thread that runs what is launched on it, in order."""
 
+import ctypes
 import itertools
 import os
 import queue
@@ -8,8 +9,6 @@ import threading
 import traceback
 import weakref
 from types import SimpleNamespace
-
-import numpy as np
 
 from .. import _rules
 
@@ -156,8 +155,10 @@ def get_current_stream(device_id=-1):
 
 
 def alloc_pinned_memory(size):
-    host = np.empty(size, np.uint8)
-    return SimpleNamespace(ptr=host.ctypes.data, _host=host)
+    _in_context()
+    memory = (ctypes.c_uint8 * size)()
+    memory.ptr = ctypes.addressof(memory)
+    return memory
 
 
 def _launch(kernel, reads, writes, stream=None):
