@@ -67,10 +67,8 @@ class Starter(Generic[R]):
         dispatcher, arrays = self._dispatcher, inputs + outputs
         source: Any
         if executor := dispatcher.executor_for(arrays, _unknown_to_backends(spec)):
-            if spec.compress:
-                raise ValueError(
-                    f"compress is for arrays on the CPU, and the backend {executor.name!r} does not offer it"
-                )
+            if spec.compress and not executor.compresses:
+                raise ValueError(f"compress is for aiocoll's own backends, and {executor.name!r} does not offer it")
             program = dispatcher.program(spec, backend=executor.name, ordered=executor.orders_messages or spec.peer < 0)
             source = executor.prepare(spec, inputs, outputs, bool(flags & SNAPSHOT), self._orders_streams)
             target = arrays

@@ -17,6 +17,7 @@ from .._diagnostics.faults import Faults
 from .._model.arrays import Array
 from .._model.collectives import SEND
 from .._model.spec import Spec
+from .._plans.algorithms.hosts import Hosts
 from ..backend import Backend, Context
 from ..errors import DeviceError
 from .operation import Operation
@@ -34,6 +35,7 @@ class ExecutorContext(NamedTuple):
     encrypts_between_machines: bool
     newcomers: frozenset[int]  # the ranks that had committed no step of an elastic job when the group formed
     meet: Callable[[str, float], None]  # waits so long for the living ranks to reach a topic, on a broken group too
+    hosts: Hosts  # the ranks that share memory
 
 
 class BackendChoice(NamedTuple):
@@ -48,6 +50,7 @@ class Executor:
     """Runs one group's operations on a backend: a user's, or NCCL."""
 
     orders_messages = False  # whether they too take a place in its launch order, as all collectives do
+    compresses = False  # whether its backend has `compressed_all_reduce`
 
     def __init__(self, name: str, context: ExecutorContext) -> None:
         self.name, self._context, self._core, self._faults = name, context, context.core, context.faults

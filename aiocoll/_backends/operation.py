@@ -60,9 +60,12 @@ class Operation:
 
     def run(self, backend: Backend) -> None:
         spec, inputs, outputs = self.spec, self.inputs, self.outputs
-        method = getattr(backend, spec.name)
+        method = getattr(backend, f"compressed_{spec.name}" if spec.compress else spec.name)
         if self._snapshot:
             inputs = [Array(None, array.data.copy(), array.dtype, array.device) for array in inputs]
+        if spec.compress:
+            method(inputs or outputs, outputs, spec.op, spec.compress)
+            return
         if spec.collective is ALL_REDUCE:
             for source, target in zip(inputs or outputs, outputs, strict=True):
                 method(source, target, spec.op)

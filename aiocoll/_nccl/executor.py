@@ -54,7 +54,7 @@ class _Pipeline:
 
 
 class NcclExecutor(Executor):
-    orders_messages = True
+    orders_messages = compresses = True
 
     _device: Device
     _launcher: Launcher
@@ -153,7 +153,7 @@ class NcclExecutor(Executor):
         for event in (*after, *operation.marks):
             device.runtime.streamWaitEvent(stream.ptr, event)
         with stream:
-            launch = Launch(device, self._rank, self._size, self._communicators, pipeline.pair, stream.ptr)
+            launch = Launch(device, self._rank, self._context.hosts, self._communicators, pipeline.pair, stream.ptr)
             self._perform(operation, launch)
             launch.flush(pipeline.events)
             if guarded and self._poisoner is not None:

@@ -2,11 +2,13 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from .._plans.algorithms.hosts import Hosts
 from ..backend import Array, Backend
 from .communicators import Call, Communicators, Pair, Route
+from .compression import CompressedSum, Round, saves_bytes
 from .device import Device
 from .reductions import Recipe, recipe_for
 
@@ -19,32 +21,45 @@ class Launch(Backend):
     _routes: frozenset[Route] = frozenset()  # of the messages among them
 
     def __init__(
-        self, device: Device, rank: int, size: int, communicators: Communicators, pair: Pair, stream: int
+        self, device: Device, rank: int, hosts: Hosts, communicators: Communicators, pair: Pair, stream: int
     ) -> None:
         self._device, self._cupy, self._nccl = device, device.cupy, device.nccl
-        self._rank, self._size = rank, size
+        self._rank, self._size, self._hosts = rank, hosts.size, hosts
         self._communicators, self._pair, self._stream = communicators, pair, stream
         self._calls: list[Call] = []
+        self._sums: list[Iterator[Round]] = []  # compressed ones, which launch kernels between their rounds
         self._unpacking: list[tuple[Array, Any, Callable[[Any], Any] | None]] = []
         # Scratch arrays, until they are launched on. CuPy's pool then reuses their memory on the same stream only.
         self._scratch: list[Any] = []
 
     def flush(self, in_flight: Sequence[int] = ()) -> None:
         """Launch. The first message on a route waits for `in_flight`, the events of the communicator's other calls."""
-        if self._calls:
+        if self._calls or self._sums:
             communicator = self._communicators.get(self._device, self._pair)
             if self._routes:
                 communicator.connect(self._routes, self._stream, in_flight)
-            communicator.enqueue(self._calls, self._stream)
+            for calls in filter(None, itertools.chain([self._calls], *self._sums)):
+                communicator.enqueue(calls, self._stream)
         for array, flat, decode in self._unpacking:
             self._write(array, decode(flat) if decode else flat)
-        self._calls, self._unpacking = [], []
+        self._calls, self._sums, self._unpacking = [], [], []
 
     def all_reduce(self, x: Array, out: Array, op: str) -> None:
         def calls(source: Any, target: Any, recipe: Recipe) -> list[Call]:
             return [("allReduce", source.data.ptr, target.data.ptr, *_terms(self._nccl, source, recipe))]
 
         self._reduce(x, out, 0, op, calls)
+
+    def compressed_all_reduce(self, xs: Sequence[Array], outs: Sequence[Array], op: str, compress: str) -> None:
+        pairs = [(x, out) for x, out in zip(xs, outs, strict=True) if x.data.size]
+        for (dtype, itemsize), run in itertools.groupby(pairs, lambda pair: (pair[0].dtype, pair[0].data.itemsize)):
+            if not saves_bytes(self._hosts, itemsize, compress):
+                for x, out in run:
+                    self.all_reduce(x, out, op)
+                continue
+            total = CompressedSum(self._device, self._hosts, self._rank, dtype, op, compress)
+            self._routes |= total.routes
+            self._sums.append(total.rounds([(self._read(x), self._written(out)) for x, out in run]))
 
     def reduce(self, x: Array, root: int, op: str) -> None:
         def calls(source: Any, target: Any, recipe: Recipe) -> list[Call]:

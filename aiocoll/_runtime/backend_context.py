@@ -6,6 +6,7 @@ from typing import Any
 
 from .._backends.executor import ExecutorContext
 from .._base.values import name_ranks
+from .._plans.algorithms.hosts import hosts_of
 from .._store.protocol import decode, encode
 from .local_group import LocalGroup
 from .runtime import Runtime
@@ -54,4 +55,5 @@ def executor_context(runtime: Runtime, group: LocalGroup) -> ExecutorContext:
         encrypts,
         newcomers,
         lambda *at: runtime.thread.block_on(meet(*at)),
+        hosts_of(tuple(greeting.first_neighbour for greeting in group.greetings)),
     )

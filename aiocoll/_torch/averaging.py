@@ -80,7 +80,7 @@ def average_gradients(
             model that FSDP2 has sharded is passed as a module, with a job that has `replica=`.
         bucket_bytes: About how much is sent as one call, which may mix dtypes. Buckets start in one order on all ranks,
             so an unused parameter holds back its bucket and the later ones until `wait()`.
-        compress: As for `all_reduce`, for tensors on the CPU.
+        compress: As for `all_reduce`.
     """
     inner, loop = group._internal if isinstance(group, BlockingGroup | BlockingJob) else (group, None)
     if not isinstance(inner, Group | Job):
@@ -90,8 +90,6 @@ def average_gradients(
         raise ValueError("none of the parameters requires a gradient")
     if compress is not None:
         compress = choice(compress, "compress", COMPRESSIONS)
-        if on_gpu := next((each for each in found if each.tensor.is_cuda), None):
-            raise ValueError(f"compress is for tensors on the CPU, and {on_gpu.name} is on {on_gpu.tensor.device}")
     module = parameters if isinstance(parameters, torch.nn.Module) else None
     if module is None and isinstance(inner, Job) and fsdp_groups(inner._internal.modules()):
         raise TypeError("pass the module that fully_shard() was called on, and not its parameters")

@@ -50,7 +50,7 @@ def diloco(
         outer_optimizer: Of the model's parameters, such as `SGD(model.parameters(), 0.7, momentum=0.9, nesterov=True)`.
         every: The number of steps in a round, in which each fragment is synced once.
         fragments: How many; by default 4. Each has `every / fragments` steps to travel.
-        compress: As for `all_reduce`, for a model on the CPU.
+        compress: As for `all_reduce`.
     """
     inside, every = inside_of(job), integer(every, "every", 1, 2**62)
     count = min(_FRAGMENTS, every) if fragments is None else integer(fragments, "fragments", 1, every)
@@ -68,8 +68,6 @@ def diloco(
     parameters = [each for each in model.parameters() if id(each) in outer_ids]
     if outer_ids - ids or any(each.requires_grad and id(each) not in outer_ids for each in model.parameters()):
         raise ValueError("outer_optimizer must hold the model's own parameters, and all that are trained")
-    if compress and any(each.is_cuda for each in parameters):
-        raise ValueError("compress is for a model on the CPU")
     shared = _Shared(parameters, outer_optimizer, any(each is outer_optimizer for _, each in values))
     inside.follow_from_next_step(_Syncer(inside, model, shared, every, _cut(parameters, count), compress))
     # The model, and each optimizer of it but the outer.

@@ -67,10 +67,8 @@ async def refusing_objects(group, cupy):
     for call in group.scatter_object, group.all_to_all_object:
         with pytest.raises(TypeError, match="a CuPy array inside an object"):
             call([x])
-    with pytest.raises(ValueError, match="compress is for arrays on the CPU"):
-        group.all_reduce(x.astype("float32"), compress="int8")
     return await group.all_reduce({"loss": cupy.asarray(np.array(1.5)), "count": 3})
 
 
-async def test_objects_and_compression_refuse_a_gpus_array_and_a_scalar_goes_with_numbers(on):
+async def test_objects_refuse_a_gpus_array_and_a_scalar_goes_with_numbers(on):
     assert await on(refusing_objects, 1) == [{"loss": 1.5, "count": 3}]

@@ -1,5 +1,6 @@
 """Elastic training with torch on GPUs. Each test runs on the CPU too, so that a failure on a GPU is the GPU's."""
 
+import functools
 import os
 import signal
 
@@ -123,3 +124,73 @@ async def test_weights_are_published_between_tensors(kind):
     async with Cluster() as cluster:
         published, applied = await outcomes(cluster.found(2, publish, kind))
     assert published == applied == (build("cpu")[0][0].bias + 1 + 1).tolist()
+
+
+async def publish_masters(kind):
+    def masters_of(version):
+        torch.manual_seed(version)
+        large, other = torch.randn(2, 5000, 5000, device=device)
+        return {"large": large.requires_grad_(), "transposed": other.T, "small": large[0, :9] * 1e-40}
+
+    def peak_of(call):
+        if kind == "cpu":
+            return call(), 0
+        torch.cuda.reset_peak_memory_stats()
+        return call(), torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+    device = take_device(kind, 0)
+    gpu, into = torch.get_device_module(kind), {key: each.detach().bfloat16() for key, each in masters_of(0).items()}
+    async with aiocoll.pool() as pool, pool.subscribe("policy", into) as updates, pool.publisher("policy") as publisher:
+        for version in 1, 2:
+            with gpu.stream(gpu.Stream()):
+                if kind == "cuda":
+                    torch.cuda._sleep(10**8)  # so that another stream would read too soon
+                masters = masters_of(version)
+                published, publishing = peak_of(functools.partial(publisher.publish, masters, dtype=torch.bfloat16))
+            await published
+            with gpu.stream(gpu.Stream()):
+                _, applying = peak_of((await anext(updates)).apply)
+            assert all(torch.equal(into[key], each.bfloat16()) for key, each in masters.items())
+            assert max(publishing, applying) <= 16 << 20
+
+
+async def test_master_weights_are_published_in_stream_order_and_in_little_memory(kind):
+    async with Cluster() as cluster:
+        assert await outcomes(cluster.found(1, publish_masters, kind)) == [None]
+
+
+async def average_compressed(kind):
+    device = take_device(kind, founder())
+    ramp = torch.linspace(0, 1e6, 4096, device=device)
+    for compress, dtype in ("int8", torch.float32), ("int8", torch.bfloat16), ("bf16", torch.float32):
+        weights = [torch.nn.Parameter(torch.zeros_like(ramp, dtype=dtype)) for _ in range(3)]
+        async with (
+            aiocoll.init(transport="tcp") as group,
+            aiocoll.torch.average_gradients(group, weights, compress=compress) as averager,
+        ):
+            (weights[0] * ramp + (weights[1] if group.rank else 0)).sum().backward()
+            await averager.wait()
+        large, half_used, unused = (weight.grad for weight in weights)
+        assert 0 < (large - ramp.to(dtype)).abs().max() < 1e4 and unused is None
+        torch.testing.assert_close(half_used, torch.full_like(half_used, 0.5), rtol=0.02, atol=0)
+
+
+async def test_gradients_are_averaged_with_compression(kind):
+    async with Cluster() as cluster:
+        assert await outcomes(cluster.found(2, average_compressed, kind)) == [None, None]
+
+
+def train_with_diloco(kind, compress):
+    model, inner = build(device := take_device(kind, founder()))
+    with aiocoll.elastic({"model": model, "inner": inner}, transport="tcp") as job:
+        aiocoll.torch.diloco(job, model, torch.optim.SGD(model.parameters(), 0.7), every=2, compress=compress)
+        train(job, model, inner, ROWS.to(device), False)
+    return torch.nn.utils.parameters_to_vector(model.parameters()).tolist()
+
+
+async def test_diloco_with_compression_keeps_the_ranks_equal_and_near_the_exact_weights(kind):
+    async with Cluster() as one, Cluster() as other:
+        jobs = one.found(2, train_with_diloco, kind, None) + other.found(2, train_with_diloco, kind, "int8")
+        exact, _, first, second = await outcomes(jobs)
+    assert first == second != exact
+    torch.testing.assert_close(first, exact, rtol=0, atol=1e-3)

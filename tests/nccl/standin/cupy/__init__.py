@@ -125,12 +125,17 @@ class RawKernel:
     """Only aiocoll's own, which it does not compile but imitates."""
 
     def __init__(self, code, name):
-        assert name == "spoil"
+        assert name in ("spoil", "recode")
+        self._name = name
 
     def compile(self):
         pass
 
     def __call__(self, grid, block, args):
+        if self._name == "recode":
+            from . import _recode  # only now, since ml_dtypes is slow to import
+
+            return _recode.launch(grid, block, *map(int, args))
         raised, told, data, count, size, stride = map(int, args)
 
         def spoil():
