@@ -57,7 +57,7 @@ def size_of(frames: Frames) -> int:
 
 
 def digest(memory: Bytes) -> int:
-    return xxhash.xxh3_64_intdigest(memory.data)
+    return xxhash.xxh3_64(memory.data).intdigest()  # in xxhash 3, xxh3_64_intdigest keeps the GIL
 
 
 def digests_of(piece: Piece, memory: Bytes) -> list[int]:
