@@ -84,10 +84,11 @@ def view(array: Any, index: tuple[Any, ...]) -> Any:
 
 
 def pinned(size: int, like: Any) -> Bytes:
-    """Return pinned memory from the library of a GPU's array. That keeps it for the next call, and so never waits."""
+    """Return pinned memory from the library of a GPU's array, which caches it: freeing it would wait for the GPU."""
     if is_tensor(like):
         torch = sys.modules["torch"]
-        memory: Bytes = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
+        with torch.cuda.device(like.device):
+            memory: Bytes = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
         return memory
     with on_device(like.data.device_id):
         return np.frombuffer(import_cupy().cuda.alloc_pinned_memory(size), np.uint8, size)
@@ -115,7 +116,7 @@ def copy_out(array: Any, memory: Bytes, dtype: str) -> None:
 
 
 def make_room(array: Any) -> None:
-    """Have the memory through which a GPU's strided array is written put in its library's cache, or else raise."""
+    """Raise unless the GPU has memory to write a strided array through. Its library then has that in its cache."""
     if is_tensor(array):
         if array.is_cuda and not array.is_contiguous():
             array.new_empty(array.shape)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from .._model.arrays import is_cupy
 from . import copying
 from .boxes import Box
 from .concurrency import THREADS
@@ -75,7 +76,8 @@ def _sort(copies: Iterable[Copy]) -> tuple[list[Copy], list[Copy]]:
 def _chunks(copy: Copy) -> Iterator[Copy]:
     whole, start = Box.whole(tuple(copy.array.shape)), 0
     itemsize = copy.memory.size // whole.size
-    for box in whole.cut(CHUNK_BYTES // max(itemsize, copy.array.itemsize)):
+    widest = max(itemsize, copy.array.itemsize) if is_cupy(copy.array) else itemsize  # CuPy's may leave unconverted
+    for box in whole.cut(CHUNK_BYTES // widest):
         array = copy.array if box is whole else copying.view(copy.array, box.within(whole))
         yield Copy(array, copy.memory[start : (start := start + box.size * itemsize)], copy.dtype)
 
