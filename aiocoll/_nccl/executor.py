@@ -56,7 +56,7 @@ class _Pipeline:
 
 
 class NcclExecutor(Executor):
-    orders_messages = True
+    orders_messages = compresses = True
 
     _device: Device
     _launcher: Launcher
@@ -193,13 +193,13 @@ class NcclExecutor(Executor):
         """Work out its kernels and launch them, and keep a recording if they were only NCCL's."""
         device, stream, inputs, outputs = self._device, pipeline.stream, operation.inputs, operation.outputs
         with stream:
-            launch = Launch(device, self._rank, self._size, self._communicators, pipeline.pair, stream.ptr)
+            launch = Launch(device, self._rank, self._context.hosts, self._communicators, pipeline.pair, stream.ptr)
             self._perform(operation, launch)
             launch.flush(pipeline.events)
         if poisoner is not None:
             for output in outputs:
                 poisoner.guard(output, stream)
-        needs_python = operation.target is not None or operation.spec.compress or not launch.is_all_nccl
+        needs_python = operation.target is not None or not launch.is_all_nccl
         if operation.addresses and launch.launched and not needs_python:
             communicator = self._communicators.get(device, pipeline.pair)
             if recording := record(device.nccl, communicator, launch.launched, stream, inputs, outputs, poisoner):
