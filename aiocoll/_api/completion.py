@@ -81,6 +81,7 @@ class Completion(_engine.Completion):
     _wait_limit: float | None = None  # of a wait that ran out and cancelled it, which counts as a timeout
     _timeout_line: str | None = None
     _kept: Outcome | None = None
+    join_capture: Callable[[], None] | None = None  # if it is in a CUDA graph: its way to `follow`
 
     @property
     def text(self) -> str:
@@ -107,6 +108,14 @@ class Completion(_engine.Completion):
                 deadline = math.inf
             _raise_if_task_is_cancelled()
             give_a_turn()
+
+    def finish_at_once(self) -> None:
+        """Wait for a call that is being captured, and raise its error, since nothing may await it."""
+        self.pin()
+        self.wait()
+        self.join_capture = self.source.join_capture
+        if not self.succeeded and (error := self.outcome()[1]) is not None:
+            raise error
 
     def time_out(self, limit: float) -> None:
         """Cancel it, with the error of a call whose timeout was `limit`."""
@@ -205,7 +214,9 @@ class Completion(_engine.Completion):
 
     def follow(self) -> None:
         """Make torch's current stream wait for a usable call. Its tensors are then the caller's again."""
-        if isinstance(operation := self.source, Operation) and self.state is CallState.LAUNCHED:
+        if self.join_capture is not None:
+            self.join_capture()
+        elif isinstance(operation := self.source, Operation) and self.state is CallState.LAUNCHED:
             if operation.follow():
                 self.release_to_stream()
             if not self.clean_up():

@@ -1,6 +1,7 @@
 """Calls that start in any thread, with no loop, and give their completions. torch's `Work` is built on them."""
 
 import weakref
+from collections.abc import Callable
 
 from .._backends.operation import OnSpoiled, Operation
 from .._engine import CallKind, CompletionQueue
@@ -19,6 +20,7 @@ class DetachedCalls(Calls[Completion]):
         super().__init__(dispatcher)
         self._orders_streams = orders_streams
         self._on_spoiled: OnSpoiled | None = None
+        self._before_raising: Callable[[Exception], Exception] = lambda error: error
         self._ended = CompletionQueue()
         self._on_gpu: weakref.WeakValueDictionary[int, Completion] = weakref.WeakValueDictionary()
 
@@ -33,6 +35,8 @@ class DetachedCalls(Calls[Completion]):
                 self._on_gpu[id(call)] = call
                 call.source.when_spoiled(self._on_spoiled)
                 call.source.when_launched(call.mark_launched)
+        elif call.join_capture is not None:
+            call.source.report_replays_to(self._on_spoiled, self._before_raising)
         return call
 
     @property
@@ -46,6 +50,10 @@ class DetachedCalls(Calls[Completion]):
     def when_spoiled(self, callback: OnSpoiled | None) -> None:
         """As in `Operation`, for the calls that start from now on."""
         self._on_spoiled = callback
+
+    def word_refusals(self, before_raising: Callable[[Exception], Exception]) -> None:
+        """Set what turns the group's error into the one that a replay of its calls raises."""
+        self._before_raising = before_raising
 
     def sweep(self) -> None:
         """Let go of the tensors of calls that have ended, even if nobody waited for them."""

@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 from .._backends.operation import Operation
 from .._base.values import DEFAULT, Default, Duration, seconds
-from .._engine import COMPUTED, SNAPSHOT, Guarded, Shortcuts
+from .._engine import COMPUTED, SNAPSHOT, Guarded, Shortcuts, StartFlag
 from .._model.arrays import Array, describe_on_device, increment_versions, wire_view
 from .._model.keys import CallKey, read_key
 from .._model.spec import Shape, Spec
@@ -80,12 +80,18 @@ class Starter(Generic[R]):
         increment_versions(outputs)
         given = [array.source for array in inputs], [array.source for array in outputs]
         self._shortcuts.learn(program, *given, flags, result, ignored, program.sizing, spec.collective.reduces)
+        if executor and source.is_captured:  # which must be in its graph before the caller adds more
+            program = dispatcher.program(spec, backend=f"{executor.name} in a CUDA graph", ordered=True)
+            source.limit_replays(self._limit(timeout))
+            flags |= StartFlag.AT_ONCE
         return self._start(program, source, target, flags, timeout, result, key)
 
     def _prepare_again(
         self, program: Program, arrays: list[Any], inputs: int, addresses: list[int]
     ) -> Operation | None:
-        return self._dispatcher.executor().prepare_again(program, arrays, inputs, addresses, self._orders_streams)
+        """Return the operation of a backend's call that the shortcuts know, or None to have it checked in full."""
+        operation = self._dispatcher.executor().prepare_again(program, arrays, inputs, addresses, self._orders_streams)
+        return None if operation.is_captured else operation
 
     def _start(
         self, program: Program, source: Any, target: Any, flags: int, timeout: Timeout, result: Any, key: CallKey = None

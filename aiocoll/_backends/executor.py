@@ -37,6 +37,10 @@ class ExecutorContext(NamedTuple):
     newcomers: frozenset[int]  # the ranks that had committed no step of an elastic job when the group formed
     meet: Callable[[str, float], None]  # waits so long for the living ranks to reach a topic, on a broken group too
     hosts: Hosts  # the ranks that share memory
+    tell: Callable[[str, Any], None]  # sends the peers a note on a topic
+    heard: Callable[[str, Any], dict[int, Any]]  # gives each one's latest, which is of this type
+    is_closed: Callable[[], bool]  # or replaced
+    await_error: Callable[[], Exception]  # of a group that has broken, whose diagnosis may take a moment
 
 
 class BackendChoice(NamedTuple):
@@ -74,8 +78,8 @@ class Executor:
 
     def prepare_again(
         self, program: Program, arrays: list[Any], inputs: int, addresses: list[int], orders_streams: bool
-    ) -> Operation | None:
-        """As `prepare`, for a call like one that has passed its checks. Gives None if it must be checked again.
+    ) -> Operation:
+        """As `prepare`, for a call like one that has passed its checks.
 
         The first `inputs` of the caller's `arrays` are only read, and none overlaps another.
         """

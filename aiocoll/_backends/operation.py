@@ -1,5 +1,6 @@
 """One call, in the form in which a backend gets it."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -24,6 +25,8 @@ class Operation:
     followed_at = 0.0  # when a stream of the caller's began to follow it, and so to take the call as done
     _on_spoiled: OnSpoiled | None = None
     stands_in_for: Any = None  # the GPU's launcher, if the caller may launch it in that one's place
+    is_captured = False  # in a CUDA graph, and not run
+    replay_timeout = math.inf
     source: Any = None
     target: Any = None
 
@@ -50,6 +53,12 @@ class Operation:
     def when_spoiled(self, callback: OnSpoiled | None) -> None:
         """Set what is given the error and `followed_at`, if the call fails after that."""
         self._on_spoiled = callback
+
+    def limit_replays(self, timeout: float) -> None:
+        self.replay_timeout = timeout
+
+    def report_replays_to(self, on_spoiled: OnSpoiled | None, before_raising: Callable[[Exception], Exception]) -> None:
+        """If it has been captured, set what hears of a replay that fails, and what words the error of a later one."""
 
     def report_spoiled(self, error: Exception) -> None:
         """Tell the caller, if that has followed it, that its group has broken."""

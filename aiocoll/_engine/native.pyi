@@ -19,7 +19,7 @@ Sizing = enum.IntEnum("Sizing", "FIXED WHOLE GATHER SCATTER REDUCE_SCATTER ALL_T
 Contact = enum.IntEnum("Contact", "HEARD QUIET SILENT REFUSED DEAD")
 Presence = enum.IntEnum("Presence", "PRESENT UNANSWERED LEFT DEAD SILENT REFUSED UNLINKED EXCLUDED")
 Cause = enum.IntEnum("Cause", "TIMEOUT CANCEL MISMATCH LOST LINK ABORT")
-StartFlag = enum.IntEnum("StartFlag", "IN_PLACE SNAPSHOT HELD COMPUTED DETACHES")
+StartFlag = enum.IntEnum("StartFlag", "IN_PLACE SNAPSHOT HELD COMPUTED DETACHES AT_ONCE")
 CallState = enum.IntEnum("CallState", "RUNNING LAUNCHED SUCCEEDED FAILED WITHDRAWN EXPIRED ABANDONED")
 QUIET_SHARE: float
 INT8_BLOCK: int
@@ -165,6 +165,9 @@ class BackendQueue:
 
 def play(recording: Any, addresses: list[int], /) -> None:
     """Launch a `Recording` on the arrays at these addresses."""
+
+def gate_callback(flag: int, function: int, argument: int, /) -> tuple[int, int]:
+    """Return a C function and its argument, which make that call unless the int at `flag` is set."""
 
 @final
 class LaunchOrder:
@@ -445,7 +448,8 @@ class Shortcuts:
 
         IN_PLACE makes the target the source too; SNAPSHOT copies the source aside first; HELD has a collective wait in
         its place for `resume`; with COMPUTED, `result` is a function of the blobs; with DETACHES, a send of up to
-        MOST_COPIED bytes that is cancelled goes on with a copy. A probe writes an int32 to its target. On a closed
+        MOST_COPIED bytes that is cancelled goes on with a copy; with AT_ONCE it returns only after the completion's
+        `finish_at_once`, and a future is then done. A probe writes an int32 to its target. On a closed
         group it calls `calls._on_closed`.
         """
 

@@ -26,7 +26,7 @@ def import_cupy() -> Any:
 
 
 @functools.cache
-def _driver() -> ctypes.CDLL:
+def driver() -> ctypes.CDLL:
     """Load the driver so that its calls release the GIL."""
     return ctypes.CDLL(_DRIVER)
 
@@ -47,7 +47,7 @@ def check(status: int, doing: str) -> None:
 def start_driver() -> None:
     """Start CUDA without the GIL, which CuPy would hold for up to a second. CuPy's next call reports a failure."""
     with contextlib.suppress(OSError):
-        _driver().cuInit(0)
+        driver().cuInit(0)
 
 
 def current_ordinal() -> int:
@@ -65,21 +65,21 @@ def device_at(address: int) -> int:
     if not address:  # an empty array
         return current_ordinal()
     ordinal = ctypes.c_int()
-    status = _driver().cuPointerGetAttribute(ctypes.pointer(ordinal), _DEVICE_ORDINAL, ctypes.c_uint64(address))
+    status = driver().cuPointerGetAttribute(ctypes.pointer(ordinal), _DEVICE_ORDINAL, ctypes.c_uint64(address))
     check(status, "finding an array's device")
     return ordinal.value
 
 
 def _device(ordinal: int) -> ctypes.c_int:
     device = ctypes.c_int()
-    check(_driver().cuDeviceGet(ctypes.pointer(device), ordinal), f"finding device {ordinal}")
+    check(driver().cuDeviceGet(ctypes.pointer(device), ordinal), f"finding device {ordinal}")
     return device
 
 
 def uuid_of(ordinal: int) -> str:
     """Return a device's UUID. Unlike its PCI address, that differs between the partitions of one GPU."""
     name = ctypes.create_string_buffer(16)
-    check(_driver().cuDeviceGetUuid_v2(name, _device(ordinal)), f"naming device {ordinal}")
+    check(driver().cuDeviceGetUuid_v2(name, _device(ordinal)), f"naming device {ordinal}")
     return str(uuid.UUID(bytes=name.raw))
 
 
@@ -89,7 +89,7 @@ class PrimaryContext:
     def __init__(self, ordinal: int) -> None:
         self._handle = ctypes.c_void_p()
         self._push, self._pop = _driver_holding_gil().cuCtxPushCurrent_v2, _driver_holding_gil().cuCtxPopCurrent_v2
-        status = _driver().cuDevicePrimaryCtxRetain(ctypes.pointer(self._handle), _device(ordinal))
+        status = driver().cuDevicePrimaryCtxRetain(ctypes.pointer(self._handle), _device(ordinal))
         check(status, f"opening device {ordinal}")
         self.address = self._handle.value
 
@@ -117,11 +117,11 @@ def to_host(array: Any) -> Any:
 
 def is_busy(stream: int) -> bool:
     """Whether kernels may still run on it. After an error none does."""
-    return bool(_driver().cuStreamQuery(ctypes.c_void_p(stream)) == _NOT_READY)
+    return bool(driver().cuStreamQuery(ctypes.c_void_p(stream)) == _NOT_READY)
 
 
 def is_pending(event: int) -> bool:
-    return bool(_driver().cuEventQuery(ctypes.c_size_t(event)) == _NOT_READY)
+    return bool(driver().cuEventQuery(ctypes.c_size_t(event)) == _NOT_READY)
 
 
 def ignore_captures() -> None:
@@ -132,4 +132,4 @@ def ignore_captures() -> None:
 
 def address_of(function: str) -> int:
     """Return the address of one of the driver's functions, for the engine to call."""
-    return ctypes.cast(getattr(_driver(), function), ctypes.c_void_p).value or 0
+    return ctypes.cast(getattr(driver(), function), ctypes.c_void_p).value or 0

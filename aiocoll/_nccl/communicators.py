@@ -9,7 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Final, Literal, TypeAlias
 
 from .._base import at_exit
 from .._base.values import env, name_ranks
@@ -23,7 +23,9 @@ BLAME_TIMEOUT = 0.5
 TEARDOWN_TIMEOUT = 3.0
 DRAIN_CHECK = 0.002
 
-Pair: TypeAlias = tuple[int, int] | None  # a sender and a receiver, or None for the collectives
+# A sender and a receiver; or None for the collectives, or GRAPHS for those that are captured.
+Pair: TypeAlias = tuple[int, int] | Literal["graphs"] | None
+GRAPHS: Final = "graphs"
 Call: TypeAlias = tuple[Any, ...]  # a communicator's method, then its arguments but for the stream
 Route: TypeAlias = tuple[str, int]  # "send" or "recv", and the peer
 
@@ -73,6 +75,8 @@ class Communicator:
         self.turn = threading.Lock()  # NCCL allows one thread in a communicator at a time
         self._routes: set[Route] = set()  # that are connected
         self._is_connecting = False
+        self.used_by_graphs: list[Any] = []  # memory, to be freed after the last graph that has its calls
+        self._has_peers = len(places) > 1
         self.may_permute_blocks = len(places) > 2 and not _in_bus_order(places)
 
     def enqueue(self, calls: Sequence[Call], stream: int) -> None:
@@ -125,10 +129,13 @@ class Communicator:
                 nccl.groupEnd()
 
     def abort(self) -> None:
-        """Abort it once no thread is inside, which may be never."""
+        """End its kernels once no thread is inside, which may be never. It returns only when its graphs have gone."""
         with self.turn, self._device.current:
             ignore_captures()
             self.handle.abort()
+            if not self._has_peers:  # NCCL has then captured plain copies, and waited for nothing
+                _never_freed.extend(self.used_by_graphs)
+            self.used_by_graphs.clear()
 
     @property
     def is_left_behind(self) -> bool:
@@ -137,7 +144,7 @@ class Communicator:
 
 
 class Communicators:
-    """A group's communicators: one for collectives, and one for each sender and receiver, made when first needed."""
+    """A group's communicators: for collectives, for graphs, and for each sender and receiver, made when needed."""
 
     def __init__(self, context: Context, newcomers: Collection[int]) -> None:
         self._context, self._newcomers, self._fate = context, newcomers, _Fate()
@@ -150,7 +157,7 @@ class Communicators:
 
     def _create(self, device: Device, pair: Pair) -> Communicator:
         context, nccl, fate = self._context, device.nccl, self._fate
-        ranks = pair or range(context.size)
+        ranks = pair if isinstance(pair, tuple) else range(context.size)
         index = ranks.index(context.rank)
         connect_at_creation()
         # Also the barrier before creation, which cannot be interrupted and so is entered only once all have come.
@@ -200,7 +207,9 @@ class Communicators:
             self._fate.changed.notify_all()
         self.left_behind.update(pair for pair, each in made.items() if each.is_left_behind)
         threads = {pair: _start(each.abort) for pair, each in made.items()}
-        _aborting.update(awaited := [thread for pair, thread in threads.items() if pair not in self.left_behind])
+        _aborting.update(
+            awaited := [thread for pair, thread in threads.items() if pair not in {*self.left_behind, GRAPHS}]
+        )
         _join(awaited)
 
 
@@ -247,5 +256,6 @@ def _join(threads: Iterable[threading.Thread]) -> None:
         thread.join(max(0.0, deadline - time.monotonic()))
 
 
+_never_freed: list[Any] = []
 _aborting: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 at_exit.last_of_all(lambda: _join(list(_aborting)))  # CUDA must not be unloaded under them

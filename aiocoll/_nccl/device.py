@@ -101,11 +101,13 @@ class Device:
     def recycle(self, events: Iterable[int]) -> None:
         self.spare_events += events
 
-    def mark(self, streams: Iterable[int]) -> list[int]:
-        """Record an event on each of the caller's streams. The device must be current."""
-        marks = []
-        for stream in streams:
-            if stream > _LEGACY_STREAM and self.runtime.streamIsCapturing(stream):
-                raise RuntimeError("a call cannot be part of a CUDA graph: make it before or after the capture")
-            marks.append(self.record(stream))
-        return marks
+    def is_capturing(self, stream: int) -> bool:
+        """Whether what goes to this stream is added to a CUDA graph. The device must be current."""
+        return stream > _LEGACY_STREAM and self.runtime.streamIsCapturing(stream)
+
+    def join_capture(self, stream: int) -> None:
+        """Have torch's current stream follow another, if that is still being captured."""
+        with self.current:
+            if (current := self.torch_stream()) != stream and self.is_capturing(stream):
+                self.runtime.streamWaitEvent(current, event := self.record(stream))
+                self.recycle([event])

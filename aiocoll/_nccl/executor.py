@@ -17,13 +17,14 @@ from .._model.arrays import Array
 from .._model.cuda import check, current_ordinal, is_busy
 from .._plans.program import Program
 from ..errors import DeviceError
-from .communicators import DRAIN_CHECK, Communicators, Pair, refuse_shared_gpu
+from .communicators import DRAIN_CHECK, GRAPHS, Communicators, Pair, refuse_shared_gpu
 from .device import Device
+from .graphs import Graphs
 from .launch import Launch
 from .launcher import MOST_IN_FLIGHT, Launcher, join_launcher, leave_launcher
 from .operation import GpuOperation
 from .poison import Poisoner
-from .recording import Recording, addresses_of, record
+from .recording import Recording, record
 
 ALARM_TIMEOUT = 1.0
 RECORDINGS_KEPT = 1024
@@ -36,7 +37,7 @@ _overdue: dict[int, "NcclExecutor"] = {}
 
 
 class _Pipeline:
-    """The calls in flight on one communicator. Only the launcher changes it."""
+    """The calls in flight on one communicator. Only the launcher changes it, or a caller that stands in for that."""
 
     def __init__(self, executor: "NcclExecutor", pair: Pair) -> None:
         self.pair, self._executor = pair, executor
@@ -49,6 +50,9 @@ class _Pipeline:
 
     def advance(self, finished: int, error: int) -> None:
         self._executor.advance(self, finished, error)
+
+    def has_room(self) -> bool:
+        return len(self.events) < MOST_IN_FLIGHT
 
     def operations(self) -> list[GpuOperation]:
         """Return those in flight, from any thread."""
@@ -73,6 +77,7 @@ class NcclExecutor(Executor):
         self._communicators = Communicators(context.shared, context.newcomers)
         self._pipelines: dict[Pair, _Pipeline] = {}
         self._poisoner: Poisoner | None = None
+        self._graphs: Graphs | None = None
         # By the program's call, its number of inputs, and whether it orders streams.
         self._recordings: dict[tuple[_engine.Call, int, bool], tuple[Recording, _Pipeline]] = {}
         self._bound, self._peers_warned = False, threading.Event()
@@ -124,32 +129,24 @@ class NcclExecutor(Executor):
             )
         pair = spec.pair(self._rank)
         pipeline = self._pipelines.get(pair) or self._pipelines.setdefault(pair, _Pipeline(self, pair))
-        operation = GpuOperation(self._launcher.queue, spec, inputs, outputs, snapshot)
-        operation.sources = [array.source for array in inputs + outputs]
-        if not snapshot and (addresses := addresses_of(inputs + outputs)):
-            operation.addresses, operation.kind = addresses, (program.call, len(inputs), orders_streams)
-            if found := self._recordings.get(operation.kind):
-                self._use(found[0], pipeline, operation)
+        operation = GpuOperation(self._launcher.queue, program, inputs, outputs, snapshot)
+        if operation.addresses and (found := self._recordings.get((program.call, len(inputs), orders_streams))):
+            operation.use(found[0], self._launcher if pipeline.has_room() else None)
         operation.place_after_caller(device, pipeline, orders_streams)
         return operation
 
     def prepare_again(
         self, program: Program, arrays: list[Any], inputs: int, addresses: list[int], orders_streams: bool
-    ) -> Operation | None:
+    ) -> Operation:
         found = self._recordings.get((program.call, inputs, orders_streams))
         if found is None or self.broken or _is_stuck(self._device):
             return super().prepare_again(program, arrays, inputs, addresses, orders_streams)
         recording, pipeline = found
-        operation = GpuOperation(self._launcher.queue, program.spec, [], [], False)
-        operation.sources, operation.addresses, operation.device = arrays, addresses, self._device.ordinal
-        self._use(recording, pipeline, operation)
+        operation = GpuOperation(self._launcher.queue, program, [], [], False)
+        operation.take_unviewed(arrays, addresses, self._device.ordinal)
+        operation.use(recording, self._launcher if pipeline.has_room() else None)
         operation.place_after_caller(self._device, pipeline, orders_streams)
         return operation
-
-    def _use(self, recording: Recording, pipeline: _Pipeline, operation: GpuOperation) -> None:
-        operation.recording = recording
-        if len(pipeline.events) < MOST_IN_FLIGHT:
-            operation.stands_in_for = self._launcher
 
     def launch(self, pipeline: _Pipeline, operation: GpuOperation, op_id: int, after: Sequence[int]) -> None:
         if not self._admit(operation, op_id):
@@ -169,12 +166,7 @@ class NcclExecutor(Executor):
         if operation.launch_error is not None:
             raise operation.launch_error
         device = self._device
-        cupy, guarded = device.cupy, operation.orders_streams and self._size > 1
-        if guarded and self._poisoner is None:
-            self._poisoner = Poisoner(cupy)
-            self._core.flag_faults_at(self._poisoner.alarm)
-            if self.broken:  # too late for `_abort` to release it
-                self._poisoner.release()
+        poisoner = self._get_poisoner() if operation.orders_streams and self._size > 1 else None
         if pipeline.stream is None:
             if pipeline.pair is None:  # even if this rank has nothing to move, since making it takes every rank
                 self._communicators.get(device, None)
@@ -182,12 +174,34 @@ class NcclExecutor(Executor):
         stream = pipeline.stream
         for event in (*after, *operation.marks):
             device.runtime.streamWaitEvent(stream.ptr, event)
-        if operation.recording is None:
-            self._launch_afresh(pipeline, operation, self._poisoner if guarded else None)
+        if operation.is_captured:  # it still takes its place here, to be confirmed after the calls before it
+            self._capture(operation, stream)
+        elif operation.recording is None:
+            self._launch_afresh(pipeline, operation, poisoner)
         else:
             communicator = self._communicators.get(device, pipeline.pair)
             communicator.inside(_engine.play, operation.recording, operation.addresses)
         return device.record(stream.ptr)
+
+    def _get_poisoner(self) -> Poisoner:
+        if self._poisoner is None:
+            self._poisoner = Poisoner(self._device.cupy)
+            self._core.flag_faults_at(self._poisoner.alarm)
+            if self.broken:  # too late for `_abort` to release it
+                self._poisoner.release()
+        return self._poisoner
+
+    def _capture(self, operation: GpuOperation, own_stream: Any) -> None:
+        """Add its kernels to the graph of its caller, who waits meanwhile."""
+        device, stream = self._device, operation.captured_on
+        if self._graphs is None:
+            with own_stream:
+                communicator = self._communicators.get(device, GRAPHS)
+                self._graphs = Graphs(self._context, device, communicator, self._get_poisoner())
+        with self._graphs.capture(operation, stream):
+            launch = Launch(device, self._rank, self._context.hosts, self._communicators, GRAPHS, stream)
+            self._perform(operation, launch)
+            launch.flush(connect_on=own_stream.ptr)
 
     def _launch_afresh(self, pipeline: _Pipeline, operation: GpuOperation, poisoner: Poisoner | None) -> None:
         """Work out its kernels and launch them, and keep a recording if they were only NCCL's."""
@@ -205,7 +219,7 @@ class NcclExecutor(Executor):
             if recording := record(device.nccl, communicator, launch.launched, stream, inputs, outputs, poisoner):
                 if len(self._recordings) >= RECORDINGS_KEPT:
                     self._recordings.clear()
-                self._recordings[operation.kind] = recording, pipeline
+                self._recordings[operation.program.call, len(inputs), operation.orders_streams] = recording, pipeline
 
     def advance(self, pipeline: _Pipeline, finished: int, error: int) -> None:
         """Confirm the calls whose kernels have run, all at once."""
@@ -237,7 +251,7 @@ class NcclExecutor(Executor):
         try:
             if followed := [operation for operation in self._in_flight() if operation.followed_at]:
                 max(followed, key=lambda operation: operation.followed_at).report_spoiled(self._faults.error())
-            return bool(followed)
+            return (self._graphs is not None and self._graphs.report_fault()) or bool(followed)
         finally:
             if self._poisoner is not None:
                 self._poisoner.release()
@@ -251,8 +265,8 @@ class NcclExecutor(Executor):
         # Only now: a thread that logs a tensor holds the handler's lock while it waits for the GPU.
         if has_spoiled:
             log.error(
-                "rank %d: the group broke during a GPU call whose wait() had returned, so its output is NaN (-1 in "
-                "integers). The cause: %s",
+                "rank %d: the group broke during a GPU call whose wait() had returned, or that a CUDA graph replayed, "
+                "so its output is NaN (-1 in integers). The cause: %s",
                 self._rank,
                 self._faults.error(),
             )
@@ -307,6 +321,8 @@ class NcclExecutor(Executor):
     def _close(self, stuck: bool) -> None:
         if not self._bound:
             return
+        if self._graphs is not None:
+            self._graphs.close()
         # Not destroy, which waits for the host's other ranks. The peers have confirmed every call, so nothing is lost.
         self._communicators.abort()
         leave_launcher(self._device.ordinal, self._context.group_id, self._rank)

@@ -34,12 +34,15 @@ class Launch(Backend):
         # Scratch arrays, until they are launched on. CuPy's pool then reuses their memory on the same stream only.
         self._scratch: list[Any] = []
 
-    def flush(self, in_flight: Sequence[int] = ()) -> None:
-        """Launch. The first message on a route waits for `in_flight`, the events of the communicator's other calls."""
+    def flush(self, in_flight: Sequence[int] = (), connect_on: int | None = None) -> None:
+        """Launch. The first message on a route waits for `in_flight`, the events of the communicator's other calls.
+
+        Routes are connected on its own stream, or on `connect_on`.
+        """
         if self._calls or self._sums:
             communicator = self._communicators.get(self._device, self._pair)
             if self._routes:
-                communicator.connect(self._routes, self._stream, in_flight)
+                communicator.connect(self._routes, connect_on or self._stream, in_flight)
             self.launched += self._calls
             for calls in filter(None, itertools.chain([self._calls], *self._sums)):
                 communicator.enqueue(calls, self._stream)

@@ -1,15 +1,18 @@
 """A call on a GPU's arrays, from its caller's thread to the end of its kernels."""
 
+import functools
 import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from .._backends.operation import Operation
-from .._model.arrays import is_tensor, producer_stream
+from .._backends.operation import OnSpoiled, Operation
+from .._engine import BackendQueue
+from .._model.arrays import Array, is_tensor, producer_stream
 from .._model.cuda import is_pending
+from .._plans.program import Program
 from .device import Device
-from .recording import Recording
+from .recording import Recording, addresses_of
 
 
 class Pipeline(Protocol):
@@ -21,23 +24,45 @@ class Pipeline(Protocol):
     def advance(self, finished: int, error: int) -> None: ...
 
 
+class Graphs(Protocol):
+    def report_to(self, on_spoiled: OnSpoiled | None, before_raising: Callable[[Exception], Exception]) -> None: ...
+
+
 class GpuOperation(Operation):
     """An operation that is launched after the events `marks`, one on each of the caller's `streams`.
 
     If it `orders_streams`, its caller need not wait for its end: once it is `launched`, the caller's streams may
-    `follow` it. With a `recording` it needs no `inputs` or `outputs`, only their `addresses`.
+    `follow` it. With a `recording` it needs no `inputs` or `outputs`, only their `addresses`. If it `is_captured`, it
+    is not launched, but added to the graph of the stream `captured_on`.
     """
 
     cupy_stream: Any = None  # keeps that one of `streams` alive; torch never frees its own
     marks: Sequence[int] = ()
     finish: int | None = None  # the event behind its kernels, until they have run
     orders_streams = launched = False
-    sources: Sequence[Any] = ()  # the arrays as the caller passed them
     recording: Recording | None = None
     addresses: list[int] | None = None
-    kind: Any = None  # the key of its recording
     launch_error: BaseException | None = None  # that its caller met, in launching it
+    captured_on = 0
+    _graphs: Graphs | None = None
     _on_launch: Callable[[], object] = staticmethod(lambda: None)
+
+    def __init__(
+        self, queue: BackendQueue, program: Program, inputs: list[Array], outputs: list[Array], snapshot: bool
+    ) -> None:
+        super().__init__(queue, program.spec, inputs, outputs, snapshot)
+        self.program, self._sources = program, list[Any]()
+        if arrays := inputs + outputs:
+            self._sources = [array.source for array in arrays]
+            self.addresses = None if snapshot else addresses_of(arrays)
+
+    def take_unviewed(self, arrays: list[Any], addresses: list[int], device: int) -> None:
+        """Take the caller's arrays as they are, which will do for a recording."""
+        self._sources, self.addresses, self.device = arrays, addresses, device
+
+    def use(self, recording: Recording, launcher: object | None) -> None:
+        """Have it launched from a recording, and by its caller if that may stand in for this `launcher`."""
+        self.recording, self.stands_in_for = recording, launcher
 
     def place_after_caller(self, gpu: Device, pipeline: Pipeline, orders_streams: bool) -> None:
         """Mark the point that the caller's streams have reached. It runs in the caller's thread."""
@@ -51,11 +76,35 @@ class GpuOperation(Operation):
                 if x.source is not x.data and (stream := producer_stream(x)) is not None:
                     self.streams.add(stream)
         if gpu.is_current():
-            self.marks = gpu.mark(self.streams)
+            self._mark()
         else:
             self.stands_in_for = None
             with gpu.current:
-                self.marks = gpu.mark(self.streams)
+                self._mark()
+
+    def _mark(self) -> None:
+        if capturing := list(filter(self.gpu.is_capturing, self.streams)):
+            self._prepare_capture(capturing)
+        else:
+            self.marks = list(map(self.gpu.record, self.streams))
+
+    def _prepare_capture(self, capturing: list[int]) -> None:
+        if self.spec.peer >= 0:
+            raise NotImplementedError(f"{self.spec.name} cannot be part of a CUDA graph: only collectives can")
+        if any(x.data.ndim > 1 and not x.data.flags.c_contiguous for x in self.outputs):
+            raise ValueError("in a CUDA graph, an array that a call writes must be contiguous, or have one axis")
+        is_torchs = self.orders_streams or is_tensor(self._sources[0])
+        own = self.gpu.torch_stream() if is_torchs else self.cupy_stream.ptr
+        self.captured_on = own if own in capturing else capturing[0]
+        self.is_captured, self.recording, self.stands_in_for = True, None, None
+        self.join_capture = functools.partial(self.gpu.join_capture, self.captured_on)
+
+    def become_part_of(self, graphs: Graphs) -> None:
+        self._graphs = graphs
+
+    def report_replays_to(self, on_spoiled: OnSpoiled | None, before_raising: Callable[[Exception], Exception]) -> None:
+        if self._graphs is not None:
+            self._graphs.report_to(on_spoiled, before_raising)
 
     def when_launched(self, callback: Callable[[], object]) -> None:
         self._on_launch = callback
@@ -80,8 +129,8 @@ class GpuOperation(Operation):
         self.go_before(stream)
         # torch reuses freed memory on the stream that allocated it, which is safe only if that one has waited.
         if safe := stream in self.streams:
-            self.inputs = self.outputs = self.sources = []
-        for source in self.sources:  # which it keeps alive, but whose storage may now be resized
+            self.inputs = self.outputs = self._sources = []
+        for source in self._sources:  # which it keeps alive, but whose storage may now be resized
             if is_tensor(source):
                 source.record_stream(sys.modules["torch"].cuda.current_stream(self.gpu.ordinal))
         return safe

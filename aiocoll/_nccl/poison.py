@@ -34,6 +34,10 @@ class Poisoner:
         """Let the streams go on. From the alarm until now they wait, so that the program is told before it reads."""
         ctypes.memset(self._told, 1, 1)
 
+    def spoil_from_now_on(self) -> None:
+        self.release()
+        ctypes.memset(self.alarm, 1, 1)
+
     def keep_for_good(self) -> None:
         """Never free its flags, for the sake of kernels that will run after their group has closed."""
         _kept.append(self._memory)

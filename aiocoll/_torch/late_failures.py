@@ -40,6 +40,7 @@ class LateFailures:
         self._error: Exception | None = None
         self._made_at, self._stopped_at = time.monotonic(), math.inf
         self._made_in_handler = _handled_in(thread)  # as by a program that trains on inside its `except`
+        calls.word_refusals(self._refusal)
         if env("TORCH_NCCL_ASYNC_ERROR_HANDLING") not in _NO_TEARDOWN:
             _watched[id(self)] = self
             calls.when_spoiled(self._report)
@@ -86,6 +87,10 @@ class LateFailures:
     @property
     def _target(self) -> threading.Thread:
         return self.thread if self.thread.is_alive() else threading.main_thread()
+
+    def _refusal(self, error: Exception) -> Exception:
+        self.before_raising(error)
+        return as_dist_error(error)
 
     def _report(self, error: Exception, waited_at: float) -> None:
         self._error, _causes[:] = error, [str(error)]

@@ -139,14 +139,12 @@ async def capture(group, cupy):
         work = group.all_reduce(x)
         with recording:
             recording.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
-            with pytest.raises(RuntimeError, match="cannot be part of a CUDA graph"):
-                group.all_reduce(x)
             assert await still_pending(work)
             recording.end_capture()  # which raises if the launcher has disturbed it
     same((await work).get(), 2 * values(0))
 
 
-async def test_cuda_graph_refuses_a_call_and_is_not_disturbed_by_one_in_flight(on_cuda):
+async def test_cuda_graph_is_not_disturbed_by_a_call_in_flight(on_cuda):
     await on_cuda(capture, 2)
 
 

@@ -171,6 +171,76 @@ def check_futures_and_their_callbacks_follow_the_call():
         same(result, of(size - 1) * 2 + 1)
 
 
+def captured(step):
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(11):  # as many as DDP asks for
+            step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = step()
+    return graph, result
+
+
+def check_a_graph_holds_calls_and_waits_on_other_streams():
+    x, side = of(0), torch.cuda.Stream()
+
+    def step():
+        dist.all_reduce(y := x * 2)
+        dist.all_gather(blocks := [torch.empty_like(x) for _ in range(size)], x)
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            work = dist.all_reduce(z := y + 1, async_op=True)
+        work.wait()
+        return z + blocks[-1] + functional.all_reduce(x, "sum", ours)
+
+    graph, result = captured(step)
+    for turn in range(1, 4):
+        x.copy_(of(rank) * turn)
+        graph.replay()
+        same(result, (2 * total() * turn + 1) * size + (of(size - 1) + total()) * turn)
+
+
+def check_a_graph_holds_a_step_of_ddp():
+    x = torch.randn(64, 8, generator=torch.Generator().manual_seed(rank)).to(device)
+
+    def weights_after_replays(group):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            model = DistributedDataParallel(network(), process_group=group)
+        torch.cuda.synchronize()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+        def step():
+            optimizer.zero_grad()
+            nn.functional.mse_loss(model(x), x.sum(1, keepdim=True)).backward()
+            optimizer.step()
+
+        replay = captured(step)[0].replay if group is ours else step
+        for _ in range(5 if group is ours else 16):
+            replay()
+        torch.cuda.synchronize()
+        return list(model.parameters())
+
+    same(weights_after_replays(ours), weights_after_replays(theirs))
+
+
+def check_a_graph_of_a_group_that_has_ended_raises():
+    group, x = dist.new_group(), of(rank)
+    graph, _ = captured(lambda: dist.all_reduce(x, dist.ReduceOp.MAX, group))
+    graph.replay()
+    same(x, of(size - 1))
+    dist.barrier()
+    if size > 1:
+        with pytest.raises(aiocoll.MismatchError):
+            dist.all_reduce(torch.ones(rank + 1), group=group)
+        with pytest.raises(dist.DistBackendError) as raised:
+            graph.replay()
+        assert isinstance(raised.value, aiocoll.MismatchError)
+    dist.destroy_process_group(group)
+    with pytest.raises(RuntimeError, match="closed or replaced"):
+        graph.replay()
+
+
 def check_torchs_switch_makes_wait_block():
     os.environ["TORCH_NCCL_BLOCKING_WAIT"] = "1"
     group = dist.new_group()

@@ -184,7 +184,7 @@ NB_MODULE(native, module) {
   BIND_ENUM("Presence", Presence::kPresent, Presence::kUnanswered, Presence::kLeft, Presence::kDead, Presence::kSilent,
             Presence::kRefused, Presence::kUnlinked, Presence::kExcluded);
   BIND_ENUM("Cause", Fault::kTimeout, Fault::kCancel, Fault::kMismatch, Fault::kLost, Fault::kLink, Fault::kAbort);
-  BIND_ENUM("StartFlag", kInPlace, kSnapshot, kHeld, kComputed, kDetaches);
+  BIND_ENUM("StartFlag", kInPlace, kSnapshot, kHeld, kComputed, kDetaches, kAtOnce);
   BIND_ENUM("CallState", Completion::kRunning, Completion::kLaunched, Completion::kSucceeded, Completion::kFailed,
             Completion::kWithdrawn, Completion::kExpired, Completion::kAbandoned);
 

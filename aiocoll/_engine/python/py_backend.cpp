@@ -93,6 +93,21 @@ nb::list take(BackendQueueHandle& self, Seconds time) {
   return list;
 }
 
+// Never freed, since nothing says when a graph has gone.
+nb::tuple gate_callback(uintptr_t flag, uintptr_t function, uintptr_t argument) {
+  struct Gate {
+    const volatile int* flag;
+    void (*function)(void*);
+    void* argument;
+    static void pass(Gate* self) {
+      if (!*self->flag) self->function(self->argument);
+    }
+  };
+  const Gate* gate = new Gate{reinterpret_cast<int*>(flag), reinterpret_cast<void (*)(void*)>(function),
+                              reinterpret_cast<void*>(argument)};
+  return nb::make_tuple(reinterpret_cast<uintptr_t>(&Gate::pass), reinterpret_cast<uintptr_t>(gate));
+}
+
 }  // namespace
 
 CallerLaunch::CallerLaunch(BackendQueueHandle& backend, nb::handle operation)
@@ -189,6 +204,7 @@ void bind_backend(nb::module_& module) {
       .def("take", take)
       .def("interrupt", [](BackendQueueHandle& self) { self.queue->interrupt(); });
   module.def("play", play);
+  module.def("gate_callback", gate_callback);
 }
 
 }  // namespace aiocoll

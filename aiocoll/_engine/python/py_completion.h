@@ -10,7 +10,7 @@
 
 namespace aiocoll {
 
-enum StartFlags { kInPlace = 1, kSnapshot = 2, kHeld = 4, kComputed = 8, kDetaches = 16 };
+enum StartFlags { kInPlace = 1, kSnapshot = 2, kHeld = 4, kComputed = 8, kDetaches = 16, kAtOnce = 32 };
 
 class CompletionHandle {
  public:

@@ -164,7 +164,11 @@ nb::object Starter::Attempt::hand_over(nb::handle source, nb::handle target, int
   call.flags = flags;
   CallGuard::own(handle);
   if (interrupt_) throw std::move(*interrupt_);
-  return scratch_->queue ? give_future(handle) : call_method(calls_, NAME(_hand_over), handle);
+  if (flags & kAtOnce) call_method(handle, NAME(finish_at_once));
+  if (!scratch_->queue) return call_method(calls_, NAME(_hand_over), handle);
+  nb::object work = give_future(handle);
+  if (flags & kAtOnce) settle(work);
+  return work;
 }
 
 nb::object Starter::Attempt::give_future(nb::handle handle) {

@@ -5,6 +5,7 @@ the process on what `_rules.py` forbids. Every name without an underscore is one
 """
 
 import ctypes
+import functools
 import operator
 import time
 from types import SimpleNamespace
@@ -107,8 +108,15 @@ def empty(shape, dtype):
     host = np.empty(shape, dtype)
     host.reshape(-1).view(np.uint8)[:] = 0xA5
     # The real pool hands freed memory out again only on the same stream, so what is queued there may still use it.
-    cuda.get_current_stream()._pool.append(host)
+    stream, allocator = cuda.get_current_stream(), cuda._current.allocator
+    if stream._graph is not None and allocator is None:
+        _rules.forbid("a graph's scratch memory from the common pool")
+    (allocator or stream._pool.append)(host)
     return _allocated(host)
+
+
+def zeros(shape, dtype):
+    return _allocated(np.zeros(shape, dtype))
 
 
 def _allocated(host):
@@ -125,7 +133,7 @@ class RawKernel:
     """Only aiocoll's own, which it does not compile but imitates."""
 
     def __init__(self, code, name):
-        assert name in ("spoil", "recode")
+        assert name in ("spoil", "recode", "tally")
         self._name = name
 
     def compile(self):
@@ -136,6 +144,8 @@ class RawKernel:
             from . import _recode  # only now, since ml_dtypes is slow to import
 
             return _recode.launch(grid, block, *map(int, args))
+        if self._name == "tally":
+            return cuda._launch(functools.partial(_tally, *args), [], [], stream.ptr)
         raised, told, data, count, size, stride = map(int, args)
 
         def spoil():
@@ -147,6 +157,14 @@ class RawKernel:
                 ctypes.memset(data + i * stride, 0xFF, size)
 
         cuda._launch(spoil, [], [(data, data + (count - 1) * stride + size)], stream.ptr)
+
+
+def _tally(counts, shown, call, mark):
+    counts, shown = (ctypes.cast(address, ctypes.POINTER(ctypes.c_uint64)) for address in (counts, shown))
+    counts[bool(mark)] += 1
+    counts[2] += mark
+    shown[3 + counts[1] % (1 << 15) if mark else 2] = counts[2] if mark else call
+    shown[bool(mark)] = counts[bool(mark)]
 
 
 def copyto(dst, src):

@@ -1,6 +1,8 @@
 """Devices, streams and events. A stream is a thread that runs what is launched on it, in order."""
 
+import contextlib
 import ctypes
+import functools
 import itertools
 import os
 import queue
@@ -18,7 +20,7 @@ _failure = 0  # for tests: the error that every event reports, as after a kernel
 
 
 class _Current(threading.local):
-    device = 0
+    device, allocator = 0, None
 
     def __init__(self):
         self.streams, self.pushed = [], []
@@ -88,6 +90,7 @@ class Event(_Owned):
 
     def record(self, stream):
         device = _in_context() if stream.device_id < 0 else stream.device_id
+        assert stream._graph is None, "events in a capture are not modelled"
         assert device == self._device, "an event on another device's stream"
         self._point = _Point(stream)
 
@@ -99,7 +102,20 @@ class Event(_Owned):
         self._point.wait()
 
 
+class Graph:
+    """Only of one stream. Each step is a function that launches on the stream which it is given."""
+
+    def __init__(self):
+        self._steps = []
+
+    def launch(self, stream):
+        for step in self._steps:
+            step(stream.ptr)
+
+
 class Stream(_Owned):
+    _graph = None  # while it is being captured
+
     def __init__(self, null=False, non_blocking=False, priority=0):
         self.ptr, self.device_id = (0, -1) if null else (next(_pointers), _in_context())
         assert null or non_blocking, "how other streams wait for the default one is not modelled"
@@ -122,6 +138,16 @@ class Stream(_Owned):
         with self._lock:
             self._counts.launched += 1
             self._queue.put((callback, arg))
+
+    @classmethod
+    def from_external(cls, obj):
+        return _streams[obj.__cuda_stream__()[1]]
+
+    def begin_capture(self):
+        self._graph = Graph()
+
+    def end_capture(self):
+        return vars(self).pop("_graph")
 
     def wait_event(self, event):
         point = event._point
@@ -154,6 +180,23 @@ def get_current_stream(device_id=-1):
     return _current.streams[-1] if _current.streams else Stream.null
 
 
+class MemoryPool:
+    def __init__(self):
+        self._blocks = []
+
+    def malloc(self, host):
+        self._blocks.append(host)
+
+
+@contextlib.contextmanager
+def using_allocator(allocator):
+    _current.allocator = allocator
+    try:
+        yield
+    finally:
+        del _current.allocator
+
+
 def alloc_pinned_memory(size):
     _in_context()
     memory = (ctypes.c_uint8 * size)()
@@ -165,6 +208,8 @@ def _launch(kernel, reads, writes, stream=None):
     """`reads` and `writes` are ranges of addresses."""
     _in_context()
     stream = get_current_stream() if stream is None else _streams[stream]
+    if stream._graph is not None:
+        return stream._graph._steps.append(functools.partial(_launch, kernel, reads, writes))
     stream._history.use(reads, writes)
     stream.launch_host_func(lambda _: kernel(), None)
     return stream._history
@@ -177,7 +222,7 @@ def _create_event(flags):
 
 driver = SimpleNamespace(ctxGetCurrent=lambda: _current.device + 1 if _current.device in _rules.contexts else 0)
 runtime = SimpleNamespace(
-    streamIsCapturing=lambda stream: False,
+    streamIsCapturing=lambda stream: _streams[stream]._graph is not None,
     eventDisableTiming=2,
     eventCreateWithFlags=_create_event,
     getDeviceCount=lambda: len(_visible),

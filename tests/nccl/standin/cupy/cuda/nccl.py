@@ -6,6 +6,7 @@ communicator that is aborted. A kernel whose peer is late or dead hangs. `abort`
 success. With NCCL_LAUNCH_ORDER_IMPLICIT=1 a device runs its NCCL kernels in the order of their launches, and without it
 the caller must order them. A process reads each variable once. What has been sent stays with the sender until it is
 received. Float min and max drop NaN, and one rank's average an element. NCCL_ALGO=NVLS orders blocks by GPU.
+`abort` returns only once the graphs that hold its calls have gone.
 """
 
 import collections
@@ -17,13 +18,14 @@ import queue
 import secrets
 import threading
 import time
+import weakref
 from multiprocessing.connection import Client, Listener
 
 import ml_dtypes
 import numpy as np
 
 from .. import _rules
-from . import Device, _buses, _launch, _visible
+from . import Device, _buses, _launch, _streams, _visible
 
 available = True
 _DESTROY_PATIENCE = 2.0
@@ -74,7 +76,7 @@ def _span(address, count, datatype):
     return address, address + count * np.dtype(_TYPES[datatype]).itemsize
 
 
-_Call = collections.namedtuple("_Call", "communicator name peer steps reads writes stream")
+_Call = collections.namedtuple("_Call", "communicator name peer again steps reads writes stream")
 _Kernel = collections.namedtuple("_Kernel", "communicator history tick ended")
 
 
@@ -84,8 +86,8 @@ def _kernel(method):
     def enqueue(self, *arguments):
         assert all(isinstance(argument, int) for argument in arguments)
         peer = arguments[3] if method.__name__ in ("send", "recv") else None
-        steps = method(self, *arguments[:-1])
-        call = _Call(self, method.__name__, peer, steps, *next(steps), arguments[-1])
+        steps = (again := functools.partial(method, self, *arguments[:-1]))()
+        call = _Call(self, method.__name__, peer, again, steps, *next(steps), arguments[-1])
         _group.calls.append(call) if hasattr(_group, "calls") else self._launch([call])
 
     return enqueue
@@ -100,6 +102,7 @@ class NcclCommunicator:
         self._dead, self._lost, self._inside, self._lock = False, False, False, threading.Lock()
         if _parameter("NCCL_RUNTIME_CONNECT") == "0":
             self._met |= {"small", "large"}
+        self._graphs = weakref.WeakSet()
         self._sending = [threading.Lock() for _ in range(ndev)]
         address = f"\0standin-{commId[:12].hex()}-"
         with Listener(address + str(rank), "AF_UNIX", backlog=ndev) as listener:
@@ -186,6 +189,9 @@ class NcclCommunicator:
         return bool(new or algorithms) and len(self._ranks) > 1
 
     def _enqueue(self, calls):
+        if (graph := _streams[calls[0].stream]._graph) is not None:
+            self._graphs.add(graph)
+            return graph._steps.append(functools.partial(self._replay, calls))
         _launches.append([call.name for call in calls])
         before, ended = _last_kernel.get(self._device), threading.Event()
         is_ordered = _parameter("NCCL_LAUNCH_ORDER_IMPLICIT") == "1"
@@ -195,6 +201,11 @@ class NcclCommunicator:
         if before and not (is_ordered or before.communicator is self or before.ended.is_set()):
             _rules.require_order(history, before.history, before.tick)
         _last_kernel[self._device] = _Kernel(self, history, history.clock[history], ended)
+
+    def _replay(self, calls, stream):
+        kernels = [call.again() for call in calls]
+        reads, writes = ([span for spans in each for span in spans] for each in zip(*map(next, kernels), strict=True))
+        _launch(functools.partial(self._run, kernels, None, threading.Event()), reads, writes, stream)
 
     def _run(self, kernels, before, ended):
         if before is not None:
@@ -276,6 +287,8 @@ class NcclCommunicator:
             self._dead = True
             for box in self._inbox.values():
                 box.put(_Aborted)
+        while self._graphs and len(self._ranks) > 1:
+            time.sleep(0.01)
         _alive.discard(self)
 
     def destroy(self):

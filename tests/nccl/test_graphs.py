@@ -1,0 +1,217 @@
+"""Collectives can be captured in a CUDA graph, and their replays keep a call's promises about faults."""
+
+import asyncio
+import gc
+import os
+import signal
+
+import numpy as np
+import pytest
+from conformance import same
+from nccl.rig import check_sum, is_stand_in, until, values
+
+from aiocoll import AbortedError, MismatchError, PeerLostError
+from aiocoll._nccl.replays import CapturedCall, Progress, ReplayJudge
+
+
+class Rig:
+    def __init__(self, cupy):
+        self.cupy, self.stream = cupy, cupy.cuda.Stream(non_blocking=True)
+
+    def put(self, host):
+        with self.stream:
+            return self.cupy.asarray(host)
+
+    def get(self, x):
+        with self.stream:
+            return x.get()
+
+    def capture(self, function):
+        with self.stream:
+            self.stream.begin_capture()
+            try:
+                function()
+            finally:
+                graph = self.stream.end_capture()
+        return graph
+
+    async def replay(self, graph, x):
+        graph.launch(self.stream)
+        await until(lambda: self.stream.done)
+        return self.get(x)
+
+
+async def replay_each_call(group, cupy):
+    rig, rank, size = Rig(cupy), group.rank, group.size
+    x, total, greatest, root, packed, shard, mixed = (rig.put(values(9, 6)) for _ in range(7))
+    whole, wide = rig.put(np.zeros((size, 6), "f4")), rig.put(values(9, 12))
+
+    def calls():
+        assert group.all_reduce(x, out=total).result() is total
+        group.blocking.all_reduce(x, "max", out=greatest)
+        group.all_reduce(x, out=wide[::2])
+        group.all_reduce(x, out=packed, compress="bf16")
+        group.all_gather(total, out=whole)
+        group.reduce_scatter(x, out=shard[: 6 // size])
+        group.all_to_all(x, out=mixed)
+        cupy.copyto(root, x)
+        group.broadcast(root, size - 1)
+
+    graph = rig.capture(calls)
+    same(rig.get(total), values(9, 6))  # nothing has run
+    for turn in range(3):
+        inputs = [values(other, 6) + turn for other in range(size)]
+        with rig.stream:
+            cupy.copyto(x, cupy.asarray(inputs[rank]))
+        same(await rig.replay(graph, total), sum(inputs))
+        for result in wide[::2], packed, whole[size - 1]:
+            same(rig.get(result), sum(inputs))
+        for result in greatest, root:
+            same(rig.get(result), inputs[-1])
+        same(rig.get(shard)[: 6 // size], np.split(sum(inputs), size)[rank])
+        same(rig.get(mixed), np.concatenate([np.split(each, size)[rank] for each in inputs]))
+        await check_sum(group, cupy)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+async def test_a_graph_repeats_its_collectives_on_what_the_arrays_then_hold(on, size):
+    await on(replay_each_call, size, transport="tcp")
+
+
+async def await_in_a_capture(group, cupy):
+    rig, others = Rig(cupy), []
+    x = rig.put(values(group.rank))
+    with rig.stream:
+        for _ in range(2):  # so that the call is a repeated one
+            await group.all_reduce(x, out=(y := rig.put(values(9))))
+        asyncio.get_running_loop().call_soon(others.append, "ran")
+        rig.stream.begin_capture()
+        await group.all_reduce(x, out=y)
+        await group.all_reduce(y)
+        graph = rig.stream.end_capture()
+    assert not others  # whose kernels would have been captured too
+    same(await rig.replay(graph, y), 2 * (values(0) + values(1)))
+
+
+async def test_awaiting_a_captured_call_lets_no_other_task_into_the_capture(on):
+    await on(await_in_a_capture, 2)
+
+
+async def capture_wrongly(group, cupy):
+    rig = Rig(cupy)
+    x, table = rig.put(values(0)), rig.put(np.ones((4, 4)))
+    with pytest.raises(NotImplementedError, match="send cannot be part of a CUDA graph"):
+        rig.capture(lambda: group.send(x, 1 - group.rank))
+    with pytest.raises(ValueError, match="must be contiguous"):
+        rig.capture(lambda: group.all_reduce(table.T))
+    with pytest.raises(MismatchError, match="in a CUDA graph"):
+        rig.capture(lambda: group.all_reduce(x)) if group.rank else await group.all_reduce(x)
+
+
+async def test_what_cannot_be_captured_raises_at_once(on):
+    await on(capture_wrongly, 2)
+
+
+async def captured_sum(group, cupy, rig, **options):
+    x, y = rig.put(values(group.rank)), rig.put(values(9))
+    graph = rig.capture(lambda: group.all_reduce(x, out=y, **options))
+    same(await rig.replay(graph, y), sum(map(values, range(group.size))))
+    return graph, y, x
+
+
+async def lose_a_rank(group, cupy):
+    rig = Rig(cupy)
+    graph, y, _x = await captured_sum(group, cupy, rig)
+    await group.barrier()
+    if group.rank == 2:
+        await group.store.barrier("replaying", group.rank, 3)
+        os.kill(os.getpid(), signal.SIGKILL)
+    graph.launch(rig.stream)
+    await group.store.barrier("replaying", group.rank, 3)
+    assert isinstance(await group.wait_broken(), PeerLostError)
+    assert np.isnan(rig.get(y)).all()
+    for _ in range(3 if is_stand_in(cupy) else 3000):  # more than NCCL's queue for its network thread holds
+        graph.launch(rig.stream)
+    assert np.isnan(await rig.replay(graph, y)).all()
+    group = await group.recover()
+    kept = await captured_sum(group, cupy, rig)
+    del graph
+    gc.collect()
+    same(await rig.replay(*kept[:2]), values(0) + values(1))
+
+
+async def test_a_replay_that_loses_a_rank_gives_nan_and_the_survivors_capture_again(on):
+    *survivors, _ = await on(lose_a_rank, 3, return_exceptions=True)
+    assert survivors == [None, None]
+
+
+async def replay_alone(group, cupy, peer_closes):
+    rig = Rig(cupy)
+    graph, y, _x = await captured_sum(group, cupy, rig, timeout=None if peer_closes else 5)
+    if group.rank == 1 and peer_closes:
+        return None
+    if group.rank == 0:
+        assert np.isnan(await rig.replay(graph, y)).all()
+    error = await group.wait_broken()
+    assert isinstance(error, AbortedError)
+    return str(error)
+
+
+@pytest.mark.parametrize(
+    ("peer_closes", "words"),
+    [(False, "timed out after 5 s: rank 1 had not begun it"), (True, "waits for rank 1, which closed the group")],
+)
+async def test_a_replay_that_waits_in_vain_names_the_rank(on, peer_closes, words):
+    assert f"all_reduce in a CUDA graph {words}" in (await on(replay_alone, 2, peer_closes))[0]
+
+
+async def replay_different_graphs(group, cupy):
+    rig = Rig(cupy)
+    graphs = [await captured_sum(group, cupy, rig) for _ in range(2)]
+    await rig.replay(*graphs[group.rank][:2])
+    assert "have replayed different CUDA graphs" in str(await group.wait_broken())
+
+
+async def test_ranks_that_replay_different_graphs_are_told(on):
+    await on(replay_different_graphs, 2)
+
+
+async def replay_around_closing(group, cupy):
+    rig = Rig(cupy)
+    graph, y, _x = await captured_sum(group, cupy, rig)
+    graph.launch(rig.stream)
+    await group.close()
+    same(rig.get(y), sum(map(values, range(group.size))))
+    assert np.isnan(await rig.replay(graph, y)).all()
+
+
+@pytest.mark.parametrize("size", [1, 2])
+async def test_closing_lets_a_replay_end_and_a_later_one_gives_nan(on, size):
+    await on(replay_around_closing, size)
+
+
+def verdicts(*moments):
+    """Each moment is a second after the last, and has rank 0's progress and its peer's."""
+    judge = ReplayJudge(0, 2, [CapturedCall("all_reduce", 2.5), CapturedCall("broadcast", 2.5)])
+    return [
+        judge.judge(time, own, {1: peer}, [], lambda calls, own=own: 7 * calls if calls <= own.ended else None)
+        for time, (own, peer) in enumerate(moments, 1)
+    ]
+
+
+def test_replays_that_move_or_rest_are_left_alone():
+    moving = [(Progress(calls + 1, calls, 0, 7 * calls), Progress(9, 8, 1, 56)) for calls in range(8)]
+    resting = [(Progress(9, 9, 0, 63), Progress(9, 9, 0, 63))] * 8
+    assert not any(verdicts(*moving, *resting))
+
+
+def test_a_stall_that_all_ranks_are_in_blames_a_link_or_their_graphs():
+    *early, last = verdicts(*[(Progress(1, 0, 1), Progress(1, 0, 1))] * 4)
+    assert not any(early) and last.endswith("timed out after 2.5 s: all ranks had begun it, so a link has stalled")
+    assert "rank 1 have replayed different" in verdicts(*[(Progress(1, 0, 0), Progress(1, 0, 1))] * 2)[-1]
+
+
+def test_a_difference_that_is_seen_only_once_is_no_fault():
+    alike, torn = (Progress(1, 1, 0, 7),) * 2, (Progress(1, 1, 0, 7), Progress(1, 1, 0, 0))
+    assert not any(verdicts(alike, torn, alike, torn, alike))
+    assert verdicts(alike, torn, torn)[-1]
