@@ -21,22 +21,25 @@ from . import captures, torch_graphs
 from .communicators import Communicator
 from .device import Device
 from .operation import GpuOperation
-from .poison import Poisoner
+from .poison import SPOIL, THREADS, Poisoner
 from .replays import CapturedCall, Progress, ReplayJudge
 
 REPLAY_CHECK = 0.25
 CLOSE_TIMEOUT = 5.0  # for replays that are under way
 
 _BEGAN, _ENDED, _LATEST, _SUMS, _SUMS_KEPT = 0, 1, 2, 3, 1 << 15  # the words of host memory
-_SOURCE = f"""
+_SOURCE = f"""{SPOIL}
 typedef unsigned long long Word;
-// Without a mark it counts a call's beginning. With one it counts its end, and keeps the sum of the marks so far.
-extern "C" __global__ void tally(Word* counts, volatile Word* shown, long long call, long long mark) {{
+// Without a mark it counts a call's beginning. With one it guards an output, which saves a kernel, counts the call's
+// end, and keeps the sum of the marks so far.
+extern "C" __global__ void tally(Word* counts, volatile Word* shown, long long call, long long mark, PARAMETERS) {{
   if (!mark) {{
     shown[{_LATEST}] = call;
     shown[{_BEGAN}] = atomicAdd(counts, 1) + 1;
     return;
   }}
+  spoil_if_raised(ARGUMENTS);
+  if (threadIdx.x) return;
   const Word ended = atomicAdd(counts + 1, 1) + 1;
   shown[{_SUMS} + ended % {_SUMS_KEPT}] = atomicAdd(counts + 2, mark) + mark;
   shown[{_ENDED}] = ended;
@@ -79,12 +82,13 @@ class Graphs:
         # In CuPy's own pool, the scratch memory would go to other arrays between replays.
         self._communicator.used_by_graphs.append(pool := cuda.MemoryPool())
         facts = self._counts.data.ptr, ctypes.addressof(self._shown), number
-        self._tally((1,), (1,), (*facts, 0), stream=stream)
+        guard = self._poisoner.arguments_for(operation.outputs[0] if operation.outputs else None)
+        self._tally((1,), (1,), (*facts, 0, *guard), stream=stream)
         with stream, cuda.using_allocator(pool.malloc), captures.gating_callbacks(address, self._poisoner.alarm):
             yield
-        for output in operation.outputs:
+        for output in operation.outputs[1:]:
             self._poisoner.guard(output, stream)
-        self._tally((1,), (1,), (*facts, digest(number) >> 1 | 1), stream=stream)
+        self._tally((1,), (THREADS,), (*facts, digest(number) >> 1 | 1, *guard), stream=stream)
         torch_graphs.add_call(address, self.before_replay)
         operation.become_part_of(self)
 

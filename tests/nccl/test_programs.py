@@ -42,7 +42,9 @@ def test_benchmark_reports_on_the_standin():
     report = output(
         "benchmarks/gpu.py", "--no-torch", "--ranks", "2", "--sizes", "2097152", PYTHONPATH=path, STANDIN_LENIENT="1"
     )
-    assert re.search(r"2097152 +[\d.]+ +[\d.]+\n.*100 in flight.*\n.*% of bare NCCL's bandwidth", report)
+    assert re.search(
+        r"2097152 +[\d.]+ +[\d.]+\n.*100 in flight\n.*100 in a graph\n.*% of bare NCCL's bandwidth", report
+    )
 
 
 def test_a_rank_can_exit_with_a_kernel_that_never_runs(port):

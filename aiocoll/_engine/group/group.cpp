@@ -79,6 +79,8 @@ std::unique_ptr<Op> Group::start(std::unique_ptr<Op> owned, Caller caller) {
     faults_.working() ? ops_.set_deadline(op) : faults_.hurry(op.started + op.timeout);
     op.left_at = time;
     if (!caller.waits) ops_.leave_running(op);
+    // Ending the lease would park the group, and the confirmation would then have to wake the engine's thread.
+    if (op.handed_over() && !scheduler_.busy()) return lock.lease.reset(), nullptr;
   } else if (is_message ? !scheduler_.mailbox().busy() : !is_keyed || !scheduler_.has_keyed_work()) {
     if (owned) lock.lease.reset();
     return owned;

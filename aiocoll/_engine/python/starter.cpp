@@ -107,7 +107,10 @@ void Starter::Attempt::start(int flags, Seconds timeout, std::string_view key) {
   const bool spins = blocks || (waits && waits_next && (!has_loop || queue().may_spin));
   const Owned<Group>& group = starter_.group_.group;
   scratch_->op = group->start(std::move(op), {waits, spins, has_loop});
-  if (spins && !scratch_->op && !call_->offloaded) note_vain_wait();
+  if (spins && !scratch_->op && !call_->offloaded) {
+    site.waited_directly.store(0, std::memory_order_relaxed);
+    if (has_loop) queue().may_spin = false;
+  }
   if (has_loop && !(collective && key.empty() && scratch_->op) && group->busy()) queue().attend(group);
 }
 
@@ -122,16 +125,14 @@ void Starter::Attempt::start_offloaded(BackendQueueHandle& backend, nb::handle o
   const Owned<Group>& group = starter_.group_.group;
   const bool has_loop = scratch_->queue.is_valid();
   const bool loop_is_free = !has_loop || (queue().may_spin && !queue().queue->size());
-  const bool waits = starter_.gives_values_ || (site_->waited_directly >= kHabit && loop_is_free);
+  std::atomic<int>& habit = site_->waited_directly;
+  const bool waits = starter_.gives_values_ || (habit >= kHabit && loop_is_free);
   const Seconds deadline = waits ? now() + group->pacing.spin : 0;
-  if (launch && launch.run(*group.get(), id_, *scratch_->completion, deadline)) return;
-  if (launch && waits) note_vain_wait();
-  if (has_loop && group->busy()) queue().may_spin = false, queue().attend(group);
-}
-
-void Starter::Attempt::note_vain_wait() {
-  site_->waited_directly.store(0, std::memory_order_relaxed);
-  if (scratch_->queue) queue().may_spin = false;
+  const bool is_over = launch && launch.run(*group.get(), id_, *scratch_->completion, deadline);
+  // A miss now and then should not send the next calls the long way.
+  if (launch && waits) habit = is_over ? std::min(habit + 1, 4 * kHabit) : std::clamp(habit - kHabit, 0, 3 * kHabit);
+  if (has_loop && !is_over && (waits || group->busy())) queue().may_spin = false;
+  if (has_loop && group->busy()) queue().attend(group);
 }
 
 nb::object Starter::Attempt::result_on_the_spot(nb::handle result) {

@@ -65,7 +65,6 @@ class Starter {
 
    private:
     void find_loop();
-    void note_vain_wait();
     void make_work();
     CompletionQueueHandle& queue() const { return *nanobind::inst_ptr<CompletionQueueHandle>(scratch_->queue); }
     nanobind::object give_future(nanobind::handle handle);

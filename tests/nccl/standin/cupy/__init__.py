@@ -5,7 +5,6 @@ the process on what `_rules.py` forbids. Every name without an underscore is one
 """
 
 import ctypes
-import functools
 import operator
 import time
 from types import SimpleNamespace
@@ -144,19 +143,19 @@ class RawKernel:
             from . import _recode  # only now, since ml_dtypes is slow to import
 
             return _recode.launch(grid, block, *map(int, args))
-        if self._name == "tally":
-            return cuda._launch(functools.partial(_tally, *args), [], [], stream.ptr)
-        raised, told, data, count, size, stride = map(int, args)
+        *counting, raised, told, data, count, size, stride = map(int, args)
+        guards = not counting or counting[-1]
 
-        def spoil():
-            if not ctypes.c_int.from_address(raised).value:
-                return
-            while not ctypes.c_int.from_address(told).value:
-                time.sleep(0.001)
-            for i in range(count):
-                ctypes.memset(data + i * stride, 0xFF, size)
+        def kernel():
+            if guards and ctypes.c_int.from_address(raised).value:
+                while not ctypes.c_int.from_address(told).value:
+                    time.sleep(0.001)
+                for i in range(count):
+                    ctypes.memset(data + i * stride, 0xFF, size)
+            if counting:
+                _tally(*counting)
 
-        cuda._launch(spoil, [], [(data, data + (count - 1) * stride + size)], stream.ptr)
+        cuda._launch(kernel, [], [(data, data + (count - 1) * stride + size)] * bool(guards and count), stream.ptr)
 
 
 def _tally(counts, shown, call, mark):
