@@ -1,8 +1,10 @@
 """Calls that start in any thread, with no loop, and give their completions. torch's `Work` is built on them."""
 
+import time
 import weakref
 from collections.abc import Callable
 
+from .._backends.executor import REPLAY_POLL
 from .._backends.operation import OnSpoiled, Operation
 from .._engine import CallKind, CompletionQueue
 from .calls import Calls
@@ -72,6 +74,12 @@ class DetachedCalls(Calls[Completion]):
         """Wait for the GPU calls that the caller takes to be done, since the peers need them."""
         for call in self.followed():
             call.wait()
+        self.finish_replays()
+
+    def finish_replays(self) -> None:
+        """Wait for the CUDA graphs that hold its calls, and have been launched."""
+        while (executor := self._dispatcher.local.executor) and executor.is_replaying():
+            time.sleep(REPLAY_POLL)
 
     def spoil_gpu_calls(self, reason: str) -> None:
         """Break the group if it has GPU calls in flight, and return once the peers know not to use their outputs."""

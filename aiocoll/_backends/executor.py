@@ -24,6 +24,7 @@ from ..errors import DeviceError
 from .operation import Operation
 
 ABORT_TIMEOUT = 5.0
+REPLAY_POLL = 200e-6  # nothing signals the end of a graph's replay
 
 
 class ExecutorContext(NamedTuple):
@@ -108,6 +109,14 @@ class Executor:
 
     def until_peers_are_warned(self) -> None:
         """Once the group has broken, wait until no peer's program can take what a call in flight gives it as good."""
+
+    def is_replaying(self) -> bool:
+        """Whether a CUDA graph with its calls has been launched, and may yet succeed or fail."""
+        return False
+
+    def take_replay_failure(self) -> bool:
+        """Return whether one has failed. It is true only once."""
+        return False
 
     def close(self) -> None:
         """Free the backend, once the engine has ended every call. It may block."""

@@ -236,6 +236,12 @@ class NcclExecutor(Executor):
             del pipeline.events[:finished]
             self._core.release(ops)
 
+    def is_replaying(self) -> bool:
+        return self._graphs is not None and self._graphs.is_replaying()
+
+    def take_replay_failure(self) -> bool:
+        return self._graphs is not None and self._graphs.take_failure()
+
     def _in_flight(self) -> list[GpuOperation]:
         return [operation for pipeline in list(self._pipelines.values()) for operation in pipeline.operations()]
 

@@ -17,7 +17,7 @@ from .._backends.operation import OnSpoiled
 from .._base import log
 from .._engine import Presence
 from .._model.spec import digest
-from . import captures, torch_graphs
+from . import captures, replay_checks
 from .communicators import Communicator
 from .device import Device
 from .operation import GpuOperation
@@ -64,9 +64,10 @@ class Graphs:
         ctypes.memset(memory.ptr, 0, 8 * words)
         self._shown = (ctypes.c_uint64 * words).from_address(memory.ptr)
         self._calls: list[CapturedCall] = []
-        self._announced = 0  # calls in the replays that torch has launched
+        self._announced = 0  # calls in the replays that torch or CuPy has launched
         self._on_spoiled: OnSpoiled | None = None
         self._before_raising: Callable[[Exception], Exception] = lambda error: error
+        self._has_spoiled = False
         self._stopped = threading.Event()
         poisoner.keep_for_good()
         _kept.append((self._tally, self._counts, memory))
@@ -89,31 +90,48 @@ class Graphs:
         for output in operation.outputs[1:]:
             self._poisoner.guard(output, stream)
         self._tally((1,), (THREADS,), (*facts, digest(number) >> 1 | 1, *guard), stream=stream)
-        torch_graphs.add_call(address, self.before_replay)
+        replay_checks.add_call(address, self._replaying)
         operation.become_part_of(self)
 
     def report_to(self, on_spoiled: OnSpoiled | None, before_raising: Callable[[Exception], Exception]) -> None:
         """Set what hears of a replay that fails under way, and what words the error of one that is refused."""
         self._on_spoiled, self._before_raising = on_spoiled, before_raising
 
-    def before_replay(self, calls: int) -> None:
-        """Raise unless a graph with so many of the group's calls may be replayed."""
-        self._announced += calls  # first, so that a fault just after the check finds it under way
-        if self._context.core.working() and not self._context.is_closed():
-            return
-        self._announced -= calls
-        if self._context.is_closed():  # no `GroupError`, or a loop that recovers would try it for ever
-            raise RuntimeError(
-                "this CUDA graph holds calls of a group that has been closed or replaced: capture it in the new one"
-            )
-        raise self._before_raising(self._context.await_error())
+    @contextlib.contextmanager
+    def _replaying(self, calls: int) -> Iterator[None]:
+        """Expect so many calls from the graph that the block launches, or raise if the group has ended."""
+        self._announced += calls  # first, so that a fault just after the checks finds it under way
+        try:
+            if self._context.is_closed():  # no `GroupError`, or a loop that recovers would try it for ever
+                raise RuntimeError(
+                    "this CUDA graph holds calls of a group that has been closed or replaced: capture it in the new one"
+                )
+            if not self._context.core.working():
+                self._announced, calls = self._announced - calls, 0  # now, since the error takes a moment
+                raise self._before_raising(self._context.await_error())
+            yield
+        except BaseException:
+            self._announced -= calls
+            raise
 
     def report_fault(self) -> bool:
         """Tell the program if the group has broken under a replay, and say whether it has."""
-        self._stopped.set()
-        if (is_under_way := self._is_under_way()) and self._on_spoiled is not None:
-            self._on_spoiled(self._context.faults.error(), time.monotonic())
-        return is_under_way
+        self._has_spoiled = has_spoiled = self._is_under_way()
+        try:
+            if has_spoiled and self._on_spoiled is not None:
+                self._on_spoiled(self._context.faults.error(), time.monotonic())
+        finally:
+            self._stopped.set()
+        return has_spoiled
+
+    def is_replaying(self) -> bool:
+        """Whether a replay has been launched that may yet succeed or fail."""
+        return not self._stopped.is_set() and self._is_under_way()
+
+    def take_failure(self) -> bool:
+        """Return whether a replay has failed. It is true only once."""
+        has_spoiled, self._has_spoiled = self._has_spoiled, False
+        return has_spoiled
 
     def close(self) -> None:
         """Let the replays that are under way end. All later ones give NaN."""

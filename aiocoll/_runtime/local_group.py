@@ -71,7 +71,7 @@ class LocalGroup:
         self.leaving = False  # an elastic job, whose other tasks then get a `GroupError`
         self.waits: list[tuple[str, float]] = []  # in `agree` or `recover`, since when
         self._loop = asyncio.get_running_loop()
-        self._executor: Executor | None = None
+        self.executor: Executor | None = None
         self._aborting: asyncio.Task[None] | None = None
         self.lineage = Lineage(self)
         self.core = core
@@ -143,7 +143,7 @@ class LocalGroup:
     def attach(self, executor: Executor) -> None:
         """Have an executor aborted when the group breaks, and closed with it."""
         self.check_open()
-        self._executor = executor
+        self.executor = executor
         self._loop.call_soon_threadsafe(self._abort_executor_if_broken)
 
     def on_event(self, event: GroupEvent) -> None:
@@ -158,8 +158,8 @@ class LocalGroup:
         self._abort_executor_if_broken()
 
     def _abort_executor_if_broken(self) -> None:
-        if self.membership.broken and self._executor and not self._aborting:
-            self._aborting = self.control.spawn(in_daemon_thread(self._executor.abort))
+        if self.membership.broken and self.executor and not self._aborting:
+            self._aborting = self.control.spawn(in_daemon_thread(self.executor.abort))
             self._aborting.add_done_callback(lambda _: self.core.release_all())
 
     def seal(self, sealed: bool) -> dict[int, int]:
@@ -189,9 +189,9 @@ class LocalGroup:
         """Close its backend and leave its lineage, once the engine has closed it."""
         if self._aborting:
             await self._aborting
-        if self._executor:
+        if self.executor:
             with contextlib.suppress(RuntimeError):  # no thread can start while the interpreter exits
-                await in_daemon_thread(self._executor.close)
+                await in_daemon_thread(self.executor.close)
         self.lineage.leave()
 
 

@@ -1,6 +1,7 @@
 """Collectives can be captured in a CUDA graph, and their replays keep a call's promises about faults."""
 
 import asyncio
+import contextlib
 import gc
 import os
 import signal
@@ -8,8 +9,9 @@ import signal
 import numpy as np
 import pytest
 from conformance import same
-from nccl.rig import check_sum, is_stand_in, until, values
+from nccl.rig import another_job, check_sum, held, until, values
 
+import aiocoll
 from aiocoll import AbortedError, MismatchError, PeerLostError
 from aiocoll._nccl.replays import CapturedCall, Progress, ReplayJudge
 
@@ -121,7 +123,8 @@ async def captured_sum(group, cupy, rig, **options):
 
 async def lose_a_rank(group, cupy):
     rig = Rig(cupy)
-    graph, y, _x = await captured_sum(group, cupy, rig)
+    arrays = [rig.put(values(group.rank)) for _ in range(100)]
+    graph, y = rig.capture(lambda: group.all_reduce(arrays)), arrays[-1]
     await group.barrier()
     if group.rank == 2:
         await group.store.barrier("replaying", group.rank, 3)
@@ -130,10 +133,13 @@ async def lose_a_rank(group, cupy):
     await group.store.barrier("replaying", group.rank, 3)
     assert isinstance(await group.wait_broken(), PeerLostError)
     assert np.isnan(rig.get(y)).all()
-    for _ in range(3 if is_stand_in(cupy) else 3000):  # more than NCCL's queue for its network thread holds
+    with pytest.raises(PeerLostError):
         graph.launch(rig.stream)
-    assert np.isnan(await rig.replay(graph, y)).all()
+    for _ in range(25):  # as if they had been queued: more work than NCCL's network thread has room for
+        assert np.isnan(await rig.replay(graph.__wrapped__, y)).all()
     group = await group.recover()
+    with pytest.raises(RuntimeError, match="closed or replaced: capture it in the new one"):
+        graph.launch(rig.stream)
     kept = await captured_sum(group, cupy, rig)
     del graph
     gc.collect()
@@ -182,12 +188,38 @@ async def replay_around_closing(group, cupy):
     graph.launch(rig.stream)
     await group.close()
     same(rig.get(y), sum(map(values, range(group.size))))
-    assert np.isnan(await rig.replay(graph, y)).all()
+    with pytest.raises(RuntimeError, match="closed or replaced"):
+        graph.launch(rig.stream)
+    assert np.isnan(await rig.replay(graph.__wrapped__, y)).all()
 
 
 @pytest.mark.parametrize("size", [1, 2])
-async def test_closing_lets_a_replay_end_and_a_later_one_gives_nan(on, size):
+async def test_closing_lets_a_replay_end_and_a_later_one_raises_or_gives_nan(on, size):
     await on(replay_around_closing, size)
+
+
+async def train_through_a_death(group, cupy):
+    rig, graphs, tries = Rig(cupy), {}, []
+    x, total = rig.put(values(0)), rig.put(values(9))
+    async with another_job(group) as options:
+        job = await aiocoll.elastic({}, **options)
+    async with job:
+        async for step in job.steps(3):
+            async with step as inner:
+                if inner not in graphs:
+                    graphs = {inner: rig.capture(lambda: inner.all_reduce(x, out=total))}
+                if group.rank == 2 and step.number == 1:  # it is willing to vote, but its GPU never gets to the call
+                    stack = contextlib.ExitStack()
+                    stack.enter_context(held(cupy, rig.stream))
+                    asyncio.get_running_loop().call_later(0.5, os.kill, os.getpid(), signal.SIGKILL)
+                graphs[inner].launch(rig.stream)
+            tries.append((step.committed, rig.get(total)[1] if step.committed else None))
+        return tries
+
+
+async def test_an_elastic_step_commits_only_once_its_replay_has_succeeded(on):
+    *survivors, _ = await on(train_through_a_death, 3, return_exceptions=True)
+    assert survivors == [[(True, 3), (False, None), (True, 2), (True, 2)]] * 2
 
 
 def verdicts(*moments):
