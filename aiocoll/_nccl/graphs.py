@@ -14,7 +14,6 @@ from typing import Any
 
 from .._backends.executor import ExecutorContext
 from .._backends.operation import OnSpoiled
-from .._base import log
 from .._engine import Presence
 from .._model.spec import digest
 from . import captures, replay_checks
@@ -25,7 +24,7 @@ from .poison import SPOIL, THREADS, Poisoner
 from .replays import CapturedCall, Progress, ReplayJudge
 
 REPLAY_CHECK = 0.25
-CLOSE_TIMEOUT = 5.0  # for replays that are under way
+LINGER = 0.25  # on closing: though a replay has ended here, NCCL may still be sending what the peers need
 
 _BEGAN, _ENDED, _LATEST, _SUMS, _SUMS_KEPT = 0, 1, 2, 3, 1 << 15  # the words of host memory
 _SOURCE = f"""{SPOIL}
@@ -134,15 +133,9 @@ class Graphs:
         return has_spoiled
 
     def close(self) -> None:
-        """Let the replays that are under way end. All later ones give NaN."""
-        deadline, seen = time.monotonic() + CLOSE_TIMEOUT, None
-        # Even once they have ended here, NCCL may still be sending what the peers need.
-        while not self._stopped.is_set() and (self._is_under_way() or seen != self._shown[_ENDED]):
-            if time.monotonic() > deadline:
-                log.error("rank %d: its group closed under a CUDA graph's replay", self._context.shared.rank)
-                break
-            seen = self._shown[_ENDED]
-            self._stopped.wait(REPLAY_CHECK)
+        """Have all later replays give NaN."""
+        if self._context.shared.size > 1:
+            self._stopped.wait(LINGER)
         self._stopped.set()
         self._poisoner.spoil_from_now_on()
 
@@ -156,7 +149,7 @@ class Graphs:
     def _watch(self) -> None:
         context, told = self._context, Progress()
         judge, ranks = ReplayJudge(context.shared.rank, context.shared.size, self._calls), range(context.shared.size)
-        while not self._stopped.wait(REPLAY_CHECK) and not context.is_closed():
+        while not self._stopped.wait(REPLAY_CHECK):
             ended = self._shown[_ENDED]
             own = Progress(self._shown[_BEGAN], ended, self._shown[_LATEST], self._sum_after(ended) or 0)
             if own != told:

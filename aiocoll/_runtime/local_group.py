@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from .. import _engine
-from .._backends.executor import Executor
+from .._backends.executor import REPLAY_POLL, Executor
 from .._base.threads import in_daemon_thread
 from .._diagnostics.diagnosis import Reporter
 from .._diagnostics.faults import Faults
@@ -183,7 +183,19 @@ class LocalGroup:
     def begin_close(self, timeout: float, linger: float = 0.0) -> None:
         """Give its calls `timeout` to end, and the peers as long, or `linger` if that is longer, to read them."""
         self.closing = True
-        self.core.close(timeout, max(timeout, linger))
+        if self.executor and self.executor.is_replaying():
+            asyncio.run_coroutine_threadsafe(self._close_after_replays(self.executor, timeout, linger), self._loop)
+        else:
+            self.core.close(timeout, max(timeout, linger))
+
+    async def _close_after_replays(self, executor: Executor, timeout: float, linger: float) -> None:
+        """Wait as for a call. Closing aborts NCCL, whose kernels would feed garbage to peers that know of no fault."""
+        deadline = time.monotonic() + timeout
+        while executor.is_replaying() and time.monotonic() < deadline:
+            await asyncio.sleep(REPLAY_POLL)
+        if executor.is_replaying():
+            self.faults.abort("it closed the group while a CUDA graph was being replayed")
+        self.core.close(max(0.0, deadline - time.monotonic()), max(timeout, linger))
 
     async def finish_close(self) -> None:
         """Close its backend and leave its lineage, once the engine has closed it."""

@@ -198,6 +198,21 @@ async def test_closing_lets_a_replay_end_and_a_later_one_raises_or_gives_nan(on,
     await on(replay_around_closing, size)
 
 
+async def close_under_a_replay(group, cupy):
+    rig = Rig(cupy)
+    graph, y, _x = await captured_sum(group, cupy, rig)
+    if group.rank == 0:
+        graph.launch(rig.stream)
+        await group.close(timeout=0.1)
+        assert np.isnan(rig.get(y)).all()
+    else:
+        assert "closed the group while a CUDA graph was being replayed" in str(await group.wait_broken())
+
+
+async def test_closing_under_a_replay_that_waits_breaks_the_group(on):
+    await on(close_under_a_replay, 2)
+
+
 async def train_through_a_death(group, cupy):
     rig, graphs, tries = Rig(cupy), {}, []
     x, total = rig.put(values(0)), rig.put(values(9))
