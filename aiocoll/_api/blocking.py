@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from .._backends.operation import Replayer
 from .completion import Completion
+from .detached import replayer_for
 from .dispatcher import Dispatcher
 from .signatures import BlockingCalls
 
@@ -17,6 +19,9 @@ class Blocking(BlockingCalls):
     def __init__(self, dispatcher: Dispatcher) -> None:
         super().__init__(dispatcher)
         self._shortcuts.give_values()
+
+    def _replayer(self) -> Replayer:
+        return replayer_for(self._dispatcher)
 
     def _hand_over(self, call: Completion) -> Any:
         if not call.ended:

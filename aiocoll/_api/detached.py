@@ -1,15 +1,17 @@
 """Calls that start in any thread, with no loop, and give their completions. torch's `Work` is built on them."""
 
-import time
 import weakref
 from collections.abc import Callable
 
-from .._backends.executor import REPLAY_POLL
-from .._backends.operation import OnSpoiled, Operation
+from .._backends.operation import OnSpoiled, Operation, Replayer
 from .._engine import CallKind, CompletionQueue
+from .._model import collectives
+from .._model.spec import Spec
 from .calls import Calls
-from .completion import Completion
+from .completion import Completion, guarded
 from .dispatcher import Dispatcher
+
+_REPLAY = Spec(collectives.GRAPH_REPLAY)
 
 
 class DetachedCalls(Calls[Completion]):
@@ -37,9 +39,26 @@ class DetachedCalls(Calls[Completion]):
                 self._on_gpu[id(call)] = call
                 call.source.when_spoiled(self._on_spoiled)
                 call.source.when_launched(call.mark_launched)
-        elif call.join_capture is not None:
-            call.source.report_replays_to(self._on_spoiled, self._before_raising)
         return call
+
+    def _replayer(self) -> Replayer:
+        return self.replay_graph
+
+    @guarded
+    def replay_graph(self, launch: Callable[[], None], stream: int, number: int, timeout: float) -> None:
+        """Launch a CUDA graph, and follow it with a barrier on the GPU, which gives it a call's checks and order."""
+        dispatcher, executor = self._dispatcher, self._dispatcher.executor()
+        if dispatcher.local.closing:  # no `GroupError`, or a loop that recovers would try it for ever
+            raise RuntimeError(
+                "this CUDA graph holds calls of a group that has been closed or replaced: capture it in the new one"
+            )
+        program = dispatcher.program(_REPLAY, f"{executor.name}, of CUDA graph {number}", True)
+        operation = executor.launch_graph(program, launch, stream, self._on_spoiled if self._orders_streams else None)
+        call = self.barrier() if operation is None else self._start(program, operation, [], 0, timeout, None)
+        if operation is None or not self._orders_streams:
+            call.wait()
+            if not call.succeeded:
+                raise self._before_raising(call.outcome()[1] or dispatcher.local.faults.error())
 
     @property
     def op_timeout(self) -> float:
@@ -74,12 +93,6 @@ class DetachedCalls(Calls[Completion]):
         """Wait for the GPU calls that the caller takes to be done, since the peers need them."""
         for call in self.followed():
             call.wait()
-        self.finish_replays()
-
-    def finish_replays(self) -> None:
-        """Wait for the CUDA graphs that hold its calls, and have been launched."""
-        while (executor := self._dispatcher.local.executor) and executor.is_replaying():
-            time.sleep(REPLAY_POLL)
 
     def spoil_gpu_calls(self, reason: str) -> None:
         """Break the group if it has GPU calls in flight, and return once the peers know not to use their outputs."""
@@ -90,3 +103,8 @@ class DetachedCalls(Calls[Completion]):
     def _running_on_gpu(self) -> list[Completion]:
         calls = (reference() for reference in self._on_gpu.valuerefs())  # a copy, which is safe in any thread
         return [call for call in calls if call is not None and not call.ended]
+
+
+def replayer_for(dispatcher: Dispatcher) -> Replayer:
+    """Return what replays a graph of a `Group`'s calls. A failure shows in the group's next call."""
+    return DetachedCalls(dispatcher, orders_streams=True).replay_graph

@@ -9,7 +9,6 @@ import weakref
 from collections.abc import Coroutine, Iterable
 from typing import Any, TypeVar
 
-from .._backends.executor import REPLAY_POLL
 from .._base.threads import LoopStoppedError, in_daemon_thread
 from .._base.values import DEFAULT, MAX_RANKS, finite, integer, seconds
 from .._diagnostics.diagnosis import raised
@@ -95,14 +94,7 @@ class InternalGroup(FutureCalls):
 
     async def commit(self, ok: bool, timeout: Timeout = DEFAULT) -> bool:
         """Vote as in `agree`. It is true only if ranks that are gone voted yes too, and this side can `recover`."""
-        return await self.agree(ok and await self._replays_succeed(), timeout, self.runtime.options.quorum)
-
-    async def _replays_succeed(self) -> bool:
-        """Wait for the CUDA graphs that hold calls of its family, since their launch returns before they can fail."""
-        executors = [each.executor for each in self.local.lineage.family() if each.executor]
-        while any(each.is_replaying() for each in executors):
-            await asyncio.sleep(REPLAY_POLL)
-        return not [each for each in executors if each.take_replay_failure()]
+        return await self.agree(ok, timeout, self.runtime.options.quorum)
 
     async def agree(self, ok: object, timeout: Timeout, commit_quorum: int | None = None) -> bool:
         limit = self._limit(timeout)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Generic, TypeAlias, TypeVar, cast
 
-from .._backends.operation import Operation
+from .._backends.operation import Operation, Replayer
 from .._base.values import DEFAULT, Default, Duration, seconds
 from .._engine import COMPUTED, SNAPSHOT, Guarded, Shortcuts, StartFlag
 from .._model.arrays import Array, describe_on_device, increment_versions, wire_view
@@ -47,6 +47,10 @@ class Starter(Generic[R]):
         """Wait for a call that has started, or have a queue hold it until it ends. The binding makes futures itself."""
         raise NotImplementedError
 
+    def _replayer(self) -> Replayer:
+        """Return what replays the graphs in which its calls are captured."""
+        raise NotImplementedError
+
     def _limit(self, timeout: Timeout) -> float:
         return self._op_timeout if timeout is DEFAULT else seconds(timeout, "timeout")
 
@@ -82,7 +86,7 @@ class Starter(Generic[R]):
         self._shortcuts.learn(program, *given, flags, result, ignored, program.sizing, spec.collective.reduces)
         if executor and source.is_captured:  # which must be in its graph before the caller adds more
             program = dispatcher.program(spec, backend=f"{executor.name} in a CUDA graph", ordered=True)
-            source.limit_replays(self._limit(timeout))
+            source.replay_by(self._replayer(), self._limit(timeout))
             flags |= StartFlag.AT_ONCE
         return self._start(program, source, target, flags, timeout, result, key)
 

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from .. import _engine
+from .._backends.operation import Replayer
 from .._engine import CompletionQueue
 from .._runtime.runtime import Runtime
 from .completion import Completion, attempt
+from .detached import replayer_for
 from .dispatcher import Dispatcher
 from .scope import CallScope, current_scope
 from .signatures import AwaitableCalls
@@ -112,6 +114,9 @@ class FutureCalls(AwaitableCalls):
 
     def _loop_waiter(self) -> LoopWaiter:
         return LoopWaiter.of_running_loop(self._dispatcher.runtime)
+
+    def _replayer(self) -> Replayer:
+        return replayer_for(self._dispatcher)
 
     def _keep_track(self, work: Work[Any], call: Completion, scope: CallScope | None) -> None:
         if not call.ended:

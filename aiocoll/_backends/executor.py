@@ -21,10 +21,9 @@ from .._plans.algorithms.hosts import Hosts
 from .._plans.program import Program
 from ..backend import Backend, Context
 from ..errors import DeviceError
-from .operation import Operation
+from .operation import OnSpoiled, Operation
 
 ABORT_TIMEOUT = 5.0
-REPLAY_POLL = 200e-6  # nothing signals the end of a graph's replay
 
 
 class ExecutorContext(NamedTuple):
@@ -38,10 +37,6 @@ class ExecutorContext(NamedTuple):
     newcomers: frozenset[int]  # the ranks that had committed no step of an elastic job when the group formed
     meet: Callable[[str, float], None]  # waits so long for the living ranks to reach a topic, on a broken group too
     hosts: Hosts  # the ranks that share memory
-    tell: Callable[[str, Any], None]  # sends the peers a note on a topic
-    heard: Callable[[str, Any], dict[int, Any]]  # gives each one's latest, which is of this type
-    is_closed: Callable[[], bool]  # or replaced
-    await_error: Callable[[], Exception]  # of a group that has broken, whose diagnosis may take a moment
 
 
 class BackendChoice(NamedTuple):
@@ -110,13 +105,11 @@ class Executor:
     def until_peers_are_warned(self) -> None:
         """Once the group has broken, wait until no peer's program can take what a call in flight gives it as good."""
 
-    def is_replaying(self) -> bool:
-        """Whether a CUDA graph with its calls has been launched, and may yet succeed or fail."""
-        return False
-
-    def take_replay_failure(self) -> bool:
-        """Return whether one has failed. It is true only once."""
-        return False
+    def launch_graph(
+        self, program: Program, launch: Callable[[], None], stream: int, on_spoiled: OnSpoiled | None
+    ) -> Operation | None:
+        """Launch a CUDA graph that holds its calls, unless it is broken, and return an operation to end with it."""
+        raise NotImplementedError
 
     def close(self) -> None:
         """Free the backend, once the engine has ended every call. It may block."""

@@ -13,6 +13,8 @@ from .._model.spec import VARIES, Spec
 from ..backend import Backend
 
 OnSpoiled: TypeAlias = Callable[[Exception, float], None]
+# Takes what launches a graph, its stream, its number in the group, and a timeout.
+Replayer: TypeAlias = Callable[[Callable[[], None], int, int, float], None]
 
 
 class Operation:
@@ -26,6 +28,7 @@ class Operation:
     _on_spoiled: OnSpoiled | None = None
     stands_in_for: Any = None  # the GPU's launcher, if the caller may launch it in that one's place
     is_captured = False  # in a CUDA graph, and not run
+    replayer: Replayer | None = None
     replay_timeout = math.inf
     source: Any = None
     target: Any = None
@@ -54,11 +57,9 @@ class Operation:
         """Set what is given the error and `followed_at`, if the call fails after that."""
         self._on_spoiled = callback
 
-    def limit_replays(self, timeout: float) -> None:
-        self.replay_timeout = timeout
-
-    def report_replays_to(self, on_spoiled: OnSpoiled | None, before_raising: Callable[[Exception], Exception]) -> None:
-        """If it has been captured, set what hears of a replay that fails, and what words the error of a later one."""
+    def replay_by(self, replayer: Replayer, timeout: float) -> None:
+        """Say how the graph in which it `is_captured` is to be replayed."""
+        self.replayer, self.replay_timeout = replayer, timeout
 
     def report_spoiled(self, error: Exception) -> None:
         """Tell the caller, if that has followed it, that its group has broken."""

@@ -69,3 +69,5 @@ SPLIT = Collective("split", Payload.OBJECT, gathers=True)
 DUP = Collective("dup", Payload.OBJECT, gathers=True)
 AGREE = Collective("agree", Payload.VOTE)
 ADMIT = Collective("admit", Payload.VOTE)
+
+GRAPH_REPLAY = Collective("graph_replay", Payload.NOTHING)  # which follows a CUDA graph's replay, and has no method

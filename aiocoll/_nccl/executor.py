@@ -5,12 +5,12 @@ import contextlib
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from .. import _engine
 from .._backends.executor import Executor, ExecutorContext
-from .._backends.operation import Operation
+from .._backends.operation import OnSpoiled, Operation
 from .._base import log
 from .._engine import Cause
 from .._model.arrays import Array
@@ -148,6 +148,25 @@ class NcclExecutor(Executor):
         operation.place_after_caller(self._device, pipeline, orders_streams)
         return operation
 
+    def launch_graph(
+        self, program: Program, launch: Callable[[], None], stream: int, on_spoiled: OnSpoiled | None
+    ) -> Operation | None:
+        if self._graphs is None or (pipeline := self._pipelines.get(None)) is None:
+            return None
+        operation = GpuOperation(self._launcher.queue, program, [], [], False)
+        operation.take_unviewed([], [], self._device.ordinal)
+        operation.use(self._graphs.recording, self._launcher if pipeline.has_room() else None)
+        operation.take_as_done(on_spoiled)
+        self._graphs.note_replay(operation)  # first, so that a fault just after the check finds it
+        try:
+            if self._core.working():
+                operation.place_after_graph(self._device, pipeline, launch, stream)
+                return operation
+        finally:
+            if not operation.marks:
+                self._graphs.forget_replay(operation)
+        return None
+
     def launch(self, pipeline: _Pipeline, operation: GpuOperation, op_id: int, after: Sequence[int]) -> None:
         if not self._admit(operation, op_id):
             return
@@ -195,10 +214,9 @@ class NcclExecutor(Executor):
         """Add its kernels to the graph of its caller, who waits meanwhile."""
         device, stream = self._device, operation.captured_on
         if self._graphs is None:
-            with own_stream:
-                communicator = self._communicators.get(device, GRAPHS)
-                self._graphs = Graphs(self._context, device, communicator, self._get_poisoner())
-        with self._graphs.capture(operation, stream):
+            communicator = self._communicators.get(device, GRAPHS)
+            self._graphs = Graphs(device, communicator, self._get_poisoner(), own_stream.ptr)
+        with self._graphs.capture(operation):
             launch = Launch(device, self._rank, self._context.hosts, self._communicators, GRAPHS, stream)
             self._perform(operation, launch)
             launch.flush(connect_on=own_stream.ptr)
@@ -226,6 +244,8 @@ class NcclExecutor(Executor):
         try:
             check(error, "running a call")
             self._communicators.verify(pipeline.pair)
+            if self._graphs is not None and pipeline.pair is None:
+                self._communicators.verify(GRAPHS)
         except Exception as raised:
             if (operation := pipeline.calls[0][1]()) is not None:
                 self._fail(operation, raised)
@@ -235,12 +255,6 @@ class NcclExecutor(Executor):
             self._device.recycle(pipeline.events[:finished])
             del pipeline.events[:finished]
             self._core.release(ops)
-
-    def is_replaying(self) -> bool:
-        return self._graphs is not None and self._graphs.is_replaying()
-
-    def take_replay_failure(self) -> bool:
-        return self._graphs is not None and self._graphs.take_failure()
 
     def _in_flight(self) -> list[GpuOperation]:
         return [operation for pipeline in list(self._pipelines.values()) for operation in pipeline.operations()]
@@ -255,9 +269,10 @@ class NcclExecutor(Executor):
     def _report_spoiled(self) -> bool:
         """Report the calls that the program takes to be done, and only then let the GPU show it their outputs."""
         try:
-            if followed := [operation for operation in self._in_flight() if operation.followed_at]:
+            replays = self._graphs.replays_under_way() if self._graphs else []
+            if followed := [operation for operation in self._in_flight() + replays if operation.followed_at]:
                 max(followed, key=lambda operation: operation.followed_at).report_spoiled(self._faults.error())
-            return (self._graphs is not None and self._graphs.report_fault()) or bool(followed)
+            return bool(followed)
         finally:
             if self._poisoner is not None:
                 self._poisoner.release()

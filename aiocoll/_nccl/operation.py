@@ -24,10 +24,6 @@ class Pipeline(Protocol):
     def advance(self, finished: int, error: int) -> None: ...
 
 
-class Graphs(Protocol):
-    def report_to(self, on_spoiled: OnSpoiled | None, before_raising: Callable[[Exception], Exception]) -> None: ...
-
-
 class GpuOperation(Operation):
     """An operation that is launched after the events `marks`, one on each of the caller's `streams`.
 
@@ -44,7 +40,6 @@ class GpuOperation(Operation):
     addresses: list[int] | None = None
     launch_error: BaseException | None = None  # that its caller met, in launching it
     captured_on = 0
-    _graphs: Graphs | None = None
     _on_launch: Callable[[], object] = staticmethod(lambda: None)
 
     def __init__(
@@ -99,12 +94,22 @@ class GpuOperation(Operation):
         self.is_captured, self.recording, self.stands_in_for = True, None, None
         self.join_capture = functools.partial(self.gpu.join_capture, self.captured_on)
 
-    def become_part_of(self, graphs: Graphs) -> None:
-        self._graphs = graphs
+    def place_after_graph(self, gpu: Device, pipeline: Pipeline, launch: Callable[[], None], stream: int) -> None:
+        """Launch a graph on a stream, and mark its end."""
+        self.gpu, self.pipeline, self.orders_streams, self.streams = gpu, pipeline, True, {stream}
+        launch()
+        with gpu.current:
+            self.marks = [gpu.record(stream)]
+        if not gpu.is_current():
+            self.stands_in_for = None
 
-    def report_replays_to(self, on_spoiled: OnSpoiled | None, before_raising: Callable[[Exception], Exception]) -> None:
-        if self._graphs is not None:
-            self._graphs.report_to(on_spoiled, before_raising)
+    def take_as_done(self, on_spoiled: OnSpoiled | None) -> None:
+        self.followed_at = time.monotonic()
+        self.when_spoiled(on_spoiled)
+
+    @property
+    def has_run(self) -> bool:
+        return self.launched and self.finish is None
 
     def when_launched(self, callback: Callable[[], object]) -> None:
         self._on_launch = callback

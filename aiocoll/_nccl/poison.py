@@ -7,20 +7,15 @@ from typing import Any
 
 from .._model.arrays import Array
 
-THREADS = 256
-# A function for kernels of one block, and as PARAMETERS and ARGUMENTS what it takes.
-SPOIL = """
-#define PARAMETERS const volatile int* raised, const volatile int* told, char* data, long long count, long long size, \\
-                   long long stride
-#define ARGUMENTS raised, told, data, count, size, stride
-__device__ void spoil_if_raised(PARAMETERS) {
+_SOURCE = """
+extern "C" __global__ void spoil(const volatile int* raised, const volatile int* told, char* data, long long count,
+                                 long long size, long long stride) {
   if (!__syncthreads_or(threadIdx.x == 0 && *raised)) return;
   while (!*told) {}
   for (long long i = threadIdx.x; i < count; i += blockDim.x)
     for (long long byte = 0; byte < size; ++byte) data[i * stride + byte] = (char)0xFF;
 }
 """
-_SOURCE = SPOIL + 'extern "C" __global__ void spoil(PARAMETERS) { spoil_if_raised(ARGUMENTS); }'
 
 _kept: list[Any] = []
 
@@ -48,17 +43,14 @@ class Poisoner:
         _kept.append(self._memory)
 
     def guard(self, output: Array, stream: Any) -> None:
-        """Launch what poisons an array if the alarm has been raised by then. It must be flat or contiguous."""
+        """Launch what poisons a flat or contiguous array if the alarm has been raised by then."""
         if output.data.size:
-            self.kernel_on(stream)(tuple(self.arguments_for(output)))
+            kernel, arguments = self.guard_of(output, output.data.data.ptr, stream)
+            kernel(tuple(arguments))
 
-    def kernel_on(self, stream: Any) -> Callable[[tuple[int, ...]], object]:
-        return functools.partial(self._kernel, (1,), (THREADS,), stream=stream)
-
-    def arguments_for(self, output: Array | None, address: object = None) -> list[Any]:
-        """Return the kernel's for this array, or for one like it at `address`. CuPy passes an `int` as 64 bits."""
-        if output is None:
-            return [self.alarm, self._told, 0, 0, 0, 0]
+    def guard_of(self, output: Array, address: object, stream: Any) -> tuple[Callable[[Any], object], list[Any]]:
+        """Return that launch for an array like this one, and its arguments. CuPy passes an `int` as 64 bits."""
         data = output.data
         stride = data.itemsize if data.flags.c_contiguous else data.strides[0]
-        return [self.alarm, self._told, address or data.data.ptr, data.size, data.itemsize, stride]
+        kernel = functools.partial(self._kernel, (1,), (256,), stream=stream)
+        return kernel, [self.alarm, self._told, address, data.size, data.itemsize, stride]

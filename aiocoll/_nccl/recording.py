@@ -58,5 +58,6 @@ def record(
         steps, ending = [(nccl.groupStart, []), *steps], [(nccl.groupEnd, [])]
     for number, output in enumerate(outputs, len(inputs)):
         if poisoner is not None and output.data.size:
-            ending.append((poisoner.kernel_on(stream), [poisoner.arguments_for(output, (number, 0))]))
+            kernel, arguments = poisoner.guard_of(output, (number, 0), stream)
+            ending.append((kernel, [arguments]))
     return Recording(steps, ending, stream.ptr, communicator.turn, communicator.handle.check_async_error)

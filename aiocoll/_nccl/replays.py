@@ -1,69 +1,100 @@
-"""Judges the replays of a group's CUDA graphs, from each rank's counts of the calls in them. It does no I/O."""
+"""Has torch and CuPy replay a graph through each group that has calls in it, so that a replay is a call too."""
 
-import math
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple
+import collections
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
-from .._base.values import name_ranks
-
-DOUBT = 0.4  # seconds for which a difference must last, since counts are read while the GPU writes them
-
-
-class CapturedCall(NamedTuple):
-    name: str
-    timeout: float
+from .._backends.operation import Replayer
+from ..errors import DeviceError
+from .captures import capture_of
 
 
-class Progress(NamedTuple):
-    """How far a rank's GPU has come. Captured calls are numbered alike on all ranks."""
+class Part:
+    """One group's calls in one graph. All ranks give it the same `number`, and `pool` numbers its scratch memory."""
 
-    began: int = 0
-    ended: int = 0
-    latest: int = 0  # the number of the one that it began last
-    checksum: int = 0  # of the numbers of those that have ended
+    def __init__(self, number: int, replayer: Replayer, pool: int) -> None:
+        self._number, self._replayer, self._timeout, self.pool = number, replayer, 0.0, pool
 
+    def allow(self, timeout: float) -> None:
+        """Give a replay at least this long."""
+        self._timeout = max(self._timeout, timeout)
 
-class ReplayJudge:
-    def __init__(self, rank: int, size: int, calls: Sequence[CapturedCall]) -> None:
-        self._peers, self._calls = [peer for peer in range(size) if peer != rank], calls
-        self._seen, self._moved_at, self._doubted_at = Progress(), 0.0, math.inf
-        self.is_stalled = False  # in a call, as of the last `judge`
-
-    def judge(
-        self,
-        time: float,
-        own: Progress,
-        heard: Mapping[int, Progress],
-        left: Collection[int],
-        checksum_after: Callable[[int], int | None],
-    ) -> str | None:
-        """Return why the group must break, if it must.
-
-        Args:
-            heard: The latest from each peer.
-            left: The peers that have closed the group.
-            checksum_after: This rank's after so many calls, if that is known.
-        """
-        if own != self._seen:
-            self._seen, self._moved_at = own, time
-        peers = {peer: heard.get(peer, Progress()) for peer in self._peers}
-        odd = [peer for peer, theirs in peers.items() if _differs(own, theirs, checksum_after(theirs.ended))]
-        self._doubted_at = min(self._doubted_at, time) if odd else math.inf
-        if time - self._doubted_at > DOUBT:
-            return f"it and {name_ranks(odd)} have replayed different CUDA graphs, so their results are wrong"
-        self.is_stalled = own.began > own.ended and time - self._moved_at > DOUBT
-        if not self.is_stalled:
-            return None
-        call = self._calls[own.latest]
-        late = [peer for peer, theirs in peers.items() if theirs.began <= own.ended]
-        if gone := [peer for peer in late if peer in left]:
-            return f"{call.name} in a CUDA graph waits for {name_ranks(gone)}, which closed the group"
-        if time - self._moved_at <= call.timeout:
-            return None
-        blame = f"{name_ranks(late)} had not begun it" if late else "all ranks had begun it, so a link has stalled"
-        return f"{call.name} in a CUDA graph timed out after {call.timeout:g} s: {blame}"
+    def around(self, launch: Callable[[], None], stream: int) -> Callable[[], None]:
+        return functools.partial(self._replayer, launch, stream, self._number, self._timeout)
 
 
-def _differs(own: Progress, theirs: Progress, checksum: int | None) -> bool:
-    both_wait = own.began == theirs.began == own.ended + 1 == theirs.ended + 1
-    return checksum not in (None, theirs.checksum) or (both_wait and own.latest != theirs.latest)
+_Parts: TypeAlias = dict[object, Part]  # by group
+
+_by_capture: dict[int, _Parts] = collections.defaultdict(dict)
+
+
+def parts_of(stream: int) -> _Parts:
+    """Return those of this stream's capture, to be added to."""
+    _wrap_cupy(sys.modules["cupy"])
+    if (torch := sys.modules.get("torch")) is not None and torch.cuda.is_initialized():
+        _wrap_torch(torch)
+    return _by_capture[capture_of(stream)[0]]
+
+
+def _take_parts(stream: int) -> list[Part]:
+    try:
+        return list(_by_capture.pop(capture_of(stream)[0], {}).values())
+    except DeviceError:  # the capture has gone wrong, as its library is about to say
+        return []
+
+
+def _replay(parts: list[Part], launch: Callable[[], None], stream: int) -> None:
+    for part in parts:
+        launch = part.around(launch, stream)
+    launch()
+
+
+class WatchedGraph:
+    """Stands for a graph of CuPy's, whose class cannot be changed."""
+
+    def __init__(self, graph: Any, parts: list[Part]) -> None:
+        self.__wrapped__, self._parts = graph, parts
+
+    def launch(self, stream: Any = None) -> None:
+        stream = sys.modules["cupy"].cuda.get_current_stream() if stream is None else stream
+        _replay(self._parts, functools.partial(self.__wrapped__.launch, stream), stream.ptr)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+
+@functools.cache
+def _wrap_cupy(cupy: Any) -> None:
+    usual = cupy.cuda.Stream.end_capture
+
+    @functools.wraps(usual)
+    def end_capture(self: Any) -> Any:
+        parts = _take_parts(self.ptr)
+        return WatchedGraph(usual(self), parts) if parts else usual(self)
+
+    cupy.cuda.Stream.end_capture = end_capture
+
+
+@functools.cache
+def _wrap_torch(torch: Any) -> None:
+    graph_type, by_graph = torch.cuda.CUDAGraph, weakref.WeakKeyDictionary[Any, tuple[list[Part], int]]()
+    usual_end, usual_replay = graph_type.capture_end, graph_type.replay
+
+    @functools.wraps(usual_end)
+    def capture_end(self: Any) -> None:
+        stream = torch.cuda.current_stream()
+        by_graph[self] = _take_parts(stream.cuda_stream), stream.device_index
+        usual_end(self)
+
+    @functools.wraps(usual_replay)
+    def replay(self: Any) -> None:
+        parts, device = by_graph.get(self, ([], 0))
+        if parts:
+            _replay(parts, functools.partial(usual_replay, self), torch._C._cuda_getCurrentRawStream(device))
+        else:
+            usual_replay(self)
+
+    graph_type.capture_end, graph_type.replay = capture_end, replay

@@ -44,10 +44,6 @@ def executor_context(runtime: Runtime, group: LocalGroup) -> ExecutorContext:
         group.control.tell(topic, None)
         await asyncio.wait_for(group.control.collect(topic, None), timeout)
 
-    async def error() -> Exception:
-        await group.control.until(group.faults.found)
-        return group.faults.error()
-
     shared, peers = _BackendContext(runtime, group), group.view.peers
     encrypts = peers[0].encrypt is not False and len({peer.machine for peer in peers}) > 1
     newcomers = frozenset(rank for rank, peer in enumerate(peers) if peer.on_probation)
@@ -60,8 +56,4 @@ def executor_context(runtime: Runtime, group: LocalGroup) -> ExecutorContext:
         newcomers,
         lambda *at: runtime.thread.block_on(meet(*at)),
         hosts_of(tuple(greeting.first_neighbour for greeting in group.greetings)),
-        lambda topic, value: group.control.tell(topic, value, set(range(group.size)) - {group.rank}),
-        group.control.notes,
-        lambda: group.closing,
-        lambda: runtime.thread.block_on(error()),
     )

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from .. import _engine
-from .._backends.executor import REPLAY_POLL, Executor
+from .._backends.executor import Executor
 from .._base.threads import in_daemon_thread
 from .._diagnostics.diagnosis import Reporter
 from .._diagnostics.faults import Faults
@@ -71,7 +71,7 @@ class LocalGroup:
         self.leaving = False  # an elastic job, whose other tasks then get a `GroupError`
         self.waits: list[tuple[str, float]] = []  # in `agree` or `recover`, since when
         self._loop = asyncio.get_running_loop()
-        self.executor: Executor | None = None
+        self._executor: Executor | None = None
         self._aborting: asyncio.Task[None] | None = None
         self.lineage = Lineage(self)
         self.core = core
@@ -143,7 +143,7 @@ class LocalGroup:
     def attach(self, executor: Executor) -> None:
         """Have an executor aborted when the group breaks, and closed with it."""
         self.check_open()
-        self.executor = executor
+        self._executor = executor
         self._loop.call_soon_threadsafe(self._abort_executor_if_broken)
 
     def on_event(self, event: GroupEvent) -> None:
@@ -158,8 +158,8 @@ class LocalGroup:
         self._abort_executor_if_broken()
 
     def _abort_executor_if_broken(self) -> None:
-        if self.membership.broken and self.executor and not self._aborting:
-            self._aborting = self.control.spawn(in_daemon_thread(self.executor.abort))
+        if self.membership.broken and self._executor and not self._aborting:
+            self._aborting = self.control.spawn(in_daemon_thread(self._executor.abort))
             self._aborting.add_done_callback(lambda _: self.core.release_all())
 
     def seal(self, sealed: bool) -> dict[int, int]:
@@ -183,27 +183,15 @@ class LocalGroup:
     def begin_close(self, timeout: float, linger: float = 0.0) -> None:
         """Give its calls `timeout` to end, and the peers as long, or `linger` if that is longer, to read them."""
         self.closing = True
-        if self.executor and self.executor.is_replaying():
-            asyncio.run_coroutine_threadsafe(self._close_after_replays(self.executor, timeout, linger), self._loop)
-        else:
-            self.core.close(timeout, max(timeout, linger))
-
-    async def _close_after_replays(self, executor: Executor, timeout: float, linger: float) -> None:
-        """Wait as for a call. Closing aborts NCCL, whose kernels would feed garbage to peers that know of no fault."""
-        deadline = time.monotonic() + timeout
-        while executor.is_replaying() and time.monotonic() < deadline:
-            await asyncio.sleep(REPLAY_POLL)
-        if executor.is_replaying():
-            self.faults.abort("it closed the group while a CUDA graph was being replayed")
-        self.core.close(max(0.0, deadline - time.monotonic()), max(timeout, linger))
+        self.core.close(timeout, max(timeout, linger))
 
     async def finish_close(self) -> None:
         """Close its backend and leave its lineage, once the engine has closed it."""
         if self._aborting:
             await self._aborting
-        if self.executor:
+        if self._executor:
             with contextlib.suppress(RuntimeError):  # no thread can start while the interpreter exits
-                await in_daemon_thread(self.executor.close)
+                await in_daemon_thread(self._executor.close)
         self.lineage.leave()
 
 

@@ -191,7 +191,6 @@ class Translation:
         return self.recv(tensors, None, tag)
 
     def barrier(self, opts: Any = None) -> Started:
-        self._group.finish_replays()
         return Started([self._start(collectives.BARRIER, opts)], [])
 
     def _start(self, collective: collectives.Collective, opts: Any, *arrays: Any, **options: Any) -> Completion:

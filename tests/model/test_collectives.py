@@ -11,7 +11,7 @@ from aiocoll._model import collectives
 from aiocoll._model.arrays import as_array, form_of
 from aiocoll._model.collectives import COLLECTIVES, Collective
 from aiocoll._model.spec import Spec
-from aiocoll._plans.program import Compiler
+from aiocoll._plans.program import Compiler, Program
 from aiocoll.testing import ranks
 
 
@@ -21,7 +21,7 @@ def unknown(monkeypatch):
     return Collective("nonesuch", reduces=True)
 
 
-@pytest.mark.parametrize("name", COLLECTIVES)
+@pytest.mark.parametrize("name", [name for name in COLLECTIVES if name != "graph_replay"])
 def test_each_row_describes_the_method_of_its_name(name):
     row, parameters = COLLECTIVES[name], inspect.signature(getattr(Group, name)).parameters
     assert (row.rooted, row.reduces) == ("root" in parameters, "op" in parameters)
@@ -34,6 +34,7 @@ def test_a_collective_with_no_algorithm_is_an_error_and_no_barrier(unknown):
 
 async def test_a_backend_refuses_a_collective_that_it_has_never_heard_of(unknown):
     array = as_array(np.ones(2), "x")
+    program = Program(None, Spec(unknown, (form_of(array),)))
     async with ranks(1, backend=StoreBackend) as (group,):
         with pytest.raises(NotImplementedError, match="nonesuch is unsupported"):
-            group._dispatcher.executor().prepare(Spec(unknown, (form_of(array),)), [], [array], False, False)
+            group._dispatcher.executor().prepare(program, [], [array], False, False)

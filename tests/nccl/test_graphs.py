@@ -4,21 +4,25 @@ import asyncio
 import contextlib
 import gc
 import os
+import re
 import signal
 
 import numpy as np
 import pytest
 from conformance import same
-from nccl.rig import another_job, check_sum, held, until, values
+from nccl.rig import another_job, check_sum, held, still_pending, until, values
 
 import aiocoll
-from aiocoll import AbortedError, MismatchError, PeerLostError
-from aiocoll._nccl.replays import CapturedCall, Progress, ReplayJudge
+from aiocoll import MismatchError, PeerLostError
+
+
+STREAMS = []  # kept, or a collection in one of aiocoll's threads would destroy them there
 
 
 class Rig:
     def __init__(self, cupy):
         self.cupy, self.stream = cupy, cupy.cuda.Stream(non_blocking=True)
+        STREAMS.append(self.stream)
 
     def put(self, host):
         with self.stream:
@@ -155,31 +159,64 @@ async def replay_alone(group, cupy, peer_closes):
     rig = Rig(cupy)
     graph, y, _x = await captured_sum(group, cupy, rig, timeout=None if peer_closes else 5)
     if group.rank == 1 and peer_closes:
-        return None
+        await group.store.barrier("replaying", group.rank, 2)
+        return await group.close()
     if group.rank == 0:
-        assert np.isnan(await rig.replay(graph, y)).all()
-    error = await group.wait_broken()
-    assert isinstance(error, AbortedError)
-    return str(error)
+        graph.launch(rig.stream)
+        if peer_closes:
+            await group.store.barrier("replaying", group.rank, 2)
+        assert np.isnan(rig.get(y)).all()
+    return str(await group.wait_broken())
 
 
 @pytest.mark.parametrize(
     ("peer_closes", "words"),
-    [(False, "timed out after 5 s: rank 1 had not begun it"), (True, "waits for rank 1, which closed the group")],
+    [(False, "graph_replay .* timed out .* Rank 1 .* has not called it"), (True, "rank 1 .* closed")],
 )
 async def test_a_replay_that_waits_in_vain_names_the_rank(on, peer_closes, words):
-    assert f"all_reduce in a CUDA graph {words}" in (await on(replay_alone, 2, peer_closes))[0]
+    assert re.search(words, (await on(replay_alone, 2, peer_closes))[0])
 
 
-async def replay_different_graphs(group, cupy):
+async def replay_in_opposite_orders(group, cupy):
     rig = Rig(cupy)
-    graphs = [await captured_sum(group, cupy, rig) for _ in range(2)]
-    await rig.replay(*graphs[group.rank][:2])
-    assert "have replayed different CUDA graphs" in str(await group.wait_broken())
+    graphs = [(await captured_sum(group, cupy, rig)) for _ in range(2)]
+    with pytest.raises(MismatchError, match=r"(?s)CUDA graph 1.*CUDA graph 2|CUDA graph 2.*CUDA graph 1"):
+        for graph, *_ in graphs[:: -1 if group.rank else 1]:
+            graph.launch(rig.stream)
+        await group.barrier()
+    assert not await group.agree(True)
 
 
 async def test_ranks_that_replay_different_graphs_are_told(on):
-    await on(replay_different_graphs, 2)
+    await on(replay_in_opposite_orders, 2)
+
+
+async def confirm_a_late_replay(group, cupy):
+    rig = Rig(cupy)
+    graph, y, _x = await captured_sum(group, cupy, rig)
+    with held(cupy, rig.stream) if group.rank == 2 else contextlib.nullcontext():
+        graph.launch(rig.stream)
+        barrier = group.barrier()
+        ending = barrier if group.rank else asyncio.ensure_future(group.close())
+        assert await still_pending(ending)
+    await ending
+    same(rig.get(y), sum(map(values, range(3))))
+
+
+async def test_a_barrier_and_closing_wait_for_every_ranks_replay(on):
+    await on(confirm_a_late_replay, 3)
+
+
+async def capture_again_and_again(group, cupy):
+    rig = Rig(cupy)
+    x = rig.put(values(0))
+    for _ in range(4):
+        same(await rig.replay(rig.capture(lambda: [group.all_reduce(x, "max") for _ in range(3)]), x), values(0))
+    return len(group._dispatcher.executor()._graphs._communicator.used_by_graphs)
+
+
+async def test_the_scratch_memory_of_a_graph_that_has_gone_serves_the_next(on):
+    assert await on(capture_again_and_again, 1) == [1]
 
 
 async def replay_around_closing(group, cupy):
@@ -206,7 +243,7 @@ async def close_under_a_replay(group, cupy):
         await group.close(timeout=0.1)
         assert np.isnan(rig.get(y)).all()
     else:
-        assert "closed the group while a CUDA graph was being replayed" in str(await group.wait_broken())
+        assert "closed the group with calls unfinished" in str(await group.wait_broken())
 
 
 async def test_closing_under_a_replay_that_waits_breaks_the_group(on):
@@ -235,30 +272,3 @@ async def train_through_a_death(group, cupy):
 async def test_an_elastic_step_commits_only_once_its_replay_has_succeeded(on):
     *survivors, _ = await on(train_through_a_death, 3, return_exceptions=True)
     assert survivors == [[(True, 3), (False, None), (True, 2), (True, 2)]] * 2
-
-
-def verdicts(*moments):
-    """Each moment is a second after the last, and has rank 0's progress and its peer's."""
-    judge = ReplayJudge(0, 2, [CapturedCall("all_reduce", 2.5), CapturedCall("broadcast", 2.5)])
-    return [
-        judge.judge(time, own, {1: peer}, [], lambda calls, own=own: 7 * calls if calls <= own.ended else None)
-        for time, (own, peer) in enumerate(moments, 1)
-    ]
-
-
-def test_replays_that_move_or_rest_are_left_alone():
-    moving = [(Progress(calls + 1, calls, 0, 7 * calls), Progress(9, 8, 1, 56)) for calls in range(8)]
-    resting = [(Progress(9, 9, 0, 63), Progress(9, 9, 0, 63))] * 8
-    assert not any(verdicts(*moving, *resting))
-
-
-def test_a_stall_that_all_ranks_are_in_blames_a_link_or_their_graphs():
-    *early, last = verdicts(*[(Progress(1, 0, 1), Progress(1, 0, 1))] * 4)
-    assert not any(early) and last.endswith("timed out after 2.5 s: all ranks had begun it, so a link has stalled")
-    assert "rank 1 have replayed different" in verdicts(*[(Progress(1, 0, 0), Progress(1, 0, 1))] * 2)[-1]
-
-
-def test_a_difference_that_is_seen_only_once_is_no_fault():
-    alike, torn = (Progress(1, 1, 0, 7),) * 2, (Progress(1, 1, 0, 7), Progress(1, 1, 0, 0))
-    assert not any(verdicts(alike, torn, alike, torn, alike))
-    assert verdicts(alike, torn, torn)[-1]

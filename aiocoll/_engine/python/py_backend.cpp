@@ -134,6 +134,7 @@ bool CallerLaunch::run(Group& group, uint64_t id, const Completion& completion, 
   const bool needs_end = !attribute(operation_, NAME(orders_streams)).is(Py_True);
   if (nb::len(attribute(launcher_, NAME(busy))) || !has_run(group, event, needs_end ? deadline : 0))
     return leave_in_flight(id, event), !needs_end;
+  nb::setattr(operation_, NAME(finish), nb::none());
   call_method(spare_events_, NAME(append), event);
   Py_DECREF(backend_.entries.extract(id).mapped());
   const bool waits = needs_end && now() < deadline;
@@ -156,6 +157,7 @@ nb::object CallerLaunch::launch(Group& group, uint64_t id) {
     return {};
   }
   queue_.drop(id);
+  nb::setattr(operation_, NAME(finish), event);
   nb::setattr(operation_, NAME(launched), Py_True);
   return event;
 }
@@ -191,7 +193,6 @@ void CallerLaunch::leave_in_flight(uint64_t id, nb::handle event) {
   if (!nb::len(events)) queue_.interrupt();  // or else it is watching an earlier one, and will come to this
   call_method(attribute(pipeline_, NAME(calls)), NAME(append), nb::make_tuple(id, reference));
   call_method(events, NAME(append), event);
-  nb::setattr(operation_, NAME(finish), event);
   busy[pipeline_] = nb::none();
   if (attribute(launcher_, NAME(chains)).is(Py_True)) nb::setattr(launcher_, NAME(latest), events);
 }

@@ -114,10 +114,6 @@ def empty(shape, dtype):
     return _allocated(host)
 
 
-def zeros(shape, dtype):
-    return _allocated(np.zeros(shape, dtype))
-
-
 def _allocated(host):
     cuda._in_context()
     _rules.allocate(host)
@@ -132,7 +128,7 @@ class RawKernel:
     """Only aiocoll's own, which it does not compile but imitates."""
 
     def __init__(self, code, name):
-        assert name in ("spoil", "recode", "tally")
+        assert name in ("spoil", "recode")
         self._name = name
 
     def compile(self):
@@ -143,27 +139,17 @@ class RawKernel:
             from . import _recode  # only now, since ml_dtypes is slow to import
 
             return _recode.launch(grid, block, *map(int, args))
-        *counting, raised, told, data, count, size, stride = map(int, args)
-        guards = not counting or counting[-1]
+        raised, told, data, count, size, stride = map(int, args)
 
-        def kernel():
-            if guards and ctypes.c_int.from_address(raised).value:
-                while not ctypes.c_int.from_address(told).value:
-                    time.sleep(0.001)
-                for i in range(count):
-                    ctypes.memset(data + i * stride, 0xFF, size)
-            if counting:
-                _tally(*counting)
+        def spoil():
+            if not ctypes.c_int.from_address(raised).value:
+                return
+            while not ctypes.c_int.from_address(told).value:
+                time.sleep(0.001)
+            for i in range(count):
+                ctypes.memset(data + i * stride, 0xFF, size)
 
-        cuda._launch(kernel, [], [(data, data + (count - 1) * stride + size)] * bool(guards and count), stream.ptr)
-
-
-def _tally(counts, shown, call, mark):
-    counts, shown = (ctypes.cast(address, ctypes.POINTER(ctypes.c_uint64)) for address in (counts, shown))
-    counts[bool(mark)] += 1
-    counts[2] += mark
-    shown[3 + counts[1] % (1 << 15) if mark else 2] = counts[2] if mark else call
-    shown[bool(mark)] = counts[bool(mark)]
+        cuda._launch(spoil, [], [(data, data + (count - 1) * stride + size)], stream.ptr)
 
 
 def copyto(dst, src):
