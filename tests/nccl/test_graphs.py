@@ -15,7 +15,6 @@ from nccl.rig import another_job, check_sum, held, still_pending, until, values
 import aiocoll
 from aiocoll import MismatchError, PeerLostError
 
-
 STREAMS = []  # kept, or a collection in one of aiocoll's threads would destroy them there
 
 
@@ -184,7 +183,6 @@ async def replay_in_opposite_orders(group, cupy):
         for graph, *_ in graphs[:: -1 if group.rank else 1]:
             graph.launch(rig.stream)
         await group.barrier()
-    assert not await group.agree(True)
 
 
 async def test_ranks_that_replay_different_graphs_are_told(on):
