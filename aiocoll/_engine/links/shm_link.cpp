@@ -169,9 +169,11 @@ class ShmTransport final : public Transport {
       auto& [base, reserved, head, leases] = *outbox;
       const size_t size = (region.size + 63) & ~size_t{63};
       if (size > capacity_) throw std::length_error("a segment does not fit the outbox");
-      // Large segments go back to the start as soon as they can, so that the few in flight stay in the caches.
+      // For one reader, large segments go back to the start as soon as they can, so that the few in flight stay in the
+      // caches. With more, the quickest would free the start, and the next segment would then wait for the slowest.
+      const bool hurries = size >= kSmallestLoan && (purpose_ == kMail || links_.size() == 1);
       const uint64_t next_lap = (head + capacity_ - 1) / capacity_ * capacity_;
-      const bool wraps = head + size > next_lap || (size >= kSmallestLoan && is_free(*outbox, next_lap, size));
+      const bool wraps = head + size > next_lap || (hurries && is_free(*outbox, next_lap, size));
       if (!is_free(*outbox, start = wraps ? next_lap : head, size)) return false;
       // With more readers, one copy of a result serves them all.
       if (places.write_back == kNowhere && options.write_back.size >= kSmallestLoan && links_.size() == 1)
