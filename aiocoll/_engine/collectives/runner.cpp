@@ -10,6 +10,8 @@ namespace aiocoll {
 constexpr size_t kReadWithHeader = 16 << 10;
 constexpr size_t kSnapshotStep = 256 << 10;
 constexpr size_t kScratchKept = 4 << 20;
+// Small segments move in runs. A flush after each would wait for its stores to reach the peer, one peer at a time.
+constexpr size_t kRun = 64 << 10, kLeastCharged = 2 << 10;
 
 enum Form : uint32_t { kPlain, kEncoded, kWrittenBack };
 
@@ -255,20 +257,27 @@ bool Runner::copy() {
   return true;
 }
 
+bool Runner::take() {
+  const Task::Kind kind = incoming_.task().kind;
+  return kind == Task::kReduce ? reduce() : kind == Task::kReceive ? receive() : copy();
+}
+
 bool Runner::advance() {
   waits_.clear();
   if (take_snapshot()) return true;
   const uint64_t before = links_.progress();
   bool stepped = false;
   const auto step = [&](Cursor& cursor) {
+    const size_t size = std::min(stage_->segment, size_of(cursor.task().span));
     ++cursor.index;
     seek(cursor);
     stepped = true;
+    return std::max(size, kLeastCharged);
   };
-  if (!outgoing_.done() && send()) step(outgoing_);
-  if (!incoming_.done()) {
-    const Task::Kind kind = incoming_.task().kind;
-    if (kind == Task::kReduce ? reduce() : kind == Task::kReceive ? receive() : copy()) step(incoming_);
+  for (size_t run = 0; run < kRun && !outgoing_.done() && send();) run += step(outgoing_);
+  for (size_t run = 0; run < kRun && !incoming_.done() && take();) {
+    run += step(incoming_);
+    if (!outgoing_.done()) break;  // a send may have waited for this
   }
   links_.flush();
   if (outgoing_.done() && incoming_.done() && links_.loans_returned(waits_)) {

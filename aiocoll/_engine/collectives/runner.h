@@ -17,7 +17,7 @@ class Runner {
  public:
   explicit Runner(Links& links) : links_(links) {}
   void begin(Op& op);
-  // Moves at most one segment in each direction, and says whether anything moved. Throws Mismatch.
+  // Moves a large segment or a run of small ones in each direction, and says whether anything moved. Throws Mismatch.
   bool advance();
   // Lets go of the op and its arrays.
   void reset();
@@ -53,6 +53,7 @@ class Runner {
   bool reduce();
   void find_write_backs(const Task& task);
   bool copy();
+  bool take();
 
   Links& links_;
   Op* op_ = nullptr;
