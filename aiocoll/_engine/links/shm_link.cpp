@@ -11,6 +11,17 @@ namespace aiocoll {
 namespace {
 
 constexpr uint8_t kHeapStrand = 1;
+constexpr size_t kLine = 64;
+constexpr size_t kReadAhead = 512;       // of a segment that has come; the processor's own prefetcher does the rest
+constexpr size_t kWriteAhead = 8 << 10;  // of the outbox, after segments up to this size
+
+void prefetch_to_write(const char* line) {
+#if defined(__x86_64__)
+  asm volatile("prefetchw %0" : : "m"(*line));  // the builtin only reads, unless all the code may assume this one
+#else
+  __builtin_prefetch(line, 1);
+#endif
+}
 
 // A segment that has been sent to be reduced, and whose result has yet to come.
 struct Return {
@@ -43,7 +54,13 @@ class ShmLink final : public Link {
     }
     if (size_t{cell.offset} + cell.header.size > file_->outboxes().size())
       throw ProtocolError("a cell points outside its outbox");
-    return file_->outboxes().data() + cell.offset;
+    const char* bytes = file_->outboxes().data() + cell.offset;
+    // A reduce asks for all its inputs before it reads any, so their cache misses can overlap.
+    if (!std::exchange(prefetched_, true)) {
+      for (size_t at = 0; at < std::min<size_t>(cell.header.size, kReadAhead); at += kLine)
+        __builtin_prefetch(bytes + at, 0, 2);
+    }
+    return bytes;
   }
 
   bool receive(const Region& region) override {
@@ -78,6 +95,7 @@ class ShmLink final : public Link {
   void release() override {
     incoming_->writing.store(0, std::memory_order_release);
     incoming_->used.store(++read_, std::memory_order_release);
+    prefetched_ = false;
     note_news();
   }
 
@@ -123,7 +141,7 @@ class ShmLink final : public Link {
   std::vector<Region> write_backs_;       // by cell, once any has been offered
   int64_t written_ = 0, known_used_ = 0;  // wider than stamps, since a lease can outlive 2^32 small messages
   uint32_t read_ = 0;
-  bool forgotten_ = false, sent_heap_ = false, has_news_ = false;
+  bool forgotten_ = false, sent_heap_ = false, has_news_ = false, prefetched_ = false;
 };
 
 // Hands out each of this rank's outboxes in order, and takes it back as readers finish.
@@ -167,7 +185,7 @@ class ShmTransport final : public Transport {
     uint64_t start = 0;
     if (outbox) {
       auto& [base, reserved, head, leases] = *outbox;
-      const size_t size = (region.size + 63) & ~size_t{63};
+      const size_t size = (region.size + kLine - 1) / kLine * kLine;
       if (size > capacity_) throw std::length_error("a segment does not fit the outbox");
       // For one reader, large segments go back to the start as soon as they can, so that the few in flight stay in the
       // caches. With more, the quickest would free the start, and the next segment would then wait for the slowest.
@@ -182,6 +200,7 @@ class ShmTransport final : public Transport {
       file_->reserve(reserved, slot + size);
       races_[!region.data].run(region.size, [&](bool streaming) { region.read(slot, streaming); });
       head = start + size;
+      if (purpose_ != kMail && size <= kWriteAhead) lately_written_ += size;
     }
     for (ShmLink* reader : readers) {
       Cell& cell = reader->outgoing_->cells[reader->written_++ % kCells];
@@ -217,6 +236,7 @@ class ShmTransport final : public Transport {
       with_news_.back()->has_news_ = false;
       with_news_.back()->wake_if_asleep();
     }
+    if (lately_written_) claim_ahead(std::min(std::exchange(lately_written_, 0), kWriteAhead));
   }
 
   // One copy into the outbox serves them all.
@@ -292,6 +312,14 @@ class ShmTransport final : public Transport {
             back.data && back.memory->owns_pages(back.offset, back.size) ? place_of(back.data) : kNowhere};
   }
 
+  // The next slots are in the caches of their last readers. Taking them back now, while this rank waits for its peers,
+  // spares its next call the wait.
+  void claim_ahead(size_t size) {
+    const size_t start = outboxes_[0].head % capacity_;
+    for (size_t at = start; at < std::min(start + size, capacity_); at += kLine)
+      prefetch_to_write(file_->outboxes().data() + at);
+  }
+
   // Takes back the slots that a segment there would cover, and says whether it could take them all.
   bool is_free(Outbox& outbox, uint64_t start, size_t size) {
     for (auto& leases = outbox.leases; !leases.empty() && start + size > leases.front().start + capacity_;
@@ -329,6 +357,7 @@ class ShmTransport final : public Transport {
   CopyRace races_[2] = {CopyRace(1.5), CopyRace(1.5)};  // for contiguous segments, and for scattered ones
   std::vector<Outbox> outboxes_;
   std::vector<ShmLink*> readers_, borrowers_, with_news_;
+  size_t lately_written_ = 0;  // in small segments, since the last flush
   bool marked_asleep_ = false;
 };
 
