@@ -9,7 +9,7 @@ class Pacing(NamedTuple):
     spin: float = 200e-6  # always; more than a sleeper takes to answer, or two ranks would keep waking each other
     longest_wait: float = 5e-3  # at most, if most of the recent waits were shorter
     hold: float = 25e-6  # at a stretch, in which a caller keeps its loop from other tasks
-    grace: float = 5e-6  # before it offers its core to others
+    grace: float = 5e-6  # before it offers its core to others, and between two offers
     turn: float = 500e-6  # for which calls may go on ending at once, before the loop's other tasks are due a turn
 
 

@@ -28,15 +28,17 @@ inline Seconds now() {
   return std::chrono::duration<Seconds>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-// One step of a spin. After `grace` it offers the core to others: the peer may need this very core.
-inline void relax(Seconds waited, Seconds grace = 5e-6) {
+// One step of a spin. After `grace` it offers the core to others: the peer may need this very core. It says
+// whether it did, so that a caller can count from there: an answer that comes during the system call is seen late.
+inline bool relax(Seconds waited, Seconds grace = 5e-6) {
   if (waited >= grace) {
     sched_yield();
-    return;
+    return true;
   }
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #endif
+  return false;
 }
 
 // A hash that is alike in every build.

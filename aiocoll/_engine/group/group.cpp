@@ -119,7 +119,7 @@ Polled Group::poll(Seconds idle, Seconds stop) {
   if (!may_move()) return lock.lease.reset(), Polled::kNoMore;
   scheduler_.set_asleep(false);
   const uint64_t ended = ops_.ended();
-  for (Seconds before = began;;) {
+  for (Seconds before = began, offered_at = 0;;) {
     const bool moved = advance_calls();
     const Seconds time = now();
     if (moved) note_movement(before, time);
@@ -132,7 +132,7 @@ Polled Group::poll(Seconds idle, Seconds stop) {
       if (!one_ended || !ops_.any_left_running()) lock.lease = time + kLease;
       return !may_move() ? Polled::kNoMore : one_ended && time < stop ? Polled::kOneEnded : Polled::kNotYet;
     }
-    if (!moved) relax(waited, pacing.grace);
+    if (!moved && relax(std::min(waited, time - offered_at), pacing.grace)) offered_at = time;
     before = time;
   }
 }

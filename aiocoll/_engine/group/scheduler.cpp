@@ -63,7 +63,7 @@ Seconds Scheduler::attempt(uint64_t id, Seconds spin, Seconds grace, Seconds beg
   }
   if (purpose != kMail && lane_of(*op).any_with_backend()) spin = 0;  // behind kernels that have yet to run, no hurry
   links_[purpose].set_asleep(false);
-  Seconds moved_at = began, time = began;
+  Seconds moved_at = began, offered_at = 0, time = began;
   for (bool first = true;; first = false) {
     const bool moved = purpose == kCollectives ? advance_collectives()
                        : purpose != kMail      ? advance_keyed()
@@ -75,7 +75,7 @@ Seconds Scheduler::attempt(uint64_t id, Seconds spin, Seconds grace, Seconds beg
     if (moved ? time - began > kAttemptTime || (op->seq ? op->is_bulk() : moves_bulk()) : time - moved_at >= spin) {
       return time;
     }
-    if (!moved) relax(time - moved_at, grace);
+    if (!moved && relax(time - std::max(moved_at, offered_at), grace)) offered_at = time;
   }
 }
 
