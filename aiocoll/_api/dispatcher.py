@@ -18,7 +18,7 @@ class Dispatcher:
         """Calls in flight refer to the dispatcher, so what it `keeps` alive outlasts them."""
         self.runtime, self.local, self._keeps = runtime, local, keeps
         layout = tuple(greeting.first_neighbour for greeting in local.greetings)
-        compiler = Compiler(local.rank, layout, local.latency, local.view.id)
+        compiler = Compiler(local.rank, layout, local.latency, local.view.id, local.crowded)
         self.program = functools.lru_cache(PROGRAMS_KEPT)(compiler.compile)
         self._lock = threading.Lock()
         self._executor: Executor | None = None

@@ -21,7 +21,7 @@ from .credentials import HOW_TO_GET_TLS, Credentials
 from .sockets import TurnedAwayError, closed_on_error, connect, peer_process, ready, recv_exactly, send_all
 from .stream import Stream
 
-VERSION = 10
+VERSION = 11
 DIAL_TIMEOUT = 30.0
 MAGIC = b"aiocoll\0"
 

@@ -43,8 +43,10 @@ class Program(NamedTuple):
 class Compiler:
     """Builds the programs of one rank of one group."""
 
-    def __init__(self, rank: int, layout: Layout, latency: float = 0.0, group_id: str = "") -> None:
-        hosts = hosts_of(layout, latency)
+    def __init__(
+        self, rank: int, layout: Layout, latency: float = 0.0, group_id: str = "", crowded: bool = False
+    ) -> None:
+        hosts = hosts_of(layout, latency, crowded)
         self._rank, self._group_id, self._smallest_class = rank, group_id, smallest_class(hosts)
         self._plan = functools.lru_cache(PLANS_KEPT)(functools.partial(compile_plan, rank, hosts))
 

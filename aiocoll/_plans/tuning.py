@@ -10,6 +10,7 @@ then put another in its place, which adds in the same order.
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 from .._engine import INT8_BLOCK
@@ -29,7 +30,6 @@ from .algorithms.all_reduce import (
     pairwise_all_reduce,
     ring_all_reduce,
     split_all_reduce,
-    star_all_reduce,
 )
 from .algorithms.all_to_all import bruck_all_to_all, direct_all_to_all, direct_all_to_all_object
 from .algorithms.gather import (
@@ -65,8 +65,9 @@ SEGMENTS_AT_ONCE = 2048 * KIB  # a step that takes a segment from every host hol
 
 LONE_LOAN = 4096 * KIB  # a rank that only sends does better to stage more than this, and so share the copying
 DIRECT_READS = 128 * KIB  # on one host, one rank reduces whole arrays until they come to this much between them
-SHARED_READS = 32 * KIB  # and with more than two ranks, each does that itself only up to this much
-STAR_RANKS = 8  # or while they are fewer than this
+SHARED_READS = 16 * KIB  # with more than two ranks, each does that itself only up to this much,
+DIRECT_RANKS = 16  # and while they are no more than this,
+STAR_RANKS = 8  # or if they are crowded, fewer than this
 DOUBLING_ARRAY = 64 * KIB  # recursive doubling up to this size,
 RING_BLOCK = 8 * KIB  # and beyond it until a ring would have blocks this large
 CHAIN_PER_HOST = 128 * KIB  # a chain takes a segment's time for each host to fill, which a smaller array cannot repay
@@ -103,17 +104,28 @@ def _direct_reads(hosts: Hosts) -> int:
     return DIRECT_READS if hosts.size == 2 else SHARED_READS
 
 
+def _owners(hosts: Hosts, reads: int) -> int:
+    """Return how many ranks of one host should share the reducing of so many bytes.
+
+    Each one more shortens the others' reads, and costs every rank two messages, so the best number grows as a square
+    root. Crowded ranks gain less by sharing, since they take turns.
+    """
+    alone = DIRECT_READS if hosts.crowded else SHARED_READS
+    return 1 if reads <= alone else min(hosts.size, math.isqrt(4 * reads // alone))
+
+
 def all_reduce(rank: int, hosts: Hosts, count: int, itemsize: int, codec: str = "") -> Choice:
     size = count * itemsize
     if hosts.size == 1:
         return _choice("copy", copy(count), hosts, count, itemsize)
     if len(hosts) == 1:
-        if size * hosts.size <= _direct_reads(hosts) and hosts.size < STAR_RANKS:
+        few = hosts.size < STAR_RANKS if hosts.crowded else hosts.size <= DIRECT_RANKS
+        if few and size * hosts.size <= _direct_reads(hosts):
             return _choice("direct", direct_all_reduce(rank, hosts, count), hosts, count, itemsize)
-        if size * hosts.size <= DIRECT_READS:
-            return _choice("star", star_all_reduce(rank, hosts, count), hosts, count, itemsize)
-        block = -(-count // hosts.size)
-        plan = split_all_reduce(rank, hosts, count)
+        owners = _owners(hosts, size * hosts.size)
+        plan, block = split_all_reduce(rank, hosts, count, owners), -(-count // owners)
+        if owners == 1:
+            return _choice("star", plan, hosts, count, itemsize)
         return _choice("split", plan, hosts, block, itemsize, RETURNED_SEGMENT)._replace(writes_back=True)
     h = len(hosts)
     if size <= max(DOUBLING_ARRAY, RING_BLOCK * h):

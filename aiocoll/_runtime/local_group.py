@@ -47,6 +47,7 @@ class Greeting(NamedTuple):
 
     first_neighbour: int
     latency: float  # to its farthest peer
+    crowded: bool  # it cannot count on a core of its own
 
 
 class LocalGroup:
@@ -89,6 +90,11 @@ class LocalGroup:
     def latency(self) -> float:
         """The time of one trip between hosts: the same on every rank, and not swayed by a few that measured badly."""
         return statistics.median_low(greeting.latency for greeting in self.greetings)
+
+    @property
+    def crowded(self) -> bool:
+        """Whether some ranks must take turns to run. It is the same on every rank."""
+        return any(greeting.crowded for greeting in self.greetings)
 
     @property
     def successor(self) -> "LocalGroup | None":

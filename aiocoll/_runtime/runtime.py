@@ -21,7 +21,7 @@ from .._base.values import printable
 from .._diagnostics.diagnosis import raised
 from .._engine.events import Broke, Closed
 from .._model.spec import digest
-from .._plans.pacing import Pacing, choose_pacing, tcp_settings
+from .._plans.pacing import ROOMY, Pacing, choose_pacing, tcp_settings
 from .._rendezvous import meeting
 from .._rendezvous.job_store import JobStore
 from .._rendezvous.join_queue import JoinQueue
@@ -131,10 +131,11 @@ class Runtime:
         neighbours = [peer for peer in range(size) if peer != rank and peer not in latencies]
         links = [_engine.shm_links(rank, neighbours), _engine.tcp_links(far)]
         farthest = max(latencies.values(), default=0.0)
-        greeting = codec.encode(Greeting(min([rank, *neighbours]), farthest))
+        pacing = _pacing(view.peers[rank], view.peers)
+        greeting = codec.encode(Greeting(min([rank, *neighbours]), farthest, crowded=pacing != ROOMY))
         heartbeat = max(1.0, size / MOST_BEATS_A_SECOND, parent.heartbeat if parent else 0)
         heartbeat = min(heartbeat, view.peer_timeout / BEATS_PER_TIMEOUT)
-        timing = view.peer_timeout, heartbeat, _pacing(view.peers[rank], view.peers), farthest
+        timing = view.peer_timeout, heartbeat, pacing, farthest
         source = parent.core if parent else None
         core = self._engine.open_group(digest(view.id), rank, source, list(channels), links, greeting, *timing)
         group = self._groups_by_id[core.id] = LocalGroup(

@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 
 import ml_dtypes
 import numpy as np
@@ -7,6 +8,8 @@ import uvloop
 from conformance import check_every_call, reduced, same, sample
 
 from aiocoll._plans import tuning
+from aiocoll._runtime import runtime
+from aiocoll._runtime.local_group import Greeting
 from aiocoll.testing import ranks, run_in_loop, run_in_processes
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -105,6 +108,22 @@ async def test_all_reduce_is_right_around_every_boundary(size, transport):
         for length in lengths:
             for x in await asyncio.gather(*(group.all_reduce(pool[group.rank][:length].copy()) for group in groups)):
                 same(x, total[:length])
+
+
+@pytest.mark.parametrize("size", [3, 4, 9])
+@pytest.mark.parametrize("crowded", [0, 1])
+async def test_one_host_adds_in_rank_order_whether_or_not_one_rank_is_crowded(size, crowded, monkeypatch):
+    says = itertools.chain([True] * crowded, itertools.repeat(False))
+    monkeypatch.setattr(runtime, "Greeting", lambda *fields, **_: Greeting(*fields, crowded=next(says)))
+    pool = np.random.default_rng(0).standard_normal((size, 100_003), np.float32)
+
+    async def rank(group):
+        for length, maker in itertools.product([1, *(3**power for power in range(5, 11)), 100_003], [np, group]):
+            x = maker.empty(length, np.float32)
+            x[:] = pool[group.rank, :length]
+            same(await group.all_reduce(x), sum(pool[:, :length]))
+
+    await run_in_loop(rank, size)
 
 
 @pytest.mark.parametrize("hosts", ["aaaaa", "abcde", "aabbb"])

@@ -29,7 +29,6 @@ from aiocoll._plans.algorithms.all_reduce import (
     pairwise_all_reduce,
     ring_all_reduce,
     split_all_reduce,
-    star_all_reduce,
 )
 from aiocoll._plans.algorithms.all_to_all import bruck_all_to_all, direct_all_to_all
 from aiocoll._plans.algorithms.gather import (
@@ -62,9 +61,10 @@ class Case:
     even: bool = False
     seed: int = 0
     latency: float = 0.0
+    crowded: bool = False
 
     def __post_init__(self):
-        self.hosts = hosts_of(self.layout, self.latency)
+        self.hosts = hosts_of(self.layout, self.latency, self.crowded)
         self.p, self.h, self.n = len(self.layout), len(self.hosts), sum(self.counts)
         self.log_h = (self.h - 1).bit_length()
         self.starts = [0, *itertools.accumulate(self.counts)]
@@ -97,7 +97,7 @@ def random_case(seed, smallest=2, one_host=False, even=False, longest=(0, 1, 3, 
     even, most = even or rng.random() < 0.3, rng.choice(longest)
     counts = (most,) * size if even else tuple(rng.randint(0, most) for _ in range(size))
     layout = layout_of(layouts[0] if one_host else rng.choice(layouts))
-    return Case(layout, counts, rng.randrange(size), rng.random() < 0.5, even, seed)
+    return Case(layout, counts, rng.randrange(size), rng.random() < 0.5, even, seed, crowded=rng.random() < 0.5)
 
 
 def run(case: Case, call: str, schedules: list[Schedule]) -> list[Rank]:
@@ -196,7 +196,7 @@ ALGORITHMS = {
         quadratic=True,
     ),
     "star_all_reduce": Algorithm(
-        "all_reduce", lambda r, c: star_all_reduce(r, c.hosts, c.n), lambda c: c.n, lambda c: 0, one_host=True
+        "all_reduce", lambda r, c: split_all_reduce(r, c.hosts, c.n, 1), lambda c: c.n, lambda c: 0, one_host=True
     ),
     "mutual_barrier": Algorithm(
         "barrier", lambda r, c: mutual_barrier(r, c.hosts), lambda c: 0, lambda c: 0, one_host=True, quadratic=True
@@ -218,7 +218,7 @@ ALGORITHMS = {
     ),
     "split_all_reduce": Algorithm(
         "all_reduce",
-        lambda r, c: split_all_reduce(r, c.hosts, c.n),
+        lambda r, c: split_all_reduce(r, c.hosts, c.n, c.p - c.seed % (c.p - 1)),
         lambda c: c.n,
         lambda c: 0,
         one_host=True,
@@ -485,6 +485,37 @@ def test_every_choice_is_right_and_the_same_on_all_ranks(call, small_thresholds)
         run(case, call, schedules)
         seen.add(names[0])
     assert seen == set(expected.split())
+
+
+@pytest.mark.parametrize(
+    ("size", "crowded", "owners"),
+    [
+        (2, False, [2, 2, 2, 2, 2]),
+        (8, False, [8, 2, 5, 8, 8]),
+        (16, False, [16, 4, 8, 16, 16]),
+        (32, False, [1, 5, 11, 22, 32]),
+        (8, True, [1, 1, 1, 4, 8]),
+    ],
+)
+def test_more_ranks_of_a_host_share_a_sum_as_it_grows(size, crowded, owners):
+    hosts = hosts_of((0,) * size, crowded=crowded)
+
+    def reduces(rank, nbytes):
+        tasks = tuning.all_reduce(rank, hosts, nbytes // 4, 4).schedule.incoming
+        return any(isinstance(task.step, Reduce) for task in tasks)
+
+    sizes = 8, 4 * KIB, 16 * KIB, 64 * KIB, MIB
+    assert [sum(reduces(rank, nbytes) for rank in range(size)) for nbytes in sizes] == owners
+
+
+def test_crowding_never_changes_the_order_of_a_sum(small_thresholds):
+    for seed in range(40):
+        roomy = replace(random_case(seed, one_host=True, longest=(1, 4)), crowded=False)
+        orders = []
+        for case in roomy, replace(roomy, crowded=True):
+            schedules = [tuning.all_reduce(rank, case.hosts, case.n, 1).schedule for rank in range(case.p)]
+            orders.append([x.order for x in run(case, "all_reduce", schedules)[0].buffers[OUT].read()])
+        assert orders[0] == orders[1]
 
 
 NARROW_CHOICES = {

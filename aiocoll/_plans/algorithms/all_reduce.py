@@ -15,14 +15,12 @@ def direct_all_reduce(rank: int, hosts: Hosts, count: int) -> Plan:
     return [publish(rank, local, rank, source, source) + combine(rank, local, rank, source, Span(OUT, 0, count), True)]
 
 
-def star_all_reduce(rank: int, hosts: Hosts, count: int) -> Plan:
-    """One host. Its leader reduces all p arrays and publishes the result: 2 rounds, and the others read only n."""
-    return _in_lanes(rank, hosts, count, 1, 1, lambda *_: [])
+def split_all_reduce(rank: int, hosts: Hosts, count: int, owners: int) -> Plan:
+    """One host. Each of k owners reduces one block of all p arrays, then publishes it. With one, this is a star.
 
-
-def split_all_reduce(rank: int, hosts: Hosts, count: int) -> Plan:
-    """One host. Each rank reduces one block of all p arrays, then publishes it: 2 rounds, n sent and under 2n read."""
-    return _in_lanes(rank, hosts, count, hosts.size, 1, lambda *_: [])
+    2 rounds, in which a rank sends n in k messages and reads n in k more, and an owner also reads pn/k.
+    """
+    return _in_lanes(rank, hosts, count, owners, 1, lambda *_: [])
 
 
 def doubling_all_reduce(rank: int, hosts: Hosts, count: int) -> Plan:

@@ -9,10 +9,11 @@ from ..plan import Layout
 class Hosts:
     """The ranks, grouped by the memory they share. Host numbers wrap round, so that a shift is an addition.
 
-    `latency` is the seconds of one trip between hosts, as all ranks have agreed on it.
+    `latency` is the seconds of one trip between hosts, as all ranks have agreed on it. They also agree on whether
+    they are `crowded`, so that some must take turns to run.
     """
 
-    def __init__(self, layout: Layout, latency: float) -> None:
+    def __init__(self, layout: Layout, latency: float, crowded: bool) -> None:
         groups: dict[int, list[int]] = {}
         for rank, lowest in enumerate(layout):
             groups.setdefault(lowest, []).append(rank)
@@ -20,6 +21,7 @@ class Hosts:
         self._host = {rank: host for host, ranks in enumerate(self._ranks) for rank in ranks}
         self._place = {rank: place for place, rank in enumerate(itertools.chain(*self._ranks))}
         self.size, self.latency = len(layout), latency if len(groups) > 1 else 0.0
+        self.crowded = crowded
         self.smallest = min(map(len, self._ranks))
         self.largest = max(map(len, self._ranks))
 
@@ -52,5 +54,5 @@ class Hosts:
 
 
 @functools.lru_cache(maxsize=64)
-def hosts_of(layout: Layout, latency: float = 0.0) -> Hosts:
-    return Hosts(layout, latency)
+def hosts_of(layout: Layout, latency: float = 0.0, crowded: bool = False) -> Hosts:
+    return Hosts(layout, latency, crowded)
