@@ -31,6 +31,8 @@ endif()
 # Fused multiply-add would give different bits on different processors.
 target_compile_options(native PRIVATE -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off -fno-plt
                                       $<$<BOOL:${AIOCOLL_WERROR}>:-Werror>)
+# GCC would merge the kernels' passes over two inputs, and then fail to vectorize them.
+target_compile_options(native PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-loop-unroll-and-jam>)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_source_files_properties(aiocoll/_engine/kernels/kernels_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c;-fno-lto")
 endif()
