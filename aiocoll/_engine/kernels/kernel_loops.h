@@ -122,7 +122,7 @@ Interleaved divide(Interleaved value, float by) { return {value.even / by, value
 template <class Format, class Op, bool kAverage = false>
 void reduce(char* out, char* copy, const char* const* inputs, size_t count, size_t bytes, size_t divisor) {
   using Value = typename Format::Value;
-  constexpr size_t width = Format::width, tile = 2048 / sizeof(Value);
+  constexpr size_t width = Format::width, tile = 8 * kVector / sizeof(Value);
   const auto finish = [by = static_cast<float>(divisor)]([[maybe_unused]] char* at, Value value) {
     if constexpr (kAverage) value = divide(value, by);
     Format::write(at, value);
@@ -144,9 +144,9 @@ void reduce(char* out, char* copy, const char* const* inputs, size_t count, size
       finish(out + i * width, combine<Op>(Format::read(first + i * width), Format::read(last + i * width)));
     }
   } else {
-    // Partial results stay wide in a tile that fits the nearest cache, so narrow floats are rounded once.
-    for (size_t start = 0; start < units; start += tile) {
-      const size_t length = units - start < tile ? units - start : tile, at = start * width;
+    // Partial results stay wide, so narrow floats are rounded once. A tile fits the registers, and is so short that all
+    // the inputs are read side by side, and their cache misses overlap.
+    const auto fold = [&](size_t at, size_t length) __attribute__((always_inline)) {
       Value partial[tile];
       for (size_t i = 0; i < length; ++i) partial[i] = Format::read(first + at + i * width);
       for (size_t k = 1; k < count; ++k) {
@@ -155,7 +155,10 @@ void reduce(char* out, char* copy, const char* const* inputs, size_t count, size
       }
       for (size_t i = 0; i < length; ++i) finish(out + at + i * width, partial[i]);
       if (copy) std::memcpy(copy + at, out + at, length * width);
-    }
+    };
+    size_t start = 0;
+    for (; start + tile <= units; start += tile) fold(start * width, tile);
+    if (start < units) fold(start * width, units - start);
   }
   // Only the formats that read a whole vector can leave a tail.
   if (const size_t at = units * width, rest = bytes - at; rest) {
