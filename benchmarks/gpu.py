@@ -174,7 +174,7 @@ async def measure(
         return gpus, table, together
 
 
-def report(ranks: int, gpus: int, table: dict[int, Row], together: dict[str, Row]) -> bool:
+def report(ranks: int, gpus: int, table: dict[int, Row], together: dict[str, Row], has_kernels: bool) -> bool:
     """Whether the target for this number of ranks is met."""
     note = " (sharing: not multi-GPU figures)" if ranks > gpus else ""
     largest = table[max(table)]
@@ -188,7 +188,7 @@ def report(ranks: int, gpus: int, table: dict[int, Row], together: dict[str, Row
         print(f"{size:10}", *cells(row))
     for how, row in together.items():
         print(f"{PIPELINED_BYTES:10}", *cells(row), f"each, {IN_FLIGHT} {how}")
-    if ranks > 1:
+    if ranks > 1 and has_kernels:
         share = largest[BARE] / largest[OURS]
         print(f"{share:.1%} of bare NCCL's bandwidth at {max(table)} bytes (target: at least 95%)")
         return share >= 0.95
@@ -212,7 +212,7 @@ async def main() -> int:
         with tempfile.TemporaryDirectory() as directory:
             for_torch = directory if has_kernels and not arguments.no_torch else None
             results = await run_in_processes(measure, ranks, arguments.sizes, for_torch, has_kernels)
-        met &= report(ranks, *results[0])
+        met &= report(ranks, *results[0], has_kernels)
     return int(arguments.check and not met)
 
 

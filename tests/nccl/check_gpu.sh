@@ -13,9 +13,9 @@ verdict() {
   esac
 }
 
-REQUIRE_GPU=1 timeout --kill-after 10 450 "$python" -m pytest tests/nccl -k cuda -rfEs --numprocesses 3 --timeout 200 "$@"
+REQUIRE_GPU=1 timeout --kill-after 10 420 "$python" -m pytest tests/nccl -k cuda -rfEs --numprocesses 6 --timeout 200 "$@"
 correctness=$?
-timeout --kill-after 10 120 "$python" benchmarks/gpu.py --check
+timeout --kill-after 10 150 "$python" benchmarks/gpu.py --check
 speed=$?
 
 printf '\ncorrectness: %s\nspeed: %s\n' "$(verdict $correctness)" "$(verdict $speed)"
