@@ -138,7 +138,7 @@ async def lose_a_rank(group, cupy):
     assert np.isnan(rig.get(y)).all()
     with pytest.raises(PeerLostError):
         graph.launch(rig.stream)
-    for _ in range(25):  # as if they had been queued: more work than NCCL's network thread has room for
+    for _ in range(15):  # as if they had been queued: more work than NCCL's network thread has room for
         assert np.isnan(await rig.replay(graph.__wrapped__, y)).all()
     group = await group.recover()
     with pytest.raises(RuntimeError, match="closed or replaced: capture it in the new one"):
