@@ -207,10 +207,10 @@ class Communicators:
             self._fate.changed.notify_all()
         self.left_behind.update(pair for pair, each in made.items() if each.is_left_behind)
         threads = {pair: _start(each.abort) for pair, each in made.items()}
-        _aborting.update(
-            awaited := [thread for pair, thread in threads.items() if pair not in {*self.left_behind, GRAPHS}]
-        )
-        _join(awaited)
+        ending = {pair: thread for pair, thread in threads.items() if pair not in self.left_behind}
+        _aborting.update(ending.values())
+        # That of the graphs ends only once they have gone, which may be as the program ends. So only the exit waits.
+        _join(thread for pair, thread in ending.items() if pair != GRAPHS)
 
 
 def refuse_shared_gpu(places: Mapping[int, Place]) -> None:

@@ -62,3 +62,22 @@ async def main():
 asyncio.run(main())
 """
     output("-c", source, PYTHONPATH=os.pathsep.join([STAND_IN, str(ROOT / "tests"), *sys.path]))
+
+
+def test_an_exit_waits_for_the_abort_of_a_graphs_communicator(port):
+    source = f"""
+import threading, time, numpy, cupy, aiocoll
+from cupy.cuda import nccl
+
+with aiocoll.init("tcp://127.0.0.1:{port}", rank=0, world_size=1) as group:
+    x = group.all_reduce(cupy.asarray(numpy.ones(3)))
+    others, stream = set(nccl._alive), cupy.cuda.Stream(non_blocking=True)
+    with stream:
+        stream.begin_capture()
+        group.all_reduce(x)
+        stream.end_capture()
+    (communicator,), closed = nccl._alive - others, threading.Event()
+    communicator.abort = lambda: (closed.wait(), time.sleep(0.2), print("aborted", flush=True))
+closed.set()
+"""
+    assert output("-c", source, PYTHONPATH=os.pathsep.join([STAND_IN, *sys.path])) == "aborted\n"
