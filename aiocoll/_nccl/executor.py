@@ -51,9 +51,6 @@ class _Pipeline:
     def advance(self, finished: int, error: int) -> None:
         self._executor.advance(self, finished, error)
 
-    def has_room(self) -> bool:
-        return len(self.events) < MOST_IN_FLIGHT
-
     def operations(self) -> list[GpuOperation]:
         """Return those in flight, from any thread."""
         return [operation for _, reference in self.calls.copy() if (operation := reference()) is not None]
@@ -131,7 +128,7 @@ class NcclExecutor(Executor):
         pipeline = self._pipelines.get(pair) or self._pipelines.setdefault(pair, _Pipeline(self, pair))
         operation = GpuOperation(self._launcher.queue, program, inputs, outputs, snapshot)
         if operation.addresses and (found := self._recordings.get((program.call, len(inputs), orders_streams))):
-            operation.use(found[0], self._launcher if pipeline.has_room() else None)
+            self._use(found[0], pipeline, operation)
         operation.place_after_caller(device, pipeline, orders_streams)
         return operation
 
@@ -144,7 +141,7 @@ class NcclExecutor(Executor):
         recording, pipeline = found
         operation = GpuOperation(self._launcher.queue, program, [], [], False)
         operation.take_unviewed(arrays, addresses, self._device.ordinal)
-        operation.use(recording, self._launcher if pipeline.has_room() else None)
+        self._use(recording, pipeline, operation)
         operation.place_after_caller(self._device, pipeline, orders_streams)
         return operation
 
@@ -155,7 +152,7 @@ class NcclExecutor(Executor):
             return None
         operation = GpuOperation(self._launcher.queue, program, [], [], False)
         operation.take_unviewed([], [], self._device.ordinal)
-        operation.use(self._graphs.recording, self._launcher if pipeline.has_room() else None)
+        self._use(self._graphs.recording, pipeline, operation)
         operation.take_as_done(on_spoiled)
         self._graphs.note_replay(operation)  # first, so that a fault just after the check finds it
         try:
@@ -166,6 +163,10 @@ class NcclExecutor(Executor):
             if not operation.marks:
                 self._graphs.forget_replay(operation)
         return None
+
+    def _use(self, recording: Recording, pipeline: _Pipeline, operation: GpuOperation) -> None:
+        """Have an operation launched from a recording, and by its caller unless its pipeline is full."""
+        operation.use(recording, self._launcher if len(pipeline.events) < MOST_IN_FLIGHT else None)
 
     def launch(self, pipeline: _Pipeline, operation: GpuOperation, op_id: int, after: Sequence[int]) -> None:
         if not self._admit(operation, op_id):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from .. import _engine
 from .._engine import Buffer, CallKind, TaskKind
-from .._model.collectives import ALL_TO_ALL, GRAPH_REPLAY, Collective, Payload
+from .._model.collectives import ALL_TO_ALL, Collective, Payload
 from . import tuning
 from .algorithms.hosts import Hosts
 from .plan import WHOLE, Copy, Receive, Reduce, Send, Span, Task
@@ -66,7 +66,7 @@ def _stages(rank: int, hosts: Hosts, key: PlanKey) -> list[_Stage]:
     if key.offloaded and collective is ALL_TO_ALL and key.varies:  # the backend needs the counts to be checked
         counts = (_COUNT_BYTES,) * hosts.size
         return [_Stage(tuning.all_to_all(rank, hosts, counts, counts, False))]
-    if not hasattr(tuning, collective.name) and collective is not GRAPH_REPLAY:
+    if not hasattr(tuning, collective.name):
         raise NotImplementedError(f"{collective.name} has no algorithm: tuning.py needs a function of that name")
     if key.offloaded or (collective.payload is Payload.ARRAYS and not key.parts):
         return [_Stage(tuning.barrier(rank, hosts))]  # there is nothing to move, but the calls must be matched

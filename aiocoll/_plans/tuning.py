@@ -273,6 +273,7 @@ def all_to_all_object(rank: int, hosts: Hosts, counts: tuple[int, ...]) -> Choic
 
 
 split = dup = all_gather_object
+graph_replay = barrier
 
 
 def agree(rank: int, hosts: Hosts) -> list[Choice]:
