@@ -141,13 +141,15 @@ class Group(FutureCalls):
         self._local.faults.abort(str(reason))
 
     def stats(self) -> dict[str, float]:
-        """Return this rank's counters for the group. They start from zero in a recovered group.
+        """Return this rank's counters for the group. They start from zero in a recovered group, unlike a `Job`'s.
 
         - `calls_started`, `calls_completed`, `calls_failed`: calls, sends and receives included.
         - `calls_pending`: calls in flight now. It is the only value that can fall.
         - `call_seconds`: the time from call to end, summed over the ended calls.
+        - `wait_seconds`: the time spent in collectives that have ended, with those that overlap counted once.
         - `bytes_sent_tcp`, `bytes_received_tcp`, `bytes_sent_shm`, `bytes_received_shm`: traffic over TCP, and through
           shared memory.
+        - `bytes_offloaded`: the size of the arrays of the calls that a backend has carried, as on a GPU.
         """
         return self._core.counters()
 

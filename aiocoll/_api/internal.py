@@ -66,12 +66,14 @@ class InternalGroup(FutureCalls):
         if color is None:
             return None
         ranks = sorted((rank for rank in range(self.size) if choices[rank][0] == color), key=lambda r: choices[r][1])
-        return await self._make(new_groups.derive(self.runtime, self.local, ranks, f"{label}[{color!r}]"))
+        name = f"split {color!r}"
+        return await self._make(new_groups.derive(self.runtime, self.local, ranks, f"{label}[{color!r}]", name))
 
-    async def dup(self) -> "InternalGroup":
+    async def dup(self, purpose: str | None = None) -> "InternalGroup":
         label = self.local.control.next_label("dup")
         await self._exchange(collectives.DUP, None)
-        return await self._make(new_groups.derive(self.runtime, self.local, list(range(self.size)), label))
+        name = purpose or label.replace("dup", "dup ")
+        return await self._make(new_groups.derive(self.runtime, self.local, list(range(self.size)), label, name))
 
     async def new_group(self, ranks: Iterable[int]) -> "InternalGroup":
         chosen = [self._rank(rank, "each of ranks") for rank in ranks]

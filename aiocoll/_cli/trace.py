@@ -20,7 +20,7 @@ def add_parser(subparsers: Any) -> None:
         "trace",
         help="merge a job's traces, and name the straggler",
         description="Merge the traces that ranks wrote with AIOCOLL_TRACE=DIR into one file that Perfetto opens, and "
-        "name the rank that kept the others waiting. Each job in DIR is reported alone, and drawn from time zero.",
+        "name the one rank that kept the others waiting. Each job in DIR is reported alone, and drawn from time zero.",
     )
     parser.add_argument("directory", type=Path, metavar="DIR", help="every *.json in it but the output must be a trace")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help=f"default: DIR/{MERGED_NAME}")
@@ -47,7 +47,7 @@ def _merge(directory: Path, output: Path | None, only: int | None) -> int:
     lines = []
     for number, job in jobs.items():
         lines.append(f"job {number} of {count}, begun {time.strftime('%F %T %Z', time.localtime(began(job)))}")
-        lines += [printable(line) for group in job for line in findings(group)]
+        lines += map(printable, findings(job))
     print(*lines, sep="\n")
     try:
         trace_file.save(chrome_trace(jobs, lines), output.resolve())

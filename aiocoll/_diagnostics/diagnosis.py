@@ -12,6 +12,7 @@ from .._model.member import Member
 from .._model.spec import Summary
 from ..errors import AbandonedError, AbortedError, GroupError, MismatchError, OpTimeoutError, PeerLostError
 
+RAISED = "it raised"
 _MOST_DESCRIBED = 8
 _NOT_RECOVERING = "did not call recover() in time, or then held the GIL or was frozen"
 
@@ -227,7 +228,7 @@ def raised(error: BaseException) -> str:
     """Why a rank that ends by `error` breaks its groups."""
     if isinstance(error, asyncio.CancelledError):
         return "its task was cancelled, as Ctrl-C does"
-    return f"it raised {''.join(traceback.format_exception_only(error)).strip()}"
+    return f"{RAISED} {''.join(traceback.format_exception_only(error)).strip()}"
 
 
 def blamed(fault: Fault) -> list[int]:

@@ -32,8 +32,7 @@ class Faults:
 
     def statuses(self, ranks: Iterable[int]) -> list[Status]:
         """These ranks' statuses, as of the last heartbeat."""
-        survey = self._core.survey()
-        return [Status.read(survey[rank]) for rank in ranks]
+        return list(map(Status.read, self._core.survey(list(ranks))))
 
     def loss(self, rank: int) -> PeerLostError:
         return PeerLostError(self.reporter.loss(*self.statuses([rank])), [rank])

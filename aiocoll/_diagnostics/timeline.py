@@ -87,6 +87,16 @@ def end_of(call: Call, record: Record) -> float:
     return record.written if call.ended is None else call.ended
 
 
+def sides_by_seq(group: GroupTrace) -> dict[int, list[tuple[Call, Record]]]:
+    """Return the ranks' sides of each collective that has no key."""
+    sides: dict[int, list[tuple[Call, Record]]] = {}
+    for record in group:
+        for call in record.calls:
+            if call.seq:
+                sides.setdefault(call.seq, []).append((call, record))
+    return sides
+
+
 def chrome_trace(jobs: dict[int, JobTrace], findings: list[str]) -> dict[str, Any]:
     """Chrome's trace-event format, with a process for each of a job's and tracks for each of its groups."""
     events: list[dict[str, Any]] = []

@@ -13,6 +13,7 @@ from ..errors import Error
 
 FORMAT, VERSION = "aiocoll-trace", 1
 MERGED_FORMAT = "aiocoll-timeline"
+CALLS_KEPT = 1024  # by the engine, of those that have ended
 
 # The bounds refuse NaN, and whatever would overflow in a report.
 Time: TypeAlias = Annotated[float, msgspec.Meta(gt=-1e11, lt=1e11)]
@@ -38,6 +39,7 @@ class Call(msgspec.Struct, frozen=True):
     key: str | None = None  # as Python would write it
     late: tuple[int, ...] = ()  # the ranks that had not made a keyed call; or, if all had, the last to
     waited: Time | None = None  # for that one
+    peer: int | None = None  # of a message
 
 
 class Record(msgspec.Struct, frozen=True):
@@ -103,7 +105,7 @@ def _parse(document: Any) -> Record:
     except msgspec.ValidationError as error:
         field = re.search(r"(?<=field `)\w+|\w+(?=(\[\d+\])?`$)", str(error))
         raise ValueError(f"{field[0] if field else 'the record'} is missing or malformed") from None
-    ranks = record.rank, *record.blamed, *(rank for call in record.calls for rank in call.late)
+    ranks = record.rank, *record.blamed, *(rank for call in record.calls for rank in (*call.late, call.peer or 0))
     if not all(0 <= rank < len(record.members) for rank in ranks):
         raise ValueError("a rank is out of range")
     return record

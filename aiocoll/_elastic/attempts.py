@@ -38,6 +38,8 @@ class Attempts:
         self._attached: list[Follower] = []  # to that group
         self.is_applying = False  # a step has been committed, and the program may not have applied it yet
         self.has_left = False  # before the job's end, once it is closed
+        self._ledger = roster.internal.runtime.ledger
+        self._ledger.note_step(copy.step)
         followers = self.followers
         copy.include_gradients_of(lambda: (each for follower in followers for each in follower.parameters))
 
@@ -139,6 +141,7 @@ class Attempts:
         group, (part, parts) = self.group, self._data_split
         self.shares, self._entered = Shares(group.rank * parts + part, group.size * parts), False
         self.step = Step(self.copy.step, group, self.shares, self)
+        self._ledger.note_step(self.copy.step)
         return self.step
 
     async def sit_out(self) -> None:
@@ -178,10 +181,12 @@ class Attempts:
 
     def on_step_end(self, committed: bool, error: BaseException | None, skipped: bool) -> None:
         snapshot, self.step, self._snapshot = self._snapshot, None, None
+        self._ledger.note_attempt(committed)
         if committed:
             self._roster.on_commit()
             self.is_applying = snapshot is not None
             self.copy.commit(snapshot, self.shares.tally, skipped)
+            self._ledger.note_step(self.copy.step)
             for follower in self.followers:
                 follower.after_commit()
             return

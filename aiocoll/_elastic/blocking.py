@@ -80,6 +80,9 @@ class BlockingJob:
     def step(self, number: int) -> None:
         self._job.step = number
 
+    def stats(self) -> dict[str, float]:
+        return self._job.stats()
+
     def steps(self, count: int | None = None) -> Iterator[BlockingStep]:
         return self._steps(self._job.steps(count))
 

@@ -65,6 +65,18 @@ class Job:
     def step(self, number: int) -> None:
         self._coordinator.set_step(integer(number, "job.step", 0, _LAST_STEP))
 
+    def stats(self) -> dict[str, float]:
+        """Return this rank's counters since it entered the job, from any thread, and after its end too.
+
+        Those of `Group.stats` are summed over all the groups that the job has had, and all that were made from them,
+        as for gradients. It also has:
+
+        - `step`: as `job.step`.
+        - `steps`, `retries`: the attempts at a step that were committed, and those that were not.
+        - `members`, `members_came`, `members_left`: the job's ranks now, and how many have come and gone.
+        """
+        return self._roster.internal.runtime.ledger.stats() | {"step": self.step}
+
     def steps(self, count: int | None = None) -> AsyncIterator[Step]:
         """Yield each `Step` from `job.step` to `count - 1`, or for ever. One that was not committed comes again.
 

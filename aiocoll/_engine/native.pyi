@@ -53,6 +53,9 @@ def tcp_links(peers: dict[int, tuple[int, str, int]], /) -> Transports:
 def shm_links(rank: int, peers: list[int], /) -> Transports:
     """Make links to the peers that share memory with this rank."""
 
+def memory_file(label: str, /) -> int:
+    """Make an empty file in memory, with mode 0600 and a label that shows in /proc, and return its descriptor."""
+
 def check_shared_memory() -> None:
     """Raises `OSError` unless this process can make a shared file."""
 
@@ -101,14 +104,14 @@ class Call:
         plan: Plan,
         peer: int,
         cargo: Cargo,
-        offloaded: bool,
+        offloaded_bytes: int | None,
         stream: int | None,
         dimensions: tuple[Any, ...],
         /,
     ) -> None:
         """The `dimensions`, as in calls/call.h, complete its signature and its summary, and give its plan its sizes.
 
-        An offloaded call is run by a backend. With a `stream` it also takes a place in that one's launch order.
+        A backend runs one that has `offloaded_bytes`. With a `stream` it takes a place in that one's launch order.
         """
 
 @final
@@ -287,11 +290,13 @@ class Group:
         """Whether it runs calls. That ends the moment that it breaks, before `fault` can say why."""
 
     def fault(self) -> tuple[Any, ...] | None: ...
-    def survey(self) -> list[tuple[Any, ...]]:
-        """Each rank's status, as it last told it."""
+    def survey(self, ranks: list[int], /) -> list[tuple[Any, ...]]:
+        """The status of each of these ranks, as it last told it."""
 
-    def history(self) -> list[tuple[int, int, bytes, bytes, int, float, float, bool, bytes, list[int], float]]:
-        """Recent and pending calls, with the fields of calls/op.h's `Record`, in monotonic time.
+    def history(
+        self, ended_too: bool = True
+    ) -> list[tuple[int, int, bytes, bytes, int, float, float, bool, bytes, list[int], float]]:
+        """Pending and perhaps recent calls, with the fields of calls/op.h's `Record`, in monotonic time.
 
         Each is (seq, peer, summary, file, line, started, ended, failed, key, late, met).
         """

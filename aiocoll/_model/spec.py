@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 import string
 from typing import NamedTuple, TypeAlias
 
@@ -82,6 +83,13 @@ class Spec(NamedTuple):
     @property
     def name(self) -> str:
         return self.collective.name
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its input or of its output, whichever is larger."""
+        if self.keys is not None:
+            return sum(math.prod(form.shape) * form.itemsize for form in self.forms)
+        return max(self.numel_in, self.numel_out) * self.forms[0].itemsize if self.forms else 0
 
     def outline(self) -> tuple[int, bytes]:
         """Describe all but its `dimensions`: in a hash that the ranks' calls must share, and in words."""

@@ -61,8 +61,9 @@ class Compiler:
         stream = digest((self._group_id, spec.pair(self._rank))) if ordered else None
         dimensions = *spec.dimensions(), sizes, spec.row * spec.forms[0].itemsize if finds_counts else 0
         signature, outline = spec.outline()
+        size = spec.nbytes if offloaded else None
         call = _engine.Call(
-            collective.kind, signature, outline, self._plan(key), spec.peer, cargo, offloaded, stream, dimensions
+            collective.kind, signature, outline, self._plan(key), spec.peer, cargo, size, stream, dimensions
         )
         return Program(call, spec)
 

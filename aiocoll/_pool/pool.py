@@ -111,7 +111,12 @@ class Pool:
             TimeoutError: No receive took it within `timeout`, which is by default the `op_timeout` of `pool`.
         """
         self._check_usable()
-        return self._office.send(Parcel(state), _read_member(member), _read_tag(tag), self._limit(timeout))
+        return self._send(Parcel(state), _read_member(member), _read_tag(tag), self._limit(timeout))
+
+    async def _send(self, parcel: Parcel, member: Member | int, tag: int | str, limit: float) -> None:
+        with self._runtime.ledger.waiting_in("send", tag, member):
+            await self._office.send(parcel, member, tag, limit)
+        self._runtime.ledger.count_messages(sent=1)
 
     async def recv(
         self, member: Member | int | None = None, tag: int | str = 0, *, timeout: Timeout = DEFAULT
@@ -126,7 +131,11 @@ class Pool:
         """
         self._check_usable()
         limit = self._idle_timeout if member is None and timeout is DEFAULT else self._limit(timeout)
-        return await self._office.receive(None if member is None else _read_member(member), _read_tag(tag), limit)
+        member, tag = None if member is None else _read_member(member), _read_tag(tag)
+        with self._runtime.ledger.waiting_in("recv", tag, member):
+            message = await self._office.receive(member, tag, limit)
+        self._runtime.ledger.count_messages(received=1)
+        return message
 
     def group(self, members: Iterable[Member | int], *, timeout: Timeout = DEFAULT) -> Opening[Group]:
         """Make a `Group` of `members`, ranked in that order. Each of them calls it, with the same list.

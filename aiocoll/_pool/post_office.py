@@ -13,6 +13,7 @@ from typing import Any
 
 from .._base import log
 from .._base.threads import LoopStoppedError
+from .._diagnostics.answers import Turnover
 from .._model import states
 from .._model.member import Member
 from .._net.sockets import knock
@@ -65,7 +66,8 @@ class _Alarm:
 class PostOffice:
     def __init__(self, runtime: Runtime, *, is_users: bool) -> None:
         self.runtime, self.roster, self.loop = runtime, Roster(), asyncio.get_running_loop()
-        self.is_users = is_users
+        self.is_users, self._ledger = is_users, runtime.ledger
+        self._ledger.count_messages()
         self._inbox, self._numbers = Inbox(), itertools.count(1)
         adopt, hear_farewell = (functools.partial(self._soon, each) for each in (self._adopt, self._hear_farewell))
         self._dialler = Dialler(runtime, adopt, hear_farewell)
@@ -82,6 +84,7 @@ class PostOffice:
         """On the control loop."""
         if news.own:
             self._dialler.answer_as(news.own)
+            self._ledger.note_entry(news.own.member, len(news.came))
         self._soon(self._update, news)
 
     async def find(self, member: Member | int) -> Correspondent:
@@ -209,7 +212,11 @@ class PostOffice:
     def _update(self, news: News) -> None:
         if self.roster.is_closed:
             return
+        is_entering = not self.roster.cards
         came, left = self.roster.update(news)
+        if not is_entering:
+            self._ledger.note_turnover([Turnover(card.member, "came") for card in came])
+            self._ledger.note_turnover([Turnover(card.member, "left") for card in left])
         for card in left:
             if peer := self._by_id.get(card.id):
                 peer.on_left()

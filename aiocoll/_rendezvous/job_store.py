@@ -22,6 +22,7 @@ from .._store.registrations import (
     Notice,
     Obstacle,
     PoolChange,
+    PoolSeat,
     Seat,
     Seated,
     Superseded,
@@ -85,6 +86,14 @@ class JobStore(Lease):
     def is_arbiter(self) -> bool:
         """Whether the store is outside the job, and so may break a tie."""
         return self.client.connection.hello.host is not Host.RANK
+
+    @property
+    def name(self) -> str:
+        """That of the job or the pool that this process is in."""
+        match self.registration:
+            case Seat(charter=JobIdentity(name=name)) | PoolSeat(name=str(name)):
+                return name
+        return ""
 
     @property
     def seat(self) -> Seat:

@@ -43,6 +43,7 @@ async def enter(runtime: Runtime, job: JobAddress, study: Study | None = None) -
         # All have come, so ranks that met at the last moment still get time to connect.
         group = await _form_first(runtime, view, founding.rank, max(deadline - loop.time(), min(timeout, 5.0)))
     runtime.entered()
+    runtime.ledger.note_entry(group.members[group.rank], group.size)
     remember_local_rank((job.host, job.port), group.view.peers[group.rank].local_rank)
     return group, founding is None
 

@@ -15,8 +15,8 @@ from .local_group import LocalGroup, View
 from .runtime import Runtime
 
 
-async def derive(runtime: Runtime, parent: LocalGroup, ranks: list[int], label: str) -> LocalGroup:
-    """Form the group of `ranks`, all of whom are about to call this with the same label."""
+async def derive(runtime: Runtime, parent: LocalGroup, ranks: list[int], label: str, name: str) -> LocalGroup:
+    """Form the group of `ranks`, all of whom are about to call this with the same label. Users see its `name`."""
 
     def problem(connected: bool) -> Exception | None:
         # Once connected, a peer may already be done, and be free to break or close the parent.
@@ -32,7 +32,7 @@ async def derive(runtime: Runtime, parent: LocalGroup, ranks: list[int], label: 
     def watch(phase: Awaitable[Any], connected: bool) -> Awaitable[Any]:
         return parent.control.unless(phase, lambda: problem(connected))
 
-    view = _view_of(parent, ranks, label)
+    view = _view_of(parent, ranks, label, name)
     try:
         group = await form(runtime, view, ranks.index(parent.rank), runtime.options.timeout, watch, parent, ranks)
     except PeerLostError as error:
@@ -54,7 +54,7 @@ async def derive(runtime: Runtime, parent: LocalGroup, ranks: list[int], label: 
 async def assemble(runtime: Runtime, parent: LocalGroup, ranks: list[int], timeout: float) -> LocalGroup:
     """Form the group of `ranks`, once they have all asked for it."""
     label = await _meet(parent, ranks, timeout, "new_group", parent.control.unless_broken)
-    return await derive(runtime, parent, ranks, label)
+    return await derive(runtime, parent, ranks, label, name_ranks(ranks))
 
 
 async def shrink(runtime: Runtime, parent: LocalGroup, ranks: list[int], timeout: float) -> LocalGroup:
@@ -67,13 +67,14 @@ async def shrink(runtime: Runtime, parent: LocalGroup, ranks: list[int], timeout
     def watch(phase: Awaitable[Any], connected: bool) -> Awaitable[Any]:
         return phase if connected else parent.control.unless(phase, loss)
 
-    return await form(runtime, _view_of(parent, ranks, label), ranks.index(parent.rank), timeout, watch, parent, ranks)
+    view = _view_of(parent, ranks, label, name_ranks(ranks))
+    return await form(runtime, view, ranks.index(parent.rank), timeout, watch, parent, ranks)
 
 
-def _view_of(parent: LocalGroup, ranks: list[int], label: str) -> View:
+def _view_of(parent: LocalGroup, ranks: list[int], label: str, name: str) -> View:
     whole = parent.view
     peers = [whole.peers[rank].replace(on_probation=False) for rank in ranks]
-    return View(hex_digest((whole.id, label)), f"{whole.name}/{label}"[-200:], peers)
+    return View(hex_digest((whole.id, label)), (name if parent.is_world else f"{name} of {whole.name}")[:200], peers)
 
 
 async def _meet(

@@ -31,6 +31,7 @@ from .._rendezvous.peer import Peer
 from . import status
 from .connector import Connector
 from .endpoint import Endpoint
+from .ledger import Ledger
 from .local_group import CLOSE_TIMEOUT, Greeting, LocalGroup, View
 from .options import Options
 from .tracing import trace_directory, write_trace
@@ -60,7 +61,8 @@ class Runtime:
         self.endpoint = Endpoint(job.credentials, self._engine, options.shared_memory, options.timeout)
         self.groups: set[LocalGroup] = set()
         self._groups_by_id: dict[int, LocalGroup] = {}  # the engine's id, until it has closed the group
-        self.endpoint.offer("status", functools.partial(status.answer, self.groups))
+        self.ledger = Ledger()
+        self.endpoint.offer(status.SERVICE, functools.partial(status.answer, self.groups, self.ledger))
         self._traces = trace_directory()
         self._entering = True  # keeps the runtime open while it has no group yet
         self._pid = os.getpid()
@@ -142,6 +144,7 @@ class Runtime:
             view, rank, latencies, heartbeat, core, self.job_store.is_arbiter
         )
         self.groups.add(group)
+        self.ledger.add_group(core)
         return group
 
     def _warn_of_tcp(self, peers: Sequence[Peer], rank: int) -> None:
@@ -164,6 +167,7 @@ class Runtime:
                 group.faults.abort(f"it could not take in news of {source}: {error!r}")
             if isinstance(event, Closed):
                 del self._groups_by_id[group_id]
+                self.ledger.retire_group(group.core)
                 cleanup = asyncio.create_task(self._forget(group))
                 self._cleanups.add(cleanup)
                 cleanup.add_done_callback(self._cleanups.discard)
@@ -247,7 +251,7 @@ def _pacing(own: Peer, peers: Sequence[Peer]) -> Pacing:
     return choose_pacing(len(here), cores, in_process, share)
 
 
-def _own_runtimes() -> list[Runtime]:
+def own_runtimes() -> list[Runtime]:
     return [runtime for runtime in _open_runtimes.copy() if runtime._pid == os.getpid()]
 
 
@@ -257,13 +261,13 @@ def _abort_if_raising() -> None:
     error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     if error is None:
         return
-    for runtime in _own_runtimes():
+    for runtime in own_runtimes():
         runtime.abort_groups(raised(error))
 
 
 def _close_at_exit() -> None:
     """Say goodbye, and stop the engine before the arrays are freed."""
-    runtimes = _own_runtimes()
+    runtimes = own_runtimes()
     for runtime in runtimes:
         runtime.begin_close(linger=CLOSE_TIMEOUT)
     for runtime in runtimes:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import msgspec
 
 from .._base import log
-from .._diagnostics.diagnosis import raised
+from .._diagnostics.answers import Turnover
+from .._diagnostics.diagnosis import RAISED, raised
 from .._engine import Presence
 from .._membership import events
 from .._membership.events import Action
@@ -23,6 +24,12 @@ from .runtime import Runtime
 
 _QUEUE_CHECK = 0.05  # between looks for newcomers, while there are too few
 _EXPELLED = (Presence.SILENT, Presence.UNLINKED, Presence.EXCLUDED)  # gone though it may live, and not by choice
+_LOSSES = {
+    Presence.SILENT: "it was frozen or cut off",
+    Presence.REFUSED: "it refused connections",
+    Presence.UNLINKED: "a link to it failed",
+    Presence.EXCLUDED: "it did not come in time",
+}
 
 
 class _Details(NamedTuple):
@@ -147,5 +154,17 @@ class SuccessorBuilder:
             expelled = {rank for rank, loss in gone.items() if loss.presence in _EXPELLED}
             departures = [Departure(peer.local_name, peer.tag, rank in expelled) for rank, peer in lost]
             self._runtime.job_store.move_to(new.view.epoch, departures)
+            came = [Turnover(member, "came") for member in new.members[members:]]
+            self._runtime.ledger.note_turnover([*(self._describe_departure(rank) for rank, _ in lost), *came])
         joining.welcome(new, members)
         group.hand_over_to(new)
+
+    def _describe_departure(self, rank: int) -> Turnover:
+        group, loss = self._group, self._group.membership.gone.get(rank)
+        member, presence = group.members[rank], loss.presence if loss else Presence.EXCLUDED
+        fault = group.faults.fault() if group.faults.found() else None
+        if fault and fault.origin == rank and fault.reason.startswith(RAISED):
+            return Turnover(member, "left", fault.reason)
+        if presence in _LOSSES:
+            return Turnover(member, "lost", _LOSSES[presence])
+        return Turnover(member, "left" if presence is Presence.LEFT else "died")

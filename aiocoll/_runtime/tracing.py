@@ -30,15 +30,16 @@ def write_trace(group: LocalGroup, directory: Path | None) -> None:
         log.warning("rank %d could not write its trace of group %r to %s: %s", group.rank, name, directory, error)
 
 
-def recent_calls(group: LocalGroup) -> list[Call]:
-    """List the calls that are pending or have lately ended, oldest first."""
+def recent_calls(group: LocalGroup, ended_too: bool = True) -> list[Call]:
+    """List the calls that are pending and perhaps those that have lately ended, oldest first."""
     calls = []
-    for seq, _, summary, file, line, started, ended, failed, key, late, met in group.core.history():
+    for seq, peer, summary, file, line, started, ended, failed, key, late, met in group.core.history(ended_too):
         call = Summary.unpack(summary, key)
-        keyed = (repr(call.key), tuple(late), finite(met - started)) if key else ()
-        calls.append(
-            Call(seq or None, call.name, call.text, site_of(file, line), started, finite(ended), failed, *keyed)
-        )
+        facts = seq or None, call.name, call.text, site_of(file, line), started, finite(ended), failed
+        if key:
+            calls.append(Call(*facts, repr(call.key), tuple(late), finite(met - started)))
+        else:
+            calls.append(Call(*facts, peer=peer if peer >= 0 else None))
     return calls
 
 

@@ -12,6 +12,7 @@ from .._base import log
 from .._base.machine import network_id
 from .._base.threads import ignore_outcome, unless
 from .._net.addresses import show
+from .._net.bookmarks import Bookmark
 from .._net.credentials import Credentials
 from .._net.sockets import knock, listen, pauses
 from ..errors import AuthError, StoreError
@@ -48,6 +49,7 @@ class Lease:
         self._server, self._address, self._on_notice = server, address, on_notice
         self._keeps_address, self._stranded = asyncio.Event(), asyncio.Event()
         self._has_warned = False
+        self._bookmark = Bookmark(connection.dialled, connection.address[1], address.credentials)
         connection.listen(self._read_notice)
         self._task: asyncio.Task[None] | None = None
 
@@ -90,6 +92,7 @@ class Lease:
         """Disconnect, and stop a hosted store once others are done with it. Cancelling stops it at once."""
         if self._task is not None:
             self._task.cancel()
+        self._bookmark.close()
         self.client.expect_return(False)
         self.register(None)
         self.client.connection.close()

@@ -22,6 +22,13 @@ _Term: TypeAlias = Annotated[float, msgspec.Meta(gt=0)]  # seconds of silence af
 # No name that a user gives has it.
 TOPIC_MARK = "\t"
 
+
+def split_topic(name: str) -> tuple[str, str | None]:
+    """Return the name of a pool, and that of the weights whose publisher and subscribers meet under `name`, if any."""
+    pool, _, weights = name.partition(TOPIC_MARK)
+    return pool, weights or None
+
+
 _Item = TypeVar("_Item")
 
 

@@ -18,6 +18,7 @@ from .._base.threads import ControlThread, LoopStoppedError
 from .._base.values import integer
 from .._net.acceptor import Acceptor
 from .._net.addresses import LOOPBACK, bind_address, clean_host, host_of, is_loopback, show
+from .._net.bookmarks import Bookmark
 from .._net.credentials import Credentials, find_credentials
 from .._net.messages import typed
 from .._net.sockets import listen, probe_engine
@@ -58,6 +59,7 @@ class Server:
         self.state = StoreState(asyncio.get_running_loop().call_later, self._jobs, lambda: self._hello)
         self._channels: dict[Client, Channel] = {}
         self._acceptor = Acceptor(sock, credentials, "store", self._serve)
+        self._bookmark = Bookmark(self._hello.bound or LOOPBACK, self.port, credentials)
         self._probes: dict[Hashable, asyncio.Task[None]] = {}
         self._announcement: asyncio.TimerHandle | None = None
         self._clock = asyncio.create_task(self._keep_time())
@@ -129,6 +131,7 @@ class Server:
         If the store holds users' keys or requests, clients first get `linger` seconds to finish and leave.
         """
         self._acceptor.close()
+        self._bookmark.close()
         try:
             self._dismiss_next_job()
             if self.state.has_users():

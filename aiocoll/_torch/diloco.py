@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._api.completion import Completion, guarded
 from .._api.detached import DetachedCalls
-from .._api.group import Group
+from .._api.group import Group, public_group
 from .._api.work import until_ended
 from .._base.values import choice, finite, integer
 from .._elastic import contents
@@ -209,7 +209,7 @@ class _Syncer(LocalSteps):
 
     async def before_step(self, number: int) -> None:
         if self._dup is None:
-            self._dup = await self._job.group.dup()
+            self._dup = public_group(await self._job.group._internal.dup("DiLoCo"))
             self._calls = DetachedCalls(self._dup._internal.dispatcher)
         if self._flight and number not in self._flight.steps:  # the program has set the step
             self._drop_flight()

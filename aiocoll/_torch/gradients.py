@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._api.detached import DetachedCalls
-from .._api.group import Group
+from .._api.group import Group, public_group
 from .._api.starter import Timeout
 from .._api.work import until_ended
 from .._base.opening import Opening
@@ -126,7 +126,7 @@ class GradientAverager:
         """Average on a new `dup()`, since ranks start their buckets at different points among their other calls."""
         if self._group:
             await self._group.close(timeout=0)
-        group = self._group = await parent.dup()
+        group = self._group = public_group(await parent._internal.dup("gradients"))
         self._calls = DetachedCalls(group._internal.dispatcher)  # autograd runs a GPU's hooks in a thread with no loop
         self._companion, self._buffers = parent._internal.add_companion(group._internal), BufferSharer(group)
         trained = await group.all_reduce(np.array([each.tensor.requires_grad for each in self._parameters]), "max")

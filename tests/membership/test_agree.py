@@ -74,7 +74,7 @@ async def test_agree_times_out_and_names_the_late_rank_and_its_last_call(broken)
         if broken:
             late.abort()
             await group.wait_broken()
-            await until(lambda: Status.read(group._core.survey()[1]).last)  # which a heartbeat brings
+            await until(lambda: Status.read(group._core.survey([1])[0]).last)  # which a heartbeat brings
         last_call = r"Rank 1 \(host .*\) has not called it: its last (known )?call was seq=1 at test_agree.py:"
         with pytest.raises(aiocoll.OpTimeoutError, match=last_call) as caught:
             await group.agree(True, timeout=0.05)

@@ -102,7 +102,7 @@ async def test_stats_count_calls_and_bytes():
     async with ranks(2) as groups:
         await asyncio.gather(*(group.all_reduce(np.ones(1000)) for group in groups))
         stats = groups[0].stats()
-    assert stats.pop("call_seconds") > 0
+    assert stats.pop("call_seconds") == stats.pop("wait_seconds") > 0
     assert {name: count for name, count in stats.items() if count} == {
         "calls_started": 1,
         "calls_completed": 1,

@@ -38,7 +38,8 @@ std::string summarize(const std::string& outline, const Dimensions& dimensions) 
 }  // namespace
 
 std::shared_ptr<const Call> Call::with(const Dimensions& dimensions) const {
-  auto call = std::make_shared<Call>(Call{kind, outline, plan, peer, cargo, offloaded, ordered, stream});
+  auto call =
+      std::make_shared<Call>(Call{kind, outline, plan, peer, cargo, offloaded, offloaded_bytes, ordered, stream});
   const uint64_t signature = mix(mix(outline->signature, dimensions.shape), dimensions.counts);
   call->label = std::make_shared<const Label>(Label{signature, summarize(outline->summary, dimensions)});
   call->tag = dimensions.tag;

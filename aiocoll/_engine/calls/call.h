@@ -34,6 +34,7 @@ struct Call {
   Cargo cargo = kArrays;
   // A backend moves the data: the engine only matches the call, then holds it under its deadline until told.
   bool offloaded = false;
+  uint64_t offloaded_bytes = 0;  // which are only counted
   // Placed in its backend's launch order. A collective's last stage finds the latest time proposed.
   bool ordered = false;
   uint64_t stream = 0;  // names the group's collectives, or one pair's messages, alike on all ranks

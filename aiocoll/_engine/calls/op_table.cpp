@@ -92,8 +92,8 @@ const Record* OpTable::find(CallId call) const {
   return found == live_.end() ? nullptr : found->second.get();
 }
 
-std::vector<Record> OpTable::history() const {
-  std::vector<Record> records = history_;
+std::vector<Record> OpTable::history(bool ended_too) const {
+  std::vector<Record> records = ended_too ? history_ : std::vector<Record>();
   for (const auto& [id, op] : live_) {
     if (op->ended == kNever) records.push_back(*op);
   }
@@ -101,11 +101,20 @@ std::vector<Record> OpTable::history() const {
   return records;
 }
 
+OpCounts OpTable::counts() const {
+  OpCounts counts = counts_;
+  counts.pending = live_.size();
+  return counts;
+}
+
 void OpTable::record(Op& op, Completion::State state) {
   op.ended = now();
   op.failed = state != Completion::kSucceeded;
   ++(op.failed ? counts_.failed : counts_.completed);
   counts_.busy += op.ended - op.started;
+  if (op.call->kind == Call::kCollective)
+    counts_.waited += op.ended - std::max(op.started, std::exchange(waited_until_, op.ended));
+  if (!op.failed) counts_.offloaded_bytes += op.call->offloaded_bytes;
   if (history_.size() < kHistory) history_.emplace_back();
   history_[recorded_++ % kHistory] = op;
 }

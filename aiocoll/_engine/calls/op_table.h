@@ -12,7 +12,8 @@ constexpr Seconds kSoon = 200e-6;  // what the engine's thread could do in less 
 
 struct OpCounts {
   uint64_t started = 0, completed = 0, failed = 0, pending = 0;
-  Seconds busy = 0;
+  uint64_t offloaded_bytes = 0;
+  Seconds busy = 0, waited = 0;  // the first sums all calls, and the second counts collectives that overlap once
 };
 
 class OpTable {
@@ -60,9 +61,9 @@ class OpTable {
   bool empty() const { return live_.empty(); }
   uint64_t ended() const { return counts_.started - live_.size(); }  // changes whenever one does
 
-  // The ops that have ended lately and those that have not, oldest first.
-  std::vector<Record> history() const;
-  OpCounts counts() const { return {counts_.started, counts_.completed, counts_.failed, live_.size(), counts_.busy}; }
+  // The ops that have not ended, and perhaps those that lately have, oldest first.
+  std::vector<Record> history(bool ended_too) const;
+  OpCounts counts() const;
 
  private:
   void record(Op& op, Completion::State state);
@@ -75,6 +76,7 @@ class OpTable {
   size_t recorded_ = 0, left_running_ = 0;
   uint64_t attempting_ = 0, newest_ = 0;
   OpCounts counts_;
+  Seconds waited_until_ = 0;
 };
 
 }  // namespace aiocoll

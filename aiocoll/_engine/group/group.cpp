@@ -240,10 +240,10 @@ std::vector<std::shared_ptr<Channel>> Group::channels() {
   return channels;
 }
 
-std::vector<Status> Group::survey() {
+std::vector<Status> Group::survey(const std::vector<int>& ranks) {
   std::lock_guard lock(lock_);
   std::vector<Status> statuses;
-  for (int peer = 0; peer < size; ++peer) statuses.push_back(faults_.status_of(peer));
+  for (const int peer : ranks) statuses.push_back(faults_.status_of(peer));
   return statuses;
 }
 
@@ -283,10 +283,10 @@ std::shared_ptr<const Fault> Group::fault() {
   return faults_.fault();
 }
 
-std::vector<Record> Group::history() {
+std::vector<Record> Group::history(bool ended_too) {
   std::lock_guard lock(lock_);
   scheduler_.note_missing();
-  return ops_.history();
+  return ops_.history(ended_too);
 }
 
 std::pair<OpCounts, TrafficByTransport> Group::counters() {

@@ -70,7 +70,7 @@ class Group {
   void close(Seconds timeout, Seconds linger);
   void post_note(const std::vector<int>& peers, std::string_view note);
   std::vector<std::shared_ptr<Channel>> channels();
-  std::vector<Status> survey();
+  std::vector<Status> survey(const std::vector<int>& ranks);
   void abort(std::string reason);
   void expel(std::vector<Sighting> verdicts);
   std::vector<int> awaited();
@@ -78,7 +78,7 @@ class Group {
   size_t unreceived(int peer);
   bool working();
   std::shared_ptr<const Fault> fault();
-  std::vector<Record> history();
+  std::vector<Record> history(bool ended_too);
   std::pair<OpCounts, TrafficByTransport> counters();
 
   // From the engine's thread. The first says whether anything moved.

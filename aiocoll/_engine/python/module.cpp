@@ -79,9 +79,9 @@ GroupHandle open_group(EngineHandle& self, uint64_t key, int rank, GroupHandle* 
   return {self.engine, Owned(group)};
 }
 
-nb::list history(GroupHandle& self) {
+nb::list history(GroupHandle& self, bool ended_too) {
   nb::list list;
-  for (const Record& record : self.group->history()) {
+  for (const Record& record : self.group->history(ended_too)) {
     list.append(nb::make_tuple(record.seq, record.peer, to_python(record.label->summary), to_python(record.site->file),
                                record.site->line, record.started, record.ended, record.failed, to_python(record.key),
                                record.late, record.met));
@@ -97,15 +97,22 @@ nb::dict counters(GroupHandle& self) {
   dict["calls_failed"] = counters.failed;
   dict["calls_pending"] = counters.pending;
   dict["call_seconds"] = counters.busy;
+  dict["wait_seconds"] = counters.waited;
   for (const auto& [name, bytes] : traffic | std::views::reverse) dict[("bytes_sent_" + name).c_str()] = bytes.sent;
   for (const auto& [name, bytes] : traffic | std::views::reverse)
     dict[("bytes_received_" + name).c_str()] = bytes.received;
+  dict["bytes_offloaded"] = counters.offloaded_bytes;
   return dict;
 }
 
 int valid_rank(GroupHandle& self, int rank) {
   if (rank < 0 || rank >= self.group->size) throw std::invalid_argument("no such rank");
   return rank;
+}
+
+nb::object survey(GroupHandle& self, const std::vector<int>& ranks) {
+  for (int rank : ranks) valid_rank(self, rank);
+  return to_python(self.group->survey(ranks));
 }
 
 void post_note(GroupHandle& self, const std::vector<int>& peers, nb::bytes note) {
@@ -220,7 +227,7 @@ NB_MODULE(native, module) {
            [](GroupHandle& self, uintptr_t at) { self.group->flag_faults_at(reinterpret_cast<int*>(at)); })
       .def("working", [](GroupHandle& self) { return self.group->working(); })
       .def("fault", [](GroupHandle& self) { return to_python(self.group->fault().get()); })
-      .def("survey", [](GroupHandle& self) { return to_python(self.group->survey()); })
-      .def("history", history)
+      .def("survey", survey)
+      .def("history", history, nb::arg("ended_too") = true)
       .def("counters", counters);
 }

@@ -75,10 +75,18 @@ using DimensionsTuple =
     std::tuple<Numbers, Numbers, Numbers, Numbers, uint64_t, uint64_t, uint64_t, std::vector<size_t>, size_t>;
 
 void make_call(CallHandle* self, Call::Kind kind, uint64_t signature, nb::bytes outline, const PlanHandle& plan,
-               int peer, Call::Cargo cargo, bool offloaded, std::optional<uint64_t> stream,
+               int peer, Call::Cargo cargo, std::optional<uint64_t> offloaded, std::optional<uint64_t> stream,
                DimensionsTuple dimensions) {
   const auto label = std::make_shared<const Label>(Label{signature, {outline.c_str(), outline.size()}});
-  const Call call{kind, label, plan.plan, peer, cargo, offloaded, stream.has_value(), stream.value_or(0)};
+  const Call call{kind,
+                  label,
+                  plan.plan,
+                  peer,
+                  cargo,
+                  offloaded.has_value(),
+                  offloaded.value_or(0),
+                  stream.has_value(),
+                  stream.value_or(0)};
   new (self) CallHandle{call.with(std::make_from_tuple<Dimensions>(std::move(dimensions)))};
 }
 
@@ -174,7 +182,7 @@ void find_site(std::shared_ptr<Site>& site) {
 void bind_call(nb::module_& module) {
   nb::class_<PlanHandle>(module, "Plan").def("__init__", make_plan);
   nb::class_<CallHandle>(module, "Call")
-      .def("__init__", make_call, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+      .def("__init__", make_call, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
            nb::arg().none(), nb::arg())
       .def_prop_ro("signature", [](const CallHandle& self) { return self.call->label->signature; });
 

@@ -5,6 +5,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/memory_file.h"
 #include "links/shm_link.h"
 #include "links/tcp_link.h"
 #include "python/binding.h"
@@ -87,6 +88,7 @@ void bind_links(nb::module_& module) {
   module.def("shm_links", [](int rank, const std::vector<int>& peers) {
     return TransportsHandle{std::make_shared<Transports>(shm_links(rank, peers))};
   });
+  module.def("memory_file", [](const char* label) { return nameless_file(label).release(); });
   module.def("check_shared_memory", [] { SharedFile(SharedFile::create(kCollectives, 1), kCollectives, 1); });
 }
 

@@ -1,0 +1,155 @@
+"""Puts what `aiocoll status` has found into lines for people."""
+
+import math
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+
+from ..._base.values import name_ranks, printable
+from ..._diagnostics.overview import Call, Change, MemberOverview, Overview, Report
+from ..._diagnostics.survey import LONG_WAIT
+
+_CALLS_SHOWN = 4  # of each member
+_MOST_LISTED = 8  # of changes, broken groups and waiting processes
+_FEWEST_ROWS = 4
+_ALWAYS_SHOWN = "CALL"
+_EVENTS = {"came": "came", "left": "left", "died": "died", "lost": "was lost"}
+
+
+def describe(report: Report, height: float = math.inf) -> list[str]:
+    """Describe each job and pool. To fit in `height` lines, the members that matter least are left out."""
+    overviews = *report.jobs, *report.pools
+    lines: list[str] = []
+    for each in overviews:
+        lines += [""] * bool(lines) + list(_Page(each).lines(height / len(overviews) - (len(overviews) > 1)))
+    return list(map(printable, lines))
+
+
+def clock(moment: float) -> str:
+    today = time.localtime(moment)[:3] == time.localtime()[:3]
+    return time.strftime("%T" if today else "%F %T", time.localtime(moment))
+
+
+class _Page:
+    def __init__(self, overview: Overview) -> None:
+        self._overview, self._members = overview, {member.id: member for member in overview.members}
+
+    def lines(self, height: float) -> Iterator[str]:
+        findings = [*self._verdicts(), *self._waiting(), *self._changes()]
+        yield self._title()
+        for line in *self._table(height - len(findings) - 2), *findings:
+            yield f"  {line}"
+
+    def _title(self) -> str:
+        each = self._overview
+        title = f'weights "{each.weights}" of ' * bool(each.weights) + each.kind + f' "{each.name}"' * bool(each.name)
+        figures = [_count(len(each.members), "rank" if each.kind == "job" else "member")]
+        if each.step is not None:
+            figures.append(f"step {each.step:,}")
+        if (rate := each.steps_per_second) is not None:
+            figures.append(f"{_figure(1 / rate)} s a step" if 0 < rate < 1 else f"{_figure(rate)} steps/s")
+        if each.bytes_per_second is not None:
+            figures.append(_bytes(each.bytes_per_second))
+        if each.retries:
+            figures.append(f"{_count(each.retries, 'step')} retried")
+        return f"{title} at {each.store}: {', '.join(figures)}"
+
+    def _table(self, height: float) -> Iterator[str]:
+        rows = {id: self._rows(member) for id, member in self._members.items()}
+        if sum(map(len, rows.values())) > (room := max(_FEWEST_ROWS, height)):
+            chosen = set(sorted(rows, key=self._interest, reverse=True)[: int(room) - 1])
+            rows = {id: each[:1] for id, each in rows.items() if id in chosen}
+        if table := [row for each in rows.values() for row in each]:
+            heads = [head for head in table[0] if head == _ALWAYS_SHOWN or any(row.get(head) for row in table)]
+            cells = [heads, *([printable(row.get(head, "")) for head in heads] for row in table)]
+            widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+            yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+        if hidden := len(self._members) - len(rows):
+            yield f"and {hidden} more"
+
+    def _interest(self, id: int) -> tuple[bool, bool, float]:
+        each, member = self._overview, self._members[id]
+        return bool(member.problem), id in (*each.waiting_for, *each.slowest), -(member.waiting_share or 0)
+
+    def _rows(self, member: MemberOverview) -> list[dict[str, str]]:
+        place = f"{member.rank}" + f" (member {member.id})" * (member.rank != member.id)
+        is_job = self._overview.kind == "job"
+        has_waited = member.waiting_share is not None and (is_job or member.stats.get("wait_seconds"))
+        old = [call for call in member.calls if call.seconds >= LONG_WAIT]
+        calls = [self._call(call) for call in member.calls[: min(len(old) + 1, _CALLS_SHOWN)]]
+        idle = self._call(member.last_call, has_ended=True) if member.last_call else self._call(None)
+        keys = f"waits for {member.keys_waiting} keys" * (member.keys_waiting > 1)
+        first = {
+            "RANK" if is_job else "MEMBER": ("-" if member.rank is None else place) if is_job else str(member.id),
+            "ROLE": member.role or "",
+            "HOST": member.host,
+            "PID": str(member.pid),
+            "SENDS": "" if member.bytes_per_second is None else _bytes(member.bytes_per_second),
+            "WAITS": f"{member.waiting_share:.0%}" if has_waited else "",
+            **(calls[0] if calls else idle),
+            "NOTE": member.problem or keys,
+        }
+        return [first, *calls[1:]]
+
+    def _call(self, call: Call | None, has_ended: bool = False) -> dict[str, str]:
+        if call is None:
+            return {"CALL": "-", "AT": "", "FOR": "", "WAITS FOR": ""}
+        title = call.call + f" in {call.group}" * bool(call.group)
+        return {
+            "CALL": f"none; last was {title}" if has_ended else title,
+            "AT": call.site or "",
+            "FOR": "" if has_ended else f"{call.seconds:.1f} s",
+            "WAITS FOR": self._name(call.waits_for),
+        }
+
+    def _name(self, ids: Sequence[int]) -> str:
+        members = [self._members.get(id) for id in ids]
+        ranks = [member.rank for member in members if member and member.rank is not None]
+        if ranks and len(ranks) == len(ids):
+            return name_ranks(ranks)
+        names = [f"{(member and member.role) or 'member'} {id}" for id, member in zip(ids, members, strict=True)]
+        return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+
+    def _verdicts(self) -> Iterator[str]:
+        each = self._overview
+        for group in each.broken[:_MOST_LISTED]:
+            yield f'Group "{group.group}" is broken: {group.error}'
+        if each.waiting_for:
+            yield f"Waiting for {self._name(each.waiting_for)}."
+        elif each.deadlocked:
+            yield f"Waiting for each other: {self._name(each.deadlocked)}."
+        if each.slowest:
+            shares = [one.waiting_share for one in each.members if one.waiting_share and one.id not in each.slowest]
+            yield f"Slowest: {self._name(each.slowest)}. The others wait {statistics.median(shares):.0%} of the time."
+
+    def _waiting(self) -> Iterator[str]:
+        each = self._overview
+        state = "to be admitted" if each.members else "for the job to form"
+        for one in each.applicants[:_MOST_LISTED]:
+            yield f"The process on host {one.host} with pid {one.pid} waits {state}."
+        if each.applicants[_MOST_LISTED:]:
+            yield f"So do {len(each.applicants) - _MOST_LISTED} more."
+        if each.idle_launchers:
+            yield f"On {_count(each.idle_launchers, 'machine')}, aiocoll run waits to start its ranks."
+
+    def _changes(self) -> Iterator[str]:
+        return map(_describe_change, self._overview.changes[-_MOST_LISTED:])
+
+
+def _describe_change(change: Change) -> str:
+    step = "" if change.step is None else f", step {change.step:,}"
+    who = f"{change.role or 'member'} {change.id} (host {change.host}, pid {change.pid})"
+    return f"{clock(change.time)}{step}: {who} {_EVENTS[change.event]}" + f": {change.reason}" * bool(change.reason)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _figure(number: float) -> str:
+    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+
+
+def _bytes(rate: float) -> str:
+    power = min(4, int(math.log(max(rate, 1), 1000)))
+    return f"{_figure(rate / 1000**power) if power else round(rate)} {('', 'k', 'M', 'G', 'T')[power]}B/s"

@@ -1,0 +1,204 @@
+"""Puts the answers of a job's or a pool's members together, and finds who holds the others up. No I/O."""
+
+import statistics
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._engine import Presence
+from .._model.member import Member
+from .answers import Answer, GroupAnswer, Wait
+from .diagnosis import CallInfo, Status
+from .overview import BrokenGroup, Call, Change, MemberOverview, Overview
+
+# Members answer at different moments, so only a wait this long says that one is held up.
+LONG_WAIT = 1.0
+_SLOW = 0.2  # of the time, by which a member waits less than a typical one
+_QUIET = 2.5  # heartbeats missed, or seconds if that is longer
+_GONE = {
+    Presence.LEFT: "closed the group",
+    Presence.DEAD: "dead",
+    Presence.SILENT: "lost: silent for too long",
+    Presence.REFUSED: "lost: refuses connections",
+    Presence.UNLINKED: "left out: a link failed",
+    Presence.EXCLUDED: "left out",
+}
+_CALLS_OF_STEPS = {"agree(op=commit)": "ending a step", "admit(op=job.steps)": "starting a step"}
+
+
+@dataclass
+class _Group:
+    """One group, as its ranks describe it. Those that gave no answer are as their last heartbeat to `witness`."""
+
+    first: GroupAnswer
+    witness: str
+    rows: dict[int, tuple[Member, str, Status]] = field(default_factory=dict)
+    answers: dict[int, GroupAnswer] = field(default_factory=dict)
+
+    def calls(self, status: Status) -> Iterator[Call]:
+        """Yield the calls that a rank waits in."""
+        waits = self.answers[status.rank].waits if status.rank in self.answers else []
+        if status.current and not (waits and status.current.summary.key is not None):
+            yield self.describe(status.current, self._awaited_by(status))
+        for wait in waits:
+            missing = self._not_waiting() if wait.missing is None else wait.missing
+            yield Call(wait.call, self._name, wait.site, wait.seconds, self._ids(missing))
+
+    def describe(self, call: CallInfo, awaited: list[int]) -> Call:
+        title = _CALLS_OF_STEPS.get(call.summary.text, call.title)
+        return Call(title, self._name, call.site if ":" in call.site else None, call.age, self._ids(awaited))
+
+    def problem(self, status: Status) -> str:
+        """Say what is known of a rank that has not answered."""
+        if status.presence in _GONE:
+            return _GONE[status.presence]
+        if self._is_quiet(status):
+            return f"no answer, and no heartbeat for {status.silence:.1f} s: frozen or cut off"
+        return f"no answer; as of its heartbeat {status.silence:.1f} s ago"
+
+    @property
+    def _name(self) -> str | None:
+        return None if self.first.is_world else self.first.name
+
+    def _ids(self, ranks: list[int]) -> list[int]:
+        return [self.rows[rank][0].id for rank in ranks if rank in self.rows]
+
+    def _awaited_by(self, status: Status) -> list[int]:
+        """Return the ranks that have not made the call, or else the peer whose bytes are due."""
+        seq = status.current.seq or 0 if status.current else 0
+        peers = [peer for _, _, peer in self.rows.values() if peer.rank != status.rank] if seq else []
+        late = [peer.rank for peer in peers if (peer.finished if self._is_quiet(peer) else peer.called) < seq]
+        return sorted(late) or status.waits_for
+
+    def _not_waiting(self) -> list[int]:
+        come = {rank for rank, answer in self.answers.items() if any(wait.missing is None for wait in answer.waits)}
+        return sorted(rank for rank, row in self.rows.items() if rank not in come and row[2].presence not in _GONE)
+
+    def _is_quiet(self, status: Status) -> bool:
+        return status.silence > _QUIET * max(1.0, self.first.heartbeat)
+
+
+class Survey:
+    """Takes answers, each under its member's local name, and gives an `Overview`."""
+
+    def __init__(self, members: dict[str, Member], is_pool: bool) -> None:
+        self._members, self._is_pool = members, is_pool
+        self._answers: dict[str, tuple[Answer, float]] = {}
+        self._groups: dict[str, _Group] = {}
+
+    def add(self, name: str, answer: Answer) -> None:
+        self._answers[name] = answer, time.time()
+        for told in answer.groups:
+            group = self._groups.setdefault(told.id, _Group(told, name))
+            group.answers[told.rank] = told
+            for row in told.rows:
+                if (rank := row[2].rank) == told.rank or rank not in group.answers:
+                    group.rows[rank] = row
+
+    def witnesses(self) -> dict[str, list[str]]:
+        """Return the members to ask again, each with the groups whose silent ranks it is to describe."""
+        witnesses: dict[str, list[str]] = {}
+        for id, group in self._groups.items():
+            if len(group.rows) < group.first.size:
+                witnesses.setdefault(group.witness, []).append(id)
+        return witnesses
+
+    def overview(self, **facts: Any) -> Overview:
+        members = self._describe_members()
+        answers = [answer for answer, _ in self._answers.values()]
+        rates = [answer.rates for answer in answers if answer.rates]
+        step_rates = [each.steps_per_second for each in rates if each.steps_per_second is not None]
+        step, retries = (
+            max((int(answer.stats[name]) for answer in answers if name in answer.stats), default=None)
+            for name in ("step", "retries")
+        )
+        waiting_for, deadlocked = _hold_ups(members)
+        faults = (
+            (group.first.name, next(filter(None, (each.fault for each in group.answers.values())), None))
+            for group in self._groups.values()
+        )
+        return Overview(
+            kind="pool" if self._is_pool else "job",
+            step=step,
+            retries=retries,
+            steps_per_second=statistics.median(step_rates) if step_rates else None,
+            bytes_per_second=sum(each.bytes_per_second for each in rates) if rates else None,
+            members=members,
+            slowest=[] if self._is_pool else _slowest(members),
+            waiting_for=waiting_for,
+            deadlocked=deadlocked,
+            broken=[BrokenGroup(name, fault) for name, fault in faults if fault],
+            changes=self._changes(),
+            **facts,
+        )
+
+    def _describe_members(self) -> list[MemberOverview]:
+        members = {name: MemberOverview(*member) for name, member in self._members.items()}
+        for group in sorted(self._groups.values(), key=lambda group: not group.first.is_world):
+            for rank, (member, name, status) in group.rows.items():
+                if group.first.is_world:  # whose dead the store has already dropped
+                    members[name] = MemberOverview(*member, rank=rank)
+                if name in members:
+                    _add_group(members[name], group, status, has_answered=name in self._answers)
+        for name, each in members.items():
+            if name in self._answers:
+                _add_answer(each, self._answers[name][0])
+            else:
+                each.problem = each.problem or "no answer"
+            each.calls.sort(key=lambda call: -call.seconds)
+        return sorted(members.values(), key=lambda each: (each.rank is None, each.rank or 0, each.id))
+
+    def _changes(self) -> list[Change]:
+        """Merge what the members remember, of which the oldest know the most."""
+        changes: dict[tuple[int, bool], Change] = {}
+        for name in filter(self._answers.__contains__, self._members):
+            answer, when = self._answers[name]
+            for member, event, reason, step, age in answer.turnover:
+                changes.setdefault((member.id, event == "came"), Change(when - age, step, event, reason, *member))
+        return sorted(changes.values(), key=lambda change: change.time)
+
+
+def _add_group(member: MemberOverview, group: _Group, status: Status, has_answered: bool) -> None:
+    if not has_answered:
+        member.problem = member.problem or group.problem(status)
+    if status.presence not in _GONE:
+        member.calls += group.calls(status)
+    if status.rank in group.answers:
+        member.keys_waiting += group.answers[status.rank].keys_waiting
+    if status.last and (member.last_call is None or status.last.age < member.last_call.seconds):
+        member.last_call = group.describe(status.last, [])
+
+
+def _add_answer(member: MemberOverview, answer: Answer) -> None:
+    member.stats = answer.stats
+    member.calls += map(_pools_call, answer.waits)
+    if answer.rates:
+        _, member.bytes_per_second, member.waiting_share = answer.rates
+
+
+def _pools_call(wait: Wait) -> Call:
+    return Call(wait.call, None, wait.site, wait.seconds, wait.missing or [])
+
+
+def _slowest(members: list[MemberOverview]) -> list[int]:
+    """Return those that spend far less time in collectives than most, which is because the others wait for them."""
+    shares = {
+        each.id: each.waiting_share
+        for each in members
+        if each.waiting_share is not None and each.stats.get("steps", 2) > 1  # a newcomer has had no time to wait
+    }
+    typical = statistics.median_high(shares.values()) if shares else 0.0
+    return [id for id, share in shares.items() if share <= typical - _SLOW]
+
+
+def _hold_ups(members: list[MemberOverview]) -> tuple[list[int], list[int]]:
+    """Return the members at the end of the chains of long waits; or, if there are none, those in a circle."""
+    waits = {
+        each.id: {id for call in each.calls if call.seconds >= LONG_WAIT for id in call.waits_for}
+        for each in members
+        if each.last_call is None or each.last_call.seconds >= LONG_WAIT  # or else only a side task waits
+    }
+    awaited = set().union(*waits.values())
+    ends = sorted(id for id in awaited if not waits.get(id))
+    return ends, [] if ends else sorted(awaited)
