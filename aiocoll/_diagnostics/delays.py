@@ -30,24 +30,57 @@ class _Lateness(NamedTuple):
     group: str
 
 
+class _Receive(NamedTuple):
+    span: Span
+    sender: str
+
+
 def delays(job: JobTrace) -> dict[str, Delay]:
     """Return each late process's delay, by its key. Time that it spent waiting in any group is not its fault."""
-    late: dict[str, list[_Lateness]] = collections.defaultdict(list)
-    waits: dict[str, list[Span]] = collections.defaultdict(list)
-    receives: dict[str, list[Span]] = collections.defaultdict(list)
+    excuses, charges = _Excuses(job), collections.defaultdict(list)
     for group in job:
-        for each in *_late_for_calls(group), *_late_for_keys(group):
-            late[each.process].append(each)
-        for process, span in _waits(group):
-            waits[process].append(span)
-        for record in group:
-            spans = ((call.started, call.ended) for call in record.calls if _is_receive(call) and call.ended)
-            receives[record.members[record.rank].key] += spans
-    return {process: _charge(late[process], waits[process], receives[process]) for process in late}
+        for lateness in *_late_for_calls(group), *_late_for_keys(group):
+            for charge in excuses.charge(lateness, frozenset()):
+                charges[charge.process].append(charge)
+    return {process: _sum_up(each) for process, each in charges.items()}
 
 
-def _is_receive(call: Call) -> bool:
-    return call.name.startswith(("recv", "probe")) and not call.failed
+class _Excuses:
+    """The times for which each process was itself waiting."""
+
+    def __init__(self, job: JobTrace) -> None:
+        waits = collections.defaultdict(list)
+        self._receives: dict[str, list[_Receive]] = collections.defaultdict(list)
+        for group in job:
+            for process, span in _waits(group):
+                waits[process].append(span)
+            for process, receive in _receives(group):
+                bisect.insort(self._receives[process], receive, key=_end)
+        self._waits = {process: _union(spans) for process, spans in waits.items()}
+
+    def charge(self, late: _Lateness, passed: frozenset[str]) -> Iterator[_Lateness]:
+        """Yield the parts of a lateness that are somebody's fault. A wait for a message is passed on to its sender."""
+        receives, passed = self._receives[late.process], passed | {late.process}
+        # A receive excuses only the lateness that it ends, since a side task may always have one pending.
+        first, last = (bisect.bisect(receives, moment, key=_end) for moment in late.span)
+        ended = [each for each in receives[first:last] if each.sender not in passed]
+        received = _union(each.span for each in ended)
+        for rest in _without(late.span, self._waits.get(late.process, [])):
+            yield from (late._replace(span=part) for part in _without(rest, received))
+        for (start, end), sender in ended:
+            yield from self.charge(late._replace(process=sender, span=(max(start, late.span[0]), end)), passed)
+
+
+def _end(receive: _Receive) -> float:
+    return receive.span[1]
+
+
+def _receives(group: GroupTrace) -> Iterator[tuple[str, _Receive]]:
+    for record in group:
+        for call in record.calls:
+            if call.name.startswith(("recv", "probe")) and call.peer is not None and call.ended and not call.failed:
+                sender = record.members[call.peer].key
+                yield record.members[record.rank].key, _Receive((call.started, call.ended), sender)
 
 
 def _late_for_calls(group: GroupTrace) -> Iterator[_Lateness]:
@@ -86,19 +119,10 @@ def _waits(group: GroupTrace) -> Iterator[tuple[str, Span]]:
             yield process, (record.opened, min(ends))  # its earlier calls are forgotten
 
 
-def _charge(late: list[_Lateness], waits: list[Span], receives: list[Span]) -> Delay:
-    waits, receives = _union(waits), sorted(receives, key=lambda span: span[1])
-    charged: list[Span] = []
-    costs = []
-    for each in late:
-        # A receive excuses only the lateness that it ends, since a side task may always have one pending.
-        first, last = (bisect.bisect(receives, moment, key=lambda span: span[1]) for moment in each.span)
-        received = _union(receives[first:last])
-        parts = [part for rest in _without(each.span, waits) for part in _without(rest, received)]
-        charged += parts
-        costs.append(_length(parts))
-    worst = late[costs.index(max(costs))]
-    return Delay(_length(_union(charged)), max(costs), worst.call, worst.group)
+def _sum_up(charges: list[_Lateness]) -> Delay:
+    worst = max(charges, key=lambda each: each.span[1] - each.span[0])
+    total = sum(end - start for start, end in _union(each.span for each in charges))
+    return Delay(total, worst.span[1] - worst.span[0], worst.call, worst.group)
 
 
 def _union(spans: Iterable[Span]) -> list[Span]:
@@ -120,7 +144,3 @@ def _without(span: Span, holes: list[Span]) -> Iterator[Span]:
         if gap_end > start:
             yield start, min(gap_end, end)
         start, at = resume, at + 1
-
-
-def _length(spans: Iterable[Span]) -> float:
-    return sum(end - start for start, end in spans)

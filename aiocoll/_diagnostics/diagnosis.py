@@ -12,7 +12,7 @@ from .._model.member import Member
 from .._model.spec import Summary
 from ..errors import AbandonedError, AbortedError, GroupError, MismatchError, OpTimeoutError, PeerLostError
 
-RAISED = "it raised"
+RAISED, MOVED = "it raised", "the job has moved to a new group"  # as reasons to break a group
 _MOST_DESCRIBED = 8
 _NOT_RECOVERING = "did not call recover() in time, or then held the GIL or was frozen"
 

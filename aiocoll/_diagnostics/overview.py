@@ -25,14 +25,14 @@ class MemberOverview(msgspec.Struct):
     host: str
     pid: int
     role: str | None
-    rank: int | None = None
-    problem: str | None = None
-    calls: list[Call] = []
-    last_call: Call | None = None
-    keys_waiting: int = 0
-    bytes_per_second: float | None = None
-    waiting_share: float | None = None
-    stats: dict[str, float] = {}
+    rank: int | None
+    problem: str | None
+    calls: list[Call]
+    last_call: Call | None
+    keys_waiting: int
+    bytes_per_second: float | None
+    waiting_share: float | None
+    stats: dict[str, float]
 
 
 class Change(msgspec.Struct):

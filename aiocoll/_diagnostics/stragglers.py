@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from .._base.values import name_ranks
 from .delays import delays
+from .diagnosis import MOVED
 from .timeline import GroupTrace, JobTrace, end_of, sides_by_seq
 from .trace_file import Call
 
@@ -42,7 +43,7 @@ def findings(job: JobTrace) -> Iterator[str]:
 def _describe_group(group: GroupTrace) -> Iterator[str]:
     size, keyed = len(group[0].members), max(sum(call.key is not None for call in each.calls) for each in group)
     yield f'  group "{group[0].group}": {size} ranks, {len(sides_by_seq(group)) + keyed} collectives on record'
-    if fault := next(filter(None, (record.fault for record in group)), None):
+    if fault := next((record.fault for record in group if record.fault and not record.fault.endswith(MOVED)), None):
         yield f"    Broken: {fault}"
     if silent := set(range(size)) - {record.rank for record in group}:
         yield f"    No trace from {name_ranks(silent)}: killed, frozen, still running, or writing to another directory."

@@ -1,5 +1,6 @@
 """Puts the answers of a job's or a pool's members together, and finds who holds the others up. No I/O."""
 
+import collections
 import statistics
 import time
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from typing import Any
 
 from .._engine import Presence
 from .._model.member import Member
-from .answers import Answer, GroupAnswer, Wait
+from .answers import Answer, GroupAnswer
 from .diagnosis import CallInfo, Status
 from .overview import BrokenGroup, Call, Change, MemberOverview, Overview
 
@@ -84,11 +85,12 @@ class Survey:
 
     def __init__(self, members: dict[str, Member], is_pool: bool) -> None:
         self._members, self._is_pool = members, is_pool
-        self._answers: dict[str, tuple[Answer, float]] = {}
+        self._answers: dict[str, Answer] = {}
+        self._answered_at: dict[str, float] = {}
         self._groups: dict[str, _Group] = {}
 
     def add(self, name: str, answer: Answer) -> None:
-        self._answers[name] = answer, time.time()
+        self._answers[name], self._answered_at[name] = answer, time.time()
         for told in answer.groups:
             group = self._groups.setdefault(told.id, _Group(told, name))
             group.answers[told.rank] = told
@@ -106,7 +108,7 @@ class Survey:
 
     def overview(self, **facts: Any) -> Overview:
         members = self._describe_members()
-        answers = [answer for answer, _ in self._answers.values()]
+        answers = self._answers.values()
         rates = [answer.rates for answer in answers if answer.rates]
         step_rates = [each.steps_per_second for each in rates if each.steps_per_second is not None]
         step, retries = (
@@ -134,51 +136,42 @@ class Survey:
         )
 
     def _describe_members(self) -> list[MemberOverview]:
-        members = {name: MemberOverview(*member) for name, member in self._members.items()}
+        members, places = self._members.copy(), collections.defaultdict(list)
         for group in sorted(self._groups.values(), key=lambda group: not group.first.is_world):
-            for rank, (member, name, status) in group.rows.items():
+            for member, name, status in group.rows.values():
+                places[name].append((group, status))
                 if group.first.is_world:  # whose dead the store has already dropped
-                    members[name] = MemberOverview(*member, rank=rank)
-                if name in members:
-                    _add_group(members[name], group, status, has_answered=name in self._answers)
-        for name, each in members.items():
-            if name in self._answers:
-                _add_answer(each, self._answers[name][0])
-            else:
-                each.problem = each.problem or "no answer"
-            each.calls.sort(key=lambda call: -call.seconds)
-        return sorted(members.values(), key=lambda each: (each.rank is None, each.rank or 0, each.id))
+                    members[name] = member
+        described = (_describe(member, places[name], self._answers.get(name)) for name, member in members.items())
+        return sorted(described, key=lambda each: (each.rank is None, each.rank or 0, each.id))
 
     def _changes(self) -> list[Change]:
         """Merge what the members remember, of which the oldest know the most."""
         changes: dict[tuple[int, bool], Change] = {}
         for name in filter(self._answers.__contains__, self._members):
-            answer, when = self._answers[name]
+            answer, when = self._answers[name], self._answered_at[name]
             for member, event, reason, step, age in answer.turnover:
                 changes.setdefault((member.id, event == "came"), Change(when - age, step, event, reason, *member))
         return sorted(changes.values(), key=lambda change: change.time)
 
 
-def _add_group(member: MemberOverview, group: _Group, status: Status, has_answered: bool) -> None:
-    if not has_answered:
-        member.problem = member.problem or group.problem(status)
-    if status.presence not in _GONE:
-        member.calls += group.calls(status)
-    if status.rank in group.answers:
-        member.keys_waiting += group.answers[status.rank].keys_waiting
-    if status.last and (member.last_call is None or status.last.age < member.last_call.seconds):
-        member.last_call = group.describe(status.last, [])
-
-
-def _add_answer(member: MemberOverview, answer: Answer) -> None:
-    member.stats = answer.stats
-    member.calls += map(_pools_call, answer.waits)
-    if answer.rates:
-        _, member.bytes_per_second, member.waiting_share = answer.rates
-
-
-def _pools_call(wait: Wait) -> Call:
-    return Call(wait.call, None, wait.site, wait.seconds, wait.missing or [])
+def _describe(member: Member, places: list[tuple[_Group, Status]], answer: Answer | None) -> MemberOverview:
+    """Describe a member from its status in each of its groups, the job's own first."""
+    calls = [call for group, status in places if status.presence not in _GONE for call in group.calls(status)]
+    calls += [Call(each.call, None, None, each.seconds, each.missing or []) for each in answer.waits] if answer else []
+    latest = (group.describe(status.last, []) for group, status in places if status.last)
+    rates = answer.rates if answer else None
+    return MemberOverview(
+        *member,
+        rank=next((status.rank for group, status in places if group.first.is_world), None),
+        problem=None if answer else next((group.problem(status) for group, status in places), "no answer"),
+        calls=sorted(calls, key=lambda call: -call.seconds),
+        last_call=min(latest, key=lambda call: call.seconds, default=None),
+        keys_waiting=sum(group.keys_waiting for group in answer.groups) if answer else 0,
+        bytes_per_second=rates.bytes_per_second if rates else None,
+        waiting_share=rates.waiting_share if rates else None,
+        stats=answer.stats if answer else {},
+    )
 
 
 def _slowest(members: list[MemberOverview]) -> list[int]:

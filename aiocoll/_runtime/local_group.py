@@ -10,7 +10,7 @@ from typing import NamedTuple
 from .. import _engine
 from .._backends.executor import Executor
 from .._base.threads import in_daemon_thread
-from .._diagnostics.diagnosis import Reporter
+from .._diagnostics.diagnosis import MOVED, Reporter
 from .._diagnostics.faults import Faults
 from .._engine.events import Greeted, GroupEvent, Opened
 from .._membership.electorate import Electorate
@@ -175,7 +175,7 @@ class LocalGroup:
 
     def hand_over_to(self, successor: "LocalGroup") -> None:
         if self._sealed:  # its pending calls cannot end any more, and what they wait for comes in the next group
-            self.faults.abort("the job has moved to a new group")
+            self.faults.abort(MOVED)
             ranks = {member: rank for rank, member in enumerate(successor.members)}
             successor.core.inherit(self.core, [ranks.get(member, -1) for member in self.members])
         self.lineage.add_successor(successor.lineage)

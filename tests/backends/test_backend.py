@@ -35,6 +35,15 @@ async def test_all_reduce_alone_is_enough(backend):
     assert await run_in_loop(rank, 3, backend=backend) == [[3, 6, 9, 12]] * 3
 
 
+async def test_the_bytes_that_a_backend_carries_are_counted():
+    async def rank(group):
+        await group.all_reduce(np.ones(100))
+        await group.all_reduce([np.ones(10, "float32"), np.ones(5)])
+        return group.stats()["bytes_offloaded"]
+
+    assert await run_in_loop(rank, 2, backend=StoreBackend) == [880, 880]
+
+
 async def test_a_backend_may_have_the_name_of_a_built_in_one():
     class Zeros(Backend):
         name = "nccl"

@@ -1,4 +1,5 @@
 import asyncio
+import json
 import os
 import re
 import signal
@@ -20,21 +21,32 @@ def status(capsys):
         assert await asyncio.to_thread(main, ["status", f"127.0.0.1:{port}", *options]) == code
         return "".join(capsys.readouterr())
 
+    async def until_it_says(port, pattern, timeout="30"):
+        async with asyncio.timeout(60):
+            while not re.search(pattern, output := await status(port, "--timeout", timeout)):
+                await asyncio.sleep(0.05)
+        return output
+
+    status.until_it_says = until_it_says
     return status
+
+
+def port_of(group):
+    return group.store._client.connection.address[1]
 
 
 async def test_it_shows_each_call_and_who_is_waited_for(status, monkeypatch):
     monkeypatch.setenv("AIOCOLL_TOKEN", "secret")
     async with ranks(3, token="secret") as groups:
-        port = groups[0].store._client.connection.address[1]
-        copies = await asyncio.gather(*(group.dup() for group in groups))
-        works = [group.all_reduce(np.ones(4)) for group in groups[:2]]
-        works += [copies[0].recv(np.ones(1), 1), copies[1].recv(np.ones(1), 0)]
-        world, copy = (await status(port, "--timeout", "30")).split('group "world/dup1"')
-        assert re.search(rf"0 +\S+ +{os.getpid()} +all_reduce seq=2 +test_status.py:\d+ +[\d.]+ s +rank 2\n", world)
-        assert re.search(r"\n  2 .* none; last was dup seq=1 ", world)
-        assert "Waiting for rank 2." in world
-        assert "Waiting for each other: ranks 0, 1." in copy
+        port, copies = port_of(groups[0]), await asyncio.gather(*(group.dup() for group in groups))
+        works = [copies[0].recv(np.ones(1), 1), copies[1].recv(np.ones(1), 0)]
+        output = await status.until_it_says(port, "Waiting for each other: ranks 0, 1.")
+        assert re.search(r"\n  0 .* recv\(float64\[1\], src=1, tag=0\) in dup 1 .* rank 1\n", output)
+
+        works += [group.all_reduce(np.ones(4)) for group in groups[:2]]
+        output = await status.until_it_says(port, rf"Waiting for rank 2 \(host \S+, pid {os.getpid()}\).")
+        assert re.search(r"\n +all_reduce seq=2 +test_status.py:\d+ +[\d.]+ s +rank 2\n", output)
+        assert re.search(r"\n  2 .* none; last was dup seq=1\n", output)
 
         groups[2].abort("red \x1b[31m\nalert")
         copies[2].abort()
@@ -49,12 +61,61 @@ async def test_it_shows_who_keeps_a_broken_group_from_recovering(status):
     async with ranks(3, token="") as groups:
         waits = [asyncio.create_task(call) for call in (groups[0].recover(), groups[1].agree(True))]
         await until(lambda: all(group._local.waits and group._local.membership.broken for group in groups[:2]))
-        output = await status(groups[0].store._client.connection.address[1], "--timeout", "30")
-        assert re.findall(r"(\w+) +- +[\d.]+ s +rank 2\n", output) == ["recover", "agree"]
-        assert "Waiting for rank 2." in output
+        output = await status.until_it_says(port_of(groups[0]), "Waiting for rank 2 ")
+        assert re.findall(r"(\w+) +[\d.]+ s +rank 2\n", output) == ["recover", "agree"]
         for task in waits:
             task.cancel()
         await asyncio.wait(waits)
+
+
+async def test_groups_have_the_names_by_which_the_program_made_them(status):
+    async def make(group):
+        half = await group.split("even" if group.rank != 1 else "odd")
+        return [await half.dup(), await group.new_group([0, 2])] if group.rank != 1 else []
+
+    async with ranks(3, token="") as groups:
+        made, *_ = await asyncio.gather(*map(make, groups))
+        works = [each.barrier() for each in made]
+        (job,) = json.loads(await status(port_of(groups[0]), "--json", "--timeout", "30"))["jobs"]
+        calls = {call["group"]: call["waits_for"] for call in job["members"][0]["calls"]}
+        assert calls == {"dup 1 of split 'even'": [2], "ranks 0, 2": [2]}  # which is their rank 1
+        for work in works:
+            work.cancel()
+        await asyncio.wait(works)
+
+
+async def test_a_side_tasks_receive_is_no_hold_up_while_calls_go_on(status):
+    async def work(group):
+        while await group.all_reduce(int(not is_over), "min"):
+            await asyncio.sleep(0.01)
+
+    async with ranks(2, token="") as groups:
+        is_over, receives = False, [group.recv_object(1 - group.rank) for group in groups]
+        working = asyncio.gather(*map(work, groups))
+        while True:
+            (job,) = json.loads(await status(port_of(groups[0]), "--json", "--timeout", "30"))["jobs"]
+            calls = [call for member in job["members"] for call in member["calls"] if "recv" in call["call"]]
+            if sum(call["seconds"] > 1 for call in calls) == 2 and job["members"][0]["last_call"]["seconds"] < 1:
+                break
+        assert not job["deadlocked"]
+        is_over = True
+        await asyncio.gather(working, *(group.send_object(0, 1 - group.rank) for group in groups), *receives)
+
+
+async def test_a_pool_shows_its_waits_its_messages_and_who_came_and_left(status, enter, port):
+    trainer, worker, passer = await enter("trainer"), await enter("worker"), await enter("passer")
+    await asyncio.gather(worker.send(np.ones(1 << 16), trainer.me), trainer.recv(), trainer.wait_for("passer"))
+    await passer.close()
+    receive = asyncio.create_task(worker.recv(trainer.me, "weights"))
+    output = await status.until_it_says(port, rf"(?s)Waiting for trainer {trainer.me.id} .*passer \d+ .* left")
+    assert re.search(rf"worker .* recv\(tag='weights'\) +[\d.]+ s +trainer {trainer.me.id}", output)
+    (pool,) = json.loads(await status(port, "--json", "--timeout", "30"))["pools"]
+    changes = [(change["role"], change["event"]) for change in pool["changes"]]
+    assert changes == [("worker", "came"), ("passer", "came"), ("passer", "left")]
+    receiver, sender = (member["stats"] for member in pool["members"])
+    assert (sender["messages_sent"], receiver["messages_received"], receiver["members"]) == (1, 1, 2)
+    assert sender["bytes_sent_shm"] >= 8 << 16 and pool["bytes_per_second"] is not None
+    receive.cancel()
 
 
 STUCK = """
@@ -76,18 +137,12 @@ async def test_a_rank_that_cannot_answer_is_described_by_its_peers(status, port,
     command = [sys.executable, "-m", "aiocoll", "run", "-n", "2", "--port", str(port), script]
     launcher = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
 
-    async def until_it_says(pattern):
-        async with asyncio.timeout(25):
-            while not re.search(pattern, output := await status(port, "--timeout", "1")):
-                pass
-        return output
-
     try:
         pid = int(dict([(await launcher.stdout.readline()).split() for _ in range(2)])[b"[1]"])
-        output = await until_it_says(rf"{pid} +none; last was barrier seq=1 +stuck.py:\d+ .* as of its heartbeat")
-        assert "Waiting for rank 1." in output
+        row = rf"{pid} +none; last was barrier seq=1 +stuck.py:\d+ .* as of its heartbeat"
+        await status.until_it_says(port, rf"{row}.*\n  Waiting for rank 1 ", timeout="1")
         os.kill(pid, signal.SIGSTOP)
-        await until_it_says(rf"{pid} .* frozen or cut off")
+        await status.until_it_says(port, rf"{pid} .* frozen or cut off", timeout="1")
     finally:
         launcher.kill()
         await launcher.communicate()
@@ -112,7 +167,9 @@ async def test_no_store_and_no_job_are_told_apart(status, port):
         assert b"Choose another --port" in (await busy.communicate())[1]
 
 
-@pytest.mark.parametrize("arguments", ["127.0.0.1", ":1", "::1:5", "127.0.0.1:0", "127.0.0.1:1 --timeout nan"])
+@pytest.mark.parametrize(
+    "arguments", ["127.0.0.1", ":1", "::1:5", "127.0.0.1:0", "--timeout nan", "--interval 0", "--prometheus 70000"]
+)
 def test_bad_arguments_are_refused(arguments, capsys):
     with pytest.raises(SystemExit):
         main(["status", *arguments.split()])

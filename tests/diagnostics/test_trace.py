@@ -12,6 +12,7 @@ from processes import finish, scripts
 
 import aiocoll
 from aiocoll._cli import main
+from aiocoll._diagnostics.trace_file import CALLS_KEPT
 from aiocoll.testing import ranks, run_in_loop
 
 # Stands for traces that users have kept, so it never changes. Its hosts' wall clocks are a minute apart.
@@ -103,6 +104,66 @@ async def test_exit_writes_the_trace_and_a_killed_rank_is_named(traces, merge, p
         assert part in output
 
 
+def straggler(output):
+    (line,) = (line for line in output.splitlines() if "traggler" in line)
+    return line
+
+
+@pytest.mark.parametrize("link", ["collective", "key", "message"])
+async def test_a_rank_that_is_late_because_it_waited_elsewhere_is_not_named(traces, merge, link):
+    """Rank 2 is slow and keeps rank 1, which is then later still for the others."""
+
+    async def work(group):
+        inner, outer = await group.split(group.rank in (1, 2)), await group.split(group.rank != 2)
+        for turn in range(2):
+            await asyncio.sleep(0.3 * (group.rank == 2))  # the lateness under test
+            if link == "message" and group.rank in (1, 2):
+                await (inner.send_object(None, 0) if group.rank == 2 else inner.recv_object(1))
+            elif group.rank in (1, 2):
+                await inner.barrier(key=turn if link == "key" else None)
+            await asyncio.sleep(0.02 * (group.rank == 1))
+            await outer.barrier()
+            await group.barrier()
+
+    await run_in_loop(work, 4)
+    assert straggler(merge()).startswith("Straggler: rank 2 ")
+
+
+@pytest.mark.parametrize("link", ["collective", "message"])
+async def test_a_hang_is_followed_through_other_groups_to_its_cause(traces, merge, link):
+    async with ranks(3) as groups:
+        first = await asyncio.gather(*(group.new_group([1, 0]) for group in groups[:2]))
+        second = await asyncio.gather(*(group.new_group([2, 1]) for group in groups[1:]))
+        cause = second[0].barrier() if link == "collective" else second[0].recv_object(0)
+        with pytest.raises(TimeoutError):
+            await first[0].barrier(timeout=0.05)
+        second[0].abort()
+        await asyncio.gather(cause, return_exceptions=True)
+    assert re.match(r'Straggler: rank 2 .* in group "ranks 1, 2"', straggler(merge()))
+
+
+async def test_ranks_that_wait_for_each_other_in_two_groups_are_a_deadlock(traces, merge):
+    async with ranks(2) as groups:
+        copies = await asyncio.gather(*(group.dup() for group in groups))
+        await asyncio.gather(groups[0].barrier(timeout=0.05), copies[1].barrier(timeout=0.05), return_exceptions=True)
+    assert "may be a deadlock" in straggler(merge())
+
+
+async def test_a_slow_rank_matters_more_than_a_loss_that_the_job_survived(traces, merge):
+    async def work(group):
+        await group.barrier()
+        if group.rank == 0:
+            return
+        with pytest.raises(aiocoll.GroupError):
+            await group.barrier()
+        group = await group.recover()
+        await asyncio.sleep(0.3 * (group.rank == 1))  # the lateness under test
+        await group.barrier()
+
+    await run_in_loop(work, 4)
+    assert re.match(r"Straggler: rank 2 .* kept others waiting", straggler(merge()))
+
+
 async def test_jobs_are_kept_apart_and_records_are_bounded(traces, merge):
     async def work(group, count):
         await group.dup()
@@ -113,7 +174,7 @@ async def test_jobs_are_kept_apart_and_records_are_bounded(traces, merge):
     await run_in_loop(work, 1, 1500)
     assert merge().count("job ") == 2
     assert "job 1 " not in merge("--job", 2)
-    assert len(slices(traces)) == 1024
+    assert len(slices(traces)) == CALLS_KEPT
     assert "no job 3" in merge("--job", 3, code=1)
 
 

@@ -20,7 +20,7 @@ async def test_a_second_run_of_a_sweep_is_refused_unless_it_has_a_name(programs)
         assert "job= or AIOCOLL_JOB" in (await rank.until("StoreError: .*|entered"))[0]
     second = await programs.ranks(2, INCREMENT=5, AIOCOLL_JOB="Lr-5")
     await all_reach(2, *second)
-    assert "the job with no name" in (status := await programs.status()) and 'job "lr-5"' in status
+    assert "job at 127" in (status := await programs.status()) and 'job "lr-5"' in status
     await all_end(programs, *first)
     await all_end(programs, *second, increment=5)
 
@@ -131,7 +131,7 @@ async def test_a_job_that_loses_a_rank_while_its_store_is_down_returns_to_its_ad
     await programs.store()
     newcomer = await programs.start(OPTIONS="{'timeout': 20, 'start_size': 1}")
     assert min(await all_reach(3, newcomer, *survivors)) > 0
-    assert 'group "world": 3 ranks' in await programs.status()
+    assert ": 3 ranks" in await programs.status()
     await all_end(programs, newcomer, *survivors)
 
 

@@ -121,7 +121,7 @@ async def test_runs_that_are_named_apart_stay_apart_whatever_name_their_program_
         runs.append(await programs.aiocoll(*command, AIOCOLL_JOB="x", OPTIONS="{'job': 'train'}"))
         assert await all_reach(1, runs[-1]) == [0]
     await (waiting := await machine(programs, COUNTER, "--min-nodes", 2, job="c")).until("1 of 2 have come")
-    assert re.search(r'(?s)job "a/train".*job "b/train".*job "c"\nOn 1 machine, ', await programs.status())
+    assert re.search(r'(?s)job "a/train".*job "b/train".*job "c" .*\n  On 1 machine, ', await programs.status())
     await (await machine(programs, LEAVING, "--min-nodes", 2, job="c")).until("with another command line")
     await all_end(programs, *runs, waiting)
 

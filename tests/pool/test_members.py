@@ -1,6 +1,7 @@
 """Who is in a pool, while members and its store come and go."""
 
 import asyncio
+import re
 import signal
 import subprocess
 import sys
@@ -208,8 +209,8 @@ async def test_status_lists_a_pools_members_and_its_groups(enter, port):
     waiting = groups[0].barrier(key="r7")
     command = [sys.executable, "-m", "aiocoll", "status", f"127.0.0.1:{port}"]
     output = await asyncio.to_thread(subprocess.check_output, command, text=True)
-    assert 'pool "search": 2 members' in output and f"{b.me.id}  shard" in output and '"pair"' not in output
-    assert "for rank 1 in barrier(key='r7') at test_members.py:" in output and "Waiting for rank 1." in output
+    assert f'pool "search" at 127.0.0.1:{port}: 2 members' in output and f"{b.me.id}  shard" in output
+    assert re.search(rf"barrier\(key='r7'\) in group of front \+ shard +test_members.py:.* shard {b.me.id}\n", output)
     await asyncio.gather(waiting, groups[1].barrier(key="r7"))
 
 

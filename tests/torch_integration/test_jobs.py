@@ -53,8 +53,8 @@ async def status_once_rank_0_waits(command):
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     while True:
         output = await finish(await asyncio.create_subprocess_shell(f"{command} --timeout 30", env=env, **PIPES))
-        assert 'group "world": 2 ranks' in output
-        if "Waiting for rank 1." in output:
+        assert ": 2 ranks" in output
+        if "Waiting for rank 1 " in output:
             return output
 
 

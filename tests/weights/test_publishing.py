@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import re
 import sys
 import threading
 import tracemalloc
@@ -351,4 +352,5 @@ async def test_status_lists_a_names_publisher_and_subscribers(enter, port):
         await pool.publisher("policy").wait_for_subscribers()
         command = sys.executable, "-m", "aiocoll", "status", f"127.0.0.1:{port}", "--job", "rl"
         output, _ = await (await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)).communicate()
-    assert b'weights "policy" of pool "rl": 2 members' in output and b'\npool "rl": 1 member' in b"\n" + output
+    titles = re.findall(r"(?m)^(\S.*) at \S+: (\d) member", output.decode())
+    assert titles == [('pool "rl"', "1"), ('weights "policy" of pool "rl"', "2")]

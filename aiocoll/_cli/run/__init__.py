@@ -37,7 +37,7 @@ def add_parser(subparsers: Any) -> None:
     option(parser, "--max-restarts", type=_restarts, default=0, metavar="K", help=restarts)
     grace = "seconds that ranks get to save once told to end, before they are killed, or inf (default: %(default)g)"
     option(parser, "--grace", type=_seconds, default=30.0, metavar="S", help=grace)
-    port = "on one machine, host the store on this port, for `aiocoll status` (default: any)"
+    port = "on one machine, host the store on this port (default: any)"
     option(parser, "--port", type=bounded(0, 65535), default=0, metavar="P", help=port)
     option(parser, "-m", "--module", action="store_true", help="run a module, as python -m does")
     option(parser, "--no-python", action="store_true", help="run a command, and not a Python script")

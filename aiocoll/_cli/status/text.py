@@ -110,17 +110,22 @@ class _Page:
         names = [f"{(member and member.role) or 'member'} {id}" for id, member in zip(ids, members, strict=True)]
         return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
 
+    def _identify(self, ids: Sequence[int]) -> str:
+        member = self._members.get(ids[0]) if len(ids) == 1 else None
+        return self._name(ids) + (f" (host {member.host}, pid {member.pid})" if member else "")
+
     def _verdicts(self) -> Iterator[str]:
         each = self._overview
         for group in each.broken[:_MOST_LISTED]:
             yield f'Group "{group.group}" is broken: {group.error}'
         if each.waiting_for:
-            yield f"Waiting for {self._name(each.waiting_for)}."
+            yield f"Waiting for {self._identify(each.waiting_for)}."
         elif each.deadlocked:
             yield f"Waiting for each other: {self._name(each.deadlocked)}."
         if each.slowest:
             shares = [one.waiting_share for one in each.members if one.waiting_share and one.id not in each.slowest]
-            yield f"Slowest: {self._name(each.slowest)}. The others wait {statistics.median(shares):.0%} of the time."
+            share = statistics.median(shares)
+            yield f"Slowest: {self._identify(each.slowest)}. The others wait {share:.0%} of the time."
 
     def _waiting(self) -> Iterator[str]:
         each = self._overview
