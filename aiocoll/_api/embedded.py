@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
-from .._base import log
 from .._base.launch import Launch, launch_at
 from .._base.threads import ControlThread, unless
 from .._model.spec import digest
-from .._net.addresses import clean_host, show
+from .._net.addresses import clean_host
 from .._net.credentials import find_credentials
 from .._net.reach import find_reach
 from .._rendezvous.foreign_store import ForeignRendezvous, ForeignStore
@@ -92,9 +91,6 @@ def enter(
     finally:
         if job.foreign_store is not None:
             job.foreign_store.close()
-    if rank == 0 and local.size > 1:  # as a warning, which shows without any setup: nothing else gives the port
-        where = show(*runtime.job_store.address)
-        log.warning("to see what this job waits for, run on %s: aiocoll status %s", local.members[0].host, where)
     return EmbeddedGroup(Dispatcher(runtime, local), orders_streams)
 
 

@@ -10,11 +10,9 @@ from typing import Any, Self, TypeVar
 
 import uvloop
 
-from .._base import log
 from .._base.opening import DualOpening
 from .._base.threads import run_on
 from .._base.values import Duration
-from .._net.addresses import show
 from .._net.credentials import find_credentials
 from .._net.reach import Ports, find_reach
 from .._rendezvous.launchers import find_job
@@ -172,6 +170,4 @@ class Entrance:
         except BaseException:
             await runtime.close_from_outside(None, 0)
             raise
-        if local.rank == 0:  # most launchers leave the port to us, so the user cannot know it
-            log.info("the job has formed; to see it, run: aiocoll status %s", show(*runtime.job_store.address))
         return public_group(await open_group(runtime, local, even_if_broken=is_newcomer)), is_newcomer

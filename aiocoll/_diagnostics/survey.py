@@ -25,7 +25,7 @@ _GONE = {
     Presence.UNLINKED: "left out: a link failed",
     Presence.EXCLUDED: "left out",
 }
-_CALLS_OF_STEPS = {"agree(op=commit)": "ending a step", "admit(op=job.steps)": "starting a step"}
+_CALLS_OF_STEPS = {"agree(op=commit)": "a step's vote", "admit(op=job.steps)": "a step's start"}
 
 
 @dataclass

@@ -104,7 +104,7 @@ class _Attempt:
         await (self._name() if self._leader.id == self._ids[self._rank] else self._learn_name())
         roles = collections.Counter(card.role or "member" for card in self._cards)
         name = " + ".join(f"{count} x {role}" if count > 1 else role for role, count in roles.items())
-        view = View(self.view_id, f"group of {name}"[:200], with_local_ranks(self._cards))
+        view = View(self.view_id, f"pool: {name}"[:200], with_local_ranks(self._cards))
         local = await runtime.thread.call(form(runtime, view, self._rank, math.inf))
         self._group = public_group(await open_group(runtime, local))
 

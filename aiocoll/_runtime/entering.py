@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 
+from .._base import log
 from .._base.threads import unless
 from .._base.values import printable
 from .._diagnostics.diagnosis import raised
+from .._net.addresses import show
 from .._net.messages import typed
 from .._rendezvous.launchers import JobAddress
 from .._rendezvous.local_ranks import remember_local_rank, with_local_ranks
@@ -44,6 +46,8 @@ async def enter(runtime: Runtime, job: JobAddress, study: Study | None = None) -
         group = await _form_first(runtime, view, founding.rank, max(deadline - loop.time(), min(timeout, 5.0)))
     runtime.entered()
     runtime.ledger.note_entry(group.members[group.rank], group.size)
+    if group.rank == 0:  # most launchers leave the port to us, so the user cannot know it
+        log.info("the job has formed; to see it, run: aiocoll status %s", show(*runtime.job_store.address))
     remember_local_rank((job.host, job.port), group.view.peers[group.rank].local_rank)
     return group, founding is None
 

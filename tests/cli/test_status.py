@@ -41,12 +41,14 @@ async def test_it_shows_each_call_and_who_is_waited_for(status, monkeypatch):
         port, copies = port_of(groups[0]), await asyncio.gather(*(group.dup() for group in groups))
         works = [copies[0].recv(np.ones(1), 1), copies[1].recv(np.ones(1), 0)]
         output = await status.until_it_says(port, "Waiting for each other: ranks 0, 1.")
-        assert re.search(r"\n  0 .* recv\(float64\[1\], src=1, tag=0\) in dup 1 .* rank 1\n", output)
+        assert re.search(
+            r'\n  0 .* rank 1 +[\d.]+ s in recv\(float64\[1\], src=1, tag=0\) of "dup 1" at test_s', output
+        )
 
         works += [group.all_reduce(np.ones(4)) for group in groups[:2]]
         output = await status.until_it_says(port, rf"Waiting for rank 2 \(host \S+, pid {os.getpid()}\).")
-        assert re.search(r"\n +all_reduce seq=2 +test_status.py:\d+ +[\d.]+ s +rank 2\n", output)
-        assert re.search(r"\n  2 .* none; last was dup seq=1\n", output)
+        assert re.search(r"\n +rank 2 +[\d.]+ s in all_reduce seq=2 at test_status.py:\d+\n", output)
+        assert re.search(r"\n  2 .* after dup seq=1\n", output)
 
         groups[2].abort("red \x1b[31m\nalert")
         copies[2].abort()
@@ -62,7 +64,7 @@ async def test_it_shows_who_keeps_a_broken_group_from_recovering(status):
         waits = [asyncio.create_task(call) for call in (groups[0].recover(), groups[1].agree(True))]
         await until(lambda: all(group._local.waits and group._local.membership.broken for group in groups[:2]))
         output = await status.until_it_says(port_of(groups[0]), "Waiting for rank 2 ")
-        assert re.findall(r"(\w+) +[\d.]+ s +rank 2\n", output) == ["recover", "agree"]
+        assert re.findall(r"rank 2 +[\d.]+ s in (\w+)\n", output) == ["recover", "agree"]
         for task in waits:
             task.cancel()
         await asyncio.wait(waits)
@@ -108,7 +110,7 @@ async def test_a_pool_shows_its_waits_its_messages_and_who_came_and_left(status,
     await passer.close()
     receive = asyncio.create_task(worker.recv(trainer.me, "weights"))
     output = await status.until_it_says(port, rf"(?s)Waiting for trainer {trainer.me.id} .*passer \d+ .* left")
-    assert re.search(rf"worker .* recv\(tag='weights'\) +[\d.]+ s +trainer {trainer.me.id}", output)
+    assert re.search(rf"worker .* trainer {trainer.me.id} +[\d.]+ s in recv\(tag='weights'\)", output)
     (pool,) = json.loads(await status(port, "--json", "--timeout", "30"))["pools"]
     changes = [(change["role"], change["event"]) for change in pool["changes"]]
     assert changes == [("worker", "came"), ("passer", "came"), ("passer", "left")]
@@ -139,10 +141,10 @@ async def test_a_rank_that_cannot_answer_is_described_by_its_peers(status, port,
 
     try:
         pid = int(dict([(await launcher.stdout.readline()).split() for _ in range(2)])[b"[1]"])
-        row = rf"{pid} +none; last was barrier seq=1 +stuck.py:\d+ .* as of its heartbeat"
+        row = rf"{pid} +after barrier seq=1 at stuck.py:\d+\n  Rank 1 .* as of its heartbeat"
         await status.until_it_says(port, rf"{row}.*\n  Waiting for rank 1 ", timeout="1")
         os.kill(pid, signal.SIGSTOP)
-        await status.until_it_says(port, rf"{pid} .* frozen or cut off", timeout="1")
+        await status.until_it_says(port, rf"pid {pid}\): .* frozen or cut off", timeout="1")
     finally:
         launcher.kill()
         await launcher.communicate()

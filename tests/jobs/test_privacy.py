@@ -80,7 +80,8 @@ async def test_arrays_can_be_read_between_hosts_only_on_a_trusted_network(variab
 async def test_the_torch_backend_posts_no_token(programs, config):
     """The notice in torch's file leads to the job's store, which lets in nobody who has only read that file."""
     source = """
-        import torch.distributed as dist, aiocoll.torch
+        import logging, torch.distributed as dist, aiocoll.torch
+        logging.basicConfig(level=logging.INFO)
         dist.init_process_group("aiocoll", f"file://{os.getcwd()}/meeting", rank=int(os.environ["RANK"]), world_size=2)
         input()
     """

@@ -32,7 +32,7 @@ def two_hosts():
 async def terminal(rows, *command):
     """Gives a function that returns the next frame that matches, and the process."""
     ours, theirs = pty.openpty()
-    termios.tcsetwinsize(theirs, (rows, 100))
+    termios.tcsetwinsize(theirs, (rows, 80))
     environment = {name: value for name, value in os.environ.items() if name not in ("LINES", "COLUMNS")}
     process = await asyncio.create_subprocess_exec(*command, stdout=theirs, stderr=theirs, env=environment)
     os.close(theirs)
@@ -45,7 +45,7 @@ async def terminal(rows, *command):
         while True:
             drawn = (await reader.readuntil(b"\x1b[J")).decode()
             frame = re.sub(r"\x1b\[\??\d*\w|\r", "", drawn)
-            assert drawn.startswith("\x1b[H") and frame.count("\n") < rows
+            assert drawn.startswith("\x1b[H") and frame.count("\n") < rows and max(map(len, frame.split("\n"))) <= 80
             if re.search(pattern, frame):
                 return frame
 
@@ -124,7 +124,7 @@ async def test_the_job_says_why_each_member_has_gone(programs):
     for size, end in zip((4, 3, 2), [*ends, lambda: sleeper.signal(signal.SIGSTOP)], strict=True):
         end()
         await all_reach(size, *stayers)
-    status = await programs.aiocoll("status", f"127.0.0.1:{programs.port}", "--json")
+    status = await programs.aiocoll("status", f"127.0.0.1:{programs.port}", "--json", "--timeout", 10)
     (job,) = json.loads(await status.finish())["jobs"]
     assert [(change["id"], change["event"], change["reason"]) for change in job["changes"]] == [
         (2, "left", None),

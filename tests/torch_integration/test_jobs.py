@@ -60,17 +60,17 @@ async def status_once_rank_0_waits(command):
 
 @pytest.mark.parametrize("launcher", ["torchrun", "aiocoll run"])
 async def test_rank_0_says_how_to_ask_who_is_late(launch, launcher, tmp_path, port, monkeypatch):
-    (script := tmp_path / "stuck.py").write_text(STUCK)
+    (script := tmp_path / "stuck.py").write_text("import logging; logging.basicConfig(level=logging.INFO)" + STUCK)
     os.mkfifo(gate := tmp_path / "gate")
     if launcher == "aiocoll run":
         monkeypatch.setenv("AIOCOLL_TOKEN", "a secret")
     job = await launch(
         *(TORCHRUN if launcher == "torchrun" else ["aiocoll", "run", "-n", 2, "--port", port]), script, gate
     )
-    while not (advice := re.search(r"run on \S+: (.*aiocoll status .*)", await line(job))):
+    while not (advice := re.search(r"to see it, run: (.*aiocoll status .*)", await line(job))):
         assert not job.stdout.at_eof()
     assert "a secret" not in advice[1] and (launcher == "torchrun" or advice[1].endswith(f":{port}"))
-    assert re.search(r"all_reduce seq=1 +stuck.py:6 .* rank 1", await status_once_rank_0_waits(advice[1]))
+    assert re.search(r"rank 1 .* all_reduce seq=1 at stuck.py:6", await status_once_rank_0_waits(advice[1]))
     await asyncio.to_thread(gate.write_text, "")
     await finish(job)
 

@@ -20,6 +20,7 @@ from ..arguments import address
 from . import text
 from .observer import Observer
 
+_NARROWEST = 20
 _HOME, _ERASE_LINE, _ERASE_REST, _NO_WRAP, _WRAP = "\x1b[H", "\x1b[K", "\x1b[J", "\x1b[?7l", "\x1b[?7h"
 
 
@@ -103,9 +104,10 @@ def _print_json(report: Report) -> None:
 def _draw(head: list[str], report: Report | None) -> None:
     if not sys.stdout.isatty():
         return print(*head, *(text.describe(report) if report else ()), "", sep="\n", flush=True)
-    height = shutil.get_terminal_size().lines - 1
-    lines = [*head, *(text.describe(report, height - len(head)) if report else ())][:height]
-    # Drawn over the last, so that it does not flicker, and with long lines cut off.
+    width, height = shutil.get_terminal_size()
+    head = text.wrap(head, width := max(width, _NARROWEST))
+    lines = [*head, *(text.describe(report, width, height - 1 - len(head)) if report else ())][: height - 1]
+    # Drawn over the last, so that it does not flicker. Wide characters could still make a line wrap.
     frame = "".join(f"{_ERASE_LINE}{line}\n" for line in lines)
     print(f"{_HOME}{_NO_WRAP}{frame}{_WRAP}{_ERASE_REST}", end="", flush=True)
 

@@ -2,8 +2,10 @@
 
 import math
 import statistics
+import sys
+import textwrap
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from ..._base.values import name_ranks, printable
 from ..._diagnostics.overview import Call, Change, MemberOverview, Overview, Report
@@ -12,17 +14,22 @@ from ..._diagnostics.survey import LONG_WAIT
 _CALLS_SHOWN = 4  # of each member
 _MOST_LISTED = 8  # of changes, broken groups and waiting processes
 _FEWEST_ROWS = 4
-_ALWAYS_SHOWN = "CALL"
+_ALWAYS_SHOWN = "WAITS FOR", "CALL"  # so that the columns stay where they are
 _EVENTS = {"came": "came", "left": "left", "died": "died", "lost": "was lost"}
 
 
-def describe(report: Report, height: float = math.inf) -> list[str]:
-    """Describe each job and pool. To fit in `height` lines, the members that matter least are left out."""
+def describe(report: Report, width: int = sys.maxsize, height: float = math.inf) -> list[str]:
+    """Describe each job and pool. To fit a screen, rows are cut short, and the members that matter least left out."""
     overviews = *report.jobs, *report.pools
     lines: list[str] = []
     for each in overviews:
-        lines += [""] * bool(lines) + list(_Page(each).lines(height / len(overviews) - (len(overviews) > 1)))
-    return list(map(printable, lines))
+        lines += [""] * bool(lines) + _Page(each).lines(width, height / len(overviews) - (len(overviews) > 1))
+    return lines
+
+
+def wrap(texts: Iterable[str], width: int, indent: str = "") -> list[str]:
+    wrapper = textwrap.TextWrapper(width, indent, indent + "    ", break_on_hyphens=False)
+    return [line for text in texts for line in wrapper.wrap(printable(text))]
 
 
 def clock(moment: float) -> str:
@@ -34,11 +41,14 @@ class _Page:
     def __init__(self, overview: Overview) -> None:
         self._overview, self._members = overview, {member.id: member for member in overview.members}
 
-    def lines(self, height: float) -> Iterator[str]:
-        findings = [*self._verdicts(), *self._waiting(), *self._changes()]
-        yield self._title()
-        for line in *self._table(height - len(findings) - 2), *findings:
-            yield f"  {line}"
+    def lines(self, width: int, height: float) -> list[str]:
+        title = wrap([self._title()], width)
+        findings = wrap([*self._problems(), *self._verdicts(), *self._waiting()], width, "  ")
+        room = height - len(title) - len(findings) - 1 - min(len(self._members), _FEWEST_ROWS)
+        changes = self._overview.changes[-int(min(max(room, 1), _MOST_LISTED)) :]
+        findings += wrap(map(_describe_change, changes), width, "  ")
+        rows = (f"  {row}" for row in self._table(height - len(title) - len(findings) - 1))
+        return [*title, *(row if len(row) <= width else row[: width - 3] + "..." for row in rows), *findings]
 
     def _title(self) -> str:
         each = self._overview
@@ -60,7 +70,7 @@ class _Page:
             chosen = set(sorted(rows, key=self._interest, reverse=True)[: int(room) - 1])
             rows = {id: each[:1] for id, each in rows.items() if id in chosen}
         if table := [row for each in rows.values() for row in each]:
-            heads = [head for head in table[0] if head == _ALWAYS_SHOWN or any(row.get(head) for row in table)]
+            heads = [head for head in table[0] if head in _ALWAYS_SHOWN or any(row.get(head) for row in table)]
             cells = [heads, *([printable(row.get(head, "")) for head in heads] for row in table)]
             widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
             yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
@@ -72,35 +82,26 @@ class _Page:
         return bool(member.problem), id in (*each.waiting_for, *each.slowest), -(member.waiting_share or 0)
 
     def _rows(self, member: MemberOverview) -> list[dict[str, str]]:
-        place = f"{member.rank}" + f" (member {member.id})" * (member.rank != member.id)
+        place = "-" if member.rank is None else f"{member.rank}" + f" (member {member.id})" * (member.rank != member.id)
         is_job = self._overview.kind == "job"
         has_waited = member.waiting_share is not None and (is_job or member.stats.get("wait_seconds"))
-        old = [call for call in member.calls if call.seconds >= LONG_WAIT]
-        calls = [self._call(call) for call in member.calls[: min(len(old) + 1, _CALLS_SHOWN)]]
-        idle = self._call(member.last_call, has_ended=True) if member.last_call else self._call(None)
-        keys = f"waits for {member.keys_waiting} keys" * (member.keys_waiting > 1)
+        shown = min(sum(call.seconds >= LONG_WAIT for call in member.calls) + 1, _CALLS_SHOWN)
+        calls = [
+            {"WAITS FOR": self._name(call.waits_for), "CALL": f"{call.seconds:.1f} s in {_describe_call(call)}"}
+            for call in member.calls[:shown]
+        ]
+        if member.keys_waiting > len(calls):
+            calls.append({"CALL": f"{member.keys_waiting:,} keyed calls wait in all"})
+        idle = {"WAITS FOR": "", "CALL": f"after {_describe_call(member.last_call)}" if member.last_call else "-"}
         first = {
-            "RANK" if is_job else "MEMBER": ("-" if member.rank is None else place) if is_job else str(member.id),
+            **({"RANK": place} if is_job else {"MEMBER": str(member.id)}),
             "ROLE": member.role or "",
             "HOST": member.host,
             "PID": str(member.pid),
             "SENDS": "" if member.bytes_per_second is None else _bytes(member.bytes_per_second),
-            "WAITS": f"{member.waiting_share:.0%}" if has_waited else "",
-            **(calls[0] if calls else idle),
-            "NOTE": member.problem or keys,
+            "WAITING": f"{member.waiting_share:.0%}" if has_waited else "",
         }
-        return [first, *calls[1:]]
-
-    def _call(self, call: Call | None, has_ended: bool = False) -> dict[str, str]:
-        if call is None:
-            return {"CALL": "-", "AT": "", "FOR": "", "WAITS FOR": ""}
-        title = call.call + f" in {call.group}" * bool(call.group)
-        return {
-            "CALL": f"none; last was {title}" if has_ended else title,
-            "AT": call.site or "",
-            "FOR": "" if has_ended else f"{call.seconds:.1f} s",
-            "WAITS FOR": self._name(call.waits_for),
-        }
+        return [first | (calls[0] if calls else idle), *calls[1:]]
 
     def _name(self, ids: Sequence[int]) -> str:
         members = [self._members.get(id) for id in ids]
@@ -113,6 +114,13 @@ class _Page:
     def _identify(self, ids: Sequence[int]) -> str:
         member = self._members.get(ids[0]) if len(ids) == 1 else None
         return self._name(ids) + (f" (host {member.host}, pid {member.pid})" if member else "")
+
+    def _problems(self) -> Iterator[str]:
+        troubled = [member for member in self._overview.members if member.problem]
+        for member in troubled[:_MOST_LISTED]:
+            yield f"{self._identify([member.id])}: {member.problem}.".replace("rank", "Rank", member.rank is not None)
+        if rest := troubled[_MOST_LISTED:]:
+            yield f"No answer either from {self._name([member.id for member in rest])}."
 
     def _verdicts(self) -> Iterator[str]:
         each = self._overview
@@ -137,8 +145,9 @@ class _Page:
         if each.idle_launchers:
             yield f"On {_count(each.idle_launchers, 'machine')}, aiocoll run waits to start its ranks."
 
-    def _changes(self) -> Iterator[str]:
-        return map(_describe_change, self._overview.changes[-_MOST_LISTED:])
+
+def _describe_call(call: Call) -> str:
+    return call.call + f' of "{call.group}"' * bool(call.group) + f" at {call.site}" * bool(call.site)
 
 
 def _describe_change(change: Change) -> str:
