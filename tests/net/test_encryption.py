@@ -17,9 +17,10 @@ from relay import relayed_ranks
 import aiocoll
 from aiocoll import _engine
 from aiocoll._net import credentials, handshake
+from aiocoll._net.bookmarks import StoreAccess
 from aiocoll._net.credentials import Credentials
 from aiocoll._runtime import endpoint
-from aiocoll._runtime.status import inquire
+from aiocoll._runtime.inquiry import Inquiry
 from aiocoll.testing import run_in_loop
 
 pytestmark = pytest.mark.skipif(not _engine.HAS_TLS, reason="aiocoll was built without OpenSSL")
@@ -235,8 +236,8 @@ async def test_a_newcomer_that_differs_is_told_so_and_an_inquirer_need_not_know(
     async with aiocoll.init(address, rank=0, world_size=1, token="secret", encrypt=job_encrypts):
         with pytest.raises(aiocoll.AuthError, match=f"the job has encrypt={job_encrypts}, and this process"):
             await aiocoll.join(address, token="secret", encrypt=not job_encrypts)
-        (job,) = await inquire("127.0.0.1", port, Credentials("secret"), 30)
-        assert job.groups[0].answered == {0}
+        (job,) = await Inquiry(None, 30).ask_store(StoreAccess("127.0.0.1", port, Credentials("secret")))
+        assert [(member.rank, member.problem) for member in job.members] == [(0, None)]
 
 
 def test_a_command_names_a_bad_variable_without_a_traceback(plain):
