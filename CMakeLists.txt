@@ -3,13 +3,21 @@ project(aiocoll LANGUAGES CXX)
 
 option(AIOCOLL_WERROR "Treat warnings as errors" OFF)
 set(AIOCOLL_SANITIZE "" CACHE STRING "Value for -fsanitize, such as address,undefined or thread")
+set(AIOCOLL_BUNDLED_OPENSSL "$ENV{AIOCOLL_BUNDLED_OPENSSL}" CACHE PATH
+    "For a wheel that runs on other machines: the folder that scripts/static-openssl has filled")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
-find_package(OpenSSL 1.1.1)  # without it, only encrypt=True is lacking
+if(AIOCOLL_BUNDLED_OPENSSL)
+  set(OPENSSL_ROOT_DIR ${AIOCOLL_BUNDLED_OPENSSL})
+  set(OPENSSL_USE_STATIC_LIBS ON)
+  find_package(OpenSSL 3.5 REQUIRED)
+else()
+  find_package(OpenSSL 1.1.1)  # without it, only encryption is lacking
+endif()
 
 if(AIOCOLL_SANITIZE)
   add_compile_options(-fsanitize=${AIOCOLL_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g -O1)
@@ -27,6 +35,15 @@ target_link_libraries(native PRIVATE Python::NumPy Threads::Threads)
 if(OpenSSL_FOUND)
   target_link_libraries(native PRIVATE OpenSSL::SSL)
   set_source_files_properties(aiocoll/_engine/links/tls.cpp PROPERTIES COMPILE_DEFINITIONS AIOCOLL_OPENSSL)
+endif()
+if(AIOCOLL_BUNDLED_OPENSSL)
+  set_property(SOURCE aiocoll/_engine/links/tls.cpp APPEND PROPERTY COMPILE_DEFINITIONS AIOCOLL_BUNDLED_OPENSSL)
+  # One symbol is exported, so this OpenSSL and libstdc++ neither take the place of Python's or torch's nor yield to them.
+  file(WRITE ${CMAKE_BINARY_DIR}/exports.map "{ global: PyInit_native; local: *; };\n")
+  target_link_options(native PRIVATE -static-libstdc++ LINKER:--version-script=${CMAKE_BINARY_DIR}/exports.map)
+  file(GLOB nanobind_licence ${nanobind_DIR}/../../nanobind-*.dist-info/licenses/LICENSE)
+  install(FILES ${nanobind_licence} DESTINATION ${SKBUILD_METADATA_DIR}/licenses/nanobind)
+  install(FILES ${AIOCOLL_BUNDLED_OPENSSL}/LICENSE.txt DESTINATION ${SKBUILD_METADATA_DIR}/licenses/openssl)
 endif()
 # Fused multiply-add would give different bits on different processors.
 target_compile_options(native PRIVATE -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off -fno-plt

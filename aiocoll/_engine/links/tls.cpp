@@ -217,7 +217,15 @@ class Key final : public TlsKey {
 }  // namespace
 
 const bool TlsKey::kAvailable = true;
-std::shared_ptr<const TlsKey> TlsKey::make(std::string_view secret) { return std::make_shared<Key>(secret); }
+
+std::shared_ptr<const TlsKey> TlsKey::make(std::string_view secret) {
+#if defined(AIOCOLL_BUNDLED_OPENSSL)
+  // The host's configuration is for the host's OpenSSL, and may name providers, such as FIPS, that this one lacks.
+  // Nor may an exit free the library under threads that still use it.
+  require(OPENSSL_init_ssl(OPENSSL_INIT_NO_LOAD_CONFIG | OPENSSL_INIT_NO_ATEXIT, nullptr));
+#endif
+  return std::make_shared<Key>(secret);
+}
 
 }  // namespace aiocoll
 
