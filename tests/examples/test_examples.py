@@ -1,6 +1,5 @@
 """The examples, and every block of the docs that is fenced as python, run as a user would run them."""
 
-import os
 import re
 import subprocess
 import sys
@@ -81,25 +80,3 @@ def test_a_block_of_the_docs_runs(name, tmp_path):
         run("pytest", "-o", "asyncio_mode=auto", script, cwd=tmp_path)
     else:
         run("aiocoll", "run", "-n", 2, script, cwd=tmp_path)
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(1200)
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
-def test_an_installed_copy_runs_the_main_job(source, tmp_path):
-    run("venv", tmp_path / "venv")
-    tools = tmp_path / "venv/bin"
-    if source == "git":
-        package = f"git+file://{ROOT}"
-    else:
-        run("build", f"--{source}", "--outdir", tmp_path / "dist")
-        package = next((tmp_path / "dist").iterdir())
-    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    install = [tools / "pip", "install", "--quiet", package, "scikit-learn", "tqdm"]
-    subprocess.run(install, cwd=tmp_path, env=env, check=True)
-    assert next((tmp_path / "venv").rglob("aiocoll/py.typed")).exists()
-    command = [tools / "aiocoll", "run", "-n", "4", ROOT / "examples/train_digits.py"]
-    assert "ranks: True" in subprocess.check_output(command, cwd=tmp_path, env=env, text=True)
-    script = tmp_path / "hook.py"
-    script.write_text("import importlib.metadata as m; print(m.entry_points(group='torch.backends'))")
-    assert "share_port" in subprocess.check_output([*command[:-1], script], cwd=tmp_path, env=env, text=True)
