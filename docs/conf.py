@@ -29,13 +29,13 @@ html_copy_source = False
 highlight_language = "text"
 
 CONTENTS = {
-    "Start": ["tutorial"],
+    "Start": ["guides/installing", "tutorial"],
     "How-to guides": [
         *(
             f"guides/{page}"
             for page in ("calls", "existing", "elastic", "services", "weights", "machines", "launching")
         ),
-        *(f"guides/{page}" for page in ("pytorch", "gpu", "debugging", "backends")),
+        *(f"guides/{page}" for page in ("clusters", "pytorch", "gpu", "debugging", "backends")),
     ],
     "What to expect": ["guarantees", "performance"],
     "Reference": ["reference/api", "reference/values", "reference/commands", "reference/formats", "../CHANGELOG"],
