@@ -92,6 +92,7 @@ def test_a_wheel_is_whole_and_keeps_its_libraries_to_itself(python, wheel_for, t
     needed = [name for name in run("git", "ls-files", "aiocoll").split() if not name.endswith((".cpp", ".h"))]
     assert [name for name in needed if not (tmp_path / name).exists()] == []
     assert "Apache License" in next(tmp_path.glob("*.dist-info/licenses/openssl/LICENSE.txt")).read_text()
+    assert any(tmp_path.glob("*.dist-info/licenses/nanobind/LICENSE"))
     (engine,) = tmp_path.rglob("*.so*")
     (readelf,), (nm,) = (TOOLS.glob(f"compiler/bin/*-gnu-{tool}") for tool in ("readelf", "nm"))
     assert run(nm, "--dynamic", "--defined-only", "--just-symbols", engine).split() == ["PyInit_native"]
