@@ -38,7 +38,7 @@ if(OpenSSL_FOUND)
 endif()
 if(AIOCOLL_BUNDLED_OPENSSL)
   set_property(SOURCE aiocoll/_engine/links/tls.cpp APPEND PROPERTY COMPILE_DEFINITIONS AIOCOLL_BUNDLED_OPENSSL)
-  # One symbol is exported, so this OpenSSL and libstdc++ neither take the place of Python's or torch's nor yield to them.
+  # One symbol is exported, so this OpenSSL and libstdc++ neither replace Python's or torch's nor yield to them.
   file(WRITE ${CMAKE_BINARY_DIR}/exports.map "{ global: PyInit_native; local: *; };\n")
   target_link_options(native PRIVATE -static-libstdc++ LINKER:--version-script=${CMAKE_BINARY_DIR}/exports.map)
   file(GLOB nanobind_licence ${nanobind_DIR}/../../nanobind-*.dist-info/licenses/LICENSE)
