@@ -146,7 +146,8 @@ class Group(FutureCalls):
         - `calls_started`, `calls_completed`, `calls_failed`: calls, sends and receives included.
         - `calls_pending`: calls in flight now. It is the only value that can fall.
         - `call_seconds`: the time from call to end, summed over the ended calls.
-        - `wait_seconds`: the time spent in collectives that have ended, with those that overlap counted once.
+        - `wait_seconds`: the time for which any collective has been in flight, up to now.
+        - `receive_seconds`: the part of `call_seconds` that went to receives and probes.
         - `bytes_sent_tcp`, `bytes_received_tcp`, `bytes_sent_shm`, `bytes_received_shm`: traffic over TCP, and through
           shared memory.
         - `bytes_offloaded`: the size of the arrays of the calls that a backend has carried, as on a GPU.

@@ -1,6 +1,7 @@
 """The `aiocoll` command. Each subcommand is a module whose `add_parser` sets a `handler` that returns the status."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
@@ -21,5 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (Error, ValueError) as error:  # the latter for a bad variable
         print(f"aiocoll {args.command}: {error}", file=sys.stderr)
         return 1
+    except BrokenPipeError:  # as under `| head`. Python would try to flush the rest as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         return 130

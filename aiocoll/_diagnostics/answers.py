@@ -21,9 +21,11 @@ class Wait(NamedTuple):
 class Rates(NamedTuple):
     """Of the last few seconds or steps."""
 
-    steps_per_second: float | None
+    steps_per_second: float | None  # 0 if the next is long overdue
+    seconds_since_step: float | None
     bytes_per_second: float  # that it has sent, or given to a backend
-    waiting_share: float  # of the time, in collectives
+    waiting_share: float  # of the time, in collectives and receives
+    group_shares: dict[int, float]  # the same for each group's collectives, by its `number`
 
 
 class Turnover(NamedTuple):
@@ -38,6 +40,7 @@ class Turnover(NamedTuple):
 
 class GroupAnswer(NamedTuple):
     id: str
+    number: int  # in this process
     name: str
     is_world: bool
     size: int
@@ -55,3 +58,4 @@ class Answer(NamedTuple):
     rates: Rates | None
     turnover: list[Turnover]  # the latest
     waits: list[Wait]  # a pool's oldest
+    last: Wait | None  # a pool's latest to end

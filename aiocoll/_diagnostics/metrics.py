@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 try:
-    from prometheus_client import REGISTRY, CollectorRegistry, start_http_server
+    from prometheus_client import REGISTRY, CollectorRegistry, Gauge, start_http_server
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
     from prometheus_client.registry import Collector
 except ModuleNotFoundError as error:
@@ -13,7 +13,7 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from None
 
-__all__ = ["REGISTRY", "CollectorRegistry", "MemberCollector", "Reading", "start_http_server"]
+__all__ = ["REGISTRY", "CollectorRegistry", "Gauge", "MemberCollector", "Reading", "start_http_server"]
 
 _GAUGES = {"up", "step", "members", "calls_pending"}
 _LABELS = "store", "name", "weights", "member", "host", "role"  # Prometheus keeps "job" for itself

@@ -59,6 +59,7 @@ class Overview(msgspec.Struct, kw_only=True):
     step: int | None
     retries: int | None
     steps_per_second: float | None
+    seconds_since_step: float | None
     bytes_per_second: float | None
     members: list[MemberOverview]
     slowest: list[int]

@@ -1,6 +1,7 @@
 """Puts the answers of a job's or a pool's members together, and finds who holds the others up. No I/O."""
 
 import collections
+import functools
 import statistics
 import time
 from collections.abc import Iterator
@@ -15,7 +16,8 @@ from .overview import BrokenGroup, Call, Change, MemberOverview, Overview
 
 # Members answer at different moments, so only a wait this long says that one is held up.
 LONG_WAIT = 1.0
-_SLOW = 0.2  # of the time, by which a member waits less than a typical one
+_SLOW = 0.25  # of the time, by which a member waits less than its peers do in one group
+_MOST_AWAITED = 256  # that a call lists
 _QUIET = 2.5  # heartbeats missed, or seconds if that is longer
 _GONE = {
     Presence.LEFT: "closed the group",
@@ -36,6 +38,8 @@ class _Group:
     witness: str
     rows: dict[int, tuple[Member, str, Status]] = field(default_factory=dict)
     answers: dict[int, GroupAnswer] = field(default_factory=dict)
+    shares: dict[int, float] = field(default_factory=dict)  # of the time for which each rank waits in it
+    _late: dict[int, list[int]] = field(default_factory=dict)  # by a call's seq
 
     def calls(self, status: Status) -> Iterator[Call]:
         """Yield the calls that a rank waits in."""
@@ -43,7 +47,7 @@ class _Group:
         if status.current and not (waits and status.current.summary.key is not None):
             yield self.describe(status.current, self._awaited_by(status))
         for wait in waits:
-            missing = self._not_waiting() if wait.missing is None else wait.missing
+            missing = self._not_waiting if wait.missing is None else wait.missing
             yield Call(wait.call, self._name, wait.site, wait.seconds, self._ids(missing))
 
     def describe(self, call: CallInfo, awaited: list[int]) -> Call:
@@ -56,22 +60,26 @@ class _Group:
             return _GONE[status.presence]
         if self._is_quiet(status):
             return f"no answer, and no heartbeat for {status.silence:.1f} s: frozen or cut off"
-        return f"no answer; as of its heartbeat {status.silence:.1f} s ago"
+        return "no answer, though its heartbeats go on: it may hold the GIL"
 
     @property
     def _name(self) -> str | None:
         return None if self.first.is_world else self.first.name
 
     def _ids(self, ranks: list[int]) -> list[int]:
-        return [self.rows[rank][0].id for rank in ranks if rank in self.rows]
+        return [self.rows[rank][0].id for rank in ranks[:_MOST_AWAITED] if rank in self.rows]
 
     def _awaited_by(self, status: Status) -> list[int]:
         """Return the ranks that have not made the call, or else the peer whose bytes are due."""
         seq = status.current.seq or 0 if status.current else 0
-        peers = [peer for _, _, peer in self.rows.values() if peer.rank != status.rank] if seq else []
-        late = [peer.rank for peer in peers if (peer.finished if self._is_quiet(peer) else peer.called) < seq]
-        return sorted(late) or status.waits_for
+        if seq not in self._late:
+            made = {
+                rank: each.finished if self._is_quiet(each) else each.called for rank, (_, _, each) in self.rows.items()
+            }
+            self._late[seq] = sorted(rank for rank, count in made.items() if count < seq)
+        return [rank for rank in self._late[seq][: _MOST_AWAITED + 1] if rank != status.rank] or status.waits_for
 
+    @functools.cached_property
     def _not_waiting(self) -> list[int]:
         come = {rank for rank, answer in self.answers.items() if any(wait.missing is None for wait in answer.waits)}
         return sorted(rank for rank, row in self.rows.items() if rank not in come and row[2].presence not in _GONE)
@@ -94,6 +102,8 @@ class Survey:
         for told in answer.groups:
             group = self._groups.setdefault(told.id, _Group(told, name))
             group.answers[told.rank] = told
+            if answer.rates:
+                group.shares[told.rank] = answer.rates.group_shares.get(told.number, 0.0)
             for row in told.rows:
                 if (rank := row[2].rank) == told.rank or rank not in group.answers:
                     group.rows[rank] = row
@@ -111,6 +121,7 @@ class Survey:
         answers = self._answers.values()
         rates = [answer.rates for answer in answers if answer.rates]
         step_rates = [each.steps_per_second for each in rates if each.steps_per_second is not None]
+        pauses = [each.seconds_since_step for each in rates if each.seconds_since_step is not None]
         step, retries = (
             max((int(answer.stats[name]) for answer in answers if name in answer.stats), default=None)
             for name in ("step", "retries")
@@ -125,9 +136,10 @@ class Survey:
             step=step,
             retries=retries,
             steps_per_second=statistics.median(step_rates) if step_rates else None,
+            seconds_since_step=min(pauses, default=None),
             bytes_per_second=sum(each.bytes_per_second for each in rates) if rates else None,
             members=members,
-            slowest=[] if self._is_pool else _slowest(members),
+            slowest=self._slowest(members),
             waiting_for=waiting_for,
             deadlocked=deadlocked,
             broken=[BrokenGroup(name, fault) for name, fault in faults if fault],
@@ -145,6 +157,20 @@ class Survey:
         described = (_describe(member, places[name], self._answers.get(name)) for name, member in members.items())
         return sorted(described, key=lambda each: (each.rank is None, each.rank or 0, each.id))
 
+    def _slowest(self, members: list[MemberOverview]) -> list[int]:
+        """Return those who wait far less in all their calls than their peers do in the collectives of one group."""
+        totals = {
+            each.id: each.waiting_share
+            for each in members
+            if each.waiting_share is not None and each.stats.get("steps", 2) > 1  # a newcomer has had no time to wait
+        }
+        slow = set()
+        for group in self._groups.values():
+            shares = sorted(group.shares.values())
+            most = shares[len(shares) * 3 // 4] - _SLOW if shares else 0.0  # so that one quick rank accuses nobody
+            slow |= {member.id for member, _, _ in group.rows.values() if totals.get(member.id, 1.0) < most}
+        return sorted(slow)
+
     def _changes(self) -> list[Change]:
         """Merge what the members remember, of which the oldest know the most."""
         changes: dict[tuple[int, bool], Change] = {}
@@ -159,7 +185,8 @@ def _describe(member: Member, places: list[tuple[_Group, Status]], answer: Answe
     """Describe a member from its status in each of its groups, the job's own first."""
     calls = [call for group, status in places if status.presence not in _GONE for call in group.calls(status)]
     calls += [Call(each.call, None, None, each.seconds, each.missing or []) for each in answer.waits] if answer else []
-    latest = (group.describe(status.last, []) for group, status in places if status.last)
+    latest = [group.describe(status.last, []) for group, status in places if status.last]
+    latest += [Call(answer.last.call, None, None, answer.last.seconds, [])] if answer and answer.last else []
     rates = answer.rates if answer else None
     return MemberOverview(
         *member,
@@ -174,24 +201,16 @@ def _describe(member: Member, places: list[tuple[_Group, Status]], answer: Answe
     )
 
 
-def _slowest(members: list[MemberOverview]) -> list[int]:
-    """Return those that spend far less time in collectives than most, which is because the others wait for them."""
-    shares = {
-        each.id: each.waiting_share
-        for each in members
-        if each.waiting_share is not None and each.stats.get("steps", 2) > 1  # a newcomer has had no time to wait
-    }
-    typical = statistics.median_high(shares.values()) if shares else 0.0
-    return [id for id, share in shares.items() if share <= typical - _SLOW]
-
-
 def _hold_ups(members: list[MemberOverview]) -> tuple[list[int], list[int]]:
-    """Return the members at the end of the chains of long waits; or, if there are none, those in a circle."""
+    """Return the members at the end of the chains of long waits, and those whose waits go round in circles."""
     waits = {
         each.id: {id for call in each.calls if call.seconds >= LONG_WAIT for id in call.waits_for}
         for each in members
         if each.last_call is None or each.last_call.seconds >= LONG_WAIT  # or else only a side task waits
     }
-    awaited = set().union(*waits.values())
-    ends = sorted(id for id in awaited if not waits.get(id))
-    return ends, [] if ends else sorted(awaited)
+    ends = sorted(id for id in set().union(*waits.values()) if not waits.get(id))
+    circling, earlier = set(waits), None
+    while circling != earlier:  # drop those that wait for none of the rest, or that none of the rest waits for
+        awaited = set().union(*(waits[id] for id in circling))
+        circling, earlier = {id for id in circling & awaited if not waits[id].isdisjoint(circling)}, circling
+    return ends, sorted(circling)

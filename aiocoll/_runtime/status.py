@@ -24,7 +24,8 @@ async def answer(groups: Collection[LocalGroup], ledger: Ledger, sock: socket.so
         surveyed = await recv_message(sock, MAX_MESSAGE, set[str])
         shown = [each for each in groups if not (each.control.closed or each.successor or each.view.name == PAIR)]
         described = [_describe(each, each.view.id in surveyed) for each in shown]
-        await send_message(sock, Answer(described, ledger.stats(), ledger.rates(), ledger.turnover(), ledger.waits()))
+        figures = ledger.stats(), ledger.rates(), ledger.turnover()
+        await send_message(sock, Answer(described, *figures, ledger.waits(), ledger.last_message()))
 
 
 def _describe(group: LocalGroup, peers_too: bool) -> GroupAnswer:
@@ -38,5 +39,5 @@ def _describe(group: LocalGroup, peers_too: bool) -> GroupAnswer:
         Wait(call.text, os.path.basename(call.site), now - call.started, list(call.late))
         for call in unmet[:_KEYS_SHOWN]
     ]
-    facts = view.id, view.name, group.is_world, group.size, group.rank, group.heartbeat
+    facts = view.id, group.core.id, view.name, group.is_world, group.size, group.rank, group.heartbeat
     return GroupAnswer(*facts, fault, rows, waits, len(unmet))

@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import json
 import os
 import re
@@ -48,6 +49,7 @@ async def test_it_shows_each_call_and_who_is_waited_for(status, monkeypatch):
         works += [group.all_reduce(np.ones(4)) for group in groups[:2]]
         output = await status.until_it_says(port, rf"Waiting for rank 2 \(host \S+, pid {os.getpid()}\).")
         assert re.search(r"\n +rank 2 +[\d.]+ s in all_reduce seq=2 at test_status.py:\d+\n", output)
+        await status.until_it_says(port, r"\n  0 .* \d\d+% ")  # though no call has ended
         assert re.search(r"\n  2 .* after dup seq=1\n", output)
 
         groups[2].abort("red \x1b[31m\nalert")
@@ -104,13 +106,77 @@ async def test_a_side_tasks_receive_is_no_hold_up_while_calls_go_on(status):
         await asyncio.gather(working, *(group.send_object(0, 1 - group.rank) for group in groups), *receives)
 
 
+async def test_the_slow_rank_is_found_across_groups_and_one_that_waits_for_its_messages_is_not(status):
+    """Rank 3 keeps rank 2 in a collective, and rank 1 in a receive, for which rank 1 then keeps rank 0."""
+
+    async def work(group):
+        pair, side = await group.split(group.rank // 2), await group.dup()
+        ending = side.barrier() if group.rank else None  # which waits throughout
+        for turn in itertools.count():
+            if group.rank == 3:
+                await asyncio.sleep(0.2)  # the lateness under test
+                await group.send_object(None, 1)
+            if group.rank == 1:
+                await group.recv_object(3)
+            await pair.barrier()
+            if turn % 5 == 4 and await group.all_reduce(int(is_over), "min"):
+                return await (ending or side.barrier())
+
+    async with ranks(4, token="") as groups:
+        is_over, working = False, asyncio.gather(*map(work, groups))
+        await status.until_it_says(port_of(groups[0]), r"Slowest: rank 3 ")
+        is_over = True
+        await working
+
+
+async def test_a_circle_of_waits_names_no_bystander_and_a_job_that_hangs_has_no_rate(status):
+    async def work(job):
+        async for step in job.steps():
+            async with step as group:
+                if step.number == 5:
+                    await group.recv_object([1, 0, 0, 2][group.rank])
+
+    async def enter(rank, address):
+        async with aiocoll.elastic({}, init_method=address, rank=rank, world_size=4) as job:
+            await work(job)
+
+    async with aiocoll.serve_store("127.0.0.1", 0) as store:
+        tasks = [asyncio.create_task(enter(rank, f"tcp://127.0.0.1:{store.port}")) for rank in range(4)]
+        await status.until_it_says(store.port, r"(?s)step 5, no step for \d+ s.*each other: ranks 0, 1\.")
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def test_a_pools_member_that_goes_on_sending_is_not_held_up_by_its_side_task(status, enter, port):
+    learner, actor = await enter("learner"), await enter("actor")
+    stop = asyncio.create_task(actor.recv(learner.me, "stop"))
+    while True:
+        await asyncio.gather(actor.send(None, learner.me), learner.recv())
+        (pool,) = json.loads(await status(port, "--json", "--timeout", "30"))["pools"]
+        if pool["members"][1]["calls"][0]["seconds"] > 1 > pool["members"][1]["last_call"]["seconds"]:
+            break
+    assert not pool["waiting_for"]
+    stop.cancel()
+
+
+async def test_a_closed_pipe_ends_it_quietly(port):
+    async with aiocoll.serve_store("127.0.0.1", port):
+        reading, writing = os.pipe()
+        os.close(reading)
+        command = sys.executable, "-m", "aiocoll", "status", f"127.0.0.1:{port}", "--watch"
+        process = await asyncio.create_subprocess_exec(*command, stdout=writing, stderr=asyncio.subprocess.PIPE)
+        os.close(writing)
+        assert (await process.communicate(), process.returncode) == ((None, b""), 141)
+
+
 async def test_a_pool_shows_its_waits_its_messages_and_who_came_and_left(status, enter, port):
     trainer, worker, passer = await enter("trainer"), await enter("worker"), await enter("passer")
     await asyncio.gather(worker.send(np.ones(1 << 16), trainer.me), trainer.recv(), trainer.wait_for("passer"))
     await passer.close()
     receive = asyncio.create_task(worker.recv(trainer.me, "weights"))
-    output = await status.until_it_says(port, rf"(?s)Waiting for trainer {trainer.me.id} .*passer \d+ .* left")
-    assert re.search(rf"worker .* trainer {trainer.me.id} +[\d.]+ s in recv\(tag='weights'\)", output)
+    output = await status.until_it_says(port, r"(?s)Waiting for trainer .*passer \d+ .* left")
+    assert re.search(r"worker .* trainer +[\d.]+ s in recv\(tag='weights'\)", output)
     (pool,) = json.loads(await status(port, "--json", "--timeout", "30"))["pools"]
     changes = [(change["role"], change["event"]) for change in pool["changes"]]
     assert changes == [("worker", "came"), ("passer", "came"), ("passer", "left")]
@@ -141,7 +207,7 @@ async def test_a_rank_that_cannot_answer_is_described_by_its_peers(status, port,
 
     try:
         pid = int(dict([(await launcher.stdout.readline()).split() for _ in range(2)])[b"[1]"])
-        row = rf"{pid} +after barrier seq=1 at stuck.py:\d+\n  Rank 1 .* as of its heartbeat"
+        row = rf"{pid} +after barrier seq=1 at stuck.py:\d+\n  Rank 1 .* may hold the GIL"
         await status.until_it_says(port, rf"{row}.*\n  Waiting for rank 1 ", timeout="1")
         os.kill(pid, signal.SIGSTOP)
         await status.until_it_says(port, rf"pid {pid}\): .* frozen or cut off", timeout="1")

@@ -92,7 +92,7 @@ async def test_a_job_that_is_taller_than_the_terminal_keeps_its_findings(program
     await programs.start(source)
     watch = sys.executable, "-m", "aiocoll", "status", f"127.0.0.1:{programs.port}", "--watch", "--interval", "0.2"
     async with terminal(10, *watch) as (until, _):
-        assert re.search(r"(?s)\n  9 .*\n  and 8 more\n", await until("12 ranks(?s:.*)Waiting for rank 9 "))
+        assert re.search(r"(?s)\n  9 .*\n  and \d more\n", await until("12 ranks(?s:.*)Waiting for rank 9 "))
 
 
 async def test_with_no_address_it_finds_a_job_that_has_a_token_of_its_own_on_this_host_alone(programs, two_hosts):
@@ -144,6 +144,7 @@ async def test_prometheus_can_scrape_every_member_from_one_address(programs):
         assert "cannot serve" in await (await programs.aiocoll("status", store, "--prometheus", port)).finish(1)
         with await asyncio.to_thread(urllib.request.build_opener(urllib.request.ProxyHandler({})).open, url) as page:
             families = {each.name: each for each in text_string_to_metric_families(page.read().decode())}
+    assert families["aiocoll_stores_unreachable"].samples[0].value == 0
     assert (families["aiocoll_steps"].type, families["aiocoll_step"].type) == ("counter", "gauge")
     assert {each.labels["member"]: each.value > 0 for each in families["aiocoll_steps"].samples} == {
         "0": True,

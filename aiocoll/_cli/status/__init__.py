@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import math
 import shutil
-import signal
 import sys
 import time
 from typing import Any
@@ -60,7 +59,10 @@ def seconds(text: str) -> float:
 
 
 def listening_address(text: str) -> tuple[str, int]:
-    return address(f"{LOOPBACK}:{text.strip()}" if text.strip().isdecimal() else text)
+    try:
+        return address(f"{LOOPBACK}:{text.strip()}" if text.strip().isdecimal() else text)
+    except argparse.ArgumentTypeError:
+        raise argparse.ArgumentTypeError(f"must be like 9100 or 0.0.0.0:9100, got {text!r}") from None
 
 
 def _run(args: argparse.Namespace) -> int:
@@ -70,13 +72,12 @@ def _run(args: argparse.Namespace) -> int:
             raise Error("--prometheus prints nothing: run another aiocoll status for --watch or --json")
         return _export(observer, *args.prometheus)
     if args.watch:
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # as for `| head`. Our sockets never raise it.
         return uvloop.run(_watch(observer, args.interval, args.json))
     report = uvloop.run(observer.look())
     if args.json:
         _print_json(report)
     elif lines := text.describe(report) or [observer.absence] * (not report.errors):
-        print(*lines, sep="\n")
+        print(*lines, sep="\n", flush=True)
     for error in report.errors:
         print(f"aiocoll status: {error}", file=sys.stderr)
     return int(not observer.has_reached_store)

@@ -1,7 +1,7 @@
 """Puts what `aiocoll status` has found into lines for people."""
 
+import collections
 import math
-import statistics
 import sys
 import textwrap
 import time
@@ -15,6 +15,7 @@ _CALLS_SHOWN = 4  # of each member
 _MOST_LISTED = 8  # of changes, broken groups and waiting processes
 _FEWEST_ROWS = 4
 _ALWAYS_SHOWN = "WAITS FOR", "CALL"  # so that the columns stay where they are
+_FIRST_DROPPED, _ROOM_FOR_CALL = ("MEMBER", "SENDS", "HOST"), 38
 _EVENTS = {"came": "came", "left": "left", "died": "died", "lost": "was lost"}
 
 
@@ -40,6 +41,7 @@ def clock(moment: float) -> str:
 class _Page:
     def __init__(self, overview: Overview) -> None:
         self._overview, self._members = overview, {member.id: member for member in overview.members}
+        self._roles = collections.Counter(member.role for member in overview.members)
 
     def lines(self, width: int, height: float) -> list[str]:
         title = wrap([self._title()], width)
@@ -47,7 +49,7 @@ class _Page:
         room = height - len(title) - len(findings) - 1 - min(len(self._members), _FEWEST_ROWS)
         changes = self._overview.changes[-int(min(max(room, 1), _MOST_LISTED)) :]
         findings += wrap(map(_describe_change, changes), width, "  ")
-        rows = (f"  {row}" for row in self._table(height - len(title) - len(findings) - 1))
+        rows = (f"  {row}" for row in self._table(width - 2, height - len(title) - len(findings) - 1))
         return [*title, *(row if len(row) <= width else row[: width - 3] + "..." for row in rows), *findings]
 
     def _title(self) -> str:
@@ -56,24 +58,32 @@ class _Page:
         figures = [_count(len(each.members), "rank" if each.kind == "job" else "member")]
         if each.step is not None:
             figures.append(f"step {each.step:,}")
-        if (rate := each.steps_per_second) is not None:
-            figures.append(f"{_figure(1 / rate)} s a step" if 0 < rate < 1 else f"{_figure(rate)} steps/s")
+        if rate := each.steps_per_second:
+            figures.append(f"{_figure(1 / rate)} s a step" if rate < 1 else f"{_figure(rate)} steps/s")
+        elif each.seconds_since_step is not None:
+            figures.append(f"no step for {each.seconds_since_step:,.0f} s")
         if each.bytes_per_second is not None:
             figures.append(_bytes(each.bytes_per_second))
         if each.retries:
             figures.append(f"{_count(each.retries, 'step')} retried")
         return f"{title} at {each.store}: {', '.join(figures)}"
 
-    def _table(self, height: float) -> Iterator[str]:
+    def _table(self, width: int, height: float) -> Iterator[str]:
         rows = {id: self._rows(member) for id, member in self._members.items()}
         if sum(map(len, rows.values())) > (room := max(_FEWEST_ROWS, height)):
             chosen = set(sorted(rows, key=self._interest, reverse=True)[: int(room) - 1])
             rows = {id: each[:1] for id, each in rows.items() if id in chosen}
         if table := [row for each in rows.values() for row in each]:
             heads = [head for head in table[0] if head in _ALWAYS_SHOWN or any(row.get(head) for row in table)]
-            cells = [heads, *([printable(row.get(head, "")) for head in heads] for row in table)]
-            widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-            yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+            cells = [
+                {head: head for head in heads},
+                *({head: printable(row.get(head, "")) for head in heads} for row in table),
+            ]
+            widths = {head: max(len(row[head]) for row in cells) for head in heads}
+            for head in _FIRST_DROPPED:
+                if sum(each + 2 for name, each in widths.items() if name != "CALL") + _ROOM_FOR_CALL > width:
+                    widths.pop(head, None)
+            yield from ("  ".join(row[head].ljust(each) for head, each in widths.items()).rstrip() for row in cells)
         if hidden := len(self._members) - len(rows):
             yield f"and {hidden} more"
 
@@ -108,17 +118,25 @@ class _Page:
         ranks = [member.rank for member in members if member and member.rank is not None]
         if ranks and len(ranks) == len(ids):
             return name_ranks(ranks)
-        names = [f"{(member and member.role) or 'member'} {id}" for id, member in zip(ids, members, strict=True)]
+        names = [self._label(member) if member else f"member {id}" for id, member in zip(ids, members, strict=True)]
         return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+
+    def _label(self, member: MemberOverview) -> str:
+        """Name a pool's member, whose id is too long for a table."""
+        role = member.role or "member"
+        return role if self._roles[member.role] == 1 else f"{role} (pid {member.pid})"
 
     def _identify(self, ids: Sequence[int]) -> str:
         member = self._members.get(ids[0]) if len(ids) == 1 else None
-        return self._name(ids) + (f" (host {member.host}, pid {member.pid})" if member else "")
+        if member is None:
+            return self._name(ids)
+        name = member.role or "member" if member.rank is None else f"rank {member.rank}"
+        return f"{name} (host {member.host}, pid {member.pid})"
 
     def _problems(self) -> Iterator[str]:
         troubled = [member for member in self._overview.members if member.problem]
         for member in troubled[:_MOST_LISTED]:
-            yield f"{self._identify([member.id])}: {member.problem}.".replace("rank", "Rank", member.rank is not None)
+            yield f"{(name := self._identify([member.id]))[0].upper()}{name[1:]}: {member.problem}."
         if rest := troubled[_MOST_LISTED:]:
             yield f"No answer either from {self._name([member.id for member in rest])}."
 
@@ -128,12 +146,11 @@ class _Page:
             yield f'Group "{group.group}" is broken: {group.error}'
         if each.waiting_for:
             yield f"Waiting for {self._identify(each.waiting_for)}."
-        elif each.deadlocked:
+        if each.deadlocked:
             yield f"Waiting for each other: {self._name(each.deadlocked)}."
-        if each.slowest:
-            shares = [one.waiting_share for one in each.members if one.waiting_share and one.id not in each.slowest]
-            share = statistics.median(shares)
-            yield f"Slowest: {self._identify(each.slowest)}. The others wait {share:.0%} of the time."
+        if each.slowest and each.slowest != each.waiting_for:
+            shares = [member.waiting_share or 0 for member in each.members]
+            yield f"Slowest: {self._identify(each.slowest)}. Others wait up to {max(shares):.0%} of the time."
 
     def _waiting(self) -> Iterator[str]:
         each = self._overview

@@ -9,6 +9,7 @@ constexpr size_t kLittle = 64 << 10;  // a message up to this size waits for no 
 
 Op& OpTable::add(std::unique_ptr<Op> op) {
   ++counts_.started;
+  if (op->call->kind == Call::kCollective && !collectives_++) waiting_since_ = op->started;
   const uint64_t id = newest_ = op->id;
   if (!attempted_) return *live_.emplace_hint(live_.end(), id, std::move(op))->second;
   attempted_.key() = id;
@@ -104,6 +105,7 @@ std::vector<Record> OpTable::history(bool ended_too) const {
 OpCounts OpTable::counts() const {
   OpCounts counts = counts_;
   counts.pending = live_.size();
+  if (collectives_) counts.waited += now() - waiting_since_;
   return counts;
 }
 
@@ -112,8 +114,11 @@ void OpTable::record(Op& op, Completion::State state) {
   op.failed = state != Completion::kSucceeded;
   ++(op.failed ? counts_.failed : counts_.completed);
   counts_.busy += op.ended - op.started;
-  if (op.call->kind == Call::kCollective)
-    counts_.waited += op.ended - std::max(op.started, std::exchange(waited_until_, op.ended));
+  if (op.call->kind == Call::kCollective) {
+    if (!--collectives_) counts_.waited += op.ended - waiting_since_;
+  } else if (op.call->kind != Call::kSend) {
+    counts_.receiving += op.ended - op.started;
+  }
   if (!op.failed) counts_.offloaded_bytes += op.call->offloaded_bytes;
   if (history_.size() < kHistory) history_.emplace_back();
   history_[recorded_++ % kHistory] = op;

@@ -13,7 +13,8 @@ constexpr Seconds kSoon = 200e-6;  // what the engine's thread could do in less 
 struct OpCounts {
   uint64_t started = 0, completed = 0, failed = 0, pending = 0;
   uint64_t offloaded_bytes = 0;
-  Seconds busy = 0, waited = 0;  // the first sums all calls, and the second counts collectives that overlap once
+  Seconds busy = 0, receiving = 0;  // summed over the calls that have ended, and over the receives among them
+  Seconds waited = 0;               // with any collective in flight
 };
 
 class OpTable {
@@ -76,7 +77,8 @@ class OpTable {
   size_t recorded_ = 0, left_running_ = 0;
   uint64_t attempting_ = 0, newest_ = 0;
   OpCounts counts_;
-  Seconds waited_until_ = 0;
+  size_t collectives_ = 0;  // in flight
+  Seconds waiting_since_ = 0;
 };
 
 }  // namespace aiocoll

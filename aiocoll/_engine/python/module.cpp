@@ -98,6 +98,7 @@ nb::dict counters(GroupHandle& self) {
   dict["calls_pending"] = counters.pending;
   dict["call_seconds"] = counters.busy;
   dict["wait_seconds"] = counters.waited;
+  dict["receive_seconds"] = counters.receiving;
   for (const auto& [name, bytes] : traffic | std::views::reverse) dict[("bytes_sent_" + name).c_str()] = bytes.sent;
   for (const auto& [name, bytes] : traffic | std::views::reverse)
     dict[("bytes_received_" + name).c_str()] = bytes.received;
