@@ -13,6 +13,7 @@ __all__ = [
     "Error",
     "GroupError",
     "InitTimeoutError",
+    "JobFinishedError",
     "KeyTimeoutError",
     "LeftError",
     "MismatchError",
@@ -67,6 +68,10 @@ class DivergedError(Error):
 
 class LeftError(Error):
     """This rank has left its elastic job, and has no more steps. The job's `async with` absorbs it."""
+
+
+class JobFinishedError(Error):
+    """The elastic job had finished before this process could enter it, as when Ray starts or restarts an actor late."""
 
 
 class CheckpointError(Error):

@@ -17,13 +17,14 @@ from .._base.values import Duration
 from .._net.addresses import show
 from .._net.credentials import find_credentials
 from .._net.reach import Ports, find_reach
-from .._rendezvous.launchers import find_job
+from .._rendezvous.launchers import find_job, ray_caller, resolve
 from .._runtime import entering
 from .._runtime.local_group import LocalGroup
 from .._runtime.options import Transport, read_options
 from .._runtime.runtime import Runtime
 from .._store.registrations import EntryMode, Place
 from ..backend import Backend
+from ..errors import JobFinishedError
 from .backends import choose_backend
 from .blocking_group import BlockingGroup
 from .dispatcher import Dispatcher
@@ -59,7 +60,8 @@ def init(
     `BlockingGroup`. Cancelling leaves nothing open.
 
     Args:
-        init_method: "env://" to read the launcher's variables, or the store's address as "tcp://host:port".
+        init_method: "env://" to ask the launcher, or the store's address as "tcp://host:port". "ray://" asks Ray even
+            if MASTER_ADDR is set.
         rank: By default the launcher's.
         world_size: The number of ranks. By default the launcher's.
         timeout: How long ranks may take to meet, here and in `new_group` and `recover`.
@@ -133,9 +135,12 @@ class Entrance:
             given.quorum,
             way is EntryMode.EITHER,
         )
-        reach, credentials = find_reach(given.ports, given.advertise), find_credentials(given.token, given.encrypt)
+        reach = find_reach(given.ports, given.advertise)
+        credentials = find_credentials(given.token, given.encrypt, only_given=bool(ray_caller(given.init_method)))
         where, shards = (given.init_method, given.rank, given.world_size), place.shards if place else None
-        job = find_job(*where, credentials, reach, way=way, job=given.job, start_size=start_size, shards=shards)
+        job = find_job(
+            *where, credentials, reach, way=way, job=given.job, start_size=start_size, shards=shards, token=given.token
+        )
         self._job = dataclasses.replace(job, place=place)
 
     @classmethod
@@ -158,7 +163,7 @@ class Entrance:
 
         A newcomer that can `study` does so on the caller's loop, and is admitted once it says that it has caught up.
         """
-        job = dataclasses.replace(self._job, catches_up=study is not None)
+        job = dataclasses.replace(await resolve(self._job, self._options.timeout), catches_up=study is not None)
         runtime, loop, thread = Runtime(self._options, job), asyncio.get_running_loop(), threading.current_thread()
 
         async def study_here(pair: LocalGroup, on_caught_up: Callable[[], object]) -> None:
@@ -169,9 +174,16 @@ class Entrance:
 
         try:
             local, is_newcomer = await runtime.thread.call(entering.enter(runtime, job, study_here if study else None))
-        except BaseException:
+        except BaseException as error:
+            if job.ray and isinstance(error, JobFinishedError):
+                job.ray.note_late()
             await runtime.close_from_outside(None, 0)
             raise
         if local.rank == 0:  # most launchers leave the port to us, so the user cannot know it
             log.info("the job has formed; to see it, run: aiocoll status %s", show(*runtime.job_store.address))
         return public_group(await open_group(runtime, local, even_if_broken=is_newcomer)), is_newcomer
+
+    async def report_finish(self) -> None:
+        """Say that the elastic job has run to its end, to a launcher that cannot tell from the ranks' exits."""
+        if self._job.ray:
+            await self._job.ray.finish_run()

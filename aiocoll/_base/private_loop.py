@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import contextvars
+import sys
 import threading
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 _TURN = 0.03  # for which a long wait lets the loop run
+_WAKE_EVERY = 0.2
 _attended = threading.local()
 
 
@@ -19,6 +21,8 @@ class PrivateLoop:
         # Not uvloop's, which would only log what a signal handler raises.
         self._runner: asyncio.Runner | None = asyncio.Runner(loop_factory=asyncio.SelectorEventLoop)
         self._lock, self._context = threading.RLock(), contextvars.copy_context()
+        if "ray" in sys.modules:  # `ray.cancel` feigns Ctrl-C with no signal, which would not end the loop's sleep
+            _keep_waking(self._runner.get_loop())
 
     def keep_running(self, has_work: bool) -> None:
         """Say whether the loop has work that other ranks may wait for, so that this thread's long waits must run it."""
@@ -55,6 +59,10 @@ class PrivateLoop:
             runner, self._runner = self._runner, None
             if runner is not None:
                 runner.close()
+
+
+def _keep_waking(loop: asyncio.AbstractEventLoop) -> None:
+    loop.call_later(_WAKE_EVERY, _keep_waking, loop)
 
 
 def give_a_turn() -> None:

@@ -46,6 +46,9 @@ def elastic(
         replica: The `DeviceMesh` or the process group over which the model is sharded. Its ranks all call this, and
             then commit, leave and join as one. `min_size`, `start_size` and `quorum` count replicas.
         options: Those of `init`.
+
+    Raises:
+        JobFinishedError: Under Ray, the job had finished before this process could enter it.
     """
     if not isinstance(state, MutableMapping):
         raise TypeError(f'state must be a dict, such as {{"model": model}}, not {type(state).__name__}')
@@ -67,7 +70,7 @@ def elastic(
         group, newcomer = await entrance.enter(functools.partial(pupil.study, copy) if is_large else None)
         if newcomer:
             copy.become_newcomer()
-        job = Job(Roster(group, least), copy, checkpoints)
+        job = Job(Roster(group, least), copy, checkpoints, entrance.report_finish)
         try:
             await job._internal.coordinator.enter(is_founder=not newcomer)
         except BaseException as error:

@@ -3,7 +3,7 @@
 import asyncio
 import sys
 import weakref
-from collections.abc import AsyncIterator, MutableMapping
+from collections.abc import AsyncIterator, Awaitable, Callable, MutableMapping
 from types import TracebackType
 from typing import Any, Self
 
@@ -24,8 +24,10 @@ _LAST_STEP = 2**63 - 1
 class Job:
     """This rank's part in an elastic job. Get one from `elastic`."""
 
-    def __init__(self, roster: Roster, copy: StateCopy, checkpoints: Checkpoints | None) -> None:
-        self._roster, self._copy, self._checkpoints = roster, copy, checkpoints
+    def __init__(
+        self, roster: Roster, copy: StateCopy, checkpoints: Checkpoints | None, on_finish: Callable[[], Awaitable[None]]
+    ) -> None:
+        self._roster, self._copy, self._checkpoints, self._on_finish = roster, copy, checkpoints, on_finish
         self._coordinator = Coordinator(roster, copy, checkpoints)
         self._internal = Attempts(roster, copy, self._coordinator)
         self._left = self._was_dropped = False  # the latter if a loop was left before a step was surely applied
@@ -131,6 +133,8 @@ class Job:
             if error is None and not self._roster.closed and not self._internal.is_in_step:
                 self._internal.withdraw()
                 self._left = await self._coordinator.exit()
+                if not self._left:
+                    await self._on_finish()
         except BaseException as raised_now:
             error = raised_now
             raise

@@ -1,13 +1,16 @@
 """What a process needs to be let into a job: the token, and which of its connections it encrypts."""
 
+import contextlib
 import dataclasses
 import functools
 import hmac
 import socket
 from pathlib import Path
+from typing import Self
 
 from .. import _engine
 from .._base.values import env, switch
+from ..errors import AuthError
 from .addresses import stays_on_machine
 from .token_file import own_token, token_path
 
@@ -19,7 +22,7 @@ HOW_TO_GET_TLS = (
 
 @dataclasses.dataclass(frozen=True)
 class Credentials:
-    """The token and the choice of encryption. Only this package reads the token."""
+    """The token and the choice of encryption. Only this package reads the token, and Ray's store hands it on."""
 
     token: str = dataclasses.field(repr=False)
     encrypt: bool | None = None  # None for the connections that leave the machine
@@ -27,6 +30,22 @@ class Credentials:
 
     def sign(self, message: bytes) -> bytes:
         return hmac.digest(self.token.encode(errors="surrogateescape"), message, "sha256")
+
+    @property
+    def fingerprint(self) -> bytes:
+        """Shows whether another process has the same token, and reveals no more than a handshake does."""
+        return self.sign(b"aiocoll fingerprint")
+
+    def with_token(self, token: str) -> Self:
+        return dataclasses.replace(self, token=token)
+
+    def with_own_token(self, fingerprint: bytes) -> Self | None:
+        """Return these with the user's own token, if there is one and it has that fingerprint."""
+        with contextlib.suppress(AuthError, OSError):
+            if (path := token_path()).exists():
+                own = dataclasses.replace(self, token=own_token(path), path=path)
+                return own if own.fingerprint == fingerprint else None
+        return None
 
     def wants_tls(self, sock: socket.socket) -> bool:
         """Whether this end insists on TLS. A connection has it if either end does."""
@@ -48,8 +67,11 @@ class Credentials:
         )
 
 
-def find_credentials(token: str | None = None, encrypt: bool | None = None) -> Credentials:
-    """Find the token: the one given, or else AIOCOLL_TOKEN, or else the user's own. A blank one counts as none."""
+def find_credentials(token: str | None = None, encrypt: bool | None = None, *, only_given: bool = False) -> Credentials:
+    """Find the token: the one given, or else AIOCOLL_TOKEN, or else the user's own. A blank one counts as none.
+
+    With `only_given` it stays blank in place of the user's own, for a launcher to fill in.
+    """
     if token is not None and not isinstance(token, str):
         raise TypeError(f"token must be a string, not {type(token).__name__}")
     if encrypt not in (True, False, None):
@@ -59,6 +81,6 @@ def find_credentials(token: str | None = None, encrypt: bool | None = None) -> C
     if setting and not _engine.HAS_TLS:
         asked = "encrypt=True" if encrypt else "AIOCOLL_ENCRYPT"
         raise ValueError(f"{asked} needs OpenSSL, and aiocoll was built without it. {HOW_TO_GET_TLS}")
-    if given := (token or "").strip() or env("AIOCOLL_TOKEN"):
+    if (given := (token or "").strip() or env("AIOCOLL_TOKEN")) or only_given:
         return Credentials(given, setting)
     return Credentials(own_token(path := token_path()), setting, path)

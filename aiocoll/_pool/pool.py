@@ -20,7 +20,7 @@ from .._model.member import Member
 from .._net.credentials import find_credentials
 from .._net.reach import Ports, find_reach
 from .._rendezvous.job_store import JobStore
-from .._rendezvous.launchers import JobAddress, find_pool
+from .._rendezvous.launchers import JobAddress, find_pool, ray_caller, resolve
 from .._rendezvous.meeting import take_pool_seat
 from .._rendezvous.peer import Peer, read_numbered_peers
 from .._runtime.local_group import CLOSE_TIMEOUT
@@ -251,11 +251,13 @@ def pool(
     options = read_options(
         timeout, call_timeout, peer_timeout, choose_backend(backend), transport, device, voting, quorum
     )
-    address = find_pool(init_method, find_credentials(token, encrypt), find_reach(ports, advertise), job)
+    credentials = find_credentials(token, encrypt, only_given=bool(ray_caller(init_method)))
+    address = find_pool(init_method, credentials, find_reach(ports, advertise), job, token)
     return Opening(lambda: _enter(options, address, role, math.inf if op_timeout is DEFAULT else options.op_timeout))
 
 
 async def _enter(options: Options, address: JobAddress, role: str | None, idle_timeout: float) -> Pool:
+    address = await resolve(address, options.timeout)
     runtime = Runtime(options, address)
     office = PostOffice(runtime, is_users=TOPIC_MARK not in (address.name or ""))
 

@@ -18,7 +18,10 @@ from .._net.reach import ANYWHERE, Reach
 from .._net.sockets import peer_process
 from .._store.registrations import EntryMode, Place
 from .foreign_store import ForeignRendezvous
+from .ray.caller import RayCaller, find_ray_caller
+from .ray.client import RayClient
 
+RAY_METHOD = "ray://"
 _ADVICE = "Start the program with `aiocoll run -n N`, torchrun, mpirun or srun"
 
 
@@ -42,6 +45,7 @@ class JobAddress:
     place: Place | None = None
     catches_up: bool = False  # if it comes late
     has_given_rank: bool = False  # by an argument, so that the launcher's variables may be of another job
+    ray: RayClient | None = None  # which gives the host, the port and the token, once `resolve` asks
 
     @property
     def who(self) -> str:
@@ -124,6 +128,21 @@ def _launchers_name(size: int) -> str | None:
     return name and printable(name.lower())[-MAX_NAME:]
 
 
+def ray_caller(init_method: object) -> RayCaller | None:
+    """Return who this process is to Ray, if Ray is to be its launcher."""
+    method = init_method.strip().lower() if isinstance(init_method, str) else None
+    if method == RAY_METHOD:
+        if caller := find_ray_caller():
+            return caller
+        raise ValueError(f'init_method is "{RAY_METHOD}", but this process is not connected to Ray: call ray.init()')
+    if method != "env://" or env("MASTER_ADDR") or not (caller := find_ray_caller()):
+        return None
+    # A worker has only inherited the variables of whatever started its node. A driver may itself be one of its ranks.
+    others = [each for each in _launchers() if each.job is not slurm_job_name or env("SLURM_STEP_ID")]
+    is_rank = caller.task is None and any(each is not _BY_HAND and env(each.size) != "1" for each in others)
+    return None if is_rank else caller
+
+
 def _wants_remote_access() -> bool:
     """Whether AIOCOLL_INTERFACE asks that other machines can reach the job."""
     interface = env("AIOCOLL_INTERFACE")
@@ -175,6 +194,15 @@ def _place(
     return (rank, size) if size >= (start_size or 1) else (-1, -1)  # as for the workers of one task of Slurm's
 
 
+def _find_under_ray(
+    caller: RayCaller, rank: int | None, size: int | None, way: EntryMode, start_size: int | None, job: str | None
+) -> tuple[int, int, str]:
+    """Return the rank, the size and the job's name."""
+    if way is EntryMode.FOUND and rank is None and not env(_BY_HAND.rank):
+        raise ValueError("Ray does not number its actors: pass rank= and world_size=, or use elastic with start_size=")
+    return *_place(rank, size, _BY_HAND, way, start_size), given_job_name(job) or caller.job_name
+
+
 def find_job(
     init_method: str,
     rank: int | None,
@@ -186,13 +214,21 @@ def find_job(
     job: str | None = None,
     start_size: int | None = None,
     shards: int | None = None,
+    token: str | None = None,
 ) -> JobAddress:
-    """Read `init`'s arguments, and the environment for those left out. A replica has so many `shards`, if any."""
+    """Read `init`'s arguments, and the environment for those left out. A replica has so many `shards`, if any.
+
+    `token` is the argument as it was given. Under Ray the result is not complete until it is `resolve`d.
+    """
+    if caller := ray_caller(init_method):
+        rank, size, ray_name = _find_under_ray(caller, rank, world_size, way, start_size, job)
+        found = JobAddress("", 0, rank, size, credentials, reach, way, ray_name, start_size, has_given_rank=True)
+        return dataclasses.replace(found, ray=RayClient(caller, token))
     if not isinstance(init_method, str):
         raise TypeError(f"init_method must be a string, not {type(init_method).__name__}")
     scheme, separator, rest = init_method.strip().partition("://")
     if not separator or not (scheme.lower() == "tcp" or (scheme.lower() == "env" and not rest)):
-        raise ValueError(f'init_method must be "env://" or "tcp://host:port", got {init_method!r}')
+        raise ValueError(f'init_method must be "env://", "ray://" or "tcp://host:port", got {init_method!r}')
     launcher = next(iter(_launchers()), _BY_HAND)
     address = split_address(init_method, "init_method") if scheme.lower() == "tcp" else None
     launched = address is None or (rank is None and world_size is None)  # else the job need not be the launcher's
@@ -226,9 +262,24 @@ def find_job(
     )
 
 
-def find_pool(init_method: str, credentials: Credentials, reach: Reach, job: str | None) -> JobAddress:
+def find_pool(
+    init_method: str, credentials: Credentials, reach: Reach, job: str | None, token: str | None = None
+) -> JobAddress:
     """Read `pool`'s arguments as `find_job` would. A rank matters only under torchrun, whose rank 0 hosts the store."""
-    found = find_job(init_method, None, None, credentials, reach, way=EntryMode.JOIN, job=job)
+    found = find_job(init_method, None, None, credentials, reach, way=EntryMode.JOIN, job=job, token=token)
     if found.foreign_store is None:
-        return dataclasses.replace(found, may_host=not found.tag)  # `aiocoll run` has a store
+        return dataclasses.replace(found, may_host=not (found.tag or found.ray))  # those launchers have a store
     return dataclasses.replace(find_job(init_method, None, None, credentials, reach, job=job), name=found.name)
+
+
+async def resolve(job: JobAddress, timeout: float) -> JobAddress:
+    """Fill in what Ray has to be asked for. Under any other launcher there is nothing to do."""
+    if job.ray is None or job.port:
+        return job
+    host, port, fingerprint = await job.ray.locate(timeout)
+    credentials = await job.ray.complete(job.credentials, fingerprint, timeout)
+    job = dataclasses.replace(job, host=host, port=port, credentials=credentials)
+    assert job.ray and job.name
+    if job.way is EntryMode.EITHER:
+        return dataclasses.replace(job, name=await job.ray.choose_run(job.name, timeout))
+    return job

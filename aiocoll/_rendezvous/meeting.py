@@ -21,6 +21,7 @@ from .._store.lease import SHORTEST_TERM
 from .._store.registrations import (
     Application,
     EntryMode,
+    Finished,
     Founded,
     GivenUp,
     Obstacle,
@@ -30,7 +31,7 @@ from .._store.registrations import (
     Seated,
     Slot,
 )
-from ..errors import AbortedError, InitTimeoutError, StoreError
+from ..errors import AbortedError, InitTimeoutError, JobFinishedError, StoreError
 from .job_store import JobStore, open_seats
 from .launchers import JobAddress
 from .obstacles import describe
@@ -218,6 +219,11 @@ async def _apply(job_store: JobStore, search: _Search, listen: Listen, joiner: J
             return _found(job_store, founded, own)
         case Refused() as refused:
             raise _refusal(job_store, job, refused)
+        case Finished():
+            raise JobFinishedError(
+                f"job {job.name!r} has finished, and this process is too late for it. If it is meant for another run, "
+                "submit it once the last has finished, or give each run a name of its own with job=."
+            )
         case GivenUp(obstacle=obstacle):
             pass
     raise search.timed_out(job_store, obstacle)

@@ -186,6 +186,10 @@ class Refused(_Message, frozen=True):
     reason: str
 
 
+class Finished(_Message, frozen=True):
+    """The job has run to its end, and is not founded again."""
+
+
 class GivenUp(_Message, frozen=True):
     """Another founder has timed out, so no job can form."""
 
@@ -225,4 +229,4 @@ class Seated(_Message, frozen=True):
     members: PoolChange  # all of them
 
 
-Notice: TypeAlias = Founded | Refused | GivenUp | Superseded | Briefing | Seated | PoolChange
+Notice: TypeAlias = Founded | Refused | Finished | GivenUp | Superseded | Briefing | Seated | PoolChange

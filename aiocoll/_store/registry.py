@@ -15,6 +15,7 @@ from .registrations import (
     ArbitrationRequest,
     Departure,
     EntryMode,
+    Finished,
     Founded,
     GivenUp,
     JobIdentity,
@@ -116,6 +117,7 @@ class Registry:
         self.now, self._settled_at, self._foundings = 0.0, return_time * restarted, 0
         self._jobs: dict[str, _NameScope] = {}
         self._leases: dict[Hashable, tuple[str, LeaseRecord[Any]]] = {}  # each client's, with its job's name
+        self._finished: set[str] = set()
 
     @property
     def is_settled(self) -> bool:
@@ -162,6 +164,10 @@ class Registry:
         if (job := self._jobs.get(name)) and not job.admits:
             job.admits = True
             self._observer.on_job_change(name)
+
+    def mark_finished(self, name: str) -> None:
+        """Found no further elastic job of this name, and turn away those that wait for it once its members are gone."""
+        self._finished.add(name)
 
     def apply(self, client: Hashable, application: Application) -> None:
         self.release(client)
@@ -353,6 +359,9 @@ class Registry:
     def _found_if_ready(self, name: str) -> None:
         if (job := self._jobs.get(name)) is None or not job.applicants:
             return
+        if name in self._finished and not job.running:
+            late = [lease for lease in job.applicants.values() if lease.registration.way is EntryMode.EITHER]
+            self._dismiss(late, Finished())
         if founders := self._ranked_founders(name, job) or self._unranked_founders(name, job):
             self._found(name, job, founders)
 

@@ -62,6 +62,13 @@ class Server:
         self._announcement: asyncio.TimerHandle | None = None
         self._clock = asyncio.create_task(self._keep_time())
 
+    @property
+    def has_clients(self) -> bool:
+        return bool(self._channels)
+
+    def mark_finished(self, name: str) -> None:
+        self._jobs.registry.mark_finished(name)
+
     async def _keep_time(self) -> None:
         last = time.monotonic()
         while True:

@@ -1,0 +1,29 @@
+"""Who this process is to Ray."""
+
+import sys
+from typing import NamedTuple
+
+
+class RayCaller(NamedTuple):
+    """An actor, a task or a driver, by Ray's ids."""
+
+    job: str
+    id: str  # the actor's, or else the task's, or else the driver's. A restart keeps it
+    task: str | None  # None in the driver. A retry keeps it
+    actor: str | None
+
+    @property
+    def job_name(self) -> str:
+        return f"ray-{self.job}"
+
+
+def find_ray_caller() -> RayCaller | None:
+    """Describe the code that calls this, or return None if this process is not connected to Ray."""
+    ray = sys.modules.get("ray")
+    if ray is None or not hasattr(ray, "is_initialized") or not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    if context.worker.mode != ray.WORKER_MODE:
+        return RayCaller(context.get_job_id(), context.get_worker_id(), None, None)
+    task, actor = context.get_task_id() or context.get_worker_id(), context.get_actor_id()
+    return RayCaller(context.get_job_id(), actor or task, task, actor)

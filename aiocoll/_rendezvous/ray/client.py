@@ -1,0 +1,78 @@
+"""Gets from Ray what other launchers put in variables: the store's address, the token and the job's name."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from ..._base import log
+from ..._base.threads import in_daemon_thread
+from ..._base.values import finite
+from ..._net.credentials import Credentials
+from ...errors import InitTimeoutError, StoreError
+from .caller import RayCaller
+from .runs import run_name
+
+_FINISH_TIMEOUT = 30.0
+
+# By a caller's id and a job's name: its next run, and the task that came late for the last.
+_passed: dict[tuple[str, str], tuple[int, str | None]] = {}
+
+
+class RayClient:
+    """One entry's calls to the store's actor. Cancelling abandons a call, which may still take effect."""
+
+    def __init__(self, caller: RayCaller, token: str | None = None) -> None:
+        self._caller, self._token = caller, token  # the token is for a store that this starts
+        self._run: tuple[str, int] | None = None
+
+    async def locate(self, timeout: float) -> tuple[str, int, bytes]:
+        """Return the store's host and port, and the fingerprint of its token."""
+        host, port, fingerprint = await self._ask(lambda actor: actor.locate.remote(self._caller.job), timeout)
+        return host, port, fingerprint
+
+    async def complete(self, credentials: Credentials, fingerprint: bytes, timeout: float) -> Credentials:
+        """Add the store's token if none was given. It does not travel to a machine that already has it."""
+        if credentials.token:
+            return credentials
+        return credentials.with_own_token(fingerprint) or credentials.with_token(
+            await self._ask(lambda actor: actor.token.remote(), timeout)
+        )
+
+    async def choose_run(self, name: str, timeout: float) -> str:
+        """Return the store's name for the run of this elastic job that the caller belongs to."""
+        earliest, late_task = _passed.get((self._caller.id, name), (0, None))
+        if late_task and late_task == self._caller.task:  # and Ray retries it
+            earliest -= 1
+        run = await self._ask(lambda actor: actor.choose_run.remote(name, self._caller, earliest), timeout)
+        if isinstance(run, str):
+            raise StoreError(run)
+        self._run = name, run
+        return run_name(name, run)
+
+    def note_late(self) -> None:
+        """Note that the run had finished without this caller, whose next task is then for the next."""
+        if self._run:
+            name, run = self._run
+            _passed[self._caller.id, name] = run + 1, self._caller.task
+
+    async def finish_run(self) -> None:
+        """Tell the store that the run has finished, so that no latecomer starts it again."""
+        assert self._run is not None
+        name, run = self._run
+        _passed[self._caller.id, name] = run + 1, None
+        try:
+            await self._ask(lambda actor: actor.finish_run.remote(name, run), _FINISH_TIMEOUT)
+        except (InitTimeoutError, StoreError) as error:  # the job's result is good all the same
+            log.warning("the store could not be told that job %r has finished: %s", name, error)
+
+    async def _ask(self, request: Callable[[Any], Any], timeout: float) -> Any:
+        from .store_actor import ask_store
+
+        try:
+            async with asyncio.timeout(finite(timeout)):
+                return await in_daemon_thread(lambda: ask_store(request, self._token, finite(timeout)))
+        except TimeoutError:
+            raise InitTimeoutError(
+                f"the actor that hosts the store on Ray's head node did not answer in {timeout:g} s. Check that Ray "
+                "can start a worker there, and that aiocoll is installed there."
+            ) from None

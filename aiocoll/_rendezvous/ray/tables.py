@@ -1,0 +1,37 @@
+"""Reads Ray's tables of jobs and tasks. Its public API for them needs the dashboard, which a cluster may not have."""
+
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from ray._private.state import state
+from ray.core.generated import common_pb2, gcs_pb2
+
+_REPORT_TIMEOUT, _POLL_INTERVAL = 5.0, 0.25  # a task's owner reports it within about a second
+_SUBMITTED, _BEGUN = common_pb2.TaskStatus.PENDING_ARGS_AVAIL, common_pb2.TaskStatus.RUNNING
+
+
+def any_job_runs(jobs: Iterable[str]) -> bool:
+    return not {job["JobID"] for job in state.job_table() if not job["IsDead"]}.isdisjoint(jobs)
+
+
+def submission_time(task: str, actor: str | None) -> float | None:
+    """Return when a task was submitted, by its owner's clock, or None if Ray does not say. It may wait for seconds.
+
+    A thread that an actor has started is in no task that Ray knows. It goes by the latest that the actor has begun.
+    """
+    asked = time.time_ns()
+    while not (attempts := _attempts(task)) and time.time_ns() < asked + _REPORT_TIMEOUT * 1e9:
+        time.sleep(_POLL_INTERVAL)
+    if attempts:
+        return float(min(each[_SUBMITTED] for each in attempts) / 1e9)
+    begun = [each for each in _attempts(actor) if each.get(_BEGUN, asked) < asked] if actor else []
+    return max((each[_SUBMITTED] / 1e9 for each in begun), default=None)
+
+
+def _attempts(id: str) -> list[Any]:
+    """Return the time of each state, for each attempt of a task. An actor's id is the end of all its tasks' ids."""
+    suffix, records = bytes.fromhex(id), state._connect_and_get_accessor().get_task_events()
+    events = (gcs_pb2.TaskEvents.FromString(each) for each in records if suffix in each)  # few are worth parsing
+    times = (each.state_updates.state_ts_ns for each in events if each.task_id.endswith(suffix))
+    return [each for each in times if _SUBMITTED in each]

@@ -1,0 +1,44 @@
+"""aiocoll behind Ray's own interfaces. `init`, `elastic` and `pool` work under Ray without this module."""
+
+import threading
+
+import ray.util.collective
+
+from ._base.threads import ControlThread
+from ._base.values import Duration, seconds
+from ._net.addresses import show
+from ._ray import collective, transport
+from ._rendezvous.ray.caller import find_ray_caller
+from ._rendezvous.ray.client import RayClient
+
+__all__ = ["register", "store_address"]
+
+_registering = threading.Lock()
+
+
+def register(*, timeout: Duration = 300.0, op_timeout: Duration = 600.0, peer_timeout: Duration = 30.0) -> None:
+    """Make "aiocoll" a backend of `ray.util.collective` and, if torch is installed, a tensor transport.
+
+    Ray keeps both lists in each process. So call this in the driver before any `@ray.method` names the transport, and
+    in each actor's constructor. Calling it again is harmless. The arguments are those of `aiocoll.init`, for the
+    collective groups that this process makes from now on.
+    """
+    limits = {"timeout": timeout, "op_timeout": op_timeout, "peer_timeout": peer_timeout}
+    options = {name: seconds(value, name) for name, value in limits.items()}
+    with _registering:
+        collective.CollectiveGroup.init_options.update(options)
+        if not ray.util.collective.is_backend_available(collective.NAME):
+            ray.util.collective.register_collective_backend(collective.NAME, collective.CollectiveGroup)
+        transport.register()
+
+
+def store_address(*, timeout: Duration = 300.0) -> str:
+    """Return the "host:port" of the store of this Ray namespace, as `aiocoll status` takes it. It starts the store."""
+    if (caller := find_ray_caller()) is None:
+        raise RuntimeError("this process is not connected to Ray: call ray.init() first")
+    limit, thread = seconds(timeout, "timeout"), ControlThread()
+    try:
+        host, port, _ = thread.block_on(RayClient(caller).locate(limit))
+    finally:
+        thread.stop()
+    return show(host, port)

@@ -1,0 +1,77 @@
+"""aiocoll on a real Ray node. Each driver is a Ray job of its own, and makes its own assertions."""
+
+import importlib.util
+import re
+from pathlib import Path
+
+import hosts
+import pytest
+from ray_integration.cluster import HEAD, Cluster, finish, read_until
+
+HERE = Path(__file__).parent
+EXAMPLES = HERE.parents[1] / "examples"
+
+pytestmark = pytest.mark.skipif(
+    importlib.util.find_spec("ray") is None or not hosts.available(), reason="needs Ray, and root for its namespaces"
+)
+needs_torch = pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="torch is not installed")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster(1) as cluster:
+        cluster.start(HEAD, cpus=2)
+        yield cluster
+
+
+@pytest.mark.parametrize(
+    "driver",
+    [
+        "init_needs_only_ranks",
+        "runs_follow_each_other",
+        "latecomers_start_no_second_job",
+        "a_job_outlives_its_actors_and_its_store",
+        "cancelling_ends_a_wait_or_a_part",
+    ],
+)
+def test_ray_as_the_launcher(cluster, driver):
+    cluster.run(HERE / "launching.py", driver)
+
+
+def test_ray_jobs_meet_only_by_name_and_the_users_status_command_shows_them(cluster):
+    drivers = [cluster.spawn(HERE / "launching.py", "stay_in_pools", NAMESPACE="both") for _ in range(2)]
+    for driver in drivers:
+        read_until(driver, "entered")
+    for driver in drivers:
+        print(file=driver.stdin, flush=True)
+        assert "members: 1 2" in read_until(driver, "members:")
+    ask = "import ray, aiocoll.ray; ray.init(namespace='both'); print('at', aiocoll.ray.store_address())"
+    address = re.search(r"^at (.*)", cluster.run("-c", ask), re.MULTILINE)[1]
+    assert 'pool "shared": 2 members' in cluster.run("-m", "aiocoll", "status", address)
+    for driver in drivers:
+        finish(driver)
+
+
+@needs_torch
+def test_rays_collectives(cluster):
+    cluster.run(HERE / "interfaces.py", "collectives")
+
+
+@needs_torch
+def test_a_failed_transfer_kills_no_actor_and_the_next_works(cluster):
+    cluster.run(HERE / "interfaces.py", "transfers", RAY_rdt_fetch_fail_timeout_milliseconds="8000")
+
+
+def test_the_pool_example(cluster):
+    output = cluster.run(EXAMPLES / "ray_pool.py")
+    assert "version 2: rewards [2.0, 2.0]" in output and "version 3: rewards [3.0, 3.0, 3.0]" in output
+
+
+def test_the_elastic_example(cluster):
+    output = cluster.run(EXAMPLES / "ray_elastic.py")
+    assert "left, so the group's size is 2" in output
+    assert float(re.search(r"one process's by (\S+)", output)[1]) < 1e-12
+
+
+def test_stores_end_with_their_ray_jobs_and_the_token_is_in_none_of_rays_files(cluster):
+    cluster.run(HERE / "launching.py", "until_no_store_is_left", NAMESPACE="last")
