@@ -13,9 +13,6 @@ import tempfile
 import pytest
 
 
-RAY_SETTINGS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-
-
 def available():
     return os.geteuid() == 0 and bool(shutil.which("ip")) and subprocess.run(["unshare", "-n", "true"]).returncode == 0
 
@@ -38,8 +35,9 @@ def run_with_ray(program):
     if not available():
         pytest.skip("Ray runs only in a network namespace, which needs root")
     isolated = "unshare", "--net", "--pid", "--mount-proc", "--kill-child", "sh", "-c", 'ip link set lo up && "$@"', "-"
+    settings = {"RAY_ADDRESS": "local", "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     with tempfile.TemporaryDirectory() as short:  # pytest's paths are too long for Ray's sockets
-        env = {**os.environ, **RAY_SETTINGS, "RAY_ADDRESS": "local", "RAY_TMPDIR": short}
+        env = {**os.environ, **settings, "RAY_TMPDIR": short}
         done = subprocess.run(
             [*isolated, sys.executable, program], env=env, capture_output=True, text=True, timeout=280
         )

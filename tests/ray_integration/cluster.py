@@ -6,14 +6,17 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
-from hosts import RAY_SETTINGS, Hosts
+import pytest
+from hosts import Hosts, available
 
 HEAD, PORT = 0, 6379
 LIMIT = os.environ.get("LIM", "240")  # seconds for a program
-# So that Ray gives a lost node up in seconds.
-QUICK = {"RAY_health_check_period_ms": "500", "RAY_health_check_timeout_ms": "3000"}
+
+needs_ray = pytest.mark.skipif(not (find_spec("ray") and available()), reason="needs Ray, and root for its namespaces")
+needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="torch is not installed")
 
 
 class Cluster(contextlib.ExitStack):
@@ -28,9 +31,15 @@ class Cluster(contextlib.ExitStack):
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))  # pytest's are too long for Ray's sockets
         self.address = f"{self.hosts.address(HEAD)}:{PORT}"
         self.callback(lambda: [self.kill(host) for host in list(self._nodes)])
+        self.token_file = self._home(HEAD) / "aiocoll" / "token"
         return self
 
-    def home(self, host):
+    def files_with_token(self):
+        """Search the nodes' homes, and Ray's logs."""
+        token = self.token_file.read_bytes().strip()
+        return [path for path in self.folder.rglob("*") if path.is_file() and token in path.read_bytes()]
+
+    def _home(self, host):
         return self.folder / f"home{host}"
 
     def start(self, host, cpus):
@@ -68,8 +77,8 @@ class Cluster(contextlib.ExitStack):
         return finish(self.spawn(*arguments, **options))
 
     def _env(self, host):
-        own = {"RAY_TMPDIR": str(self.folder), "XDG_CONFIG_HOME": str(self.home(host)), "PYTHONUNBUFFERED": "1"}
-        return {**os.environ, **RAY_SETTINGS, **own, "RAY_DEDUP_LOGS": "0", **self._variables}
+        own = {"RAY_TMPDIR": str(self.folder), "XDG_CONFIG_HOME": str(self._home(host)), "PYTHONUNBUFFERED": "1"}
+        return {**os.environ, **own, "RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0", **self._variables}
 
 
 def read_until(process, text):

@@ -144,16 +144,16 @@ def transfers():
     # Ray aborts a transfer from a frozen source. The receiver's thread for transfers is then free for the next.
     ref = ready(source.make.remote(3.0))
     os.kill(source_pid, signal.SIGSTOP)
-    raises(Exception, receiver.take.remote(ref))
+    error = raises(Exception, receiver.take.remote(ref))
     thread = receiver.__ray_call__.options(concurrency_group="_ray_system")
     stored = ray.get(thread.remote(lambda _, id: outcome(id), ref.hex()))
-    assert stored is None or "aborted" in stored, stored
+    assert "Ray has aborted the transfer" in f"{error} {stored}", (error, stored)
     raises(ray.exceptions.GetTimeoutError, ref, timeout=0.5)
     os.kill(source_pid, signal.SIGCONT)
     assert ray.get(receiver.take.remote(source.make.remote(4.0))) == 8
     assert ray.get([source.pid.remote(), receiver.pid.remote()]) == [source_pid, receiver_pid]
 
-    # The source dies in mid-transfer.
+    # The source dies before it has answered.
     ref = ready(source.make.remote(5.0))
     os.kill(source_pid, signal.SIGSTOP)
     taking = receiver.take.remote(ref)
@@ -175,7 +175,7 @@ def transfers():
 
 
 def outcome(id):
-    """Return the error that Ray has stored for a transfer, if the task that needed it had given up by then."""
+    """Return the error that Ray has stored for a transfer, unless the task that needed the object has taken it."""
     store = ray._private.worker.global_worker.rdt_manager.rdt_store
     try:
         return repr(store.wait_and_pop_object(id, timeout=0))

@@ -10,6 +10,8 @@ import time
 import ray
 
 import aiocoll
+from aiocoll._net.credentials import find_credentials
+from aiocoll._store.client import connect_client
 
 
 def store():
@@ -40,6 +42,14 @@ def raises(kind, ref, **options):
 def until(condition):
     while not condition():
         time.sleep(0.05)
+
+
+async def until_one_waits():
+    host, port, _ = await store().locate.remote(ray.get_runtime_context().get_job_id())
+    client = await connect_client(host, port, find_credentials(), None)
+    while not any(applicants for _, _, applicants, _ in await client.ask(["jobs"], b"", 10)):
+        await asyncio.sleep(0.05)
+    await client.close()
 
 
 @ray.remote(num_cpus=0)
@@ -87,6 +97,18 @@ class Counter:
     def count_in_thread(self, *arguments, **options):
         with concurrent.futures.ThreadPoolExecutor() as threads:
             return threads.submit(count, *arguments, **options).result()
+
+    @ray.method(retry_exceptions=[aiocoll.PeerLostError])
+    def count_and_retry(self, *arguments, **options):
+        return count(*arguments, **options)
+
+    def pid(self):
+        return os.getpid()
+
+    def finish_slowly(self, board):
+        with aiocoll.elastic({}, start_size=1):
+            board.report.remote(1)
+            asyncio.run(until_one_waits())
 
     def count_and_die(self, *arguments, **options):
         count(*arguments, **options)
@@ -151,10 +173,17 @@ def latecomers_start_no_second_job():
     raises(aiocoll.JobFinishedError, counter.count_and_die.remote(1, 5, start_size=1))
     assert ray.get(counter.count.remote(2, 5, start_size=1)) == 2
 
-    # The second waits for the first's processors, as it might for an autoscaler. The store forgets nothing meanwhile.
+    # One that already waits at the store as the job finishes.
+    board = Board.remote()
+    finishing = counter.finish_slowly.remote(board)
+    until_size(board, 1)
+    raises(aiocoll.JobFinishedError, ray.remote(num_cpus=0)(count).remote(1, 5, start_size=1))
+    ray.get(finishing)
+
+    # The second waits for the first's processors, as for an autoscaler. A third waits until the store has restarted.
     whole = ray.remote(num_cpus=ray.cluster_resources()["CPU"])(count)
     tasks = [whole.remote(3, 5, start_size=1) for _ in range(2)]
-    gate = Board.options(num_cpus=0).remote()
+    gate = Board.remote()
     later = ray.remote(num_cpus=0)(count).remote(wait_for_stop.remote(gate), 5, start_size=1)
     (first,), (second,) = ray.wait(tasks)
     assert ray.get(first) == 3
@@ -179,7 +208,8 @@ def restart_store():
 
 
 def a_job_outlives_its_actors_and_its_store():
-    board, counters = Board.remote(), [Counter.remote() for _ in range(3)]
+    homeless = Counter.options(runtime_env={"env_vars": {"XDG_CONFIG_HOME": os.devnull}})  # and so is their store
+    board, counters = Board.remote(), [homeless.remote() for _ in range(3)]
     results = [each.count.remote(7, board=board, start_size=2) for each in counters[:2]]
     until_size(board, 2)
     restart_store()
@@ -196,6 +226,19 @@ def a_job_outlives_its_actors_and_its_store():
     assert ray.get(results[2:]) == [7, 7]
 
 
+def an_actor_that_was_left_out_comes_back_by_a_retry():
+    board, counters = Board.remote(), [Counter.remote() for _ in range(2)]
+    pid = ray.get(counters[0].pid.remote())
+    results = [each.count_and_retry.remote(7, board=board, start_size=2, peer_timeout=2) for each in counters]
+    until_size(board, 2)
+    os.kill(pid, signal.SIGSTOP)
+    until_size(board, 1)
+    os.kill(pid, signal.SIGCONT)
+    until_size(board, 2)
+    board.stop.remote()
+    assert ray.get(results) == [7, 7] and ray.get(counters[0].pid.remote()) == pid
+
+
 def cancelling_ends_a_wait_or_a_part():
     board, task = Board.remote(), ray.remote(num_cpus=0)(count)
     results = [task.remote(1, board=board, start_size=2) for _ in range(2)]
@@ -205,16 +248,6 @@ def cancelling_ends_a_wait_or_a_part():
     until_size(board, 1)
     board.stop.remote()
     assert ray.get(results[1]) == 1
-
-    async def until_one_waits():
-        from aiocoll._net.credentials import find_credentials
-        from aiocoll._store.client import connect_client
-
-        host, port, _ = await store().locate.remote(ray.get_runtime_context().get_job_id())
-        client = await connect_client(host, port, find_credentials(), None)
-        while not any(applicants for _, _, applicants, _ in await client.ask(["jobs"], b"", 10)):
-            await asyncio.sleep(0.05)
-        await client.close()
 
     actor = Rank.remote()
     for start in add.remote, actor.add.remote:
@@ -239,7 +272,9 @@ def stay_in_pools():
 
 
 def until_no_store_is_left():
-    until(lambda: not stores())
+    """Of other Ray jobs. Its own stays."""
+    assert ray.get([add.remote(rank) for rank in range(2)]) == [3, 3]
+    until(lambda: stores() == {"store-last"})
 
 
 if __name__ == "__main__":

@@ -1,20 +1,15 @@
 """aiocoll on a real Ray node. Each driver is a Ray job of its own, and makes its own assertions."""
 
-import importlib.util
 import re
 from pathlib import Path
 
-import hosts
 import pytest
-from ray_integration.cluster import HEAD, Cluster, finish, read_until
+from ray_integration.cluster import HEAD, Cluster, finish, needs_ray, needs_torch, read_until
 
 HERE = Path(__file__).parent
 EXAMPLES = HERE.parents[1] / "examples"
 
-pytestmark = pytest.mark.skipif(
-    importlib.util.find_spec("ray") is None or not hosts.available(), reason="needs Ray, and root for its namespaces"
-)
-needs_torch = pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="torch is not installed")
+pytestmark = needs_ray
 
 
 @pytest.fixture(scope="module")
@@ -31,11 +26,12 @@ def cluster():
         "runs_follow_each_other",
         "latecomers_start_no_second_job",
         "a_job_outlives_its_actors_and_its_store",
+        "an_actor_that_was_left_out_comes_back_by_a_retry",
         "cancelling_ends_a_wait_or_a_part",
     ],
 )
 def test_ray_as_the_launcher(cluster, driver):
-    cluster.run(HERE / "launching.py", driver)
+    assert "ray.get inside async actor" not in cluster.run(HERE / "launching.py", driver)
 
 
 def test_ray_jobs_meet_only_by_name_and_the_users_status_command_shows_them(cluster):
@@ -75,3 +71,4 @@ def test_the_elastic_example(cluster):
 
 def test_stores_end_with_their_ray_jobs_and_the_token_is_in_none_of_rays_files(cluster):
     cluster.run(HERE / "launching.py", "until_no_store_is_left", NAMESPACE="last")
+    assert cluster.files_with_token() == [cluster.token_file]

@@ -8,7 +8,7 @@ class RayCaller(NamedTuple):
     """An actor, a task or a driver, by Ray's ids."""
 
     job: str
-    id: str  # the actor's, or else the task's, or else the driver's. A restart keeps it
+    id: str  # the actor's, or else the task's, or else one of the driver's connection. A restart keeps it
     task: str | None  # None in the driver. A retry keeps it
     actor: str | None
 
@@ -23,7 +23,8 @@ def find_ray_caller() -> RayCaller | None:
     if ray is None or not hasattr(ray, "is_initialized") or not ray.is_initialized():
         return None
     context = ray.get_runtime_context()
+    job = context.get_job_id()
     if context.worker.mode != ray.WORKER_MODE:
-        return RayCaller(context.get_job_id(), context.get_worker_id(), None, None)
+        return RayCaller(job, f"{context.get_session_name()}/{job}", None, None)
     task, actor = context.get_task_id() or context.get_worker_id(), context.get_actor_id()
-    return RayCaller(context.get_job_id(), actor or task, task, actor)
+    return RayCaller(job, actor or task, task, actor)

@@ -1,5 +1,6 @@
 """Reads Ray's tables of jobs and tasks. Its public API for them needs the dashboard, which a cluster may not have."""
 
+import threading
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -9,6 +10,23 @@ from ray.core.generated import common_pb2, gcs_pb2
 
 _REPORT_TIMEOUT, _POLL_INTERVAL = 5.0, 0.25  # a task's owner reports it within about a second
 _SUBMITTED, _BEGUN = common_pb2.TaskStatus.PENDING_ARGS_AVAIL, common_pb2.TaskStatus.RUNNING
+
+
+class _TaskTable:
+    """Ray gives the table only as a whole, so the many tasks that begin a run share each reading."""
+
+    def __init__(self) -> None:
+        self._lock, self._records, self._expires = threading.Lock(), list[bytes](), 0.0
+
+    def read(self) -> list[bytes]:
+        with self._lock:
+            if time.monotonic() > self._expires:
+                self._records = state._connect_and_get_accessor().get_task_events()
+                self._expires = time.monotonic() + _POLL_INTERVAL
+            return self._records
+
+
+_task_table = _TaskTable()
 
 
 def any_job_runs(jobs: Iterable[str]) -> bool:
@@ -31,7 +49,7 @@ def submission_time(task: str, actor: str | None) -> float | None:
 
 def _attempts(id: str) -> list[Any]:
     """Return the time of each state, for each attempt of a task. An actor's id is the end of all its tasks' ids."""
-    suffix, records = bytes.fromhex(id), state._connect_and_get_accessor().get_task_events()
+    suffix, records = bytes.fromhex(id), _task_table.read()
     events = (gcs_pb2.TaskEvents.FromString(each) for each in records if suffix in each)  # few are worth parsing
     times = (each.state_updates.state_ts_ns for each in events if each.task_id.endswith(suffix))
     return [each for each in times if _SUBMITTED in each]
