@@ -6,6 +6,8 @@ from unittest.mock import MagicMock
 # Reading aiocoll.torch's docstrings should not need gigabytes of torch. Autodoc's own mocks fail on `Tensor | None`.
 for module in "torch", "torch.distributed", "aiocoll._torch.registration", "aiocoll._torch.job_group":
     sys.modules[module] = MagicMock()
+for module in "ray", "ray.util", "ray.util.collective", "aiocoll._ray":  # nor those of aiocoll.ray need Ray
+    sys.modules[module] = MagicMock()
 
 project = "aiocoll"
 root_doc = "README"
@@ -33,7 +35,7 @@ CONTENTS = {
     "How-to guides": [
         *(
             f"guides/{page}"
-            for page in ("calls", "existing", "elastic", "services", "weights", "machines", "launching")
+            for page in ("calls", "existing", "elastic", "services", "weights", "machines", "launching", "ray")
         ),
         *(f"guides/{page}" for page in ("pytorch", "gpu", "debugging", "backends")),
     ],

@@ -6,11 +6,11 @@ given up, and concern only two members, so a transfer that fails harms no other.
 
 import asyncio
 import concurrent.futures
-import contextlib
 import secrets
+from collections.abc import Coroutine
 from typing import Any, NamedTuple
 
-from .._base.threads import ControlThread
+from .._base.threads import ControlThread, ignore_outcome
 from .._diagnostics.diagnosis import raised
 from .._model.member import Member
 from .._pool.pool import Pool, pool
@@ -32,8 +32,8 @@ class Exchange:
 
     def __init__(self, actor: str | None) -> None:
         self._actor, self._objects = actor, dict[str, list[Any]]()
-        self._answers: set[asyncio.Task[None]] = set()
-        opening = pool(RAY_METHOD, role=secrets.token_hex(8), job=_POOL)
+        self._tasks: set[asyncio.Task[Any]] = set()
+        opening = pool(RAY_METHOD, role=secrets.token_hex(8), job=_POOL, op_timeout=None)  # Ray has the deadlines
         self._thread = ControlThread()
         try:
             self._pool: Pool = self._thread.block_on(opening)
@@ -66,7 +66,9 @@ class Exchange:
         failure = f"object {id} cannot be fetched from {source}"
         try:
             await self._pool.send((id, tag), member, _REQUEST)
-            _, answer = await self._pool.recv(member, tag)
+            # If this is given up, the answer is still taken and dropped, or the holder would keep it for ever.
+            receive = self._start(self._pool.recv(member, tag))
+            _, answer = await asyncio.shield(receive)
         except PeerLostError as error:
             raise PeerLostError(f"{failure}: {error}", error.ranks) from None
         if isinstance(answer, str):
@@ -76,15 +78,21 @@ class Exchange:
     async def _serve(self) -> None:
         while True:
             member, (id, tag) = await self._pool.recv(tag=_REQUEST)
-            self._answers.add(answer := asyncio.create_task(self._answer(member, id, tag)))
-            answer.add_done_callback(self._answers.discard)
+            self._start(self._answer(member, id, tag))
 
     async def _answer(self, member: Member, id: str, tag: str) -> None:
-        # The receiver may have given up or died, or the pool have closed.
-        with contextlib.suppress(TimeoutError, PeerLostError, RuntimeError):
-            try:
-                tensors = self._objects.get(id)
-                answer = "it has been freed" if tensors is None else [tensor.detach() for tensor in tensors]
-                await self._pool.send(answer, member, tag)
-            except (TypeError, ValueError, RuntimeError, MemoryError) as error:
-                await self._pool.send(raised(error), member, tag)
+        try:
+            tensors = self._objects.get(id)
+            answer = "it has been freed" if tensors is None else [tensor.detach() for tensor in tensors]
+            await self._pool.send(answer, member, tag)
+        except PeerLostError:
+            pass
+        except Exception as error:
+            await self._pool.send(raised(error), member, tag)
+
+    def _start(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        """Start a task that may be left to itself. It fails only if the other member is lost, or the pool closes."""
+        self._tasks.add(task := asyncio.create_task(coroutine))
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(ignore_outcome)
+        return task

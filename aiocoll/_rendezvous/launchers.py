@@ -198,9 +198,11 @@ def _find_under_ray(
     caller: RayCaller, rank: int | None, size: int | None, way: EntryMode, start_size: int | None, job: str | None
 ) -> tuple[int, int, str]:
     """Return the rank, the size and the job's name."""
-    if way is EntryMode.FOUND and rank is None and not env(_BY_HAND.rank):
+    may_be_rank = caller.task is None and rank is None and not start_size  # as a driver under `srun -n 1` is
+    launcher = next(iter(_launchers()), _BY_HAND) if may_be_rank else _BY_HAND
+    if way is EntryMode.FOUND and rank is None and not env(launcher.rank):
         raise ValueError("Ray does not number its actors: pass rank= and world_size=, or use elastic with start_size=")
-    return *_place(rank, size, _BY_HAND, way, start_size), given_job_name(job) or caller.job_name
+    return *_place(rank, size, launcher, way, start_size), given_job_name(job) or caller.job_name
 
 
 def find_job(
@@ -278,8 +280,5 @@ async def resolve(job: JobAddress, timeout: float) -> JobAddress:
         return job
     host, port, fingerprint = await job.ray.locate(timeout)
     credentials = await job.ray.complete(job.credentials, fingerprint, timeout)
-    job = dataclasses.replace(job, host=host, port=port, credentials=credentials)
-    assert job.ray and job.name
-    if job.way is EntryMode.EITHER:
-        return dataclasses.replace(job, name=await job.ray.choose_run(job.name, timeout))
-    return job
+    name = await job.ray.choose_run(job.name, timeout) if job.name and job.way is EntryMode.EITHER else job.name
+    return dataclasses.replace(job, host=host, port=port, credentials=credentials, name=name)

@@ -103,8 +103,7 @@ class Holder:
 
     @ray.method(tensor_transport="aiocoll")
     def make(self, value):
-        large = torch.full((1000, 1000), value)
-        return {"large": large, "strided": torch.arange(6).view(2, 3).T, "half": torch.ones(2).bfloat16(), "n": value}
+        return sample(value)
 
     @ray.method(tensor_transport="aiocoll")
     def give(self, function):
@@ -118,6 +117,11 @@ class Holder:
 
     def pid(self):
         return os.getpid()
+
+
+def sample(value):
+    large = torch.full((1000, 1000), value)
+    return {"large": large, "strided": torch.arange(6).view(2, 3).T, "half": torch.ones(2).bfloat16(), "n": value}
 
 
 def total(made):
@@ -173,6 +177,11 @@ def transfers():
     assert ray.get(Holder.remote().take.remote(ref)) == 14
     assert ray.get(source.pid.remote()) == source_pid
 
+    # A driver that connects again is another Ray job, with another store.
+    ray.shutdown()
+    connect()
+    assert ray.get(Holder.remote().take.remote(ray.put(sample(8.0), _tensor_transport="aiocoll"))) == 16
+
 
 def outcome(id):
     """Return the error that Ray has stored for a transfer, unless the task that needed the object has taken it."""
@@ -185,7 +194,11 @@ def outcome(id):
         return None
 
 
-if __name__ == "__main__":
+def connect():
     here = {"PYTHONPATH": os.path.dirname(__file__), "RAY_rdt_fetch_fail_timeout_milliseconds": "8000"}
     ray.init(runtime_env={"env_vars": here})
+
+
+if __name__ == "__main__":
+    connect()
     globals()[sys.argv[1]]()

@@ -5,9 +5,11 @@ import concurrent.futures
 import os
 import signal
 import sys
+import tempfile
 import time
 
 import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import aiocoll
 from aiocoll._net.credentials import find_credentials
@@ -148,12 +150,26 @@ def init_needs_only_ranks():
     slurm = {"SLURM_PROCID": "0", "SLURM_NTASKS": "4", "SLURM_STEP_ID": "0", "SLURM_NODELIST": "nowhere"}
     assert ray.get([first.add.remote(0, slurm), second.add.remote(1, slurm)]) == [3, 3]
 
+    os.environ.update(slurm, SLURM_NTASKS="1")  # a driver that is the only rank of its launcher
+    with aiocoll.init() as group:
+        assert group.size == 1
+
     # As under Ray Train.
     kill_store()
     given = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29555", "WORLD_SIZE": "2"}
     sums = [each.add_by_variables.remote({**given, "RANK": str(rank)}) for rank, each in enumerate([first, second])]
     assert ray.get(sums) == [3, 3] and not has_store()
     assert ray.get([first.add.remote(0, init_method="ray://"), add.remote(1)]) == [3, 3]
+
+
+def the_store_takes_the_first_token_and_outlives_its_starters_placement_group():
+    bundles = ray.util.placement_group([{"CPU": 1}])
+    inside = PlacementGroupSchedulingStrategy(bundles, placement_group_capture_child_tasks=True)
+    tasks = [add.options(scheduling_strategy=inside).remote(rank, token="given") for rank in range(2)]
+    assert ray.get(tasks) == [3, 3]
+    ray.util.remove_placement_group(bundles)
+    assert ray.get([add.remote(0, token="given"), add.remote(1)]) == [3, 3]
+    assert ray.get(store().__ray_call__.remote(lambda _: ray.util.get_current_placement_group())) is None
 
 
 def runs_follow_each_other():
@@ -224,6 +240,26 @@ def a_job_outlives_its_actors_and_its_store():
     until_size(board, 2)
     board.stop.remote()
     assert ray.get(results[2:]) == [7, 7]
+
+
+def a_job_whose_tasks_all_die_resumes():
+    @ray.remote(num_cpus=0)
+    def train(folder):
+        state = {"sum": 0}
+        with aiocoll.elastic(state, start_size=2, checkpoint=folder, checkpoint_every=4) as job:
+            first = job.step
+            for step in job.steps(10):
+                if step.number == 6 and not first:
+                    os._exit(1)
+                with step as group:
+                    part = group.all_reduce(sum(step.share([step.number] * 6)))
+                if step.committed:
+                    state["sum"] += part // 6
+        return first, state["sum"]
+
+    with tempfile.TemporaryDirectory() as folder:
+        for first, total in ray.get([train.remote(folder) for _ in range(2)]):
+            assert 4 <= first <= 6 and total == 45
 
 
 def an_actor_that_was_left_out_comes_back_by_a_retry():

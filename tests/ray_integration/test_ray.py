@@ -23,9 +23,11 @@ def cluster():
     "driver",
     [
         "init_needs_only_ranks",
+        "the_store_takes_the_first_token_and_outlives_its_starters_placement_group",
         "runs_follow_each_other",
         "latecomers_start_no_second_job",
         "a_job_outlives_its_actors_and_its_store",
+        "a_job_whose_tasks_all_die_resumes",
         "an_actor_that_was_left_out_comes_back_by_a_retry",
         "cancelling_ends_a_wait_or_a_part",
     ],
