@@ -13,7 +13,7 @@ import pytest
 from hosts import Hosts, available
 
 HEAD, PORT = 0, 6379
-LIMIT = os.environ.get("LIM", "240")  # seconds for a program
+LIMIT = "240"  # seconds for a program
 
 needs_ray = pytest.mark.skipif(not (find_spec("ray") and available()), reason="needs Ray, and root for its namespaces")
 needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="torch is not installed")
@@ -47,7 +47,7 @@ class Cluster(contextlib.ExitStack):
         role = role if host == HEAD else [f"--address={self.address}"]
         sizes = f"--num-cpus={cpus}", "--num-gpus=0", "--object-store-memory=100000000"
         ray = sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *role, *sizes
-        isolated = "unshare", "--pid", "--mount-proc", "--kill-child"
+        isolated = "setpriv", "--pdeathsig", "KILL", "unshare", "--pid", "--mount-proc", "--kill-child"
         command = self.hosts.command(host, *isolated, *ray, f"--node-ip-address={self.hosts.address(host)}")
         log = self.folder / f"node{host}.log"
         with log.open("w") as output:
