@@ -6,6 +6,7 @@ import functools
 import os
 import re
 import socket
+import sys
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -167,6 +168,7 @@ def _given(value: int | None, argument: str, variable: str, low: int, high: int)
 
 def _address_from_environment(launcher: _Launcher) -> tuple[str, int]:
     advice = f'{_ADVICE}, or pass an address such as "tcp://host:29500".'
+    advice += " Under Ray, call ray.init() first." * ("ray" in sys.modules and not find_ray_caller())
     if not (host := env("MASTER_ADDR") or launcher.host()):
         raise ValueError(f"MASTER_ADDR is not set. {advice}")
     if (host := clean_host(host)).count(":") == 1 or "/" in host or "]" in host or not host:

@@ -57,8 +57,8 @@ class _Record(msgspec.Struct):
 class StoreActor:
     """Ray runs all its methods, the constructor too, on one loop."""
 
-    def __init__(self, name: str, token: str | None) -> None:
-        self._key = name
+    def __init__(self, key: str, token: str | None) -> None:
+        self._key = key
         saved = internal_kv._internal_kv_get(self._key, namespace=_NAMESPACE)
         self._record = msgspec.msgpack.decode(saved, type=_Record) if saved else _Record()
         try:
