@@ -4,14 +4,10 @@ import threading
 
 import ray.util.collective
 
-from ._base.threads import ControlThread
 from ._base.values import Duration, seconds
-from ._net.addresses import show
 from ._ray import collective, transport
-from ._rendezvous.ray.caller import find_ray_caller
-from ._rendezvous.ray.client import RayClient
 
-__all__ = ["register", "store_address"]
+__all__ = ["register"]
 
 _registering = threading.Lock()
 
@@ -30,15 +26,3 @@ def register(*, timeout: Duration = 300.0, op_timeout: Duration = 600.0, peer_ti
         if not ray.util.collective.is_backend_available(collective.NAME):
             ray.util.collective.register_collective_backend(collective.NAME, collective.CollectiveGroup)
         transport.register()
-
-
-def store_address(*, timeout: Duration = 300.0) -> str:
-    """Return the "host:port" of the store of this Ray namespace, as `aiocoll status` takes it. It starts the store."""
-    if (caller := find_ray_caller()) is None:
-        raise RuntimeError("this process is not connected to Ray: call ray.init() first")
-    limit, thread = seconds(timeout, "timeout"), ControlThread()
-    try:
-        host, port, _ = thread.block_on(RayClient(caller).locate(limit))
-    finally:
-        thread.stop()
-    return show(host, port)

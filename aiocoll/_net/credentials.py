@@ -37,14 +37,18 @@ class Credentials:
         return self.sign(b"aiocoll fingerprint")
 
     def with_token(self, token: str) -> Self:
-        return dataclasses.replace(self, token=token)
+        return dataclasses.replace(self, token=token, path=None)
 
-    def with_own_token(self, fingerprint: bytes) -> Self | None:
-        """Return these with the user's own token, if there is one and it has that fingerprint."""
+    def lent_for(self, purpose: str) -> Self:
+        """Return these with a token that may be handed on. The user's own opens all their jobs, and so never is."""
+        return self.with_token(self.sign(f"aiocoll lends to {purpose}".encode()).hex()) if self.path else self
+
+    def with_lent_token(self, purpose: str, fingerprint: bytes) -> Self | None:
+        """Return these with what the user's own token lends, if there is one and that has this fingerprint."""
         with contextlib.suppress(AuthError, OSError):
             if (path := token_path()).exists():
-                own = dataclasses.replace(self, token=own_token(path), path=path)
-                return own if own.fingerprint == fingerprint else None
+                lent = dataclasses.replace(self, token=own_token(path), path=path).lent_for(purpose)
+                return lent if lent.fingerprint == fingerprint else None
         return None
 
     def wants_tls(self, sock: socket.socket) -> bool:

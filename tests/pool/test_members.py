@@ -210,9 +210,7 @@ async def test_status_lists_a_pools_members_and_its_groups(enter, port):
     command = [sys.executable, "-m", "aiocoll", "status", f"127.0.0.1:{port}"]
     output = await asyncio.to_thread(subprocess.check_output, command, text=True)
     assert f'pool "search" at 127.0.0.1:{port}: 2 members' in output and f"{b.me.id}  shard" in output
-    assert re.search(
-        r"""front .* shard .* barrier\(key='r7'\) of "pool: front \+ shard" at test_members.py:""", output
-    )
+    assert re.search(r"""front .* shard .* barrier\(key='r7'\) of "pool: front \+ shard" at test_members.py:""", output)
     await asyncio.gather(waiting, groups[1].barrier(key="r7"))
 
 

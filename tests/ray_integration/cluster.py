@@ -34,9 +34,9 @@ class Cluster(contextlib.ExitStack):
         self.token_file = self._home(HEAD) / "aiocoll" / "token"
         return self
 
-    def files_with_token(self):
+    def files_with_token(self, token=None):
         """Search the nodes' homes, and Ray's logs."""
-        token = self.token_file.read_bytes().strip()
+        token = token or self.token_file.read_bytes().strip()
         return [path for path in self.folder.rglob("*") if path.is_file() and token in path.read_bytes()]
 
     def _home(self, host):

@@ -43,9 +43,10 @@ def test_ray_jobs_meet_only_by_name_and_the_users_status_command_shows_them(clus
     for driver in drivers:
         print(file=driver.stdin, flush=True)
         assert "members: 1 2" in read_until(driver, "members:")
-    ask = "import ray, aiocoll.ray; ray.init(namespace='both'); print('at', aiocoll.ray.store_address())"
-    address = re.search(r"^at (.*)", cluster.run("-c", ask), re.MULTILINE)[1]
-    assert 'pool "shared": 2 members' in cluster.run("-m", "aiocoll", "status", address)
+    assert re.search(r'pool "shared" at \S+: 2 members', cluster.run("-m", "aiocoll", "status", "--timeout", 30))
+    ask = "import ray; ray.init(); print('has', ray.get(ray.get_actor('store-both', 'aiocoll').token.remote()))"
+    lent = re.search(r"^has (\w{64})$", cluster.run("-c", ask), re.MULTILINE)[1]
+    assert not cluster.files_with_token(lent.encode())  # so it is not the user's own either
     for driver in drivers:
         finish(driver)
 

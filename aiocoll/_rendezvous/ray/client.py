@@ -34,7 +34,7 @@ class RayClient:
         """Add the store's token if none was given. It does not travel to a machine that already has it."""
         if credentials.token:
             return credentials
-        return credentials.with_own_token(fingerprint) or credentials.with_token(
+        return credentials.with_lent_token(self._caller.scope, fingerprint) or credentials.with_token(
             await self._ask(lambda actor: actor.token.remote(), timeout)
         )
 
@@ -70,7 +70,9 @@ class RayClient:
 
         try:
             async with asyncio.timeout(finite(timeout)):
-                return await in_daemon_thread(lambda: ask_store(request, self._token, finite(timeout)))
+                return await in_daemon_thread(
+                    lambda: ask_store(request, self._caller.scope, self._token, finite(timeout))
+                )
         except TimeoutError:
             raise InitTimeoutError(
                 f"the actor that hosts the store on Ray's head node did not answer in {timeout:g} s. Check that Ray "

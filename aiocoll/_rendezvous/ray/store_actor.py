@@ -57,12 +57,12 @@ class _Record(msgspec.Struct):
 class StoreActor:
     """Ray runs all its methods, the constructor too, on one loop."""
 
-    def __init__(self, key: str, token: str | None) -> None:
+    def __init__(self, key: str, scope: str, token: str | None) -> None:
         self._key = key
         saved = internal_kv._internal_kv_get(self._key, namespace=_NAMESPACE)
         self._record = msgspec.msgpack.decode(saved, type=_Record) if saved else _Record()
         try:
-            self._credentials = find_credentials(token or self._record.token)
+            self._credentials = find_credentials(token or self._record.token).lent_for(scope)
         except NoHomeError:
             self._record.token = secrets.token_hex(32)
             self._credentials = find_credentials(self._record.token)
@@ -139,7 +139,7 @@ class StoreActor:
 _REMOTE_CLASS = ray.remote(StoreActor)
 
 
-def ask_store(request: Callable[[Any], Any], token: str | None, timeout: float | None) -> Any:
+def ask_store(request: Callable[[Any], Any], scope: str, token: str | None, timeout: float | None) -> Any:
     """Start this namespace's actor if there is none, and return the result of the call that `request` makes on it."""
     deadline = None if timeout is None else time.monotonic() + timeout
     name = f"store-{ray.get_runtime_context().namespace}"
@@ -157,7 +157,7 @@ def ask_store(request: Callable[[Any], Any], token: str | None, timeout: float |
     for is_last in False, False, True:  # it may have ended, or have been killed, just now
         try:
             limit = None if deadline is None else max(0.0, deadline - time.monotonic())
-            answer = request(options.remote(name, token))
+            answer = request(options.remote(name, scope, token))
             return answer.future().result(limit)  # in an async actor `ray.get` warns, whatever the thread
         except (ray.exceptions.RayError, ValueError) as error:
             if is_last:
