@@ -48,7 +48,7 @@ def until(condition):
 
 async def until_one_waits():
     host, port, _ = await store().locate.remote(ray.get_runtime_context().get_job_id())
-    client = await connect_client(host, port, find_credentials(), None)
+    client = await connect_client(host, port, find_credentials(await store().token.remote()), None)
     while not any(applicants for _, _, applicants, _ in await client.ask(["jobs"], b"", 10)):
         await asyncio.sleep(0.05)
     await client.close()
