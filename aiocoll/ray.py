@@ -1,9 +1,11 @@
 """aiocoll behind Ray's own interfaces. `init`, `elastic` and `pool` work under Ray without this module."""
 
+import os
 import threading
 
 import ray.util.collective
 
+from . import _engine
 from ._base.values import Duration, seconds
 from ._ray import collective, transport
 
@@ -25,4 +27,5 @@ def register(*, timeout: Duration = 300.0, op_timeout: Duration = 600.0, peer_ti
         collective.CollectiveGroup.init_options.update(options)
         if not ray.util.collective.is_backend_available(collective.NAME):
             ray.util.collective.register_collective_backend(collective.NAME, collective.CollectiveGroup)
+            _engine.skip_frames_under(os.path.dirname(ray.util.collective.__file__) + os.sep)
         transport.register()

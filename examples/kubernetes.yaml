@@ -59,6 +59,7 @@ spec:
           image: your-image
           command: [aiocoll, store, --host, "::", --port, "29500"]
           env: [{name: AIOCOLL_TOKEN, valueFrom: {secretKeyRef: {name: train, key: token}}}]
+          resources: {requests: {cpu: 100m, memory: 256Mi}} # or it would be the first pod to be evicted
 ---
 # Not headless: the job looks for a new store at the IP address of the old one.
 apiVersion: v1

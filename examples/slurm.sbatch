@@ -5,6 +5,7 @@
 #   sbatch --array=1-8 examples/slurm.sbatch -n 4 examples/elastic_training.py --checkpoint runs/first
 #
 # Each node is a job of its own in an array. Slurm requeues one that fails or is pre-empted, and leaves the rest alone.
+# Add what your site needs, such as --partition, --time and --gpus-per-node.
 #SBATCH --job-name=train
 #SBATCH --array=1-3
 #SBATCH --nodes=1
@@ -12,4 +13,5 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-exec aiocoll run --store "${STORE:-$SLURM_SUBMIT_HOST:29500}" --job "slurm-$SLURM_ARRAY_JOB_ID" --max-restarts 20 "$@"
+exec aiocoll run --store "${STORE:-$SLURM_SUBMIT_HOST:29500}" --job "${AIOCOLL_JOB:-slurm-$SLURM_ARRAY_JOB_ID}" \
+  --max-restarts 20 "$@"

@@ -136,9 +136,7 @@ class Entrance:
         reach = find_reach(given.ports, given.advertise)
         credentials = find_credentials(given.token, given.encrypt, only_given=bool(ray_caller(given.init_method)))
         where, shards = (given.init_method, given.rank, given.world_size), place.shards if place else None
-        job = find_job(
-            *where, credentials, reach, way=way, job=given.job, start_size=start_size, shards=shards, token=given.token
-        )
+        job = find_job(*where, credentials, reach, way=way, job=given.job, start_size=start_size, shards=shards)
         self._job = dataclasses.replace(job, place=place)
 
     @classmethod

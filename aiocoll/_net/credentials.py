@@ -40,14 +40,14 @@ class Credentials:
         return dataclasses.replace(self, token=token, path=None)
 
     def lent_for(self, purpose: str) -> Self:
-        """Return these with a token that may be handed on. The user's own opens all their jobs, and so never is."""
-        return self.with_token(self.sign(f"aiocoll lends to {purpose}".encode()).hex()) if self.path else self
+        """Return these with a token that may be handed on. The user's may open other jobs, and so never is."""
+        return self.with_token(self.sign(f"aiocoll lends to {purpose}".encode()).hex())
 
     def with_lent_token(self, purpose: str, fingerprint: bytes) -> Self | None:
         """Return these with what the user's own token lends, if there is one and that has this fingerprint."""
         with contextlib.suppress(AuthError, OSError):
             if (path := token_path()).exists():
-                lent = dataclasses.replace(self, token=own_token(path), path=path).lent_for(purpose)
+                lent = self.with_token(own_token(path)).lent_for(purpose)
                 return lent if lent.fingerprint == fingerprint else None
         return None
 

@@ -261,7 +261,7 @@ def pool(
         timeout, call_timeout, peer_timeout, choose_backend(backend), transport, device, voting, quorum
     )
     credentials = find_credentials(token, encrypt, only_given=bool(ray_caller(init_method)))
-    address = find_pool(init_method, credentials, find_reach(ports, advertise), job, token)
+    address = find_pool(init_method, credentials, find_reach(ports, advertise), job)
     return Opening(lambda: _enter(options, address, role, math.inf if op_timeout is DEFAULT else options.op_timeout))
 
 

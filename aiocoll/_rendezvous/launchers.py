@@ -46,6 +46,7 @@ class JobAddress:
     place: Place | None = None
     catches_up: bool = False  # if it comes late
     has_given_rank: bool = False  # by an argument, so that the launcher's variables may be of another job
+    is_veteran: bool = False  # as in `Application`
     ray: RayClient | None = None  # which gives the host, the port and the token, once `resolve` asks
 
     @property
@@ -218,16 +219,15 @@ def find_job(
     job: str | None = None,
     start_size: int | None = None,
     shards: int | None = None,
-    token: str | None = None,
 ) -> JobAddress:
     """Read `init`'s arguments, and the environment for those left out. A replica has so many `shards`, if any.
 
-    `token` is the argument as it was given. Under Ray the result is not complete until it is `resolve`d.
+    Under Ray the result is not complete until it is `resolve`d.
     """
     if caller := ray_caller(init_method):
         rank, size, ray_name = _find_under_ray(caller, rank, world_size, way, start_size, job)
         found = JobAddress("", 0, rank, size, credentials, reach, way, ray_name, start_size, has_given_rank=True)
-        return dataclasses.replace(found, ray=RayClient(caller, token))
+        return dataclasses.replace(found, ray=RayClient(caller, credentials))
     if not isinstance(init_method, str):
         raise TypeError(f"init_method must be a string, not {type(init_method).__name__}")
     scheme, separator, rest = init_method.strip().partition("://")
@@ -266,11 +266,9 @@ def find_job(
     )
 
 
-def find_pool(
-    init_method: str, credentials: Credentials, reach: Reach, job: str | None, token: str | None = None
-) -> JobAddress:
+def find_pool(init_method: str, credentials: Credentials, reach: Reach, job: str | None) -> JobAddress:
     """Read `pool`'s arguments as `find_job` would. A rank matters only under torchrun, whose rank 0 hosts the store."""
-    found = find_job(init_method, None, None, credentials, reach, way=EntryMode.JOIN, job=job, token=token)
+    found = find_job(init_method, None, None, credentials, reach, way=EntryMode.JOIN, job=job)
     if found.foreign_store is None:
         return dataclasses.replace(found, may_host=not (found.tag or found.ray))  # those launchers have a store
     return dataclasses.replace(find_job(init_method, None, None, credentials, reach, job=job), name=found.name)
@@ -281,6 +279,8 @@ async def resolve(job: JobAddress, timeout: float) -> JobAddress:
     if job.ray is None or job.port:
         return job
     host, port, fingerprint = await job.ray.locate(timeout)
-    credentials = await job.ray.complete(job.credentials, fingerprint, timeout)
+    credentials = await job.ray.credentials(fingerprint, timeout)
     name = await job.ray.choose_run(job.name, timeout) if job.name and job.way is EntryMode.EITHER else job.name
-    return dataclasses.replace(job, host=host, port=port, credentials=credentials, name=name)
+    return dataclasses.replace(
+        job, host=host, port=port, credentials=credentials, name=name, is_veteran=job.ray.has_finished_a_run
+    )

@@ -182,6 +182,7 @@ def _application(job: JobAddress, id: str, term: float, card: object) -> Applica
         open_seats=open_seats(),
         tag=job.tag,
         place=job.place,
+        is_veteran=job.is_veteran,
     )
 
 

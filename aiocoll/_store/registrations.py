@@ -86,6 +86,7 @@ class Application(_Message, frozen=True):
     open_seats: tuple[_Name, ...] = ()  # the ids of those that its process holds in other jobs
     tag: _Name = ""  # by which its launcher knows it
     place: Place | None = None
+    is_veteran: bool = False  # of an earlier job, whose state it may hold. Such founders get the first ranks
 
 
 class Departure(NamedTuple):

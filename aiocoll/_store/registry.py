@@ -381,6 +381,7 @@ class Registry:
         if job.running or not self.is_settled:
             return []
         fresh = list(filter(self._is_fresh, self._founders(job, ranked=False)))
+        fresh.sort(key=lambda lease: not lease.registration.is_veteran)
         founders = in_whole_replicas(fresh, lambda lease: lease.registration.place)
         if not name and any(each.registration.name is None for each in founders) and self._has_named_jobs():
             return []  # `_direct` has yet to send them there

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import os
 import signal
 import sys
@@ -112,6 +113,28 @@ class Counter:
             board.report.remote(1)
             asyncio.run(until_one_waits())
 
+    def count_unless_killed(self, amount, mark, name):
+        """The first call with a mark dies once it has entered."""
+        if mark and not os.path.exists(mark):
+            with aiocoll.elastic({"sum": 0}, start_size=2, job=name) as job:
+                for step in job.steps():
+                    with step:
+                        os.mkdir(mark)
+                        os._exit(1)
+        with contextlib.suppress(aiocoll.JobFinishedError):
+            return count(amount, 5, start_size=2, job=name)
+
+    def add_to_own_state(self, is_late):
+        self.state = getattr(self, "state", {"sum": 0})
+        if is_late:
+            asyncio.run(until_one_waits())
+        with aiocoll.elastic(self.state, start_size=2) as job:
+            for step in job.steps(5):
+                with step:
+                    pass
+                self.state["sum"] += step.committed
+        return self.state["sum"]
+
     def count_and_die(self, *arguments, **options):
         count(*arguments, **options)
         os._exit(1)
@@ -181,6 +204,24 @@ def runs_follow_each_other():
     assert ray.get([each.count_in_thread.remote(4, 5, start_size=2) for each in old]) == [4, 4]
     task = new[1].count.remote(5, 5, start_size=2)
     assert count(5, 5, start_size=2) == 5 == ray.get(task)
+
+
+def a_restarted_actor_mixes_no_runs_and_erases_no_state():
+    for names in (None, None), ("one", "three"):
+        first, second = Counter.remote(), Counter.remote()
+        with tempfile.TemporaryDirectory() as folder:
+            calls = [
+                each.count_unless_killed.remote(amount, f"{folder}/died" * ((amount, each) == (1, first)), name)
+                for amount, name in zip((1, 3), names, strict=True)
+                for each in (first, second)
+            ]
+            assert ray.get(calls) in ([None, 1, 3, 3], [1, 1, 3, 3])
+
+    assert ray.get([each.add_to_own_state.remote(False) for each in (first, second)]) == [5, 5]
+    pid = ray.get(first.pid.remote())
+    ray.kill(first, no_restart=False)
+    until(lambda: ray.get(first.pid.remote()) != pid)
+    assert ray.get([first.add_to_own_state.remote(False), second.add_to_own_state.remote(True)]) == [10, 10]
 
 
 def latecomers_start_no_second_job():

@@ -25,6 +25,7 @@ def cluster():
         "init_needs_only_ranks",
         "the_store_takes_the_first_token_and_outlives_its_starters_placement_group",
         "runs_follow_each_other",
+        "a_restarted_actor_mixes_no_runs_and_erases_no_state",
         "latecomers_start_no_second_job",
         "a_job_outlives_its_actors_and_its_store",
         "a_job_whose_tasks_all_die_resumes",

@@ -21,5 +21,6 @@ def test_a_retry_keeps_its_run_though_its_actor_has_forgotten_the_earlier_ones()
     assert not runs.needs_time("queued", 0) and runs.assign("queued", 0, 5) == 2
 
 
-def test_a_run_whose_end_the_store_never_heard_of_is_not_skipped():
-    assert Runs().assign("task", 1, 5) == 0
+def test_a_retry_keeps_its_run_though_its_actor_has_been_through_a_later_one():
+    runs = after_two_runs()
+    assert runs.assign("retried", 0, 5) == 0 == runs.assign("retried", 2, 5)

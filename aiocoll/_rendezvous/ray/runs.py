@@ -1,7 +1,7 @@
 """Tells apart the elastic jobs that follow each other under one name. No I/O.
 
 Ray may start a task long after it was submitted, and may start it again. So a task belongs to the run that had not
-finished when it was submitted, unless its actor has already been through that one.
+finished when it was submitted, unless an earlier task of its actor is for that one.
 """
 
 import bisect
@@ -24,9 +24,8 @@ class Runs(msgspec.Struct):
         return earliest < self.current and task not in self.tasks
 
     def assign(self, task: str, earliest: int, submitted: float) -> int:
-        """Return the task's run, which is not before the `earliest`."""
-        earliest = min(earliest, self.current)
-        return max(earliest, self.tasks.setdefault(task, max(earliest, bisect.bisect(self.ends, submitted))))
+        """Return the task's first run. For a new task that is not before the `earliest`."""
+        return self.tasks.setdefault(task, max(earliest, bisect.bisect(self.ends, submitted)))
 
     def finish(self, run: int, now: float) -> None:
         if run == self.current:

@@ -62,10 +62,12 @@ class StoreActor:
         saved = internal_kv._internal_kv_get(self._key, namespace=_NAMESPACE)
         self._record = msgspec.msgpack.decode(saved, type=_Record) if saved else _Record()
         try:
-            self._credentials = find_credentials(token or self._record.token).lent_for(scope)
+            self._credentials = (
+                find_credentials(token) if token else find_credentials(self._record.token).lent_for(scope)
+            )
         except NoHomeError:
             self._record.token = secrets.token_hex(32)
-            self._credentials = find_credentials(self._record.token)
+            self._credentials = find_credentials(self._record.token).lent_for(scope)
         self._host = clean_host(ray.util.get_node_ip_address())
         self._server = Server(self._listen(), self._credentials, Host.SEPARATE, restarted=bool(saved))
         self._record.port = self._server.port
@@ -88,11 +90,21 @@ class StoreActor:
     async def token(self) -> str:
         return self._credentials.token
 
-    async def choose_run(self, name: str, caller: RayCaller, earliest: int) -> int | str:
-        """Return the number of the caller's run, or why that cannot be told."""
+    async def choose_run(self, name: str, caller: RayCaller, earliest: int, goes_on: bool) -> int | str:
+        """Return the number of the caller's run, or why that cannot be told.
+
+        Its process has been through the runs before the `earliest`, and `goes_on` if this same task has.
+        """
         runs = self._record.runs.setdefault(name, Runs())
         if (task := caller.task) is None:
             return runs.current
+        earliest = min(earliest, runs.current)  # this store may never have heard of some
+        if goes_on:
+            return earliest
+        if (actor := caller.actor) and not earliest and task not in runs.tasks:
+            for earlier, when in await in_daemon_thread(lambda: tables.overtaken_calls(task, actor)):
+                if earlier in runs.tasks or name == caller.job_name:  # or else it may be for another name
+                    earliest = runs.assign(earlier, earliest, when) + 1
         submitted: float | None = time.time()
         if runs.needs_time(task, earliest):
             submitted = await in_daemon_thread(lambda: tables.submission_time(task, caller.actor))
