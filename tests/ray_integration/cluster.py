@@ -78,6 +78,7 @@ class Cluster(contextlib.ExitStack):
 
     def _env(self, host):
         own = {"RAY_TMPDIR": str(self.folder), "XDG_CONFIG_HOME": str(self._home(host)), "PYTHONUNBUFFERED": "1"}
+        own["RAY_worker_niceness"] = "0"  # or beside other tests a worker takes 20 s to start
         return {**os.environ, **own, "RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0", **self._variables}
 
 
