@@ -22,7 +22,7 @@ import numpy as np
 
 import aiocoll
 
-DEFAULT_INTERVAL, TARGET = 2.0, 0.01
+DEFAULT_INTERVAL, TARGET = 3.0, 0.01
 
 
 class Watcher:
@@ -82,7 +82,7 @@ async def measure(job: aiocoll.Job, interval: float, seconds: float) -> float:
     share = interval / DEFAULT_INTERVAL * pairs / max(frames, 1)
     if watcher:
         print(f"every {interval:g} s: {frames} looks in {pairs} turns, at {statistics.median(rates):.0f} steps/s")
-        print(f"  {loss:.2%} +- {error:.2%} slower; at one look in 2 s, {loss * share:.2%} +- {error * share:.2%}")
+        print(f"  {loss:.2%} +- {error:.2%} slower; by default {loss * share:.2%} +- {error * share:.2%}")
     return loss * share if watcher else 0
 
 

@@ -40,7 +40,7 @@ def add_parser(subparsers: Any) -> None:
     )
     add("--job", metavar="NAME", help="show only the jobs and pools of this name")
     add("--watch", action="store_true", help="show it afresh until Ctrl-C")
-    add("--interval", type=seconds, default=2.0, metavar="SECONDS", help="for --watch (default: %(default)s)")
+    add("--interval", type=seconds, default=3.0, metavar="SECONDS", help="for --watch (default: %(default)s)")
     add("--json", action="store_true", help="print JSON, which with --watch is a line each time")
     add(
         "--prometheus",
