@@ -49,7 +49,7 @@ class Lease:
         self._server, self._address, self._on_notice = server, address, on_notice
         self._keeps_address, self._stranded = asyncio.Event(), asyncio.Event()
         self._has_warned = False
-        self._bookmark = Bookmark(connection.dialled, connection.address[1], address.credentials)
+        self._bookmark: Bookmark | None = None
         connection.listen(self._read_notice)
         self._task: asyncio.Task[None] | None = None
 
@@ -72,7 +72,10 @@ class Lease:
         if registration is None:
             return self.client.connection.notify(["release"])
         self.client.connection.notify(["register"], msgspec.msgpack.encode(registration))
-        self._task = self._task or asyncio.create_task(self._run())
+        if self._task is None:
+            connection, self._task = self.client.connection, asyncio.create_task(self._run())
+            bookmark = self._bookmark = Bookmark(connection.dialled, connection.address[1], self._address.credentials)
+            self._task.add_done_callback(lambda _: bookmark.close())  # as when its loop ends without `close`
 
     def amend(self, registration: Registration) -> None:
         """Add to the registration what the store has itself decided, for the next store to hear."""
@@ -92,7 +95,8 @@ class Lease:
         """Disconnect, and stop a hosted store once others are done with it. Cancelling stops it at once."""
         if self._task is not None:
             self._task.cancel()
-        self._bookmark.close()
+        if self._bookmark is not None:
+            self._bookmark.close()
         self.client.expect_return(False)
         self.register(None)
         self.client.connection.close()

@@ -63,6 +63,7 @@ class Server:
         self._probes: dict[Hashable, asyncio.Task[None]] = {}
         self._announcement: asyncio.TimerHandle | None = None
         self._clock = asyncio.create_task(self._keep_time())
+        self._clock.add_done_callback(lambda _: self._bookmark.close())  # as when its loop ends without `close`
 
     @property
     def has_clients(self) -> bool:

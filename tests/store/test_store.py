@@ -239,6 +239,12 @@ async def test_a_client_may_start_first_and_takes_the_token_from_the_environment
             await serve_store(HOST, port)
 
 
+async def test_a_store_whose_thread_ends_without_closing_it_keeps_no_descriptor():
+    before, server = descriptors(), await serve_store(HOST, 0)
+    await server._thread.aclose()
+    assert descriptors() <= before
+
+
 async def test_opening_cancelled_at_any_moment_leaves_nothing(store):
     async def use():
         async with serve_store(HOST, 0) as server, connect_store(HOST, server.port) as store:
