@@ -18,6 +18,7 @@ from control_support import descriptors, until
 
 import aiocoll
 from aiocoll._base.threads import ControlThread
+from aiocoll._net.bookmarks import bookmarked_stores
 from aiocoll._net.credentials import find_credentials
 from aiocoll._net.handshake import dial
 from aiocoll._store.channel import Channel
@@ -239,10 +240,14 @@ async def test_a_client_may_start_first_and_takes_the_token_from_the_environment
             await serve_store(HOST, port)
 
 
-async def test_a_store_whose_thread_ends_without_closing_it_keeps_no_descriptor():
-    before, server = descriptors(), await serve_store(HOST, 0)
+async def test_a_store_whose_thread_ends_without_closing_it_leaves_no_bookmark():
+    def is_bookmarked():
+        return "only this test's" in [each.credentials.token for each in bookmarked_stores()]
+
+    server = await serve_store(HOST, 0, "only this test's")
+    assert is_bookmarked()
     await server._thread.aclose()
-    assert descriptors() <= before
+    assert not is_bookmarked()
 
 
 async def test_opening_cancelled_at_any_moment_leaves_nothing(store):
