@@ -69,6 +69,14 @@ class ControlThread(threading.Thread):
         finally:
             future.cancel()
 
+    def open_or_stop(self, opening: Coroutine[Any, Any, T]) -> T:
+        """As `block_on`, for what the thread exists to serve. If that fails to open, the thread stops."""
+        try:
+            return self.block_on(opening)
+        except BaseException:
+            self.stop()
+            raise
+
     def stop(self) -> None:
         """Have the thread cancel its tasks, close the loop and end. Does not wait."""
         if self.is_alive():

@@ -32,11 +32,12 @@ class _Failure(NamedTuple):
 def findings(job: JobTrace) -> Iterator[str]:
     for group in job:
         yield from _describe_group(group)
-    failures = sorted(filter(None, map(_failure, job)), key=lambda failure: failure.time)
+    failed = [(group, failure) for group in job if (failure := _failure(group))]
+    failures = sorted((failure for _, failure in failed), key=lambda failure: failure.time)
     last_recovery = max((group[0].opened for group in job if group[0].group == _WORLD), default=0.0)
     fatal = [failure for failure in failures if failure.time >= last_recovery]
-    survived = filter(None, (_failure(group) for group in job if any(record.blamed for record in group)))
-    verdict = _first_cause(fatal, job) or _missed_keys(job) or _slowest(job) or _first_cause(list(survived), job)
+    survived = [failure for group, failure in failed if any(record.blamed for record in group)]
+    verdict = _first_cause(fatal, job) or _missed_keys(job) or _slowest(job) or _first_cause(survived, job)
     yield f"Straggler: {_name(verdict.process, job)} {verdict.why}." if verdict else "No straggler stands out."
 
 

@@ -1,7 +1,6 @@
 """The backend of `ray.util.collective`. Ray wraps each array in a list, which has one for each GPU of a process."""
 
 import importlib
-import sys
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,6 +10,7 @@ from .._api.group import Group
 from .._api.init import init
 from .._base.threads import ControlThread
 from .._base.values import printable
+from .._model.arrays import is_tensor
 from .._model.spec import hex_digest
 from .._rendezvous.launchers import RAY_METHOD
 from .._rendezvous.ray.caller import find_ray_caller
@@ -28,11 +28,7 @@ class CollectiveGroup(BaseGroup):  # type: ignore[misc]
         super().__init__(world_size, rank, group_name)
         opening = init(RAY_METHOD, rank=rank, world_size=world_size, job=_job_name(group_name), **self.init_options)
         self._thread = ControlThread()
-        try:
-            self._group: Group = self._thread.block_on(opening)
-        except BaseException:
-            self._thread.stop()
-            raise
+        self._group: Group = self._thread.open_or_stop(opening)
         self._calls = self._group.blocking
 
     @classmethod
@@ -69,7 +65,7 @@ class CollectiveGroup(BaseGroup):  # type: ignore[misc]
 
     def reducescatter(self, tensors: list[Any], tensor_lists: list[list[Any]], options: Any = None) -> None:
         output, *inputs = _alike(_only(tensors), _only(tensor_lists))
-        library = importlib.import_module("torch") if _is_tensor(output) else np  # which passes CuPy's arrays on
+        library = importlib.import_module("torch") if is_tensor(output) else np  # which passes CuPy's arrays on
         self._calls.reduce_scatter(library.stack(inputs), _reduction(options), out=output[None])
 
     def send(self, tensors: list[Any], options: Any) -> None:
@@ -105,14 +101,10 @@ def _message(tensors: list[Any], options: Any) -> Any:
     return _only(tensors)
 
 
-def _is_tensor(array: Any) -> bool:
-    return (torch := sys.modules.get("torch")) is not None and isinstance(array, torch.Tensor)
-
-
 def _alike(array: Any, others: list[Any]) -> list[Any]:
     """Return views of them all that are of one library, after checking what a copy or a stack would convert."""
     arrays = [array, *others]
-    if any(map(_is_tensor, arrays)):
+    if any(map(is_tensor, arrays)):
         arrays = [importlib.import_module("torch").as_tensor(each).detach() for each in arrays]
     kinds = [f"{each.dtype} of shape {tuple(each.shape)}" for each in arrays]
     for index, kind in enumerate(kinds[1:]):

@@ -35,11 +35,7 @@ class Exchange:
         self._tasks: set[asyncio.Task[Any]] = set()
         opening = pool(RAY_METHOD, role=secrets.token_hex(8), job=_POOL, op_timeout=None)  # Ray has the deadlines
         self._thread = ControlThread()
-        try:
-            self._pool: Pool = self._thread.block_on(opening)
-        except BaseException:
-            self._thread.stop()
-            raise
+        self._pool: Pool = self._thread.open_or_stop(opening)
         self._serving = self._thread.submit(self._serve())
 
     def offer(self, id: str, tensors: list[Any]) -> Holder:
