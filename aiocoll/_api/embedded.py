@@ -42,20 +42,17 @@ class EmbeddedGroup(DetachedCalls):
         local = self._runtime.thread.block_on(assemble(self._runtime, self._local, ranks, timeout))
         return EmbeddedGroup(Dispatcher(self._runtime, local), orders_streams)
 
-    def shrink(self, ranks: list[int], timeout: float, orders_streams: bool) -> "EmbeddedGroup":
+    def shrink(self, ranks: list[int], timeout: float, orders_streams: bool, aborts: bool) -> "EmbeddedGroup":
         """Make a group of `ranks` that outlives this one, which may be broken."""
-        local = self._runtime.thread.block_on(shrink(self._runtime, self._local, ranks, timeout))
+        local = self._runtime.thread.block_on(shrink(self._runtime, self._local, ranks, timeout, aborts))
         return EmbeddedGroup(Dispatcher(self._runtime, local), orders_streams)
 
     def stats(self) -> dict[str, float]:
         return self._core.counters()
 
-    def break_group(self, reason: str) -> None:
-        self._local.faults.abort(reason)
-
     def abort(self, reason: str) -> None:
         """Break it and close it. Groups that were made from it carry on."""
-        self.break_group(reason)
+        self._local.faults.abort(reason)
         self._runtime.close_blocking(self._local, 0, with_family=False)
 
     def _keeps_its_error(self) -> bool:

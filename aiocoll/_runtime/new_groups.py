@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from .._base.values import finite, name_ranks
@@ -13,6 +13,9 @@ from ..errors import InitTimeoutError, MismatchError, PeerLostError
 from .forming import LAST_WORD, form, is_own_failure
 from .local_group import LocalGroup, View
 from .runtime import Runtime
+
+CATCH_UP = 1.0  # after which a rank that has not come to an aborting `shrink` is taken to be stuck in a call
+_ABORTED = "shrink_group() aborted it"
 
 
 async def derive(runtime: Runtime, parent: LocalGroup, ranks: list[int], label: str, name: str) -> LocalGroup:
@@ -57,9 +60,13 @@ async def assemble(runtime: Runtime, parent: LocalGroup, ranks: list[int], timeo
     return await derive(runtime, parent, ranks, label, name_ranks(ranks))
 
 
-async def shrink(runtime: Runtime, parent: LocalGroup, ranks: list[int], timeout: float) -> LocalGroup:
-    """As `assemble`, but the parent may be broken, and closing it leaves the new group open."""
-    label = await _meet(parent, ranks, timeout, "shrink_group", lambda exchange: exchange)
+async def shrink(runtime: Runtime, parent: LocalGroup, ranks: list[int], timeout: float, aborts: bool) -> LocalGroup:
+    """As `assemble`, but the parent may be broken, and closing it leaves the new group open.
+
+    With `aborts`, the parent's calls in flight fail, and its closing waits for no excluded rank.
+    """
+    with _aborting_calls(parent) if aborts else contextlib.nullcontext():
+        label = await _meet(parent, ranks, timeout, "shrink_group", lambda exchange: exchange)
 
     def loss() -> Exception | None:
         return next((parent.faults.loss(rank) for rank in parent.membership.gone if rank in ranks), None)
@@ -68,7 +75,25 @@ async def shrink(runtime: Runtime, parent: LocalGroup, ranks: list[int], timeout
         return phase if connected else parent.control.unless(phase, loss)
 
     view = _view_of(parent, ranks, label, name_ranks(ranks))
-    return await form(runtime, view, ranks.index(parent.rank), timeout, watch, parent, ranks)
+    group = await form(runtime, view, ranks.index(parent.rank), timeout, watch, parent, ranks)
+    if aborts:
+        parent.begin_close(0)
+    return group
+
+
+@contextlib.contextmanager
+def _aborting_calls(group: LocalGroup) -> Iterator[None]:
+    """Break the group if the block takes long, or calls outlast it.
+
+    Breaking it at once would fail, on a rank that is a moment behind, a call that this one has finished.
+    """
+    timer = asyncio.get_running_loop().call_later(CATCH_UP, group.faults.abort, _ABORTED)
+    try:
+        yield
+    finally:
+        timer.cancel()
+        if group.core.counters()["calls_pending"]:
+            group.faults.abort(_ABORTED)
 
 
 def _view_of(parent: LocalGroup, ranks: list[int], label: str, name: str) -> View:

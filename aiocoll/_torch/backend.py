@@ -129,12 +129,11 @@ class Backend(_Base):  # type: ignore[misc]
     def shrink(self, ranks_to_exclude: list[int], shrink_flags: int = 0, options: Any = None) -> "Backend":
         """Make the backend of the other ranks. Those that are excluded may be dead, hung or alive."""
         timeout = options._timeout if options else timedelta(seconds=self._translation.timeout)
-        if shrink_flags:  # SHRINK_ABORT
+        if aborts := bool(shrink_flags):  # SHRINK_ABORT
             self.late_failures.before_aborting()
-            self._calls.break_group("shrink_group() aborted it")
         ranks = sorted(set(range(self._calls.size)).difference(ranks_to_exclude))
         try:
-            calls = self._calls.shrink(ranks, timeout.total_seconds(), orders_streams())
+            calls = self._calls.shrink(ranks, timeout.total_seconds(), orders_streams(), aborts)
         except Exception as error:
             raise as_dist_error(error) from error.__cause__
         self.late_failures.stop()
