@@ -158,7 +158,7 @@ async def test_a_rank_that_dies_before_the_job_forms_is_started_again_to_call_in
 async def test_a_frozen_rank_that_was_left_out_does_not_keep_the_launcher(launch):
     body = """
         async def body(group):
-            await group.barrier()
+            await group.store.barrier("entered", rank, 3)  # one in the group could still fail on a slower rank
             if rank == 2:
                 os.kill(os.getpid(), signal.SIGSTOP)
             await group.wait_broken()

@@ -89,6 +89,7 @@ async def test_exit_writes_the_trace_and_a_killed_rank_is_named(traces, merge, p
         global group
         group = await aiocoll.init()
         await group.barrier()
+        await group.store.barrier("finished", RANK, 3)  # or the death could fail that call on a slower rank
         if RANK == 2:
             os.kill(os.getpid(), signal.SIGKILL)
         await group.wait_broken()

@@ -27,7 +27,7 @@ async def test_a_plain_with_gives_a_group_whose_methods_all_wait():
 
 def recover_by_hand():
     with aiocoll.init() as group:
-        group.barrier()
+        group.store.barrier("entered", group.rank, 3)  # one in the group could still fail on a slower rank
         if group.rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
         assert isinstance(group.wait_broken(), aiocoll.PeerLostError)
