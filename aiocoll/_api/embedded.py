@@ -17,9 +17,10 @@ from .._rendezvous.foreign_store import ForeignRendezvous, ForeignStore
 from .._rendezvous.launchers import JobAddress
 from .._runtime import entering
 from .._runtime.local_group import CLOSE_TIMEOUT
-from .._runtime.new_groups import assemble, shrink
+from .._runtime.new_groups import assemble
 from .._runtime.options import read_options
 from .._runtime.runtime import Runtime
+from .._runtime.shrinking import shrink
 from .._store.client import connect_client
 from .._store.store import Store
 from ..errors import PeerLostError

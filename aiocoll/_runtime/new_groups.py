@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable
 from typing import Any
 
 from .._base.values import finite, name_ranks
@@ -13,9 +13,6 @@ from ..errors import InitTimeoutError, MismatchError, PeerLostError
 from .forming import LAST_WORD, form, is_own_failure
 from .local_group import LocalGroup, View
 from .runtime import Runtime
-
-CATCH_UP = 1.0  # after which a rank that has not come to an aborting `shrink` is taken to be stuck in a call
-_ABORTED = "shrink_group() aborted it"
 
 
 async def derive(runtime: Runtime, parent: LocalGroup, ranks: list[int], label: str, name: str) -> LocalGroup:
@@ -35,7 +32,7 @@ async def derive(runtime: Runtime, parent: LocalGroup, ranks: list[int], label: 
     def watch(phase: Awaitable[Any], connected: bool) -> Awaitable[Any]:
         return parent.control.unless(phase, lambda: problem(connected))
 
-    view = _view_of(parent, ranks, label, name)
+    view = view_of(parent, ranks, label, name)
     try:
         group = await form(runtime, view, ranks.index(parent.rank), runtime.options.timeout, watch, parent, ranks)
     except PeerLostError as error:
@@ -56,68 +53,30 @@ async def derive(runtime: Runtime, parent: LocalGroup, ranks: list[int], label: 
 
 async def assemble(runtime: Runtime, parent: LocalGroup, ranks: list[int], timeout: float) -> LocalGroup:
     """Form the group of `ranks`, once they have all asked for it."""
-    label = await _meet(parent, ranks, timeout, "new_group", parent.control.unless_broken)
+    label = await _meet(parent, ranks, timeout)
     return await derive(runtime, parent, ranks, label, name_ranks(ranks))
 
 
-async def shrink(runtime: Runtime, parent: LocalGroup, ranks: list[int], timeout: float, aborts: bool) -> LocalGroup:
-    """As `assemble`, but the parent may be broken, and closing it leaves the new group open.
-
-    With `aborts`, the parent's calls in flight fail, and its closing waits for no excluded rank.
-    """
-    with _aborting_calls(parent) if aborts else contextlib.nullcontext():
-        label = await _meet(parent, ranks, timeout, "shrink_group", lambda exchange: exchange)
-
-    def loss() -> Exception | None:
-        return next((parent.faults.loss(rank) for rank in parent.membership.gone if rank in ranks), None)
-
-    def watch(phase: Awaitable[Any], connected: bool) -> Awaitable[Any]:
-        return phase if connected else parent.control.unless(phase, loss)
-
-    view = _view_of(parent, ranks, label, name_ranks(ranks))
-    group = await form(runtime, view, ranks.index(parent.rank), timeout, watch, parent, ranks)
-    if aborts:
-        parent.begin_close(0)
-    return group
-
-
-@contextlib.contextmanager
-def _aborting_calls(group: LocalGroup) -> Iterator[None]:
-    """Break the group if the block takes long, or calls outlast it.
-
-    Breaking it at once would fail, on a rank that is a moment behind, a call that this one has finished.
-    """
-    timer = asyncio.get_running_loop().call_later(CATCH_UP, group.faults.abort, _ABORTED)
-    try:
-        yield
-    finally:
-        timer.cancel()
-        if group.core.counters()["calls_pending"]:
-            group.faults.abort(_ABORTED)
-
-
-def _view_of(parent: LocalGroup, ranks: list[int], label: str, name: str) -> View:
+def view_of(parent: LocalGroup, ranks: list[int], label: str, name: str) -> View:
     whole = parent.view
     peers = [whole.peers[rank].replace(on_probation=False) for rank in ranks]
     return View(hex_digest((whole.id, label)), (name if parent.is_world else f"{name} of {whole.name}")[:200], peers)
 
 
-async def _meet(
-    parent: LocalGroup, ranks: list[int], timeout: float, name: str, guard: Callable[[Any], Awaitable[Any]]
-) -> str:
-    """Wait until all these ranks have made the call of that name, and return a label for their group."""
+async def _meet(parent: LocalGroup, ranks: list[int], timeout: float) -> str:
+    """Wait until all these ranks have called `new_group`, and return a label for their group."""
     parent.check_open()
     label = parent.control.next_label(f"ranks-{hex_digest(sorted(ranks))[:8]}.")
     try:
         async with asyncio.timeout(finite(timeout)):
-            orders = await guard(parent.control.exchange(label, ranks, list[int], ranks))
+            orders = await parent.control.unless_broken(parent.control.exchange(label, ranks, list[int], ranks))
     except TimeoutError:
         missing = parent.control.unheard(label, ranks)
-        message = f"rank {parent.rank}: {name_ranks(missing)} did not call {name}({ranks}) within {timeout:g} s"
+        message = f"rank {parent.rank}: {name_ranks(missing)} did not call new_group({ranks}) within {timeout:g} s"
         parent.faults.abort(message)
         raise InitTimeoutError(message, missing) from None
     if any(order != ranks for order in orders):
-        calls = {rank: f"{name}({order})" for rank, order in zip(ranks, orders, strict=True)}
+        calls = {rank: f"new_group({order})" for rank, order in zip(ranks, orders, strict=True)}
         shown = "; ".join(f"rank {rank} called {call}" for rank, call in list(calls.items())[:8])
         message = f"rank {parent.rank}: calls differ: {shown}."
         parent.faults.abort(message)

@@ -30,6 +30,7 @@ from .watcher import Watcher
 from .work import Backlog, Work, joined
 
 NAME = "aiocoll"
+DEVICES = ["cpu", "cuda"]
 _VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
 HAS_PYTHON_BACKENDS = _VERSION >= (2, 14)
 

@@ -13,49 +13,26 @@ from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 from .. import _engine
 from .._api import embedded
 from .._api.dynamo import hide_group_calls
-from .backend import HAS_PYTHON_BACKENDS, NAME, Backend, orders_streams
+from .backend import DEVICES, HAS_PYTHON_BACKENDS, NAME, Backend, orders_streams
 from .errors import as_dist_error
 from .launcher import keep_store
 from .old_process_group import OldProcessGroup
-from .process_group import ProcessGroup, bare_group
+from .process_group import ProcessGroup
 from .saving import guard_saving
+from .shrinking import take_over_shrinking
 
-_DEVICES = ["cpu", "cuda"]
 _WRAPPED = "works may not tell whether they have completed or succeeded, nor who sent a message"
 
 
 @functools.cache
 def register() -> None:
-    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=_DEVICES)
+    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=DEVICES)
     _engine.skip_frames_under(os.path.dirname(torch.__file__) + os.sep)
     keep_store()
-    _take_over_shrinking()
+    take_over_shrinking()
     _hide_from_other_backends()
     guard_saving()
     hide_group_calls()
-
-
-def _take_over_shrinking() -> None:
-    """Have `shrink_group` give our process group. torch would put any backend in its own, and call that Gloo."""
-    c10d: Any = dist.distributed_c10d
-    usual = c10d._create_shrunk_process_group
-
-    def create(backend: Any, ranks: list[int], metadata: dict[str, Any], is_default: bool) -> Any:
-        if not isinstance(backend, Backend):
-            return usual(backend, ranks, metadata, is_default)
-        # Without `clone()`, which would connect to a store that may have died with rank 0.
-        store = PrefixStore(f"{metadata['new_group_name']}/", metadata["store"])
-        plain = bare_group(store, *backend.place, metadata["bound_device_id"])
-        group = (
-            ProcessGroup(plain, dict.fromkeys(_DEVICES, backend))
-            if HAS_PYTHON_BACKENDS
-            else OldProcessGroup(plain, backend)
-        )
-        group._set_group_name(metadata["new_group_name"])
-        group._set_group_desc(f"{metadata['original_group_name']}:shrunk")
-        return group
-
-    c10d._create_shrunk_process_group = create
 
 
 def _hide_from_other_backends() -> None:
@@ -92,7 +69,7 @@ def _create(options: Any, _: Any) -> Any:
         _advise_order(wanted)
     if not HAS_PYTHON_BACKENDS:
         return OldProcessGroup(plain, backend)
-    return backend if later else ProcessGroup(plain, dict.fromkeys([*_DEVICES, *wanted], backend))
+    return backend if later else ProcessGroup(plain, dict.fromkeys([*DEVICES, *wanted], backend))
 
 
 def _advise_order(devices: dict[str, str]) -> None:
