@@ -44,8 +44,13 @@ class EmbeddedGroup(DetachedCalls):
         return EmbeddedGroup(Dispatcher(self._runtime, local), orders_streams)
 
     def shrink(self, ranks: list[int], timeout: float, orders_streams: bool, aborts: bool) -> "EmbeddedGroup":
-        """Make a group of `ranks` that outlives this one, which may be broken."""
+        """Make a group of `ranks` that outlives this one, which may be broken.
+
+        With `aborts`, this one is then closed, and its calls in flight fail.
+        """
         local = self._runtime.thread.block_on(shrink(self._runtime, self._local, ranks, timeout, aborts))
+        if aborts:  # now, since torch may go on to abort it, which would fail an excluded rank's last call too
+            self._runtime.close_blocking(self._local, 0, with_family=False)
         return EmbeddedGroup(Dispatcher(self._runtime, local), orders_streams)
 
     def stats(self) -> dict[str, float]:

@@ -20,7 +20,7 @@ CATCH_UP = 1.0
 async def shrink(runtime: Runtime, parent: LocalGroup, ranks: list[int], timeout: float, aborts: bool) -> LocalGroup:
     """Form the group of `ranks`, once they have all asked for it. Closing the parent leaves it open.
 
-    With `aborts`, the parent is then closed without waiting for its calls in flight.
+    With `aborts`, the parent is broken if some rank has not come after `CATCH_UP`.
     """
     parent.check_open()
     attempt = Attempt(parent, ranks)
@@ -31,13 +31,10 @@ async def shrink(runtime: Runtime, parent: LocalGroup, ranks: list[int], timeout
     try:
         await attempt.meet(timeout, aborts)
         view = view_of(parent, ranks, attempt.label, name_ranks(ranks))
-        group = await form(runtime, view, ranks.index(parent.rank), timeout, watch, parent, ranks)
+        return await form(runtime, view, ranks.index(parent.rank), timeout, watch, parent, ranks)
     except BaseException:
         attempt.give_up()
         raise
-    if aborts:
-        parent.begin_close(0)
-    return group
 
 
 class Attempt:

@@ -46,9 +46,9 @@ def _mend_rank_maps() -> None:
     c10d: Any = dist.distributed_c10d
     usual = c10d._finalize_shrunk_group
 
-    def finalize(info: dict[str, Any], excluded: set[int], backend: Any) -> Any:
+    def finalize(info: dict[str, Any], excluded: set[int], backend: Any, *more: Any) -> Any:
         before = dist.get_process_group_ranks(info["process_group"])
-        group = usual(info, excluded, backend)
+        group = usual(info, excluded, backend, *more)
         if isinstance(backend, Backend):
             kept = [global_rank for rank, global_rank in enumerate(before) if rank not in excluded]
             global_ranks = range(len(kept)) if info["is_default_group"] else kept
