@@ -86,15 +86,17 @@ async def test_aborting_spares_the_last_call_of_a_rank_that_is_a_moment_behind(l
 def abort_stuck_calls(blocked):
     """Rank 2 is hung in its own code, so that its engine still answers."""
     enter_replica("aiocoll")
-    if dist.get_rank() == 2:
+    works = []
+    if (rank := dist.get_rank()) != 2 and not blocked:
+        works += dist.all_reduce(torch.ones(1), async_op=True), dist.irecv(torch.ones(1), 2)
+    until_all_are_here()
+    if rank == 2:
         signal.pause()
-    if not blocked:
-        works = dist.all_reduce(torch.ones(1), async_op=True), dist.irecv(torch.ones(1), 2)
-    elif dist.get_rank() == 1:
+    if rank == 1 and blocked:
         with pytest.raises(aiocoll.AbortedError, match=r"shrink_group\(\) aborted it"):
             dist.all_reduce(torch.ones(1))
     dist.shrink_group([2], shrink_flags=ABORT)
-    for work in () if blocked else works:
+    for work in works:
         with pytest.raises(RuntimeError, match=r"closed|aborted"):
             work.wait()
     dist.all_reduce(total := torch.ones(1))
