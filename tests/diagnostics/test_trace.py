@@ -83,7 +83,8 @@ async def test_a_break_writes_the_trace_and_a_rank_that_never_called_is_named(tr
     assert "rank 2 " in line and verdict in line
 
 
-async def test_exit_writes_the_trace_and_a_killed_rank_is_named(traces, merge, port):
+async def test_exit_writes_the_trace_and_a_killed_rank_is_named(traces, merge, port, monkeypatch):
+    monkeypatch.setattr("aiocoll._diagnostics.stragglers._NOTICEABLE", 600)  # or a busy machine would make a slow rank
     source = """
     async def main():
         global group
