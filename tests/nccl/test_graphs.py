@@ -197,6 +197,7 @@ async def confirm_a_late_replay(group, cupy):
         barrier = group.barrier()
         ending = barrier if group.rank else asyncio.ensure_future(group.close())
         assert await still_pending(ending)
+        await group.store.barrier("looked", group.rank, 3)  # or rank 2 could let go while another still looks
     await ending
     same(rig.get(y), sum(map(values, range(3))))
 
