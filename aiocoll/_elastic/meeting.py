@@ -45,6 +45,7 @@ class Report(NamedTuple):
     digest: int = 0
     gradients: int = 0  # their digest
     sure: bool = True  # nothing has happened to this rank that would explain a difference
+    skipped: bool = False  # it would be sure, but for gradients that were averaged without its program
     proposed: bool = False  # no other rank has this state yet: it is a founder's, or the step was set
     replaying: bool = False  # it was given the state of a later point in the program than it has reached
     ended: bool = False  # a loop of steps has ended, and it may be running the code that follows
@@ -152,7 +153,8 @@ def _choose_source(reports: Sequence[Report]) -> int:
             f"the job's state is lost: the ranks that had step {promised.step} have gone, before any other had it"
         )
     ranks = [rank for rank, report in enumerate(reports) if report.version == latest and latest.generation != NO_STATE]
-    if sure := [rank for rank in ranks if reports[rank].sure]:
+    # A rank that skipped `backward()` got the same gradients, and so serves if all that had data have gone.
+    if sure := [rank for rank in ranks if reports[rank].sure] or [rank for rank in ranks if reports[rank].skipped]:
         shared = collections.Counter(reports[rank].digest for rank in sure)
 
         def merit(rank: int) -> tuple[int, ...]:
@@ -169,6 +171,11 @@ def _choose_source(reports: Sequence[Report]) -> int:
             "Change large arrays only once `step.committed` is true.",
             path,
             lost,
+        )
+    if any(not reports[rank].replaying for rank in ranks):
+        raise Error(
+            f"the job's state is lost: the ranks that had all of step {latest.step - 1} have gone, and the rest had "
+            "skipped a part of it. Have every rank change the state in the same way, also one that has no data."
         )
     raise Error("the job's state is lost: every rank that had it has gone, and only newcomers are left")
 
