@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._api.detached import DetachedCalls
 from .._base.values import env
@@ -32,12 +32,17 @@ _causes: list[str] = []  # of the last late failure, once there has been one
 os.register_at_fork(after_in_child=_watched.clear)
 
 
+class _Failure(NamedTuple):
+    at: float
+    error: Exception
+
+
 class LateFailures:
     """Reports those of one process group to `thread`, until `stop`, unless torch's own switch is off."""
 
     def __init__(self, calls: DetachedCalls, thread: threading.Thread) -> None:
         self._calls, self.thread = calls, thread
-        self._error: Exception | None = None
+        self._failure: _Failure | None = None
         self._made_at, self._stopped_at = time.monotonic(), math.inf
         self._made_in_handler = _handled_in(thread)  # as by a program that trains on inside its `except`
         calls.word_refusals(self._refusal)
@@ -76,14 +81,6 @@ class LateFailures:
         if raised is not None and target is not threading.current_thread() and not raised.wait(_DELIVERY_TIMEOUT):
             _withdraw(target)
 
-    def confirm(self) -> None:
-        """Wait for the calls whose `wait()` has returned, and raise if any has failed."""
-        self._calls.finish_followed()
-        if self._error is not None:
-            error = _class_that_makes(self._error, threading.Event())()
-            error.add_note("torch.save() refuses until that call's process group is destroyed, aborted or shrunk.")
-            raise error
-
     @property
     def _target(self) -> threading.Thread:
         return self.thread if self.thread.is_alive() else threading.main_thread()
@@ -93,7 +90,7 @@ class LateFailures:
         return as_dist_error(error)
 
     def _report(self, error: Exception, waited_at: float) -> None:
-        self._error, _causes[:] = error, [str(error)]
+        self._failure, _causes[:] = self._failure or _Failure(time.monotonic(), error), [str(error)]
         try:
             self._interrupt(error, waited_at)
         finally:
@@ -113,9 +110,18 @@ class LateFailures:
 
 
 def confirm_calls() -> str | None:
-    """Do `confirm` for all groups, and return the cause of the last late failure in a group that has been given up."""
-    for failures in _all_watched():
-        failures.confirm()
+    """Wait for the calls whose `wait()` has returned, and raise if any has failed in a group that is still in use.
+
+    Otherwise return the cause of the last late failure in a group that has been given up.
+    """
+    groups = _all_watched()
+    for group in groups:
+        group._calls.finish_followed()
+    if failures := [group._failure for group in groups if group._failure is not None]:
+        first = min(failures, key=lambda failure: failure.at)  # which names the rank at fault, and broke the others
+        error = _class_that_makes(first.error, threading.Event())()
+        error.add_note("torch.save() refuses until that call's process group is destroyed, aborted or shrunk.")
+        raise error
     return _causes[-1] if _causes else None
 
 

@@ -189,14 +189,14 @@ async def test_a_program_with_a_future_pending_gets_one_error_wherever_it_waits(
 
 
 async def reduce_along_a_chain(group, cupy, folder):
-    """Rank 2 dies, and shares no call with rank 0."""
+    """Rank 2 dies, and shares no call with rank 0. Gives the error, and whether `torch.save` blames that loss."""
     place = {"rank": group.rank, "world_size": 3, "timeout": timedelta(seconds=60)}
     dist.init_process_group("aiocoll", f"file://{folder}/store", **place)
-    pairs = [each for each in map(dist.new_group, [[1, 2], [0, 1]]) if isinstance(each, dist.ProcessGroup)]
+    pairs = [each for each in map(dist.new_group, [[0, 1], [1, 2]]) if isinstance(each, dist.ProcessGroup)]
     for is_last in False, True:
         x = ones(cupy)
         with held(cupy, cupy.cuda.get_current_stream()) if is_last and group.rank == 2 else contextlib.nullcontext():
-            for pair in pairs:
+            for pair in reversed(pairs):
                 dist.all_reduce(x, group=pair)
             try:
                 group.blocking.barrier()
@@ -208,12 +208,15 @@ async def reduce_along_a_chain(group, cupy, folder):
                     group.blocking.send_object("die", 2)
                 x.cpu()
             except RuntimeError as error:
-                return str(error)
+                with pytest.raises(RuntimeError) as refusal:
+                    torch.save(x, folder / "checkpoint")
+                return str(error), isinstance(refusal.value, aiocoll.PeerLostError)
 
 
 async def test_a_rank_that_the_nan_would_reach_through_another_group_hears_too(on, tmp_path):
-    far, near, _ = await on(reduce_along_a_chain, 3, tmp_path, return_exceptions=True)
+    (far, _), (near, blames_the_loss), _ = await on(reduce_along_a_chain, 3, tmp_path, return_exceptions=True)
     assert "rank 1 gave up: its GPU calls follow one that has failed" in far and "lost rank" in near
+    assert blames_the_loss  # and not the abort of its older group, which follows from it
 
 
 def report_second_group_first():
