@@ -153,15 +153,16 @@ def _choose_source(reports: Sequence[Report]) -> int:
             f"the job's state is lost: the ranks that had step {promised.step} have gone, before any other had it"
         )
     ranks = [rank for rank, report in enumerate(reports) if report.version == latest and latest.generation != NO_STATE]
+    sure = [rank for rank in ranks if reports[rank].sure]
     # A rank that skipped `backward()` got the same gradients, and so serves if all that had data have gone.
-    if sure := [rank for rank in ranks if reports[rank].sure] or [rank for rank in ranks if reports[rank].skipped]:
-        shared = collections.Counter(reports[rank].digest for rank in sure)
+    if candidates := sure or [rank for rank in ranks if reports[rank].skipped]:
+        shared = collections.Counter(reports[rank].digest for rank in candidates)
 
         def merit(rank: int) -> tuple[int, ...]:
             report = reports[rank]
             return not report.replaying, _PLACE[report.intent], shared[report.digest], report.untouched
 
-        return max(sure, key=merit)
+        return max(candidates, key=merit)
     if proposers := [rank for rank in ranks if reports[rank].proposed]:
         return proposers[0]
     if lost := {rank: path for rank in ranks if (path := reports[rank].lost)}:
