@@ -21,8 +21,9 @@ from collections.abc import Iterator
 import numpy as np
 
 import aiocoll
+from aiocoll._cli.status import DEFAULT_INTERVAL
 
-DEFAULT_INTERVAL, TARGET = 3.0, 0.01
+TARGET = 0.01
 
 
 class Watcher:

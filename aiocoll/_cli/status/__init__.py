@@ -19,6 +19,7 @@ from ..arguments import address
 from . import text
 from .observer import Observer
 
+DEFAULT_INTERVAL = 3.0
 _NARROWEST = 20
 _HOME, _ERASE_LINE, _ERASE_REST, _NO_WRAP, _WRAP = "\x1b[H", "\x1b[K", "\x1b[J", "\x1b[?7l", "\x1b[?7h"
 
@@ -40,7 +41,13 @@ def add_parser(subparsers: Any) -> None:
     )
     add("--job", metavar="NAME", help="show only the jobs and pools of this name")
     add("--watch", action="store_true", help="show it afresh until Ctrl-C")
-    add("--interval", type=seconds, default=3.0, metavar="SECONDS", help="for --watch (default: %(default)s)")
+    add(
+        "--interval",
+        type=seconds,
+        default=DEFAULT_INTERVAL,
+        metavar="SECONDS",
+        help="for --watch (default: %(default)s)",
+    )
     add("--json", action="store_true", help="print JSON, which with --watch is a line each time")
     add(
         "--prometheus",
