@@ -45,7 +45,6 @@ class Report(NamedTuple):
     digest: int = 0
     gradients: int = 0  # their digest
     sure: bool = True  # nothing has happened to this rank that would explain a difference
-    skipped: bool = False  # it would be sure, but for gradients that were averaged without its program
     proposed: bool = False  # no other rank has this state yet: it is a founder's, or the step was set
     replaying: bool = False  # it was given the state of a later point in the program than it has reached
     ended: bool = False  # a loop of steps has ended, and it may be running the code that follows
@@ -153,16 +152,14 @@ def _choose_source(reports: Sequence[Report]) -> int:
             f"the job's state is lost: the ranks that had step {promised.step} have gone, before any other had it"
         )
     ranks = [rank for rank, report in enumerate(reports) if report.version == latest and latest.generation != NO_STATE]
-    sure = [rank for rank in ranks if reports[rank].sure]
-    # A rank that skipped `backward()` got the same gradients, and so serves if all that had data have gone.
-    if candidates := sure or [rank for rank in ranks if reports[rank].skipped]:
-        shared = collections.Counter(reports[rank].digest for rank in candidates)
+    if sure := [rank for rank in ranks if reports[rank].sure]:
+        shared = collections.Counter(reports[rank].digest for rank in sure)
 
         def merit(rank: int) -> tuple[int, ...]:
             report = reports[rank]
             return not report.replaying, _PLACE[report.intent], shared[report.digest], report.untouched
 
-        return max(candidates, key=merit)
+        return max(sure, key=merit)
     if proposers := [rank for rank in ranks if reports[rank].proposed]:
         return proposers[0]
     if lost := {rank: path for rank in ranks if (path := reports[rank].lost)}:
@@ -174,9 +171,10 @@ def _choose_source(reports: Sequence[Report]) -> int:
             lost,
         )
     if any(not reports[rank].replaying for rank in ranks):
+        # They have the gradients, but not what the program did with those where it had data, such as clipping them.
         raise Error(
             f"the job's state is lost: the ranks that had all of step {latest.step - 1} have gone, and the rest had "
-            "skipped a part of it. Have every rank change the state in the same way, also one that has no data."
+            "skipped a part of it. To survive that, run the model and backward() on an empty share too."
         )
     raise Error("the job's state is lost: every rank that had it has gone, and only newcomers are left")
 

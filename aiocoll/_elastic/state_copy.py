@@ -26,14 +26,13 @@ from .undo import Snapshot, Undo
 TAG = 2**63 - 1
 _CHECK_SHARE, _LEAST_BETWEEN_CHECKS = 1 / 100, 1.0  # of the job's time that hashing may take; seconds
 _LEAST_BETWEEN_LOCAL_CHECKS = 60.0  # where ranks step alone, a check also costs a meeting
-_OWN, _SKIPS_DIFFER = "own", "skips differ"
+_OWN = "own"
 
 
 class _Trust(enum.Enum):
     """How this rank's state stands to the job's."""
 
     AGREED = enum.auto()  # it was the job's at the last comparison, and has had every step since
-    SKIPPED = enum.auto()  # the same, but its program has left the last step's gradients to the other ranks
     DOUBTFUL = enum.auto()  # it may have missed a part of a step, or kept a part of a failed one
     PROPOSED = enum.auto()  # no other rank has it yet: it is a founder's, or the program has set the step
 
@@ -129,12 +128,12 @@ class StateCopy:
         parameters = list(self._all_parameters(values).values())
         return self._undo.snapshot(values, parameters, thorough=not self.unchecked and self.step != self._hurried_step)
 
-    def commit(self, snapshot: Snapshot | None, tally: Tally, skipped: bool) -> None:
+    def commit(self, snapshot: Snapshot | None, tally: Tally, doubtful: bool) -> None:
         if self._trust is not _Trust.PROPOSED:
             self.version = Version(self.version.generation, self.step + 1)
         self._tally = self._tally.plus(tally)
-        if skipped and self._trust is _Trust.AGREED:
-            self._trust = _Trust.DOUBTFUL if self.notes.get(_SKIPS_DIFFER) else _Trust.SKIPPED
+        if doubtful:
+            self.doubt()
         if snapshot is not None:
             snapshot.on_commit()
 
@@ -148,7 +147,7 @@ class StateCopy:
 
     def doubt(self) -> None:
         """Note that this rank may have missed a part of the step, and so takes the others' state if that differs."""
-        if self._trust is not _Trust.PROPOSED:
+        if self._trust is _Trust.AGREED:
             self._trust = _Trust.DOUBTFUL
 
     def arrive(self) -> None:
@@ -208,7 +207,6 @@ class StateCopy:
             digest,
             gradients,
             sure,
-            self._trust is _Trust.SKIPPED,
             self._trust is _Trust.PROPOSED,
             self.replaying,
             intent is Intent.FINISH or follows_end,
@@ -224,10 +222,6 @@ class StateCopy:
         source, rank, lacking = reports[plan.source], group.rank, sorted(plan.takers + plan.suspects)
         # The others that hold the state may hold other gradients.
         senders = [each for each in plan.holders if reports[each].gradients == source.gradients]
-        if any(each.skipped and each.version == source.version and each.digest != source.digest for each in reports):
-            self.notes[_SKIPS_DIFFER] = True  # so a rank that has skipped can never again stand for the job
-        if source.skipped and rank == plan.source:
-            log.warning("step %d: the job goes on from a rank that had skipped the last backward()", self.step)
         if rank in plan.holders:
             self._adopt(source, reports[rank])
         if not lacking:

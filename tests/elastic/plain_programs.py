@@ -73,10 +73,12 @@ class PlainRecipe:
             saves=pick([False, True]),
         )
         refuses_no_sync = form != "ddp" or "static_graph" in recipe.ddp_options
+        skips_empty = recipe.skips_empty and form == "ddp"
         return dataclasses.replace(
             recipe,
+            samples=samples + (skips_empty and samples % batch == 1),  # or one death could take all that ran a step
             accumulation="none" if refuses_no_sync and "no_sync" in recipe.accumulation else recipe.accumulation,
-            skips_empty=recipe.skips_empty and form == "ddp",
+            skips_empty=skips_empty,
         )
 
     depends_on_ranks = False
