@@ -23,6 +23,8 @@ def _give_our_process_group() -> None:
     def create(backend: Any, ranks: list[int], metadata: dict[str, Any], is_default: bool) -> Any:
         if not isinstance(backend, Backend):
             return usual(backend, ranks, metadata, is_default)
+        # torch's name is a hash of the ranks, which two groups may share.
+        metadata["new_group_name"] = f"{metadata['original_group_name']}-shrunk-to-{backend.place[1]}"
         # Without `clone()`, which would connect to a store that may have died with rank 0.
         store = PrefixStore(f"{metadata['new_group_name']}/", metadata["store"])
         plain = bare_group(store, *backend.place, metadata["bound_device_id"])

@@ -184,3 +184,20 @@ async def test_a_shrunk_group_knows_its_global_ranks():
     async with Cluster() as cluster:
         seen = await outcomes(cluster.start_replica(4, shrink_a_subgroup_and_the_world))
     assert seen == [[], [[0, 1, 2]], *([[2, 3], rank, 2, [0, 1, 2], [0, 1]] for rank in (0, 1))]
+
+
+def shrink_twins():
+    enter_replica("aiocoll")
+    groups, totals = [dist.new_group([0, 1, 2]) for _ in range(2)], []
+    until_all_are_here()
+    if dist.get_rank() < 2:
+        for group in [dist.shrink_group([2], each) for each in groups]:
+            dist.all_reduce(total := torch.ones(()), group=group)
+            totals.append(total.item())
+    dist.destroy_process_group()
+    return totals
+
+
+async def test_two_groups_of_the_same_ranks_both_shrink():
+    async with Cluster() as cluster:
+        assert await outcomes(cluster.start_replica(3, shrink_twins)) == [[2, 2], [2, 2], []]
