@@ -27,12 +27,19 @@ aiocoll.BlockingStep.__exit__ = die_or_vote
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
+# Runs a script, and skips Python's own ending, in which a thread of Gloo's that still wants the GIL aborts the process.
+ABRUPT = """
+import os, runpy, sys
+runpy.run_path(sys.argv[1], run_name="__main__")
+sys.stdout.flush()
+os._exit(0)
+"""
 
 
 @pytest.fixture
 def launch(tmp_path):
-    async def launch(size, example, *arguments, dying=False):
-        script = [tmp_path / "dying.py"] * dying + [ROOT / "examples" / example]
+    async def launch(size, example, *arguments, dying=False, abrupt=False):
+        script = [tmp_path / "dying.py"] * dying + [tmp_path / "abrupt.py"] * abrupt + [ROOT / "examples" / example]
         command = map(str, ["-m", "aiocoll", "run", "-n", size, "--max-restarts", 1, *script, *arguments])
         pipes = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.STDOUT}
         launcher = await asyncio.create_subprocess_exec(sys.executable, *command, **pipes)
@@ -45,6 +52,7 @@ def launch(tmp_path):
         return [float(loss) for loss in re.findall(r"loss: (\S+)", output)]
 
     (tmp_path / "dying.py").write_text(DYING)
+    (tmp_path / "abrupt.py").write_text(ABRUPT)
     return launch
 
 
@@ -66,7 +74,7 @@ def test_the_guides_diff_is_the_real_one_and_changes_at_most_ten_lines():
 
 
 async def test_the_elastic_ddp_script_survives_a_death_with_the_plain_ones_result(launch):
-    (plain,) = await launch(2, "ddp_plain.py")
+    (plain,) = await launch(2, "ddp_plain.py", abrupt=True)
     assert await launch(3, "ddp_elastic.py", dying=True) == [pytest.approx(plain, abs=1e-9)] and plain < 0.05
 
 
