@@ -21,9 +21,11 @@ from .._elastic.buffers import BufferSharer
 from .._elastic.followers import Follower
 from .._elastic.fsdp import check_reduced, fsdp_groups
 from .._elastic.state_copy import TAG
+from .empty_passes import clear_gradients, empty_forward, find_cleared
 from .weights import ShareHooks
 
 _BATCH_NORM = torch.nn.modules.batchnorm._BatchNorm
+_FORWARD = "forward"
 
 
 class DdpFollower(Follower):
@@ -38,6 +40,9 @@ class DdpFollower(Follower):
         self._unsynced: set[int] = set()  # those whose gradients `no_sync` has kept on this rank
         self._has_run = False  # a forward pass for training, in this step
         self._has_stood_in = False  # for a program that had no rows, and skipped that
+        self._awaits_backward = False  # after the latest forward pass for training
+        self._idle_ranks: set[int] = set()  # that have had an empty share in this step, and hear from rank 0
+        self._cleared: list[bool] | None = None  # on rank 0: which gradients the coming average began without
         self._filler_rows = 0  # that stand in for the empty input of the forward pass under way
         for ddp in (each for each in job.modules() if isinstance(each, DistributedDataParallel)):
             self._refuse_if_in_state(ddp)
@@ -82,6 +87,7 @@ class DdpFollower(Follower):
 
     async def before_step(self, number: int) -> None:
         self._has_run, self._is_uneven, self._filler_rows = False, False, 0
+        self._awaits_backward, self._cleared = False, None
         self._unsynced.clear()
         for module, group in self._fsdp:
             self._share_hooks.add_fsdp(module, group, lambda _: None)
@@ -92,16 +98,19 @@ class DdpFollower(Follower):
 
     def on_share(self) -> None:
         shares = self._job.shares
+        if not self._job.is_sharded:
+            self._idle_ranks.update(filter(None, shares.idle_ranks))
         if shares.weight != 1 or shares.tally.batches > 1:  # the hooks also refuse a share that is ambiguous
             self._is_uneven = True
-            self._share_hooks.add_parameters(each for ddp in self._ddps() for each in ddp.parameters())
+            parameters = (each for ddp in self._ddps() for each in ddp.parameters())
+            self._share_hooks.add_parameters(parameters, self._before_gradient)
 
     def before_forward(self, ddp: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         if not self._job.is_in_step:
             return None
         shares = self._job.shares
         if torch.is_grad_enabled():
-            self._has_run = True
+            self._has_run = self._awaits_backward = True
             self._note_sync(self._ddps().index(ddp), ddp.require_backward_grad_sync)
         if shares.weight or shares.is_void or not any(map(_has_no_rows, tree_leaves((args, kwargs)))):
             return None
@@ -121,28 +130,47 @@ class DdpFollower(Follower):
         if not syncs:
             return self._unsynced.add(index)
         self._unsynced.discard(index)
-        self._tell_idle_ranks(index)
+        self._tell_idle_ranks(_FORWARD)
 
-    def _tell_idle_ranks(self, index: int | None) -> None:
-        """Say which DDP is about to average, or that none is, since ranks with no rows may have skipped their own."""
-        if self._group.rank == 0 and self._made and not self._job.is_sharded:
-            for rank in filter(None, self._job.shares.idle_ranks):
-                self._calls.send_object(index, rank, TAG - 1)
+    def _before_gradient(self) -> None:
+        """Tell what the program has cleared, since a rank that skips `zero_grad()` too would add an old gradient."""
+        is_first, self._awaits_backward = self._awaits_backward, False
+        if is_first and self._group.rank == 0 and self._idle_ranks:
+            self._cleared = self._cleared or find_cleared(self._ddps()[0])
+            if not self._unsynced:
+                self._tell_idle_ranks(self._cleared)
+                self._cleared = None
+
+    def _tell_idle_ranks(self, news: str | list[bool] | None) -> None:
+        """Announce a forward pass that syncs, its backward pass, or the step's end, to ranks that may have skipped."""
+        if self._group.rank == 0 and self._made:
+            for rank in self._idle_ranks:
+                self._calls.send_object(news, rank, TAG - 1)
+
+    async def _follow_rank_0(self) -> None:
+        """Make the passes that rank 0 announces, unless the program has made its own."""
+        self._has_stood_in = not self._has_run
+        while (news := await self._group.recv_object(0, TAG - 1)) is not None:
+            if not self._has_stood_in:
+                continue
+            ddp, *others = self._ddps()
+            if others:  # the order of their calls is not known
+                raise RuntimeError("with several DDP models, a rank whose share is empty must run them too")
+            if news == _FORWARD:
+                loss = empty_forward(ddp)
+            else:
+                clear_gradients(ddp, news)
+                loss.backward()
 
     async def before_vote(self) -> None:
         if self._fsdp:
             self._share_hooks.refuse_skipping()
         check_reduced(group for _, group in self._fsdp)
         for index in sorted(self._unsynced):  # or a rank that died would take its part of the sum with it
-            _average_without_data(self._ddps()[index])
+            empty_forward(self._ddps()[index]).backward()
         self._tell_idle_ranks(None)
-        if self._group.rank in filter(None, self._job.shares.idle_ranks) and self._made and not self._job.is_sharded:
-            self._has_stood_in = not self._has_run
-            while (told := await self._group.recv_object(0, TAG - 1)) is not None:
-                if self._has_stood_in and len(self._ddps()) > 1:  # the order of their calls is not known
-                    raise RuntimeError("with several DDP models, a rank whose share is empty must run them too")
-                if self._has_stood_in:
-                    _average_without_data(self._ddps()[told])
+        if self._group.rank in self._idle_ranks and self._made:
+            await self._follow_rank_0()
         await self._share_other_buffers()
 
     async def _share_other_buffers(self) -> None:
@@ -159,6 +187,7 @@ class DdpFollower(Follower):
     async def end_step(self, committed: bool) -> bool:
         if not self._is_uneven and not self._fsdp:
             self._share_hooks.remove()
+        self._idle_ranks.clear()
         has_stood_in, self._has_stood_in = self._has_stood_in, False
         return has_stood_in
 
@@ -190,21 +219,6 @@ class _Hooks:
 
 def _has_no_rows(value: Any) -> bool:
     return isinstance(value, Tensor) and value.shape[:1] == (0,)
-
-
-def _average_without_data(ddp: Any) -> None:
-    """Have DDP average the gradients as they are, by a backward pass that adds nothing to them."""
-    parameters = [each for each in ddp.parameters() if each.requires_grad]
-    if ddp.find_unused_parameters:
-        parameters = [each for each in parameters if each.grad is not None] or parameters[:1]
-    vars(ddp)["_run_ddp_forward"] = lambda *_: sum(each.flatten()[:1].sum() * 0 for each in parameters)
-    syncs, ddp.require_backward_grad_sync = ddp.require_backward_grad_sync, True  # `no_sync` may enclose the step
-    try:
-        with torch.enable_grad():
-            ddp(None).backward()
-    finally:
-        ddp.require_backward_grad_sync = syncs
-        del vars(ddp)["_run_ddp_forward"]
 
 
 def _renew_reducer(ddp: Any) -> None:

@@ -29,7 +29,7 @@ from .._model.arrays import is_dense
 from ..errors import GroupError, OpTimeoutError
 from .buckets import InFlight, Parameter, fill_buckets
 from .rounds import Round, drop_gradients
-from .weights import ABSENT, EVEN, ShareHooks, Weigher, Weight
+from .weights import ABSENT, ShareHooks, Weigher, Weight
 
 _SLOW = 0.02  # a wait this long begins to look out for a rank that has skipped the step
 _EVEN = Shares(0, 1)  # outside a job
@@ -341,8 +341,7 @@ class _Follower(Follower):
                     await asyncio.sleep(_SLOW)
                     continue
                 if self._stand_in is None or self._stand_in.done():
-                    weight = EVEN if averager._fsdp else ABSENT
-                    self._stand_in = asyncio.create_task(averager._average(averager._calls.op_timeout, weight))
+                    self._stand_in = asyncio.create_task(averager._average(averager._calls.op_timeout, ABSENT))
                 await asyncio.shield(self._stand_in)
 
     def _stop_looking(self) -> None:

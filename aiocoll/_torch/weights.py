@@ -22,7 +22,7 @@ class Weight(NamedTuple):
     scale: float  # for the first of which this rank has a part
 
 
-ABSENT, EVEN = Weight(0.0, 0.0), Weight(1.0, 1.0)
+ABSENT = Weight(0.0, 0.0)
 
 
 class Weigher:
@@ -62,8 +62,9 @@ class ShareHooks:
         self._hooks: dict[int, tuple[Any, Any]] = {}  # with what each is on, which must stay alive
         self._has_gathered = False  # in this step, if FSDP2's hooks are added before each
 
-    def add_parameters(self, parameters: Iterable[Tensor]) -> None:
+    def add_parameters(self, parameters: Iterable[Tensor], on_reached: Callable[[], None]) -> None:
         def weigh(gradients: tuple[Tensor | None]) -> tuple[Tensor | None]:
+            on_reached()
             return (self._weigh(gradients[0]),)
 
         for parameter in parameters:
@@ -91,13 +92,15 @@ class ShareHooks:
         hook_gathered()
 
     def refuse_skipping(self) -> None:
-        """Raise if this rank has skipped FSDP2's model for want of rows, where a rank of its replica waits for it."""
+        """Raise if this rank has skipped FSDP2's model for want of rows, where others had some.
+
+        A rank of its replica would wait for it, or the other replicas would get whatever gradients it holds.
+        """
         shares = self._job.shares
-        first_mate = self._job.group.rank * (shares.size // self._job.group.size)
-        if not self._has_gathered and shares.rank in shares.idle_ranks and first_mate not in shares.idle_ranks:
+        if not self._has_gathered and shares.rank in shares.idle_ranks and not shares.is_void:
             raise RuntimeError(
-                "this rank's share is empty, and it has skipped the model. FSDP2 needs all ranks of a replica: run "
-                "the model and backward() on the empty batch too."
+                "this rank's share is empty, and it has skipped the model. FSDP2 needs every rank: run the model "
+                "and backward() on the empty batch too."
             )
 
     def _weigh(self, gradient: Tensor | None) -> Tensor | None:

@@ -185,16 +185,31 @@ async def test_shards_of_two_saves_of_one_step_are_never_mixed(tmp_path):
     assert [each["w"].item() for each in aiocoll.load_checkpoint(tmp_path)[1]] == [0, 0]
 
 
-def skip_the_model():
-    address, mesh = enter_replica(), dist.init_device_mesh("cpu", (2,))
-    model, _ = build(mesh)
-    with aiocoll.elastic({"model": model}, replica=mesh, init_method=address) as job, average_gradients(job, model):
-        for step in job.steps(1):
-            with step:
-                if len(rows := step.share(ROWS[:1])):
-                    model(rows).mean().backward()
+def skip_the_model(replicas, shares):
+    """In step 1 only the first rank has rows: by its share, or since each has data of its own."""
+    address, mesh = enter_replica(), dist.init_device_mesh("cpu", (dist.get_world_size(),))
+    model, optimizer = build(mesh)
+    options = {"replica": mesh, "init_method": address, "start_size": replicas}
+    with aiocoll.elastic({"model": model, "optimizer": optimizer}, **options) as job, average_gradients(job, model):
+        for step in job.steps(2):
+            with step as group:
+                rows = ROWS[:1] if step.number else ROWS
+                if len(rows := step.share(rows) if shares else rows[step.number * group.rank :]):
+                    optimizer.zero_grad()
+                    (model(rows).mean() * (1 + step.number)).backward()
+    return model[2].bias.grad.full_tensor().item()
 
 
-async def test_a_rank_that_skips_fsdps_model_is_told():
+async def skip_in(replicas, shards, shares):
     async with Cluster() as cluster:
-        assert "run the model and backward()" in str((await outcomes(cluster.start_replica(2, skip_the_model)))[1])
+        starts = [cluster.start_replica(shards, skip_the_model, replicas, shares) for _ in range(replicas)]
+        return await outcomes([rank for ranks in starts for rank in ranks])
+
+
+@pytest.mark.parametrize(("replicas", "shards"), [(1, 2), (2, 1)])
+async def test_a_rank_that_skips_fsdps_model_is_told(replicas, shards):
+    assert sum("run the model and backward()" in str(each) for each in await skip_in(replicas, shards, True)) == 1
+
+
+async def test_a_replica_that_has_run_out_of_its_own_data_counts_for_nothing():
+    assert await skip_in(2, 1, False) == [2, 2]
