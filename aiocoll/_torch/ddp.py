@@ -4,6 +4,7 @@ DDP takes its group to be fixed. It regroups its buckets after the first step, c
 after a failure. So each new group gets a new reducer, and hooks weight the gradients.
 """
 
+import functools
 import weakref
 from typing import Any
 
@@ -20,12 +21,11 @@ from .._elastic.attempts import Attempts
 from .._elastic.buffers import BufferSharer
 from .._elastic.followers import Follower
 from .._elastic.fsdp import check_reduced, fsdp_groups
-from .._elastic.state_copy import TAG
-from .empty_passes import clear_gradients, empty_forward, find_cleared
+from .idle_ranks import IdleRanks, empty_forward
 from .weights import ShareHooks
 
 _BATCH_NORM = torch.nn.modules.batchnorm._BatchNorm
-_FORWARD = "forward"
+_AUTOGRAD = torch.autograd.Variable._execution_engine
 
 
 class DdpFollower(Follower):
@@ -38,11 +38,9 @@ class DdpFollower(Follower):
         self._share_hooks, self._is_uneven = ShareHooks(job), False
         self._fsdp: list[tuple[Any, Any]] = []
         self._unsynced: set[int] = set()  # those whose gradients `no_sync` has kept on this rank
-        self._has_run = False  # a forward pass for training, in this step
-        self._has_stood_in = False  # for a program that had no rows, and skipped that
-        self._awaits_backward = False  # after the latest forward pass for training
-        self._idle_ranks: set[int] = set()  # that have had an empty share in this step, and hear from rank 0
-        self._cleared: list[bool] | None = None  # on rank 0: which gradients the coming average began without
+        self._has_stood_in = False  # for a program that had no rows, and skipped a pass
+        self._awaiting_backward: set[int] = set()  # the ids of those whose latest forward pass has had none
+        self._averaged: set[int] = set()  # and of those where that has synced and ended
         self._filler_rows = 0  # that stand in for the empty input of the forward pass under way
         for ddp in (each for each in job.modules() if isinstance(each, DistributedDataParallel)):
             self._refuse_if_in_state(ddp)
@@ -74,6 +72,7 @@ class DdpFollower(Follower):
     async def attach(self, group: Group) -> None:
         self._group, self._buffers = group, BufferSharer(group)
         self._calls = DetachedCalls(group._internal.dispatcher)
+        self._idle_ranks = IdleRanks(group, self._calls)
         self._share_hooks.remove()
         for ddp in self._ddps():
             if ddp._lazy_init_ran:
@@ -86,9 +85,9 @@ class DdpFollower(Follower):
         self._fsdp = [each for each in fsdp_groups(self._job.modules()) if each[1]._all_reduce_hook]
 
     async def before_step(self, number: int) -> None:
-        self._has_run, self._is_uneven, self._filler_rows = False, False, 0
-        self._awaits_backward, self._cleared = False, None
-        self._unsynced.clear()
+        self._is_uneven, self._filler_rows = False, 0
+        for each in self._unsynced, self._awaiting_backward, self._averaged:
+            each.clear()
         for module, group in self._fsdp:
             self._share_hooks.add_fsdp(module, group, lambda _: None)
         if self._checked < len(self._made):
@@ -98,19 +97,21 @@ class DdpFollower(Follower):
 
     def on_share(self) -> None:
         shares = self._job.shares
-        if not self._job.is_sharded:
-            self._idle_ranks.update(filter(None, shares.idle_ranks))
+        self._averaged.clear()
+        if self._ddps() and not self._job.is_sharded:
+            self._idle_ranks.add(shares.idle_ranks, bool(self._unsynced))
         if shares.weight != 1 or shares.tally.batches > 1:  # the hooks also refuse a share that is ambiguous
             self._is_uneven = True
-            parameters = (each for ddp in self._ddps() for each in ddp.parameters())
-            self._share_hooks.add_parameters(parameters, self._before_gradient)
+            for ddp in self._ddps():
+                self._share_hooks.add_parameters(ddp.parameters(), functools.partial(self._before_gradient, id(ddp)))
 
     def before_forward(self, ddp: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         if not self._job.is_in_step:
             return None
         shares = self._job.shares
         if torch.is_grad_enabled():
-            self._has_run = self._awaits_backward = True
+            self._awaiting_backward.add(id(ddp))
+            self._averaged.discard(id(ddp))
             self._note_sync(self._ddps().index(ddp), ddp.require_backward_grad_sync)
         if shares.weight or shares.is_void or not any(map(_has_no_rows, tree_leaves((args, kwargs)))):
             return None
@@ -122,55 +123,40 @@ class DdpFollower(Follower):
         filled: tuple[Any, Any] = tree_map_only(_has_no_rows, lambda x: x.new_zeros(rows, *x.shape[1:]), (args, kwargs))
         return filled
 
-    def after_forward(self, output: Any) -> Any:
+    def after_forward(self, ddp: Any, output: Any) -> Any:
+        if self._is_uneven and ddp.require_backward_grad_sync:
+            after_backward = functools.partial(self._after_backward, id(ddp))
+            for each in tree_leaves(output):  # not on a parameter, whose hook may run in a checkpoint's inner pass
+                if isinstance(each, Tensor) and each.grad_fn is not None:
+                    each.grad_fn.register_prehook(lambda _: _AUTOGRAD.queue_callback(after_backward))
         rows, self._filler_rows = self._filler_rows, 0
         return tree_map_only(Tensor, lambda x: x[:0] if x.shape[:1] == (rows,) else x, output) if rows else None
 
     def _note_sync(self, index: int, syncs: bool) -> None:
-        if not syncs:
-            return self._unsynced.add(index)
-        self._unsynced.discard(index)
-        self._tell_idle_ranks(_FORWARD)
+        (self._unsynced.discard if syncs else self._unsynced.add)(index)
+        self._idle_ranks.before_forward(syncs)
 
-    def _before_gradient(self) -> None:
-        """Tell what the program has cleared, since a rank that skips `zero_grad()` too would add an old gradient."""
-        is_first, self._awaits_backward = self._awaits_backward, False
-        if is_first and self._group.rank == 0 and self._idle_ranks:
-            self._cleared = self._cleared or find_cleared(self._ddps()[0])
-            if not self._unsynced:
-                self._tell_idle_ranks(self._cleared)
-                self._cleared = None
+    def _before_gradient(self, ddp_id: int) -> bool:
+        """Return whether to weight it. One that follows the average, as a penalty's may, is each rank's whole."""
+        is_first = ddp_id in self._awaiting_backward
+        self._awaiting_backward.discard(ddp_id)
+        self._idle_ranks.before_gradient(self._ddps(), begins_sync=is_first and not self._unsynced)
+        return ddp_id not in self._averaged
 
-    def _tell_idle_ranks(self, news: str | list[bool] | None) -> None:
-        """Announce a forward pass that syncs, its backward pass, or the step's end, to ranks that may have skipped."""
-        if self._group.rank == 0 and self._made:
-            for rank in self._idle_ranks:
-                self._calls.send_object(news, rank, TAG - 1)
-
-    async def _follow_rank_0(self) -> None:
-        """Make the passes that rank 0 announces, unless the program has made its own."""
-        self._has_stood_in = not self._has_run
-        while (news := await self._group.recv_object(0, TAG - 1)) is not None:
-            if not self._has_stood_in:
-                continue
-            ddp, *others = self._ddps()
-            if others:  # the order of their calls is not known
-                raise RuntimeError("with several DDP models, a rank whose share is empty must run them too")
-            if news == _FORWARD:
-                loss = empty_forward(ddp)
-            else:
-                clear_gradients(ddp, news)
-                loss.backward()
+    def _after_backward(self, ddp_id: int) -> None:
+        if ddp_id not in self._awaiting_backward:  # or it was only for the gradient of an input
+            self._averaged.add(ddp_id)
 
     async def before_vote(self) -> None:
         if self._fsdp:
             self._share_hooks.refuse_skipping()
         check_reduced(group for _, group in self._fsdp)
-        for index in sorted(self._unsynced):  # or a rank that died would take its part of the sum with it
-            empty_forward(self._ddps()[index]).backward()
-        self._tell_idle_ranks(None)
-        if self._group.rank in self._idle_ranks and self._made:
-            await self._follow_rank_0()
+        ddps = self._ddps()
+        self._idle_ranks.after_block()
+        if len(ddps) > 1 or not self._idle_ranks.include_this_rank:  # or it follows rank 0 in this
+            for index in sorted(self._unsynced):  # or a rank that died would take its part of the sum with it
+                empty_forward(ddps[index]).backward()
+        self._has_stood_in = await self._idle_ranks.finish(ddps)
         await self._share_other_buffers()
 
     async def _share_other_buffers(self) -> None:
@@ -187,7 +173,7 @@ class DdpFollower(Follower):
     async def end_step(self, committed: bool) -> bool:
         if not self._is_uneven and not self._fsdp:
             self._share_hooks.remove()
-        self._idle_ranks.clear()
+        self._idle_ranks = IdleRanks(self._group, self._calls)
         has_stood_in, self._has_stood_in = self._has_stood_in, False
         return has_stood_in
 
@@ -214,7 +200,7 @@ class _Hooks:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def after_forward(self, ddp: Any, args: Any, output: Any) -> Any:
-        return self._follower and self._follower.after_forward(output)
+        return self._follower and self._follower.after_forward(ddp, output)
 
 
 def _has_no_rows(value: Any) -> bool:

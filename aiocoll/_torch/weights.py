@@ -60,12 +60,11 @@ class ShareHooks:
     def __init__(self, job: Attempts) -> None:
         self._job = job
         self._hooks: dict[int, tuple[Any, Any]] = {}  # with what each is on, which must stay alive
-        self._has_gathered = False  # in this step, if FSDP2's hooks are added before each
+        self._has_run = False  # FSDP2's backward pass or an evaluation, since its hooks were added for this step
 
-    def add_parameters(self, parameters: Iterable[Tensor], on_reached: Callable[[], None]) -> None:
+    def add_parameters(self, parameters: Iterable[Tensor], needs_weight: Callable[[], bool]) -> None:
         def weigh(gradients: tuple[Tensor | None]) -> tuple[Tensor | None]:
-            on_reached()
-            return (self._weigh(gradients[0]),)
+            return (self._weigh(gradients[0]),) if needs_weight() else gradients
 
         for parameter in parameters:
             if parameter.requires_grad and id(parameter) not in self._hooks:
@@ -77,10 +76,11 @@ class ShareHooks:
 
         def weigh(sharded: Tensor, gradient: Tensor) -> Tensor | None:
             on_reached(sharded)
+            self._has_run = True
             return self._weigh(gradient)
 
         def hook_gathered(*forward: object) -> None:
-            self._has_gathered = bool(forward)
+            self._has_run = bool(forward) and (self._has_run or not torch.is_grad_enabled())
             for each in group.fsdp_params:
                 whole: Any = getattr(each, "_unsharded_param", None)  # from the first forward pass on
                 if whole is not None and whole.requires_grad and id(whole) not in self._hooks:
@@ -92,14 +92,14 @@ class ShareHooks:
         hook_gathered()
 
     def refuse_skipping(self) -> None:
-        """Raise if this rank has skipped FSDP2's model for want of rows, where others had some.
+        """Raise if this rank has skipped a pass through FSDP2 for want of rows, where others had some.
 
         A rank of its replica would wait for it, or the other replicas would get whatever gradients it holds.
         """
         shares = self._job.shares
-        if not self._has_gathered and shares.rank in shares.idle_ranks and not shares.is_void:
+        if not self._has_run and shares.rank in shares.idle_ranks and not shares.is_void:
             raise RuntimeError(
-                "this rank's share is empty, and it has skipped the model. FSDP2 needs every rank: run the model "
+                "this rank's share is empty, and it has skipped a pass. FSDP2 needs every rank: run the model "
                 "and backward() on the empty batch too."
             )
 

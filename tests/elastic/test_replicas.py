@@ -185,7 +185,7 @@ async def test_shards_of_two_saves_of_one_step_are_never_mixed(tmp_path):
     assert [each["w"].item() for each in aiocoll.load_checkpoint(tmp_path)[1]] == [0, 0]
 
 
-def skip_the_model(replicas, shares):
+def skip_the_model(replicas, shares, runs_forward):
     """In step 1 only the first rank has rows: by its share, or since each has data of its own."""
     address, mesh = enter_replica(), dist.init_device_mesh("cpu", (dist.get_world_size(),))
     model, optimizer = build(mesh)
@@ -194,21 +194,27 @@ def skip_the_model(replicas, shares):
         for step in job.steps(2):
             with step as group:
                 rows = ROWS[:1] if step.number else ROWS
-                if len(rows := step.share(rows) if shares else rows[step.number * group.rank :]):
+                if len(rows := step.share(rows) if shares else rows[step.number * group.rank :]) or runs_forward:
+                    loss = model(rows).mean() * (1 + step.number)
+                if len(rows):
                     optimizer.zero_grad()
-                    (model(rows).mean() * (1 + step.number)).backward()
+                    loss.backward()
     return model[2].bias.grad.full_tensor().item()
 
 
-async def skip_in(replicas, shards, shares):
+async def skip_in(replicas, shards, shares, runs_forward=False):
     async with Cluster() as cluster:
-        starts = [cluster.start_replica(shards, skip_the_model, replicas, shares) for _ in range(replicas)]
+        starts = [
+            cluster.start_replica(shards, skip_the_model, replicas, shares, runs_forward) for _ in range(replicas)
+        ]
         return await outcomes([rank for ranks in starts for rank in ranks])
 
 
 @pytest.mark.parametrize(("replicas", "shards"), [(1, 2), (2, 1)])
-async def test_a_rank_that_skips_fsdps_model_is_told(replicas, shards):
-    assert sum("run the model and backward()" in str(each) for each in await skip_in(replicas, shards, True)) == 1
+@pytest.mark.parametrize("runs_forward", [False, True])
+async def test_a_rank_that_skips_fsdps_model_is_told(replicas, shards, runs_forward):
+    ends = await skip_in(replicas, shards, True, runs_forward)
+    assert sum("run the model and backward()" in str(each) for each in ends) == 1
 
 
 async def test_a_replica_that_has_run_out_of_its_own_data_counts_for_nothing():
