@@ -95,18 +95,20 @@ class _AddNothing(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, finds_unused: bool, sparse: list[bool], *parameters: Tensor) -> Tensor:
-        context.finds_unused, context.sparse, context.parameters = finds_unused, sparse, parameters
+        context.inputs_of_forward = finds_unused, sparse, parameters
         return torch.zeros((), device=parameters[0].device)
 
     @staticmethod
     def backward(context: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        finds_unused, sparse, parameters = context.inputs_of_forward
+
         def nothing_for(parameter: Tensor, is_sparse: bool) -> Tensor | None:
             if is_sparse:  # as an embedding's, with no rows
                 rows = parameter.new_empty((1, 0), dtype=torch.long)
                 return torch.sparse_coo_tensor(rows, parameter[:0], parameter.shape, check_invariants=False)
-            return None if context.finds_unused and parameter.grad is None else torch.zeros_like(parameter)
+            return None if finds_unused and parameter.grad is None else torch.zeros_like(parameter)
 
-        return None, None, *map(nothing_for, context.parameters, context.sparse)
+        return None, None, *map(nothing_for, parameters, sparse)
 
 
 def empty_forward(ddp: Any) -> Any:
