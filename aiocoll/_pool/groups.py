@@ -41,7 +41,7 @@ class GroupMaker:
 
     async def make(self, members: Sequence[Member | int], timeout: float) -> Group:
         office = self._office
-        cards = [(await office.find(member)).card for member in members]
+        cards = [(await office.find(member, in_roster=True)).card for member in members]
         ids = [card.id for card in cards]
         if len(set(ids)) < len(ids):
             raise ValueError("members names a member twice")

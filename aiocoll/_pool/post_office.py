@@ -87,10 +87,13 @@ class PostOffice:
             self._ledger.note_entry(news.own.member, len(news.came))
         self._soon(self._update, news)
 
-    async def find(self, member: Member | int) -> Correspondent:
-        """Return a member's correspondent, or raise `PeerLostError`."""
+    async def find(self, member: Member | int, *, in_roster: bool = False) -> Correspondent:
+        """Return a member's correspondent, or raise `PeerLostError`.
+
+        A newcomer's message may outrun the store's news. With `in_roster`, this gets that news even so.
+        """
         id = member if isinstance(member, int) else member.id
-        if id in self._inquiries or not (id in self.roster.cards or id in self._by_id):
+        if id in self._inquiries or not (id in self.roster.cards or (id in self._by_id and not in_roster)):
             async with self._inquiries.setdefault(id, asyncio.Lock()):  # so that calls keep their order
                 if id not in self.roster.cards:  # another member may have heard of it first
                     with contextlib.suppress(StoreError, TimeoutError):

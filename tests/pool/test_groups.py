@@ -8,6 +8,7 @@ from control_support import until
 
 import aiocoll
 from aiocoll._pool.groups import _own_tag
+from aiocoll._store import server
 
 
 async def test_a_group_has_the_members_in_the_order_given(enter, transport):
@@ -23,6 +24,15 @@ async def test_a_group_has_the_members_in_the_order_given(enter, transport):
     with pytest.raises(ValueError, match="twice"):
         await a.group([a.me, a.me])
     assert (await a.group([a.me])).size == 1
+
+
+async def test_a_member_whose_message_outruns_the_stores_news_has_not_left(enter, monkeypatch):
+    monkeypatch.setattr(server, "_NEWS_DELAY", 600)
+    host, guest = await enter(), await enter()
+    _, (sender, _) = await asyncio.gather(guest.send(None, host.me), host.recv())
+    assert sender not in host.members()
+    groups = await asyncio.gather(host.group([host.me, sender]), guest.group([host.me, guest.me]))
+    assert await asyncio.gather(*(group.all_reduce(1) for group in groups)) == [2, 2]
 
 
 async def test_a_group_that_breaks_harms_nothing_else_and_can_recover(enter):
