@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -24,7 +25,9 @@ class Cluster(contextlib.ExitStack):
 
     def __init__(self, hosts, **variables):
         super().__init__()
-        self.hosts, self._variables, self._nodes = Hosts(hosts), variables, {}
+        self.hosts, self._nodes = Hosts(hosts), {}
+        # Ray's own token, so that neither its default nor a file in the tester's home decides whether it starts.
+        self._variables = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), **variables}
 
     def __enter__(self):
         self.enter_context(self.hosts)
