@@ -37,7 +37,8 @@ def run_with_ray(program):
     isolated = "unshare", "--net", "--pid", "--mount-proc", "--kill-child", "sh", "-c", 'ip link set lo up && "$@"', "-"
     settings = {"RAY_ADDRESS": "local", "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     with tempfile.TemporaryDirectory() as short:  # pytest's paths are too long for Ray's sockets
-        env = {**os.environ, **settings, "RAY_TMPDIR": short}
+        # Without a token of its own, Ray would leave one in the tester's home.
+        env = {**os.environ, **settings, "RAY_TMPDIR": short, "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         done = subprocess.run(
             [*isolated, sys.executable, program], env=env, capture_output=True, text=True, timeout=280
         )
