@@ -3,6 +3,7 @@ import gc
 import sys
 
 import numpy as np
+import pytest
 from processes import holdings, resident_bytes
 
 import aiocoll
@@ -22,6 +23,7 @@ async def growth_over_small_calls(group, calls):
     return sizes[1] - sizes[0]
 
 
+@pytest.mark.timeout(900)  # where both ranks share a core with a busy process, a call takes 200 µs and not 1
 async def test_memory_is_flat_over_a_million_small_calls():
     growth = await run_in_processes(growth_over_small_calls, 2, 1_000_000)
     print("growth in bytes over the second half:", growth)
