@@ -189,6 +189,11 @@ class Coordinator:
         """Meet once, and carry out what is decided. Returns None if this rank is to meet again."""
         roster, copy, group = self._roster, self._copy, self._roster.world
         reports, holders = await self._synchronize(intent)
+        if copy.has_skipped and reports[0].intent is Intent.EXIT and intent() is Intent.STEP:
+            raise RuntimeError(
+                f"rank 0 has ended its program after step {copy.step - 1}, a part of which this rank has skipped, and "
+                "perhaps a `break` too. With an empty share, skip no more than the model and backward()."
+            )
         move, ranks = meeting.next_move(reports, roster.layout.replicas)
         if move in (Move.FINISH, Move.DISBAND) and self._local_steps and all(each.unmerged for each in reports):
             if not await self._local_steps.merge(group, copy.step):

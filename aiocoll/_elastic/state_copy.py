@@ -46,6 +46,7 @@ class StateCopy:
         self._averaged: Callable[[], Iterable[Any]] = tuple
         self._undo = Undo(self._gradients)
         self._trust = _Trust.PROPOSED
+        self.has_skipped = False  # its program has left a part of the last step to the ranks that had rows
         self._lost: str | None = None
         self._replay_digests: tuple[int, int] | None = None  # of what it was given, for as long as it replays
         self._digests: tuple[int, int] | None = None  # of the state and the gradients, while the program waits
@@ -128,11 +129,12 @@ class StateCopy:
         parameters = list(self._all_parameters(values).values())
         return self._undo.snapshot(values, parameters, thorough=not self.unchecked and self.step != self._hurried_step)
 
-    def commit(self, snapshot: Snapshot | None, tally: Tally, doubtful: bool) -> None:
+    def commit(self, snapshot: Snapshot | None, tally: Tally, skipped: bool) -> None:
         if self._trust is not _Trust.PROPOSED:
             self.version = Version(self.version.generation, self.step + 1)
         self._tally = self._tally.plus(tally)
-        if doubtful:
+        self.has_skipped = skipped
+        if skipped:
             self.doubt()
         if snapshot is not None:
             snapshot.on_commit()

@@ -158,3 +158,23 @@ def run_two_models_before_either_backward():
 
 async def test_each_of_two_models_is_weighted_until_its_own_average():
     assert await run(run_two_models_before_either_backward) == [pytest.approx([3, 3])] * 3
+
+
+def skip_a_break():
+    model = torch.nn.Linear(1, 1)
+    with aiocoll.elastic({"model": model}) as job:
+        ddp = DistributedDataParallel(model, process_group=aiocoll.torch.process_group(job))
+        for step in job.steps(4):
+            with step:
+                if not len(x := step.share(torch.ones(1 if step.number == 1 else 3, 1))):
+                    continue
+                ddp(x).mean().backward()
+            if step.committed and step.number == 1:
+                break
+    return job.step
+
+
+async def test_ranks_that_skip_an_early_stop_do_not_train_on_without_rank_0():
+    result, *errors = await run(skip_a_break)
+    assert result == 2
+    assert all("rank 0 has ended its program after step 1, a part of which" in str(each) for each in errors)
