@@ -3,12 +3,11 @@
 import asyncio
 import collections
 import contextlib
-import copy
 import functools
 import itertools
 import random
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +21,7 @@ from .._elastic.job import Job
 from .._elastic.shares import part_of
 from .._elastic.step import Step
 from .._model.arrays import is_array
+from .empty_batches import without_rows
 from .jobs import inside_of
 
 _MOST = 2**62
@@ -181,7 +181,7 @@ class _Feed:
             self._due.clear()
             for _ in range(len(self._asked)):
                 self._take()
-        return _without_rows(self._take(), self._take()) if is_empty else self._take()
+        return without_rows(self._take(), self._take(), _array_only) if is_empty else self._take()
 
     def _take(self) -> Any:
         try:
@@ -201,25 +201,11 @@ class _Requests:
         return iter(self._feed.request, None)
 
 
-def _without_rows(one: Any, two: Any) -> Any:
-    """Return a batch of no samples, given those of one and of two."""
-    if is_array(one):
-        return one[tuple(slice(0 if a != b else None) for a, b in zip(one.shape, two.shape, strict=True))]
-    if isinstance(one, Mapping):
-        empty = copy.copy(one) if isinstance(one, MutableMapping) else {}
-        for key in one:
-            empty[key] = _without_rows(one[key], two[key])
-        return empty
-    if isinstance(one, Sequence) and not isinstance(one, str | bytes):
-        items = list(map(_without_rows, one, two)) if len(one) == len(two) else []
-        kind: Any = type(one)
-        return kind(*items) if hasattr(one, "_fields") else kind(items)
-    if isinstance(one, int) and (one, two) == (1, 2):
-        return 0
-    if isinstance(one, int | float | str | bytes | None):
-        return one
+def _array_only(value: Any) -> Any:
+    if is_array(value):
+        return value
     raise TypeError(
-        f"this rank's share of a batch is empty, and batches() cannot make an empty {type(one).__name__}. Pass "
+        f"this rank's share of a batch is empty, and batches() cannot make an empty {type(value).__name__}. Pass "
         "drop_last=True, and a batch_size of at least the number of ranks."
     )
 

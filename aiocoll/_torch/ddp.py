@@ -11,9 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._api.detached import DetachedCalls
 from .._api.group import Group
@@ -21,10 +19,10 @@ from .._elastic.attempts import Attempts
 from .._elastic.buffers import BufferSharer
 from .._elastic.followers import Follower
 from .._elastic.fsdp import check_reduced, fsdp_groups
-from .idle_ranks import IdleRanks, empty_forward
+from .empty_batches import empty_forward, run_model, tensors_in
+from .idle_ranks import IdleRanks
 from .weights import ShareHooks
 
-_BATCH_NORM = torch.nn.modules.batchnorm._BatchNorm
 _AUTOGRAD = torch.autograd.Variable._execution_engine
 
 
@@ -41,7 +39,6 @@ class DdpFollower(Follower):
         self._has_stood_in = False  # for a program that had no rows, and skipped a pass
         self._awaiting_backward: set[int] = set()  # the ids of those whose latest forward pass has had none
         self._averaged: set[int] = set()  # and of those where that has synced and ended
-        self._filler_rows = 0  # that stand in for the empty input of the forward pass under way
         for ddp in (each for each in job.modules() if isinstance(each, DistributedDataParallel)):
             self._refuse_if_in_state(ddp)
         self._registration = torch.nn.modules.module.register_module_module_registration_hook(self._on_submodule)
@@ -59,7 +56,7 @@ class DdpFollower(Follower):
         hooks = _Hooks(self)
         vars(ddp)["will_sync_module_buffers"] = hooks.syncs_buffers
         ddp.register_forward_pre_hook(hooks.before_forward, with_kwargs=True)
-        ddp.register_forward_hook(hooks.after_forward)
+        ddp.register_forward_hook(hooks.after_forward, always_call=True)
 
     def _refuse_if_in_state(self, model: Any) -> None:
         kept = set(map(id, self._job.tensors_kept_equal()))
@@ -85,7 +82,7 @@ class DdpFollower(Follower):
         self._fsdp = [each for each in fsdp_groups(self._job.modules()) if each[1]._all_reduce_hook]
 
     async def before_step(self, number: int) -> None:
-        self._is_uneven, self._filler_rows = False, 0
+        self._is_uneven = False
         for each in self._unsynced, self._awaiting_backward, self._averaged:
             each.clear()
         for module, group in self._fsdp:
@@ -105,32 +102,26 @@ class DdpFollower(Follower):
             for ddp in self._ddps():
                 self._share_hooks.add_parameters(ddp.parameters(), functools.partial(self._before_gradient, id(ddp)))
 
-    def before_forward(self, ddp: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+    def before_forward(self, ddp: Any, args: Any, kwargs: Any) -> None:
         if not self._job.is_in_step:
-            return None
+            return
         shares = self._job.shares
         if torch.is_grad_enabled():
             self._awaiting_backward.add(id(ddp))
             self._averaged.discard(id(ddp))
             self._note_sync(self._ddps().index(ddp), ddp.require_backward_grad_sync)
-        if shares.weight or shares.is_void or not any(map(_has_no_rows, tree_leaves((args, kwargs)))):
-            return None
-        # Many models refuse an empty batch, as by `view(len(x), -1)`. Its weight is zero, so any rows will do.
-        norms = [each for each in ddp.modules() if isinstance(each, _BATCH_NORM)]
-        if any(isinstance(each, torch.nn.SyncBatchNorm) for each in norms):  # which would count them
-            return None
-        rows = self._filler_rows = 2 if norms else 1
-        filled: tuple[Any, Any] = tree_map_only(_has_no_rows, lambda x: x.new_zeros(rows, *x.shape[1:]), (args, kwargs))
-        return filled
+        # A rank with rows may have none for a part of its share. An empty input beside others is then just data.
+        are_empty = [not each.numel() for each in tensors_in((args, kwargs)) if each.ndim]
+        if any(are_empty) and (all(are_empty) or not shares.weight) and not shares.is_void:
+            vars(ddp)["_run_ddp_forward"] = functools.partial(run_model, ddp, self._group)
 
-    def after_forward(self, ddp: Any, output: Any) -> Any:
+    def after_forward(self, ddp: Any, output: Any) -> None:
+        vars(ddp).pop("_run_ddp_forward", None)
         if self._is_uneven and ddp.require_backward_grad_sync:
             after_backward = functools.partial(self._after_backward, id(ddp))
-            for each in tree_leaves(output):  # not on a parameter, whose hook may run in a checkpoint's inner pass
-                if isinstance(each, Tensor) and each.grad_fn is not None:
+            for each in tensors_in(output):  # not on a parameter, whose hook may run in a checkpoint's inner pass
+                if each.grad_fn is not None:
                     each.grad_fn.register_prehook(lambda _: _AUTOGRAD.queue_callback(after_backward))
-        rows, self._filler_rows = self._filler_rows, 0
-        return tree_map_only(Tensor, lambda x: x[:0] if x.shape[:1] == (rows,) else x, output) if rows else None
 
     def _note_sync(self, index: int, syncs: bool) -> None:
         (self._unsynced.discard if syncs else self._unsynced.add)(index)
@@ -195,16 +186,14 @@ class _Hooks:
         return False
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def before_forward(self, ddp: Any, args: Any, kwargs: Any) -> Any:
-        return self._follower and self._follower.before_forward(ddp, args, kwargs)
+    def before_forward(self, ddp: Any, args: Any, kwargs: Any) -> None:
+        if self._follower:
+            self._follower.before_forward(ddp, args, kwargs)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def after_forward(self, ddp: Any, args: Any, output: Any) -> Any:
-        return self._follower and self._follower.after_forward(ddp, output)
-
-
-def _has_no_rows(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.shape[:1] == (0,)
+    def after_forward(self, ddp: Any, args: Any, output: Any) -> None:
+        if self._follower:
+            self._follower.after_forward(ddp, output)
 
 
 def _renew_reducer(ddp: Any) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from .._api.detached import DetachedCalls
 from .._api.group import Group
 from .._elastic.state_copy import TAG
+from .empty_batches import empty_forward
 
 _FORWARD, _BLOCK_END = "forward", "block end"
 _ROUNDING = 1e-5
@@ -88,41 +89,6 @@ class IdleRanks:
     def _announce(self, news: str | _Start | None) -> None:
         for rank in self._ranks if self._group.rank == 0 else ():
             self._calls.send_object(news, rank, TAG - 1)
-
-
-class _AddNothing(torch.autograd.Function):
-    """Reaches every parameter. Where DDP looks for unused ones, those without a gradient stay unused."""
-
-    @staticmethod
-    def forward(context: Any, finds_unused: bool, sparse: list[bool], *parameters: Tensor) -> Tensor:
-        context.inputs_of_forward = finds_unused, sparse, parameters
-        return torch.zeros((), device=parameters[0].device)
-
-    @staticmethod
-    def backward(context: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        finds_unused, sparse, parameters = context.inputs_of_forward
-
-        def nothing_for(parameter: Tensor, is_sparse: bool) -> Tensor | None:
-            if is_sparse:  # as an embedding's, with no rows
-                rows = parameter.new_empty((1, 0), dtype=torch.long)
-                return torch.sparse_coo_tensor(rows, parameter[:0], parameter.shape, check_invariants=False)
-            return None if finds_unused and parameter.grad is None else torch.zeros_like(parameter)
-
-        return None, None, *map(nothing_for, parameters, sparse)
-
-
-def empty_forward(ddp: Any) -> Any:
-    """Return a loss whose `backward()` has DDP average the gradients as they then are."""
-    parameters, sparse = ddp._build_params_for_reducer()
-    add_nothing: Any = _AddNothing.apply
-    vars(ddp)["_run_ddp_forward"] = lambda *_: add_nothing(ddp.find_unused_parameters, sparse, *parameters)
-    syncs, ddp.require_backward_grad_sync = ddp.require_backward_grad_sync, True  # `no_sync` may enclose the step
-    try:
-        with torch.enable_grad():
-            return ddp(None)
-    finally:
-        ddp.require_backward_grad_sync = syncs
-        del vars(ddp)["_run_ddp_forward"]
 
 
 def _only(ddps: list[Any]) -> Any:

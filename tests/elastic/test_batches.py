@@ -1,6 +1,7 @@
 """`aiocoll.torch.batches`. That every sample counts once under random faults is shown by training_chaos.py."""
 
 import collections
+import dataclasses
 import os
 import signal
 
@@ -74,6 +75,7 @@ async def test_a_samplers_order_is_the_whole_jobs_and_changes_with_the_epoch(job
 
 
 Pair = collections.namedtuple("Pair", "text tokens")
+Counted = dataclasses.make_dataclass("Counted", ["tokens", "rows"], frozen=True)
 
 
 @pytest.mark.parametrize(
@@ -82,6 +84,7 @@ Pair = collections.namedtuple("Pair", "text tokens")
         (None, "{'text': [], 'tokens': tensor([], size=(0, 3))}"),
         (list, "[]"),
         (lambda rows: Pair(len(rows), torch.ones(3, len(rows))), "Pair(text=0, tokens=tensor([], size=(3, 0)))"),
+        (lambda rows: Counted(3.0 * len(rows), torch.tensor(len(rows))), "Counted(tokens=0.0, rows=tensor(0))"),
         (lambda rows: object(), "TypeError"),
     ],
 )
