@@ -10,6 +10,7 @@ from typing import Any
 
 from .._engine import Presence
 from .._model.member import Member
+from .._model.spec import EMPTY_SHARE_TAG
 from .answers import Answer, GroupAnswer
 from .diagnosis import CallInfo, Status
 from .overview import BrokenGroup, Call, Change, MemberOverview, Overview
@@ -27,7 +28,11 @@ _GONE = {
     Presence.UNLINKED: "left out: a link failed",
     Presence.EXCLUDED: "left out",
 }
-_CALLS_OF_STEPS = {"agree(op=commit)": "a step's vote", "admit(op=job.steps)": "a step's start"}
+_CALLS_OF_STEPS = {
+    "agree(op=commit)": "a step's vote",
+    "admit(op=job.steps)": "a step's start",
+    f"recv_object(src=0, tag={EMPTY_SHARE_TAG})": "a step with no rows",
+}
 
 
 @dataclass

@@ -11,6 +11,7 @@ from .._base import log
 from .._base.values import name_ranks, printable
 from .._diagnostics.diagnosis import raised
 from .._model import states
+from .._model.spec import STATE_TAG
 from ..errors import Error
 from . import contents, leaves, patches
 from .buffers import persistent_buffers
@@ -23,7 +24,6 @@ from .payload import Payloads
 from .shares import Tally
 from .undo import Snapshot, Undo
 
-TAG = 2**63 - 1
 _CHECK_SHARE, _LEAST_BETWEEN_CHECKS = 1 / 100, 1.0  # of the job's time that hashing may take; seconds
 _LEAST_BETWEEN_LOCAL_CHECKS = 60.0  # where ranks step alone, a check also costs a meeting
 _OWN = "own"
@@ -237,10 +237,10 @@ class StateCopy:
         if len(lacking) == group.size - 1:
             given = await group.broadcast_state(self.offer(held) if rank == plan.source else None, plan.source)
         elif rank in lacking:
-            given = await group.recv_state(senders[lacking.index(rank) % len(senders)], TAG)
+            given = await group.recv_state(senders[lacking.index(rank) % len(senders)], STATE_TAG)
         elif rank in senders and (share := lacking[senders.index(rank) :: len(senders)]):
             packed = self.offer(held)
-            await asyncio.gather(*(group.send_state(packed, each, TAG) for each in share))
+            await asyncio.gather(*(group.send_state(packed, each, STATE_TAG) for each in share))
         if rank not in lacking:
             return None
         _check_offer(given)

@@ -16,6 +16,7 @@ Shape: TypeAlias = tuple[int, ...]
 Key: TypeAlias = str | int
 
 VARIES = -1  # in a shape: the ranks' blocks differ along this axis
+STATE_TAG, EMPTY_SHARE_TAG = 2**63 - 1, 2**63 - 2  # of an elastic job's own messages
 _LONGEST_TEXT = 400
 
 

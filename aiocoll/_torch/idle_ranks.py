@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._api.detached import DetachedCalls
 from .._api.group import Group
-from .._elastic.state_copy import TAG
+from .._model.spec import EMPTY_SHARE_TAG
 from .empty_batches import empty_forward
 
 _FORWARD, _BLOCK_END = "forward", "block end"
@@ -67,7 +67,7 @@ class IdleRanks:
         """End the step's passes. Returns whether this rank's program had skipped one."""
         self._announce(None)
         has_skipped, is_programs = False, True
-        while self.include_this_rank and (news := await self._group.recv_object(0, TAG - 1)) is not None:
+        while self.include_this_rank and (news := await self._group.recv_object(0, EMPTY_SHARE_TAG)) is not None:
             if news == _BLOCK_END:
                 is_programs = False
             elif news != _FORWARD:
@@ -88,7 +88,7 @@ class IdleRanks:
 
     def _announce(self, news: str | _Start | None) -> None:
         for rank in self._ranks if self._group.rank == 0 else ():
-            self._calls.send_object(news, rank, TAG - 1)
+            self._calls.send_object(news, rank, EMPTY_SHARE_TAG)
 
 
 def _only(ddps: list[Any]) -> Any:

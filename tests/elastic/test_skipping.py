@@ -3,7 +3,10 @@
 import contextlib
 import functools
 import os
+import re
 import signal
+import subprocess
+import sys
 
 import pytest
 from elastic.forked import founder, run
@@ -178,3 +181,22 @@ async def test_ranks_that_skip_an_early_stop_do_not_train_on_without_rank_0():
     result, *errors = await run(skip_a_break)
     assert result == 2
     assert all("rank 0 has ended its program after step 1, a part of which" in str(each) for each in errors)
+
+
+def look_at_idle_ranks():
+    model = torch.nn.Linear(1, 1)
+    with aiocoll.elastic({"model": model}) as job:
+        ddp = DistributedDataParallel(model, process_group=aiocoll.torch.process_group(job))
+        status = sys.executable, "-m", "aiocoll", "status", f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+        for step in job.steps(1):
+            with step:
+                if len(x := step.share(torch.ones(1, 1))):
+                    while not re.search("no rows|recv", shown := subprocess.check_output(status, text=True)):
+                        pass
+                    ddp(x).mean().backward()
+    return shown if founder() == 0 else None
+
+
+async def test_the_status_shows_the_wait_of_a_rank_with_no_rows_in_the_programs_words():
+    shown, *_ = await run(look_at_idle_ranks)
+    assert "a step with no rows" in shown and "recv" not in shown
