@@ -4,7 +4,9 @@ import sys
 from unittest.mock import MagicMock
 
 # Reading aiocoll.torch's docstrings should not need gigabytes of torch. Autodoc's own mocks fail on `Tensor | None`.
-for module in "torch", "torch.distributed", "aiocoll._torch.registration", "aiocoll._torch.job_group":
+for module in "torch", "torch.distributed", "torch.utils._pytree":
+    sys.modules[module] = MagicMock()
+for module in "aiocoll._torch.registration", "aiocoll._torch.job_group":
     sys.modules[module] = MagicMock()
 for module in "ray", "ray.util", "ray.util.collective", "aiocoll._ray":  # nor those of aiocoll.ray need Ray
     sys.modules[module] = MagicMock()
