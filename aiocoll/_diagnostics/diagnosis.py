@@ -228,7 +228,7 @@ def raised(error: BaseException) -> str:
     """Why a rank that ends by `error` breaks its groups."""
     if isinstance(error, asyncio.CancelledError):
         return "its task was cancelled, as Ctrl-C does"
-    return f"{RAISED} {''.join(traceback.format_exception_only(error)).strip()}"
+    return " ".join([RAISED, *map(str.strip, traceback.format_exception_only(error))])
 
 
 def blamed(fault: Fault) -> list[int]:

@@ -28,10 +28,10 @@ _GONE = {
     Presence.UNLINKED: "left out: a link failed",
     Presence.EXCLUDED: "left out",
 }
-_CALLS_OF_STEPS = {
+_CALLS_OF_STEPS = {  # by the end of their text
     "agree(op=commit)": "a step's vote",
     "admit(op=job.steps)": "a step's start",
-    f"recv_object(src=0, tag={EMPTY_SHARE_TAG})": "a step with no rows",
+    f"tag={EMPTY_SHARE_TAG})": "a step with an empty share",
 }
 
 
@@ -56,7 +56,7 @@ class _Group:
             yield Call(wait.call, self._name, wait.site, wait.seconds, self._ids(missing))
 
     def describe(self, call: CallInfo, awaited: list[int]) -> Call:
-        title = _CALLS_OF_STEPS.get(call.summary.text, call.title)
+        title = next((words for end, words in _CALLS_OF_STEPS.items() if call.summary.text.endswith(end)), call.title)
         return Call(title, self._name, call.site if ":" in call.site else None, call.age, self._ids(awaited))
 
     def problem(self, status: Status) -> str:

@@ -130,7 +130,10 @@ class Attempts:
         else:
             self._is_harmless = is_absorbed(error) or any(each.is_own_failure(error) for each in self.followers)
         if not self._is_harmless and isinstance(error, Exception) and self.shares.rank in self.shares.idle_ranks:
-            error.add_note("This rank's share had no rows, since the batch was smaller than the job.")
+            error.add_note(
+                "This rank's share had no rows, since the batch was smaller than the job. To leave out an epoch's "
+                "short last batch, pass drop_last=True."
+            )
         return self._is_harmless
 
     def begin(self) -> Step:

@@ -191,7 +191,7 @@ def look_at_idle_ranks():
         for step in job.steps(1):
             with step:
                 if len(x := step.share(torch.ones(1, 1))):
-                    while not re.search("no rows|recv", shown := subprocess.check_output(status, text=True)):
+                    while not re.search("empty share|recv", shown := subprocess.check_output(status, text=True)):
                         pass
                     ddp(x).mean().backward()
     return shown if founder() == 0 else None
@@ -199,4 +199,4 @@ def look_at_idle_ranks():
 
 async def test_the_status_shows_the_wait_of_a_rank_with_no_rows_in_the_programs_words():
     shown, *_ = await run(look_at_idle_ranks)
-    assert "a step with no rows" in shown and "recv" not in shown
+    assert "a step with an empty share" in shown and "recv" not in shown
