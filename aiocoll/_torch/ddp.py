@@ -39,6 +39,8 @@ class DdpFollower(Follower):
         self._has_stood_in = False  # for a program that had no rows, and skipped a pass
         self._awaiting_backward: set[int] = set()  # the ids of those whose latest forward pass has had none
         self._averaged: set[int] = set()  # and of those where that has synced and ended
+        self._has_run_rows = False  # in a forward pass since the last backward pass
+        self._lacks_rows = False  # in every forward pass that the next backward pass is for
         for ddp in (each for each in job.modules() if isinstance(each, DistributedDataParallel)):
             self._refuse_if_in_state(ddp)
         self._registration = torch.nn.modules.module.register_module_module_registration_hook(self._on_submodule)
@@ -82,7 +84,7 @@ class DdpFollower(Follower):
         self._fsdp = [each for each in fsdp_groups(self._job.modules()) if each[1]._all_reduce_hook]
 
     async def before_step(self, number: int) -> None:
-        self._is_uneven = False
+        self._is_uneven = self._has_run_rows = self._lacks_rows = False
         for each in self._unsynced, self._awaiting_backward, self._averaged:
             each.clear()
         for module, group in self._fsdp:
@@ -98,30 +100,43 @@ class DdpFollower(Follower):
         if self._ddps() and not self._job.is_sharded:
             self._idle_ranks.add(shares.idle_ranks, bool(self._unsynced))
         if shares.weight != 1 or shares.tally.batches > 1:  # the hooks also refuse a share that is ambiguous
-            self._is_uneven = True
-            for ddp in self._ddps():
-                self._share_hooks.add_parameters(ddp.parameters(), functools.partial(self._before_gradient, id(ddp)))
+            self._hook_parameters()
+
+    def _hook_parameters(self) -> None:
+        self._is_uneven = True
+        for ddp in self._ddps():
+            needs_weight = functools.partial(self._before_gradient, id(ddp))
+            self._share_hooks.add_parameters(ddp.parameters(), needs_weight, lambda: self._lacks_rows)
 
     def before_forward(self, ddp: Any, args: Any, kwargs: Any) -> None:
         if not self._job.is_in_step:
             return
         shares = self._job.shares
+        are_empty = [not each.numel() for each in tensors_in((args, kwargs)) if each.ndim]
         if torch.is_grad_enabled():
+            self._has_run_rows |= not any(are_empty[:1])
+            self._lacks_rows = not self._has_run_rows
+            if self._lacks_rows:
+                self._hook_parameters()
             self._awaiting_backward.add(id(ddp))
             self._averaged.discard(id(ddp))
             self._note_sync(self._ddps().index(ddp), ddp.require_backward_grad_sync)
         # A rank with rows may have none for a part of its share. An empty input beside others is then just data.
-        are_empty = [not each.numel() for each in tensors_in((args, kwargs)) if each.ndim]
         if any(are_empty) and (all(are_empty) or not shares.weight) and not shares.is_void:
             vars(ddp)["_run_ddp_forward"] = functools.partial(run_model, ddp, self._group)
 
     def after_forward(self, ddp: Any, output: Any) -> None:
         vars(ddp).pop("_run_ddp_forward", None)
-        if self._is_uneven and ddp.require_backward_grad_sync:
-            after_backward = functools.partial(self._after_backward, id(ddp))
-            for each in tensors_in(output):  # not on a parameter, whose hook may run in a checkpoint's inner pass
-                if each.grad_fn is not None:
-                    each.grad_fn.register_prehook(lambda _: _AUTOGRAD.queue_callback(after_backward))
+        ddp_id, may_average = id(ddp), self._is_uneven and ddp.require_backward_grad_sync
+
+        def on_backward(_: object) -> None:
+            self._has_run_rows = False
+            if may_average:
+                _AUTOGRAD.queue_callback(functools.partial(self._after_backward, ddp_id))
+
+        for each in tensors_in(output):  # not on a parameter, whose hook may run in a checkpoint's inner pass
+            if each.grad_fn is not None:
+                each.grad_fn.register_prehook(on_backward)
 
     def _note_sync(self, index: int, syncs: bool) -> None:
         (self._unsynced.discard if syncs else self._unsynced.add)(index)

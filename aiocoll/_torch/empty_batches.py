@@ -3,17 +3,20 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from typing import Any
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from .._api.group import Group
 from .._model.arrays import is_array
 
 _PROBE_ROWS = 2, 3  # batch normalisation refuses one
+
+_Numbers: TypeAlias = dict[tuple[torch.nn.Module, str], float]  # a model's attributes, such as a count of its calls
 
 
 def without_rows(fewer: Any, more: Any, finish: Callable[[Any], Any]) -> Any:
@@ -30,43 +33,81 @@ def without_rows(fewer: Any, more: Any, finish: Callable[[Any], Any]) -> Any:
         return fewer if fewer == more else type(fewer)(0)
     if isinstance(fewer, str | bytes | None):
         return fewer
-    if isinstance(fewer, Mapping):
-        mapping = copy.copy(fewer) if isinstance(fewer, MutableMapping) else {}
-        for key in fewer:
-            mapping[key] = empty(fewer[key], more[key])
-        return mapping
     if isinstance(fewer, Sequence):
         items = list(map(empty, fewer, more)) if len(fewer) == len(more) else []
         kind: Any = type(fewer)
         return kind(*items) if hasattr(fewer, "_fields") else kind(items)
-    if dataclasses.is_dataclass(fewer):
-        record = copy.copy(fewer)
-        for name in (field.name for field in dataclasses.fields(fewer)):
-            object.__setattr__(record, name, empty(getattr(fewer, name), getattr(more, name)))  # it may be frozen
-        return record
-    return finish(fewer)
+    if fields := _fields_of(fewer):
+        others = _fields_of(more)
+        return _with_fields(fewer, {name: empty(each, others[name]) for name, each in fields.items()})
+    return fewer if isinstance(fewer, Mapping) else finish(fewer)
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    return [each for each in tree_leaves(value) if isinstance(each, Tensor)]
+def _fields_of(value: Any) -> Mapping[Any, Any]:
+    """Return what a mapping or a dataclass holds. torch's trees enter neither, unless it is a plain dict."""
+    if isinstance(value, Mapping):
+        return value
+    is_record = dataclasses.is_dataclass(type(value))
+    return {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)} if is_record else {}
+
+
+def _with_fields(value: Any, fields: dict[Any, Any]) -> Any:
+    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
+        return fields
+    result = copy.copy(value)
+    assign: Any = operator.setitem if isinstance(value, Mapping) else object.__setattr__  # it may be frozen
+    for name, each in fields.items():
+        assign(result, name, each)
+    return result
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    for each in tree_leaves(value):
+        if isinstance(each, Tensor):
+            yield each
+        elif fields := _fields_of(each):
+            yield from tensors_in(list(fields.values()))
+
+
+def _with_rows(value: Any, rows: int) -> Any:
+    """Return a model's input with ones for the rows that it lacks. An empty list is taken to be of lengths."""
+
+    def fill(x: Any) -> Any:
+        if isinstance(x, Tensor) and not x.numel():
+            return x.new_ones([each or rows for each in x.shape]).requires_grad_(x.requires_grad)
+        if fields := _fields_of(x):
+            return _with_fields(x, {name: _with_rows(each, rows) for name, each in fields.items()})
+        return [1] * rows if isinstance(x, list) else x
+
+    return tree_map(fill, value, is_leaf=lambda x: isinstance(x, list) and not x)
+
+
+def _numbers_of(model: torch.nn.Module) -> _Numbers:
+    attributes = ((module, *each) for module in model.modules() for each in vars(module).items())
+    return {(module, name): value for module, name, value in attributes if isinstance(value, int | float)}
+
+
+def _set_numbers(numbers: _Numbers) -> None:
+    for (module, name), value in numbers.items():
+        vars(module)[name] = value
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def run_model(ddp: Any, group: Group, /, *args: Any, **kwargs: Any) -> Any:
     """Run DDP's model on no rows. Many refuse, as by `view(len(x), -1)`, and then their output is made for them.
 
-    Made-up rows show its form, and leave no trace in a tensor, a buffer or a gradient. The refusal stands if the model
-    communicates, since other ranks would count those rows.
+    Made-up rows show its form, and leave no trace in a tensor, a buffer or a gradient. The model's numbers move as in
+    one call, unless they depend on the rows. The refusal stands if the model communicates, since other ranks would
+    count those rows.
     """
-    calls = group.stats()["calls_started"]
+    calls, numbers = group.stats()["calls_started"], _numbers_of(ddp.module)
     zero = functools.cache(lambda: _zero_loss(ddp, tensors_in((args, kwargs))))
 
-    def probe(rows: int) -> Any:
-        def fill(x: Tensor) -> Tensor:
-            return x if x.numel() else x.new_ones([each or rows for each in x.shape]).requires_grad_(x.requires_grad)
-
+    def probe(rows: int) -> tuple[Any, _Numbers]:
+        _set_numbers(numbers)
         buffers = {name: each.clone() for name, each in ddp.module.named_buffers()}
-        return torch.func.functional_call(ddp.module, buffers, *tree_map_only(Tensor, fill, (args, kwargs)))
+        output = torch.func.functional_call(ddp.module, buffers, *_with_rows((args, kwargs), rows))
+        return output, _numbers_of(ddp.module)
 
     def has_communicated() -> bool:
         return group.stats()["calls_started"] != calls
@@ -86,7 +127,8 @@ def run_model(ddp: Any, group: Group, /, *args: Any, **kwargs: Any) -> Any:
             probes = []
         if not probes or has_communicated():
             raise refusal from None
-        fewer, more = probes
+        (fewer, after_fewer), (more, after_more) = probes
+        _set_numbers({key: value for key, value in numbers.items() if after_fewer.get(key) != after_more.get(key)})
         return without_rows(fewer, more, blank)
     if not torch.is_grad_enabled() or any(each.requires_grad for each in tensors_in(output)):
         return output
@@ -106,7 +148,7 @@ def empty_forward(ddp: Any) -> Any:
         vars(ddp).pop("_run_ddp_forward", None)
 
 
-def _zero_loss(ddp: Any, inputs: list[Tensor]) -> Tensor:
+def _zero_loss(ddp: Any, inputs: Iterable[Tensor]) -> Tensor:
     """Return a zero whose `backward()` reaches DDP's parameters, and whatever has made these inputs."""
     parameters, sparse = ddp._build_params_for_reducer()
     add_nothing: Any = _AddNothing.apply

@@ -62,9 +62,14 @@ class ShareHooks:
         self._hooks: dict[int, tuple[Any, Any]] = {}  # with what each is on, which must stay alive
         self._has_run = False  # FSDP2's backward pass or an evaluation, since its hooks were added for this step
 
-    def add_parameters(self, parameters: Iterable[Tensor], needs_weight: Callable[[], bool]) -> None:
+    def add_parameters(
+        self, parameters: Iterable[Tensor], needs_weight: Callable[[], bool], lacks_rows: Callable[[], bool]
+    ) -> None:
         def weigh(gradients: tuple[Tensor | None]) -> tuple[Tensor | None]:
-            return (self._weigh(gradients[0]),) if needs_weight() else gradients
+            (gradient,) = gradients
+            if gradient is not None and lacks_rows():  # the mean over an empty part of a share is NaN, even times 0
+                gradient = gradient.nan_to_num(0.0, 0.0, 0.0)
+            return (self._weigh(gradient) if needs_weight() else gradient,)
 
         for parameter in parameters:
             if parameter.requires_grad and id(parameter) not in self._hooks:

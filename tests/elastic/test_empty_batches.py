@@ -1,5 +1,6 @@
 """Models in DDP that are given a batch of no rows. Each must train as in one process."""
 
+import collections
 import contextlib
 import dataclasses
 
@@ -20,19 +21,30 @@ class Output:
     logits: torch.Tensor
 
 
+@dataclasses.dataclass(frozen=True)
+class Input:
+    features: collections.UserDict
+
+
 class Model(nn.Module):
     def __init__(self, style, refuses):
         super().__init__()
         self.style, self.refuses = style, refuses
         self.layers = nn.ModuleList(nn.Linear(3, 3) for _ in range(3 if style == "experts" else 1))
-        self.memory = nn.GRU(1, 3, batch_first=True) if style == "recurrent" else None
+        self.memory = nn.GRU(1, 3, batch_first=True) if style in ("recurrent", "packed") else None
+        self.scale = nn.Parameter(torch.zeros(())) if style == "scaled parts" else None
+        self.calls = self.rows = 0
         self.register_buffer("rows_seen", torch.zeros(()))
 
     def forward(self, x, other=None):
         if self.style == "parts":
             self.rows_seen += len(x)
+        if self.style == "records":
+            x = x.features["x"]
+        self.rows += len(x)
         if self.refuses:
             x = x.view(len(x), -1)
+        self.calls += 1
         match self.style:
             case "experts":
                 y = x.new_zeros(len(x), 3)
@@ -46,6 +58,12 @@ class Model(nn.Module):
                 return self.layers[0](x - sums[:3] / sums[3] / 2)
             case "recurrent":
                 return self.memory(self.layers[0](x)[..., None], other)
+            case "packed":
+                return self.memory(nn.utils.rnn.pack_padded_sequence(self.layers[0](x)[..., None], other, True))
+            case "warms up":
+                return self.layers[0](x) * self.calls
+            case "scaled parts":
+                return cross_entropy(self.layers[0](x), other) * (-self.scale).exp() + self.scale
             case "tokens":
                 return Output(self.layers[0](x.repeat_interleave(4, 0)))
             case "sums":
@@ -62,6 +80,13 @@ def backward(style, models, x, y):
             loss = cross_entropy(model(x, y), y)
         case "recurrent":
             loss = cross_entropy(model(x, other=x.new_zeros(1, len(x), 3))[1][-1], y)
+        case "packed":
+            loss = cross_entropy(model(x, [3] * len(x))[1][-1], y)
+        case "records":
+            loss = cross_entropy(model(Input(collections.UserDict(x=x))), y)
+        case "warms up":
+            before = (inner := getattr(model, "module", model)).rows
+            loss, logged = cross_entropy(model(x), y), inner.rows - before
         case "tokens":
             loss = cross_entropy(model(x).logits, y.repeat_interleave(4))
         case "sums":
@@ -73,10 +98,12 @@ def backward(style, models, x, y):
             logits = model(x := x.clone().requires_grad_())
             (slope,) = torch.autograd.grad(logits.sum(), x, create_graph=True)
             loss = cross_entropy(logits, y) + slope.square().sum(1).mean()
-        case "parts":
+        case "parts" | "scaled parts":
             for number, (part, wanted) in enumerate(zip(x.tensor_split(4), y.tensor_split(4), strict=True), 1):
                 with getattr(model, "no_sync" if number < 4 else "", contextlib.nullcontext)():
-                    (cross_entropy(model(part), wanted) * len(part) / max(len(x), 1)).backward()
+                    if len(part) or isinstance(model, DistributedDataParallel):
+                        loss = cross_entropy(model(part), wanted) if style == "parts" else model(part, wanted)
+                        (loss * len(part) / max(len(x), 1)).backward()
             return logged
         case _:
             loss = cross_entropy(model(x), y)
@@ -110,7 +137,22 @@ def train(style, refuses, is_alone=False):
 
 
 @pytest.mark.parametrize("refuses", [False, True])
-@pytest.mark.parametrize("style", ["experts", "recurrent", "tokens", "sums", "chain", "penalty", "parts"])
+@pytest.mark.parametrize(
+    "style",
+    [
+        "experts",
+        "recurrent",
+        "packed",
+        "records",
+        "warms up",
+        "tokens",
+        "sums",
+        "chain",
+        "penalty",
+        "parts",
+        "scaled parts",
+    ],
+)
 async def test_the_weights_and_the_log_are_one_processs(style, refuses):
     expected, _ = train(style, False, is_alone=True)
     rows_of_rank_0 = 2 * (2 + 1) if style == "parts" else 0
@@ -127,3 +169,18 @@ async def test_and_if_it_also_refuses_one_those_ranks_raise():
     result, *errors = await run(train, "communicates", True)
     assert result == (pytest.approx(expected), 0)
     assert all("cannot reshape tensor of 0 elements" in str(each) for each in errors)
+
+
+def add_up_an_empty_part():
+    model = Model("scaled parts", False)
+    with aiocoll.elastic({"model": model}) as job:
+        ddp = DistributedDataParallel(model, process_group=aiocoll.torch.process_group(job))
+        x, y = torch.ones(1, 3), torch.zeros(1, dtype=torch.long)
+        for step in job.steps(1):
+            with step:
+                (ddp(x, y) + 0 * ddp(x[:0], y[:0])).backward()
+    return model.scale.grad.isnan().item()
+
+
+async def test_a_nan_is_not_dropped_together_with_the_gradient_of_real_rows():
+    assert await run(add_up_an_empty_part) == [True] * 3
