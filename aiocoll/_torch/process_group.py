@@ -2,6 +2,9 @@
 
 torch wraps the work of a backend that is written in Python. In 2.14 that wrapper never completes and knows no sender,
 and in 2.16 it still takes a failed call for a success.
+
+A group that mixes backends makes its calls through a plain twin. For a subclass torch makes them with the GIL held,
+which deadlocks with a thread of Gloo's that frees a tensor, and would stop all of Python while NCCL connects.
 """
 
 from collections.abc import Callable
@@ -12,6 +15,7 @@ import torch.distributed as dist
 
 from .._api.completion import guarded
 from .._api.dynamo import hide_calls
+from .._base.values import env
 from .backend import CALLS, NAME, Backend, collect_works
 from .work import Work
 
@@ -28,10 +32,14 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         super().__init__(plain.get_group_store(), first.rank(), first.size())
         types, default = dist.Backend.backend_type_map, plain.name()
         self._default_name = NAME if default == "custom" else default
-        self._set_default_backend(types[self._default_name])
         self.bound_device_id = plain.bound_device_id
-        for device, backend in backends.items():
-            self._register_backend(torch.device(device), types.get(backend.name(), _Base.CUSTOM), backend)
+        self._twin = None if all(isinstance(backend, Backend) for backend in backends.values()) else plain
+        for group in filter(None, (self, self._twin)):
+            group._set_default_backend(types[self._default_name])
+            for device, backend in backends.items():
+                group._register_backend(torch.device(device), types.get(backend.name(), _Base.CUSTOM), backend)
+        if self._twin and env("TORCH_DIST_NAN_CHECK") == "1":  # torch attaches it only to the group that it is given
+            _c10d.NanCheckHook.attach(self._twin)
 
     def __repr__(self) -> str:
         return f"<aiocoll process group {self.group_name!r}: rank {self.rank()} of {self.size()}>"
@@ -69,7 +77,7 @@ def _method(name: str) -> Callable[..., Any]:
     def call(self: ProcessGroup, *args: Any, **options: Any) -> Any:
         outer = collect_works(works := list[Work]())
         try:
-            wrapper = usual(self, *args, **options)
+            wrapper = usual(self._twin or self, *args, **options)
         finally:
             collect_works(outer)
         if len(works) != 1:  # another backend took the call, or a dispatch mode or a hook changed it
@@ -82,7 +90,13 @@ def _method(name: str) -> Callable[..., Any]:
     return guarded(call)
 
 
+def _hook_method(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **options: getattr(_Base, name)(self._twin or self, *args, **options)
+
+
 for _name in (*CALLS, "_end_coalescing"):
     if hasattr(_Base, _name):
         setattr(ProcessGroup, _name, _method(_name))
+for _name in "register_pre_hook", "register_post_hook", "unregister_pre_hook", "unregister_post_hook":
+    setattr(ProcessGroup, _name, _hook_method(_name))
 hide_calls(ProcessGroup)

@@ -165,6 +165,17 @@ def check_each_device_is_on_its_own_backend():
         assert calls_on_ours("cpu:aiocoll,cuda:gloo") == 2
 
 
+def check_another_backend_is_called_without_the_gil():
+    """Gloo frees a tensor, which takes the GIL, under the lock that each new call needs."""
+    group = dist.new_group(backend="cpu:gloo,cuda:aiocoll")
+    for _ in range(100):
+        for x in (tensors := [mine() for _ in range(10)]):
+            dist.all_reduce(x, group=group, async_op=True)
+        dist.barrier(group)
+        same(tensors, [TOTAL] * 10)
+    dist.destroy_process_group(group)
+
+
 def check_ddp_goes_on_with_forked_loader_workers():
     same(losses(DistributedDataParallel(network()), workers=2), losses(DistributedDataParallel(network())))
 
@@ -285,6 +296,21 @@ def check_nccl_is_not_told_to_split_our_backend():
     assert not hasattr(constructor.call_args.args[3], "split_from")
 
 
+def hooks_see_the_calls(backend):
+    with mock.patch.dict(os.environ, TORCH_DIST_NAN_CHECK="1"):
+        group, before, after = dist.new_group(backend=backend), [], []
+    group.register_pre_hook(1, before.append)
+    group.register_post_hook(1, after.append)
+    torch_sum(group)
+    group.unregister_pre_hook(1)
+    group.unregister_post_hook(1)
+    torch_sum(group)
+    assert len(before) == len(after) == 1
+    with pytest.raises(RuntimeError, match="NaN"):
+        dist.all_reduce(torch.tensor([torch.nan]), group=group)
+    dist.destroy_process_group(group)
+
+
 def check_torch_sees_a_backend():
     assert torch.device("cpu") in dist.group.WORLD._device_types and dist.group.WORLD.name() == "aiocoll"
     if IS_NEW:
@@ -292,6 +318,8 @@ def check_torch_sees_a_backend():
         with CommDebugMode() as mode:
             same(torch_sum(), TOTAL)
         assert mode.get_total_counts() == 1
+        hooks_see_the_calls("cpu:gloo,cuda:aiocoll")
+        hooks_see_the_calls("cuda:gloo,cpu:aiocoll")
     if torch.__version__ >= "2.16":
         same(torch_sum(dist.split_group(split_ranks=[[1, 0]])), TOTAL)
 
