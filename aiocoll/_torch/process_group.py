@@ -27,19 +27,22 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     """Takes the place of `plain`, with its backends, and those `added` by device."""
 
     def __init__(self, plain: Any, added: dict[str, Backend]) -> None:
-        backends = added | {device.type: plain.get_backend(device) for device in plain._device_types}
+        made = {device.type: plain.get_backend(device) for device in plain._device_types}
+        backends = added | made
         first: Any = next(iter(backends.values()))
         super().__init__(plain.get_group_store(), first.rank(), first.size())
         types, default = dist.Backend.backend_type_map, plain.name()
         self._default_name = NAME if default == "custom" else default
+        self._set_default_backend(types[self._default_name])
         self.bound_device_id = plain.bound_device_id
-        self._twin = None if all(isinstance(backend, Backend) for backend in backends.values()) else plain
-        for group in filter(None, (self, self._twin)):
-            group._set_default_backend(types[self._default_name])
-            for device, backend in backends.items():
-                group._register_backend(torch.device(device), types.get(backend.name(), _Base.CUSTOM), backend)
-        if self._twin and env("TORCH_DIST_NAN_CHECK") == "1":  # torch attaches it only to the group that it is given
-            _c10d.NanCheckHook.attach(self._twin)
+        for device, backend in backends.items():
+            self._register_backend(torch.device(device), types.get(backend.name(), _Base.CUSTOM), backend)
+        self._twin = None if all(isinstance(backend, Backend) for backend in made.values()) else plain
+        if self._twin:
+            for device in added.keys() - made:
+                plain._register_backend(torch.device(device), _Base.CUSTOM, added[device])
+            if env("TORCH_DIST_NAN_CHECK") == "1":  # torch attaches it only to the group that it is given
+                _c10d.NanCheckHook.attach(plain)
 
     def __repr__(self) -> str:
         return f"<aiocoll process group {self.group_name!r}: rank {self.rank()} of {self.size()}>"
