@@ -151,6 +151,21 @@ def check_checkpoints():
     same(loaded, model.state_dict())
 
 
+def hooks_see_the_calls(backend):
+    with mock.patch.dict(os.environ, TORCH_DIST_NAN_CHECK="1"):
+        group, before, after = dist.new_group(backend=backend), [], []
+    group.register_pre_hook(1, before.append)
+    group.register_post_hook(1, after.append)
+    torch_sum(group)
+    group.unregister_pre_hook(1)
+    group.unregister_post_hook(1)
+    torch_sum(group)
+    assert len(before) == len(after) == 1
+    with pytest.raises(RuntimeError, match="NaN"):
+        dist.all_reduce(torch.tensor([torch.nan]), group=group)
+    dist.destroy_process_group(group)
+
+
 def check_each_device_is_on_its_own_backend():
     def calls_on_ours(backend):
         same(torch_sum(group := dist.new_group(backend=backend)), TOTAL)
@@ -163,6 +178,9 @@ def check_each_device_is_on_its_own_backend():
     assert calls_on_ours("cuda:gloo,cpu:aiocoll") == 2
     with pytest.warns(UserWarning, match='as in "cuda:gloo,cpu:aiocoll"'):
         assert calls_on_ours("cpu:aiocoll,cuda:gloo") == 2
+    if IS_NEW:
+        hooks_see_the_calls("cpu:gloo,cuda:aiocoll")
+        hooks_see_the_calls("cuda:gloo,cpu:aiocoll")
 
 
 def check_another_backend_is_called_without_the_gil():
@@ -239,7 +257,10 @@ def check_functional_collectives_under_compile():
 
 @contextlib.contextmanager
 def bound_to_a_device(backend="aiocoll"):
-    """With an accelerator that is only said to be there."""
+    """With an accelerator that is only said to be there.
+
+    Make no Gloo group after it: names start again, and Gloo would find old addresses in torchrun's store.
+    """
     port, device = free_port(), torch.device("cuda", 0)
     dist.destroy_process_group()
     try:
@@ -296,21 +317,6 @@ def check_nccl_is_not_told_to_split_our_backend():
     assert not hasattr(constructor.call_args.args[3], "split_from")
 
 
-def hooks_see_the_calls(backend):
-    with mock.patch.dict(os.environ, TORCH_DIST_NAN_CHECK="1"):
-        group, before, after = dist.new_group(backend=backend), [], []
-    group.register_pre_hook(1, before.append)
-    group.register_post_hook(1, after.append)
-    torch_sum(group)
-    group.unregister_pre_hook(1)
-    group.unregister_post_hook(1)
-    torch_sum(group)
-    assert len(before) == len(after) == 1
-    with pytest.raises(RuntimeError, match="NaN"):
-        dist.all_reduce(torch.tensor([torch.nan]), group=group)
-    dist.destroy_process_group(group)
-
-
 def check_torch_sees_a_backend():
     assert torch.device("cpu") in dist.group.WORLD._device_types and dist.group.WORLD.name() == "aiocoll"
     if IS_NEW:
@@ -318,8 +324,6 @@ def check_torch_sees_a_backend():
         with CommDebugMode() as mode:
             same(torch_sum(), TOTAL)
         assert mode.get_total_counts() == 1
-        hooks_see_the_calls("cpu:gloo,cuda:aiocoll")
-        hooks_see_the_calls("cuda:gloo,cpu:aiocoll")
     if torch.__version__ >= "2.16":
         same(torch_sum(dist.split_group(split_ranks=[[1, 0]])), TOTAL)
 
