@@ -1,6 +1,7 @@
 """A DistributedDataParallel step on aiocoll and on Gloo, taking turns: aiocoll run -n 2 benchmarks/ddp.py"""
 
 import argparse
+import gc
 import statistics
 import time
 
@@ -58,6 +59,8 @@ def main() -> None:
         for name, row in zip(runs, rows, strict=True):
             print(f"{name:8} median {statistics.median(row):7.1f} ms a step (from {min(row):.1f} to {max(row):.1f})")
         print(f"Gloo's time over aiocoll's: {statistics.median(rows[1]) / statistics.median(rows[0]):.2f}")
+    runs.clear()
+    gc.collect()  # Gloo can deadlock if a DDP model is the last to hold its group
     dist.destroy_process_group()
 
 

@@ -6,6 +6,7 @@ aiocoll run -n 2 examples/finetune.py book.txt --backend gloo   # the same losse
 """
 
 import argparse
+import gc
 import tempfile
 from pathlib import Path
 
@@ -16,10 +17,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingA
 import aiocoll.torch  # noqa: F401  # not needed from torch 2.14
 
 
-def finetune(args: argparse.Namespace) -> list[float]:
+def train(args: argparse.Namespace) -> list[float]:
     tokenizer, model = AutoTokenizer.from_pretrained(args.model), AutoModelForCausalLM.from_pretrained(args.model)
     tokens = torch.tensor(tokenizer(args.text.read_text("utf-8-sig"), verbose=False).input_ids)
-    dist.init_process_group(args.backend)  # first: Trainer takes a group that exists, but refuses the name
     if len(tokens) < (needed := dist.get_world_size() * args.batch * args.length):
         raise SystemExit(f"{args.text} has {len(tokens)} tokens, and one step needs {needed}")
     dataset = [{"input_ids": each, "labels": each} for each in tokens.unfold(0, args.length, args.length)]
@@ -41,9 +41,15 @@ def finetune(args: argparse.Namespace) -> list[float]:
         trainer.train()
         if args.save:
             trainer.save_model(args.save)
-    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+def finetune(args: argparse.Namespace) -> list[float]:
+    dist.init_process_group(args.backend)  # first: Trainer takes a group that exists, but refuses the name
+    losses = train(args)
     if dist.get_rank() == 0:
         print(f"losses on {args.backend}:", *(f"{loss:.6f}" for loss in losses))
+    gc.collect()  # the model goes first: Gloo can deadlock if a DDP model is the last to hold its group
     dist.destroy_process_group()
     return losses
 

@@ -30,7 +30,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 # Runs a script, and skips Python's own ending, in which a thread of Gloo's that still wants the GIL aborts the process.
 ABRUPT = """
 import os, runpy, sys
-runpy.run_path(sys.argv[1], run_name="__main__")
+kept = runpy.run_path(sys.argv[1], run_name="__main__")  # freeing its DDP model would join such a thread, and hang
 sys.stdout.flush()
 os._exit(0)
 """

@@ -5,17 +5,25 @@ import os
 import runpy
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 import transformers
 from accelerate.state import AcceleratorState
 from checks import run_checks
+from torch.nn.parallel import DistributedDataParallel
 
 import aiocoll.torch
 
 ROOT = Path(__file__).parents[3]
 os.chdir(sys.argv[1])
+
+
+def destroy_after_the_model(destroy=dist.destroy_process_group):
+    """A DDP model that is the last to hold a Gloo group joins Gloo's threads while they need its GIL."""
+    assert not any(type(each) is DistributedDataParallel for each in gc.get_objects())
+    destroy()
 
 
 def compare_recipe_with_gloo(package):
@@ -26,10 +34,9 @@ def compare_recipe_with_gloo(package):
         exec(recipe.replace('"aiocoll"', f'"{backend}"').replace("dist.destroy_process_group()", ""), names := {})
         assert dist.get_backend() == backend and (backend == "gloo" or aiocoll.torch.stats()["calls_completed"] >= 8)
         weights.append(list(names["model"].parameters()))
-        # The model goes first. If it is the last to hold a Gloo group, it joins Gloo's threads while they need its GIL.
         names.clear()
         gc.collect()
-        dist.destroy_process_group()
+        destroy_after_the_model()
         AcceleratorState._reset_state(reset_partial_state=True)
     torch.testing.assert_close(*weights)
 
@@ -46,9 +53,9 @@ def check_a_compiled_trainer():
     example = runpy.run_path(ROOT / "examples/finetune.py")
     Path(text := f"{tiny}.txt").write_text(" ".join(f"{number} squared is {number**2}." for number in range(800)))
     options = [text, "--model", tiny, "--rate", "0.01", "--compiler", "aot_eager"]
-    ours, theirs = (
-        example["finetune"](example["parser"].parse_args([*options, "--backend", name])) for name in ("aiocoll", "gloo")
-    )
+    both = (example["parser"].parse_args([*options, "--backend", name]) for name in ("aiocoll", "gloo"))
+    with mock.patch.object(dist, "destroy_process_group", destroy_after_the_model):
+        ours, theirs = map(example["finetune"], both)
     torch.testing.assert_close(ours, theirs)
     assert len(ours) == 6 and ours[-1] < ours[0] and torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
