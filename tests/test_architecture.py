@@ -2,6 +2,7 @@
 
 import ast
 import enum
+import gc
 import re
 from pathlib import Path
 
@@ -49,6 +50,7 @@ def is_self(node):
 
 def trespasses(sources):
     """Where a module writes an attribute that another defines, or reads or imports a private name of another's."""
+    gc.collect()  # in Python 3.11 a parse fails if a finalizer formats a traceback in the middle of it
     trees = {name: ast.parse(text) for name, text in sources.items()}
     owned = {name: defined_in(tree) for name, tree in trees.items()}
     ours = set().union(*owned.values())

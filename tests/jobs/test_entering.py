@@ -188,12 +188,16 @@ async def test_tickets_do_not_start_again_when_the_stores_host_dies(programs):
                 print("ticket", await group.store.add("tickets", 1))
                 await group.wait_broken()
                 group = await group.recover()
+                while True:  # until the next store answers: a call can still go to the dying one
+                    try:
+                        await group.store.delete(f"own{group.rank}")
+                        break
+                    except aiocoll.StoreError as error:
+                        assert "was lost: the process that hosts it" in str(error)
                 try:
                     print("ticket", await group.store.add("tickets", 1))
                 except aiocoll.StoreError as error:
                     print(error)
-                await group.barrier()
-                await group.store.delete(f"own{group.rank}")
                 print("afresh", await group.store.add(f"own{group.rank}", 1))
                 await group.barrier()
         asyncio.run(main())
